@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test lint format interop chaos bench
+
+demo: $(READY)
+	@$(BIN)/moot demo
+
+# More workers than cores: most tests wait on other processes.
+test: $(READY)
+	$(BIN)/pytest -q -n 4 --dist loadfile
+
+interop: $(READY)
+	$(BIN)/pytest -q -m interop
+
+chaos: $(READY)
+	$(BIN)/python -m tests.chaos.drive
+
+bench: $(READY)
+	$(BIN)/python -m bench.compare
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(READY)
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+$(READY): pyproject.toml constraints.txt
+	@test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@echo "Installing into .venv"
+	@$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
+	@touch $@

@@ -1,0 +1,1 @@
+"""Ready-made agents, written on Moot's public API."""

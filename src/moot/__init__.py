@@ -1,0 +1,1 @@
+"""Moot: an A2A agent mesh."""

@@ -1,0 +1,1 @@
+"""Calls any A2A agent, and looks agents up at a gateway."""

@@ -1,0 +1,1 @@
+"""Ranks skills against a text."""

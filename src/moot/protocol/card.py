@@ -1,0 +1,79 @@
+"""The Agent Card, in its A2A 1.0 form."""
+
+from typing import Any
+
+from moot.protocol.types import Model
+
+CARD_PATH = "/.well-known/agent-card.json"
+OLD_CARD_PATH = "/.well-known/agent.json"
+HTTP_CARD_PATH = "/.well-known/agent-card-http.json"
+JWKS_PATH = "/.well-known/jwks.json"
+
+JSONRPC = "JSONRPC"
+REST = "HTTP+JSON"
+GRPC = "GRPC"
+
+
+class Interface(Model):
+    url: str
+    protocol_binding: str
+    protocol_version: str
+    tenant: str = ""
+
+
+class Provider(Model):
+    organization: str
+    url: str
+
+
+class Extension(Model):
+    uri: str
+    description: str = ""
+    required: bool = False
+    params: dict[str, Any] = {}
+
+
+class Capabilities(Model):
+    streaming: bool | None = None
+    push_notifications: bool | None = None
+    extensions: list[Extension] = []
+    extended_agent_card: bool | None = None
+
+
+class Skill(Model):
+    id: str
+    name: str
+    description: str
+    tags: list[str]
+    examples: list[str] = []
+    input_modes: list[str] = []
+    output_modes: list[str] = []
+    security_requirements: list[dict[str, Any]] = []
+
+
+class Signature(Model):
+    protected: str
+    signature: str
+    header: dict[str, Any] = {}
+
+
+class Card(Model):
+    """Security schemes and requirements stay in their ProtoJSON form: Moot only relays them."""
+
+    name: str
+    description: str
+    version: str
+    supported_interfaces: list[Interface]
+    capabilities: Capabilities
+    default_input_modes: list[str]
+    default_output_modes: list[str]
+    skills: list[Skill]
+    provider: Provider | None = None
+    documentation_url: str | None = None
+    icon_url: str | None = None
+    security_schemes: dict[str, dict[str, Any]] = {}
+    security_requirements: list[dict[str, Any]] = []
+    signatures: list[Signature] = []
+
+    def extension(self, uri: str) -> Extension | None:
+        return next((found for found in self.capabilities.extensions if found.uri == uri), None)

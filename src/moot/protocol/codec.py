@@ -1,0 +1,80 @@
+"""JSON in and out, with errors that name the field."""
+
+import hashlib
+import re
+from typing import Any, TypeVar
+
+import msgspec
+
+from moot.protocol.errors import InvalidParams, ParseError
+
+T = TypeVar("T")
+
+dumps = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder().decode
+_canonical = msgspec.json.Encoder(order="sorted").encode
+_PROBLEM = re.compile(r"(?P<problem>.*?)(?: - at `(?:key` in `)?\$\.?(?P<path>.*)`)?", re.DOTALL)
+_MISSING = re.compile(r"Object missing required field `(.*)`")
+
+
+def loads(raw: bytes | str, max_depth: int = 64) -> Any:
+    """Decode untrusted JSON. NaN, invalid UTF-8 and deep nesting raise ParseError."""
+    try:
+        raw = raw.encode() if isinstance(raw, str) else raw
+        value = _decode(raw.removeprefix(b"\xef\xbb\xbf"))
+    except RecursionError:
+        raise _too_deep(max_depth) from None
+    except UnicodeError:
+        raise ParseError("Invalid JSON payload: it is not valid UTF-8") from None
+    except ValueError as error:
+        raise ParseError(f"Invalid JSON payload: {error}") from None
+    # Counting brackets is far cheaper than walking, and clears nearly every message.
+    if raw.count(b"{") + raw.count(b"[") > max_depth:
+        check_depth(value, max_depth)
+    return value
+
+
+def check_depth(value: Any, max_depth: int) -> None:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(max_depth):
+        level = [
+            child
+            for node in level
+            for child in (node.values() if isinstance(node, dict) else node)
+            if isinstance(child, dict | list)
+        ]
+        if not level:
+            return
+    raise _too_deep(max_depth)
+
+
+def _too_deep(max_depth: int) -> ParseError:
+    return ParseError(f"Invalid JSON payload: it is nested more than {max_depth} levels deep")
+
+
+def convert(value: Any, kind: type[T], *, strict: bool = True) -> T:
+    """Build `kind` from decoded JSON, or raise InvalidParams."""
+    try:
+        return msgspec.convert(value, kind, strict=strict)
+    except msgspec.ValidationError as error:
+        path, problem = explain(error)
+        raise invalid(path or "params", problem) from None
+
+
+def explain(error: msgspec.ValidationError) -> tuple[str, str]:
+    """The path of the field at fault, and what is wrong with it."""
+    found = _PROBLEM.fullmatch(str(error))
+    assert found is not None
+    path, problem = found["path"] or "", found["problem"]
+    if missing := _MISSING.fullmatch(problem):
+        return f"{path}.{missing[1]}".lstrip("."), "this field is required"
+    return path, problem[:1].lower() + problem[1:200]
+
+
+def invalid(field: str, problem: str) -> InvalidParams:
+    return InvalidParams(f"Invalid parameters: {field}: {problem}", field=field)
+
+
+def digest(value: Any) -> str:
+    """A hash of a JSON value that does not depend on key order. Stored keys are made of these."""
+    return hashlib.blake2b(_canonical(value), digest_size=16).hexdigest()

@@ -1,0 +1,10 @@
+"""The URIs of Moot's A2A extensions. Each is also the metadata key for what it carries."""
+
+# `Last-Event-ID` on SubscribeToTask; over gRPC, each event's position is in its metadata.
+RESUME = "urn:moot:ext:resume:v1"
+# The same caller and messageId get the same task, so a send is safe to repeat.
+DEDUPE = "urn:moot:ext:dedupe:v1"
+# Limits for a tree of calls, in a request's metadata; what was used, in a task's.
+BUDGET = "urn:moot:ext:budget:v1"
+# In the card's params: each typed skill's JSON Schema, as JSON text, by skill id.
+SCHEMAS = "urn:moot:ext:schemas:v1"

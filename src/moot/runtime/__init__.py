@@ -1,0 +1,1 @@
+"""Runs an agent's handlers so that no accepted task is lost."""

@@ -1,0 +1,76 @@
+"""The one interface that every binding calls. An agent implements it, and so does the gateway."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from moot.protocol import types as t
+from moot.protocol.card import Card
+from moot.protocol.operations import Operation
+from moot.settings import Settings
+from moot.trust.callers import ANONYMOUS, Caller
+
+
+@dataclass(slots=True)
+class Call:
+    """What is known about a request apart from its payload."""
+
+    binding: str
+    headers: Mapping[str, str]  # HTTP headers or gRPC metadata, with lower-case names
+    version: str = "1.0"  # "1.0" or "0.3": what the caller speaks
+    agent: str = ""  # at a gateway, the fronted agent: the path's {agent}, or gRPC's tenant
+    certificate: bytes | None = None  # the client's verified TLS certificate, in DER
+    caller: Caller = ANONYMOUS  # set by `Front.admit`
+    activated: tuple[str, ...] = ()  # set by `Front.invoke`; echoed in A2A-Extensions
+
+    @property
+    def extensions(self) -> list[str]:
+        """The extensions that the caller asked for."""
+        listed = self.headers.get("a2a-extensions") or self.headers.get("x-a2a-extensions") or ""
+        return listed.replace(",", " ").split()
+
+
+class Service(Protocol):
+    """The eleven A2A operations. A refusal is an A2AError, raised before any stream is returned."""
+
+    @property
+    def card(self) -> Card: ...
+
+    async def send(self, call: Call, request: t.SendRequest) -> t.Event: ...
+
+    async def stream(self, call: Call, request: t.SendRequest) -> t.Stream: ...
+
+    async def get_task(self, call: Call, request: t.GetTaskRequest) -> t.Task: ...
+
+    async def list_tasks(self, call: Call, request: t.ListTasksRequest) -> t.TaskPage: ...
+
+    async def cancel(self, call: Call, request: t.CancelRequest) -> t.Task: ...
+
+    async def subscribe(self, call: Call, request: t.SubscribeRequest) -> t.Stream: ...
+
+    async def create_push(self, call: Call, request: t.PushConfig) -> t.PushConfig: ...
+
+    async def get_push(self, call: Call, request: t.PushConfigRef) -> t.PushConfig: ...
+
+    async def list_push(
+        self, call: Call, request: t.ListPushConfigsRequest
+    ) -> t.PushConfigPage: ...
+
+    async def delete_push(self, call: Call, request: t.PushConfigRef) -> t.Empty: ...
+
+    async def extended_card(self, call: Call, request: t.ExtendedCardRequest) -> Card: ...
+
+
+class Front(Protocol):
+    """What a binding stands on: it decodes and encodes, and leaves all else to these two.
+
+    Both raise nothing but A2AError, and so does a stream that `invoke` returns.
+    """
+
+    settings: Settings
+
+    async def admit(self, call: Call) -> None:
+        """Authenticate and rate-limit the caller. Called before the body is read."""
+
+    async def invoke(self, call: Call, operation: Operation, request: Any) -> Any:
+        """Check the request and run it. Gives the operation's response, or a Stream."""

@@ -1,0 +1,146 @@
+"""Every limit and default. Each field is also a `MOOT_<NAME>` variable; times are in seconds."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_origin
+
+import msgspec
+from msgspec import Meta, Struct
+
+from moot.protocol.codec import explain
+from moot.protocol.errors import UsageError
+
+T = TypeVar("T")
+Count = Annotated[int, Meta(ge=1)]
+Allowance = Annotated[int, Meta(ge=0)]
+Seconds = Annotated[float, Meta(gt=0)]
+Span = Annotated[float, Meta(ge=0)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+
+MIB = 1024 * 1024
+GATEWAY_PORT = 8710
+AGENT_PORT = 8711
+GATEWAY = "gateway"  # The name that the gateway's key is held under; no agent may take it.
+
+
+class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Sizes, rates and times. docs/limits.md has a row for each."""
+
+    max_body: Count = 16 * MIB
+    max_nesting: Annotated[int, Meta(ge=8, le=200)] = 64
+    max_id_length: Count = 256
+    max_card: Count = 1 * MIB
+    max_query: Count = 4096
+    max_task_size: Count = 256 * MIB
+    max_unsynced: Count = 256 * 1024
+    max_running: Count = 1000
+    max_queued: Allowance = 10_000
+    max_streams: Count = 10_000
+    max_history: Allowance = 50
+    max_push_configs: Count = 10
+    max_deliveries: Count = 128
+    max_agents: Count = 50_000
+    rate: Span = 5000
+
+    deadline: Seconds = 3600
+    max_depth: Allowance = 8
+    max_calls: Allowance = 200
+    max_tokens: Allowance = 2_000_000
+    max_steps: Count = 10_000
+
+    lease: Seconds = 8
+    max_attempts: Count = 3
+    grace: Span = 5
+    retention: Span = 0
+    registration_lease: Seconds = 10
+    trust_refresh: Seconds = 10
+
+    keep_alive: Seconds = 3
+    connect_timeout: Seconds = 5
+    idle_timeout: Seconds = 120
+    total_timeout: Seconds = 3600
+    reconnect_timeout: Span = 30
+    stall_timeout: Seconds = 60
+    tool_timeout: Seconds = 600
+    delivery_timeout: Seconds = 15
+    delivery_attempts: Count = 30
+
+
+class Settings(Limits, frozen=True, kw_only=True):
+    """How one process runs. docs/settings.md has a row for each field that is not a limit."""
+
+    state: str = ".moot"
+    store: str = ""
+    host: str = "127.0.0.1"
+    port: Port | None = None
+    grpc_port: Port | None = None
+    public_url: str = ""
+    public_grpc: str = ""
+    trusted_proxies: tuple[str, ...] = ()
+    cors_origins: tuple[str, ...] = ()
+    join: str = ""
+    auth: bool = False
+    open: bool = False
+    webhook_allow: tuple[str, ...] = ()
+    search_model: str = "Xenova/all-MiniLM-L6-v2"
+    log_level: str = "info"
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.state).expanduser()
+
+    def store_url(self, name: str) -> str:
+        return self.store or f"sqlite:///{self.folder / 'data' / name}.db"
+
+
+def load(**given: Any) -> Settings:
+    """Settings from the arguments that are not None, then the environment, then the defaults."""
+    values = {name: value for name, value in given.items() if value is not None}
+    for field in msgspec.structs.fields(Settings):
+        variable = f"MOOT_{field.name.upper()}"
+        text = os.environ.get(variable, "").strip()
+        if text and field.name not in values:
+            is_list = get_origin(field.type) is tuple
+            value = text.replace(",", " ").split() if is_list else text
+            values[field.name] = read_table(value, field.type, variable, strict=False)
+    return read_table(values, Settings, "settings", strict=False)
+
+
+def read_table(value: Any, kind: type[T], where: str, *, strict: bool = True) -> T:
+    """Check what a user wrote against `kind`. A mistake raises UsageError, naming `where`."""
+    try:
+        return msgspec.convert(value, kind, strict=strict)
+    except msgspec.ValidationError as error:
+        path, problem = explain(error)
+        if unknown := re.fullmatch(r"object contains unknown field `(.*)`", problem):
+            problem = unknown_name("key", unknown[1], _keys(msgspec.json.schema(kind)))
+        raise UsageError(f"{where}: {path}: {problem}" if path else f"{where}: {problem}") from None
+
+
+def _keys(schema: Mapping[str, Any]) -> set[str]:
+    return {key for each in schema.get("$defs", {}).values() for key in each.get("properties", ())}
+
+
+def unknown_name(what: str, name: str, known: Iterable[str]) -> str:
+    """Say that `name` is not known, and what was probably meant."""
+    names = sorted(known)
+    if close := difflib.get_close_matches(name, names, n=1):
+        return f"unknown {what} {name!r}; did you mean {close[0]!r}?"
+    more = ", …" if len(names) > 20 else ""
+    return f"unknown {what} {name!r}; known: {', '.join(names[:20]) or 'none'}{more}"
+
+
+def read_text(path: Path) -> str:
+    """A file that a person edits, whatever byte order mark and line ends their editor gave it."""
+    try:
+        raw = path.read_bytes()
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}; check the path") from None
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,1 @@
+"""Keys, card signatures, tokens and callers."""
