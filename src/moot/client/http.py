@@ -1,0 +1,140 @@
+"""Outbound HTTP: the connection pool, bounded bodies, and failures as A2A errors."""
+
+import os
+import ssl
+import zlib
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
+from typing import Any
+
+import aiohttp
+import httpx
+from aiohttp.abc import AbstractResolver
+from httpx_aiohttp import AiohttpTransport
+
+from moot.protocol.errors import A2AError, InvalidAgentResponse, TimedOut, Unavailable, Unreachable
+from moot.settings import Limits
+
+# All that a request can raise: the transport lets some of aiohttp's own errors through.
+HTTP_ERRORS = (httpx.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+
+# Under the 5 s after which uvicorn and Node close an idle connection. A request that crosses
+# such a close fails with no way to tell whether it ran.
+_KEEP_CONNECTION = 4
+_PIECE = 64 * 1024
+
+
+class _Pool(httpx.AsyncClient):
+    """Goes straight to the transport. Cookies, redirects and auth flows only cost time here."""
+
+    async def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
+        if self.is_closed:
+            raise RuntimeError("this HTTP client has been closed")
+        response = await self._transport.handle_async_request(request)
+        if not options.get("stream"):
+            async with aclosing(response):
+                await response.aread()
+        return response
+
+
+def open_http(
+    settings: Limits,
+    *,
+    resolver: AbstractResolver | None = None,
+    tls: ssl.SSLContext | None = None,
+) -> httpx.AsyncClient:
+    """A pool with no cap on connections, no redirects and no cookies. Close it with `aclose`.
+
+    `resolver` is asked for each new connection to a name. It never sees a literal IP address.
+    """
+
+    def session() -> aiohttp.ClientSession:
+        connector = aiohttp.TCPConnector(
+            limit=0,
+            keepalive_timeout=_KEEP_CONNECTION,
+            resolver=resolver,
+            use_dns_cache=resolver is None,
+            ssl=tls or True,
+        )
+        return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+
+    # The session has its own TLS settings. Given none, the transport would load the roots again.
+    unused = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    return _Pool(
+        transport=AiohttpTransport(verify=unused, client=session),
+        timeout=httpx.Timeout(settings.idle_timeout, connect=settings.connect_timeout),
+        headers={"user-agent": "moot", "accept-encoding": "gzip"},
+        trust_env=False,
+    )
+
+
+def failure(error: BaseException, where: str) -> A2AError:
+    """One of HTTP_ERRORS as an A2AError; Unreachable only if it is certain that nothing left."""
+    cause = error.__cause__ if isinstance(error, httpx.HTTPError) and error.__cause__ else error
+    match cause:
+        case aiohttp.ClientConnectorCertificateError():
+            why = getattr(cause.certificate_error, "verify_message", "it does not verify")
+            return Unreachable(f"cannot trust the certificate of {where}: {why}")
+        case aiohttp.ClientSSLError():
+            return Unreachable(f"cannot connect to {where}: the TLS handshake failed")
+        case aiohttp.ClientConnectorError():
+            return Unreachable(f"cannot connect to {where}: {_reason(cause.os_error)}")
+        case aiohttp.ConnectionTimeoutError():
+            return Unreachable(f"cannot connect to {where}: no answer within connect_timeout")
+        case aiohttp.InvalidURL() | aiohttp.NonHttpUrlClientError():
+            return Unreachable(f"cannot connect to {where}: it is not a valid HTTP address")
+        case TimeoutError():
+            return TimedOut(f"{where} was silent for longer than idle_timeout")
+        case aiohttp.ClientResponseError():
+            return InvalidAgentResponse(f"{where} did not answer in HTTP/1.1")
+    return Unavailable(f"the connection to {where} was cut")
+
+
+def _reason(error: OSError) -> str:
+    known = error.errno is not None and error.errno > 0  # Look-up failures have negative numbers.
+    text = os.strerror(error.errno or 0) if known else error.strerror or str(error) or "it failed"
+    return text[:1].lower() + text[1:]
+
+
+async def read_body(response: httpx.Response, limit: int) -> bytes | None:
+    """A streamed response's body, or None if it is over `limit` bytes once decompressed."""
+    declared = response.headers.get("content-length", "")
+    if declared.isascii() and declared.isdigit() and int(declared[:30]) > limit:
+        return None
+    body: list[bytes] = []
+    async with aclosing(pieces(response)) as arriving:
+        async for piece in arriving:
+            limit -= len(piece)
+            if limit < 0:
+                return None
+            body.append(piece)
+    return b"".join(body)
+
+
+async def pieces(response: httpx.Response) -> AsyncGenerator[bytes, None]:
+    """A streamed response's body as it arrives. httpx would inflate each chunk without a bound."""
+    encoding = response.headers.get("content-encoding", "").strip().lower()
+    if encoding not in ("", "identity", "gzip", "x-gzip", "deflate"):
+        raise InvalidAgentResponse(f"the response is compressed as {encoding[:20]!r}, not as gzip")
+    inflater = None if encoding in ("", "identity") else _Inflater()
+    assert isinstance(response.stream, httpx.AsyncByteStream)
+    async for chunk in response.stream:
+        for piece in inflater.feed(chunk) if inflater else (chunk,):
+            yield piece
+
+
+class _Inflater:
+    def __init__(self) -> None:
+        self._member = zlib.decompressobj(zlib.MAX_WBITS | 32)  # A gzip or a zlib header.
+
+    def feed(self, chunk: bytes) -> Iterator[bytes]:
+        piece = b""
+        while chunk or len(piece) == _PIECE:
+            if self._member.eof:  # gzip allows several members in a row.
+                self._member = zlib.decompressobj(zlib.MAX_WBITS | 32)
+            try:
+                piece = self._member.decompress(chunk, _PIECE)
+            except zlib.error:
+                raise InvalidAgentResponse("the compressed response is damaged") from None
+            chunk = self._member.unused_data if self._member.eof else self._member.unconsumed_tail
+            yield piece

@@ -1,0 +1,69 @@
+"""What an agent answered, wherever in the task it put the answer."""
+
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from moot.protocol.types import Message, Part, Role, Task, TaskState, first_data
+
+
+class Reply(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
+    """A completed task's result; in any other state, the agent's question, reason or progress."""
+
+    # Replies are stored as JSON, so these names are part of the stored format.
+    parts: list[Part] = []
+    agent: str = ""
+    task_id: str = ""
+    context_id: str = ""
+    state: TaskState = TaskState.COMPLETED
+    metadata: dict[str, Any] = {}
+
+    @property
+    def text(self) -> str:
+        """The text parts, one to a line."""
+        return "\n".join(part.text for part in self.parts if part.text is not None)
+
+    @property
+    def data(self) -> Any:
+        """The value of the first data part, or None."""
+        return first_data(self.parts)
+
+    @classmethod
+    def of(cls, answer: Task | Message, agent: str) -> "Reply":
+        if isinstance(answer, Message):
+            parts = list(answer.parts)
+            return cls(parts, agent, context_id=answer.context_id, metadata=answer.metadata)
+        state = answer.status.state
+        results = answer.artifacts if state is TaskState.COMPLETED else []
+        parts = [part for artifact in results for part in _joined(artifact.parts)]
+        parts = parts or _last_words(answer)
+        return cls(parts, agent, answer.id, answer.context_id, state, answer.metadata)
+
+
+def _joined(parts: list[Part]) -> list[Part]:
+    """One artifact's parts, with each run of text chunks made into one."""
+    runs: list[list[Part]] = []
+    for part in parts:
+        if runs and _continues(runs[-1][0], part):
+            runs[-1].append(part)
+        else:
+            runs.append([part])
+    return [
+        replace(run[0], text="".join(part.text or "" for part in run)) if run[1:] else run[0]
+        for run in runs
+    ]
+
+
+def _continues(first: Part, part: Part) -> bool:
+    both_text = first.text is not None and part.text is not None
+    return both_text and part.filename in ("", first.filename)
+
+
+def _last_words(task: Task) -> list[Part]:
+    if task.status.message is not None and task.status.message.parts:
+        return list(task.status.message.parts)
+    # What the agent said before the caller's last message belongs to an earlier turn.
+    if task.history and task.history[-1].role is Role.AGENT:
+        return list(task.history[-1].parts)
+    return []
