@@ -1,1 +1,103 @@
-"""The `moot` command."""
+"""The `moot` command. Only the command that was asked for is imported, so that it starts fast."""
+
+import os
+import sys
+from importlib import import_module
+from typing import Annotated, Any
+
+import typer
+
+from moot_cli.exits import Exit, explain
+
+# Name: (a function or a Typer group in this package, its line in `moot --help`).
+COMMANDS = {
+    "demo": ("demo:demo", "Run the sample mesh on this folder, then stop."),
+    "init": ("init:init", "Write a moot.toml and one agent to edit."),
+    "up": ("up:up", "Run the gateway and every agent in moot.toml."),
+    "status": ("status:status", "Show what is up, and where."),
+    "logs": ("logs:logs", "Show the logs of the local mesh."),
+    "serve": ("serve:serve", "Run one agent."),
+    "gateway": ("serve:gateway", "Run the gateway alone."),
+    "agents": ("find:agents", "List the agents in the mesh."),
+    "search": ("find:search", "Find agents by what they can do."),
+    "send": ("send:send", "Send one message and print the result."),
+    "chat": ("chat:chat", "Talk with an agent."),
+    "task": ("task:app", "Get, list, cancel or follow tasks."),
+    "token": ("token:token", "Print a bearer token for a caller."),
+    "card": ("card:app", "Get, check, sign or verify an Agent Card."),
+    "route": ("route:route", "Match queries against cards, offline."),
+}
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"moot {version('moot')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Moot is an A2A agent mesh. Try `moot demo`, then `moot init` and `moot up`."""
+
+
+def _placeholder() -> None:
+    """Stands in the list of commands for one that was not imported."""
+
+
+def build(wanted: str) -> Any:
+    """The command tree, with the command `wanted` loaded."""
+    app = typer.Typer(
+        callback=_root,
+        epilog="Each option is also a variable: --state is MOOT_STATE.",
+        add_completion=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    for name, (target, summary) in COMMANDS.items():
+        module, _, attribute = target.partition(":")
+        command: Any = _placeholder
+        if name == wanted:
+            command = getattr(import_module(f"moot_cli.{module}"), attribute)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name, short_help=summary)(command)
+    root: Any = typer.main.get_command(app)
+    for command in root.commands.values():
+        _add_variables(command)
+    return root
+
+
+def _add_variables(command: Any) -> None:
+    """Make each option a variable too: `--grpc-port` is MOOT_GRPC_PORT."""
+    for option in command.params:
+        flags = [flag for flag in option.opts if flag.startswith("--")]
+        if flags and not option.envvar:
+            option.envvar = "MOOT_" + flags[0][2:].upper().replace("-", "_")
+            # Named in help and errors only when it is set, and so may be what surprises the user.
+            option.show_envvar = option.envvar in os.environ
+    for each in getattr(command, "commands", {}).values():
+        _add_variables(each)
+
+
+def main() -> None:
+    arguments = sys.argv[1:] or ["--help"]
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # A narrow encoding must not cost the user a result.
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        code = build(arguments[0]).main(arguments, prog_name="moot", standalone_mode=False)
+        sys.stdout.flush()
+    except (KeyboardInterrupt, typer.Abort):
+        code = Exit.INTERRUPTED
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = Exit.DONE
+    except Exception as error:
+        code = explain(error)
+    sys.exit(int(code or 0))

@@ -1,0 +1,3 @@
+from moot_cli.main import main
+
+main()

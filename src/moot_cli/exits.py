@@ -1,0 +1,55 @@
+"""Exit codes, which follow the A2A project's CLI, and the one place that reports an error."""
+
+from enum import IntEnum
+
+import typer
+
+from moot_cli.output import note, one_line
+
+
+class Exit(IntEnum):
+    DONE = 0  # or waiting for input
+    PROTOCOL = 1
+    USAGE = 2
+    IO = 3
+    BAD_CARD = 4
+    TIMEOUT = 5
+    FAILED = 6
+    REJECTED = 7
+    CANCELED = 8
+    INTERRUPTED = 130
+
+
+def explain(error: Exception) -> Exit:
+    """Print `error` as one line and give its exit code. A bug is raised again, to be seen whole."""
+    from moot.protocol import errors
+
+    text = str(error)
+    match error:
+        case typer.TyperException() if type(error).__name__ == "NoArgsIsHelpError":
+            note(error.format_message())
+            return Exit.USAGE
+        case typer.TyperException():
+            context = getattr(error, "ctx", None)
+            path = context.command_path if context else "moot"
+            code, text = Exit.USAGE, f"{error.format_message().rstrip('.')} (see `{path} --help`)"
+        case errors.UsageError():
+            code = Exit.USAGE
+        case errors.BadCard():
+            code = Exit.BAD_CARD
+        case errors.TimedOut():
+            code = Exit.TIMEOUT
+        case errors.Unavailable():
+            code = Exit.IO
+        case errors.Unauthenticated():
+            code, text = Exit.PROTOCOL, f"{text}; give --token (`moot token NAME` makes one)"
+        case errors.MootError():
+            code = Exit.PROTOCOL
+        case OSError():
+            code = Exit.IO
+            if error.filename:
+                text = f"{error.filename}: {error.strerror}"
+        case _:
+            raise error
+    note(f"moot: {one_line(text)}", style="red")
+    return code

@@ -1,0 +1,62 @@
+"""Options that several commands share. main.py makes each option a MOOT_* variable too."""
+
+import math
+import re
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+DEFAULT_STATE = Path(".moot")
+_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+    JSONL = "jsonl"
+
+
+def seconds(text: str | float) -> float:
+    """A span such as `90`, `15m` or `30d`, in seconds."""
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?([smhdw]?)", str(text).strip())
+    if not found or not math.isfinite(span := float(found[1]) * _UNITS[found[2]]):
+        raise typer.BadParameter(f"{text!r} is not a time; write it like 90s, 15m, 12h or 30d")
+    return span
+
+
+def _folder(path: Path) -> Path:
+    return path.expanduser()
+
+
+State = Annotated[
+    Path,
+    typer.Option("--state", metavar="DIR", callback=_folder, help="The folder of keys and data."),
+]
+Gateway = Annotated[
+    str | None,
+    typer.Option("--gateway", metavar="URL", help="The gateway to use. [default: the local mesh]"),
+]
+Token = Annotated[
+    str | None,
+    typer.Option("--token", metavar="TOKEN", help="A bearer token. The local mesh needs none."),
+]
+Output = Annotated[Format, typer.Option("--output", "-o", help="The form of the result.")]
+AgentName = Annotated[
+    str | None,
+    typer.Option(
+        "--agent",
+        "-a",
+        metavar="NAME|URL",
+        help="An agent in the mesh, or any A2A agent's URL. [default: the gateway's router]",
+    ),
+]
+Timeout = Annotated[
+    float | None,
+    typer.Option(parser=seconds, metavar="TIME", help="Stop waiting after this long, such as 30s."),
+]
+Port = Annotated[
+    int | None,
+    typer.Option(min=0, max=65535, metavar="PORT", help="The HTTP port; 0 picks a free one."),
+]

@@ -1,0 +1,138 @@
+"""`moot serve` and `moot gateway`: one service in this process."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from moot.protocol.errors import UsageError
+from moot.settings import GATEWAY, Settings
+from moot_cli import config
+from moot_cli.options import DEFAULT_STATE, Port, State, seconds
+from moot_cli.state import prepare
+
+Host = Annotated[
+    str | None, Option(metavar="ADDRESS", help="The address to listen on. [default: 127.0.0.1]")
+]
+GrpcPort = Annotated[int | None, Option(min=0, max=65535, metavar="PORT", help="The gRPC port.")]
+Store = Annotated[
+    str | None,
+    Option(metavar="URL", help="sqlite:///FILE or postgresql://… [default: in the state folder]"),
+]
+PublicUrl = Annotated[str | None, Option(metavar="URL", help="The URL to put in the card.")]
+PublicGrpc = Annotated[
+    str | None, Option(metavar="HOST:PORT", help="The gRPC address to put in the card.")
+]
+Auth = Annotated[bool, Option("--auth", help="Require a token of every caller.")]
+Open = Annotated[bool, Option("--open", help="Allow callers with no token beyond loopback.")]
+WebhookAllow = Annotated[
+    list[str] | None, Option(metavar="HOST", help="A private host that webhooks may go to.")
+]
+TrustedProxy = Annotated[
+    list[str] | None, Option(metavar="ADDRESS", help="A proxy whose forwarded headers count.")
+]
+CorsOrigin = Annotated[
+    list[str] | None, Option(metavar="ORIGIN", help="A web origin that may call from a browser.")
+]
+Retention = Annotated[
+    float | None,
+    Option(parser=seconds, metavar="TIME", help="Delete ended tasks after this long, such as 30d."),
+]
+Grace = Annotated[
+    float | None,
+    Option(parser=seconds, metavar="TIME", help="How long running work may take on a stop."),
+]
+
+_LISTS = {
+    "webhook_allow": "webhook_allow",
+    "trusted_proxy": "trusted_proxies",
+    "cors_origin": "cors_origins",
+}
+
+
+def serve(
+    context: typer.Context,
+    target: Annotated[
+        str,
+        typer.Argument(
+            metavar="AGENT", help="FILE.py, FILE.py:variable, a module or moot.toml:NAME"
+        ),
+    ],
+    port: Port = None,
+    grpc_port: GrpcPort = None,
+    host: Host = None,
+    store: Store = None,
+    public_url: PublicUrl = None,
+    public_grpc: PublicGrpc = None,
+    join: Annotated[str | None, Option(metavar="URL", help="A gateway to register with.")] = None,
+    auth: Auth = False,
+    open: Open = False,
+    webhook_allow: WebhookAllow = None,
+    trusted_proxy: TrustedProxy = None,
+    cors_origin: CorsOrigin = None,
+    retention: Retention = None,
+    grace: Grace = None,
+    state: State = DEFAULT_STATE,
+) -> None:
+    """Run one agent as an A2A service, over JSON-RPC, REST and gRPC."""
+    from moot.server.agent_host import serve_agent
+    from moot_cli import loader
+
+    if found := re.fullmatch(r"(.*\.toml)(?::(.*))?", target):
+        mesh = config.read(Path(found[1]))
+        if not (name := found[2]):
+            raise UsageError(f"name one agent, as in {found[1]}:NAME, or run all with `moot up`")
+        os.environ.update(mesh.entry(name).process.env)
+        settings = _settings(context, mesh.settings_of(name))
+        agent = loader.from_config(mesh, name)
+    else:
+        settings = _settings(context, {})
+        agent = loader.from_python(target, Path())
+    prepare(state)
+    serve_agent(agent, settings)
+
+
+def gateway(
+    context: typer.Context,
+    file: Annotated[
+        Path | None,
+        Option("--config", metavar="FILE", help="A moot.toml with settings and outside agents."),
+    ] = None,
+    port: Port = None,
+    grpc_port: GrpcPort = None,
+    host: Host = None,
+    store: Store = None,
+    public_url: PublicUrl = None,
+    public_grpc: PublicGrpc = None,
+    auth: Auth = False,
+    open: Open = False,
+    webhook_allow: WebhookAllow = None,
+    trusted_proxy: TrustedProxy = None,
+    cors_origin: CorsOrigin = None,
+    retention: Retention = None,
+    grace: Grace = None,
+    state: State = DEFAULT_STATE,
+) -> None:
+    """Run the gateway, where agents register and callers find them."""
+    from moot_gateway.app import serve_gateway
+
+    mesh = config.read(file) if file else None
+    settings = _settings(context, mesh.settings_of(GATEWAY) if mesh else {})
+    prepare(state)
+    serve_gateway(settings, mesh.document if mesh else {})
+
+
+def _settings(context: typer.Context, from_file: dict[str, Any]) -> Settings:
+    """Each option of the command that was given, as the setting of the same name."""
+    given = {
+        name: value
+        for name, value in context.params.items()
+        if name in Settings.__struct_fields__ and value is not False
+    }
+    given["state"] = str(given["state"])
+    for option, setting in _LISTS.items():
+        given[setting] = " ".join(context.params[option] or ()).replace(",", " ").split() or None
+    return config.load_settings(from_file, **given)
