@@ -1,0 +1,133 @@
+"""What both databases share: named statements, grouped commits and numbered migrations.
+
+The statements live in sql/*.sql and are the same on both, but for the few `{macros}` that each
+database spells its own way.
+"""
+
+import asyncio
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from importlib.resources import files
+from typing import Any, NamedTuple, TypeAlias
+
+from moot.protocol.errors import Unavailable, UsageError
+from moot.telemetry import log
+
+Rows: TypeAlias = Sequence[Sequence[Any]]
+Statement: TypeAlias = tuple[str, dict[str, Any]]
+
+# What a write gives when its first statement changed something and has no RETURNING.
+CHANGED: Rows = ((),)
+
+_GROUP = 256
+_MACROS = {
+    "ended": "('COMPLETED', 'FAILED', 'CANCELED', 'REJECTED')",
+    "task": "id, owner, context_id, state, seq, fence, crashes, origin",
+    "delivery": "task_id, kind, id, body, position, attempts, error, fence",
+}
+
+
+class Write(NamedTuple):
+    """Statements that commit together. If the first changes no row, the others are skipped."""
+
+    statements: Sequence[Statement]
+    task_id: str  # the task whose log grows, if any
+    done: asyncio.Future[Rows]
+
+
+class Database(ABC):
+    """Any failure of the database itself is raised as Unavailable, and heals by itself."""
+
+    def __init__(self) -> None:
+        # Told of tasks that another process appended to, where the database can say so.
+        self.on_append: Callable[[list[str]], None] | None = None
+        self.healthy = True
+        self._pending: list[Write] = []
+        self._committer: asyncio.Task[None] | None = None
+
+    @abstractmethod
+    async def open(self) -> None:
+        """Connect and migrate, or raise UsageError."""
+
+    @abstractmethod
+    async def read(self, name: str, **arguments: Any) -> Rows: ...
+
+    @abstractmethod
+    async def _commit(self, group: list[Write]) -> list[Rows]:
+        """Run the writes in one transaction, and return once it is synced."""
+
+    @abstractmethod
+    async def _disconnect(self) -> None: ...
+
+    def write(self, *statements: Statement, task_id: str = "") -> asyncio.Future[Rows]:
+        """Queue a write. The future gives the first statement's rows once all is on disk."""
+        loop = asyncio.get_running_loop()
+        done: asyncio.Future[Rows] = loop.create_future()
+        self._pending.append(Write(statements, task_id, done))
+        if self._committer is None:
+            self._committer = loop.create_task(self._commit_pending())
+        return done
+
+    async def aclose(self) -> None:
+        if self._committer is not None:
+            await self._committer
+        await self._disconnect()
+
+    async def _commit_pending(self) -> None:
+        # Whatever arrives during one commit shares the next, and so its sync.
+        try:
+            while self._pending:
+                group, self._pending = self._pending[:_GROUP], self._pending[_GROUP:]
+                await self._settle(group)
+        finally:
+            self._committer = None
+
+    async def _settle(self, group: list[Write]) -> None:
+        try:
+            results = await self._commit(group)
+        except Exception as error:
+            if len(group) > 1 and not isinstance(error, Unavailable):
+                for write in group:  # One faulty write must not fail its neighbours.
+                    await self._settle([write])
+                return
+            for write in group:
+                if not write.done.done():
+                    write.done.set_exception(error)
+            return
+        for write, rows in zip(group, results, strict=True):
+            if not write.done.done():
+                write.done.set_result(rows)
+
+    def _failed(self, cause: BaseException) -> Unavailable:
+        if self.healthy:
+            log.error("the store is unavailable: %s", str(cause) or type(cause).__name__)
+        self.healthy = False
+        return Unavailable("The store is unavailable for now; try again")
+
+    def _worked(self) -> None:
+        if not self.healthy:
+            log.info("the store is available again")
+        self.healthy = True
+
+
+def read_statements(macros: Mapping[str, str]) -> dict[str, str]:
+    statements = {}
+    for file in (files("moot.store") / "sql").iterdir():
+        for block in file.read_text("utf-8").split("-- name: ")[1:]:
+            name, _, text = block.partition("\n")
+            statements[name] = re.sub(r"--.*", "", text).strip().format(**_MACROS, **macros)
+    return statements
+
+
+def migrations_after(version: int, dialect: str, where: str) -> list[tuple[int, str]]:
+    """The scripts that bring a store of format `version` up to date, with their numbers."""
+    folder = files("moot.store") / "migrations" / dialect
+    scripts = sorted((int(file.name[:4]), file.read_text("utf-8")) for file in folder.iterdir())
+    latest = scripts[-1][0]
+    if version > latest:
+        raise UsageError(
+            f"the store {where} has format {version}, and this Moot knows formats up to {latest}; "
+            "upgrade Moot"
+        )
+    return scripts[version:]

@@ -1,0 +1,112 @@
+"""Small versioned values, and append-only trails, each in a named space."""
+
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from moot.protocol.codec import dumps
+from moot.protocol.types import new_id
+from moot.store.database import Database
+
+T = TypeVar("T")
+_PAGE = 500
+
+
+class Document(msgspec.Struct, Generic[T]):
+    key: str
+    value: T
+    version: int
+    updated_at: int  # milliseconds, by the database's clock
+
+
+class Documents(Generic[T]):
+    def __init__(self, database: Database, space: str, kind: type[T]) -> None:
+        self._database = database
+        self._space = space
+        self._decode = msgspec.json.Decoder(kind).decode
+
+    async def get(self, key: str) -> Document[T] | None:
+        rows = await self._database.read("get_document", space=self._space, key=key)
+        return self._read(rows[0]) if rows else None
+
+    async def put(
+        self, key: str, value: T, *, version: int | None = None, ttl: float | None = None
+    ) -> int | None:
+        """Write a value and give its new version.
+
+        With `version`, write only if the stored one is still that (0: absent), else give None.
+        """
+        values = {
+            "space": self._space,
+            "key": key,
+            "body": dumps(value),
+            "version": version,
+            "replace": version is None,
+            "ttl": None if ttl is None else int(ttl * 1000),
+        }
+        rows = await self._database.write(("swap_document" if version else "put_document", values))
+        return rows[0][0] if rows else None
+
+    async def delete(self, key: str, *, version: int | None = None) -> bool:
+        values = {"space": self._space, "key": key, "version": version}
+        return bool(await self._database.write(("delete_document", values)))
+
+    async def scan(self, after: str = "") -> AsyncIterator[Document[T]]:
+        """The documents whose keys sort after `after`, in order."""
+        while rows := await self._database.read(
+            "list_documents", space=self._space, after=after, limit=_PAGE
+        ):
+            for row in rows:
+                yield self._read(row)
+            after = rows[-1][0]
+
+    async def changed(self, since: int) -> list[Document[T]]:
+        rows = await self._database.read("list_changed_documents", space=self._space, since=since)
+        return [self._read(row) for row in rows]
+
+    def _read(self, row: Sequence[Any]) -> Document[T]:
+        return Document(row[0], self._decode(row[1]), row[2], row[3])
+
+
+class Trail(Generic[T]):
+    """Entries can be added and read; no statement changes or removes one."""
+
+    def __init__(self, database: Database, space: str, kind: type[T]) -> None:
+        self._database = database
+        self._space = space
+        self._decode = msgspec.json.Decoder(kind).decode
+
+    async def append(self, entry: T) -> None:
+        await self._database.write(("append_log", {"space": self._space, "body": dumps(entry)}))
+
+    async def after(self, seq: int = 0, limit: int = _PAGE) -> list[tuple[int, T]]:
+        """Numbered entries, oldest first."""
+        rows = await self._database.read("read_log", space=self._space, after=seq, limit=limit)
+        return [(number, self._decode(body)) for number, body in rows]
+
+    async def before(self, seq: int = 2**63 - 1, limit: int = _PAGE) -> list[tuple[int, T]]:
+        """Numbered entries, newest first."""
+        rows = await self._database.read(
+            "read_log_backwards", space=self._space, before=seq, limit=limit
+        )
+        return [(number, self._decode(body)) for number, body in rows]
+
+
+async def store_id(database: Database) -> str:
+    """Tells one store from another: processes that give the same id can serve the same tasks."""
+    facts = Documents(database, "store", str)
+    await facts.put("id", new_id(), version=0)
+    found = await facts.get("id")
+    assert found is not None
+    return found.value
+
+
+async def clock(database: Database) -> int:
+    """The database's time, in milliseconds."""
+    ((now,),) = await database.read("get_time")
+    return int(now)
+
+
+async def expire_documents(database: Database) -> None:
+    await database.write(("expire_documents", {}))

@@ -1,0 +1,94 @@
+"""What tasks owe the outside world, stored with the events that cause it; and push configs."""
+
+from typing import Any, NamedTuple
+
+import msgspec
+
+from moot.protocol.codec import dumps
+from moot.protocol.types import PushConfig
+from moot.store.database import Database, Statement
+
+WEBHOOK = "webhook"
+CANCEL = "cancel"
+MESSAGE = "message"
+
+
+class Delivery(NamedTuple):
+    task_id: str
+    kind: str
+    id: str
+    body: bytes
+    position: int
+    attempts: int
+    error: str
+    fence: int
+
+
+class Webhook(msgspec.Struct):
+    config: PushConfig
+    version: str  # of A2A, which decides the form of the body
+
+
+class Outbox:
+    def __init__(self, database: Database, agent: str) -> None:
+        self._database = database
+        self._agent = agent
+
+    def owe(self, task_id: str, kind: str, key: str, body: Any, position: int = 0) -> Statement:
+        where = {"task_id": task_id, "kind": kind, "id": key, "agent": self._agent}
+        return "owe", {**where, "body": dumps(body), "position": position}
+
+    @staticmethod
+    def forgive(task_id: str, kind: str, key: str) -> Statement:
+        return "forgive", {"task_id": task_id, "kind": kind, "id": key}
+
+    def subscribe(self, webhook: Webhook, position: int) -> list[Statement]:
+        """Store a push config, which is owed every event after `position`."""
+        config = webhook.config
+        return [
+            (
+                "put_push_config",
+                {"task_id": config.task_id, "id": config.id, "body": dumps(config)},
+            ),
+            self.owe(config.task_id, WEBHOOK, config.id, webhook, position),
+        ]
+
+    async def add_config(self, webhook: Webhook, position: int) -> bool:
+        """False if the task is gone."""
+        lock: Statement = ("lock_task", {"task_id": webhook.config.task_id})
+        return bool(await self._database.write(lock, *self.subscribe(webhook, position)))
+
+    async def configs(self, task_id: str) -> list[PushConfig]:
+        rows = await self._database.read("get_push_configs", task_id=task_id)
+        return [msgspec.json.decode(body, type=PushConfig) for (body,) in rows]
+
+    async def delete_config(self, task_id: str, config_id: str) -> None:
+        await self._database.write(
+            ("delete_push_config", {"task_id": task_id, "id": config_id}),
+            self.forgive(task_id, WEBHOOK, config_id),
+        )
+
+    async def claim(self, worker: str, limit: int, hold: float) -> list[Delivery]:
+        values = {"agent": self._agent, "worker": worker, "limit": limit, "hold": int(hold * 1000)}
+        return [Delivery(*row) for row in await self._database.write(("claim_deliveries", values))]
+
+    async def update(
+        self, delivery: Delivery, wait: float | None, worker: str | None = None
+    ) -> bool:
+        """Note progress; it is next due after `wait`, or never. False if it is no longer ours."""
+        milliseconds = None if wait is None else int(wait * 1000)
+        values = {**delivery._asdict(), "wait": milliseconds, "worker": worker}
+        return bool(await self._database.write(("update_delivery", values)))
+
+    async def finish(self, delivery: Delivery) -> None:
+        await self._database.write(("finish_delivery", delivery._asdict()))
+
+    async def given_up(self, task_id: str) -> list[Delivery]:
+        return [
+            Delivery(*row) for row in await self._database.read("get_given_up", task_id=task_id)
+        ]
+
+    async def backlog(self) -> int:
+        """How many deliveries are under way or waiting for a retry."""
+        ((count,),) = await self._database.read("count_deliveries", agent=self._agent)
+        return int(count)

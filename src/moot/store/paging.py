@@ -1,0 +1,52 @@
+"""Pages of tasks, newest first, as the agent's and the gateway's ListTasks both give them."""
+
+import base64
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from moot.protocol.codec import invalid
+from moot.protocol.types import ListTasksRequest, TaskState
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+_LATEST = 2**63 - 1
+
+
+def micros(moment: datetime) -> int:
+    return ((moment if moment.tzinfo else moment.replace(tzinfo=UTC)) - _EPOCH) // _MICROSECOND
+
+
+def moment_of(stamp: int) -> datetime:
+    return _EPOCH + stamp * _MICROSECOND
+
+
+def page_size(request: ListTasksRequest) -> int:
+    return request.page_size or 50
+
+
+def page_token(updated_at: int, task_id: str) -> str:
+    return base64.urlsafe_b64encode(f"{updated_at} {task_id}".encode()).decode()
+
+
+def page_arguments(request: ListTasksRequest) -> dict[str, Any]:
+    """The request as arguments of a statement, asking for one row more than a page."""
+    before, before_id = _read_token(request.page_token) if request.page_token else (_LATEST, "")
+    after = request.status_timestamp_after
+    return {
+        "context_id": request.context_id,
+        "state": "" if request.status is TaskState.UNSPECIFIED else request.status.name,
+        "since": micros(after) if after else 0,
+        "before": before,
+        "before_id": before_id,
+        "limit": page_size(request) + 1,
+    }
+
+
+def _read_token(token: str) -> tuple[int, str]:
+    try:
+        stamp, task_id = base64.urlsafe_b64decode(token).decode().split(" ", 1)
+        if 0 <= int(stamp) <= _LATEST and task_id.isprintable():
+            return int(stamp), task_id
+    except ValueError:
+        pass
+    raise invalid("pageToken", "this is not a token that ListTasks gave")

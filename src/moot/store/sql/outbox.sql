@@ -1,0 +1,59 @@
+-- name: put_push_config
+INSERT INTO moot_push_configs (task_id, id, body) VALUES (:task_id, :id, :body)
+ON CONFLICT (task_id, id) DO UPDATE SET body = excluded.body
+
+-- name: get_push_configs
+SELECT body FROM moot_push_configs WHERE task_id = :task_id ORDER BY id
+
+-- name: delete_push_config
+DELETE FROM moot_push_configs WHERE task_id = :task_id AND id = :id
+
+-- name: lock_task
+UPDATE moot_tasks SET seq = seq WHERE id = :task_id
+
+-- name: owe
+-- Owing the same thing again changes its body and revives it, but keeps its place in the log.
+INSERT INTO moot_outbox (task_id, kind, id, agent, body, position, due_at)
+VALUES (:task_id, :kind, :id, :agent, :body, :position, {now})
+ON CONFLICT (task_id, kind, id) DO UPDATE
+SET body = excluded.body, due_at = excluded.due_at, attempts = 0, worker = NULL,
+    fence = moot_outbox.fence + 1
+
+-- name: forgive
+DELETE FROM moot_outbox WHERE task_id = :task_id AND kind = :kind AND id = :id
+
+-- name: claim_deliveries
+-- A claim lasts until its worker's lease or :hold runs out, whichever comes first.
+UPDATE moot_outbox SET worker = :worker, fence = fence + 1, due_at = {now} + :hold
+WHERE (task_id, kind, id) IN (
+    SELECT task_id, kind, id FROM moot_outbox AS owed
+    WHERE agent = :agent AND due_at IS NOT NULL
+      AND (due_at <= {now} OR worker <> :worker AND NOT EXISTS (
+          SELECT 1 FROM moot_workers WHERE id = owed.worker AND expires_at > {now}
+      ))
+      AND EXISTS (
+          SELECT 1 FROM moot_tasks WHERE id = owed.task_id AND (
+              state IN {ended} OR CASE owed.kind
+                  WHEN 'webhook' THEN seq > owed.position WHEN 'cancel' THEN FALSE ELSE TRUE
+              END
+          )
+      )
+    ORDER BY due_at LIMIT :limit {skip_locked}
+)
+RETURNING {delivery}
+
+-- name: update_delivery
+-- A NULL :wait gives the delivery up.
+UPDATE moot_outbox
+SET position = :position, attempts = :attempts, error = :error, worker = :worker, due_at = {now} + :wait
+WHERE task_id = :task_id AND kind = :kind AND id = :id AND fence = :fence
+
+-- name: finish_delivery
+DELETE FROM moot_outbox WHERE task_id = :task_id AND kind = :kind AND id = :id AND fence = :fence
+
+-- name: get_given_up
+SELECT {delivery} FROM moot_outbox WHERE task_id = :task_id AND due_at IS NULL ORDER BY kind, id
+
+-- name: count_deliveries
+SELECT count(*) FROM moot_outbox AS owed
+WHERE agent = :agent AND due_at IS NOT NULL AND (attempts > 0 OR worker IS NOT NULL)

@@ -1,0 +1,122 @@
+-- name: create_task
+-- Gives no row if the caller has sent this messageId before.
+INSERT INTO moot_tasks (id, agent, owner, context_id, message_key, state, updated_at, seq, worker, origin)
+VALUES (:id, :agent, :owner, :context_id, :message_key, :state, :updated_at, :seq, :worker, :origin)
+ON CONFLICT (message_key) WHERE message_key IS NOT NULL DO NOTHING
+
+-- name: advance_task
+-- The owner's write. It changes nothing once the fence has moved on, and is safe to repeat.
+UPDATE moot_tasks SET seq = :seq, state = :state, updated_at = :updated_at, worker = :worker
+WHERE id = :id AND fence = :fence
+
+-- name: extend_task
+-- The same, where the status stays as it is: no index needs to change.
+UPDATE moot_tasks SET seq = :seq WHERE id = :id AND fence = :fence
+
+-- name: answer_task
+-- Any replica may take a waiting task, provided that nothing happened since it read the log.
+UPDATE moot_tasks
+SET seq = :seq, state = 'WORKING', updated_at = :updated_at, worker = :worker,
+    fence = fence + 1, crashes = 0
+WHERE id = :id AND seq = :after
+RETURNING fence
+
+-- name: cancel_task
+-- Any replica may end a task; raising the fence silences its owner.
+UPDATE moot_tasks
+SET seq = seq + 1, state = 'CANCELED', updated_at = :updated_at, worker = NULL, fence = fence + 1
+WHERE id = :id AND state NOT IN {ended}
+RETURNING seq
+
+-- name: add_events
+INSERT INTO moot_events (task_id, seq, body) VALUES (:id, :seq, :body) ON CONFLICT DO NOTHING
+
+-- name: add_last_event
+INSERT INTO moot_events (task_id, seq, body) SELECT id, seq, :body FROM moot_tasks WHERE id = :id
+
+-- name: put_record
+INSERT INTO moot_records (task_id, key, body) VALUES (:id, :key, :body)
+ON CONFLICT (task_id, key) DO UPDATE SET body = excluded.body
+
+-- name: get_task
+SELECT {task} FROM moot_tasks WHERE id = :id AND agent = :agent
+
+-- name: get_task_by_message
+SELECT {task} FROM moot_tasks WHERE message_key = :message_key
+
+-- name: get_log
+SELECT body FROM moot_events WHERE task_id = :id ORDER BY seq
+
+-- name: get_events
+-- The rows after a position, up to the first that reaches :size bytes.
+SELECT seq, body FROM moot_events
+WHERE task_id = :id AND seq > :after AND seq <= (
+    SELECT max(seq) FROM (
+        SELECT seq, sum(size) OVER (ORDER BY seq) - size AS earlier FROM (
+            SELECT seq, length(body) AS size FROM moot_events
+            WHERE task_id = :id AND seq > :after ORDER BY seq LIMIT 500
+        ) AS sizes
+    ) AS totals WHERE earlier < :size
+)
+ORDER BY seq
+
+-- name: get_records
+SELECT key, body FROM moot_records WHERE task_id = :id
+
+-- name: get_heads
+SELECT id, seq FROM moot_tasks WHERE id IN ({ids})
+
+-- name: list_tasks
+SELECT id, updated_at FROM moot_tasks
+WHERE agent = :agent AND owner = :owner
+  AND (updated_at, id) < (:before, :before_id) AND updated_at >= :since
+ORDER BY updated_at DESC, id DESC LIMIT :limit
+
+-- name: list_tasks_in_state
+SELECT id, updated_at FROM moot_tasks
+WHERE agent = :agent AND owner = :owner AND state = :state
+  AND (updated_at, id) < (:before, :before_id) AND updated_at >= :since
+ORDER BY updated_at DESC, id DESC LIMIT :limit
+
+-- name: list_tasks_in_context
+-- `+ 0` keeps the planner on the context's index, away from the one that holds all of a caller's tasks.
+SELECT id, updated_at FROM moot_tasks
+WHERE context_id = :context_id AND agent = :agent AND owner = :owner AND :state IN ('', state)
+  AND (updated_at + 0, id) < (:before, :before_id) AND updated_at + 0 >= :since
+ORDER BY updated_at + 0 DESC, id DESC LIMIT :limit
+
+-- name: list_ended_in_context
+SELECT id FROM moot_tasks
+WHERE context_id = :context_id AND agent = :agent AND owner = :owner AND state || '' IN {ended}
+ORDER BY updated_at + 0 DESC LIMIT :limit
+
+-- name: count_tasks
+SELECT state, CAST(sum(tasks) AS BIGINT) FROM moot_ended
+WHERE agent = :agent AND owner = :owner GROUP BY state
+UNION ALL
+SELECT state, count(*) FROM moot_tasks
+WHERE agent = :agent AND owner = :owner
+  AND state IN ('SUBMITTED', 'WORKING', 'INPUT_REQUIRED', 'AUTH_REQUIRED')
+GROUP BY state
+
+-- name: count_tasks_since
+SELECT state, count(*) FROM moot_tasks
+WHERE agent = :agent AND owner = :owner AND updated_at >= :since GROUP BY state || '', state
+
+-- name: count_tasks_in_context
+SELECT state, count(*) FROM moot_tasks
+WHERE context_id = :context_id AND agent = :agent AND owner = :owner AND updated_at + 0 >= :since
+GROUP BY state || '', state
+
+-- name: expire_tasks
+-- Events, records, configs and outbox rows go with their task. One that still owes a delivery stays.
+DELETE FROM moot_tasks WHERE id IN (
+    SELECT task.id
+    FROM (SELECT DISTINCT owner, state FROM moot_ended WHERE agent = :agent) AS ended
+    CROSS JOIN moot_tasks AS task
+    WHERE task.agent = :agent AND task.owner = ended.owner AND task.state = ended.state
+      AND task.updated_at < :before
+      AND NOT EXISTS (SELECT 1 FROM moot_outbox WHERE task_id = task.id AND due_at IS NOT NULL)
+    LIMIT :limit
+)
+RETURNING id

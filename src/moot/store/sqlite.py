@@ -1,0 +1,144 @@
+"""The SQLite store: WAL, synchronous=FULL.
+
+Statements run on the event loop, where they take microseconds; only what can block (the sync at
+commit, and waiting for another process's lock) goes to a thread. With the statements there too,
+each would have to win back the interpreter lock from a busy loop.
+"""
+
+import asyncio
+import sqlite3
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from moot.protocol.errors import UsageError
+from moot.store.database import CHANGED, Database, Rows, Write, migrations_after, read_statements
+
+_MACROS = {
+    "now": "CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)",
+    "skip_locked": "",
+    "ids": "SELECT value FROM json_each(:ids)",
+}
+_LOCK_WAIT = 5.0
+
+
+class Sqlite(Database):
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.path = path
+        self.statements = read_statements(_MACROS)
+        self._thread = ThreadPoolExecutor(1, "moot-store")
+
+    async def open(self) -> None:
+        try:
+            await asyncio.get_running_loop().run_in_executor(self._thread, self._open)
+        except (OSError, sqlite3.Error) as error:
+            raise UsageError(f"cannot open the store {self.path}: {error}; check --store") from None
+
+    def _open(self) -> None:
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Closing any descriptor of a file drops this process's locks on it: only make a new one.
+        if not self.path.exists():
+            self.path.touch(mode=0o600)
+        self._writer = self._connect(timeout=0)
+        _when_unlocked(self._writer, "PRAGMA journal_mode = WAL")
+        for pragma in ("synchronous = FULL", "fullfsync = ON", "foreign_keys = ON"):
+            _when_unlocked(self._writer, f"PRAGMA {pragma}")
+        self._migrate()
+        self._reader = self._connect(timeout=_LOCK_WAIT)
+
+    def _connect(self, timeout: float) -> sqlite3.Connection:
+        return sqlite3.connect(self.path, timeout, isolation_level=None, check_same_thread=False)
+
+    def _migrate(self) -> None:
+        writer = self._writer
+        # The version is read under the write lock, so processes may start together.
+        _when_unlocked(writer, "BEGIN IMMEDIATE")
+        with writer:
+            (version,) = writer.execute("PRAGMA user_version").fetchone()
+            for number, script in migrations_after(version, "sqlite", str(self.path)):
+                for statement in _split(script):
+                    writer.execute(statement)
+                writer.execute(f"PRAGMA user_version = {number}")
+
+    async def read(self, name: str, **arguments: Any) -> Rows:
+        try:
+            return self._reader.execute(self.statements[name], arguments).fetchall()
+        except sqlite3.OperationalError as error:
+            raise self._failed(error) from error
+
+    async def _commit(self, group: list[Write]) -> list[Rows]:
+        writer, loop = self._writer, asyncio.get_running_loop()
+        try:
+            try:
+                writer.execute("BEGIN IMMEDIATE")
+            except sqlite3.OperationalError:
+                await loop.run_in_executor(self._thread, _when_unlocked, writer, "BEGIN IMMEDIATE")
+            results = [self._run(write) for write in group]
+            if any(results):
+                await loop.run_in_executor(self._thread, writer.commit)
+                self._worked()
+            return results
+        except sqlite3.OperationalError as error:
+            raise self._failed(error) from error
+        finally:
+            with suppress(sqlite3.OperationalError):
+                writer.rollback()
+
+    def _run(self, write: Write) -> Rows:
+        execute, statements = self._writer.execute, self.statements
+        (name, arguments), *others = write.statements
+        cursor = execute(statements[name], arguments)
+        rows = cursor.fetchall() or (CHANGED if cursor.rowcount > 0 else ())
+        if rows:
+            for name, arguments in others:
+                execute(statements[name], arguments)
+        return rows
+
+    async def _disconnect(self) -> None:
+        self._reader.close()
+        await asyncio.get_running_loop().run_in_executor(self._thread, self._writer.close)
+        self._thread.shutdown()
+
+
+def _when_unlocked(connection: sqlite3.Connection, statement: str) -> None:
+    """SQLite's own wait backs off so fast that a busy neighbour would starve this process."""
+    deadline = time.monotonic() + _LOCK_WAIT
+    while True:
+        try:
+            connection.execute(statement)
+            return
+        except sqlite3.OperationalError as error:
+            if not error.sqlite_errorname.startswith("SQLITE_BUSY") or time.monotonic() > deadline:
+                raise
+            time.sleep(0.0005)
+
+
+def _split(script: str) -> Iterator[str]:
+    """`executescript` would commit first, and so give up the lock."""
+    statement = ""
+    for line in script.splitlines(keepends=True):
+        statement += line
+        if sqlite3.complete_statement(statement):
+            yield statement
+            statement = ""
+
+
+def back_up(source: Path, target: Path) -> None:
+    """Copy a store as of one moment, while it is in use."""
+    if not source.is_file():
+        raise UsageError(f"there is no store at {source}; check --store")
+    if target.exists():
+        raise UsageError(f"{target} already exists; choose another name")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.touch(mode=0o600)
+        with closing(sqlite3.connect(source, _LOCK_WAIT)) as store:
+            store.execute("VACUUM INTO ?", (str(target),))
+    except (OSError, sqlite3.Error) as error:
+        with suppress(OSError):
+            target.unlink()
+        raise UsageError(f"cannot back up {source} to {target}: {error}") from None

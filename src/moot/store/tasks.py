@@ -1,0 +1,187 @@
+"""One agent's tasks: each an append-only log of events, numbered from 1."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from moot.protocol.codec import dumps
+from moot.protocol.types import Event, ListTasksRequest, TaskState
+from moot.store.database import Database, Statement
+from moot.store.paging import page_arguments, page_size, page_token
+
+_decode_events = msgspec.json.Decoder(list[Event]).decode
+_PAGE_BYTES = 64 * 1024
+
+
+class TaskRow(NamedTuple):
+    id: str
+    owner: str
+    context_id: str
+    state: TaskState
+    seq: int
+    fence: int
+    crashes: int
+    origin: bytes
+
+    @classmethod
+    def read(cls, row: Sequence[Any]) -> "TaskRow":
+        return cls(row[0], row[1], row[2], TaskState[row[3]], row[4], row[5], row[6], row[7])
+
+
+class Status(NamedTuple):
+    """What a task's row says of its latest status."""
+
+    state: TaskState
+    updated_at: int
+    worker: str | None  # "" while queued; None when waiting or ended
+
+
+class Listed(NamedTuple):
+    ids: list[str]
+    next_page_token: str
+    total: int
+
+
+class Tasks:
+    def __init__(self, database: Database, agent: str) -> None:
+        self.database = database
+        self.agent = agent
+
+    async def create(
+        self,
+        row: TaskRow,
+        message_key: str | None,
+        status: Status,
+        body: bytes,
+        also: Sequence[Statement] = (),
+    ) -> bool:
+        """Store a task with its first events. False if `message_key` has a task already."""
+        values = {
+            "id": row.id,
+            "agent": self.agent,
+            "owner": row.owner,
+            "context_id": row.context_id,
+            "message_key": message_key,
+            "state": status.state.name,
+            "updated_at": status.updated_at,
+            "seq": row.seq,
+            "worker": status.worker,
+            "origin": row.origin,
+            "body": body,
+        }
+        return bool(
+            await self.database.write(("create_task", values), ("add_events", values), *also)
+        )
+
+    async def append(
+        self,
+        task_id: str,
+        fence: int,
+        seq: int,
+        status: Status | None,
+        body: bytes | None,
+        also: Sequence[Statement] = (),
+    ) -> bool:
+        """The owner's write, which ends at position `seq`. False if the fence has moved on."""
+        values: dict[str, Any] = {"id": task_id, "fence": fence, "seq": seq, "body": body}
+        if status is not None:
+            values.update(
+                state=status.state.name, updated_at=status.updated_at, worker=status.worker
+            )
+        statements = [("extend_task" if status is None else "advance_task", values)]
+        if body is not None:
+            statements.append(("add_events", values))
+        return bool(await self.database.write(*statements, *also, task_id=task_id))
+
+    async def answer(
+        self,
+        task_id: str,
+        after: int,
+        events: list[Event],
+        status: Status,
+        also: Sequence[Statement] = (),
+    ) -> int | None:
+        """Take a task that waits at position `after`. Gives the new fence, or None if too late."""
+        values = {
+            "id": task_id,
+            "after": after,
+            "seq": after + len(events),
+            "updated_at": status.updated_at,
+            "worker": status.worker,
+            "body": dumps(events),
+        }
+        statements = ("answer_task", values), ("add_events", values), *also
+        rows = await self.database.write(*statements, task_id=task_id)
+        return rows[0][0] if rows else None
+
+    async def cancel(self, task_id: str, event: Event, updated_at: int) -> int | None:
+        """End a task, whoever runs it. Gives the event's position, or None if it had ended."""
+        values = {"id": task_id, "updated_at": updated_at, "body": dumps([event])}
+        statements = ("cancel_task", values), ("add_last_event", values)
+        rows = await self.database.write(*statements, task_id=task_id)
+        return rows[0][0] if rows else None
+
+    @staticmethod
+    def record(task_id: str, key: str, body: bytes) -> Statement:
+        return "put_record", {"id": task_id, "key": key, "body": body}
+
+    async def get(self, task_id: str) -> TaskRow | None:
+        rows = await self.database.read("get_task", id=task_id, agent=self.agent)
+        return TaskRow.read(rows[0]) if rows else None
+
+    async def get_by_message(self, message_key: str) -> TaskRow | None:
+        rows = await self.database.read("get_task_by_message", message_key=message_key)
+        return TaskRow.read(rows[0]) if rows else None
+
+    async def log(self, task_id: str) -> list[Event]:
+        """All of a task's events; none if it is gone."""
+        rows = await self.database.read("get_log", id=task_id)
+        return [event for (body,) in rows for event in _decode_events(body)]
+
+    async def events(self, task_id: str, after: int) -> list[Event]:
+        """The next events after a position: a page of bounded size."""
+        rows = await self.database.read("get_events", id=task_id, after=after, size=_PAGE_BYTES)
+        events = [event for _, body in rows for event in _decode_events(body)]
+        return events[after - rows[-1][0] :] if rows else []
+
+    async def records(self, task_id: str) -> dict[str, bytes]:
+        return {key: body for key, body in await self.database.read("get_records", id=task_id)}
+
+    async def heads(self, task_ids: Collection[str]) -> dict[str, int]:
+        """The last position of each of these tasks that exists."""
+        rows = await self.database.read("get_heads", ids=dumps(list(task_ids)).decode())
+        return {task_id: seq for task_id, seq in rows}
+
+    async def page(self, owner: str, request: ListTasksRequest) -> Listed:
+        values = {"agent": self.agent, "owner": owner, **page_arguments(request)}
+        if request.context_id:
+            listing, counting = "list_tasks_in_context", "count_tasks_in_context"
+        else:
+            listing = "list_tasks_in_state" if values["state"] else "list_tasks"
+            counting = "count_tasks_since" if values["since"] else "count_tasks"
+        rows = await self.database.read(listing, **values)
+        counts = await self.database.read(counting, **values)
+        page = rows[: page_size(request)]
+        return Listed(
+            [task_id for task_id, _ in page],
+            page_token(page[-1][1], page[-1][0]) if len(rows) > len(page) else "",
+            sum(count for state, count in counts if values["state"] in ("", state)),
+        )
+
+    async def ended_in_context(self, owner: str, context_id: str, limit: int) -> list[str]:
+        """The latest tasks to have ended in a context, oldest first."""
+        rows = await self.database.read(
+            "list_ended_in_context",
+            agent=self.agent,
+            owner=owner,
+            context_id=context_id,
+            limit=limit,
+        )
+        return [task_id for (task_id,) in reversed(rows)]
+
+    async def expire(self, before: int) -> None:
+        """Remove the tasks that ended before a time, a few to a commit."""
+        values = {"agent": self.agent, "before": before, "limit": 200}
+        while await self.database.write(("expire_tasks", values)):
+            pass
