@@ -1,0 +1,155 @@
+"""Scores skills by the words, and parts of words, that they share with a query (TF-IDF).
+
+Rows hold plain term weights. Rarity is applied when scoring, so adding a row changes no other.
+"""
+
+import math
+from array import array
+from collections import Counter, defaultdict
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from moot.match.arrays import Floats, Ints, with_room
+from moot.match.texts import COMMON, Texts, stem, words
+
+_COMMON_WEIGHT = 0.3
+_PAIR_WEIGHT = 0.3
+_STEM_WEIGHT = 0.6
+_ABOUT_WEIGHT = 0.3
+_PRIOR_ROWS = 20  # Rarity is reckoned as if there were this many more, unrelated, skills.
+_POSTINGS = 4000  # How many entries a quick shortlist may read.
+
+
+class Query(NamedTuple):
+    weights: Floats  # By term id, of length 1 together with the terms that no skill has.
+    keys: list[str]
+
+
+class _Row(NamedTuple):
+    terms: Ints
+    weights: Floats
+    keys: str
+
+
+@lru_cache(maxsize=16384)
+def _word_terms(word: str) -> tuple[tuple[str, float], ...]:
+    if word in COMMON:
+        return ((f"={word}", _COMMON_WEIGHT),)
+    padded = f" {word} "
+    grams = [padded[n : n + size] for size in (3, 4) for n in range(len(padded) - size + 1)]
+    share = len(grams) ** -0.5
+    return ((f"={stem(word)}", _STEM_WEIGHT), *((gram, share) for gram in grams))
+
+
+def _terms(found: list[str]) -> dict[str, float]:
+    """The terms of one text, as a vector of length 1."""
+    terms: dict[str, float] = defaultdict(float)
+    for word, count in Counter(found).items():
+        repeats = 1 + math.log(count)
+        for term, weight in _word_terms(word):
+            terms[term] += weight * repeats
+    for first, second in pairwise(found):
+        terms[f"{first}+{second}"] = _PAIR_WEIGHT
+    length = math.hypot(*terms.values())
+    return {term: weight / length for term, weight in terms.items()}
+
+
+def _keys(found: list[str]) -> list[str]:
+    """What a shortlist looks rows up by. A word's start still matches after most typos."""
+    telling = [word for word in dict.fromkeys(found) if word not in COMMON]
+    return list(dict.fromkeys(key for word in telling for key in (stem(word), f"{word[:4]}-")))
+
+
+class Lexical:
+    def __init__(self) -> None:
+        self._rows: dict[int, _Row] = {}
+        self._ids: dict[str, int] = {}
+        self._names: list[str] = []
+        self._spare: list[int] = []
+        self._counts: Floats = np.zeros(0, np.float32)  # How many rows have each term.
+        self._postings: dict[str, array[int]] = {}
+        self._brevity: Floats = np.zeros(0, np.float32)
+
+    def add(self, row: int, texts: Texts) -> None:
+        own = (texts.title, texts.description, texts.tags, *texts.examples)
+        total: dict[str, float] = defaultdict(float)
+        every: list[str] = []
+        for text, share in (*((text, 1.0) for text in own), (texts.about, _ABOUT_WEIGHT)):
+            every += (found := words(text))
+            # A long text says more than a short one, but not in proportion.
+            share *= len(found) ** 0.25
+            for term, weight in _terms(found).items():
+                total[term] += (share * weight) ** 2
+        total = total or {"": 1.0}
+        terms = np.array([self._id(term) for term in total], np.int32)
+        self._counts = with_room(self._counts, len(self._names))
+        self._counts[terms] += 1
+        keys = _keys(every)
+        for key in keys:
+            self._postings.setdefault(key, array("i")).append(row)
+        self._brevity = with_room(self._brevity, row + 1)
+        self._brevity[row] = (1 + len(keys)) ** -0.25
+        weights = np.sqrt(np.fromiter(total.values(), np.float32))
+        self._rows[row] = _Row(terms, weights, " ".join(keys))
+
+    def remove(self, row: int) -> None:
+        terms, _, keys = self._rows.pop(row)
+        self._counts[terms] -= 1
+        for unused in terms[self._counts[terms] == 0].tolist():
+            del self._ids[self._names[unused]]
+            self._spare.append(unused)
+        for key in keys.split():
+            posting = self._postings[key]
+            del posting[int((np.frombuffer(posting, np.intc) == row).argmax())]
+            if not posting:
+                del self._postings[key]
+
+    def _id(self, term: str) -> int:
+        if term not in self._ids:
+            if not self._spare:
+                self._spare.append(len(self._names))
+                self._names.append("")
+            self._ids[term] = self._spare.pop()
+            self._names[self._ids[term]] = term
+        return self._ids[term]
+
+    def _rarity(self, counts: Floats) -> Floats:
+        return np.log(np.float32(len(self._rows) + _PRIOR_ROWS) / counts)
+
+    def query(self, text: str) -> Query:
+        found = words(text)
+        terms = _terms(found)
+        ids = np.array([self._ids.get(term, -1) for term in terms], np.intp)
+        known = ids >= 0
+        weights = np.fromiter(terms.values(), np.float32)
+        weights *= self._rarity(np.where(known, self._counts[ids], np.float32(1)))
+        dense = np.zeros(len(self._names), np.float32)
+        dense[ids[known]] = weights[known] / np.linalg.norm(weights)
+        return Query(dense, _keys(found))
+
+    def rough(self, query: Query, *, thorough: bool) -> tuple[Ints, Floats]:
+        """Rows that share a word with the query, rarest words first, and a rough score for each."""
+        postings = sorted(filter(None, map(self._postings.get, query.keys)), key=len)
+        rows, shares = array("i"), array("f")
+        for posting in postings:
+            if rows and len(rows) + len(posting) > _POSTINGS and not thorough:
+                break
+            taken = posting if thorough else posting[:_POSTINGS]
+            rows += taken
+            shares += array("f", [math.log(1 + len(self._rows) / len(posting))]) * len(taken)
+        distinct, places = np.unique(np.frombuffer(rows, np.intc), return_inverse=True)
+        return distinct, np.bincount(places, shares).astype(np.float32) * self._brevity[distinct]
+
+    def scores(self, query: Query, rows: list[int]) -> Floats:
+        """The cosine between the query and each of `rows`."""
+        chosen = [self._rows[row] for row in rows]
+        terms = np.concatenate([row.terms for row in chosen], dtype=np.intp)
+        starts = np.cumsum([0, *(len(row.terms) for row in chosen[:-1])])
+        weights = np.concatenate([row.weights for row in chosen])
+        weights *= self._rarity(self._counts.take(terms))
+        shared = np.add.reduceat(weights * query.weights.take(terms), starts)
+        cosines: Floats = shared / np.sqrt(np.add.reduceat(weights * weights, starts))
+        return cosines

@@ -1,0 +1,67 @@
+"""Scores skills by meaning: the cosine between sentence vectors."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moot.match.arrays import Floats, Ints, with_room
+from moot.match.texts import Texts
+
+_BEST_TEXT = 0.25
+
+
+class Meaning(NamedTuple):
+    centre: Floats
+    texts: Floats
+
+
+def sentences(texts: Texts) -> list[str]:
+    """What is embedded for one skill."""
+    summary = f"{texts.title}: {texts.description}"
+    return [summary, texts.description or texts.title, texts.tags or texts.title, *texts.examples]
+
+
+def meaning(vectors: Floats) -> Meaning:
+    """A skill's meaning, from the vectors of its `sentences`."""
+    centre = vectors.sum(axis=0)
+    return Meaning(centre / max(np.linalg.norm(centre), 1e-9), vectors)
+
+
+def _signs(vector: Floats) -> NDArray[np.uint64]:
+    return np.packbits(np.pad(vector > 0, (0, -len(vector) % 64))).view(np.uint64)
+
+
+class Semantic:
+    def __init__(self) -> None:
+        self._rows: dict[int, Meaning] = {}
+        # One bit per dimension, a column per row: small enough to scan whole for each query.
+        self._signs: NDArray[np.uint64] = np.zeros((0, 0), np.uint64)
+        self._live: NDArray[np.bool_] = np.zeros(0, np.bool_)
+
+    def add(self, row: int, skill: Meaning) -> None:
+        signs = _signs(skill.centre)
+        if not len(self._signs):
+            self._signs = np.zeros((len(signs), 0), np.uint64)
+        self._signs = with_room(self._signs, row + 1)
+        self._live = with_room(self._live, row + 1)
+        self._signs[:, row], self._live[row], self._rows[row] = signs, True, skill
+
+    def remove(self, row: int) -> None:
+        del self._rows[row]
+        self._live[row] = False
+
+    def rough(self, query: Floats) -> tuple[Ints, Ints]:
+        """Every row, and a score that falls with the signs in which it differs from the query."""
+        rows = np.flatnonzero(self._live)
+        used = self._signs[:, : rows[-1] + 1]
+        differing = np.bitwise_count(used ^ _signs(query)[:, None]).sum(axis=0, dtype=np.int32)
+        return rows, -differing[rows]
+
+    def scores(self, query: Floats, rows: list[int]) -> Floats:
+        chosen = [self._rows[row] for row in rows]
+        starts = np.cumsum([0, *(len(row.texts) for row in chosen[:-1])])
+        centres = np.array([row.centre for row in chosen]) @ query
+        best = np.maximum.reduceat(np.concatenate([row.texts for row in chosen]) @ query, starts)
+        scores: Floats = (1 - _BEST_TEXT) * centres + _BEST_TEXT * best
+        return scores

@@ -1,0 +1,67 @@
+"""What a skill is matched by, and how a text is cut into words."""
+
+import re
+import unicodedata
+from typing import NamedTuple
+
+from moot.protocol.card import Skill
+
+MAX_TEXT = 2000  # Characters of each text that count.
+MAX_EXAMPLES = 32
+
+_CAMEL = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
+# Thai, kana and Han are written without spaces.
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"([{_UNSPACED}]+)|([^\W_{_UNSPACED}]+)")
+_SUFFIX = re.compile(r"(?<=\w{3})(?:ations?|ings?|ions?|ers?|ies|ied|ed|es|ly|(?<!s)s|e|y)$")
+# A small mesh has too few texts to show which words are common, so English's are listed.
+_COMMON = """
+    a about after all also am an and any are as at be because been before being but by can could d
+    did do does doing don for from get give had has have having he help her here him his how i if
+    in into is it its just know let like ll m may me might more most much must my need no not now
+    of on one or other our out please re s shall she should so some such t tell than thank thanks
+    that the their them then there these they this those to too up us ve very want was we were
+    what whats when where which while who why will with would you your
+"""
+COMMON = frozenset(_COMMON.split())
+
+
+class Texts(NamedTuple):
+    """The texts of one skill."""
+
+    title: str
+    description: str
+    tags: str
+    examples: tuple[str, ...]
+    about: str  # What the card says of the whole agent.
+
+    @classmethod
+    def of(cls, skill: Skill, about: str = "") -> "Texts":
+        examples = [text[:MAX_TEXT] for text in dict.fromkeys(skill.examples) if text.strip()]
+        return cls(
+            spaced(skill.name or skill.id),
+            skill.description[:MAX_TEXT],
+            spaced(", ".join(skill.tags)),
+            tuple(examples[:MAX_EXAMPLES]),
+            about[:MAX_TEXT],
+        )
+
+
+def spaced(name: str) -> str:
+    """An identifier, such as `git_log` or `WeatherTool`, as words."""
+    return re.sub(r"[_-]+", " ", _CAMEL.sub(" ", name[:MAX_TEXT]))
+
+
+def words(text: str) -> list[str]:
+    """Words without case or accents. Unspaced scripts give each pair of characters."""
+    if not text.isascii():
+        letters = unicodedata.normalize("NFKD", text)
+        text = "".join(each for each in letters if unicodedata.category(each)[0] != "M")
+    found = []
+    for run, word in _WORD.findall(text.casefold()):
+        found += [word[:40]] if word else [run[n : n + 2] for n in range(max(len(run) - 1, 1))]
+    return found
+
+
+def stem(word: str) -> str:
+    return _SUFFIX.sub("", word)
