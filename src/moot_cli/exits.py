@@ -6,6 +6,8 @@ import typer
 
 from moot_cli.output import note, one_line
 
+PREFIX = "moot: "
+
 
 class Exit(IntEnum):
     DONE = 0  # or waiting for input
@@ -51,5 +53,5 @@ def explain(error: Exception) -> Exit:
                 text = f"{error.filename}: {error.strerror}"
         case _:
             raise error
-    note(f"moot: {one_line(text)}", style="red")
+    note(PREFIX + one_line(text), style="red")
     return code

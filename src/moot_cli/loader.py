@@ -36,10 +36,19 @@ def from_config(config: Config, name: str) -> Agent:
     return agent
 
 
+def check(config: Config, name: str) -> None:
+    """Find what mistakes can be found in an entry without running the user's code."""
+    kind = config.entry(name).kind
+    if "run" in kind:
+        _locate(kind["run"], config.folder)
+    else:
+        from_config(config, name)
+
+
 def from_python(target: str, folder: Path) -> Agent:
     """The agent in `FILE.py` or `module`; `:variable` picks one of several."""
-    path = locate(target, folder)
-    source, variable = _split(target)
+    path = _locate(target, folder)
+    source, variable = split(target)
     try:
         module = _run_file(path) if path else importlib.import_module(source)
     except (Exception, SystemExit) as error:
@@ -47,11 +56,11 @@ def from_python(target: str, folder: Path) -> Agent:
     return _pick(module, source, variable)
 
 
-def locate(target: str, folder: Path) -> Path | None:
+def _locate(target: str, folder: Path) -> Path | None:
     """The file that `target` names, or None for a module that can be imported. Runs nothing."""
-    source, _ = _split(target)
+    source, _ = split(target)
     path = folder / Path(source).expanduser()
-    if source.endswith(".py") or not all(part.isidentifier() for part in source.split(".")):
+    if is_file(source):
         if not path.is_file():
             raise UsageError(f"there is no file {path}; check the path, or run `moot init`")
         return path
@@ -61,7 +70,12 @@ def locate(target: str, folder: Path) -> Path | None:
     return None
 
 
-def _split(target: str) -> tuple[str, str]:
+def is_file(source: str) -> bool:
+    return source.endswith(".py") or not all(part.isidentifier() for part in source.split("."))
+
+
+def split(target: str) -> tuple[str, str]:
+    """The file or module, and the variable if one is named."""
     found = _TARGET.fullmatch(target)
     assert found is not None
     return found["source"], found["variable"] or ""

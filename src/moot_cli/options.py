@@ -60,3 +60,17 @@ Port = Annotated[
     int | None,
     typer.Option(min=0, max=65535, metavar="PORT", help="The HTTP port; 0 picks a free one."),
 ]
+Save = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Save the result's files in this folder, overwriting none."),
+]
+SkillId = Annotated[
+    str | None, typer.Option(metavar="ID", help="The skill to use. [default: the best match]")
+]
+ContextId = Annotated[
+    str | None, typer.Option(metavar="ID", help="An earlier conversation to go on with.")
+]
+Host = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="The address to listen on. [default: 127.0.0.1]"),
+]

@@ -67,6 +67,12 @@ def emit(value: Any, form: Format) -> None:
     sys.stdout.buffer.flush()
 
 
+def emit_each(values: Sequence[Any], form: Format) -> None:
+    """Print a list: as one JSON array, or an item to a line for `jsonl`."""
+    for value in values if form is Format.JSONL else [values]:
+        emit(value, form)
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print aligned columns, one row to a line. A terminal gets the last column cut to fit."""
     from shutil import get_terminal_size

@@ -11,12 +11,10 @@ from typer import Option
 from moot.protocol.errors import UsageError
 from moot.settings import GATEWAY, Settings
 from moot_cli import config
-from moot_cli.options import DEFAULT_STATE, Port, State, seconds
+from moot_cli.lifeline import watch_parent
+from moot_cli.options import DEFAULT_STATE, Host, Port, State, seconds
 from moot_cli.state import prepare
 
-Host = Annotated[
-    str | None, Option(metavar="ADDRESS", help="The address to listen on. [default: 127.0.0.1]")
-]
 GrpcPort = Annotated[int | None, Option(min=0, max=65535, metavar="PORT", help="The gRPC port.")]
 Store = Annotated[
     str | None,
@@ -78,6 +76,7 @@ def serve(
     state: State = DEFAULT_STATE,
 ) -> None:
     """Run one agent as an A2A service, over JSON-RPC, REST and gRPC."""
+    watch_parent()
     from moot.server.agent_host import serve_agent
     from moot_cli import loader
 
@@ -117,6 +116,7 @@ def gateway(
     state: State = DEFAULT_STATE,
 ) -> None:
     """Run the gateway, where agents register and callers find them."""
+    watch_parent()
     from moot_gateway.app import serve_gateway
 
     mesh = config.read(file) if file else None

@@ -1,5 +1,7 @@
 """What the command keeps in the state folder."""
 
+import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,9 +32,23 @@ def prepare(state: Path) -> None:
         ) from None
 
 
+def address_file(state: Path, name: str) -> Path:
+    return state / "run" / f"{name}.json"
+
+
 def address(state: Path, name: str) -> Address | None:
-    """Where the service `name` last said that it listens. A killed one leaves its word behind."""
+    """Where the service `name` listens, if it is running."""
     try:
-        return msgspec.json.decode((state / "run" / f"{name}.json").read_bytes(), type=Address)
+        found = msgspec.json.decode(address_file(state, name).read_bytes(), type=Address)
+        # A killed service leaves its file behind. On Windows, this probe would be a signal.
+        if sys.platform != "win32":
+            os.kill(found.pid, 0)
     except (OSError, msgspec.DecodeError):
         return None
+    return found
+
+
+def listening(state: Path) -> dict[str, Address]:
+    """Each running service that was started from this state folder, by name."""
+    names = sorted(path.stem for path in (state / "run").glob("*.json"))
+    return {name: found for name in names if (found := address(state, name))}

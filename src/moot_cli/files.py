@@ -1,0 +1,61 @@
+"""Files into messages, and out of results."""
+
+import mimetypes
+import re
+from collections.abc import Iterable, Iterator
+from itertools import count
+from pathlib import Path
+
+from moot.protocol.errors import UsageError
+from moot.protocol.types import Artifact, Part
+
+
+def read_part(path: Path, limit: int) -> Part:
+    try:
+        with path.open("rb") as file:
+            content = file.read(limit + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}; check the path") from None
+    if len(content) > limit:
+        raise UsageError(f"{path} is larger than a message may be ({limit} bytes, MOOT_MAX_BODY)")
+    kind, packing = mimetypes.guess_type(path)
+    media_type = kind if kind and not packing else "application/octet-stream"
+    return Part(bytes=content, filename=path.name, media_type=media_type)
+
+
+def files_in(artifacts: Iterable[Artifact]) -> Iterator[tuple[str, bytes]]:
+    """The name and content of each file. Within an artifact, parts of one name are its chunks."""
+    for artifact in artifacts:
+        chunks: dict[str, list[bytes]] = {}
+        name = ""
+        for part in artifact.parts:
+            content = part.bytes
+            if part.filename and part.text is not None:
+                content = part.text.encode()
+            if content is None:
+                continue
+            if part.filename or not name:
+                name = _plain_name(part.filename or artifact.name, part.media_type)
+            chunks.setdefault(name, []).append(content)
+        yield from ((name, b"".join(pieces)) for name, pieces in chunks.items())
+
+
+def _plain_name(given: str, media_type: str) -> str:
+    """The agent chose the name, so it may not leave the folder, hide, or pass for an option."""
+    name = re.sub(r"[^\w.+ -]", "_", re.split(r"[/\\]", given)[-1]).strip(". -")
+    name = name.encode()[-120:].decode(errors="ignore").lstrip(". -") or "file"
+    return name if "." in name else name + (mimetypes.guess_extension(media_type) or "")
+
+
+def save(folder: Path, name: str, content: bytes) -> Path:
+    """Write a new file, numbering the name if it is taken."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = first = folder / name
+    for number in count(2):
+        try:
+            with path.open("xb") as file:
+                file.write(content)
+            break
+        except FileExistsError:
+            path = first.with_stem(f"{first.stem}-{number}")
+    return path

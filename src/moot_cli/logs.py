@@ -1,0 +1,54 @@
+"""`moot logs`."""
+
+import sys
+from collections import deque
+from itertools import chain
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from moot.protocol.errors import UsageError
+from moot.settings import unknown_name
+from moot_cli import journal
+from moot_cli.options import DEFAULT_STATE, Format, Output, State
+from moot_cli.output import emit
+
+
+def logs(
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="NAME", help="Only these agents, or `gateway`.")
+    ] = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on printing new lines.")] = False,
+    lines: Annotated[
+        int, Option("--lines", "-n", min=0, metavar="N", help="How many earlier lines to print.")
+    ] = 200,
+    task: Annotated[str | None, Option(metavar="ID", help="Only lines about this task.")] = None,
+    output: Output = Format.TEXT,
+    state: State = DEFAULT_STATE,
+) -> None:
+    """Show the logs that `moot up` has kept, whether or not it is still running."""
+    if not journal.files(state)[1].exists():
+        raise UsageError(f"there are no logs in {state}; run `moot up`, or give --state")
+
+    def is_wanted(record: journal.Record) -> bool:
+        return (not names or record["service"] in names) and task in (None, record.get("task"))
+
+    records = journal.read(state, follow=follow)
+    services: set[str] = set()
+    latest: deque[journal.Record] = deque(maxlen=lines)
+    while record := next(records):
+        services.add(record["service"])
+        if is_wanted(record):
+            latest.append(record)
+    if not follow and (unknown := set(names or ()) - services):
+        raise UsageError(unknown_name("service", min(unknown), services))
+    if output is Format.JSON and not follow:
+        emit(list(latest), output)
+        return
+    width = max(map(len, names or services), default=0)
+    for record in chain(latest, filter(is_wanted, filter(None, records))):
+        if output is Format.TEXT:
+            print(journal.render(record, width, sys.stdout), end="", flush=True)
+        else:
+            emit(record, Format.JSONL)

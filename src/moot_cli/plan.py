@@ -1,0 +1,86 @@
+"""From a moot.toml to the processes that run it. Every mistake that can be is found here."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+from moot.protocol.errors import UsageError
+from moot.settings import GATEWAY, GATEWAY_PORT, Settings
+from moot_cli import config, loader
+from moot_cli.process import Launch
+
+SAMPLE = Path(str(files("moot_agents") / "sample" / "moot.toml"))
+_ADDRESS_VARIABLES = {f"MOOT_{name.upper()}" for name in config.ADDRESS}
+
+
+@dataclass(frozen=True)
+class Plan:
+    file: config.Config
+    gateway: Launch
+    agents: dict[str, Launch]  # still without the gateway to join
+
+
+def make(path: Path, state: Path, *, port: int | None = None, host: str | None = None) -> Plan:
+    from moot_gateway.config import read as check_gateway
+
+    file = config.read(path)
+    with _naming(f"{path}"):
+        check_gateway(file.document)
+    if not file.document.get("agents"):
+        raise UsageError(f'{path} has no agents; add [agents.NAME] with run = "FILE.py" below it')
+    # The sample mesh works on the folder that the user is in.
+    cwd = Path.cwd() if path == SAMPLE else file.folder
+    common = [f"--state={state.absolute()}", "--auth"]
+
+    settings = config.load_settings(file.settings_of(GATEWAY), port=port, host=host)
+    arguments = ["gateway", f"--config={path.absolute()}", f"--host={settings.host}", *common]
+    gateway = _launch(arguments, cwd, os.environ, settings, GATEWAY_PORT)
+    taken = dict.fromkeys((settings.port, settings.grpc_port), GATEWAY)
+
+    agents = {}
+    inherited = {key: text for key, text in os.environ.items() if key not in _ADDRESS_VARIABLES}
+    for name, entry in file.entries.items():
+        env = inherited | entry.process.env
+        with _naming(f"{path}: [agents.{name}]"), _environment(env):
+            loader.check(file, name)
+            settings = config.load_settings(file.settings_of(name))
+            for wanted in filter(None, (settings.port, settings.grpc_port)):
+                if taken.setdefault(wanted, name) != name:
+                    raise UsageError(f"port {wanted} is {taken[wanted]}'s too; change one")
+        agents[name] = _launch(["serve", f"{path.absolute()}:{name}", *common], cwd, env, settings)
+    return Plan(file, gateway, agents)
+
+
+def _launch(
+    arguments: list[str], cwd: Path, env: Mapping[str, str], settings: Settings, preferred: int = 0
+) -> Launch:
+    ports = {"--port": settings.port, "--grpc-port": settings.grpc_port}
+    fixed = [f"{flag}={port}" for flag, port in ports.items() if port]
+    free = {flag: 0 for flag, port in ports.items() if not port}
+    if settings.port is None:
+        free["--port"] = preferred
+    return Launch([*arguments, *fixed], cwd, dict(env), settings.host, settings.grace, free)
+
+
+@contextmanager
+def _naming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{where}: {error}") from None
+
+
+@contextmanager
+def _environment(env: Mapping[str, str]) -> Iterator[None]:
+    """See the variables as the agent will."""
+    before = dict(os.environ)
+    os.environ.clear()
+    os.environ.update(env)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)

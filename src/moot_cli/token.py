@@ -1,0 +1,36 @@
+"""`moot token`."""
+
+from typing import Annotated
+
+import typer
+
+from moot.protocol.errors import UsageError
+from moot.settings import GATEWAY
+from moot.trust.keys import key_path
+from moot.trust.tokens import issue
+from moot_cli.options import DEFAULT_STATE, State, seconds
+from moot_cli.output import note, say
+from moot_cli.state import prepare
+
+
+def token(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="Who the caller is.")],
+    operator: Annotated[
+        bool, typer.Option("--operator", help="Let the caller manage the mesh.")
+    ] = False,
+    expires: Annotated[
+        float | None,
+        typer.Option(parser=seconds, metavar="TIME", help="How long it lasts. [default: 30d]"),
+    ] = None,
+    state: State = DEFAULT_STATE,
+) -> None:
+    """Print a bearer token for a caller, and nothing else. The mesh need not be running."""
+    if not name.strip() or not name.isprintable():
+        raise UsageError("a caller's name must be printable text")
+    if expires is not None and expires < 1:
+        raise UsageError("--expires must be at least 1s")
+    is_new = not key_path(state, GATEWAY).exists()
+    prepare(state)
+    say(issue(state, name, operator=operator, lifetime=expires or seconds("30d")))
+    if is_new:
+        note(f"No mesh has run from {state} yet; the token is for the one that will.", style="dim")

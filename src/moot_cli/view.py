@@ -1,0 +1,194 @@
+"""Shows a task as its events arrive."""
+
+import asyncio
+import json
+import shlex
+import sys
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from moot.protocol import lifecycle
+from moot.protocol.errors import InvalidAgentResponse, TimedOut
+from moot.protocol.types import Artifact, Event, Message, Part, Role, Task, TaskState, TaskStatus
+from moot_cli import files
+from moot_cli.access import Access
+from moot_cli.exits import Exit
+from moot_cli.options import DEFAULT_STATE, Format
+from moot_cli.output import emit, note, one_line, say
+
+_EXITS = {
+    TaskState.FAILED: Exit.FAILED,
+    TaskState.REJECTED: Exit.REJECTED,
+    TaskState.CANCELED: Exit.CANCELED,
+}
+
+
+class View:
+    """Give it each event with `add`, then call `finish`."""
+
+    def __init__(
+        self,
+        access: Access,
+        agent: str | None,
+        form: Format = Format.TEXT,
+        save: Path | None = None,
+        *,
+        answering: bool = False,
+    ) -> None:
+        self.task: Task | None = None
+        self.message: Message | None = None
+        self._form, self._save, self._answering = form, save, answering
+        self._options = _options(access, agent)
+        self._shown: dict[str, list[str]] = {}  # by artifact
+        self._open = ""  # the artifact whose last line is unfinished
+        self._progress = ""
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.task is not None and self.task.status.state in lifecycle.WAITING
+
+    def add(self, event: Event) -> None:
+        if self._form is Format.JSONL:
+            emit(event, self._form)
+        is_first = self.task is None
+        if is_first and (update := event.status_update or event.artifact_update):
+            working = TaskStatus(TaskState.WORKING)
+            self.task = Task(id=update.task_id, context_id=update.context_id, status=working)
+        if self.task is None and event.task is None:
+            self.message = event.message
+            return
+        self.task = lifecycle.apply(self.task, event)
+        if self._form is not Format.TEXT:
+            return
+        if is_first and self._answering and event.task and not lifecycle.settles(event):
+            # What came before the question was shown when it was asked.
+            self._shown = {a.artifact_id: [_render(a.parts)] for a in event.task.artifacts}
+        elif event.task:
+            for artifact in event.task.artifacts:
+                self._show(artifact, append=False)
+        elif event.artifact_update:
+            self._show(event.artifact_update.artifact, append=event.artifact_update.append)
+        if event.status and event.status.message and not lifecycle.settles(event):
+            self._show_progress(event.status.message.text)
+
+    def _show(self, artifact: Artifact, *, append: bool) -> None:
+        shown = self._shown.setdefault(artifact.artifact_id, [])
+        text = _render(artifact.parts)
+        if not append and (before := "".join(shown)):
+            if text.startswith(before):
+                text = text[len(before) :]
+            else:
+                self.end_line()
+                note("The agent replaced its output; what follows is the new one.", style="yellow")
+                shown.clear()
+        if text:
+            if self._open != artifact.artifact_id:
+                self.end_line()
+            shown.append(text)
+            say(text, end="")
+            self._open = "" if text.endswith("\n") else artifact.artifact_id
+
+    def _show_progress(self, text: str) -> None:
+        if text and text != self._progress:
+            self._progress = text
+            if sys.stdout.isatty():  # Elsewhere, a line break would change the result.
+                self.end_line()
+            note(f"· {one_line(text)}", style="dim")
+
+    def end_line(self) -> None:
+        if self._open:
+            self._open = ""
+            say()
+
+    def finish(self, *, advise: bool = True) -> Exit:
+        """Show how things ended, and give the exit code for that."""
+        result = self.task or self.message
+        if result is None:
+            raise InvalidAgentResponse("the agent sent neither a task nor a message")
+        self.end_line()
+        words = _last_words(result)
+        state = self.task.status.state if self.task else TaskState.COMPLETED
+        if self._form is Format.JSON:
+            emit(result, self._form)
+        elif self._form is Format.TEXT:
+            self._show_end(state, _render(words).rstrip("\n"), advise)
+        self._offer_files([*(self.task.artifacts if self.task else ()), Artifact("", words)])
+        return _EXITS.get(state, Exit.DONE)
+
+    def _show_end(self, state: TaskState, words: str, advise: bool) -> None:
+        if state in _EXITS:
+            note(f"Task {state.label}" + (f": {words}" if words else "."), style="red")
+        elif state is TaskState.COMPLETED and any(self._shown.values()):
+            self._show_progress(words)
+        elif words and state in lifecycle.SETTLED:
+            say(words)
+        if self.task and advise and self.is_waiting:
+            need = "an answer" if state is TaskState.INPUT_REQUIRED else "authorization"
+            command = self.command("send --task")
+            note(f'The task waits for {need}: {command} "..."', style="yellow")
+        elif self.task and advise and state not in lifecycle.SETTLED:
+            note(f"The task is {state.label}: {self.command('task subscribe')}", style="dim")
+
+    def _offer_files(self, artifacts: list[Artifact]) -> None:
+        for name, content in files.files_in(artifacts):
+            if self._save:
+                note(f"Saved {files.save(self._save, name, content)}")
+            elif self._form is Format.TEXT:
+                how = f"{self.command('task get')} --save ." if self.task else "give --save DIR"
+                note(f"File {name}, {len(content)} bytes. To keep it: {how}")
+
+    def command(self, verb: str) -> str:
+        """A command on this task, ready to paste."""
+        assert self.task is not None
+        return shlex.join(["moot", *verb.split(), self.task.id, *self._options])
+
+    @asynccontextmanager
+    async def within(self, timeout: float | None) -> AsyncIterator[None]:
+        """Wait no longer than `timeout`. If the wait is cut short, say how to take it up again."""
+        try:
+            async with asyncio.timeout(timeout or None):
+                yield
+        except BaseException as error:
+            self.end_line()
+            if self.task and self.task.status.state not in lifecycle.SETTLED:
+                note(f"The task may still be running: {self.command('task subscribe')}")
+            if isinstance(error, TimeoutError) and timeout:
+                raise TimedOut(f"no result within {timeout:g} s") from None
+            raise
+
+
+def _options(access: Access, agent: str | None) -> list[str]:
+    given = {
+        "-a": agent,
+        "--gateway": access.gateway,
+        "--state": None if access.state == DEFAULT_STATE else str(access.state),
+    }
+    return [word for flag, value in given.items() if value for word in (flag, value)]
+
+
+def _last_words(result: Task | Message) -> list[Part]:
+    if isinstance(result, Message):
+        return result.parts
+    if result.status.message:
+        return result.status.message.parts
+    # Some agents leave their answer in the history alone.
+    if result.history and result.history[-1].role is Role.AGENT and not result.artifacts:
+        return result.history[-1].parts
+    return []
+
+
+def _render(parts: list[Part]) -> str:
+    return "".join(_pieces(parts))
+
+
+def _pieces(parts: list[Part]) -> Iterator[str]:
+    mid_line = False
+    for part in parts:
+        if part.text is not None:
+            mid_line = not part.text.endswith("\n")
+            yield part.text
+        elif part.bytes is None:
+            text = part.url or json.dumps(part.data, indent=2, ensure_ascii=False)
+            yield "\n" * mid_line + text + "\n"
+            mid_line = False
