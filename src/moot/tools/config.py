@@ -1,0 +1,171 @@
+"""How MCP servers are named: Moot's own entries, and the JSON files that MCP hosts write."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import Struct
+
+from moot.protocol.errors import UsageError
+from moot.settings import read_table, read_text
+
+_VARIABLE = re.compile(r"\$\{(?:env:)?([A-Za-z_]\w*)(?::-([^}]*))?\}")
+_SECRET_NAME = re.compile(r"key|token|secret|pass|auth|credential|cookie", re.IGNORECASE)
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_SHORTEST_SECRET = 4  # Hiding a value such as "1" would only garble the message around it.
+
+# JSON's strings come first in each, so that nothing inside one is taken for syntax.
+_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_LAST_COMMA = re.compile(r'("(?:\\.|[^"\\])*")|,(?=\s*[}\]])')
+_HOST_KEYS = {
+    "serverUrl": "url",
+    "httpUrl": "url",
+    "includeTools": "tools",
+    "excludeTools": "exclude",
+    "disabledTools": "exclude",
+}
+
+
+class Server(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """One server's entry. docs/tools.md has a row for each key."""
+
+    command: str = ""
+    args: list[str] = []
+    env: dict[str, str] = {}
+    cwd: str = ""
+    url: str = ""
+    headers: dict[str, str] = {}
+    type: Literal["stdio", "http", "sse"] | None = None
+    tools: list[str] | None = None
+    exclude: list[str] = []
+    read_only: bool = False
+    arguments: dict[str, Any] = {}
+
+
+def read_server(entry: Any, where: str) -> Server:
+    """Check one entry, leaving its variables as they are."""
+    server = read_table(entry, Server, where)
+    if bool(server.command) == bool(server.url):
+        raise UsageError(f"{where}: give either `command` (a program to run) or `url`")
+    kind, foreign = ("url", ["args", "env", "cwd"]) if server.url else ("command", ["headers"])
+    if server.type and (server.type == "stdio") == bool(server.url):
+        foreign.append("type")
+    for key in foreign:
+        if getattr(server, key):
+            raise UsageError(f"{where}: this `{key}` does not go with `{kind}`; remove it")
+    if not _VARIABLE.search(server.url):
+        _check_url(server.url, where)
+    return server
+
+
+def _check_url(url: str, where: str) -> None:
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if url and not usable:
+        raise UsageError(f"{where}: url: expected an address such as https://host/mcp")
+
+
+def expand(server: Server, where: str) -> tuple[Server, set[str]]:
+    """The entry with each `${VAR}` filled in, and the values that no message may show."""
+    secrets: set[str] = set()
+
+    def lookup(found: re.Match[str]) -> str:
+        name, default = found.groups()
+        value = os.environ.get(name)
+        if not value and default is not None:
+            return default
+        if value is None:
+            raise UsageError(f"{where}: the environment variable {name} is not set; set it")
+        secrets.add(value.strip())
+        return value
+
+    def fill(text: str) -> str:
+        return _VARIABLE.sub(lookup, text)
+
+    filled = msgspec.structs.replace(
+        server,
+        command=fill(server.command),
+        args=[fill(arg) for arg in server.args],
+        env={name: fill(value) for name, value in server.env.items()},
+        cwd=fill(server.cwd),
+        url=fill(server.url),
+        headers={name: fill(value).strip() for name, value in server.headers.items()},
+    )
+    if not (filled.command or filled.url):
+        raise UsageError(f"{where}: {server.command or server.url} is empty; set the variable")
+    _check_url(filled.url, where)
+    for name, value in filled.headers.items():
+        if not (_HEADER_NAME.fullmatch(name) and value.isascii() and value.isprintable()):
+            raise UsageError(f"{where}: headers: {name!r} must be one line of ASCII")
+    for name, value in (*filled.env.items(), *filled.headers.items()):
+        if _SECRET_NAME.search(name):
+            secrets.update((value, value.rpartition(" ")[2]))
+    return filled, {secret for secret in secrets if len(secret) >= _SHORTEST_SECRET}
+
+
+def read_servers_file(path: Path) -> dict[str, dict[str, Any]]:
+    """The enabled servers of an `mcpServers` file, as entries. A host's own keys are ignored."""
+    text = _COMMENT.sub(lambda found: found[1] or " ", read_text(path))
+    try:
+        document = msgspec.json.decode(_LAST_COMMA.sub(lambda found: found[1] or "", text))
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise UsageError(f"{path}: {error}") from None
+    top = document if isinstance(document, dict) else {}
+    listed = top.get("mcpServers", top.get("servers"))
+    if not isinstance(listed, dict):
+        raise UsageError(f'{path}: expected an object with the key "mcpServers"')
+    folder = path.absolute().parent
+    workspace = folder.parent if folder.name.startswith(".") else folder
+    servers = {}
+    for name, value in listed.items():
+        where = f"{path}: {name}"
+        entry = read_table(value, dict[str, Any], where)
+        if entry.get("disabled") is not True and entry.get("enabled") is not False:
+            servers[name] = _from_host(_fill_host_variables(entry, workspace, where), where)
+    if not servers:
+        raise UsageError(f"{path}: no server is enabled; add one")
+    return servers
+
+
+def _from_host(entry: Mapping[str, Any], where: str) -> dict[str, Any]:
+    if entry.get("envFile"):
+        raise UsageError(f"{where}: envFile is not read; name each variable in env as ${{VAR}}")
+    renamed = {_HOST_KEYS.get(key, key): value for key, value in entry.items()}
+    # Hosts write empty values for the keys of the transport that is not in use.
+    own = {
+        key: value
+        for key, value in renamed.items()
+        if key in Server.__struct_fields__ and (value or (key, value) == ("tools", []))
+    }
+    if own.pop("type", entry.get("transport")) == "sse":
+        own["type"] = "sse"
+    if own.get("tools") in ("*", ["*"]):
+        del own["tools"]
+    if isinstance(own.get("env"), dict):
+        own["env"] = {name: _as_text(value) for name, value in own["env"].items()}
+    read_server(own, where)
+    return own
+
+
+def _as_text(value: Any) -> Any:
+    return msgspec.json.encode(value).decode() if isinstance(value, int | float) else value
+
+
+def _fill_host_variables(value: Any, workspace: Path, where: str) -> Any:
+    if isinstance(value, dict):
+        return {key: _fill_host_variables(each, workspace, where) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_fill_host_variables(each, workspace, where) for each in value]
+    if not isinstance(value, str):
+        return value
+    if asked := re.search(r"\$\{input:[^}]*\}", value):
+        raise UsageError(f"{where}: nobody can be asked for {asked[0]}; write ${{VAR}} instead")
+    filled = value.replace("${workspaceFolder}", str(workspace))
+    return filled.replace("${userHome}", os.path.expanduser("~"))  # noqa: PTH111

@@ -1,0 +1,260 @@
+"""One MCP server, kept connected.
+
+The library's client must be entered and left by one task, so each connection has an owner task,
+which also reconnects. Calls run in their callers' tasks.
+"""
+
+import asyncio
+import logging
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple, cast
+
+import httpx2
+from mcp import Client, MCPError
+from mcp import types as mcp
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+
+from moot import backoff
+from moot.protocol.errors import MootError, UsageError
+from moot.protocol.types import Part
+from moot.settings import Settings
+from moot.tools import convert
+from moot.tools.config import Server
+from moot.tools.links import HttpLink, Link, StdioLink
+from moot.tools.types import Tool, ToolError
+
+log = logging.getLogger(__name__)
+
+_FIRST_DELAY, _LONGEST_DELAY = 0.1, 10.0
+_MAX_PAGES = 1000
+_LONGEST_REASON = 2000
+_UNPRINTABLE = re.compile(r"(?:\x1b\[[0-9;]*[A-Za-z]|[\s\x00-\x1f\x7f-\x9f])+")
+_NOT_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, SessionNotFoundError)
+
+
+class _Session(NamedTuple):
+    client: Client
+    link: Link
+
+
+class Connection:
+    def __init__(self, name: str, server: Server, secrets: set[str], settings: Settings) -> None:
+        self.name = name
+        self.tools: list[Tool] | None = None  # None until the server has first answered.
+        self._server = server
+        self._secrets = sorted(secrets, key=len, reverse=True)
+        self._settings = settings
+        self._fixed: dict[str, dict[str, Any]] = {}
+        self._session: _Session | None = None
+        self._problem = "it has not answered yet"
+        self._failures = 0
+        self._mistaken = False
+        self._stale = False
+        self._attempted = asyncio.Event()
+        # Older stdio servers die or hang when asked for their version, so they get the handshake.
+        self._mode = "legacy" if server.command or server.type == "sse" else "auto"
+        self._owner = asyncio.create_task(self._keep(), name=f"mcp:{name}")
+
+    async def started(self) -> None:
+        """Wait for the first attempt. Only a remote server may be absent: it may come up later."""
+        if self.tools is None and not self._failures:
+            await self._attempted.wait()
+        if self.tools is None and (self._server.command or self._mistaken):
+            raise UsageError(f"MCP server {self.name!r} did not start: {self._problem}")
+
+    async def aclose(self) -> None:
+        self._owner.cancel()
+        await asyncio.wait([self._owner])
+        self._problem = "the agent is stopping"
+        self._attempted.set()
+
+    async def current_tools(self) -> list[Tool]:
+        """The tools as last listed; they stay known while the server restarts."""
+        if self.tools is None:
+            await self._ready()
+        elif self._stale and self._session:
+            with suppress(MCPError, ToolError, TimeoutError):
+                async with asyncio.timeout(self._settings.connect_timeout):
+                    await self._list(self._session.client)
+        return self.tools or []
+
+    async def call(
+        self,
+        tool: Tool,
+        arguments: Mapping[str, Any],
+        report: Callable[[str], None],
+        meta: Mapping[str, Any] | None,
+    ) -> list[Part]:
+        async def progress(progress: float, total: float | None, message: str | None) -> None:
+            report(self._clean(convert.progress_text(progress, total, message)))
+
+        may_repeat = True
+        while True:
+            client, link = await self._ready()
+            try:
+                result = await client.call_tool(
+                    tool.name,
+                    {**arguments, **self._fixed.get(tool.name, {})},
+                    progress_callback=progress,
+                    meta=cast("mcp.RequestParamsMeta | None", meta),
+                )
+                parts = convert.to_parts(result)
+                break
+            except Exception as error:
+                not_sent = any(isinstance(cause, _NOT_SENT) for cause in _causes(error))
+                cut_off = isinstance(error, ConnectionClosedError)
+                # Nothing but a failed call tells that an HTTP+SSE stream is gone.
+                if not_sent or (cut_off and self._server.type == "sse"):
+                    link.ended.set()
+                harmless = not_sent or (cut_off and (tool.read_only or tool.idempotent))
+                if not (harmless and may_repeat):
+                    what = f"lost MCP server {self.name!r} during" if cut_off else "could not call"
+                    raise ToolError(f"{what} {tool.name}: {self._explain(error, link)}") from None
+                may_repeat = False
+        self._failures = 0
+        if result.is_error:
+            reason = self._clean(" ".join(part.text for part in parts if part.text))
+            raise ToolError(reason[:_LONGEST_REASON] or f"{tool.name} failed and gave no reason")
+        return parts
+
+    async def _ready(self) -> _Session:
+        """The live session, or else the one that the next attempt brings."""
+        if not (self._is_up() or self._owner.done()):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._settings.reconnect_timeout):
+                    await self._attempted.wait()
+        if self._session and self._is_up():
+            return self._session
+        raise ToolError(f"MCP server {self.name!r} is down: {self._problem}")
+
+    def _is_up(self) -> bool:
+        return self._session is not None and not self._session.link.ended.is_set()
+
+    async def _keep(self) -> None:
+        while True:
+            link = self._new_link()
+            began = time.monotonic()
+            try:
+                await self._serve(link)
+                self._problem = self._clean(link.trouble()) or "the connection was lost"
+            except Exception as error:
+                if self._owner.cancelling():
+                    return
+                if self._mode == "legacy" and _wants_discovery(error):
+                    self._mode = "auto"
+                    continue
+                self._problem = self._explain(error, link)
+                self._mistaken = any(isinstance(cause, UsageError) for cause in _causes(error))
+                if not link.was_up:
+                    self._end_attempt()
+            if link.was_up and time.monotonic() - began > _LONGEST_DELAY:
+                self._failures = 0
+            delay = backoff.delay(self._failures, _FIRST_DELAY, _LONGEST_DELAY)
+            self._failures += 1
+            if self.tools is not None or not (self._server.command or self._mistaken):
+                log.warning(
+                    "MCP server %r: %s; retrying in %.1f s", self.name, self._problem, delay
+                )
+            await asyncio.sleep(delay)
+
+    def _new_link(self) -> Link:
+        if self._server.command:
+            return StdioLink(self._server, self._settings, self._log_remark)
+        return HttpLink(self._server, self._settings)
+
+    async def _serve(self, link: Link) -> None:
+        """Connect, and stay until the link ends."""
+        client = Client(link.open(), mode=self._mode, cache=None, message_handler=self._notice)
+        async with asyncio.timeout(self._settings.idle_timeout) as starting, client:
+            await self._list(client)
+            starting.reschedule(None)
+            link.was_up = True
+            self._session = _Session(client, link)
+            self._end_attempt()
+            try:
+                await link.ended.wait()
+            finally:
+                self._session = None
+
+    def _end_attempt(self) -> None:
+        self._attempted.set()
+        self._attempted = asyncio.Event()
+
+    async def _list(self, client: Client) -> None:
+        self._stale = False
+        listed = await _list_all(client)
+        if self.tools is None:
+            convert.check_names(self._server, listed)
+        self._fixed = {
+            tool.name: {
+                name: value
+                for name, value in self._server.arguments.items()
+                if name in tool.input_schema.get("properties", ())
+            }
+            for tool in listed
+        }
+        self.tools = convert.offered(self.name, self._server, listed)
+
+    async def _notice(self, message: object) -> None:
+        if isinstance(message, mcp.ToolListChangedNotification):
+            self._stale = True
+
+    def _log_remark(self, line: str) -> str:
+        shown = self._clean(line)
+        # Until the server is up, its last words go into the one line that says why it is not.
+        level = logging.DEBUG if self.tools is None else logging.INFO
+        log.log(level, "%s: %.*s", self.name, _LONGEST_REASON, shown)
+        return shown
+
+    def _explain(self, error: Exception, link: Link) -> str:
+        cause = [*_causes(error)][-1]
+        if isinstance(cause, MootError):
+            reason = str(cause)
+        elif isinstance(cause, TimeoutError):
+            reason = f"no answer within idle_timeout ({self._settings.idle_timeout:g} s)"
+        elif isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout):
+            url = httpx2.URL(self._server.url)
+            reason = f"cannot connect to {url.netloc.decode()} ({cause or 'timed out'})"
+        else:
+            reason = link.trouble() or str(cause) or type(cause).__name__
+        return self._clean(reason)[:_LONGEST_REASON]
+
+    def _clean(self, text: str) -> str:
+        """A server's words on one line, without secrets or terminal controls."""
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return _UNPRINTABLE.sub(" ", text).strip()
+
+
+async def _list_all(client: Client) -> list[mcp.Tool]:
+    tools: dict[str, mcp.Tool] = {}
+    cursor = None
+    for _ in range(_MAX_PAGES):
+        try:
+            page = await client.list_tools(cursor=cursor)
+        except MCPError as error:
+            # A server of only prompts or resources.
+            if error.code == mcp.METHOD_NOT_FOUND and not client.server_capabilities.tools:
+                return []
+            raise
+        tools.update((tool.name, tool) for tool in page.tools)
+        if not (cursor := page.next_cursor):
+            return list(tools.values())
+    raise ToolError(f"its list of tools has more than {_MAX_PAGES} pages")
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    """The error and what lies under the library's wrapping of it, outermost first."""
+    yield error
+    if isinstance(error, BaseExceptionGroup):
+        yield from _causes(error.exceptions[0])
+    elif isinstance(error, MCPError) and error.__cause__:
+        yield from _causes(error.__cause__)
+
+
+def _wants_discovery(error: Exception) -> bool:
+    codes = (mcp.UNSUPPORTED_PROTOCOL_VERSION, mcp.METHOD_NOT_FOUND)
+    return any(isinstance(cause, MCPError) and cause.code in codes for cause in _causes(error))

@@ -1,0 +1,112 @@
+"""The tools of an agent's MCP servers."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from moot.client.reply import Reply
+from moot.protocol.types import Part, TaskState
+from moot.settings import Settings, unknown_name
+from moot.tools.config import expand, read_server
+from moot.tools.types import Tool, ToolError
+
+if TYPE_CHECKING:
+    from moot.tools.connection import Connection
+
+_MAX_UNREPORTED = 100
+
+
+class Toolbox:
+    """A mistake in an entry raises UsageError; anything wrong with a call raises ToolError."""
+
+    def __init__(self, servers: Mapping[str, Mapping[str, Any]], settings: Settings) -> None:
+        self._settings = settings
+        self._servers = {
+            name: expand(read_server(entry, f"MCP server {name!r}"), f"MCP server {name!r}")
+            for name, entry in servers.items()
+        }
+        self._connections: dict[str, Connection] = {}
+
+    async def start(self) -> None:
+        """Connect to every server. One at a URL that does not answer is left to be retried."""
+        if not self._servers:
+            return
+        from moot.tools.connection import Connection  # Importing mcp takes about a second.
+
+        self._connections = {
+            name: Connection(name, server, secrets, self._settings)
+            for name, (server, secrets) in self._servers.items()
+        }
+        try:
+            await asyncio.gather(*(each.started() for each in self._connections.values()))
+        except BaseException:
+            await self.aclose()
+            raise
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*(each.aclose() for each in self._connections.values()))
+
+    async def tools(self) -> list[Tool]:
+        """Every tool on offer. Raises if a server has never answered, since some are unknown."""
+        return [tool for each in self._connections.values() for tool in await each.current_tools()]
+
+    async def find(self, name: str) -> Tool:
+        """The tool called `name`, or `server.name` where two servers share a name."""
+        known = [each for each in self._connections.values() if each.tools is not None]
+        found = _named(name, [tool for each in known for tool in await each.current_tools()])
+        if not found:
+            tools = await self.tools()
+            if not (found := _named(name, tools)):
+                raise ToolError(unknown_name("tool", name, {tool.name for tool in tools}))
+        if len(found) > 1:
+            choices = " or ".join(f"{tool.server}.{tool.name}" for tool in found)
+            raise ToolError(f"several servers have a tool {name!r}; say {choices}")
+        return found[0]
+
+    async def call(
+        self,
+        name: str,
+        arguments: Mapping[str, Any] | None,
+        *,
+        progress: Callable[[str], Awaitable[None]] | None = None,
+        meta: Mapping[str, Any] | None = None,
+    ) -> Reply:
+        """Call a tool. `progress` runs in the caller's task, in order, and before the result."""
+        tool = await self.find(name)
+        updates: asyncio.Queue[str | None] = asyncio.Queue()
+
+        def report(text: str) -> None:
+            if updates.qsize() >= _MAX_UNREPORTED:
+                updates.get_nowait()
+            updates.put_nowait(text)
+
+        call = asyncio.create_task(self._call(tool, arguments or {}, report, meta))
+        call.add_done_callback(lambda _: updates.put_nowait(None))
+        try:
+            while (text := await updates.get()) is not None:
+                if progress:
+                    await progress(text)
+        finally:
+            # Cancelling the request is what tells the server to stop.
+            call.cancel()
+            await asyncio.gather(call, return_exceptions=True)
+        return Reply(parts=call.result(), agent=tool.server, state=TaskState.COMPLETED)
+
+    async def _call(
+        self,
+        tool: Tool,
+        arguments: Mapping[str, Any],
+        report: Callable[[str], None],
+        meta: Mapping[str, Any] | None,
+    ) -> list[Part]:
+        limit = self._settings.tool_timeout
+        try:
+            async with asyncio.timeout(limit):
+                return await self._connections[tool.server].call(tool, arguments, report, meta)
+        except TimeoutError:
+            raise ToolError(f"{tool.name} took longer than tool_timeout ({limit:g} s)") from None
+
+
+def _named(name: str, tools: list[Tool]) -> list[Tool]:
+    qualified = [tool for tool in tools if f"{tool.server}.{tool.name}" == name]
+    return qualified or [tool for tool in tools if tool.name == name]
