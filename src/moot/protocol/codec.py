@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from moot.protocol.errors import InvalidParams, ParseError
+from moot.protocol.errors import InvalidAgentResponse, InvalidParams, MootError, ParseError
 
 T = TypeVar("T")
 
@@ -73,6 +73,12 @@ def explain(error: msgspec.ValidationError) -> tuple[str, str]:
 
 def invalid(field: str, problem: str) -> InvalidParams:
     return InvalidParams(f"Invalid parameters: {field}: {problem}", field=field)
+
+
+def invalid_response(error: MootError) -> InvalidAgentResponse:
+    """The same complaint, where the fault is the other agent's and not the caller's."""
+    problem = str(error).removeprefix("Invalid parameters: ").removeprefix("params: ")
+    return InvalidAgentResponse(f"The agent's response is not valid A2A: {problem}")
 
 
 def digest(value: Any) -> str:
