@@ -1,0 +1,60 @@
+"""An agent with no code: each tool of its MCP servers is a skill."""
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from moot import Agent, Context, Reply
+from moot.protocol.errors import UsageError
+from moot.settings import read_table
+from moot.tools.types import Tool
+from moot_agents import card_files
+from moot_agents.arguments import gather_arguments
+from moot_agents.servers import read_servers
+
+
+class _Entry(Struct, forbid_unknown_fields=True):
+    mcp: Any
+    description: str = ""
+    tags: list[str] = []
+    card: str = ""
+
+
+def build(name: str, table: Mapping[str, Any], folder: Path) -> Agent:
+    where = f"agents.{name}"
+    entry = read_table(table, _Entry, where)
+    servers = read_servers(name, entry.mcp, folder)
+    agent = Agent(
+        name,
+        entry.description or f"Tools over MCP: {', '.join(servers)}.",
+        card=card_files.named(entry.card, folder, where) if entry.card else None,
+        mcp=servers,
+    )
+
+    @agent.startup
+    async def add_skills(tools: list[Tool]) -> None:
+        if not tools:
+            raise UsageError(f"{where}: no tool is on offer; check `tools` and `read_only`")
+        uses = Counter(tool.name for tool in tools)
+        for tool in tools:
+            skill = tool.name if uses[tool.name] == 1 else f"{tool.server}.{tool.name}"
+            _add_skill(agent, skill, tool, entry.tags)
+
+    return agent
+
+
+def _add_skill(agent: Agent, skill: str, tool: Tool, tags: list[str]) -> None:
+    title = tool.title or tool.name.replace("_", " ")
+
+    @agent.skill(
+        id=skill,
+        name=title,
+        description=tool.description.strip() or title,
+        tags=list(dict.fromkeys([*tags, tool.server])),
+        schema=tool.input_schema,
+    )
+    async def call_tool(ctx: Context) -> Reply:
+        return await ctx.tool(f"{tool.server}.{tool.name}", await gather_arguments(ctx, tool))

@@ -1,0 +1,135 @@
+"""Writes a briefing from what other agents know. It names their skills, never the agents."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from moot import Agent, CallFailed, Context, Part, Reply
+from moot_agents.card_files import ready_made
+from moot_agents.sample.markdown import cite, code, plain
+
+PATIENCE = 15  # Seconds. A report with a part missing is better than a late one.
+
+_COMMIT = re.compile(r"^Commit: (\w{7})\w{33,}\nAuthor: (.*)\nDate: (\S+).*\nMessage: (.*)", re.M)
+_TOPIC = re.compile(r"\b(?:focus(?:ing)? on|especially)\s+(.{1,200})", re.IGNORECASE)
+# A search always has a best match. These tell one that is on the subject: by its heading (§), or
+# by a command in it.
+_STARTING = r"^§ .*(install|start|usage|set ?up)|\b(install|git clone|docker run)\b"
+_TESTING = (
+    r"^§ \W*(run\w* )?(the )?test(s|ing)?\b|\b(pytest|tox|nox|rspec|ctest)\b|\brun\w* (\w+ ){0,2}tests\b"
+    r"|\b(make|just|npm|pnpm|yarn|run|cargo|go|mvn|gradlew?|dotnet|mix) (test|check)\b"
+)
+# mcp-server-git passes on GitPython's terse errors: for a folder that is no repository, its path.
+_GIT_ERRORS = {
+    r"git_log: (/|[A-Z]:\\).*$": "this folder is not a git repository, or not the top of one",
+    r"Reference at .* does not exist": "this git repository has no commits yet",
+}
+
+agent = Agent("briefing", card=ready_made("briefing"), output_modes=["text/markdown"])
+
+
+class Section(NamedTuple):
+    title: str
+    purpose: str
+    skill: str
+    request: Any
+    render: Callable[[Reply, set[str]], str]
+
+
+@agent.skill()
+async def brief(ctx: Context) -> None:
+    sections = _plan(ctx.text)
+    await ctx.write(f"# Briefing: {plain(Path.cwd().name or '/')}\n")
+    quoted: set[str] = set()
+    # Every call starts now; each section is written once it and those above it are in.
+    async with asyncio.TaskGroup() as group:
+        answers = [group.create_task(_consult(ctx, section)) for section in sections]
+        for section, pending in zip(sections, answers, strict=True):
+            if isinstance(answer := await pending, Reply):
+                body = section.render(answer, quoted)
+            else:
+                body = f"**Missing:** {plain(answer).rstrip('.')}.\n"
+            await ctx.write(f"\n## {section.title}\n\n{body}")
+
+
+def _plan(request: str) -> list[Section]:
+    def look_up(title: str, purpose: str, question: str, cue: str = "") -> Section:
+        content = [Part(text=question), Part(data={"limit": 10})]
+        return Section(title, purpose, "search_documents", content, partial(_passage, cue=cue))
+
+    sections = [
+        Section("What it is", "an overview", "describe_project", "What is this?", _passage),
+        look_up("Getting started", "how to start", "install, quickstart, start, usage", _STARTING),
+        look_up("Tests", "how to run the tests", "How do I run the tests?", _TESTING),
+        Section("Recent commits", "the recent commits", "git_log", {"max_count": 8}, _commits),
+    ]
+    if topic := _TOPIC.search(request):
+        subject = topic[1].strip(" .?!")
+        sections.insert(1, look_up(f"On {plain(subject)}", "your topic", subject))
+    return sections
+
+
+async def _consult(ctx: Context, section: Section) -> Reply | str:
+    """The reply of whichever agent has the skill, or the reason why there is none."""
+    try:
+        async with asyncio.timeout(PATIENCE):
+            reply = await ctx.call(section.request, skill=section.skill)
+    except TimeoutError:
+        found, reason = "", f"the agent with the skill {section.skill} did not answer in time"
+    except CallFailed as error:
+        found, reason = error.agent, _in_plain_words(error.reason)
+    else:
+        await ctx.status(_called(reply.agent, section))
+        return reply
+    attempt = _called(found, section) if found else f"Could not get {section.purpose}"
+    await ctx.status(f"{attempt}: {reason}")
+    return f"{reason} (asked of {found})" if found else reason
+
+
+def _called(name: str, section: Section) -> str:
+    return f"Found {name} by its skill {section.skill} and called it for {section.purpose}"
+
+
+def _in_plain_words(reason: str) -> str:
+    return next((words for error, words in _GIT_ERRORS.items() if re.search(error, reason)), reason)
+
+
+def _passage(reply: Reply, quoted: set[str], cue: str = "") -> str:
+    """The best passage that the report has not quoted yet. With a cue, it must show the cue."""
+    if not (isinstance(reply.data, dict) and "passages" in reply.data):
+        return f"{reply.text.strip()}\n"
+    passages = reply.data["passages"]
+    if cue:
+        passages = [
+            each for each in passages if re.search(cue, _heading(each) + each["text"], re.I)
+        ]
+        passages.sort(key=partial(_prominence, cue))
+    for passage in passages:
+        if (quotation := cite(passage)) not in quoted:
+            quoted.add(quotation)
+            return quotation
+    if passages:
+        return f"See the passage from {code(passages[0]['file'])} above.\n"
+    return "The documents do not say.\n"
+
+
+def _heading(passage: dict[str, Any]) -> str:
+    return "".join(f"§ {title}\n" for title in passage["headings"][-1:])
+
+
+def _prominence(cue: str, passage: dict[str, Any]) -> tuple[int, bool, bool, int]:
+    """Where a newcomer would look first: the top README, under the right heading, early on."""
+    file = passage["file"].lower()
+    is_headed = re.search(cue, _heading(passage), re.I)
+    return file.count("/"), not is_headed, "readme" not in file, passage["first_line"]
+
+
+def _commits(reply: Reply, _: set[str]) -> str:
+    lines = [
+        f"- `{commit}` {plain(subject[:200])} — {plain(author)}, {day}\n"
+        for commit, author, day, subject in _COMMIT.findall(reply.text)
+    ]
+    return "".join(lines) or f"{plain(reply.text[:2000])}\n"

@@ -1,0 +1,43 @@
+"""An MCP server over the documents in its working directory."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from mcp.server.mcpserver import MCPServer
+from mcp.types import ToolAnnotations
+
+from moot_agents.sample.passages import Passage
+from moot_agents.sample.shelf import Shelf
+
+_MAX_QUESTION, _MAX_PASSAGES = 4096, 10
+_READ_ONLY = ToolAnnotations(read_only_hint=True, open_world_hint=False)
+
+server = MCPServer("library", log_level="WARNING")
+shelf = Shelf(Path.cwd())
+
+
+@dataclass
+class Findings:
+    documents: int
+    passages: list[Passage]
+
+
+# The tools are coroutines so that they run one at a time, as the shelf requires.
+
+
+@server.tool(annotations=_READ_ONLY)
+async def search(question: str, limit: int = 3) -> Findings:
+    """Find the passages that best answer a question, each with its file and lines."""
+    documents = shelf.refresh()
+    limit = max(1, min(limit, _MAX_PASSAGES))
+    return Findings(documents, shelf.search(question[:_MAX_QUESTION], limit))
+
+
+@server.tool(annotations=_READ_ONLY)
+async def opening() -> Findings:
+    """Give the passage with which the folder introduces itself."""
+    return Findings(shelf.refresh(), shelf.opening())
+
+
+if __name__ == "__main__":
+    server.run()
