@@ -12,7 +12,9 @@ import httpx
 from aiohttp.abc import AbstractResolver
 from httpx_aiohttp import AiohttpTransport
 
-from moot.protocol.errors import A2AError, InvalidAgentResponse, TimedOut, Unavailable, Unreachable
+from moot.client.patience import Cut
+from moot.protocol import faults
+from moot.protocol.errors import A2AError, InvalidAgentResponse, TimedOut, Unreachable
 from moot.settings import Limits
 
 # All that a request can raise: the transport lets some of aiohttp's own errors through.
@@ -87,7 +89,20 @@ def failure(error: BaseException, where: str) -> A2AError:
             return TimedOut(f"{where} was silent for longer than idle_timeout")
         case aiohttp.ClientResponseError():
             return InvalidAgentResponse(f"{where} did not answer in HTTP/1.1")
-    return Unavailable(f"the connection to {where} was cut")
+    return Cut(f"the connection to {where} was cut")
+
+
+def refusal(response: httpx.Response, body: bytes, where: str) -> A2AError:
+    """The error that a response other than a success stands for."""
+    if 300 <= response.status_code < 400:
+        return InvalidAgentResponse(f"{where} redirects elsewhere; its card may be out of date")
+    return faults.from_http(response.status_code, response.headers, body)
+
+
+def shown(url: httpx.URL) -> str:
+    """A URL for an error's text, without the parts that may hold a secret."""
+    path = url.raw_path.decode().partition("?")[0]
+    return f"{url.scheme}://{url.netloc.decode()}{path}"[:200]
 
 
 def _reason(error: OSError) -> str:

@@ -35,13 +35,14 @@ class Reply(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
             parts = list(answer.parts)
             return cls(parts, agent, context_id=answer.context_id, metadata=answer.metadata)
         state = answer.status.state
-        results = answer.artifacts if state is TaskState.COMPLETED else []
-        parts = [part for artifact in results for part in _joined(artifact.parts)]
-        parts = parts or _last_words(answer)
+        results = answer.artifacts if state in (TaskState.COMPLETED, TaskState.UNSPECIFIED) else []
+        parts = [part for artifact in results for part in joined(artifact.parts)]
+        if not parts and (words := last_words(answer)):
+            parts = list(words.parts)
         return cls(parts, agent, answer.id, answer.context_id, state, answer.metadata)
 
 
-def _joined(parts: list[Part]) -> list[Part]:
+def joined(parts: list[Part]) -> list[Part]:
     """One artifact's parts, with each run of text chunks made into one."""
     runs: list[list[Part]] = []
     for part in parts:
@@ -60,10 +61,10 @@ def _continues(first: Part, part: Part) -> bool:
     return both_text and part.filename in ("", first.filename)
 
 
-def _last_words(task: Task) -> list[Part]:
+def last_words(task: Task) -> Message | None:
     if task.status.message is not None and task.status.message.parts:
-        return list(task.status.message.parts)
+        return task.status.message
     # What the agent said before the caller's last message belongs to an earlier turn.
     if task.history and task.history[-1].role is Role.AGENT:
-        return list(task.history[-1].parts)
-    return []
+        return task.history[-1]
+    return None

@@ -1,0 +1,185 @@
+"""An agent, as its card describes it: typed calls and exact streams over any binding."""
+
+import asyncio
+import ssl
+from collections.abc import Mapping
+from contextlib import aclosing
+from functools import partial
+from typing import Any
+
+import httpx
+from msgspec.structs import replace
+
+from moot.backoff import delays
+from moot.client.credentials import Credentials, Origin, withheld
+from moot.client.follower import FIRST_POLL, SLOWEST_POLL, Follower
+from moot.client.http_link import JsonRpcLink, RestLink
+from moot.client.link import Link, choose, reaches
+from moot.client.patience import Patience, never_ran
+from moot.protocol import types as t
+from moot.protocol.card import GRPC, REST, Card
+from moot.protocol.errors import (
+    A2AError,
+    Forbidden,
+    InvalidRequest,
+    Retryable,
+    TimedOut,
+    Unauthenticated,
+)
+from moot.protocol.extensions import DEDUPE
+from moot.protocol.lifecycle import SETTLED
+from moot.protocol.operations import CREATE_PUSH, GET_TASK, SEND, STREAM, Operation
+from moot.settings import Limits
+
+Headers = Mapping[str, str]
+
+
+class Remote:
+    """Raises only A2AError, and Unreachable only when it is certain that nothing was sent.
+
+    `credentials` go only to `origin`, or to the chosen interface if none is given. Unless
+    `patient`, a failure before the agent has accepted the request is raised with no retry.
+    """
+
+    def __init__(
+        self,
+        card: Card,
+        http: httpx.AsyncClient,
+        settings: Limits,
+        *,
+        credentials: Credentials | None = None,
+        origin: str = "",
+        binding: str | None = None,
+        version: str | None = None,
+        tls: ssl.SSLContext | None = None,
+        patient: bool = True,
+    ) -> None:
+        try:
+            home = Origin.of(origin) if origin and credentials else None
+        except ValueError as error:
+            raise InvalidRequest(f"the credentials' origin is not valid: {error}") from None
+        self.card = card
+        self.interface = choose(card, binding, version, home)
+        self._settings, self._patient, self._credentials = settings, patient, credentials
+        self._withheld = ""
+        if home and not reaches(home, self.interface):
+            self._credentials = None
+            self._withheld = withheld(home, Origin.of(self.interface.url))
+        self._link = self._connect(http, tls)
+
+    def _connect(self, http: httpx.AsyncClient, tls: ssl.SSLContext | None) -> Link:
+        if self.interface.protocol_binding == GRPC:
+            from moot.client.grpc_link import GrpcLink  # Slow to import, and seldom needed.
+
+            return GrpcLink(self.interface, self._settings, tls)
+        link = RestLink if self.interface.protocol_binding == REST else JsonRpcLink
+        return link(self.interface, http, self._settings)
+
+    async def call(
+        self, operation: Operation, request: Any, *, headers: Headers | None = None
+    ) -> Any:
+        """The operation's response. A blocking send gives a Message or a settled Task."""
+        request = self._addressed(request)
+        try:
+            async with asyncio.timeout(self._settings.total_timeout):
+                response = await self._insist(operation, request, headers)
+                if operation is SEND and response.task is not None:
+                    return await self._settled(response, request, headers)
+                return response
+        except TimeoutError:
+            raise self._out_of_time() from None
+        except (Unauthenticated, Forbidden) as error:
+            raise self._explained(error) from None
+
+    async def stream(
+        self, operation: Operation, request: Any, *, headers: Headers | None = None
+    ) -> t.Stream:
+        """A Message; or a Task, then each later event once, in order, until the task settles."""
+        request = self._addressed(request)
+        follower = Follower(
+            self._link,
+            self.card,
+            self._settings,
+            operation,
+            request,
+            partial(self._headers, headers),
+            partial(self._may_retry, operation, request),
+        )
+        deadline = asyncio.get_running_loop().time() + self._settings.total_timeout
+        async with aclosing(follower.frames()) as frames:
+            while True:
+                try:
+                    # A time-out held across the yield would cancel the caller's own code.
+                    async with asyncio.timeout_at(deadline):
+                        batch = await anext(frames, None)
+                except TimeoutError:
+                    raise self._out_of_time() from None
+                except (Unauthenticated, Forbidden) as error:
+                    raise self._explained(error) from None
+                if batch is None:
+                    return
+                yield batch
+
+    async def aclose(self) -> None:
+        """Close what this Remote opened. The HTTP pool stays with its owner."""
+        await self._link.aclose()
+
+    async def _insist(
+        self, operation: Operation, request: Any, headers: Headers | None, *, accepted: bool = False
+    ) -> Any:
+        patience = Patience(self._settings, accepted=accepted)
+        while True:
+            try:
+                return await self._link.call(operation, request, await self._headers(headers))
+            except Retryable as error:
+                if not (accepted or self._may_retry(operation, request, error)):
+                    raise
+                await patience.wait(error)
+
+    async def _settled(self, reply: Any, sent: t.SendRequest, headers: Headers | None) -> Any:
+        configuration = sent.configuration or t.SendConfiguration()
+        task = reply.task
+        if configuration.return_immediately or task.status.state in SETTLED:
+            return reply
+        if not task.id or (task.status.state is t.TaskState.UNSPECIFIED and task.artifacts):
+            return reply  # Asking again could tell no more.
+        request = t.GetTaskRequest(task.id, configuration.history_length, sent.tenant)
+        pauses = delays(FIRST_POLL, SLOWEST_POLL)
+        while task.status.state not in SETTLED:
+            await asyncio.sleep(next(pauses))
+            task = await self._insist(GET_TASK, request, headers, accepted=True)
+        return t.Event(task=task)
+
+    def _may_retry(self, operation: Operation, request: Any, error: Retryable) -> bool:
+        if not self._patient or isinstance(error, TimedOut):
+            return False
+        if never_ran(error):
+            return True
+        if operation in (SEND, STREAM):
+            return self.card.extension(DEDUPE) is not None
+        return operation is not CREATE_PUSH or bool(request.id)
+
+    async def _headers(self, given: Headers | None) -> Headers:
+        headers = {**await self._credentials()} if self._credentials else {}
+        if given:
+            headers.update(given)
+        headers["a2a-version"] = self.interface.protocol_version
+        if "a2a-extensions" in headers and self.interface.protocol_version == "0.3":
+            headers["x-a2a-extensions"] = headers["a2a-extensions"]
+        return headers
+
+    def _addressed(self, request: Any) -> Any:
+        tenant = self.interface.tenant
+        configuration = getattr(request, "configuration", None)
+        if configuration and (push := configuration.task_push_notification_config):
+            push = replace(push, tenant=tenant)
+            configuration = replace(configuration, task_push_notification_config=push)
+            request = replace(request, configuration=configuration)
+        return request if request.tenant == tenant else replace(request, tenant=tenant)
+
+    def _out_of_time(self) -> TimedOut:
+        seconds = self._settings.total_timeout
+        return TimedOut(f"{self.card.name[:80]!r} did not finish within {seconds:g} s")
+
+    def _explained(self, error: A2AError) -> A2AError:
+        return type(error)(f"{error} ({self._withheld})") if self._withheld else error
