@@ -120,7 +120,8 @@ def _boolean(value: Any) -> Any:
     return value == "true" if value in ("true", "false") else value
 
 
-def _bytes(value: Any) -> Any:
+def from_base64(value: Any) -> Any:
+    """The bytes, in either alphabet and with or without padding; anything else as it is."""
     if not isinstance(value, str):
         return value
     text = "".join(value.split()).rstrip("=")
@@ -148,7 +149,7 @@ def _numbered(members: Mapping[int, str]) -> Repair:
 _PROTOJSON: Repairs = {
     int: _integer,
     bool: _boolean,
-    bytes: _bytes,
+    bytes: from_base64,
     datetime: _timestamp,
     TaskState: _numbered(dict(enumerate(TaskState))),
     Role: _numbered(dict(enumerate(Role, 1))),

@@ -4,10 +4,11 @@
 Peers mix them up, so wherever the two can be told apart, both are read.
 """
 
+import base64
 from typing import Any
 
 from moot.protocol import types as t
-from moot.protocol.reading import Json, Repair, Repairs, fields, rename
+from moot.protocol.reading import Json, Repair, Repairs, fields, from_base64, rename
 
 # 0.3 data must be an object. Like the official SDK, Moot wraps any other value and sets this flag.
 WRAPPED = "data_part_compat"
@@ -35,7 +36,9 @@ _STATES = {
 def _part(part: Json) -> Json:
     if "file" in part:
         file = rename(fields(part["file"]), bytes="raw", uri="url")
-        rename(file, fileWithBytes="raw", fileWithUri="url", name="filename", mimeType="mediaType")
+        if "fileWithBytes" in file:
+            file["raw"] = _file_bytes(from_base64(file["fileWithBytes"]))
+        rename(file, fileWithUri="url", name="filename", mimeType="mediaType")
         part |= {key: file[key] for key in ("raw", "url", "filename", "mediaType") if key in file}
     elif "metadata" in part and isinstance(part["metadata"], dict):
         data = part.get("data")
@@ -44,6 +47,15 @@ def _part(part: Json) -> Json:
             part["data"] = data["value"]
             return fields(part)
     return part
+
+
+def _file_bytes(content: Any) -> Any:
+    """The Python, Java and Go SDKs put a file's base64 text in this field; others, its bytes."""
+    try:
+        decoded = base64.b64decode(content, validate=True)
+    except (ValueError, TypeError):
+        return content
+    return decoded if base64.b64encode(decoded) == content else content
 
 
 def _proto_part(part: Json) -> Json:

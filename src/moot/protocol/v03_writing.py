@@ -4,6 +4,7 @@
 `referenceTaskIds` and a cancel request's metadata. Those are left out.
 """
 
+import base64
 from typing import Any
 
 from moot.protocol import types as t
@@ -222,8 +223,9 @@ class ProtoForm(SchemaForm):
         if part.data is not None:
             data, metadata = _data(part)
             return {"data": {"data": data}} | _given(metadata=metadata)
-        file: Json = (
-            {"fileWithBytes": part.bytes} if part.url is None else {"fileWithUri": part.url}
-        )
+        file: Json = {"fileWithUri": part.url}
+        if part.bytes is not None:
+            # Encoded once more than the .proto says: most 0.3 SDKs can read nothing else.
+            file = {"fileWithBytes": base64.b64encode(part.bytes)}
         file |= _given(name=part.filename, mimeType=part.media_type)
         return {"file": file} | _given(metadata=part.metadata)

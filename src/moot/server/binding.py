@@ -1,0 +1,28 @@
+"""What the three bindings have in common."""
+
+import logging
+
+from moot.protocol.errors import A2AError
+from moot.protocol.types import new_id
+from moot.server.service import Call
+
+log = logging.getLogger(__name__)
+
+
+def presentable(error: Exception) -> A2AError:
+    """The error as a caller may see it: a fault of ours shows only the id of its log entry."""
+    if isinstance(error, A2AError):
+        return error
+    log_id = new_id()
+    log.error("Internal error %s", log_id, exc_info=error)
+    return A2AError(f"Internal error (log id {log_id})")
+
+
+def activated(call: Call) -> dict[str, str]:
+    """The response headers that say which extensions were used."""
+    if not call.activated:
+        return {}
+    listed = ", ".join(call.activated)
+    if call.version == "0.3":
+        return {"a2a-extensions": listed, "x-a2a-extensions": listed}
+    return {"a2a-extensions": listed}
