@@ -46,6 +46,7 @@ _TRANSPORT: tuple[type[A2AError], ...] = (
     e.Unavailable,
     e.TimedOut,
 )
+_REFUSALS = frozenset(_TRANSPORT) - {e.NotFound}
 _BY_CODE = {kind.code: kind for kind in (*_NAMES, *_TRANSPORT)}
 _BY_REASON = {kind.reason: kind for kind in _BY_CODE.values()}
 _BY_NAME = {name: kind for kind, name in _NAMES.items()}
@@ -73,7 +74,6 @@ _BY_WORDS = (
     (re.compile(r"task\b.{0,300}\bnot found", re.I), e.TaskNotFound),
     (re.compile(r"cannot be cancell?ed|not cancell?able", re.I), e.TaskNotCancelable),
     (re.compile(r"push notifications? (is |are )?not supported", re.I), e.PushNotSupported),
-    (re.compile(r"message larger than max", re.I), e.TooLarge),
 )
 
 
@@ -220,13 +220,14 @@ def _kind(error: Json, facts: Json, message: str, fallback: type[A2AError]) -> t
         or _BY_NAME.get(str(error.get("type")))
         or _BY_NAME.get(message.partition(":")[0])
     )
-    # A vendor that refuses with 401 or 503 often puts "internal error" in the body.
-    if exact and (exact is not A2AError or fallback not in _TRANSPORT):
+    # A vendor that refuses with 401 or 429 must still pick a JSON-RPC code, and picks any.
+    overruled = fallback in _REFUSALS and exact not in _TRANSPORT
+    if exact and not overruled:
         return exact
     if fallback is A2AError:  # In a stream the status is in the body.
         fallback = _BY_HTTP.get(code) or _BY_GRPC.get(str(error.get("status")), A2AError)
-    if fallback in (e.Unauthenticated, e.Forbidden, e.Unavailable, e.TimedOut):
-        return fallback
+    if fallback in _REFUSALS:
+        return e.TooLarge if "message larger than max" in message else fallback  # gRPC's words.
     return next((kind for words, kind in _BY_WORDS if words.search(message)), fallback)
 
 

@@ -78,8 +78,6 @@ class _Method:
             async with aclosing(stream):
                 await _echo_extensions(call, context)
                 await self._send(stream, context)
-        except grpc.aio.BaseError:
-            return  # The caller has gone.
         except Exception as error:
             await _abort(context, presentable(error))
 
@@ -105,6 +103,8 @@ class _Method:
                         await context.write(data)
                 except TimeoutError:
                     raise Unavailable(f"The stream went unread for {patience:g} s") from None
+                except (grpc.aio.BaseError, asyncio.InvalidStateError):
+                    raise Unavailable("The stream was cut") from None
 
 
 def _headers(context: Any) -> dict[str, str]:

@@ -74,11 +74,14 @@ class EventStream(EventSourceResponse):
         # In a task of its own, the stream is cancelled once.
         pump = asyncio.create_task(super()._stream_response(send))
         try:
-            await asyncio.shield(pump)
+            await asyncio.wait([pump])
         finally:
             if pump.cancel():
                 with anyio.move_on_after(self.DEFAULT_CLEANUP_TIMEOUT, shield=True):
                     await asyncio.wait([pump])
+        if pump.cancelled():  # Left to propagate, this would be taken for a clean end.
+            raise ConnectionAbortedError("the task's stream was cancelled")
+        pump.result()
 
     @staticmethod
     async def _listen_for_exit_signal() -> None:
