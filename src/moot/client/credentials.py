@@ -12,7 +12,7 @@ Credentials: TypeAlias = Callable[[], Awaitable[Mapping[str, str]]]
 
 _NAME = re.compile(r"[a-z0-9!#$%&'*+.^_`|~-]+")
 _VALUE = re.compile(r"[\t -~]*")
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 def static(headers: Mapping[str, str]) -> Credentials:
@@ -57,7 +57,7 @@ class Origin(NamedTuple):
 
     @property
     def is_local(self) -> bool:
-        return self.host in _LOOPBACK
+        return self.host in LOOPBACK
 
     def covers(self, target: "Origin", *, grpc: bool = False) -> bool:
         """Whether credentials given for this origin may go to `target`.

@@ -27,7 +27,7 @@ from moot.protocol.errors import (
     UnsupportedOperation,
 )
 from moot.protocol.extensions import RESUME
-from moot.protocol.lifecycle import SETTLED
+from moot.protocol.lifecycle import ENDED, SETTLED
 from moot.protocol.operations import GET_TASK, SEND, SUBSCRIBE, Operation
 from moot.settings import Limits
 
@@ -49,7 +49,8 @@ class Follower:
         self._link, self._headers, self._may_retry = link, headers, may_retry
         self._operation, self._request = operation, request
         self._subscribing = operation is SUBSCRIBE
-        self._polling = not card.capabilities.streaming
+        self._streams = bool(card.capabilities.streaming)
+        self._polling = not self._streams
         self._patience = Patience(settings)
         # A connection that lasts this long has worked, even if the task had nothing to say.
         self._long = min(settings.idle_timeout, settings.reconnect_timeout) / 2
@@ -134,7 +135,7 @@ class Follower:
     async def _poll(self) -> t.Stream:
         seen = self._seen
         if not seen.started:
-            events = [await self._look()] if self._subscribing else await self._send()
+            events = await (self._subscribe() if self._subscribing else self._send())
             yield [t.Frame("", event) for event in events]
         pauses = delays(FIRST_POLL, SLOWEST_POLL)
         while not seen.done and (self._subscribing or not seen.parked):
@@ -147,6 +148,13 @@ class Follower:
         request = t.GetTaskRequest(self._seen.task_id, tenant=self._request.tenant)
         task = await self._link.call(GET_TASK, request, await self._headers())
         return t.Event(task=task)
+
+    async def _subscribe(self) -> list[t.Event]:
+        """The task as it stands. For an agent with no streams, refuse as one with them would."""
+        event = await self._look()
+        if not self._streams and event.status and event.status.state in ENDED:
+            raise UnsupportedOperation("The task has already ended")
+        return [event]
 
     async def _send(self) -> list[t.Event]:
         """Send without a stream, and give the events that a stream would have begun with."""

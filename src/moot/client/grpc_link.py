@@ -115,7 +115,7 @@ class GrpcLink:
         options = [
             ("grpc.max_receive_message_length", min(self._settings.max_task_size, 2**31 - 1)),
             ("grpc.primary_user_agent", "moot"),
-            ("grpc.enable_http_proxy", 0),
+            ("grpc.enable_http_proxy", int(not self._origin.is_local)),
             ("grpc.service_config_disable_resolution", 1),  # DNS must not switch retries on.
             ("grpc.use_local_subchannel_pool", 1),
             ("grpc.initial_reconnect_backoff_ms", 100),

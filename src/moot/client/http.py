@@ -3,18 +3,21 @@
 import os
 import ssl
 import zlib
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import aclosing
+from functools import cache
 from typing import Any
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import httpx
 from aiohttp.abc import AbstractResolver
 from httpx_aiohttp import AiohttpTransport
 
+from moot.client.credentials import LOOPBACK
 from moot.client.patience import Cut
 from moot.protocol import faults
-from moot.protocol.errors import A2AError, InvalidAgentResponse, TimedOut, Unreachable
+from moot.protocol.errors import A2AError, InvalidAgentResponse, TimedOut, Unreachable, UsageError
 from moot.settings import Limits
 
 # All that a request can raise: the transport lets some of aiohttp's own errors through.
@@ -29,14 +32,27 @@ _PIECE = 64 * 1024
 class _Pool(httpx.AsyncClient):
     """Goes straight to the transport. Cookies, redirects and auth flows only cost time here."""
 
+    proxies: Mapping[str, httpx.AsyncBaseTransport] = {}  # By the scheme that each is for.
+
     async def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
         if self.is_closed:
             raise RuntimeError("this HTTP client has been closed")
-        response = await self._transport.handle_async_request(request)
+        transport = self.proxies.get(request.url.scheme) if self.proxies else None
+        if transport is None or request.url.host in LOOPBACK or proxy_bypass(request.url.host):
+            transport = self._transport
+        response = await transport.handle_async_request(request)
         if not options.get("stream"):
             async with aclosing(response):
                 await response.aread()
         return response
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        for transport in self.proxies.values():
+            await transport.aclose()
+
+    async def __aexit__(self, *_: Any) -> None:
+        await self.aclose()
 
 
 def open_http(
@@ -48,8 +64,10 @@ def open_http(
     """A pool with no cap on connections, no redirects and no cookies. Close it with `aclose`.
 
     `resolver` is asked for each new connection to a name. It never sees a literal IP address.
+    With one, the environment's proxies are not used, since they would do the resolving.
     """
 
+    @cache
     def session() -> aiohttp.ClientSession:
         connector = aiohttp.TCPConnector(
             limit=0,
@@ -62,18 +80,36 @@ def open_http(
 
     # The session has its own TLS settings. Given none, the transport would load the roots again.
     unused = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    return _Pool(
+    pool = _Pool(
         transport=AiohttpTransport(verify=unused, client=session),
         timeout=httpx.Timeout(settings.idle_timeout, connect=settings.connect_timeout),
         headers={"user-agent": "moot", "accept-encoding": "gzip"},
         trust_env=False,
     )
+    if resolver is None:
+        pool.proxies = {
+            scheme: AiohttpTransport(verify=unused, client=session, proxy=proxy)
+            for scheme, proxy in _proxies()
+        }
+    return pool
+
+
+def _proxies() -> Iterator[tuple[str, httpx.Proxy]]:
+    for scheme, address in getproxies().items():
+        url = address if "://" in address else f"http://{address}"
+        if scheme in ("http", "https") and url.startswith(("http://", "https://")):
+            try:
+                yield scheme, httpx.Proxy(url)
+            except httpx.InvalidURL:
+                raise UsageError(f"{scheme.upper()}_PROXY is not a valid URL") from None
 
 
 def failure(error: BaseException, where: str) -> A2AError:
     """One of HTTP_ERRORS as an A2AError; Unreachable only if it is certain that nothing left."""
     cause = error.__cause__ if isinstance(error, httpx.HTTPError) and error.__cause__ else error
     match cause:
+        case aiohttp.ClientProxyConnectionError() | aiohttp.ClientHttpProxyError():
+            return Unreachable(f"cannot connect to {where}: the proxy is down or refused")
         case aiohttp.ClientConnectorCertificateError():
             why = getattr(cause.certificate_error, "verify_message", "it does not verify")
             return Unreachable(f"cannot trust the certificate of {where}: {why}")

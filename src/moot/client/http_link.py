@@ -14,10 +14,17 @@ from moot.client.http import HTTP_ERRORS, failure, pieces, read_body, refusal, s
 from moot.client.link import bad_header, method_name
 from moot.client.sse import Sse, SseReader
 from moot.protocol import codec, faults, rest
-from moot.protocol.card import Interface
+from moot.protocol.card import REST, Interface
 from moot.protocol.dialects import dialect
-from moot.protocol.errors import A2AError, InvalidAgentResponse, ParseError, Unreachable
-from moot.protocol.operations import SEND, Operation
+from moot.protocol.errors import (
+    A2AError,
+    InvalidAgentResponse,
+    NotFound,
+    ParseError,
+    TaskNotFound,
+    Unreachable,
+)
+from moot.protocol.operations import CANCEL, GET_TASK, SEND, SUBSCRIBE, Operation
 from moot.protocol.types import Frame, Stream
 from moot.settings import Limits
 
@@ -41,6 +48,7 @@ class _HttpLink(ABC):
             raise Unreachable("the card's URL is not a valid HTTP address") from None
         self._where = shown(self._url)
         self._http = http
+        self._by_path = interface.protocol_binding == REST
         self._version = interface.protocol_version
         self._dialect = dialect(interface.protocol_binding, self._version)
         self._limit = settings.max_task_size
@@ -95,12 +103,15 @@ class _HttpLink(ABC):
         self, operation: Operation, request: Any, given: Mapping[str, str]
     ) -> httpx.Response:
         """Send the request. Gives a successful response, its body unread, or raises."""
-        verb, url, body = self._write(operation, request)
+        try:
+            verb, url, body = self._write(operation, request)
+        except UnicodeError:
+            raise codec.invalid("params", "the text is not valid Unicode") from None
         headers = {**(_STREAMING if operation.streams else _UNARY), **given}
-        if body is not None:
-            headers["content-type"] = "application/json"
         timeouts = self._blocking if operation is SEND else self._prompt
-        for may_move in (True, False):
+        for _ in range(2):
+            if body is not None:
+                headers["content-type"] = "application/json"
             try:
                 sent = httpx.Request(verb, url, headers=headers, content=body, extensions=timeouts)
                 response = await self._http.send(sent, stream=True)
@@ -110,10 +121,22 @@ class _HttpLink(ABC):
                 return response
             async with aclosing(response):
                 refused = await read_body(response, _MAX_REFUSAL)
-            if not (may_move and (moved := _moved(url, response))):
+            if moved := _moved(url, response):
+                url = moved
+            elif response.status_code == 405 and operation is SUBSCRIBE and self._by_path:
+                # The specification names both verbs for this, and many agents serve only one.
+                verb, body = ("GET", None) if verb == "POST" else ("POST", b"{}")
+            else:
                 break
-            url = moved
-        raise refusal(response, refused or b"", self._where)
+        error = refusal(response, refused or b"", self._where)
+        names_task = self._by_path and operation in (GET_TASK, CANCEL, SUBSCRIBE)
+        if (
+            isinstance(error, NotFound)
+            and names_task
+            and b"a2a-protocol.org" not in (refused or b"")
+        ):
+            raise TaskNotFound()  # A 404 that gives no reason of its own.
+        raise error
 
     async def _events(self, body: AsyncIterator[bytes]) -> AsyncGenerator[list[Sse], None]:
         """A body's events. Its first byte tells SSE from JSON better than its headers do."""

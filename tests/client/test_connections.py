@@ -1,0 +1,102 @@
+"""TLS, proxies, and resuming over gRPC."""
+
+import ssl
+from contextlib import aclosing
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+
+import grpc
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+
+from moot.client.cards import fetch_card
+from moot.client.credentials import bearer
+from moot.client.http import open_http
+from moot.client.remote import Remote
+from moot.protocol import errors
+from moot.protocol import types as t
+from moot.protocol.card import GRPC, Card
+from moot.protocol.codec import convert
+from moot.protocol.dialects import dialect
+from moot.protocol.extensions import RESUME
+from moot.protocol.operations import SUBSCRIBE
+from moot.protocol.protobuf import SERVICES, with_position
+from moot.settings import Settings
+from moot.trust.keys import Key
+from tests.support.scripted import card, chunk, respond, scripted, snapshot, status
+
+LOG = [convert(e, t.Event) for e in (snapshot("WORKING"), chunk("a"), chunk("b"), status("FAILED"))]
+
+
+@pytest.fixture(scope="module")
+def tls(tmp_path_factory):
+    key, now = Key(), datetime.now(UTC)
+    name = x509.Name.from_rfc4514_string("CN=localhost")
+    period = (now - timedelta(days=1), now + timedelta(days=1))
+    certificate = (
+        x509.CertificateBuilder(name, name, key.private.public_key(), 1, *period)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=None), critical=True)
+        .add_extension(x509.SubjectAlternativeName([x509.DNSName("localhost")]), critical=False)
+        .sign(key.private, hashes.SHA256())
+        .public_bytes(serialization.Encoding.PEM)
+    )
+    both = tmp_path_factory.mktemp("tls") / "server.pem"
+    both.write_bytes(key.pem() + certificate)
+    server, client = (
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER),
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+    )
+    server.load_cert_chain(both)
+    client.load_verify_locations(cadata=certificate.decode())
+    return SimpleNamespace(server=server, client=client, pair=(key.pem(), certificate))
+
+
+async def test_https_is_verified_and_never_left(http, tls):
+    steps = (respond({"name": "a"}), respond(status=302, location="http://localhost/"))
+    async with scripted(*steps, tls=tls.server) as site:
+        url = site.url.replace("127.0.0.1", "localhost")
+        with pytest.raises(errors.Unreachable, match="cannot trust the certificate"):
+            await fetch_card(http, url, settings=Settings())
+        async with open_http(Settings(), tls=tls.client) as trusting:
+            assert (await fetch_card(trusting, url, settings=Settings())).document == {"name": "a"}
+            with pytest.raises(errors.BadCard, match="without TLS"):
+                await fetch_card(trusting, url, settings=Settings())
+
+
+async def test_the_environments_proxy_is_used_except_for_loopback(monkeypatch):
+    async with scripted(respond({"by": "proxy"})) as proxy, scripted(respond({})) as site:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "other.test")
+        async with open_http(Settings()) as http:
+            assert (await http.get("http://agent.test/card")).json() == {"by": "proxy"}
+            assert (await http.get(site.url)).json() == {}
+    assert [request.path for request in proxy.requests] == ["http://agent.test/card"]
+
+
+async def test_grpc_over_tls_resumes_from_the_position_in_the_metadata(http, tls):
+    wire, asked = dialect(GRPC, "1.0"), []
+
+    async def one_more(_request, context):
+        asked.append(metadata := dict(context.invocation_metadata()))
+        at = int(metadata.get("last-event-id", 0))
+        for frame in (t.Frame(str(at), LOG[0]), t.Frame(str(at + 1), LOG[at + 1])):
+            yield wire.write_response(SUBSCRIBE, with_position(frame))
+        await context.abort(grpc.StatusCode.UNAVAILABLE, "going away")
+
+    methods = {SUBSCRIBE.name: grpc.unary_stream_rpc_method_handler(one_more)}
+    server = grpc.aio.server(
+        handlers=[grpc.method_handlers_generic_handler(SERVICES["1.0"], methods)]
+    )
+    port = server.add_secure_port("localhost:0", grpc.ssl_server_credentials([tls.pair]))
+    await server.start()
+    offered = convert(card(f"grpcs://localhost:{port}", binding=GRPC, extensions=[RESUME]), Card)
+    options = {"credentials": bearer("t"), "origin": "https://localhost", "tls": tls.client}
+    try:
+        async with aclosing(Remote(offered, http, Settings(), **options)) as remote:
+            stream = remote.stream(SUBSCRIBE, t.SubscribeRequest("t1"))
+            frames = [frame async for batch in stream for frame in batch]
+    finally:
+        await server.stop(None)
+    assert frames == [t.Frame(str(n), event) for n, event in enumerate(LOG)]
+    assert [(m["authorization"], m["a2a-version"]) for m in asked] == [("Bearer t", "1.0")] * 3
