@@ -166,6 +166,11 @@ async def test_batches_and_notifications(front):
         assert (await front.http.post("/rpc", json=body)).status_code == 204
 
 
+async def test_old_rest_lists_tasks_as_an_array(front):
+    listed = (await front.http.get("/rest/v1/tasks?page_size=5")).json()
+    assert ([task["id"] for task in listed], front.request.page_size) == (["task-1"], 5)
+
+
 async def test_rest_paths_and_verbs(front):
     assert (await front.http.get("/rest/nothing")).status_code == 404
     response = await front.http.delete("/rest/tasks/a/pushNotificationConfigs")

@@ -39,9 +39,7 @@ _CURRENT = {
     op.EXTENDED_CARD: Endpoint(("GET",), "/extendedAgentCard"),
 }
 _OLD = {
-    operation: Endpoint(verbs, f"/v1{path}")
-    for operation, (verbs, path) in _CURRENT.items()
-    if operation is not op.LIST_TASKS
+    operation: Endpoint(verbs, f"/v1{path}") for operation, (verbs, path) in _CURRENT.items()
 } | {
     op.SUBSCRIBE: Endpoint(("GET", "POST"), "/v1/tasks/{id}:subscribe"),  # As 0.3 SDKs serve it.
     op.EXTENDED_CARD: Endpoint(("GET",), "/v1/card"),
@@ -65,7 +63,7 @@ class Match(NamedTuple):
 
 
 def to_http(version: str, operation: Operation, request: Any) -> HttpRequest:
-    if operation not in TABLE[version]:
+    if operation not in dialect(REST, version).names:
         raise UnsupportedOperation(f"A2A {version} has no {operation.name}")
     (verb, *_), template = TABLE[version][operation]
     if request.tenant and version == "1.0":

@@ -194,6 +194,9 @@ class ProtoForm(SchemaForm):
         if isinstance(response, t.PushConfigPage):
             token = _given(nextPageToken=response.next_page_token)
             return {"configs": super().response(response)} | token
+        if isinstance(response, t.TaskPage):
+            # A bare array has no room for a cursor, so Moot serves this but never relies on it.
+            return [self.task(task) for task in response.tasks]
         return super().response(response) or {}
 
     def push_config(self, config: t.PushConfig) -> Json:

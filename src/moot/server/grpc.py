@@ -7,6 +7,8 @@ from contextlib import aclosing
 from typing import Any, cast
 
 import grpc
+from google.protobuf import duration_pb2
+from google.rpc import error_details_pb2
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
@@ -163,7 +165,8 @@ class _HealthService:
 
 def _add_reflection(server: grpc.aio.Server) -> None:
     pool = protobuf.load_pool()
-    for module in (health_pb2, reflection_pb2):
+    # With the error details in the pool, a client such as grpcurl can print them.
+    for module in (health_pb2, reflection_pb2, duration_pb2, error_details_pb2):
         pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
     names = (*protobuf.SERVICES.values(), _HEALTH, reflection.SERVICE_NAME)
     reflection.enable_server_reflection(names, server, pool)
