@@ -1,7 +1,8 @@
 """Moot's client against the official a2a-sdk's server, on every binding and both versions."""
 
 import asyncio
-from contextlib import aclosing
+import re
+from contextlib import aclosing, asynccontextmanager, suppress
 
 import pytest
 
@@ -117,10 +118,12 @@ async def test_a_card_must_be_signed_by_a_given_key(agent):
             await client.send("hi")
 
 
-async def remote_for(agent, http, form, settings=None, streaming=True, token=TOKEN):
+async def remote_for(agent, http, form, settings=None, streaming=True, token=TOKEN, via=None):
     async with Client(agent.url, token=TOKEN) as client:
         card = await client.card()
     card.capabilities.streaming = streaming
+    for interface in card.supported_interfaces if via else ():
+        interface.url = re.sub(r"(?<=:)\d+", str(via), interface.url)
     credentials = bearer(token)
     return aclosing(Remote(card, http, settings or Settings(), credentials=credentials, **form))
 
@@ -159,9 +162,48 @@ async def test_a_response_is_bounded(agent, http, form):
 
 
 async def test_a_quiet_grpc_stream_lives(agent, http):
-    settings = Settings(idle_timeout=0.4)
+    settings = Settings(idle_timeout=1)
     async with await remote_for(agent, http, {"binding": "grpc"}, settings) as remote:
-        stream = remote.stream(operations.STREAM, sending("chunks 1 1"))
+        stream = remote.stream(operations.STREAM, sending("chunks 1 1.3"))
         events = [frame.event async for batch in stream for frame in batch]
     assert streamed_text(events) == numbered(1)
     assert events[-1].status.state is S.COMPLETED
+
+
+@asynccontextmanager
+async def cutting_relay(address, marks):
+    """A TCP relay that drops the connection just before each of `marks`, once."""
+
+    async def pipe(reader, writer, marks=()):
+        with suppress(OSError):
+            while data := await reader.read(65536):
+                if marks and (at := data.find(marks[0])) >= 0:
+                    marks.pop(0)
+                    writer.write(data[:at])
+                    break
+                writer.write(data)
+        writer.close()
+
+    async def relay(reader, writer):
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", address.split(":")[-1])
+        await asyncio.gather(pipe(reader, far_writer), pipe(far_reader, writer, marks))
+
+    server = await asyncio.start_server(relay, "127.0.0.1", 0)
+    try:
+        yield server.sockets[0].getsockname()[1]
+    finally:
+        server.close()
+
+
+async def test_a_cut_stream_still_gives_each_chunk_once(agent, http, form):
+    opening = b"\x03" if form["binding"] == "GRPC" else b'"'  # What precedes a 3-byte text.
+    marks = [opening + b"15 ", opening + b"27 "]
+    async with (
+        cutting_relay(agent.grpc if form["binding"] == "GRPC" else agent.url, marks) as port,
+        await remote_for(agent, http, form, via=port) as remote,
+    ):
+        stream = remote.stream(operations.STREAM, sending("chunks 40 0.005"))
+        events = [frame.event async for batch in stream for frame in batch]
+    assert not marks
+    assert streamed_text(events) == numbered(40)
+    assert [e.status.state for e in events if e.status] == [S.SUBMITTED, S.WORKING, S.COMPLETED]
