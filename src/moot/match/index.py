@@ -4,6 +4,7 @@ A search has two steps, so that its cost hardly grows with the mesh: a rough pas
 shortlist, and only that is scored in full. numpy is imported when the first index is made.
 """
 
+import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -20,9 +21,13 @@ if TYPE_CHECKING:
 
 Allow = Callable[[str, str], bool]
 
+_SCORED_WHOLE = 200
 _SHORTLIST = 64
 _PER_AGENT = 16
-_MEANING = 0.7
+_MEANING = 0.75
+_THRESHOLDS = {"lexical": (0.1, 0.007, 0.04), "semantic": (0.17, 0.012, 0.11)}
+_COMMON_WORDS_ONLY = 0.45
+_CROWDED = 500
 
 
 class Match(NamedTuple):
@@ -97,14 +102,14 @@ class Index:
                 return []
             query = self._lexical.query(text)
             rows = self._shortlist(query, vector, limit, allow)
-            return self._ranked(query, vector, rows)[:limit] if rows else []
+            return self._ranked(query, vector, rows, limit) if rows else []
 
     def _shortlist(
         self, query: "Query", vector: "Floats | None", limit: int, allow: Allow | None
     ) -> list[int]:
         from moot.match.arrays import best_first
 
-        if len(self._entries) <= _SHORTLIST:
+        if len(self._entries) <= _SCORED_WHOLE:
             entries = self._entries.items()
             return [row for row, each in entries if not allow or allow(each.agent, each.skill)]
         for thorough in (False, True):
@@ -131,24 +136,32 @@ class Index:
                     return taken, True
         return taken, False
 
-    def _ranked(self, query: "Query", vector: "Floats | None", rows: list[int]) -> list[Match]:
+    def _ranked(
+        self, query: "Query", vector: "Floats | None", rows: list[int], limit: int
+    ) -> list[Match]:
         scores = self._lexical.scores(query, rows)
         if vector is not None:
-            scores = (1 - _MEANING) * scores + _MEANING * self._semantic.scores(vector, rows)
-        entries = [self._entries[row] for row in rows]
-        # Ties go by name, so that the order in which agents joined does not matter.
-        pairs = sorted(
-            zip(scores.tolist(), entries, strict=True), key=lambda p: (-p[0], p[1].agent)
-        )
+            scores[:] = (1 - _MEANING) * scores + _MEANING * self._semantic.scores(vector, rows)
+        scored = zip(scores.clip(0, 1).astype(float).round(4).tolist(), rows, strict=True)
         best: dict[str, Match] = {}
-        for score, (agent, skill, texts) in pairs:
-            if score > 0 and agent not in best:
-                confident = score >= self._threshold(texts)
-                best[agent] = Match(agent, skill, round(min(score, 1.0), 4), confident)
+        # Ties go by name, so that the order in which agents joined does not matter.
+        for score, row in sorted(scored, key=lambda pair: (-pair[0], self._entries[pair[1]].agent)):
+            if not score or len(best) == limit:
+                break
+            agent, skill, _ = self._entries[row]
+            if agent not in best:
+                best[agent] = Match(agent, skill, score, score >= self._threshold(query, row))
         return list(best.values())
 
-    def _threshold(self, texts: Texts) -> float:
-        return 0.2 if self._embedder else 0.12
+    def _threshold(self, query: "Query", row: int) -> float:
+        """What an unrelated query rarely scores. Chance scores rise with the number of skills, and
+        with a skill's examples, which are phrased as queries are."""
+        if self.method == "lexical" and not self._lexical.shares_a_word(query, row):
+            return _COMMON_WORDS_ONLY
+        base, per_size, for_examples = _THRESHOLDS[self.method]
+        examples = len(self._entries[row].texts.examples)
+        size = math.log(min(len(self._entries), _CROWDED))
+        return base + per_size * size + for_examples * examples / (examples + 2)
 
 
 def best_skill(skills: Sequence[Skill], text: str) -> Match:

@@ -15,17 +15,18 @@ import numpy as np
 from moot.match.arrays import Floats, Ints, with_room
 from moot.match.texts import COMMON, Texts, stem, words
 
-_COMMON_WEIGHT = 0.3
-_PAIR_WEIGHT = 0.3
+_COMMON_WEIGHT = 0.4
+_PAIR_WEIGHT = 0.5
 _STEM_WEIGHT = 0.6
 _ABOUT_WEIGHT = 0.3
 _PRIOR_ROWS = 20  # Rarity is reckoned as if there were this many more, unrelated, skills.
-_POSTINGS = 4000  # How many entries a quick shortlist may read.
+_POSTINGS = 3000  # How many entries a quick shortlist may read.
 
 
 class Query(NamedTuple):
     weights: Floats  # By term id, of length 1 together with the terms that no skill has.
     keys: list[str]
+    phrases: list[str]
 
 
 class _Row(NamedTuple):
@@ -51,7 +52,7 @@ def _terms(found: list[str]) -> dict[str, float]:
         repeats = 1 + math.log(count)
         for term, weight in _word_terms(word):
             terms[term] += weight * repeats
-    for first, second in pairwise(found):
+    for first, second in pairwise(map(stem, found)):
         terms[f"{first}+{second}"] = _PAIR_WEIGHT
     length = math.hypot(*terms.values())
     return {term: weight / length for term, weight in terms.items()}
@@ -61,6 +62,11 @@ def _keys(found: list[str]) -> list[str]:
     """What a shortlist looks rows up by. A word's start still matches after most typos."""
     telling = [word for word in dict.fromkeys(found) if word not in COMMON]
     return list(dict.fromkeys(key for word in telling for key in (stem(word), f"{word[:4]}-")))
+
+
+def _phrases(found: list[str]) -> list[str]:
+    """Further keys, for texts such as "what can you do" that have only common words."""
+    return list(dict.fromkeys(map("+".join, filter(COMMON.issuperset, pairwise(found)))))
 
 
 class Lexical:
@@ -80,14 +86,14 @@ class Lexical:
         for text, share in (*((text, 1.0) for text in own), (texts.about, _ABOUT_WEIGHT)):
             every += (found := words(text))
             # A long text says more than a short one, but not in proportion.
-            share *= len(found) ** 0.25
+            share *= len(found) ** (1 / 3)
             for term, weight in _terms(found).items():
                 total[term] += (share * weight) ** 2
         total = total or {"": 1.0}
         terms = np.array([self._id(term) for term in total], np.int32)
         self._counts = with_room(self._counts, len(self._names))
         self._counts[terms] += 1
-        keys = _keys(every)
+        keys = _keys(every) + _phrases(every)
         for key in keys:
             self._postings.setdefault(key, array("i")).append(row)
         self._brevity = with_room(self._brevity, row + 1)
@@ -117,7 +123,8 @@ class Lexical:
         return self._ids[term]
 
     def _rarity(self, counts: Floats) -> Floats:
-        return np.log(np.float32(len(self._rows) + _PRIOR_ROWS) / counts)
+        rarity: Floats = 1 + np.log(np.float32(len(self._rows) + _PRIOR_ROWS) / counts)
+        return rarity
 
     def query(self, text: str) -> Query:
         found = words(text)
@@ -128,16 +135,15 @@ class Lexical:
         weights *= self._rarity(np.where(known, self._counts[ids], np.float32(1)))
         dense = np.zeros(len(self._names), np.float32)
         dense[ids[known]] = weights[known] / np.linalg.norm(weights)
-        return Query(dense, _keys(found))
+        return Query(dense, _keys(found), _phrases(found))
 
     def rough(self, query: Query, *, thorough: bool) -> tuple[Ints, Floats]:
         """Rows that share a word with the query, rarest words first, and a rough score for each."""
-        postings = sorted(filter(None, map(self._postings.get, query.keys)), key=len)
+        keys = query.keys or query.phrases
+        postings = sorted(filter(None, map(self._postings.get, keys)), key=len)
         rows, shares = array("i"), array("f")
         for posting in postings:
-            if rows and len(rows) + len(posting) > _POSTINGS and not thorough:
-                break
-            taken = posting if thorough else posting[:_POSTINGS]
+            taken = posting if thorough else posting[: _POSTINGS - len(rows)]
             rows += taken
             shares += array("f", [math.log(1 + len(self._rows) / len(posting))]) * len(taken)
         distinct, places = np.unique(np.frombuffer(rows, np.intc), return_inverse=True)
@@ -151,5 +157,8 @@ class Lexical:
         weights = np.concatenate([row.weights for row in chosen])
         weights *= self._rarity(self._counts.take(terms))
         shared = np.add.reduceat(weights * query.weights.take(terms), starts)
-        cosines: Floats = shared / np.sqrt(np.add.reduceat(weights * weights, starts))
-        return cosines
+        return np.asarray(shared / np.sqrt(np.add.reduceat(weights * weights, starts)), np.float32)
+
+    def shares_a_word(self, query: Query, row: int) -> bool:
+        """Whether they have a word in common that is not one of the commonest."""
+        return not set(query.keys).isdisjoint(self._rows[row].keys.split())

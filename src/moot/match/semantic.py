@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moot.match.arrays import Floats, Ints, with_room
-from moot.match.texts import Texts
+from moot.match.texts import Texts, words
 
 _BEST_TEXT = 0.25
 
@@ -19,7 +19,9 @@ class Meaning(NamedTuple):
 def sentences(texts: Texts) -> list[str]:
     """What is embedded for one skill."""
     summary = f"{texts.title}: {texts.description}"
-    return [summary, texts.description or texts.title, texts.tags or texts.title, *texts.examples]
+    if not set(words(summary)).issuperset(words(texts.tags)):
+        summary += f" ({texts.tags})"
+    return [summary, texts.description or texts.title, *texts.examples]
 
 
 def meaning(vectors: Floats) -> Meaning:
@@ -63,5 +65,4 @@ class Semantic:
         starts = np.cumsum([0, *(len(row.texts) for row in chosen[:-1])])
         centres = np.array([row.centre for row in chosen]) @ query
         best = np.maximum.reduceat(np.concatenate([row.texts for row in chosen]) @ query, starts)
-        scores: Floats = (1 - _BEST_TEXT) * centres + _BEST_TEXT * best
-        return scores
+        return np.asarray((1 - _BEST_TEXT) * centres + _BEST_TEXT * best, np.float32)

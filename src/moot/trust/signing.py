@@ -101,13 +101,13 @@ def verify_card(document: Json, trusted: Sequence[Jwk]) -> Verified:
             matches.append(_match(signature, forms, trusted))
         except BadCard as problem:
             problems.append(problem)
-    changed = [problem for problem in problems if isinstance(problem, _Changed)]
+    changed = [problem for problem in problems if isinstance(problem, Changed)]
     if not matches:
         raise (changed or problems)[0]
     verified = min(matches, key=lambda match: match[0])[1]
     # Where a signer also signed the fields that this form leaves out, they must not have changed.
     if any(each.kid == verified.kid for each in changed) and uncovered(document, verified):
-        raise _Changed(verified.kid)
+        raise Changed(verified.kid)
     return verified
 
 
@@ -144,7 +144,18 @@ def protected_header(signature: Any) -> Json:
     return header
 
 
-class _Changed(BadCard):
+class Untrusted(BadCard):
+    """No trusted key has the signature's `kid`. `jku` is where the card says that the key is."""
+
+    def __init__(self, header: Json) -> None:
+        kid, jku = header["kid"], header.get("jku")
+        super().__init__(f"the card is signed by the key {shown(kid)}, which is not trusted")
+        self.jku = jku if isinstance(jku, str) else ""
+
+
+class Changed(BadCard):
+    """A trusted key is named, but its signature does not hold."""
+
     def __init__(self, kid: str) -> None:
         super().__init__(
             f"the signature does not match the key {shown(kid)}: "
@@ -199,10 +210,10 @@ def _match(
                 return rank, Verified(form, jwk.get("kid") or thumbprint(jwk))
     for jwk, _ in usable:
         if "kid" in jwk or thumbprint(jwk) == kid or len(trusted) == 1:
-            raise _Changed(jwk.get("kid") or thumbprint(jwk))
+            raise Changed(jwk.get("kid") or thumbprint(jwk))
     if any("kid" in jwk for jwk in named):
         raise BadCard(f"the trusted key {shown(kid)} is not fit to verify {alg} signatures")
-    raise BadCard(f"the card is signed by the key {shown(kid)}, which is not trusted")
+    raise Untrusted(header)
 
 
 def _public_key(jwk: Jwk, alg: str) -> PyJWK | None:

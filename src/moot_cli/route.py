@@ -1,0 +1,178 @@
+"""`moot route`: try queries against cards, or review a mesh's skills."""
+
+import asyncio
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from moot import settings
+from moot.match.index import Index, Match
+from moot.match.review import Finding, review
+from moot.protocol.card import Card
+from moot.protocol.card_json import decode
+from moot.protocol.card_reader import read_texts
+from moot.protocol.errors import BadCard, UsageError
+from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token
+from moot_cli.output import emit, emit_each, note, one_line, say
+
+Cards = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="FILE", help="A card, a list of cards, or a folder of them. Repeatable."),
+]
+Check = Annotated[
+    bool, typer.Option("--check", help="Report overlapping skills and those without examples.")
+]
+Model = Annotated[
+    str | None,
+    typer.Option(metavar="NAME|DIR", help="The model that matches by meaning; `none` for words."),
+]
+_NO_MATCH = {"agent": None, "skill": None, "score": 0.0, "confident": False}
+
+
+def route(
+    cards: Cards = None,
+    check: Check = False,
+    search_model: Model = None,
+    gateway: Gateway = None,
+    token: Token = None,
+    output: Output = Format.TEXT,
+    state: State = DEFAULT_STATE,
+) -> None:
+    """Read a query per line on stdin, and print each one's best match among --cards.
+
+    With --check, review the skills instead: those of --cards, or else of the running mesh.
+    """
+    limits = settings.load(search_model=search_model)
+    if cards:
+        agents = _from_files(cards, verbose=check)
+    elif check:
+        from moot_cli.access import Access
+
+        found = asyncio.run(Access(state, gateway, token).find(limit=limits.max_agents))
+        agents = {each.name: each.card for each in found.agents}
+    else:
+        raise UsageError("give --cards FILE; to ask the running mesh, use `moot search TEXT`")
+    index = _index(agents, limits.search_model, state)
+    if check:
+        _report(review(index, agents), output)
+        return
+    results = _matches(index, agents, limits.max_query)
+    if output is Format.JSON:
+        emit(list(results), output)
+        return
+    for result in results:
+        if output is Format.JSONL:
+            emit(result, output)
+        elif result["score"]:
+            doubt = "" if result["confident"] else "  (not confident)"
+            say(one_line("{agent}/{skill}".format(**result)) + f"  {result['score']:.2f}{doubt}")
+        else:
+            say("(no match)")
+
+
+def _from_files(paths: list[Path], *, verbose: bool) -> dict[str, Card]:
+    agents: dict[str, Card] = {}
+    repairs = []
+    for path in paths:
+        for file in sorted(path.glob("*.json")) if path.is_dir() else [path]:
+            for where, card, warnings in _cards_in(file):
+                name = card.name or where
+                if name in agents:
+                    warnings.append(
+                        f"name: an earlier card is {name!r} too; their skills are joined"
+                    )
+                    card.skills = agents[name].skills + card.skills
+                agents[name] = card
+                repairs += [f"warning: {where}: {warning}" for warning in warnings]
+    if not any(card.skills for card in agents.values()):
+        raise BadCard(f"there is no card with a skill in {', '.join(map(str, paths))}")
+    if repairs and not verbose:
+        repairs = [f"warning: the cards needed {len(repairs)} repairs; --check lists them"]
+    for repair in repairs:
+        note(one_line(repair), style="yellow")
+    return agents
+
+
+def _cards_in(file: Path) -> Iterator[tuple[str, Card, list[str]]]:
+    where = str(file)
+    try:
+        documents = _documents(settings.read_text(file).encode())
+        for number, document in enumerate(documents, 1):
+            where = f"{file}, card {number}" if len(documents) > 1 else str(file)
+            if not isinstance(document, dict):
+                raise BadCard("a card must be a JSON object")
+            yield where, *read_texts(document)
+    except BadCard as error:
+        raise BadCard(f"{where}: {error}") from None
+
+
+def _documents(raw: bytes) -> list[Any]:
+    """The cards in a file that holds one, a list of them, or one to a line."""
+    try:
+        value = decode(raw)[0]
+    except BadCard as error:
+        try:
+            return [decode(line)[0] for line in raw.splitlines() if line.strip()]
+        except BadCard:
+            raise error from None
+    if isinstance(value, dict) and "skills" not in value:
+        value = value.get("cards") or value.get("agents") or value
+    return value if isinstance(value, list) else [value]
+
+
+def _index(agents: dict[str, Card], model: str, state: Path) -> Index:
+    from moot.match.embedder import load
+
+    try:
+        # Trying cards out is no reason to make a state folder.
+        index = Index(load(model, state / "data" if state.is_dir() else None))
+    except UsageError as error:
+        note(f"Using lexical ranking: {error}", style="yellow")
+        index = Index()
+    for name, card in agents.items():
+        index.put(name, card)
+    return index
+
+
+def _matches(index: Index, agents: dict[str, Card], longest: int) -> Iterator[dict[str, Any]]:
+    """One result for each line, so that input and output stay in step."""
+    # When nothing scores, all skills tie for best.
+    first = next(Match(name, s.id, 0.0, False) for name, c in agents.items() for s in c.skills)
+    if sys.stdin.isatty():
+        note("Type a query per line; end with Ctrl-D.", style="dim")
+    for number, query in enumerate(_lines(longest), 1):
+        if 0 < len(query) <= longest:
+            yield next(iter(index.search(query, limit=1)), first)._asdict()
+        else:
+            problem = f"over {longest} characters (MOOT_MAX_QUERY)" if query else "empty"
+            note(f"warning: line {number} is {problem}", style="yellow")
+            yield _NO_MATCH
+
+
+def _lines(longest: int) -> Iterator[str]:
+    room = 4 * longest + 8  # Bytes enough to tell that a line is too long.
+    while line := sys.stdin.buffer.readline(room):
+        if line.startswith((b"\xff\xfe", b"\xfe\xff")):
+            raise UsageError("the queries are in UTF-16; save them as UTF-8")
+        rest = line
+        while len(rest) == room and not rest.endswith(b"\n"):
+            rest = sys.stdin.buffer.readline(room)
+        yield line.decode("utf-8-sig", errors="replace").strip()
+
+
+def _report(findings: list[Finding], output: Format) -> None:
+    if output is not Format.TEXT:
+        emit_each(findings, output)
+        return
+    for each in findings:
+        problem = "has no examples"
+        if each.problem == "overlap":
+            problem = f"overlaps {each.other_agent}/{each.other_skill} ({each.score:.2f})"
+        say(one_line(f"{each.agent}/{each.skill} {problem}"))
+    if findings:
+        note("Give each skill three to five examples that suit it and no other.", style="dim")
+    else:
+        say("No skills overlap, and all have examples.")
