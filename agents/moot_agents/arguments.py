@@ -53,8 +53,6 @@ class _Form:
             self.values.update(message.data)
         elif named := self._named(_parsed(message.text)):
             return self._take_all(named)
-        elif message.data is not None and len(missing := self.missing()) == 1:
-            return self._take(missing[0], message.data)
         strings = [name for name in self.missing() if "string" in self._types(name)]
         if len(strings) == 1 and message.text.strip() and self._fits(strings[0], message.text):
             self.values[strings[0]] = message.text
@@ -98,8 +96,8 @@ class _Form:
     def _field(self, name: str) -> dict[str, Any]:
         return self._resolved(self._fields.get(name))
 
-    def _resolved(self, field: Any) -> dict[str, Any]:
-        field = dict(field) if isinstance(field, dict) else {}
+    def _resolved(self, schema: Any) -> dict[str, Any]:
+        field: dict[str, Any] = dict(schema) if isinstance(schema, dict) else {}
         for _ in range(_MAX_REFERENCES):
             if not (reference := field.pop("$ref", "")).startswith("#/"):
                 break

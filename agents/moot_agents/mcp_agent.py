@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from moot import Agent, Context, Reply
+from moot import Agent, Context, MootError, Reply
 from moot.protocol.errors import UsageError
 from moot.settings import read_table
 from moot.tools.types import Tool
@@ -27,12 +27,12 @@ def build(name: str, table: Mapping[str, Any], folder: Path) -> Agent:
     where = f"agents.{name}"
     entry = read_table(table, _Entry, where)
     servers = read_servers(name, entry.mcp, folder)
-    agent = Agent(
-        name,
-        entry.description or f"Tools over MCP: {', '.join(servers)}.",
-        card=card_files.named(entry.card, folder, where) if entry.card else None,
-        mcp=servers,
-    )
+    description = entry.description or f"Tools over MCP: {', '.join(servers)}."
+    card = card_files.named(entry.card, folder, where) if entry.card else None
+    try:
+        agent = Agent(name, description, card=card, mcp=servers)
+    except MootError as error:
+        raise UsageError(f"{where}: {error}") from None
 
     @agent.startup
     async def add_skills(tools: list[Tool]) -> None:

@@ -11,7 +11,7 @@ from moot import Agent, CallFailed, Context, Part, Reply
 from moot_agents.card_files import ready_made
 from moot_agents.sample.markdown import cite, code, plain
 
-PATIENCE = 15  # Seconds. A report with a part missing is better than a late one.
+PATIENCE = 10  # Seconds. A report with a part missing is better than a late one.
 
 _COMMIT = re.compile(r"^Commit: (\w{7})\w{33,}\nAuthor: (.*)\nDate: (\S+).*\nMessage: (.*)", re.M)
 _TOPIC = re.compile(r"\b(?:focus(?:ing)? on|especially)\s+(.{1,200})", re.IGNORECASE)
@@ -19,7 +19,8 @@ _TOPIC = re.compile(r"\b(?:focus(?:ing)? on|especially)\s+(.{1,200})", re.IGNORE
 # by a command in it.
 _STARTING = r"^§ .*(install|start|usage|set ?up)|\b(install|git clone|docker run)\b"
 _TESTING = (
-    r"^§ \W*(run\w* )?(the )?test(s|ing)?\b|\b(pytest|tox|nox|rspec|ctest)\b|\brun\w* (\w+ ){0,2}tests\b"
+    r"^§ \W*(run\w* )?(the )?test(s|ing)?\b|\b(pytest|tox|nox|rspec|ctest)\b"
+    r"|\brun\w* (\w+ ){0,2}tests\b"
     r"|\b(make|just|npm|pnpm|yarn|run|cargo|go|mvn|gradlew?|dotnet|mix) (test|check)\b"
 )
 # mcp-server-git passes on GitPython's terse errors: for a folder that is no repository, its path.
@@ -75,21 +76,18 @@ def _plan(request: str) -> list[Section]:
 async def _consult(ctx: Context, section: Section) -> Reply | str:
     """The reply of whichever agent has the skill, or the reason why there is none."""
     try:
-        async with asyncio.timeout(PATIENCE):
-            reply = await ctx.call(section.request, skill=section.skill)
-    except TimeoutError:
-        found, reason = "", f"the agent with the skill {section.skill} did not answer in time"
+        reply = await ctx.call(section.request, skill=section.skill, timeout=PATIENCE)
     except CallFailed as error:
-        found, reason = error.agent, _in_plain_words(error.reason)
-    else:
-        await ctx.status(_called(reply.agent, section))
-        return reply
-    attempt = _called(found, section) if found else f"Could not get {section.purpose}"
-    await ctx.status(f"{attempt}: {reason}")
-    return f"{reason} (asked of {found})" if found else reason
+        reason = _in_plain_words(error.reason)
+        await ctx.status(f"{_attempt(error.agent, section)}, in vain: {reason}")
+        return reason
+    await ctx.status(_attempt(reply.agent, section))
+    return reply
 
 
-def _called(name: str, section: Section) -> str:
+def _attempt(name: str, section: Section) -> str:
+    if not name:
+        return f"Looked for an agent to give {section.purpose}"
     return f"Found {name} by its skill {section.skill} and called it for {section.purpose}"
 
 
