@@ -8,14 +8,15 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 from moot import settings
+from moot.client.cards import check_url, fetch_card
 from moot.client.client import Client
-from moot.client.credentials import bearer
+from moot.client.credentials import Origin, bearer
 from moot.client.directory import Directory, Found
 from moot.client.http import open_http
-from moot.protocol.errors import BadCard, NotFound, Unreachable, UsageError
+from moot.protocol.errors import NotFound, Retryable, TimedOut, Unreachable, UsageError
 from moot.settings import GATEWAY, unknown_name
 from moot.trust.tokens import issue
 from moot_cli.state import listening
@@ -67,15 +68,15 @@ class Access:
     @asynccontextmanager
     async def connect(self, agent: str | None) -> AsyncIterator[Client]:
         url = self.url_of(agent)
-        async with Client(url, token=self.token_for(url)) as client:
-            try:
-                await client.card()
-            except (NotFound, BadCard):
-                if agent and agent != url:
-                    names = [each.name for each in (await self.find(limit=1000)).agents]
-                    if agent not in names:
-                        raise NotFound(unknown_name("agent", agent, names)) from None
+        token = self.token_for(url)
+        try:
+            await _knock(url, token)
+        except NotFound:
+            if not agent or agent == url:
                 raise
+            names = [each.name for each in (await self.find(limit=1000)).agents]
+            raise NotFound(unknown_name("agent", agent, names)) from None
+        async with Client(url, token=token) as client:
             yield client
 
     async def find(self, text: str = "", *, skill: str = "", tag: str = "", limit: int) -> Found:
@@ -86,12 +87,22 @@ class Access:
             return await directory.find(text, skill=skill, tag=tag, limit=limit)
 
 
-def _origin(url: str) -> tuple[str, str, int | None]:
-    try:
-        parts = urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname:
-            host = "127.0.0.1" if parts.hostname == "localhost" else parts.hostname
-            return parts.scheme, host, parts.port
-    except ValueError:
-        pass
-    raise UsageError(f"{url!r} is not a URL; write it like http://127.0.0.1:8710")
+async def _knock(url: str, token: str | None) -> None:
+    """Fail at once on a wrong address, where the client would wait for an agent to come back."""
+    limits = settings.load()
+    async with open_http(limits) as http:
+        try:
+            await fetch_card(
+                http, url, settings=limits, credentials=bearer(token) if token else None
+            )
+        except (Unreachable, TimedOut):
+            raise
+        except Retryable:
+            pass
+
+
+def _origin(url: str) -> Origin:
+    parsed = check_url(url)
+    return Origin.of(
+        str(parsed.copy_with(host="127.0.0.1") if parsed.host == "localhost" else parsed)
+    )

@@ -70,11 +70,11 @@ class Config:
 def read(path: Path) -> Config:
     """Read a moot.toml, and check the parts of it that are the command's own."""
     document = _parse(path)
-    _check_settings(document.get("settings", {}), f"{path}: [settings]")
-    agents = read_table(document.get("agents", {}), dict[str, Any], f"{path}: [agents]")
+    _check_settings(document.get("settings", {}), f"{path}: settings")
+    agents = read_table(document.get("agents", {}), dict[str, Any], f"{path}: agents")
     entries = {}
     for name, table in agents.items():
-        where = f"{path}: [agents.{name}]"
+        where = f"{path}: agents.{name}"
         _check_name(name, agents, where)
         if not isinstance(table, dict) or not table:
             raise UsageError(f'{where} must be a table with a line such as run = "{name}.py"')
@@ -117,7 +117,7 @@ def _entry(name: str, table: dict[str, Any], where: str) -> Entry:
     if "run" in table:
         read_table(table, _Python, where)
     process = read_table(table, Process, where)
-    _check_settings(process.settings, f"{where} settings")
+    _check_settings(process.settings, f"{where}.settings")
     if any(not key or "=" in key or "\0" in key + text for key, text in process.env.items()):
         raise UsageError(f"{where}: env: a name is empty or holds '=', or there is a NUL")
     kind = {key: value for key, value in table.items() if key not in Process.__struct_fields__}

@@ -10,14 +10,12 @@ import signal
 import time
 from threading import Thread
 
-from moot import settings
-
 MARGIN = 5  # Seconds beyond its grace that a service gets to exit.
 
 
-def watch_parent() -> None:
+def watch_parent(grace: float) -> None:
     if os.environ.get("MOOT_PARENT_PIPE") == "1" and hasattr(select, "poll"):
-        Thread(target=_outwait, args=[settings.load().grace + MARGIN], daemon=True).start()
+        Thread(target=_outwait, args=[grace + MARGIN], daemon=True).start()
 
 
 def _outwait(patience: float) -> None:

@@ -75,12 +75,13 @@ class Mesh:
         deadline = time.monotonic() + _PATIENCE
         while waiting and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
-            up = {name for name, each in waiting.items() if each.row.state is Phase.UP}
-            listed = up and up & await self._listed()
+            is_any_up = any(each.row.state is Phase.UP for each in waiting.values())
+            listed = await self._listed() if is_any_up else set()
             for name, each in self.services.items():
                 if each.is_vital and each.mistake:
                     raise UsageError(f"{name}: {each.mistake}")
-                if name in listed or each.mistake or each.failures >= _TRIES:
+                is_ready = each.row.state is Phase.UP and name in listed
+                if is_ready or each.mistake or each.failures >= _TRIES:
                     waiting.pop(name, None)
         for name in waiting:
             self.log.tell(f"{name} has not registered after {_PATIENCE} s", "warning")

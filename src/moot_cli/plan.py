@@ -27,7 +27,7 @@ def make(path: Path, state: Path, *, port: int | None = None, host: str | None =
     from moot_gateway.config import read as check_gateway
 
     file = config.read(path)
-    with _naming(f"{path}"):
+    with _naming(path):
         check_gateway(file.document)
     if not file.document.get("agents"):
         raise UsageError(f'{path} has no agents; add [agents.NAME] with run = "FILE.py" below it')
@@ -44,7 +44,7 @@ def make(path: Path, state: Path, *, port: int | None = None, host: str | None =
     inherited = {key: text for key, text in os.environ.items() if key not in _ADDRESS_VARIABLES}
     for name, entry in file.entries.items():
         env = inherited | entry.process.env
-        with _naming(f"{path}: [agents.{name}]"), _environment(env):
+        with _naming(path, f"agents.{name}"), _environment(env):
             loader.check(file, name)
             settings = config.load_settings(file.settings_of(name))
             for wanted in filter(None, (settings.port, settings.grpc_port)):
@@ -66,11 +66,14 @@ def _launch(
 
 
 @contextmanager
-def _naming(where: str) -> Iterator[None]:
+def _naming(path: Path, table: str = "") -> Iterator[None]:
+    """Begin a mistake's text with the file and the table, once each."""
     try:
         yield
     except UsageError as error:
-        raise UsageError(f"{where}: {error}") from None
+        text = str(error).removeprefix("moot.toml: ")
+        where = path if text.startswith(table) else f"{path}: {table}"
+        raise UsageError(f"{where}: {text}") from None
 
 
 @contextmanager

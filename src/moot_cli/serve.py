@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -76,7 +77,6 @@ def serve(
     state: State = DEFAULT_STATE,
 ) -> None:
     """Run one agent as an A2A service, over JSON-RPC, REST and gRPC."""
-    watch_parent()
     from moot.server.agent_host import serve_agent
     from moot_cli import loader
 
@@ -86,10 +86,12 @@ def serve(
             raise UsageError(f"name one agent, as in {found[1]}:NAME, or run all with `moot up`")
         os.environ.update(mesh.entry(name).process.env)
         settings = _settings(context, mesh.settings_of(name))
-        agent = loader.from_config(mesh, name)
+        load = partial(loader.from_config, mesh, name)
     else:
         settings = _settings(context, {})
-        agent = loader.from_python(target, Path())
+        load = partial(loader.from_python, target, Path())
+    watch_parent(settings.grace)
+    agent = load()
     prepare(state)
     serve_agent(agent, settings)
 
@@ -116,11 +118,11 @@ def gateway(
     state: State = DEFAULT_STATE,
 ) -> None:
     """Run the gateway, where agents register and callers find them."""
-    watch_parent()
     from moot_gateway.app import serve_gateway
 
     mesh = config.read(file) if file else None
     settings = _settings(context, mesh.settings_of(GATEWAY) if mesh else {})
+    watch_parent(settings.grace)
     prepare(state)
     serve_gateway(settings, mesh.document if mesh else {})
 

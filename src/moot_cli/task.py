@@ -6,9 +6,7 @@ from typing import Annotated
 import typer
 
 from moot.protocol import lifecycle
-from moot.protocol.errors import UnsupportedOperation, UsageError
 from moot.protocol.types import Event, Role, Task, TaskState
-from moot.settings import unknown_name
 from moot_cli.access import Access
 from moot_cli.options import (
     DEFAULT_STATE,
@@ -27,7 +25,7 @@ from moot_cli.view import View
 app = typer.Typer(help="Get, list, cancel or follow your tasks.", no_args_is_help=True)
 
 TaskId = Annotated[str, typer.Argument(metavar="ID", help="The task's id.")]
-_STATES = {state.label: state for state in TaskState if state is not TaskState.UNSPECIFIED}
+_STATES = [state.label for state in TaskState if state is not TaskState.UNSPECIFIED]
 
 
 @app.command()
@@ -71,12 +69,11 @@ def list_tasks(
     state: State = DEFAULT_STATE,
 ) -> None:
     """List your tasks, latest first."""
-    wanted = _state(status) if status else None
 
     async def fetch() -> list[Task]:
         tasks: list[Task] = []
         async with Access(state, gateway, token).connect(agent) as client:
-            async for task in client.tasks(context_id=context, state=wanted):
+            async for task in client.tasks(context_id=context, state=status):
                 if len(tasks) == limit:
                     note(f"There are more than these {limit}; raise --limit.", style="dim")
                     break
@@ -90,13 +87,6 @@ def list_tasks(
         table(("TASK", "AGENT", "STATE", "UPDATED", "MESSAGE"), (_row(t, agent) for t in tasks))
     else:
         note("No tasks.")
-
-
-def _state(text: str) -> TaskState:
-    label = text.lower().removeprefix("task_state_").replace("_", "-")
-    if label not in _STATES:
-        raise UsageError(f"--status: {unknown_name('state', text, _STATES)}")
-    return _STATES[label]
 
 
 def _row(task: Task, agent: str | None) -> tuple[object, ...]:
@@ -150,17 +140,10 @@ def subscribe(
 
     async def follow() -> None:
         async with view.within(timeout), access.connect(agent) as client:
-            try:
-                async for event in client.subscribe(task_id):
-                    view.add(event)
-                    if lifecycle.settles(event):
-                        break
-            except UnsupportedOperation:
-                # A2A refuses a subscription to an ended task, but its result is what was wanted.
-                task = await client.get(task_id)
-                if task.status.state not in lifecycle.SETTLED:
-                    raise
-                view.add(Event(task=task))
+            async for event in client.subscribe(task_id):
+                view.add(event)
+                if lifecycle.settles(event):
+                    break
 
     asyncio.run(follow())
     raise typer.Exit(view.finish())

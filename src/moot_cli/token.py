@@ -25,8 +25,6 @@ def token(
     state: State = DEFAULT_STATE,
 ) -> None:
     """Print a bearer token for a caller, and nothing else. The mesh need not be running."""
-    if not name.strip() or not name.isprintable():
-        raise UsageError("a caller's name must be printable text")
     if expires is not None and expires < 1:
         raise UsageError("--expires must be at least 1s")
     is_new = not key_path(state, GATEWAY).exists()

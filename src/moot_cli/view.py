@@ -24,6 +24,32 @@ _EXITS = {
 }
 
 
+class _Shown:
+    """What has been printed of one artifact.
+
+    Print cannot be taken back. So when an agent starts an artifact again, as after a crash, the new
+    text is held back for as long as it repeats the old.
+    """
+
+    def __init__(self, earlier: str = "") -> None:
+        self.chunks = [earlier] if earlier else []
+        self.unrepeated = ""
+
+    def advance(self, text: str, append: bool) -> tuple[str, bool]:
+        """What to print for a chunk, and whether that replaces what was printed before."""
+        if not append:
+            self.chunks, self.unrepeated = [], "".join(self.chunks) + self.unrepeated
+        if text:
+            self.chunks.append(text)
+        old, self.unrepeated = self.unrepeated, ""
+        if text.startswith(old):
+            return text[len(old) :], False
+        if old.startswith(text):
+            self.unrepeated = old[len(text) :]
+            return "", False
+        return "".join(self.chunks), True
+
+
 class View:
     """Give it each event with `add`, then call `finish`."""
 
@@ -40,7 +66,7 @@ class View:
         self.message: Message | None = None
         self._form, self._save, self._answering = form, save, answering
         self._options = _options(access, agent)
-        self._shown: dict[str, list[str]] = {}  # by artifact
+        self._shown: dict[str, _Shown] = {}  # by artifact
         self._open = ""  # the artifact whose last line is unfinished
         self._progress = ""
 
@@ -63,7 +89,7 @@ class View:
             return
         if is_first and self._answering and event.task and not lifecycle.settles(event):
             # What came before the question was shown when it was asked.
-            self._shown = {a.artifact_id: [_render(a.parts)] for a in event.task.artifacts}
+            self._shown = {a.artifact_id: _Shown(_render(a.parts)) for a in event.task.artifacts}
         elif event.task:
             for artifact in event.task.artifacts:
                 self._show(artifact, append=False)
@@ -73,21 +99,19 @@ class View:
             self._show_progress(event.status.message.text)
 
     def _show(self, artifact: Artifact, *, append: bool) -> None:
-        shown = self._shown.setdefault(artifact.artifact_id, [])
-        text = _render(artifact.parts)
-        if not append and (before := "".join(shown)):
-            if text.startswith(before):
-                text = text[len(before) :]
-            else:
-                self.end_line()
-                note("The agent replaced its output; what follows is the new one.", style="yellow")
-                shown.clear()
+        shown = self._shown.setdefault(artifact.artifact_id, _Shown())
+        text, is_changed = shown.advance(_render(artifact.parts), append)
+        if is_changed:
+            self._warn_of_change()
         if text:
             if self._open != artifact.artifact_id:
                 self.end_line()
-            shown.append(text)
             say(text, end="")
             self._open = "" if text.endswith("\n") else artifact.artifact_id
+
+    def _warn_of_change(self) -> None:
+        self.end_line()
+        note("The agent replaced its output; what follows is the new one.", style="yellow")
 
     def _show_progress(self, text: str) -> None:
         if text and text != self._progress:
@@ -106,6 +130,10 @@ class View:
         result = self.task or self.message
         if result is None:
             raise InvalidAgentResponse("the agent sent neither a task nor a message")
+        for shown in self._shown.values():
+            if shown.unrepeated:  # The new text stopped short of the old.
+                self._warn_of_change()
+                say("".join(shown.chunks).removesuffix("\n"))
         self.end_line()
         words = _last_words(result)
         state = self.task.status.state if self.task else TaskState.COMPLETED
@@ -119,7 +147,7 @@ class View:
     def _show_end(self, state: TaskState, words: str, advise: bool) -> None:
         if state in _EXITS:
             note(f"Task {state.label}" + (f": {words}" if words else "."), style="red")
-        elif state is TaskState.COMPLETED and any(self._shown.values()):
+        elif state is TaskState.COMPLETED and any(a.chunks for a in self._shown.values()):
             self._show_progress(words)
         elif words and state in lifecycle.SETTLED:
             say(words)
