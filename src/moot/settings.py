@@ -31,6 +31,7 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     max_body: Count = 16 * MIB
     max_nesting: Annotated[int, Meta(ge=8, le=200)] = 64
+    max_batch: Count = 32
     max_id_length: Count = 256
     max_card: Count = 1 * MIB
     max_query: Count = 4096

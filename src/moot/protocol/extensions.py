@@ -6,5 +6,5 @@ RESUME = "urn:moot:ext:resume:v1"
 DEDUPE = "urn:moot:ext:dedupe:v1"
 # Limits for a tree of calls, in a request's metadata; what was used, in a task's.
 BUDGET = "urn:moot:ext:budget:v1"
-# In the card's params: each typed skill's JSON Schema, as JSON text, by skill id.
+# In the card's params: each typed skill's JSON Schema, by skill id.
 SCHEMAS = "urn:moot:ext:schemas:v1"

@@ -3,8 +3,8 @@
 import logging
 
 from moot.protocol.errors import A2AError
-from moot.protocol.types import new_id
 from moot.server.service import Call
+from moot.telemetry import log_failure
 
 log = logging.getLogger(__name__)
 
@@ -13,9 +13,7 @@ def presentable(error: Exception) -> A2AError:
     """The error as a caller may see it: a fault of ours shows only the id of its log entry."""
     if isinstance(error, A2AError):
         return error
-    log_id = new_id()
-    log.error("Internal error %s", log_id, exc_info=error)
-    return A2AError(f"Internal error (log id {log_id})")
+    return A2AError(f"Internal error (log id {log_failure('a request failed', error)})")
 
 
 def activated(call: Call) -> dict[str, str]:

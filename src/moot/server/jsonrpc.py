@@ -29,8 +29,6 @@ from moot.server.http import http_call, json_response, named_version, read_body,
 from moot.server.service import Call, Front
 from moot.server.sse import EventStream, data_event
 
-MAX_BATCH = 32
-
 _METHODS = {
     name: (version, operation)
     for version in VERSIONS
@@ -114,8 +112,10 @@ class _Binding:
 
     async def _serve_batch(self, request: Request, first: Call, batch: list[Any]) -> Response:
         """Run the requests in order. Each is admitted by itself, so each counts against a rate."""
-        if not 0 < len(batch) <= MAX_BATCH:
-            raise InvalidRequest(f"A batch must hold 1 to {MAX_BATCH} requests")
+        if not 0 < len(batch) <= self._front.settings.max_batch:
+            raise InvalidRequest(
+                f"A batch must hold 1 to {self._front.settings.max_batch} requests"
+            )
         replies = []
         used: dict[str, None] = {}
         for index, body in enumerate(batch):

@@ -10,6 +10,8 @@ from moot.protocol.operations import Operation
 from moot.settings import Settings
 from moot.trust.callers import ANONYMOUS, Caller
 
+CALLER_VERSION = "moot-caller-version"
+
 
 @dataclass(slots=True)
 class Call:
@@ -22,6 +24,11 @@ class Call:
     certificate: bytes | None = None  # the client's verified TLS certificate, in DER
     caller: Caller = ANONYMOUS  # set by `Front.admit`
     activated: tuple[str, ...] = ()  # set by `Front.invoke`; echoed in A2A-Extensions
+
+    @property
+    def first_version(self) -> str:
+        """What the first caller speaks, which a gateway passes on. Webhooks are sent in it."""
+        return "0.3" if self.headers.get(CALLER_VERSION) == "0.3" else self.version
 
     @property
     def extensions(self) -> list[str]:

@@ -7,13 +7,15 @@ database spells its own way.
 import asyncio
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from importlib.resources import files
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from moot import backoff
 from moot.protocol.errors import Unavailable, UsageError
 from moot.telemetry import log
 
+T = TypeVar("T")
 Rows: TypeAlias = Sequence[Sequence[Any]]
 Statement: TypeAlias = tuple[str, dict[str, Any]]
 
@@ -25,6 +27,7 @@ _MACROS = {
     "ended": "('COMPLETED', 'FAILED', 'CANCELED', 'REJECTED')",
     "task": "id, owner, context_id, state, seq, fence, crashes, origin",
     "delivery": "task_id, kind, id, body, position, attempts, error, fence",
+    "forwarded": "id, agent, owner, context_id, state, updated_at, route",
 }
 
 
@@ -109,6 +112,17 @@ class Database(ABC):
         if not self.healthy:
             log.info("the store is available again")
         self.healthy = True
+
+
+async def patiently(attempt: Callable[[], Awaitable[T]]) -> T:
+    """Repeat something that is safe to repeat, until the store is back."""
+    failures = 0
+    while True:
+        try:
+            return await attempt()
+        except Unavailable:
+            await asyncio.sleep(backoff.delay(failures, 0.05, 1))
+            failures += 1
 
 
 def read_statements(macros: Mapping[str, str]) -> dict[str, str]:

@@ -20,7 +20,7 @@ class Leases:
     async def owned(self) -> dict[str, int]:
         """The tasks that the store has down to this worker, and their fences."""
         rows = await self._database.read("get_owned", **self._names)
-        return {task_id: fence for task_id, fence in rows}
+        return {row[0]: row[1] for row in rows}
 
     async def queued(self) -> int:
         ((count,),) = await self._database.read("count_queued", **self._names)

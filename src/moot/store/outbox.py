@@ -1,8 +1,9 @@
 """What tasks owe the outside world, stored with the events that cause it; and push configs."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
+from msgspec.structs import asdict
 
 from moot.protocol.codec import dumps
 from moot.protocol.types import PushConfig
@@ -13,7 +14,7 @@ CANCEL = "cancel"
 MESSAGE = "message"
 
 
-class Delivery(NamedTuple):
+class Delivery(msgspec.Struct):
     task_id: str
     kind: str
     id: str
@@ -77,11 +78,11 @@ class Outbox:
     ) -> bool:
         """Note progress; it is next due after `wait`, or never. False if it is no longer ours."""
         milliseconds = None if wait is None else int(wait * 1000)
-        values = {**delivery._asdict(), "wait": milliseconds, "worker": worker}
+        values = {**asdict(delivery), "wait": milliseconds, "worker": worker}
         return bool(await self._database.write(("update_delivery", values)))
 
     async def finish(self, delivery: Delivery) -> None:
-        await self._database.write(("finish_delivery", delivery._asdict()))
+        await self._database.write(("finish_delivery", asdict(delivery)))
 
     async def given_up(self, task_id: str) -> list[Delivery]:
         return [

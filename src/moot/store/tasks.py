@@ -146,12 +146,12 @@ class Tasks:
         return events[after - rows[-1][0] :] if rows else []
 
     async def records(self, task_id: str) -> dict[str, bytes]:
-        return {key: body for key, body in await self.database.read("get_records", id=task_id)}
+        return {row[0]: row[1] for row in await self.database.read("get_records", id=task_id)}
 
     async def heads(self, task_ids: Collection[str]) -> dict[str, int]:
         """The last position of each of these tasks that exists."""
         rows = await self.database.read("get_heads", ids=dumps(list(task_ids)).decode())
-        return {task_id: seq for task_id, seq in rows}
+        return {row[0]: row[1] for row in rows}
 
     async def page(self, owner: str, request: ListTasksRequest) -> Listed:
         values = {"agent": self.agent, "owner": owner, **page_arguments(request)}

@@ -1,0 +1,117 @@
+"""Puts the gateway together, and takes it apart in the reverse order."""
+
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from functools import partial
+from typing import Any
+
+from starlette.requests import Request
+from starlette.routing import BaseRoute
+
+from moot.chore import Chore, background
+from moot.client.http import open_http
+from moot.protocol.card import Card
+from moot.protocol.errors import NotFound
+from moot.server import jsonrpc, rest
+from moot.server.cards import Cards
+from moot.server.host import Host, run_until_stopped
+from moot.server.reception import Reception
+from moot.server.service import Call, Service
+from moot.settings import GATEWAY, GATEWAY_PORT, Settings
+from moot.store.connect import connect
+from moot.store.documents import expire_documents
+from moot.store.forwarded import Ledger
+from moot.trust.keyring import identity
+from moot.trust.tokens import Signer
+from moot_gateway import config, registration
+from moot_gateway.forwarding import Forwarder
+from moot_gateway.keys import Keys
+from moot_gateway.pool import Pools
+from moot_gateway.registry import Registry
+from moot_gateway.router import Router
+from moot_gateway.search import Search
+from moot_gateway.state import Gateway
+
+FRONTED = "/agents/{agent}"
+
+
+def serve_gateway(settings: Settings, document: Mapping[str, Any]) -> None:
+    run_until_stopped(running_gateway(settings, document), settings)
+
+
+@asynccontextmanager
+async def running_gateway(settings: Settings, document: Mapping[str, Any]) -> AsyncIterator[Host]:
+    async with AsyncExitStack() as stack:
+        host = Host(GATEWAY, settings, GATEWAY_PORT)
+        stack.callback(host.close)
+        gateway = await _assemble(stack, host, config.read(document))
+        router = Router(gateway)
+        front = Reception(settings, gateway.keys.guard, partial(_service, gateway, router))
+        find_card = partial(_card, gateway, router)
+        routes: list[BaseRoute] = []
+        for prefix in (FRONTED, ""):
+            routes += [*jsonrpc.routes(front, prefix), *rest.routes(front, prefix)]
+            routes += gateway.cards.routes(find_card, prefix)
+        routes += registration.routes(gateway, front)
+        host.ready = lambda: gateway.database.healthy
+        await stack.enter_async_context(host.serving(front, routes))
+        await stack.enter_async_context(
+            background(
+                Chore(gateway.registry.sync, min(1, settings.registration_lease / 4))(),
+                Chore(gateway.keys.reload, settings.trust_refresh)(),
+                Chore(partial(_sweep, gateway), 60)(),
+                gateway.search.add_meaning(),
+            )
+        )
+        stack.callback(setattr, host, "ready", lambda: False)
+        yield host
+
+
+async def _assemble(stack: AsyncExitStack, host: Host, configured: config.Config) -> Gateway:
+    settings = host.settings
+    signer = Signer(GATEWAY, identity(settings.folder, GATEWAY))
+    database = await stack.enter_async_context(aclosing(await connect(settings.store_url(GATEWAY))))
+    http = await stack.enter_async_context(open_http(settings))
+    keys, registry = Keys(settings, database, signer), Registry(database, settings)
+    search = Search(registry, settings)
+    await keys.reload()
+    await registry.load()
+    return Gateway(
+        settings=settings,
+        config=configured,
+        addresses=host.addresses,
+        database=database,
+        http=http,
+        signer=signer,
+        keys=keys,
+        cards=Cards([signer.key], keys.guard, host.addresses),
+        registry=registry,
+        search=search,
+        ledger=Ledger(database),
+        pools=Pools(http, settings),
+    )
+
+
+async def _service(gateway: Gateway, router: Router, call: Call) -> Service:
+    if not call.agent:
+        return router
+    # One that is known but down is "unavailable" instead, so that its callers try again.
+    if entry := gateway.registry.entries.get(call.agent):
+        return Forwarder(gateway, entry)
+    raise NotFound(f"No agent is named {call.agent[:100]!r}")
+
+
+async def _card(gateway: Gateway, router: Router, request: Request) -> Card:
+    name = request.path_params.get("agent")
+    if name is None:
+        return router.card
+    if entry := gateway.registry.live(name):
+        return entry.card
+    raise NotFound(f"No running agent is named {name[:100]!r}")
+
+
+async def _sweep(gateway: Gateway) -> None:
+    await expire_documents(gateway.database)
+    if retention := gateway.settings.retention:
+        await gateway.ledger.expire(int((time.time() - retention) * 1e6))

@@ -1,0 +1,232 @@
+"""The eleven operations, for an agent behind the gateway.
+
+Before it replies, the gateway stores which caller owns which task, and it checks that on every
+operation. A caller's token goes no further: one of Moot's agents is told who called in a token
+that the gateway signs, and another vendor's sees only the gateway.
+"""
+
+import asyncio
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, cast
+
+from msgspec.structs import replace
+
+from moot.protocol import operations as op
+from moot.protocol import types as t
+from moot.protocol.card import Card
+from moot.protocol.errors import A2AError, InvalidAgentResponse, Retryable, TaskNotFound
+from moot.protocol.lifecycle import settles
+from moot.server.service import CALLER_VERSION, Call
+from moot.store.forwarded import Forwarded, Route
+from moot.store.paging import micros, moment_of, page_size
+from moot.telemetry import current_span
+from moot_gateway.registry import Entry
+from moot_gateway.state import Gateway
+
+_MOST_REFRESHED = 100
+_LOOK = 3  # seconds that a list waits for any one agent
+
+
+class Forwarder:
+    def __init__(self, gateway: Gateway, entry: Entry) -> None:
+        self._gateway, self._entry = gateway, entry
+        self._ledger, self._pools = gateway.ledger, gateway.pools
+
+    @property
+    def card(self) -> Card:
+        return self._entry.card
+
+    async def send(self, call: Call, request: t.SendRequest) -> t.Event:
+        store = await self._store_for(call, request.message)
+        event, store = await self._pools.call(
+            self._entry, store, op.SEND, request, self._headers(call)
+        )
+        if event.task is not None:
+            await self._note(call, event.task, store)
+        return cast(t.Event, event)
+
+    async def stream(self, call: Call, request: t.SendRequest) -> t.Stream:
+        store = await self._store_for(call, request.message)
+        return await _begun(self._relay(call, store, op.STREAM, request))
+
+    async def subscribe(self, call: Call, request: t.SubscribeRequest) -> t.Stream:
+        store = await self._store_of(call, request.id)
+        return await _begun(self._relay(call, store, op.SUBSCRIBE, request))
+
+    async def _relay(
+        self, call: Call, store: str | None, operation: op.Operation, request: Any
+    ) -> t.Stream:
+        headers = self._headers(call)
+        frames, rest, store = await self._pools.open(
+            self._entry, store, operation, request, headers
+        )
+        try:
+            task = frames[0].event.task
+            noted = None if task is None else await self._note(call, task, store)
+            yield []
+            position = ""
+            while True:
+                if frames:
+                    position, last = frames[-1]
+                    if noted and last.status_update is not None and settles(last):
+                        with suppress(Retryable):  # The next look at the task will catch up.
+                            await self._ledger.put(_seen(noted, last.status_update.status))
+                    yield frames
+                try:
+                    frames = await anext(rest)
+                except StopAsyncIteration:
+                    return
+                except Retryable:
+                    if noted is None or not position:
+                        raise
+                    frames, rest = await self._pools.resume(
+                        self._entry, store, noted.id, position, headers
+                    )
+        finally:
+            await rest.aclose()
+
+    async def get_task(self, call: Call, request: t.GetTaskRequest) -> t.Task:
+        return await self._look(call, op.GET_TASK, request)
+
+    async def cancel(self, call: Call, request: t.CancelRequest) -> t.Task:
+        return await self._look(call, op.CANCEL, request)
+
+    async def _look(self, call: Call, operation: op.Operation, request: Any) -> t.Task:
+        known = await self._known(call, request.id)
+        store = known.route.store if known else None
+        try:
+            task, _ = await self._pools.call(
+                self._entry, store, operation, request, self._headers(call)
+            )
+        except TaskNotFound:
+            if known is not None:  # The agent's retention has removed it.
+                await self._ledger.forget(known)
+            raise
+        if known is not None and known.state != task.status.state:
+            with suppress(Retryable):
+                await self._ledger.put(_seen(known, task.status))
+        return cast(t.Task, task)
+
+    async def list_tasks(self, call: Call, request: t.ListTasksRequest) -> t.TaskPage:
+        return await list_tasks(self._gateway, call, self._entry.name, request)
+
+    async def create_push(self, call: Call, request: t.PushConfig) -> t.PushConfig:
+        config: t.PushConfig = await self._about_task(call, op.CREATE_PUSH, request)
+        return config
+
+    async def get_push(self, call: Call, request: t.PushConfigRef) -> t.PushConfig:
+        request = replace(request, id=request.id or request.task_id)  # as 0.3 allows
+        config: t.PushConfig = await self._about_task(call, op.GET_PUSH, request)
+        return config
+
+    async def list_push(self, call: Call, request: t.ListPushConfigsRequest) -> t.PushConfigPage:
+        page: t.PushConfigPage = await self._about_task(call, op.LIST_PUSH, request)
+        return page
+
+    async def delete_push(self, call: Call, request: t.PushConfigRef) -> t.Empty:
+        await self._about_task(call, op.DELETE_PUSH, request)
+        return t.Empty()
+
+    async def _about_task(self, call: Call, operation: op.Operation, request: Any) -> Any:
+        store = await self._store_of(call, request.task_id)
+        return (
+            await self._pools.call(self._entry, store, operation, request, self._headers(call))
+        )[0]
+
+    async def extended_card(self, call: Call, request: t.ExtendedCardRequest) -> Card:
+        entry, headers = self._entry, self._headers(call)
+        card, _ = await self._pools.call(entry, None, op.EXTENDED_CARD, request, headers)
+        return self._gateway.cards.signed(card, entry.name)
+
+    async def _known(self, call: Call, task_id: str) -> Forwarded | None:
+        """The caller's record of a task. Moot's own agents check owners too, so a task that was
+        begun there directly needs none.
+        """
+        known = await self._ledger.owned(call.caller.owner, self._entry.name, task_id)
+        if known is None and self._entry.is_foreign:
+            raise TaskNotFound
+        return known
+
+    async def _store_of(self, call: Call, task_id: str) -> str | None:
+        known = await self._known(call, task_id)
+        return known.route.store if known else None
+
+    async def _store_for(self, call: Call, message: t.Message) -> str | None:
+        return await self._store_of(call, message.task_id) if message.task_id else None
+
+    async def _note(self, call: Call, task: t.Task, store: str) -> Forwarded:
+        longest = self._gateway.settings.max_id_length
+        if not all(
+            len(each) <= longest and each.isprintable() for each in (task.id, task.context_id)
+        ):
+            raise InvalidAgentResponse(f"{self._entry.name} gave a task an id that cannot be used")
+        span = current_span.get()
+        route = Route(store, span.trace_id if span else "")
+        owner, state = call.caller.owner, task.status.state
+        noted = Forwarded(task.id, self._entry.name, owner, task.context_id, state, 0, route)
+        if not await self._ledger.put(_seen(noted, task.status)):
+            raise InvalidAgentResponse(f"{self._entry.name} answered with another caller's task")
+        return noted
+
+    def _headers(self, call: Call) -> "partial[dict[str, str]]":
+        """Made anew for each request, since a stream can outlive a token."""
+        span = current_span.get()
+        return partial(self._make_headers, call, span.traceparent if span else "")
+
+    def _make_headers(self, call: Call, traceparent: str) -> dict[str, str]:
+        passed = {
+            "traceparent": traceparent,
+            "a2a-extensions": ",".join(call.extensions),
+            "last-event-id": call.headers.get("last-event-id", ""),
+        }
+        if not self._entry.is_foreign:
+            passed["authorization"] = self._gateway.signer.header(
+                self._entry.name, caller=call.caller
+            )
+            passed[CALLER_VERSION] = call.version
+        return {name: value for name, value in passed.items() if value and value.isascii()}
+
+
+async def list_tasks(
+    gateway: Gateway, call: Call, agent: str, request: t.ListTasksRequest
+) -> t.TaskPage:
+    """The caller's tasks at one agent or, with an empty name, at all of them."""
+    owner = call.caller.owner
+
+    async def fetch(known: Forwarded, history: int | None) -> t.Task | None:
+        try:
+            async with asyncio.timeout(_LOOK):
+                forwarder = Forwarder(gateway, gateway.registry.entries[known.agent])
+                task = await forwarder.get_task(call, t.GetTaskRequest(known.id, history))
+        except TaskNotFound:
+            return None
+        except (A2AError, TimeoutError, KeyError):  # The agent is down: say what was last seen.
+            status = t.TaskStatus(known.state, None, moment_of(known.updated_at))
+            task = t.Task(id=known.id, context_id=known.context_id, status=status)
+        if not request.include_artifacts:
+            task.artifacts = []
+        if not agent:
+            task.metadata["agent"] = known.agent
+        return task
+
+    # A task goes on when its caller stops watching, so what was last seen of it may be old.
+    if not request.page_token:
+        unfinished = await gateway.ledger.unfinished(owner, agent, _MOST_REFRESHED)
+        await asyncio.gather(*(fetch(known, 0) for known in unfinished))
+    page, token, total = await gateway.ledger.page(owner, agent, request)
+    fetched = await asyncio.gather(*(fetch(known, request.history_length) for known in page))
+    tasks = [task for task in fetched if task is not None]
+    return t.TaskPage(tasks, token, page_size(request), total - len(page) + len(tasks))
+
+
+def _seen(known: Forwarded, status: t.TaskStatus) -> Forwarded:
+    stamp = micros(status.timestamp or datetime.now(UTC))
+    return known._replace(state=status.state, updated_at=max(stamp, 0))
+
+
+async def _begun(stream: t.Stream) -> t.Stream:
+    """Run a stream up to its empty first batch, so that a refusal is raised before it is given."""
+    await anext(stream)
+    return stream

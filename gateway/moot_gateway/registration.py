@@ -1,0 +1,114 @@
+"""The routes under /registry, where agents join the mesh and look each other up."""
+
+from starlette.requests import Request
+from starlette.routing import Route
+
+from moot.client.directory import Found, Instance, Lease, Listing, Registration, SignedKeyring
+from moot.protocol.card_reader import read_card
+from moot.protocol.codec import invalid
+from moot.protocol.errors import BadCard, Forbidden, Unauthenticated, UsageError
+from moot.server.address import check_url
+from moot.server.endpoints import caller_of, endpoint, read_json
+from moot.server.service import Front
+from moot.settings import GATEWAY
+from moot.trust import tokens
+from moot.trust.callers import Caller
+from moot.trust.keyring import Keyring
+from moot.trust.keys import NAME, Jwk, slug
+from moot.trust.signing import verify_card
+from moot_gateway.search import Hit, Query
+from moot_gateway.state import Gateway
+
+
+def routes(gateway: Gateway, front: Front) -> list[Route]:
+    api = _Api(gateway, front)
+    instance = "/registry/agents/{name}/{instance}"
+    return [
+        Route("/registry/find", endpoint(api.find), methods=["POST"]),
+        Route("/registry/keyring", endpoint(api.keyring)),
+        Route(instance, endpoint(api.register), methods=["PUT"]),
+        Route(instance, endpoint(api.leave), methods=["DELETE"]),
+    ]
+
+
+class _Api:
+    def __init__(self, gateway: Gateway, front: Front) -> None:
+        self._gateway, self._front = gateway, front
+        self._registry, self._keys = gateway.registry, gateway.keys
+
+    async def find(self, request: Request) -> Found:
+        caller, search = await caller_of(self._front, request), self._gateway.search
+        hits = await search.find(
+            caller, await read_json(request, Query, self._gateway.settings.max_card)
+        )
+        base = self._gateway.addresses.seen_by(request).url
+        return Found([listing(hit, base) for hit in hits], search.method)
+
+    async def keyring(self, request: Request) -> SignedKeyring:
+        await caller_of(self._front, request)
+        return SignedKeyring(self._keys.signed())
+
+    async def register(self, request: Request) -> Lease:
+        caller, settings = await caller_of(self._front, request), self._gateway.settings
+        name, instance = request.path_params["name"], request.path_params["instance"]
+        if not (NAME.fullmatch(name) and NAME.fullmatch(instance)) or name.lower() == GATEWAY:
+            raise invalid("name", "it must be 1 to 64 letters, digits, dots, dashes or underscores")
+        asked = await read_json(request, Registration, settings.max_card)
+        if asked.card is not None:
+            await self._join(request, caller, name, instance, asked)
+        elif not (_is(caller, name) and await self._registry.renew(name, instance, asked.digest)):
+            return Lease(0, self._keys.digest)
+        return Lease(settings.registration_lease, self._keys.digest)
+
+    async def _join(
+        self, request: Request, caller: Caller, name: str, instance: str, asked: Registration
+    ) -> None:
+        known = _is(caller, name)
+        keys = self._keys.guard.keyring.keys[name] if known else self._guest(request, name, asked)
+        try:
+            url = check_url(asked.url, "url")
+            card, _ = read_card(verify_card(asked.card or {}, keys).document)
+        except (BadCard, UsageError) as error:
+            raise invalid("card" if isinstance(error, BadCard) else "url", str(error)) from None
+        if slug(card.name) != name:
+            raise invalid("card", f"it is the card of {card.name[:100]!r}, not of {name!r}")
+        if not NAME.fullmatch(asked.store):
+            raise invalid("store", "it must be the id of the instance's store")
+        if not known:
+            await self._keys.welcome(name, keys[0])
+        verified = name in self._keys.trusted
+        await self._registry.join(
+            name, instance, card, url=url, store=asked.store, verified=verified, tag=asked.digest
+        )
+
+    def _guest(self, request: Request, name: str, asked: Registration) -> list[Jwk]:
+        """An open gateway takes a key that is not enrolled, for a name that is free."""
+        if self._keys.guard.closed or name in self._keys.trusted or self._registry.live(name):
+            raise Forbidden(f"The name {name} belongs to another key")
+        keys = [asked.key or {}]
+        token = request.headers.get("authorization", "").removeprefix("Bearer ")
+        if not _is(tokens.verify(token, Keyring({name: keys}), GATEWAY)[0], name):
+            raise Unauthenticated
+        return keys
+
+    async def leave(self, request: Request) -> None:
+        name = request.path_params["name"]
+        if not _is(await caller_of(self._front, request), name):
+            raise Forbidden(f"The name {name[:64]} belongs to another key")
+        await self._registry.leave(name, request.path_params["instance"])
+
+
+def _is(caller: Caller, name: str) -> bool:
+    return caller.is_agent and caller.subject == name
+
+
+def listing(hit: Hit, base: str) -> Listing:
+    entry, match = hit
+    own = [member.presence for member in entry.members.values() if member.presence.store]
+    instances = list(dict.fromkeys(Instance(each.url, each.store) for each in own))
+    found = Listing(
+        entry.name, entry.card, entry.verified, f"{base}/agents/{entry.name}", instances
+    )
+    if match is not None:
+        found.skill, found.score, found.confident = match.skill, match.score, match.confident
+    return found

@@ -1,0 +1,44 @@
+"""Background work that repeats."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any
+
+from moot.protocol.errors import Unavailable
+from moot.telemetry import log_failure
+
+
+class Chore:
+    """Does something every so often, and at once when woken. No error stops it."""
+
+    def __init__(self, work: Callable[[], Awaitable[object]], period: float) -> None:
+        self._work, self._period = work, period
+        self._woken = asyncio.Event()
+        self.wake = self._woken.set
+
+    async def __call__(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            self._woken.clear()
+            try:
+                await self._work()
+            except Unavailable:
+                pass  # The store has logged it.
+            except Exception as error:
+                log_failure("a background job failed", error)
+            timer = loop.call_later(self._period, self.wake)
+            await self._woken.wait()
+            timer.cancel()
+
+
+@asynccontextmanager
+async def background(*jobs: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    """Run the jobs for as long as the block lasts."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

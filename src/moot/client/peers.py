@@ -1,0 +1,92 @@
+"""Finds the other agents of a mesh and connects to them directly."""
+
+import asyncio
+import random
+import time
+
+import httpx
+from msgspec.structs import replace
+
+from moot.client.directory import Directory, Listing
+from moot.client.remote import Remote
+from moot.protocol.card import JSONRPC, Card, Interface
+from moot.protocol.errors import Retryable
+from moot.settings import GATEWAY, Settings
+from moot.trust.tokens import Signer
+
+_FRESH = 2.0
+_PATIENCE = 1.0  # with the gateway, when there is an older answer to fall back on
+_MOST_CACHED = 1000
+
+Query = tuple[str, str, str, str, int]
+
+
+def at(card: Card, url: str) -> Card:
+    """The card of one of Moot's services, as reached at one base URL."""
+    return replace(card, supported_interfaces=[Interface(f"{url}/rpc", JSONRPC, "1.0")])
+
+
+class Peers:
+    """Look-ups are kept, so that known peers can still be called while the gateway is down."""
+
+    def __init__(
+        self, directory: Directory, http: httpx.AsyncClient, signer: Signer, settings: Settings
+    ) -> None:
+        self._directory, self._http, self._signer = directory, http, signer
+        # A cut stream is taken up by the caller, which can turn to another instance.
+        self._settings = replace(settings, reconnect_timeout=0)
+        self._found: dict[Query, tuple[float, list[Listing]]] = {}
+
+    async def find(
+        self,
+        text: str = "",
+        name: str = "",
+        skill: str = "",
+        tag: str = "",
+        limit: int = 10,
+        *,
+        anew: bool = False,
+    ) -> list[Listing]:
+        query = (text[: self._settings.max_query], name, skill, tag, limit)
+        stale_at, known = self._found.get(query, (0.0, []))
+        if known and not anew and time.monotonic() < stale_at:
+            return known
+        try:
+            async with asyncio.timeout(_PATIENCE if known else None):
+                found = await self._directory.find(
+                    query[0], name=name, skill=skill, tag=tag, limit=limit
+                )
+        except (Retryable, TimeoutError):
+            if not known:
+                raise
+            self._keep(query, known)
+            return known
+        self._keep(query, found.agents)
+        for listing in found.agents[:10]:
+            self._keep(("", listing.name, "", "", 1), [listing])
+        return found.agents
+
+    async def named(self, name: str, *, anew: bool = False) -> Listing | None:
+        return next(iter(await self.find(name=name, limit=1, anew=anew)), None)
+
+    def _keep(self, query: Query, listings: list[Listing]) -> None:
+        self._found.pop(query, None)
+        self._found[query] = time.monotonic() + _FRESH, listings
+        if len(self._found) > _MOST_CACHED:
+            del self._found[next(iter(self._found))]
+
+    def connect(self, listing: Listing, store: str, user: str) -> Remote | None:
+        """A way to an instance that has `store`; to another vendor's agent, through the gateway."""
+        if listing.instances:
+            urls = [instance.url for instance in listing.instances if instance.store == store]
+            if not urls:
+                return None
+            url, audience = random.choice(urls), listing.name
+        else:
+            url, audience = f"{self._directory.url}/agents/{listing.name}", GATEWAY
+
+        async def credentials() -> dict[str, str]:
+            return {"authorization": self._signer.header(audience, user=user)}
+
+        card = at(listing.card, url)
+        return Remote(card, self._http, self._settings, credentials=credentials, patient=False)

@@ -1,0 +1,245 @@
+"""`ctx.call`, `ctx.send` and `ctx.find`: one agent's use of the others.
+
+A call stores its target before it sends, and the child's task id as soon as it has one, so a rerun
+attaches to the same child. With them goes an outbox entry that cancels the child if this task ends
+first; a finished call takes it back.
+"""
+
+import asyncio
+import random
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from moot import backoff
+from moot.client.directory import Listing
+from moot.client.peers import Peers
+from moot.client.reply import Reply
+from moot.protocol import types as t
+from moot.protocol.codec import digest
+from moot.protocol.errors import A2AError, Retryable
+from moot.protocol.extensions import DEDUPE
+from moot.protocol.lifecycle import WAITING
+from moot.runtime.budget import Budget, Usage
+from moot.runtime.child import Child, Target
+from moot.runtime.failures import CallFailed
+from moot.runtime.replay import Effect
+from moot.store.outbox import CANCEL, MESSAGE
+from moot.telemetry import span, traceparent
+
+if TYPE_CHECKING:
+    from moot.runtime.run import Run
+
+_ENDINGS = {t.TaskState.REJECTED: "declined", t.TaskState.CANCELED: "was canceled"}
+
+
+class Request(msgspec.Struct):
+    parts: list[t.Part]
+    agent: str
+    skill: str
+    context_id: str
+    metadata: dict[str, Any]
+
+
+class Intent(msgspec.Struct):
+    target: Target
+    share: Usage
+
+
+class Posted(msgspec.Struct):
+    """A message in the outbox."""
+
+    request: Request
+    message_id: str
+    user: str
+    budget: Budget
+    traceparent: str
+
+
+async def find(run: "Run", text: str, name: str, skill: str, tag: str, limit: int) -> list[Listing]:
+    peers = _peers(run)
+    return await _look_up(run, lambda: peers.find(text, name, skill, tag, limit))
+
+
+async def call(run: "Run", key: str, request: Request, timeout: float | None) -> Reply:
+    peers, account = _peers(run), run.account
+    intent = run.replay.noted(f"{key}#call", Intent)
+    new = intent is None
+    if intent is None:
+        share = await account.reserve(run.replay.idle)
+    else:
+        account.lend(share := intent.share)
+    used = Usage()
+    try:
+        if intent is None:
+            intent = Intent(await _choose(run, key, request), share)
+            await _store(run, key, intent)
+        child = Child(peers, intent.target, run.runtime.settings.reconnect_timeout, new)
+        with span(f"call {intent.target.agent}", agent=intent.target.agent):
+            answer = await _within(timeout, child, _converse(run, key, request, intent, child, new))
+        used = Usage.reported(answer.metadata)
+        run.journal.also(run.runtime.outbox.forgive(run.row.id, CANCEL, digest(key)))
+    except _Late as late:
+        used = late.used
+        raise CallFailed(str(late), late.target.agent, late.target.task_id) from None
+    except A2AError as error:
+        assert intent is not None
+        name = intent.target.agent
+        raise CallFailed(
+            f"{name} could not be called: {error}", name, intent.target.task_id
+        ) from error
+    finally:
+        account.take_back(share)
+        run.replay.emit(Effect("charge", usage=Usage(used.calls + 1, used.tokens)))
+    reply = Reply.of(answer, intent.target.agent)
+    if reply.state is not t.TaskState.COMPLETED:
+        ending = f"{reply.agent} {_ENDINGS.get(reply.state, 'failed')}"
+        raise CallFailed(
+            f"{ending}: {reply.text}" if reply.text else ending, reply.agent, reply.task_id
+        )
+    return reply
+
+
+async def send(run: "Run", key: str, request: Request) -> None:
+    _peers(run)
+    share = await run.account.reserve(run.replay.idle)
+    run.account.take_back(share)
+    # Nobody waits to hear what the receiver used, so its whole share counts as spent.
+    run.replay.emit(Effect("charge", usage=share))
+    budget = run.account.offer(share, run.account.budget.seconds)
+    posted = Posted(
+        request, digest([run.row.id, key]), run.origin.caller.user, budget, traceparent()
+    )
+    run.journal.also(run.runtime.outbox.owe(run.row.id, MESSAGE, digest(key), posted))
+    run.owes = True
+
+
+def aim(listing: Listing, request: Request, message_id: str, user: str) -> Target:
+    """Settle on one agent, and on one of its stores. A conversation keeps to the same store."""
+    stores = sorted({instance.store for instance in listing.instances})
+    chooser = random.Random(request.context_id or message_id)
+    # A context of its own lets a cancel find the child even if its id never came back.
+    context_id = request.context_id or (message_id if stores else "")
+    return Target(
+        listing.name,
+        chooser.choice(stores) if stores else "",
+        request.skill or ("" if request.agent else listing.skill),
+        message_id,
+        context_id,
+        user,
+        dedupes=listing.card.extension(DEDUPE) is not None,
+    )
+
+
+def _peers(run: "Run") -> Peers:
+    if run.runtime.peers is None:
+        raise CallFailed("This agent is in no mesh; start it with `moot up` or with --join")
+    return run.runtime.peers
+
+
+async def _look_up(run: "Run", ask: Callable[[], Awaitable[list[Listing]]]) -> list[Listing]:
+    """Ride out a restart of the gateway and, after a crash, of the other agents too."""
+    settings = run.runtime.settings
+    began = time.monotonic()
+    for wait in backoff.delays(0.1, 1):
+        waited = time.monotonic() - began
+        try:
+            found = await ask()
+            if found or not run.recovered or waited > settings.registration_lease:
+                return found
+        except A2AError as error:
+            if not isinstance(error, Retryable) or waited > settings.reconnect_timeout:
+                raise CallFailed(f"No agent could be looked up: {error}") from error
+        await asyncio.sleep(wait)
+    raise AssertionError("the delays never end")
+
+
+async def _choose(run: "Run", key: str, request: Request) -> Target:
+    peers, own, agent, skill = _peers(run), run.runtime.name, request.agent, request.skill
+    if agent or skill:
+        found = await _look_up(run, lambda: peers.find(name=agent, skill=skill))
+        found = [listing for listing in found if listing.name != own] or found
+        wanted = f"is named {agent!r}" if agent else f"has the skill {skill!r}"
+        if agent and skill:
+            wanted += f" and has the skill {skill!r}"
+    else:
+        text = " ".join(part.text for part in request.parts if part.text).strip()
+        if not text:
+            raise CallFailed("A call with no text needs an `agent` or a `skill`")
+        found = await _look_up(run, lambda: peers.find(text))
+        found = [listing for listing in found if listing.name != own and listing.confident]
+        wanted = f"fits the request {text[:80]!r}"
+    if not found:
+        raise CallFailed(f"No running agent {wanted}", agent)
+    return aim(found[0], request, digest([run.row.id, key]), run.origin.caller.user)
+
+
+async def _store(run: "Run", key: str, intent: Intent) -> None:
+    run.journal.record(f"{key}#call", intent)
+    run.journal.also(run.runtime.outbox.owe(run.row.id, CANCEL, digest(key), intent.target))
+    run.owes = True
+    await run.journal.sync()
+
+
+async def _converse(
+    run: "Run", key: str, request: Request, intent: Intent, child: Child, new: bool
+) -> t.Task | t.Message:
+    target = intent.target
+
+    async def remember(task: t.Task) -> None:
+        if not target.task_id:
+            target.task_id = task.id
+            await _store(run, key, intent)
+
+    if target.task_id:
+        answer = await child.attach()
+    elif new or target.dedupes:
+        budget = run.account.offer(intent.share, run.seconds_left)
+        answer = await child.send(child.request(request.parts, request.metadata, budget), remember)
+    else:
+        raise CallFailed(
+            f"The call to {target.agent} was cut off by a restart, so its outcome is unknown",
+            target.agent,
+        )
+    while isinstance(answer, t.Task) and answer.status.state in WAITING:
+        answer = await child.send(await _relay_question(run, key, answer), remember)
+    return answer
+
+
+async def _relay_question(run: "Run", key: str, task: t.Task) -> t.SendRequest:
+    """Put the child's question to this task's caller, and address the answer to the child."""
+    question = task.status.message
+    asked = f"{key}/ask::{digest([question, task.status.timestamp, len(task.history)])}:1"
+    parts = (
+        question.parts if question and question.parts else [t.Part(text="More input is needed.")]
+    )
+    said = await run.replay.ask(asked, parts, task.status.state is t.TaskState.AUTH_REQUIRED)
+    message_id = digest([run.row.id, asked])
+    message = t.Message(
+        message_id, t.Role.USER, said.parts, task.context_id, task.id, said.metadata
+    )
+    return t.SendRequest(message)
+
+
+class _Late(Exception):
+    def __init__(self, timeout: float, target: Target, task: t.Task | None) -> None:
+        super().__init__(f"{target.agent} did not finish within {timeout:g} s")
+        self.target = target
+        self.used = Usage.reported(task.metadata if task else {})
+
+
+async def _within(
+    timeout: float | None, child: Child, work: Awaitable[t.Task | t.Message]
+) -> t.Task | t.Message:
+    try:
+        async with asyncio.timeout(timeout):
+            return await work
+    except TimeoutError:
+        task = None
+        with suppress(A2AError, TimeoutError):  # The outbox will try again.
+            async with asyncio.timeout(1):
+                task = await child.cancel()
+        raise _Late(timeout or 0, child.target, task) from None

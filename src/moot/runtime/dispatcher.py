@@ -1,0 +1,182 @@
+"""Delivers the outbox: webhooks, cancels of delegated work, and messages sent without waiting.
+
+Each is delivered at least once. A webhook is a position in its task's log, so its events go in
+order and the task never waits for it.
+"""
+
+import asyncio
+import contextvars
+import time
+from contextlib import aclosing, suppress
+
+import msgspec
+
+from moot import backoff
+from moot.chore import Chore
+from moot.client.http import open_http
+from moot.protocol.codec import dumps
+from moot.protocol.dialects import webhook_body
+from moot.protocol.errors import A2AError, Forbidden, Retryable, TimedOut, Unavailable
+from moot.protocol.lifecycle import ENDED, apply, fold
+from moot.protocol.types import Event, Task
+from moot.runtime.calls import Posted, aim
+from moot.runtime.child import Absent, Child, Target
+from moot.runtime.runtime import Runtime
+from moot.runtime.webhooks import Poster, Targets
+from moot.store.outbox import CANCEL, WEBHOOK, Delivery, Webhook
+from moot.telemetry import current_task, log, log_failure, span
+
+_POLL = 0.5
+_LINGER = 1.0  # How long a webhook that has caught up keeps its place, waiting for more.
+_LONGEST_WAIT = 3600
+_SEARCHES = 4  # for a child whose opening message may still have been on its way
+
+
+class _Superseded(Exception):
+    """The delivery was deleted, changed or taken over."""
+
+
+class Dispatcher:
+    def __init__(self, runtime: Runtime, worker: str) -> None:
+        self._runtime, self._worker = runtime, worker
+        self._outbox, self._settings = runtime.outbox, runtime.settings
+        self.targets = Targets(runtime.settings.webhook_allow)
+        self._hold = 2 * runtime.settings.delivery_timeout + _LINGER
+        self._active: set[asyncio.Task[None]] = set()
+        self._chore = Chore(self._claim, _POLL)
+        self._stopped = False
+        self.wake = self._chore.wake
+
+    async def run(self) -> None:
+        async with open_http(self._settings) as http:
+            self._poster = Poster(http, self.targets)
+            try:
+                await self._chore()
+            finally:
+                for task in self._active:
+                    task.cancel()
+                await asyncio.gather(*self._active, return_exceptions=True)
+
+    async def drain(self) -> None:
+        """Give deliveries under way a moment, so that fewer are repeated by the next worker."""
+        self._stopped = True
+        if self._active:
+            await asyncio.wait(self._active, timeout=min(self._settings.grace, _LINGER))
+
+    async def _claim(self) -> None:
+        free = self._settings.max_deliveries - len(self._active)
+        if free > 0 and not self._stopped:
+            for delivery in await self._outbox.claim(self._worker, free, self._hold):
+                task = asyncio.create_task(self._deliver(delivery), context=contextvars.Context())
+                self._active.add(task)
+                task.add_done_callback(self._done)
+
+    def _done(self, task: asyncio.Task[None]) -> None:
+        if len(self._active) >= self._settings.max_deliveries:
+            self.wake()
+        self._active.discard(task)
+
+    async def _deliver(self, delivery: Delivery) -> None:
+        current_task.set(delivery.task_id)
+        # If the store fails, the claim runs out and the delivery comes round again.
+        with suppress(_Superseded, Unavailable):
+            try:
+                if delivery.kind == WEBHOOK:
+                    await self._follow(delivery)
+                else:
+                    await self._reach_agent(delivery)
+                    await self._outbox.finish(delivery)
+            except _Superseded:
+                raise
+            except A2AError as error:
+                await self._retry(delivery, str(error), isinstance(error, Retryable))
+            except Exception as error:
+                log_id = log_failure(f"a {delivery.kind} could not be delivered", error)
+                await self._retry(delivery, f"internal error (log id {log_id})", True)
+
+    async def _retry(self, delivery: Delivery, reason: str, worth_it: bool) -> None:
+        delivery.attempts += 1
+        delivery.error = ascii(reason[:500])[1:-1]
+        if worth_it and delivery.attempts < self._settings.delivery_attempts:
+            wait = backoff.delay(delivery.attempts - 1, 0.25, _LONGEST_WAIT)
+            await self._outbox.update(delivery, wait)
+        else:
+            log.warning(
+                "gave up a %s after %d attempt(s): %s", delivery.kind, delivery.attempts, reason
+            )
+            await self._outbox.update(delivery, None)
+
+    async def _follow(self, delivery: Delivery) -> None:
+        webhook = msgspec.json.decode(delivery.body, type=Webhook)
+        task = await self._as_delivered(delivery, webhook)
+        if await self._has_all(delivery):
+            return await self._outbox.finish(delivery)
+        events = self._runtime.feeds.follow(delivery.task_id, delivery.position)
+        until = time.monotonic() + self._hold
+        async with aclosing(events):
+            # A busy task gives up its place now and then, so that no other waits for ever.
+            while not self._stopped and time.monotonic() < until:
+                try:
+                    batch = await asyncio.wait_for(anext(events), _LINGER)
+                except TimeoutError:
+                    break
+                for event in batch:
+                    task = apply(task, event) if webhook.version != "1.0" else None
+                    await self._post(delivery, webhook, event, task)
+                    if event.status is not None and event.status.state in ENDED:
+                        return await self._outbox.finish(delivery)
+                    if not await self._outbox.update(delivery, self._hold, self._worker):
+                        raise _Superseded
+        await self._outbox.update(delivery, 0)
+        return None
+
+    async def _as_delivered(self, delivery: Delivery, webhook: Webhook) -> Task | None:
+        """A 0.3 webhook is sent the whole task each time."""
+        if webhook.version == "1.0" or not delivery.position:
+            return None
+        return fold((await self._runtime.tasks.log(delivery.task_id))[: delivery.position])
+
+    async def _has_all(self, delivery: Delivery) -> bool:
+        row = await self._runtime.tasks.get(delivery.task_id)
+        return row is None or (row.state in ENDED and row.seq <= delivery.position)
+
+    async def _post(
+        self, delivery: Delivery, webhook: Webhook, event: Event, task: Task | None
+    ) -> None:
+        if event.message is None:  # The caller's own answers are not sent back to it.
+            headers = {
+                "content-type": f"application/{'a2a+json' if task is None else 'json'}",
+                "moot-position": str(delivery.position + 1),
+            }
+            body = dumps(event) if task is None else webhook_body(webhook.version, event, task)
+            try:
+                async with asyncio.timeout(self._settings.delivery_timeout):
+                    await self._poster.post(webhook.config, body, headers)
+            except TimeoutError:
+                raise TimedOut("the webhook did not answer in time") from None
+            except A2AError as error:
+                raise (error if isinstance(error, Forbidden) else Unavailable(str(error))) from None
+        delivery.position += 1
+        delivery.attempts, delivery.error = 0, ""
+
+    async def _reach_agent(self, delivery: Delivery) -> None:
+        peers = self._runtime.peers
+        if peers is None:
+            raise Unavailable("this agent is in no mesh")
+        try:
+            async with asyncio.timeout(self._settings.delivery_timeout):
+                if delivery.kind == CANCEL:
+                    target = msgspec.json.decode(delivery.body, type=Target)
+                    gone = await Child(peers, target, 0).cancel() is None
+                    if gone and not target.task_id and delivery.attempts < _SEARCHES:
+                        raise Unavailable("the task to cancel has not appeared yet")
+                    return
+                posted = msgspec.json.decode(delivery.body, type=Posted)
+                request = posted.request
+                if (listing := await peers.named(request.agent)) is None:
+                    raise Absent(f"{request.agent} is not running")
+                child = Child(peers, aim(listing, request, posted.message_id, posted.user), 0)
+                with span(f"send {request.agent}", posted.traceparent, agent=request.agent):
+                    await child.post(child.request(request.parts, request.metadata, posted.budget))
+        except TimeoutError:
+            raise TimedOut from None

@@ -1,0 +1,287 @@
+"""Takes messages and cancels in, and stores them before anything else happens."""
+
+import asyncio
+import inspect
+from datetime import UTC, datetime
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from moot.match.index import best_skill
+from moot.protocol import types as t
+from moot.protocol.codec import digest, dumps, invalid
+from moot.protocol.errors import (
+    ContentTypeNotSupported,
+    Retryable,
+    TaskNotCancelable,
+    TaskNotFound,
+    UnsupportedOperation,
+)
+from moot.protocol.lifecycle import ENDED, Move, after, fold
+from moot.runtime.agent import Agent
+from moot.runtime.budget import grant
+from moot.runtime.context import Context
+from moot.runtime.failures import Failed, Rejected
+from moot.runtime.journal import status_event
+from moot.runtime.output import frozen_parts
+from moot.runtime.run import Origin, conversation, read_origin
+from moot.runtime.runner import Runner
+from moot.runtime.skills import Handler, run_any
+from moot.settings import unknown_name
+from moot.store.database import Statement
+from moot.store.outbox import Webhook
+from moot.store.paging import micros
+from moot.store.tasks import Status, TaskRow
+from moot.telemetry import traceparent
+from moot.trust.callers import Caller
+
+
+class Snapshot(NamedTuple):
+    """A task as of a position in its log."""
+
+    task: t.Task
+    position: int
+
+
+class Intake:
+    def __init__(self, agent: Agent, runner: Runner) -> None:
+        self._agent, self._runner = agent, runner
+        self._runtime = runtime = runner.runtime
+        self._tasks, self._settings = runtime.tasks, runtime.settings
+
+    async def row(self, caller: Caller, task_id: str) -> TaskRow:
+        """Another caller's task is not found, just like one that does not exist."""
+        row = await self._tasks.get(task_id)
+        if row is None or row.owner != caller.owner:
+            raise TaskNotFound
+        return row
+
+    async def log(self, task_id: str) -> list[t.Event]:
+        if log := await self._tasks.log(task_id):
+            return log
+        raise TaskNotFound
+
+    async def snapshot(self, task_id: str) -> Snapshot:
+        log = await self.log(task_id)
+        return Snapshot(fold(log), len(log))
+
+    async def accept(
+        self, caller: Caller, request: t.SendRequest, version: str
+    ) -> Snapshot | t.Message:
+        """Store a message, and give its task as it then was; or the agent's bare reply."""
+        if request.message.task_id:
+            return await self._answer(caller, request, version)
+        handler = self._choose(request.message)
+        self._check_media(request.message, handler)
+        earlier = await self._earlier(caller, request.message.context_id)
+        if self._agent._reply is not None:
+            reply = await self._reply(caller, request.message, handler, earlier)
+            if reply is not None:
+                return reply
+        if handler is None:
+            raise UnsupportedOperation("This agent has no answer to that, and opens no tasks")
+        handler.arguments(request.message)
+        origin = Origin(
+            caller,
+            handler.skill.id,
+            self._runtime.version,
+            grant(request.metadata, self._settings),
+            _content(request.message) if self._agent._dedupe else "",
+            traceparent(),
+            earlier,
+        )
+        return await self._open(request, origin, version)
+
+    async def _open(self, request: t.SendRequest, origin: Origin, version: str) -> Snapshot:
+        runner, message, owner = self._runner, request.message, origin.caller.owner
+        key = digest([self._runtime.name, owner, message.message_id]) if origin.digest else None
+        try:
+            starts = runner.has_room()
+        except Retryable:
+            if repeated := await self._repeated(key, origin):
+                return repeated
+            raise
+        task_id, context_id, now = t.new_id(), message.context_id or t.new_id(), datetime.now(UTC)
+        task = t.Task(
+            id=task_id,
+            context_id=context_id,
+            status=t.TaskStatus(t.TaskState.SUBMITTED, None, now),
+            history=[replace(message, task_id=task_id, context_id=context_id)],
+        )
+        log, state = [t.Event(task)], t.TaskState.WORKING if starts else t.TaskState.SUBMITTED
+        if starts:  # WORKING shares the first commit.
+            update = t.StatusUpdate(task_id, context_id, t.TaskStatus(state, None, now))
+            log.append(t.Event(status_update=update))
+        row = TaskRow(task_id, owner, context_id, state, len(log), 1, 0, dumps(origin))
+        status = Status(state, micros(now), runner.worker if starts else "")
+        webhook = await self._webhook(request, version, task_id, 0)
+        runner.queued += not starts
+        with runner.arriving(task_id):
+            created = await self._tasks.create(row, key, status, dumps(log), webhook)
+        if not created:
+            return await self._repeated(key, origin) or await self._open(request, origin, version)
+        if starts:
+            runner.run(row, origin, log).feed.publish(row.seq, log)
+        else:
+            runner.enqueued()
+        if webhook:
+            runner.dispatcher.wake()
+        return Snapshot(task, 1)
+
+    async def _repeated(self, key: str | None, origin: Origin) -> Snapshot | None:
+        row = await self._tasks.get_by_message(key) if key else None
+        if row is None:
+            return None
+        if read_origin(row.origin).digest != origin.digest:
+            raise _reused()
+        return await self.snapshot(row.id)
+
+    async def _answer(self, caller: Caller, request: t.SendRequest, version: str) -> Snapshot:
+        runner, row = self._runner, await self.row(caller, request.message.task_id)
+        if request.message.context_id not in ("", row.context_id):
+            raise invalid("message.contextId", "it is not the context of this task")
+        message, origin = (
+            replace(request.message, context_id=row.context_id),
+            read_origin(row.origin),
+        )
+        while True:
+            log = await self.log(row.id)
+            task = fold(log)
+            if self._agent._dedupe and _is_repeat(message, log):
+                return Snapshot(task, len(log))
+            state = after(task.status.state, Move.ANSWER)
+            if state is None:
+                raise UnsupportedOperation(
+                    f"The task is {task.status.state.label}, and is not waiting for a message"
+                )
+            self._check_media(message, self._runtime.handlers.get(origin.skill))
+            runner.check_room_for_answer()
+            working, stamp = status_event(row, state)
+            events = [t.Event(message=message), working]
+            webhook = await self._webhook(request, version, row.id, len(log))
+            with runner.arriving(row.id):
+                status = Status(state, stamp, runner.worker)
+                fence = await self._tasks.answer(row.id, len(log), events, status, webhook)
+            if fence is not None:
+                break
+        log += events
+        row = row._replace(state=state, seq=len(log), fence=fence, crashes=0)
+        runner.run(row, origin, log).feed.publish(row.seq, events)
+        runner.dispatcher.wake()
+        return Snapshot(fold(log), len(log))
+
+    async def cancel(self, caller: Caller, task_id: str) -> t.Task:
+        row, runner = await self.row(caller, task_id), self._runner
+        if row.state not in ENDED:
+            run = runner.runs.get(task_id)
+            event, stamp = status_event(row, t.TaskState.CANCELED, None, run.usage if run else None)
+            if seq := await self._tasks.cancel(task_id, event, stamp):
+                self._runtime.feeds.publish(task_id, seq, [event])
+                if run := runner.runs.get(task_id):
+                    run.journal.abandon()
+                runner.dispatcher.wake()
+                return (await self.snapshot(task_id)).task
+        state = (await self.row(caller, task_id)).state
+        raise TaskNotCancelable(f"The task has already ended as {state.label}")
+
+    async def check_webhook(self, config: t.PushConfig, version: str) -> Webhook:
+        self._runner.dispatcher.targets.check(config)
+        config = replace(config, id=config.id or t.new_id(), tenant="")
+        others = [
+            c for c in await self._runtime.outbox.configs(config.task_id) if c.id != config.id
+        ]
+        if len(others) >= self._settings.max_push_configs:
+            raise invalid("id", f"a task may have {len(others)} push configs (max_push_configs)")
+        return Webhook(config, version)
+
+    async def _webhook(
+        self, request: t.SendRequest, version: str, task_id: str, position: int
+    ) -> list[Statement]:
+        config = request.configuration and request.configuration.task_push_notification_config
+        if not config:
+            return []
+        # Clients repeat their config with each turn; without an id it would be added each time.
+        config = replace(config, task_id=task_id, id=config.id or task_id)
+        return self._runtime.outbox.subscribe(await self.check_webhook(config, version), position)
+
+    def _choose(self, message: t.Message) -> Handler | None:
+        handlers = self._runtime.handlers
+        if (wanted := message.metadata.get("skill")) and handlers:
+            if not isinstance(wanted, str) or wanted not in handlers:
+                problem = unknown_name("skill", str(wanted)[:100], handlers)
+                raise invalid("message.metadata.skill", problem)
+            return handlers[wanted]
+        candidates = list(handlers.values())
+        if len(candidates) > 1 and isinstance(data := message.data, dict):
+            candidates = [each for each in candidates if each.fits(data)] or candidates
+        if len(candidates) > 1:
+            text = message.text[: self._settings.max_query]
+            return handlers[best_skill([each.skill for each in candidates], text).skill]
+        return candidates[0] if candidates else None
+
+    def _check_media(self, message: t.Message, handler: Handler | None) -> None:
+        modes = (handler and handler.skill.input_modes) or self._agent._input_modes
+        if "*/*" in modes:
+            return
+        for index, part in enumerate(message.parts):
+            kind = _media_type(part)
+            if not any(fnmatchcase(kind, mode.lower()) for mode in modes):
+                raise ContentTypeNotSupported(
+                    f"This agent takes {', '.join(modes)}, not {kind[:100]}",
+                    field=f"message.parts[{index}].mediaType",
+                )
+
+    async def _earlier(self, caller: Caller, context_id: str) -> list[str]:
+        if not context_id:
+            return []
+        return await self._tasks.ended_in_context(
+            caller.owner, context_id, self._settings.max_history
+        )
+
+    async def _reply(
+        self, caller: Caller, message: t.Message, handler: Handler | None, earlier: list[str]
+    ) -> t.Message | None:
+        function = self._agent._reply
+        assert function is not None
+        history = await conversation(self._tasks, earlier)
+        context = Context(message, caller, handler.skill.id if handler else "", history, None)
+        (parameter, *_) = inspect.signature(function).parameters.values()
+        wants_message = (
+            parameter.annotation in (t.Message, "Message") or parameter.name == "message"
+        )
+        try:
+            async with asyncio.timeout(self._settings.deadline):
+                content = await run_any(function, message if wants_message else context)
+        except (Failed, Rejected) as error:
+            raise UnsupportedOperation(error.reason) from None
+        if content is None:
+            return None
+        metadata = content.metadata if isinstance(content, t.Message) else {}
+        context_id = message.context_id or t.new_id()
+        return t.Message(t.new_id(), t.Role.AGENT, frozen_parts(content), context_id, "", metadata)
+
+
+def _content(message: t.Message) -> str:
+    return digest([message.parts, message.context_id, message.metadata, message.reference_task_ids])
+
+
+def _is_repeat(message: t.Message, log: list[t.Event]) -> bool:
+    for event in log:
+        if event.message is not None and event.message.message_id == message.message_id:
+            if _content(event.message) != _content(message):
+                raise _reused()
+            return True
+    return False
+
+
+def _reused() -> Exception:
+    return invalid("message.messageId", "it was used before, for a message with other content")
+
+
+def _media_type(part: t.Part) -> str:
+    if part.media_type:
+        return part.media_type.partition(";")[0].strip().lower()
+    if part.text is not None:
+        return "text/plain"
+    return "application/octet-stream" if part.data is None else "application/json"

@@ -1,0 +1,204 @@
+"""The one way in which a running task writes.
+
+Events and records are buffered and committed in order, one commit at a time, under the run's
+fencing number. Followers hear of an event only after its commit. A commit that fails is repeated
+unchanged, which is safe even if the first try did reach the disk.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any, NoReturn
+
+from moot.protocol.codec import dumps
+from moot.protocol.lifecycle import SETTLED, Move, after
+from moot.protocol.types import (
+    Event,
+    Message,
+    Part,
+    Role,
+    StatusUpdate,
+    TaskState,
+    TaskStatus,
+    new_id,
+)
+from moot.runtime.failures import Exhausted
+from moot.runtime.feeds import Feed
+from moot.settings import Limits
+from moot.store.database import Statement, patiently
+from moot.store.paging import micros
+from moot.store.tasks import Status, TaskRow, Tasks
+from moot.telemetry import log_failure
+
+_BREATH = 0.002
+
+
+def status_event(
+    row: TaskRow,
+    state: TaskState,
+    parts: list[Part] | None = None,
+    metadata: dict[str, Any] | None = None,
+) -> tuple[Event, int]:
+    """A status update stamped now, and that time in microseconds."""
+    now = datetime.now(UTC)
+    message = Message(new_id(), Role.AGENT, parts, row.context_id, row.id) if parts else None
+    update = StatusUpdate(row.id, row.context_id, TaskStatus(state, message, now), metadata or {})
+    return Event(status_update=update), micros(now)
+
+
+async def halt() -> NoReturn:
+    """Stop a handler whose run is over. The pause keeps one that catches this from spinning."""
+    await asyncio.sleep(0.05)
+    raise asyncio.CancelledError
+
+
+class Journal:
+    def __init__(
+        self,
+        tasks: Tasks,
+        feed: Feed,
+        row: TaskRow,
+        worker: str,
+        limits: Limits,
+        on_end: Callable[[], None],
+    ) -> None:
+        self.row = row
+        self.state = row.state
+        self.closed = False  # nothing more may be added
+        self._tasks, self._feed, self._worker, self._limits = tasks, feed, worker, limits
+        self._on_end: Callable[[], None] | None = on_end
+        self._seq = row.seq
+        self._events: list[Event] = []
+        self._encoded: list[bytes] = []
+        self._statements: list[Statement] = []
+        self._status: Status | None = None
+        self._unsynced = self._size = 0
+        self._breathed = 0.0
+        self._flusher: asyncio.Task[None] | None = None
+        self._waiters: list[asyncio.Future[None]] = []
+
+    def add(self, event: Event, *, last: bool = False) -> None:
+        if self.closed:
+            return
+        encoded = dumps(event)
+        if not last:
+            self._count(len(encoded))
+        self._events.append(event)
+        self._encoded.append(encoded)
+        self._flush_soon()
+
+    def move(
+        self, move: Move, parts: list[Part] | None = None, metadata: dict[str, Any] | None = None
+    ) -> None:
+        """Add a status update. One that settles the task closes the journal."""
+        if self.closed:
+            return
+        state = after(self.state, move)
+        assert state is not None, f"{move} is not allowed in {self.state}"
+        settled = state in SETTLED
+        event, stamp = status_event(self.row, state, parts, metadata)
+        self.add(event, last=settled)
+        self.state, self.closed = state, settled
+        self._status = Status(state, stamp, None if settled else self._worker)
+
+    def mark_last_chunk(self, artifact_id: str) -> None:
+        """Flag an artifact's latest chunk as its last, if that is still to be committed."""
+        update = self._events[-1].artifact_update if self._events else None
+        if update is not None and update.artifact.artifact_id == artifact_id:
+            update.last_chunk = True
+            self._encoded[-1] = dumps(self._events[-1])
+
+    def record(self, key: str, value: Any) -> None:
+        body = dumps(value)
+        self._count(len(body))
+        self.also(Tasks.record(self.row.id, key, body))
+
+    def also(self, statement: Statement) -> None:
+        """Commit a statement along with the next events."""
+        if not self.closed:
+            self._statements.append(statement)
+            self._flush_soon()
+
+    async def keep_pace(self) -> None:
+        """Hold a handler back only when it is far ahead of the disk, or starves the event loop."""
+        if self.closed or self._unsynced > self._limits.max_unsynced:
+            await self.sync()
+        elif (now := time.monotonic()) - self._breathed > _BREATH:
+            if self._breathed:
+                await asyncio.sleep(0)
+            self._breathed = now
+
+    async def sync(self) -> None:
+        """Wait until all that was just added is on disk. Never returns once the run is over."""
+        if not self.closed:
+            waiter = asyncio.get_running_loop().create_future()
+            self._waiters.append(waiter)
+            self._flush_soon()
+            await waiter
+        if self.closed:
+            await halt()
+
+    def close(self) -> None:
+        """Take no more, and end once what was added is on disk."""
+        self.closed = True
+        self._flush_soon()
+
+    def abandon(self) -> None:
+        """Take no more, and drop what is not yet on disk."""
+        self.closed = True
+        if self._flusher is not None:
+            self._flusher.cancel()
+        self._end()
+
+    def _count(self, size: int) -> None:
+        self._size += size
+        self._unsynced += size
+        if self._size > self._limits.max_task_size:
+            raise Exhausted.of("max_task_size", self._limits.max_task_size)
+
+    def _flush_soon(self) -> None:
+        if self._flusher is None and self._on_end is not None:
+            self._flusher = asyncio.create_task(self._flush())
+
+    async def _flush(self) -> None:
+        try:
+            while self._events or self._statements or self._waiters:
+                if not await self._commit():
+                    self.closed = True
+                    break
+        except Exception as error:
+            log_failure("a task's events could not be stored", error)
+            self.closed = True
+        self._flusher = None
+        if self.closed:
+            self._end()
+
+    async def _commit(self) -> bool:
+        events, self._events = self._events, []
+        encoded, self._encoded = self._encoded, []
+        statements, self._statements = self._statements, []
+        status, self._status = self._status, None
+        waiting, size = len(self._waiters), self._unsynced
+        body = b"[%b]" % b",".join(encoded) if encoded else None
+        seq = self._seq + len(events)
+        row, append = self.row, self._tasks.append
+        if not await patiently(lambda: append(row.id, row.fence, seq, status, body, statements)):
+            return False
+        self._seq, self._unsynced = seq, self._unsynced - size
+        if events:
+            self._feed.publish(seq, events)
+        self._release(waiting)
+        return True
+
+    def _release(self, count: int) -> None:
+        for waiter in self._waiters[:count]:
+            if not waiter.done():
+                waiter.set_result(None)
+        del self._waiters[:count]
+
+    def _end(self) -> None:
+        self._release(len(self._waiters))
+        on_end, self._on_end = self._on_end, None
+        if on_end is not None:
+            on_end()

@@ -1,0 +1,273 @@
+"""Recorded operations, and what a rerun does with them.
+
+A handler runs again from the top after a crash or an answer. Each `step`, `call`, `tool` and `ask`
+has a key: its kind, its name, a hash of its arguments and its occurrence, under the key of the step
+that contains it. Keys do not depend on timing, so results stay in place under `asyncio.gather`.
+
+A *turn* is the stretch between two answers. Output is muted while a rerun retraces earlier turns,
+that is until it meets a record made in this turn, or work that it has not done before.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import PurePath
+from typing import Any, Literal, Protocol, TypeVar
+
+import msgspec
+
+from moot.protocol.codec import digest, dumps
+from moot.protocol.types import Message, Part
+from moot.runtime.budget import Account, Usage
+from moot.runtime.failures import Failure
+from moot.runtime.journal import Journal, halt
+from moot.runtime.output import Output, plain
+
+T = TypeVar("T")
+_EARLIER = -1
+
+
+class Effect(msgspec.Struct, omit_defaults=True):
+    """Something that an operation did besides giving its result."""
+
+    kind: Literal["write", "artifact", "progress", "closing", "charge"]
+    texts: list[str] = []
+    parts: list[Part] = []
+    name: str = ""
+    usage: Usage | None = None
+    turn: int = 0
+
+
+class Record(msgspec.Struct, omit_defaults=True):
+    value: msgspec.Raw = msgspec.Raw(b"null")
+    failure: Failure | None = None
+    effects: list[Effect] = []
+    turn: int = 0
+
+
+class Question(msgspec.Struct, omit_defaults=True):
+    turn: int  # The answer is the task's follow-up message of this index.
+    shown_aside: dict[str, int] = {}
+
+
+class Host(Protocol):
+    """What a replay needs of its run."""
+
+    async def before_new_work(self) -> None: ...
+
+    def park(self, parts: list[Part], auth: bool) -> None: ...
+
+    def leave(self) -> None: ...
+
+
+class Scope:
+    """An operation under way, or the handler itself."""
+
+    def __init__(self, key: str = "", parent: "Scope | None" = None) -> None:
+        self.key, self.parent = key, parent
+        self.task = asyncio.current_task()
+        self.occurrences: dict[str, int] = {}
+        self.effects: list[Effect] = []
+        self.idle = 0  # how many things inside it wait for what only a later turn can bring
+
+
+_current: ContextVar[Scope | None] = ContextVar("scope", default=None)
+
+
+class Replay:
+    def __init__(
+        self,
+        host: Host,
+        journal: Journal,
+        account: Account,
+        records: dict[str, bytes],
+        answers: list[Message],
+    ) -> None:
+        self._host, self._journal, self._account = host, journal, account
+        self._records, self._answers = records, answers
+        self._turn = len(answers)
+        self._muted = bool(answers)
+        self._root = Scope()
+        self._active: set[Scope] = set()
+        self._asking = asyncio.Lock()
+        self._changed = asyncio.Event()
+        self.output = Output(journal, self._turn)
+        self.leaving = False  # Start no new operation: the task is about to be handed over.
+        # A side branch of a `gather` has no order against the question, so its output is matched
+        # by content instead.
+        self._shown_aside: dict[str, int] = {}
+        self._to_skip: Counter[str] = Counter()
+        for key in records:
+            if _is_ask(key) and (question := self.noted(key, Question)):
+                self._to_skip.update(question.shown_aside)
+
+    @property
+    def scope(self) -> Scope:
+        return _current.get() or self._root
+
+    def key(self, kind: str, name: str, arguments: Any) -> str:
+        scope = self.scope
+        hashed = msgspec.to_builtins(
+            [name, arguments], str_keys=True, enc_hook=_stand_in, order="deterministic"
+        )
+        label = "".join(c if c.isprintable() and c not in "/#" else "_" for c in name[:60])
+        base = f"{kind}:{label}:{digest(hashed)}"
+        scope.occurrences[base] = occurrence = scope.occurrences.get(base, 0) + 1
+        return f"{scope.key}/{base}:{occurrence}"
+
+    def noted(self, key: str, kind: type[T]) -> T | None:
+        """What an earlier run stored under `key`."""
+        body = self._records.get(key)
+        return None if body is None else msgspec.json.decode(body, type=kind)
+
+    async def run(self, key: str, perform: Callable[[], Awaitable[Any]], kind: type[T]) -> T:
+        """Give the record under `key`, making it first if there is none."""
+        record = self.noted(key, Record)
+        if record is None:
+            record = await self._perform(key, perform)
+        else:
+            self._muted &= record.turn != self._turn
+            for effect in record.effects:
+                self._apply(effect)
+            if record.failure is not None:
+                raise record.failure.rebuild()
+        return msgspec.json.decode(record.value, type=kind)
+
+    async def _perform(self, key: str, perform: Callable[[], Awaitable[Any]]) -> Record:
+        parent = self.scope
+        if parent is self._root:
+            await self._wait_for_go()
+        await self._host.before_new_work()
+        if self._muted:
+            self._muted = any(_is_ask(known) and known.startswith(key) for known in self._records)
+        scope = Scope(key, parent)
+        self._active.add(scope)
+        token = _current.set(scope)
+        try:
+            try:
+                value = msgspec.Raw(dumps(plain(await perform())))
+            except Exception as error:
+                await self._store(key, Record(failure=Failure.of(error), effects=scope.effects))
+                raise
+            return await self._store(key, Record(value, effects=scope.effects))
+        finally:
+            _current.reset(token)
+            if parent is not self._root:
+                parent.effects += scope.effects
+            self._active.discard(scope)
+            self._changed.set()
+
+    async def _store(self, key: str, record: Record) -> Record:
+        record.turn = self._turn
+        self._journal.record(key, record)
+        await self._journal.sync()
+        return record
+
+    async def _wait_for_go(self) -> None:
+        while self._asking.locked():
+            async with self._asking:
+                pass
+        if self.leaving:
+            await self._until_quiet()
+            self._host.leave()
+            await halt()
+
+    async def ask(self, key: str, parts: list[Part], auth: bool) -> Message:
+        """Give the answer if it has come; else park the task, and never return."""
+        question = self.noted(key, Question)
+        if question is not None:
+            self._muted &= question.turn + 1 != self._turn
+            return self._answers[question.turn]
+        with self.idle():
+            async with self._asking:
+                await self._until_quiet()
+                self._journal.record(key, Question(self._turn, self._shown_aside))
+                self._host.park(parts, auth)
+        return await halt()
+
+    @contextmanager
+    def idle(self) -> Iterator[None]:
+        """While inside, the current operation does not keep a question from being put."""
+        chain = []
+        scope: Scope | None = self.scope
+        while scope is not None:
+            chain.append(scope)
+            scope.idle += 1
+            scope = scope.parent
+        self._changed.set()
+        try:
+            yield
+        finally:
+            for scope in chain:
+                scope.idle -= 1
+
+    async def _until_quiet(self) -> None:
+        while any(not scope.idle for scope in self._active):
+            self._changed.clear()
+            await self._changed.wait()
+
+    def emit(self, effect: Effect) -> None:
+        """Do something now, and remember it as part of the current operation."""
+        scope = self.scope
+        repeated = self._muted
+        if (
+            scope is self._root
+            and effect.usage is None
+            and asyncio.current_task() is not scope.task
+        ):
+            repeated = self._repeats_aside(digest(effect))
+        effect.turn = _EARLIER if repeated else self._turn
+        self._apply(effect)
+
+    def _repeats_aside(self, content: str) -> bool:
+        if self._to_skip[content] > 0:
+            self._to_skip[content] -= 1
+            return True
+        if not self._muted:
+            self._shown_aside[content] = self._shown_aside.get(content, 0) + 1
+        return self._muted
+
+    def _apply(self, effect: Effect) -> None:
+        if effect.usage is not None:
+            self._account.charge(effect.usage)
+        elif effect.kind == "closing":
+            self.output.closing = effect.parts
+        elif effect.turn == self._turn:
+            self._show(effect)
+        scope = self.scope
+        if scope is self._root or effect.kind == "progress":
+            return
+        last = scope.effects[-1] if scope.effects else None
+        if last and last.kind == effect.kind == "write" and last.turn == effect.turn:
+            last.texts += effect.texts
+        else:
+            scope.effects.append(effect)
+
+    def _show(self, effect: Effect) -> None:
+        if effect.kind == "write":
+            for text in effect.texts:
+                self.output.write(text)
+        elif effect.kind == "artifact":
+            self.output.artifact(effect.parts, effect.name)
+        else:
+            self.output.progress(effect.parts)
+
+    def cancel_operations(self) -> None:
+        """Stop what the handler started and left running."""
+        for scope in self._active:
+            if scope.task is not None and scope.task is not self._root.task:
+                scope.task.cancel()
+
+
+def _is_ask(key: str) -> bool:
+    return key.rpartition("/")[2].startswith("ask:")
+
+
+def _stand_in(value: Any) -> Any:
+    """An argument that is not JSON counts by its type alone."""
+    if isinstance(value, PurePath):
+        return str(value)
+    dumped = plain(value)
+    return type(value).__qualname__ if dumped is value else dumped

@@ -1,0 +1,33 @@
+"""The parts that one agent's process shares among its tasks."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from moot.client.peers import Peers
+from moot.runtime.feeds import Feeds
+from moot.runtime.skills import Handler
+from moot.settings import Settings
+from moot.store.database import Database
+from moot.store.documents import Documents
+from moot.store.outbox import Outbox
+from moot.store.tasks import Tasks
+from moot.tools.toolbox import Toolbox
+
+
+class Runtime:
+    def __init__(
+        self,
+        name: str,
+        version: str,
+        handlers: Mapping[str, Handler],
+        settings: Settings,
+        database: Database,
+        toolbox: Toolbox,
+        peers: Peers | None,
+    ) -> None:
+        self.name, self.version, self.handlers = name, version, handlers
+        self.settings, self.database, self.toolbox, self.peers = settings, database, toolbox, peers
+        self.tasks = Tasks(database, name)
+        self.outbox = Outbox(database, name)
+        self.notes: Documents[Any] = Documents(database, f"notes/{name}", object)
+        self.feeds = Feeds(self.tasks)

@@ -1,0 +1,146 @@
+"""The eleven operations, for one of Moot's own agents."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+
+from moot.protocol import types as t
+from moot.protocol.card import Card
+from moot.protocol.codec import invalid
+from moot.protocol.errors import TaskNotFound, Unavailable, UnsupportedOperation
+from moot.protocol.lifecycle import ENDED, SETTLED, apply, fold, settles, with_history
+from moot.runtime.agent import Agent, describe
+from moot.runtime.intake import Intake, Snapshot
+from moot.runtime.runner import Runner
+from moot.server.cards import Cards
+from moot.server.service import Call
+from moot.store.paging import page_size
+
+
+class AgentService:
+    def __init__(self, agent: Agent, runner: Runner, cards: Cards) -> None:
+        self.card = describe(agent, extended=False)
+        self._extended = describe(agent, extended=True)
+        self._cards, self._runner = cards, runner
+        self._intake = Intake(agent, runner)
+        self._runtime = runner.runtime
+
+    async def send(self, call: Call, request: t.SendRequest) -> t.Event:
+        accepted = await self._intake.accept(call.caller, request, call.first_version)
+        if isinstance(accepted, t.Message):
+            return t.Event(message=accepted)
+        configuration = request.configuration or _BLOCKING
+        task = accepted.task if configuration.return_immediately else await self._settled(accepted)
+        return t.Event(with_history(task, configuration.history_length))
+
+    async def _settled(self, accepted: Snapshot) -> t.Task:
+        task = apply(None, t.Event(accepted.task))
+        if task.status.state in SETTLED:
+            return task
+        # If this process must stop waiting, the task as it stands at least gives the caller its id.
+        with suppress(Unavailable):
+            async with aclosing(self._runtime.feeds.follow(task.id, accepted.position)) as batches:
+                async for events in batches:
+                    for event in events:
+                        if apply(task, event).status.state in SETTLED:
+                            return task
+        return task
+
+    async def stream(self, call: Call, request: t.SendRequest) -> t.Stream:
+        accepted = await self._intake.accept(call.caller, request, call.first_version)
+        if isinstance(accepted, t.Message):
+            return _only(t.Frame("", t.Event(message=accepted)))
+        task = with_history(accepted.task, (request.configuration or _BLOCKING).history_length)
+        first = t.Frame(str(accepted.position), t.Event(task))
+        return _only(first) if task.status.state in SETTLED else self._frames(first, task.id, 0)
+
+    async def subscribe(self, call: Call, request: t.SubscribeRequest) -> t.Stream:
+        await self._intake.row(call.caller, request.id)
+        log = await self._intake.log(request.id)
+        resumed = call.headers.get("last-event-id", "").strip()
+        valid = resumed.isascii() and resumed.isdigit() and len(resumed) < 19
+        if resumed and not (valid and 1 <= int(resumed) <= len(log)):
+            raise invalid("Last-Event-ID", "this is not a position that the task's stream gave")
+        position = int(resumed or len(log))
+        task = fold(log[:position])
+        first = t.Frame(str(position), t.Event(task))
+        if task.status.state not in ENDED:
+            return self._frames(first, task.id, len(log))
+        if not resumed:
+            raise UnsupportedOperation(f"The task has ended as {task.status.state.label}")
+        return _only(first)
+
+    async def _frames(self, first: t.Frame, task_id: str, head: int) -> t.Stream:
+        """The snapshot, then each event until one at or beyond `head` settles the task."""
+        position = int(first.position)
+        batches = self._runtime.feeds.follow(task_id, position)
+        yield [first]
+        del first  # An idle stream should not keep a large task in memory.
+        async with aclosing(batches):
+            async for events in batches:
+                frames = []
+                for event in events:
+                    position += 1
+                    if event.message is None:  # The caller's answers are only in the history.
+                        frames.append(t.Frame(str(position), event))
+                    if position >= head and settles(event):
+                        yield frames
+                        return
+                yield frames
+
+    async def get_task(self, call: Call, request: t.GetTaskRequest) -> t.Task:
+        await self._intake.row(call.caller, request.id)
+        return with_history(fold(await self._intake.log(request.id)), request.history_length)
+
+    async def list_tasks(self, call: Call, request: t.ListTasksRequest) -> t.TaskPage:
+        listed = await self._runtime.tasks.page(call.caller.owner, request)
+        tasks = []
+        for task_id in listed.ids:
+            if log := await self._runtime.tasks.log(task_id):
+                task = with_history(fold(log), request.history_length)
+                if not request.include_artifacts:
+                    task.artifacts = []
+                tasks.append(task)
+        return t.TaskPage(tasks, listed.next_page_token, page_size(request), listed.total)
+
+    async def cancel(self, call: Call, request: t.CancelRequest) -> t.Task:
+        return await self._intake.cancel(call.caller, request.id)
+
+    async def create_push(self, call: Call, request: t.PushConfig) -> t.PushConfig:
+        row = await self._intake.row(call.caller, request.task_id)
+        webhook = await self._intake.check_webhook(request, call.first_version)
+        if not await self._runtime.outbox.add_config(webhook, row.seq):
+            raise TaskNotFound
+        self._runner.dispatcher.wake()
+        return webhook.config
+
+    async def get_push(self, call: Call, request: t.PushConfigRef) -> t.PushConfig:
+        await self._intake.row(call.caller, request.task_id)
+        for config in await self._runtime.outbox.configs(request.task_id):
+            # A 0.3 client may name no config, or name it by its task.
+            if request.id == config.id or (
+                call.first_version == "0.3" and request.id in ("", config.task_id)
+            ):
+                return config
+        raise TaskNotFound("The task has no such push config")
+
+    async def list_push(self, call: Call, request: t.ListPushConfigsRequest) -> t.PushConfigPage:
+        await self._intake.row(call.caller, request.task_id)
+        configs = await self._runtime.outbox.configs(request.task_id)
+        rest = [config for config in configs if config.id > request.page_token]
+        page = rest[: request.page_size] if request.page_size > 0 else rest
+        return t.PushConfigPage(page, page[-1].id if len(page) < len(rest) else "")
+
+    async def delete_push(self, call: Call, request: t.PushConfigRef) -> t.Empty:
+        await self._intake.row(call.caller, request.task_id)
+        await self._runtime.outbox.delete_config(request.task_id, request.id)
+        return t.Empty()
+
+    async def extended_card(self, call: Call, request: t.ExtendedCardRequest) -> Card:
+        return self._cards.signed(self._extended)
+
+
+_BLOCKING = t.SendConfiguration()
+
+
+async def _only(frame: t.Frame) -> AsyncGenerator[list[t.Frame], None]:
+    yield [frame]

@@ -1,0 +1,120 @@
+"""Publishes cards: adds the addresses and the security that really hold, and signs the result."""
+
+import hashlib
+from collections.abc import Awaitable, Callable
+from email.utils import formatdate
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from moot.protocol.card import (
+    CARD_PATH,
+    GRPC,
+    HTTP_CARD_PATH,
+    JSONRPC,
+    JWKS_PATH,
+    OLD_CARD_PATH,
+    REST,
+    Card,
+    Interface,
+)
+from moot.protocol.card_reader import read_card
+from moot.protocol.codec import dumps
+from moot.server.address import Address, Addresses
+from moot.server.endpoints import endpoint
+from moot.server.http import JSON
+from moot.trust.guard import Guard
+from moot.trust.keyring import jwks
+from moot.trust.keys import Key
+from moot.trust.signing import publish
+
+_MOST_CACHED = 1000
+_MAX_AGE = 60
+
+
+class Published(NamedTuple):
+    body: bytes
+    etag: str
+    modified: str
+    source: Card  # Held, so that its id cannot be reused while it is a cache key.
+
+
+class Cards:
+    def __init__(self, keys: list[Key], guard: Guard, addresses: Addresses) -> None:
+        self.keys = keys
+        self._guard, self._addresses = guard, addresses
+        self._published: dict[tuple[Any, ...], Published] = {}
+
+    def published(self, card: Card, address: Address, agent: str = "") -> Published:
+        """`agent` is the name that a gateway fronts this card under."""
+        schemes, requirements = self._guard.security()
+        key = (id(card), address, agent, dumps(schemes), *(key.kid for key in self.keys))
+        if key not in self._published:
+            whole = replace(
+                card,
+                supported_interfaces=_interfaces(address, agent),
+                security_schemes=schemes,
+                security_requirements=requirements,
+                signatures=[],
+            )
+            if len(self._published) >= _MOST_CACHED:
+                self._published.clear()
+            # ES256 signatures differ each time, and replicas should agree on the tag.
+            tag = hashlib.sha256(dumps([whole, key[4:]])).hexdigest()[:32]
+            body, now = publish(whole, self.keys), formatdate(usegmt=True)
+            self._published[key] = Published(body, f'"{tag}"', now, card)
+        return self._published[key]
+
+    def signed(self, card: Card, agent: str = "") -> Card:
+        """For GetExtendedAgentCard, whose answer keeps only the 1.0 fields."""
+        body = self.published(card, self._addresses.advertised(), agent).body
+        return read_card(body)[0]
+
+    def routes(self, find: Callable[[Request], Awaitable[Card]], prefix: str = "") -> list[Route]:
+        """The well-known routes, for the card that `find` gives."""
+
+        async def serve(request: Request) -> Response:
+            card, address = await find(request), self._addresses.seen_by(request)
+            # Some clients refuse a card that names any address but the HTTP one they fetched it at.
+            if request.scope["path"].endswith(HTTP_CARD_PATH):
+                address = address._replace(grpc="")
+            found = self.published(card, address, request.path_params.get("agent", ""))
+            private = "authorization" in request.headers
+            headers = {
+                "etag": found.etag,
+                "last-modified": found.modified,
+                "cache-control": f"{'private' if private else 'public'}, max-age={_MAX_AGE}",
+            }
+            if found.etag in request.headers.get("if-none-match", ""):
+                return Response(status_code=304, headers=headers)
+            return Response(found.body, headers=headers, media_type=JSON)
+
+        async def keys(request: Request) -> Response:
+            headers = {"cache-control": f"public, max-age={_MAX_AGE}"}
+            return Response(jwks([key.jwk for key in self.keys]), headers=headers, media_type=JSON)
+
+        paths = (CARD_PATH, OLD_CARD_PATH, HTTP_CARD_PATH)
+        return [
+            *(Route(prefix + path, endpoint(serve)) for path in paths),
+            Route(prefix + JWKS_PATH, keys),
+        ]
+
+
+def _interfaces(address: Address, agent: str) -> list[Interface]:
+    """1.0 comes first: some clients take the first entry of a binding, whatever its version."""
+    base = f"{address.url}/agents/{agent}" if agent else address.url
+    found = []
+    for version in ("1.0", "0.3"):
+        found += [
+            Interface(f"{base}/rpc", JSONRPC, version),
+            Interface(f"{base}/rest", REST, version),
+        ]
+        if address.grpc and version == "1.0":
+            found.append(Interface(address.grpc, GRPC, version, tenant=agent))
+        elif address.grpc and not agent:  # 0.3 has no tenant to tell fronted agents apart by.
+            url = address.grpc if "://" in address.grpc else f"grpc://{address.grpc}"
+            found.append(Interface(url, GRPC, version))
+    return found

@@ -1,0 +1,194 @@
+"""Listens for HTTP and gRPC, and stops in good order."""
+
+import asyncio
+import os
+import signal
+import socket
+import stat
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
+
+import uvicorn
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import BaseRoute, Route, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from moot.protocol.codec import dumps
+from moot.protocol.errors import NotFound, UsageError
+from moot.server import grpc
+from moot.server.address import Addresses, authority, is_loopback, listen
+from moot.server.http import error_response
+from moot.server.service import Front
+from moot.settings import Settings
+from moot.telemetry import log, set_up_logging
+from moot.trust.keys import write_private
+
+_THREADS = 64  # for plain functions given to `step` or used as skills
+_CLOSING = 1  # seconds for answers still on their way out
+
+
+class Host:
+    """Takes its HTTP port at once, so that a busy one is reported before anything else starts."""
+
+    def __init__(self, name: str, settings: Settings, default_port: int) -> None:
+        self.name, self.settings = name, settings
+        if not (is_loopback(settings.host) or settings.auth or settings.open or settings.join):
+            raise UsageError(
+                f"refusing to listen on {settings.host} without authentication; "
+                "add --auth, or --open to let anyone call"
+            )
+        self._socket = listen(
+            settings.host, default_port if settings.port is None else settings.port
+        )
+        self._bound, port = self._socket.getsockname()[:2]
+        self.addresses = Addresses(settings, self._bound, port)
+        self.ready: Callable[[], bool] = lambda: True
+        self.routes: list[BaseRoute] = []
+
+    def close(self) -> None:
+        self._socket.close()
+
+    @asynccontextmanager
+    async def serving(self, front: Front, routes: Sequence[BaseRoute]) -> AsyncIterator[None]:
+        self.routes = [*routes, Route("/healthz", _alive), Route("/readyz", self._readiness)]
+        rpc = grpc.create_server(front, lambda: self.ready())
+        wanted = self.settings.grpc_port or 0
+        try:
+            if wanted:  # gRPC would print its own long complaint first.
+                listen(self._bound, wanted).close()
+            self.addresses.grpc_port = rpc.add_insecure_port(authority(self._bound, wanted))
+        except (RuntimeError, UsageError):
+            raise UsageError(
+                f"port {wanted} is in use; stop what holds it, or choose another with --grpc-port"
+            ) from None
+        await rpc.start()
+        web = _Uvicorn(self._app(), self._socket)
+        try:
+            yield
+        finally:
+            await asyncio.gather(web.stop(), rpc.stop(_CLOSING))
+
+    def _app(self) -> ASGIApp:
+        router = Router(self.routes, redirect_slashes=False, default=_no_route)
+        prefix = self.addresses.prefix
+
+        async def app(scope: Scope, receive: Receive, send: Send) -> None:
+            path = scope["path"]
+            # A proxy may pass the public URL's prefix on, or take it off.
+            if prefix and f"{path}/".startswith(f"{prefix}/"):
+                path = path.removeprefix(prefix)
+                scope["raw_path"] = scope["raw_path"].removeprefix(prefix.encode())
+            scope["path"] = path.removesuffix("/") or "/"
+            await router(scope, receive, send)
+
+        if not self.settings.cors_origins:
+            return app
+        return CORSMiddleware(
+            app,
+            allow_origins=self.settings.cors_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["a2a-extensions", "etag", "retry-after", "www-authenticate"],
+        )
+
+    async def _readiness(self, request: Request) -> Response:
+        return (
+            PlainTextResponse("ready\n") if self.ready() else PlainTextResponse("not ready\n", 503)
+        )
+
+
+async def _alive(request: Request) -> Response:
+    return PlainTextResponse("ok\n")
+
+
+async def _no_route(scope: Scope, receive: Receive, send: Send) -> None:
+    error = NotFound("No such route; the card is at /.well-known/agent-card.json")
+    await error_response(error)(scope, receive, send)
+
+
+class _Uvicorn(uvicorn.Server):
+    """uvicorn on a socket of ours, leaving signals to `run_until_stopped`."""
+
+    def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                interface="asgi3",
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                proxy_headers=False,
+                server_header=False,
+                backlog=4096,
+                timeout_keep_alive=75,  # Longer than load balancers keep an idle connection.
+                timeout_graceful_shutdown=_CLOSING,
+            )
+        )
+        self._serving = asyncio.create_task(self.serve([listener]))
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+    async def stop(self) -> None:
+        self.should_exit = True
+        await self._serving
+
+
+def run_until_stopped(service: AbstractAsyncContextManager[Host], settings: Settings) -> None:
+    """Be one service's process, until SIGTERM, SIGINT or the end of its supervisor."""
+    set_up_logging(settings.log_level)
+    _raise_file_limit()
+    loop = _new_loop()
+    loop.set_default_executor(ThreadPoolExecutor(_THREADS))
+    loop.run_until_complete(_serve(service, settings))
+    # A step's thread cannot be interrupted. Its task has been handed over, so do not wait long.
+    last_resort = threading.Timer(_CLOSING, os._exit, [0])
+    last_resort.daemon = True
+    last_resort.start()
+
+
+async def _serve(service: AbstractAsyncContextManager[Host], settings: Settings) -> None:
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stop.set)
+    if os.environ.get("MOOT_PARENT_PIPE") == "1" and stat.S_ISFIFO(os.fstat(0).st_mode):
+
+        def orphaned() -> None:
+            loop.remove_reader(0)
+            stop.set()
+
+        loop.add_reader(0, orphaned)
+    async with service as host:
+        local, path = host.addresses.local, settings.folder / "run" / f"{host.name}.json"
+        note = dumps({"pid": os.getpid(), "url": local.url, "grpc": local.grpc})
+        write_private(path, note)
+        log.info("%s is listening on %s (gRPC %s)", host.name, local.url, local.grpc)
+        await stop.wait()
+        log.info("%s is stopping", host.name)
+    with suppress(OSError):
+        if path.read_bytes() == note:  # A replica may have written its own since.
+            path.unlink()
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    try:
+        import uvloop
+    except ImportError:
+        return asyncio.new_event_loop()
+    return uvloop.new_event_loop()
+
+
+def _raise_file_limit() -> None:
+    """Each open stream is a descriptor, and the usual soft limit is 1,024."""
+    with suppress(ImportError, OSError, ValueError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -1,0 +1,81 @@
+"""A gateway's record of the tasks that it passed on: whose they are, and where they are served."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from moot.protocol.codec import dumps
+from moot.protocol.types import ListTasksRequest, TaskState
+from moot.store.database import Database
+from moot.store.paging import page_arguments, page_size, page_token
+
+
+class Route(msgspec.Struct, omit_defaults=True):
+    store: str = ""
+    trace_id: str = ""
+
+
+class Forwarded(NamedTuple):
+    id: str
+    agent: str
+    owner: str
+    context_id: str
+    state: TaskState  # as last seen
+    updated_at: int
+    route: Route
+
+    @classmethod
+    def read(cls, row: Sequence[Any]) -> "Forwarded":
+        route = msgspec.json.decode(row[6], type=Route)
+        return cls(row[0], row[1], row[2], row[3], TaskState[row[4]], row[5], route)
+
+
+class Ledger:
+    """An empty `agent` stands for any."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def put(self, task: Forwarded) -> bool:
+        """False if the task is another caller's."""
+        values = {**task._asdict(), "state": task.state.name, "route": dumps(task.route)}
+        return bool(await self._database.write(("put_forwarded", values)))
+
+    async def get(self, task_id: str) -> list[Forwarded]:
+        """The tasks with this id: other vendors' agents may use the same ones."""
+        return await self._read("get_forwarded", id=task_id)
+
+    async def owned(self, owner: str, agent: str, task_id: str) -> Forwarded | None:
+        found = await self.get(task_id)
+        return next((t for t in found if t.owner == owner and agent in ("", t.agent)), None)
+
+    async def latest(self, owner: str, agent: str, context_id: str, limit: int) -> list[Forwarded]:
+        """A context's tasks, newest first."""
+        values = {**page_arguments(ListTasksRequest(context_id)), "limit": limit}
+        return await self._read("list_forwarded_in_context", owner=owner, agent=agent, **values)
+
+    async def unfinished(self, owner: str, agent: str, limit: int) -> list[Forwarded]:
+        return await self._read("list_open_forwarded", owner=owner, agent=agent, limit=limit)
+
+    async def page(
+        self, owner: str, agent: str, request: ListTasksRequest
+    ) -> tuple[list[Forwarded], str, int]:
+        """A page, the next page's token, and the total."""
+        values = {"owner": owner, "agent": agent, **page_arguments(request)}
+        where = "_in_context" if request.context_id else ""
+        rows = await self._read(f"list_forwarded{where}", **values)
+        ((total,),) = await self._database.read(f"count_forwarded{where}", **values)
+        page = rows[: page_size(request)]
+        more = len(rows) > len(page)
+        return page, page_token(page[-1].updated_at, page[-1].id) if more else "", total
+
+    async def forget(self, task: Forwarded) -> None:
+        await self._database.write(("delete_forwarded", task._asdict()))
+
+    async def expire(self, before: int) -> None:
+        while await self._database.write(("expire_forwarded", {"before": before})):
+            pass
+
+    async def _read(self, name: str, **values: Any) -> list[Forwarded]:
+        return [Forwarded.read(row) for row in await self._database.read(name, **values)]

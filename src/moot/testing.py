@@ -1,0 +1,74 @@
+"""Runs agents inside a test."""
+
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+from msgspec.structs import replace
+
+from moot.client.client import Client
+from moot.client.directory import Directory, Found, Instance, Listing
+from moot.match.index import Index
+from moot.runtime.agent import Agent, describe
+from moot.server.agent_host import running_agent
+from moot.settings import load
+
+__all__ = ["serve"]
+
+
+@asynccontextmanager
+async def serve(agent: Agent, *others: Agent, **settings: Any) -> AsyncIterator[Client]:
+    """Run an agent in this event loop, and give a Client for it.
+
+        async with serve(agent) as client:
+            assert (await client.send("one two")).text == "2 words"
+
+    It is the real service, on a free loopback port with a throwaway store. `others` run beside
+    it, and all can call each other. Keywords are settings, such as `max_calls=3`.
+    """
+    async with AsyncExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="moot-"))
+        apart = {"state": folder, "store": "", "join": "", "public_url": "", "auth": False}
+        local = {"host": "127.0.0.1", "port": 0, "grpc_port": 0, "grace": 0}
+        chosen, mesh = load(**{**apart, **local, **settings}), _Mesh()
+        for each in (*others, agent):
+            host = await stack.enter_async_context(running_agent(each, chosen, mesh))
+            url = host.addresses.local.url
+            card = describe(each, extended=False)
+            mesh.listings[host.name] = Listing(host.name, card, True, url, [Instance(url, "test")])
+        yield await stack.enter_async_context(Client(url))
+
+
+class _Mesh(Directory):
+    """Answers look-ups as a gateway would."""
+
+    def __init__(self) -> None:
+        self.listings: dict[str, Listing] = {}
+
+    async def find(
+        self, text: str = "", *, name: str = "", skill: str = "", tag: str = "", limit: int = 10
+    ) -> Found:
+        def allowed(agent: str, skill_id: str) -> bool:
+            return name in ("", agent) and any(
+                each.id == skill_id and skill in ("", each.id) and tag in ("", *each.tags)
+                for each in self.listings[agent].card.skills
+            )
+
+        if not text:
+            found = [
+                listing
+                for agent, listing in sorted(self.listings.items())
+                if any(allowed(agent, each.id) for each in listing.card.skills)
+            ]
+            return Found(found[:limit], "lexical")
+        index = Index()
+        for agent, listing in self.listings.items():
+            index.put(agent, listing.card)
+        ranked = [
+            replace(
+                self.listings[hit.agent], skill=hit.skill, score=hit.score, confident=hit.confident
+            )
+            for hit in index.search(text, limit=limit, allow=allowed)
+        ]
+        return Found(ranked, index.method)
