@@ -15,6 +15,7 @@ from moot.protocol.errors import UsageError
 OFF = "none"
 
 _MAX_TOKENS = 256
+_HUB_TIMEOUT = 30
 _TOKENIZER = "tokenizer.json"
 _WEIGHTS = ("onnx/model_quantized.onnx", "model_quantized.onnx", "onnx/model.onnx", "model.onnx")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -93,18 +94,20 @@ def _in_folder(folder: Path) -> tuple[Path, Path] | None:
 
 
 def _from_hub(model: str, *, download: bool) -> tuple[Path, Path] | None:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+    import huggingface_hub as hub
+    from huggingface_hub.errors import EntryNotFoundError
 
     def fetch(name: str) -> Path | None:
         try:
-            return Path(hf_hub_download(model, name, local_files_only=not download))
+            if download:  # With no network this fails at once; a download retries for long.
+                hub.get_hf_file_metadata(hub.hf_hub_url(model, name), timeout=_HUB_TIMEOUT)
+            return Path(hub.hf_hub_download(model, name, local_files_only=not download))
+        except EntryNotFoundError:
+            return None
         except Exception as error:  # Those of its HTTP library come through too.
-            offline = isinstance(error, LocalEntryNotFoundError)
-            if not download or (isinstance(error, EntryNotFoundError) and not offline):
-                return None
-            why = "the hub cannot be reached" if offline else _brief(error)
-            raise UsageError(f"cannot download the search model {model}: {why}") from error
+            raise UsageError(
+                f"cannot download the search model {model}: {_brief(error)}"
+            ) from error
 
     tokenizer = fetch(_TOKENIZER)
     weights = tokenizer and next(filter(None, map(fetch, _WEIGHTS)), None)

@@ -67,7 +67,13 @@ def _mistake(error: json.JSONDecodeError) -> str:
     start = error.doc.lstrip()[:1]
     if start in ("", "<"):
         return "it is an HTML or XML page" if start else "it is empty"
-    return f"line {error.lineno}, column {error.colno}: {error.msg.removesuffix(' at').lower()}"
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    problem = error.msg.removesuffix(" at").lower()
+    if after.startswith(("//", "/*", "#", "```")):
+        problem = "JSON has no comments or code fences"
+    elif before.endswith(",") and after.startswith(("}", "]")):
+        problem = "remove the comma before this bracket"
+    return f"line {error.lineno}, column {error.colno}: {problem}"
 
 
 def is_empty(value: Any) -> bool:

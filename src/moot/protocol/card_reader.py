@@ -45,6 +45,8 @@ def read_card(raw: bytes | dict[str, Any], url: str = "") -> tuple[Card, list[st
     interfaces = read_interfaces(fields, url)
     card = replace(_read(fields), supported_interfaces=interfaces)
     card = complete(card, fields.warnings)
+    if not fields.has("capabilities") and fields.values.get("capabilities") != {}:
+        fields.warn("capabilities", "missing; assumed none")
     card.signatures = _signatures(fields, card)
     fields.finish(*_REPEATED_FOR_V03)
     return card, _bounded(fields.warnings)
@@ -132,7 +134,7 @@ def _read(card: Fields) -> Card:
         capabilities=_capabilities(card),
         default_input_modes=_modes(card, "defaultInputModes", "inputModes"),
         default_output_modes=_modes(card, "defaultOutputModes", "outputModes"),
-        security_requirements=security.requirements(card),
+        security_requirements=security.requirements(card) or security.misplaced(card),
         skills=_skills(card, security),
         provider=_provider(card),
         documentation_url=_link(card, "documentationUrl", "docsUrl"),
@@ -177,9 +179,7 @@ def _provider(card: Fields) -> Provider | None:
 
 def _capabilities(card: Fields) -> Capabilities:
     value = card.get("capabilities")
-    if value is None and card.values.get("capabilities") != {}:
-        card.warn("capabilities", "missing; assumed none")
-    elif value is not None and not isinstance(value, dict):
+    if value is not None and not isinstance(value, dict):
         card.warn("capabilities", "not an object; read as the names of what is supported")
         names = value if isinstance(value, list) else as_text(value).split(",")
         value = {as_text(name): True for name in names}
@@ -225,7 +225,9 @@ def _skills(card: Fields, security: Security) -> list[Skill]:
     for entry in card.objects("skills", "tools", key="id", bare="description"):
         name = entry.text("name", "title", "displayName")
         description = entry.text("description", "summary")
-        skill_id = entry.text("id", "skillId")
+        written = entry.text("id", "skillId")
+        if (skill_id := written.strip()) != written:
+            entry.warn("id", "has spaces around it; removed them")
         if not skill_id:
             skill_id = "-".join(re.findall(r"\w+", (name or description).lower())[:6])
             entry.warn("id", f"missing; used {shown(skill_id)}" if skill_id else "missing; dropped")

@@ -38,6 +38,10 @@ _OLDER_KEYS = (
     *("authentication", "auth", "authSchemes", "authenticationSchemes", "authType"),
     *("authRequired", "requiresAuth", "requiresAuthentication", "authorization"),
 )
+_PARTS = (
+    *("capabilities", "supportedinterfaces", "additionalinterfaces", "interfaces"),
+    *("endpoint", "endpoints", "api", "a2a"),
+)
 _UNKNOWN = "unknown"
 
 
@@ -62,6 +66,17 @@ class Security:
                 found = [self._alternative(owner, name, item) for item in _as_list(value)]
                 return [_requirement(needs) for needs in found]
         return [_requirement(needs) for needs in self._older(owner)]
+
+    def misplaced(self, card: Fields) -> list[Json]:
+        """The requirements of a card that has none of its own, but some in one of its parts."""
+        for key, value in card.values.items():
+            for part in _as_list(value) if fold(key) in _PARTS else ():
+                if not isinstance(part, dict):
+                    continue
+                if found := self.requirements(card.child(shown(key), part)):
+                    card.warn(shown(key), "states a security requirement; applied it to the card")
+                    return found
+        return []
 
     def _declare(self, owner: Fields, name: str, value: Any) -> None:
         values = value if isinstance(value, dict) else {"type": as_text(value)}

@@ -180,7 +180,7 @@ def _forms(document: Json) -> dict[bytes, Json]:
     except ParseError:
         raise BadCard(f"the card is nested more than {MAX_DEPTH} levels deep") from None
     whole = specified(document, keep_unknown=True)
-    candidates = [as_served(document), whole, prune(whole), specified(document), pruned(document)]
+    candidates = [as_served(document), whole, specified(document), pruned(document)]
     distinct = [form for n, form in enumerate(candidates) if form and form not in candidates[:n]]
     return {base64url_encode(canonical(form)): _doubles(form) for form in distinct}
 

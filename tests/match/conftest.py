@@ -1,0 +1,13 @@
+import pytest
+
+from moot.match.embedder import load
+from moot.protocol.errors import UsageError
+from moot.settings import Settings
+
+
+@pytest.fixture(scope="session")
+def embedder(tmp_path_factory):
+    try:
+        return load(Settings().search_model, tmp_path_factory.mktemp("vectors"))
+    except UsageError as error:
+        pytest.skip(str(error))

@@ -1,0 +1,64 @@
+import socket
+import sys
+
+import numpy as np
+import pytest
+
+from moot.match import vector_cache
+from moot.match.embedder import load
+from moot.match.vector_cache import VectorCache
+from moot.protocol.errors import UsageError
+from moot.settings import Settings
+
+
+class Counting:
+    def __init__(self):
+        self.texts = []
+
+    def __call__(self, text):
+        self.texts.append(text)
+        return np.array([len(text), 1 / 3], np.float32)
+
+
+def test_vectors_outlive_a_restart_up_to_a_bound(tmp_path, monkeypatch):
+    monkeypatch.setattr(vector_cache, "MAX_VECTORS", 2)
+    embed = Counting()
+    first = [VectorCache(tmp_path / "v.db", 2).get(text, embed) for text in ("a", "bb", "ccc")]
+    restarted = VectorCache(tmp_path / "v.db", 2)
+    assert (restarted.get("ccc", embed) == first[2]).all()
+    restarted.get("a", embed)
+    assert embed.texts == ["a", "bb", "ccc", "a"]
+
+
+def test_a_damaged_cache_is_done_without(tmp_path, caplog):
+    (tmp_path / "v.db").write_bytes(b"not a database" * 100)
+    assert VectorCache(tmp_path / "v.db", 2).get("a", Counting())[0] == 1
+    assert "cannot use the vector cache" in caplog.text
+
+
+def test_a_downloaded_model_loads_with_no_network_by_name_or_folder(embedder, monkeypatch):
+    from huggingface_hub import hf_hub_download
+
+    attempts = []
+    for name in ("getaddrinfo", "create_connection"):
+        monkeypatch.setattr(socket, name, lambda *args, **_: attempts.append(args))
+    model = Settings().search_model
+    tokenizer = hf_hub_download(model, "tokenizer.json", local_files_only=True)
+    for source in (model, tokenizer.removesuffix("tokenizer.json")):
+        assert load(source, None).embed("tea") @ embedder.embed("tea") == pytest.approx(1, abs=1e-4)
+    assert not attempts
+
+
+def test_a_model_that_cannot_be_had_says_why(tmp_path, monkeypatch):
+    pytest.importorskip("onnxruntime")
+    with pytest.raises(UsageError, match="neither a folder nor"):
+        load(str(tmp_path / "absent"), None)
+    with pytest.raises(UsageError, match="needs a tokenizer"):
+        load(str(tmp_path), None)
+    for name in ("tokenizer.json", "model.onnx"):
+        (tmp_path / name).write_text("damaged")
+    with pytest.raises(UsageError, match="cannot load"):
+        load(str(tmp_path), None)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(UsageError, match="needs an extra"):
+        load(str(tmp_path), None)
