@@ -214,6 +214,19 @@ def test_the_safest_oauth_flow_is_kept():
     assert kept == {"clientCredentials": {"tokenUrl": URL, "scopes": {"a": "a"}}}
 
 
+def test_schemes_as_the_javascript_sdk_serves_them():
+    def case(oneof, message):
+        [(field, value)] = message.items()
+        return {oneof: {"$case": field, "value": value}}
+
+    document = full()
+    schemes = document["securitySchemes"]
+    oauth = schemes["code"]["oauth2SecurityScheme"]
+    oauth["flows"] = case("flow", oauth["flows"])
+    schemes.update({name: case("scheme", scheme) for name, scheme in schemes.items()})
+    assert repaired(document) == as_card(full())
+
+
 def test_warnings_are_bounded_and_hold_no_control_characters():
     _, warnings = read_card(clean(skills=[{"id": f"{n}", "\x1b[2J\n": 1} for n in range(500)]))
     assert len(warnings) == 201

@@ -174,7 +174,7 @@ def _requirement(needs: dict[str, list[str]]) -> Json:
 
 
 def _scheme(fields: Fields, name: str) -> Json:
-    kind, fields = _unwrapped(fields, name)
+    kind, fields = _unwrapped(_without_case(fields, "scheme"), name)
     body = _body(kind, fields, name)
     if body is None:
         fields.warn("", "incomplete or of an unknown type; read as a bearer token")
@@ -182,6 +182,15 @@ def _scheme(fields: Fields, name: str) -> Json:
     if description := fields.text("description"):
         body["description"] = description
     return {WRAPPERS[kind]: body}
+
+
+def _without_case(fields: Fields, oneof: str) -> Fields:
+    """The JavaScript SDK's servers write a oneof as `{oneof: {"$case": field, "value": ...}}`."""
+    chosen = fields.values.get(oneof)
+    if not isinstance(chosen, dict) or "$case" not in chosen:
+        return fields
+    fields.warn(oneof, "not in the specification's form; converted")
+    return fields.child("", {as_text(chosen["$case"]): chosen.get("value")})
 
 
 def _unwrapped(fields: Fields, name: str) -> tuple[str, Fields]:
@@ -231,7 +240,7 @@ def _given(fields: Fields, *names: str) -> Json:
 
 def _flow(scheme: Fields) -> Json | None:
     listed = scheme.get("flows")
-    flows = scheme.child("flows", listed if isinstance(listed, dict) else {})
+    flows = _without_case(scheme.child("flows", listed if isinstance(listed, dict) else {}), "flow")
     for name, needed in _FLOWS.items():
         if not isinstance(values := flows.get(name), dict):
             continue
