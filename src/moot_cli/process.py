@@ -16,6 +16,7 @@ from moot import backoff
 from moot_cli import journal
 from moot_cli.exits import PREFIX, Exit
 from moot_cli.lifeline import MARGIN
+from moot_cli.output import one_line
 from moot_cli.roster import Phase, Row
 from moot_cli.state import address, address_file
 
@@ -53,7 +54,8 @@ class Supervised:
         self._ports: dict[str, int] = {}
         self._process: asyncio.subprocess.Process | None = None
         self._loop: asyncio.Task[None] | None = None
-        self._last_error = ""
+        self._last_words = ""  # the last plain line that it wrote while starting
+        self._refused = False  # whether that line was the command's own error
 
     def start(self) -> None:
         self.failures, self.mistake = 0, ""
@@ -73,18 +75,21 @@ class Supervised:
 
     async def _keep_running(self) -> None:
         while True:
-            started, self._last_error = time.monotonic(), ""
+            started, self._last_words, self._refused = time.monotonic(), "", False
             try:
                 code = await self._run_once()
             except OSError as error:
-                code, self._last_error = Exit.USAGE, f"cannot start: {error}"
+                code, self._last_words = Exit.USAGE, f"cannot start: {error}"
             if time.monotonic() - started > _STEADY:
                 self.failures = 0
             # What only the user can fix is tried less eagerly.
-            self.mistake = self._last_error if code == Exit.USAGE else ""
+            self.mistake = self._last_words if code in (Exit.USAGE, Exit.BAD_CARD) else ""
             wait = backoff.delay(self.failures, 4 if self.mistake else 0.5, 30)
             self.failures += 1
-            self.row.state, self.row.problem = Phase.DOWN, self._last_error or _describe(code)
+            self.row.state, self.row.problem = (
+                Phase.DOWN,
+                self.mistake or _describe(code, self._last_words),
+            )
             self._changed()
             if self.is_vital and self.mistake:
                 return
@@ -142,7 +147,7 @@ class Supervised:
         while process.returncode is None:
             if found := address(self._state, row.name):
                 row.state, row.url, row.grpc = Phase.UP, found.url, found.grpc or ""
-                row.problem = self.mistake = ""
+                row.problem = self.mistake = self._last_words = ""
                 self._ports = {"--port": _port(row.url), "--grpc-port": _port(row.grpc)}
                 self._changed()
                 break
@@ -165,10 +170,14 @@ class Supervised:
             address_file(self._state, self.row.name).unlink(missing_ok=True)
 
     def _hear(self, line: str) -> None:
-        if line.startswith(PREFIX) and self.row.state is Phase.STARTING:
-            self._last_error = line.removeprefix(PREFIX)  # reported once, with its exit
-        else:
-            self._log.add(self.row.name, journal.parse(line))
+        record = journal.parse(line)
+        if self.row.state is Phase.STARTING and "level" not in record:
+            if line.startswith(PREFIX):
+                self._refused, self._last_words = True, line.removeprefix(PREFIX)
+                return  # It is reported once, with the exit.
+            if not self._refused:
+                self._last_words = line
+        self._log.add(self.row.name, record)
 
 
 class _Lines(asyncio.Protocol):
@@ -192,8 +201,9 @@ class _Lines(asyncio.Protocol):
         self.closed.set_result(None)
 
 
-def _describe(code: int) -> str:
-    return f"exited with code {code}" if code >= 0 else f"ended by signal {-code}"
+def _describe(code: int, last_words: str) -> str:
+    how = f"exited with code {code}" if code >= 0 else f"ended by signal {-code}"
+    return f"{how}: {one_line(last_words, 300)}" if last_words else how
 
 
 def _port(place: str) -> int:

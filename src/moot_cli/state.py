@@ -1,9 +1,11 @@
 """What the command keeps in the state folder."""
 
 import os
+import socket
 import sys
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -40,12 +42,21 @@ def address(state: Path, name: str) -> Address | None:
     """Where the service `name` listens, if it is running."""
     try:
         found = msgspec.json.decode(address_file(state, name).read_bytes(), type=Address)
-        # A killed service leaves its file behind. On Windows, this probe would be a signal.
-        if sys.platform != "win32":
-            os.kill(found.pid, 0)
-    except (OSError, msgspec.DecodeError):
+        # A killed service leaves its file behind, and its pid or its port may have been reused.
+        _check_alive(found.pid)
+        place = urlsplit(found.url)
+        socket.create_connection((place.hostname, place.port or 80), timeout=2).close()
+    except (OSError, ValueError, msgspec.DecodeError):
         return None
     return found
+
+
+def _check_alive(pid: int) -> None:
+    if sys.platform != "win32":  # There, this probe would be a signal.
+        os.kill(pid, 0)
+    with suppress(FileNotFoundError):  # In a container, often nothing reaps the dead.
+        if Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].startswith(b"Z"):
+            raise ProcessLookupError
 
 
 def listening(state: Path) -> dict[str, Address]:

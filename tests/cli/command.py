@@ -1,0 +1,101 @@
+"""Runs the `moot` command as a user would."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+
+COMMAND = [sys.executable, "-P", "-m", "moot_cli"]
+
+
+def environment(**extra):
+    clean = {key: text for key, text in os.environ.items() if not key.startswith("MOOT_")}
+    return clean | {"MOOT_SEARCH_MODEL": "none"} | extra
+
+
+def moot(folder, *arguments, stdin="", **variables):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        cwd=folder,
+        env=environment(**variables),
+        input=stdin,
+        capture_output=True,
+        encoding="utf-8",
+        timeout=120,
+    )
+
+
+def refusal(done, code=2):
+    """The one line that a command failed with."""
+    assert (done.returncode, done.stdout) == (code, ""), done.stderr
+    [line] = done.stderr.splitlines()
+    return line
+
+
+def until(condition, timeout=90):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return result
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Running:
+    """A command in the background, with all its output in one file."""
+
+    def __init__(self, process, folder, path):
+        self.process, self.folder, self._path = process, folder, path
+
+    @property
+    def output(self):
+        return self._path.read_text(errors="replace")
+
+    def wait_for(self, text, times=1):
+        until(lambda: self.process.poll() is not None or self.output.count(text) >= times)
+        assert self.output.count(text) >= times, self.output
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def status(self):
+        rows = json.loads(moot(self.folder, "status", "-o", "json").stdout)
+        return {row["name"]: row for row in rows}
+
+
+@contextmanager
+def background(folder, *arguments, **variables):
+    path = folder / f"output-{time.monotonic_ns()}.txt"
+    with path.open("wb") as file:
+        process = subprocess.Popen(
+            [*COMMAND, *arguments],
+            cwd=folder,
+            env=environment(**variables),
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=file,
+        )
+    try:
+        yield Running(process, folder, path)
+    finally:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(30)
+        process.kill()
+
+
+@contextmanager
+def up(folder, *arguments, **variables):
+    with background(folder, "up", "--port", "0", *arguments, **variables) as mesh:
+        mesh.wait_for("The mesh is up")
+        yield mesh

@@ -1,0 +1,116 @@
+"""The supervisor, with real processes."""
+
+import os
+import signal
+import socket
+import subprocess
+
+import psutil
+
+from tests.cli.command import background, is_gone, moot, refusal, until, up
+
+STUCK = '''
+import subprocess, sys, time
+from moot import Agent
+
+agent = Agent("stuck", "Blocks its event loop.")
+subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"])
+
+@agent.skill()
+async def block(ctx):
+    """Block."""
+    print("blocking")
+    time.sleep(120)
+'''
+
+
+def greet(folder):
+    return moot(folder, "send", "-a", "greeter", "say hello to Ada").stdout
+
+
+def test_a_new_project_runs_survives_crashes_and_stops_cleanly(tmp_path):
+    assert moot(tmp_path, "init").returncode == 0
+    with up(tmp_path) as mesh:
+        assert (tmp_path / ".moot" / ".gitignore").read_text() == "*\n"
+        assert "already running" in refusal(moot(tmp_path, "up", "--port", "0"))
+
+        before = mesh.status()
+        for row in before.values():
+            os.kill(row["pid"], signal.SIGKILL)
+        mesh.wait_for("ended by signal 9; restarting", times=2)
+        until(lambda: all(row["state"] == "up" for row in mesh.status().values()))
+        for name, row in mesh.status().items():
+            assert (row["url"], row["grpc"]) == (before[name]["url"], before[name]["grpc"])
+            assert row["restarts"] == 1
+        until(lambda: greet(tmp_path) == "Hello, Ada!\n")
+
+        children = mesh.descendants()
+        mesh.process.send_signal(signal.SIGINT)
+        assert mesh.process.wait(60) == 0
+        assert len(children) == 2 and all(map(is_gone, children))
+        assert "Traceback" not in mesh.output
+    assert "moot up" in refusal(moot(tmp_path, "status"), 3)
+
+
+def test_nothing_outlives_a_killed_supervisor_even_if_it_is_stuck(tmp_path):
+    (tmp_path / "stuck.py").write_text(STUCK)
+    (tmp_path / "moot.toml").write_text('[settings]\ngrace = 0\n[agents.stuck]\nrun = "stuck"\n')
+    with up(tmp_path) as mesh:
+        children = mesh.descendants()
+        with background(tmp_path, "send", "-a", "stuck", "go"):
+            mesh.wait_for("blocking")
+        mesh.process.kill()
+        assert len(children) == 3
+        until(lambda: all(map(is_gone, children)))
+    assert "moot up" in refusal(moot(tmp_path, "status"), 3)
+
+
+def test_reload_follows_imports_and_the_file_and_outlasts_mistakes(tmp_path):
+    moot(tmp_path, "init")
+    code, words, file = (tmp_path / name for name in ("greeter.py", "words.py", "moot.toml"))
+    code.write_text("import words\n" + code.read_text().replace("Hello,", "{words.HELLO},"))
+    words.write_text("HELLO = oops\n")
+    with up(tmp_path, "--reload") as mesh:
+        assert "words.py, line 1: NameError" in mesh.output
+        gateway = mesh.status()["gateway"]["pid"]
+        words.write_text('HELLO = "Ahoy"\n')
+        until(lambda: greet(tmp_path) == "Ahoy, Ada!\n")
+
+        file.write_text("[agents.greeter\n")
+        mesh.wait_for("moot.toml, line 1")
+        greeter = psutil.Process(mesh.status()["greeter"]["pid"])
+        file.write_text('[agents.host]\nrun = "greeter.py"\n')
+        mesh.wait_for("starting host")
+        assert is_gone(greeter)
+        rows = mesh.status()
+        assert (list(rows), rows["gateway"]["pid"]) == (["gateway", "host"], gateway)
+
+
+def test_an_agent_that_cannot_load_stops_the_start(tmp_path):
+    (tmp_path / "broken.py").write_text("import json\nimport absent_module\n")
+    (tmp_path / "moot.toml").write_text('[agents.broken]\nrun = "broken.py"\n')
+    line = refusal(moot(tmp_path, "up", "--port", "0", MOOT_LOG_LEVEL="warning"))
+    assert "broken.py, line 2" in line and "absent_module" in line
+    assert not list((tmp_path / ".moot" / "run").glob("*.json"))
+
+
+def test_a_busy_port_gets_one_line(tmp_path):
+    moot(tmp_path, "init")
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = str(busy.getsockname()[1])
+        assert port in refusal(moot(tmp_path, "up", "--port", port))
+        assert port in refusal(moot(tmp_path, "serve", "greeter.py", MOOT_PORT=port))
+
+
+def test_the_demo_briefs_on_the_current_folder_and_leaves_nothing(tmp_path):
+    (tmp_path / "README.md").write_text("# Lantern\n\nThis project is a lamp for lighthouses.\n")
+    (tmp_path / "random.py").write_text("raise SystemExit('a namesake of a module was run')\n")
+    git = ["git", "-C", tmp_path, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "Light the lamp"]):
+        subprocess.run([*git, *step], check=True)
+    done = moot(tmp_path, "demo")
+    assert done.returncode == 0, done.stderr
+    assert "Light the lamp" in done.stdout and "lighthouses" in done.stdout
+    progress = "\n".join(line for line in done.stderr.splitlines() if line.startswith("·"))
+    assert "git" in progress and "librarian" in progress
+    assert {path.name for path in tmp_path.iterdir()} == {".git", "README.md", "random.py"}
