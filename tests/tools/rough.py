@@ -2,6 +2,7 @@
 
 It prints a banner on stdout, lists one tool to a page, leaves a child holding its pipes, and with
 `stubborn` ignores both the end of its input and SIGTERM. With `only-if FILE` it needs that file.
+With `modern` it knows only the protocol version that has no handshake.
 """
 
 import json
@@ -13,6 +14,7 @@ import time
 from pathlib import Path
 
 TOOLS = ["pids", "die", "die_once", "flood", "environment", "echo", "grow"]
+MODERN = {"resultType": "complete", "ttlMs": 0, "cacheScope": "public"}
 
 
 def send(**message):
@@ -44,6 +46,8 @@ def call(name, arguments):
 
 
 def answer(method, params):
+    if method == "server/discover":
+        return {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}}
     if method == "initialize":
         info = {"name": "rough", "version": "1"}
         return {"protocolVersion": "2024-11-05", "capabilities": {"tools": {}}, "serverInfo": info}
@@ -64,7 +68,10 @@ child = subprocess.Popen(["sleep", "120"], stdin=subprocess.DEVNULL)
 print("Welcome to the rough server!", flush=True)
 for line in sys.stdin:
     request = json.loads(line)
-    if "id" in request:
-        send(id=request["id"], result=answer(request["method"], request.get("params", {})))
+    if "modern" in sys.argv and request["method"] == "initialize":
+        send(id=request["id"], error={"code": -32601, "message": "Method not found"})
+    elif "id" in request:
+        result = answer(request["method"], request.get("params", {}))
+        send(id=request["id"], result=result | (MODERN if "modern" in sys.argv else {}))
 if "stubborn" in sys.argv:
     time.sleep(120)

@@ -1,8 +1,10 @@
 """The sample mesh's agents together, with their real MCP servers, on a folder that changes."""
 
+import asyncio
 import shutil
 import subprocess
 import tomllib
+from contextlib import aclosing
 from pathlib import Path
 
 import pytest
@@ -90,12 +92,12 @@ async def test_a_new_repository_gets_a_report_that_invents_nothing(client, folde
     assert report["Tests"] == report["Getting started"] == "The documents do not say.\n"
 
 
-async def test_the_librarian_answers_as_text_and_as_data(client, folder):
+async def test_the_librarian_answers_with_cited_passages(client, folder):
     write(folder, FILES)
     reply = await client.send("search_documents How are sites deployed?")
     assert reply.text.startswith("> Copy the site to a server.")
     assert "`docs/deploy.md:3`, Deploying" in reply.text
-    assert reply.data["passages"][0]["first_line"] == 3
+    assert reply.parts[0].metadata["passages"][0]["first_line"] == 3
     assert "do not mention" in (await client.send("search_documents giraffes")).text
 
 
@@ -116,6 +118,32 @@ async def test_the_briefing_tells_whom_it_called_and_who_is_down():
         events = [event async for event in client.stream("Brief me")]
         report = sections(await client.send("Brief me"))
     said = [each.status.message.text for each in events if each.status and each.status.message]
-    assert "Found historian by its skill git_log and called it for the recent commits" in said
+    assert "Found historian by its skill git_log; calling it for the recent commits" in said
     assert report["Recent commits"] == "Nothing happened.\n"
-    assert report["Tests"] == "**Missing:** No running agent has the skill 'search_documents'.\n"
+    assert report["Tests"] == "**Missing:** no running agent has the skill search_documents.\n"
+
+
+async def test_the_briefing_calls_in_parallel_and_streams_past_an_agent_that_hangs(monkeypatch):
+    monkeypatch.setattr(briefing, "PATIENCE", 3600)
+    slow, asked = Agent("slow", "Stands in for both."), asyncio.Event()
+
+    @slow.skill
+    async def describe_project(ctx):
+        await asked.wait()
+        return "A kiln."
+
+    @slow.skill
+    async def git_log(ctx):
+        asked.set()
+        await asyncio.Event().wait()
+
+    async with serve(briefing.agent, slow) as client:
+        async with aclosing(client.stream("Brief me")) as events:
+            async for event in events:
+                if event.artifact_update and "A kiln." in event.artifact_update.artifact.text:
+                    break
+            else:
+                pytest.fail("the first section never came")
+        monkeypatch.setattr(briefing, "PATIENCE", 0.2)
+        report = sections(await client.send("Brief me"))
+    assert report["Recent commits"] == "**Missing:** slow did not finish within 0.2 s.\n"

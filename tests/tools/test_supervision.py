@@ -53,6 +53,11 @@ async def test_a_fixed_argument_is_hidden_and_cannot_be_overridden():
         assert (await box.call("grow", {})).data == {}
 
 
+async def test_a_server_that_refuses_the_handshake_is_asked_for_its_version():
+    async with opened({"s": rough("modern")}) as box:
+        assert (await box.call("echo", {"text": "hi"})).data == {"text": "hi"}
+
+
 async def test_a_name_that_two_servers_share_needs_the_servers():
     async with opened({"a": rough(), "b": rough()}) as box:
         with pytest.raises(ToolError, match=r"say a\.echo or b\.echo"):

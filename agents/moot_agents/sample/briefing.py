@@ -20,13 +20,14 @@ _TOPIC = re.compile(r"\b(?:focus(?:ing)? on|especially)\s+(.{1,200})", re.IGNORE
 _STARTING = r"^§ .*(install|start|usage|set ?up)|\b(install|git clone|docker run)\b"
 _TESTING = (
     r"^§ \W*(run\w* )?(the )?test(s|ing)?\b|\b(pytest|tox|nox|rspec|ctest)\b"
-    r"|\brun\w* (\w+ ){0,2}tests\b"
+    r"|\brun\w* (\w+ ){0,2}tests\b(?!\?)"
     r"|\b(make|just|npm|pnpm|yarn|run|cargo|go|mvn|gradlew?|dotnet|mix) (test|check)\b"
 )
 # mcp-server-git passes on GitPython's terse errors: for a folder that is no repository, its path.
-_GIT_ERRORS = {
+_REASONS = {
     r"git_log: (/|[A-Z]:\\).*$": "this folder is not a git repository, or not the top of one",
     r"Reference at .* does not exist": "this git repository has no commits yet",
+    r"has no documents": "this folder has no documents to read",
 }
 
 agent = Agent("briefing", card=ready_made("briefing"), output_modes=["text/markdown"])
@@ -43,11 +44,14 @@ class Section(NamedTuple):
 @agent.skill()
 async def brief(ctx: Context) -> None:
     sections = _plan(ctx.text)
+    names = [await _find(ctx, section) for section in sections]
     await ctx.write(f"# Briefing: {plain(Path.cwd().name or '/')}\n")
     quoted: set[str] = set()
     # Every call starts now; each section is written once it and those above it are in.
     async with asyncio.TaskGroup() as group:
-        answers = [group.create_task(_consult(ctx, section)) for section in sections]
+        answers = [
+            group.create_task(_consult(ctx, *pair)) for pair in zip(sections, names, strict=True)
+        ]
         for section, pending in zip(sections, answers, strict=True):
             if isinstance(answer := await pending, Reply):
                 body = section.render(answer, quoted)
@@ -63,7 +67,9 @@ def _plan(request: str) -> list[Section]:
 
     sections = [
         Section("What it is", "an overview", "describe_project", "What is this?", _passage),
-        look_up("Getting started", "how to start", "install, quickstart, start, usage", _STARTING),
+        look_up(
+            "Getting started", "how to get started", "install, quickstart, start, usage", _STARTING
+        ),
         look_up("Tests", "how to run the tests", "How do I run the tests?", _TESTING),
         Section("Recent commits", "the recent commits", "git_log", {"max_count": 8}, _commits),
     ]
@@ -73,33 +79,37 @@ def _plan(request: str) -> list[Section]:
     return sections
 
 
-async def _consult(ctx: Context, section: Section) -> Reply | str:
-    """The reply of whichever agent has the skill, or the reason why there is none."""
-    try:
-        reply = await ctx.call(section.request, skill=section.skill, timeout=PATIENCE)
-    except CallFailed as error:
-        reason = _in_plain_words(error.reason)
-        await ctx.status(f"{_attempt(error.agent, section)}, in vain: {reason}")
-        return reason
-    await ctx.status(_attempt(reply.agent, section))
-    return reply
+async def _find(ctx: Context, section: Section) -> str:
+    """The name of an agent that has the section's skill; empty if none is running."""
+    if found := await ctx.find(skill=section.skill, limit=1):
+        name = found[0].name
+        await ctx.status(
+            f"Found {name} by its skill {section.skill}; calling it for {section.purpose}"
+        )
+        return name
+    await ctx.status(f"Found no agent with the skill {section.skill}, for {section.purpose}")
+    return ""
 
 
-def _attempt(name: str, section: Section) -> str:
+async def _consult(ctx: Context, section: Section, name: str) -> Reply | str:
+    """The agent's reply, or the reason why there is none."""
     if not name:
-        return f"Looked for an agent to give {section.purpose}"
-    return f"Found {name} by its skill {section.skill} and called it for {section.purpose}"
+        return f"no running agent has the skill {section.skill}"
+    try:
+        return await ctx.call(section.request, agent=name, skill=section.skill, timeout=PATIENCE)
+    except CallFailed as error:
+        return _in_plain_words(error.reason)
 
 
 def _in_plain_words(reason: str) -> str:
-    return next((words for error, words in _GIT_ERRORS.items() if re.search(error, reason)), reason)
+    return next((words for error, words in _REASONS.items() if re.search(error, reason)), reason)
 
 
 def _passage(reply: Reply, quoted: set[str], cue: str = "") -> str:
     """The best passage that the report has not quoted yet. With a cue, it must show the cue."""
-    if not (isinstance(reply.data, dict) and "passages" in reply.data):
+    passages = reply.parts[0].metadata.get("passages") if reply.parts else None
+    if passages is None:
         return f"{reply.text.strip()}\n"
-    passages = reply.data["passages"]
     if cue:
         passages = [
             each for each in passages if re.search(cue, _heading(each) + each["text"], re.I)

@@ -13,19 +13,19 @@ agent = Agent("librarian", card=ready_made("librarian"), mcp={"library": _LIBRAR
 
 
 @agent.skill()
-async def search_documents(ctx: Context, limit: int = 3) -> list[Part]:
+async def search_documents(ctx: Context, limit: int = 3) -> Part:
     question = ctx.text.strip() or (await ctx.ask("What would you like to know?")).text
     return _answer(await ctx.tool("search", {"question": question, "limit": limit}))
 
 
 @agent.skill()
-async def describe_project(ctx: Context) -> list[Part]:
+async def describe_project(ctx: Context) -> Part:
     return _answer(await ctx.tool("opening", {}))
 
 
-def _answer(found: Reply) -> list[Part]:
-    """The passages as Markdown for people, and as data for agents."""
+def _answer(found: Reply) -> Part:
+    """The passages as Markdown for people, and in the part's metadata for agents."""
     if not found.data["documents"]:
         raise Failed("this folder has no documents (Markdown, reStructuredText or plain text)")
     text = "\n".join(map(cite, found.data["passages"])) or "The documents do not mention that.\n"
-    return [Part(text=text, media_type="text/markdown"), Part(data=found.data)]
+    return Part(text=text, media_type="text/markdown", metadata=found.data)
