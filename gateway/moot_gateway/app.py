@@ -25,7 +25,8 @@ from moot.store.forwarded import Ledger
 from moot.trust.keyring import identity
 from moot.trust.tokens import Signer
 from moot_gateway import config, registration
-from moot_gateway.forwarding import Forwarder
+from moot_gateway.features import features
+from moot_gateway.forwarding import forwarder
 from moot_gateway.keys import Keys
 from moot_gateway.pool import Pools
 from moot_gateway.registry import Registry
@@ -46,14 +47,16 @@ async def running_gateway(settings: Settings, document: Mapping[str, Any]) -> As
         host = Host(GATEWAY, settings, GATEWAY_PORT)
         stack.callback(host.close)
         gateway = await _assemble(stack, host, config.read(document))
-        router = Router(gateway)
-        front = Reception(settings, gateway.keys.guard, partial(_service, gateway, router))
-        find_card = partial(_card, gateway, router)
+        gateway.router = Router(gateway)
+        front = Reception(settings, gateway.keys.guard, partial(_service, gateway))
+        find_card = partial(_card, gateway)
         routes: list[BaseRoute] = []
         for prefix in (FRONTED, ""):
             routes += [*jsonrpc.routes(front, prefix), *rest.routes(front, prefix)]
             routes += gateway.cards.routes(find_card, prefix)
         routes += registration.routes(gateway, front)
+        for feature in features():
+            routes += await feature.install(gateway, front, stack)
         host.ready = lambda: gateway.database.healthy
         await stack.enter_async_context(host.serving(front, routes))
         await stack.enter_async_context(
@@ -68,7 +71,7 @@ async def running_gateway(settings: Settings, document: Mapping[str, Any]) -> As
         yield host
 
 
-async def _assemble(stack: AsyncExitStack, host: Host, configured: config.Config) -> Gateway:
+async def _assemble(stack: AsyncExitStack, host: Host, configured: Mapping[str, Any]) -> Gateway:
     settings = host.settings
     signer = Signer(GATEWAY, identity(settings.folder, GATEWAY))
     database = await stack.enter_async_context(aclosing(await connect(settings.store_url(GATEWAY))))
@@ -93,19 +96,19 @@ async def _assemble(stack: AsyncExitStack, host: Host, configured: config.Config
     )
 
 
-async def _service(gateway: Gateway, router: Router, call: Call) -> Service:
+async def _service(gateway: Gateway, call: Call) -> Service:
     if not call.agent:
-        return router
+        return gateway.router
     # One that is known but down is "unavailable" instead, so that its callers try again.
     if entry := gateway.registry.entries.get(call.agent):
-        return Forwarder(gateway, entry)
+        return forwarder(gateway, entry)
     raise NotFound(f"No agent is named {call.agent[:100]!r}")
 
 
-async def _card(gateway: Gateway, router: Router, request: Request) -> Card:
+async def _card(gateway: Gateway, request: Request) -> Card:
     name = request.path_params.get("agent")
     if name is None:
-        return router.card
+        return gateway.router.card
     if entry := gateway.registry.live(name):
         return entry.card
     raise NotFound(f"No running agent is named {name[:100]!r}")

@@ -3,16 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec import Struct
-
-from moot.settings import read_table
-
-
-class Config(Struct, forbid_unknown_fields=True):
-    agents: dict[str, dict[str, Any]] = {}
-    settings: dict[str, Any] = {}
+from moot.protocol.errors import UsageError
+from moot.settings import unknown_name
+from moot_gateway.features import features
 
 
-def read(document: Mapping[str, Any]) -> Config:
+def read(document: Mapping[str, Any]) -> Mapping[str, Any]:
     """Check the file, or raise UsageError. It starts nothing, so `moot up` can call it first."""
-    return read_table(document, Config, "moot.toml")
+    known = {"agents", "settings", *(table for feature in features() for table in feature.TABLES)}
+    for table in document:
+        if table not in known:
+            raise UsageError(f"moot.toml: {unknown_name('table', table, known)}")
+    for feature in features():
+        feature.check(document)
+    return document

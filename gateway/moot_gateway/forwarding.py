@@ -189,6 +189,10 @@ class Forwarder:
         return {name: value for name, value in passed.items() if value and value.isascii()}
 
 
+def forwarder(gateway: Gateway, entry: Entry) -> Forwarder:
+    return Forwarder(gateway, entry)
+
+
 async def list_tasks(
     gateway: Gateway, call: Call, agent: str, request: t.ListTasksRequest
 ) -> t.TaskPage:
@@ -198,8 +202,8 @@ async def list_tasks(
     async def fetch(known: Forwarded, history: int | None) -> t.Task | None:
         try:
             async with asyncio.timeout(_LOOK):
-                forwarder = Forwarder(gateway, gateway.registry.entries[known.agent])
-                task = await forwarder.get_task(call, t.GetTaskRequest(known.id, history))
+                service = forwarder(gateway, gateway.registry.entries[known.agent])
+                task = await service.get_task(call, t.GetTaskRequest(known.id, history))
         except TaskNotFound:
             return None
         except (A2AError, TimeoutError, KeyError):  # The agent is down: say what was last seen.

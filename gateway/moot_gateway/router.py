@@ -7,7 +7,7 @@ from moot.protocol.card import Capabilities, Card, Extension, Skill
 from moot.protocol.errors import ExtendedCardNotConfigured, NotFound, TaskNotFound
 from moot.protocol.extensions import RESUME
 from moot.server.service import Call
-from moot_gateway.forwarding import Forwarder, list_tasks
+from moot_gateway.forwarding import Forwarder, forwarder, list_tasks
 from moot_gateway.search import Query
 from moot_gateway.state import Gateway
 
@@ -32,7 +32,7 @@ class Router:
         known = await self._gateway.ledger.owned(call.caller.owner, "", task_id)
         if known is None or known.agent not in self._gateway.registry.entries:
             raise TaskNotFound
-        return Forwarder(self._gateway, self._gateway.registry.entries[known.agent])
+        return forwarder(self._gateway, self._gateway.registry.entries[known.agent])
 
     async def _of_message(self, call: Call, message: t.Message) -> Forwarder:
         if message.task_id:
@@ -40,7 +40,7 @@ class Router:
         text = message.text[: self._gateway.settings.max_query]
         query = Query(text, skill=str(message.metadata.get("skill", "")), limit=1)
         for hit in await self._gateway.search.find(call.caller, query):
-            return Forwarder(self._gateway, hit.entry)
+            return forwarder(self._gateway, hit.entry)
         raise NotFound("No running agent fits this message")
 
     async def send(self, call: Call, request: t.SendRequest) -> t.Event:

@@ -1,16 +1,18 @@
 """The parts that one gateway's process shares among its routes."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import httpx
 
 from moot.server.address import Addresses
 from moot.server.cards import Cards
+from moot.server.service import Service
 from moot.settings import Settings
 from moot.store.database import Database
 from moot.store.forwarded import Ledger
 from moot.trust.tokens import Signer
-from moot_gateway.config import Config
 from moot_gateway.keys import Keys
 from moot_gateway.pool import Pools
 from moot_gateway.registry import Registry
@@ -20,7 +22,7 @@ from moot_gateway.search import Search
 @dataclass
 class Gateway:
     settings: Settings
-    config: Config
+    config: Mapping[str, Any]  # moot.toml
     addresses: Addresses
     database: Database
     http: httpx.AsyncClient
@@ -31,3 +33,4 @@ class Gateway:
     search: Search
     ledger: Ledger
     pools: Pools
+    router: Service = field(init=False)

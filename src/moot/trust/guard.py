@@ -40,6 +40,13 @@ class Guard:
         scheme = {"httpAuthSecurityScheme": {"scheme": "Bearer", "bearerFormat": "JWT"}}
         return {"bearer": scheme}, [{"schemes": {"bearer": {"list": [tokens.SCOPE]}}}]
 
+    def allows(self, caller: Caller, agent: str, skill: str = "") -> bool:
+        """Whether a caller may see and call an agent or, given one, its skill."""
+        return True
+
+    def is_operator(self, caller: Caller) -> bool:
+        return not self.closed or tokens.OPERATOR in caller.scopes
+
     async def authenticate(self, headers: Mapping[str, str]) -> Caller:
         """An open service still honours a good token, so that callers stay apart."""
         header = headers.get("authorization", "")

@@ -1,0 +1,45 @@
+"""What the gateway does besides registering and forwarding. Each is a module with:
+
+TABLES     the top-level tables of moot.toml that it reads
+check      given the whole file, raises UsageError at a mistake; it starts nothing
+install    starts its work on an exit stack, and gives its routes
+"""
+
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+if TYPE_CHECKING:
+    from starlette.routing import BaseRoute
+
+    from moot.server.reception import Reception
+    from moot_gateway.state import Gateway
+
+_MODULES = (
+    "administration",
+    "foreign",
+    "routing",
+    "catalog",
+    "mcp_front",
+    "schedules",
+    "tracing",
+    "console",
+)
+
+
+class Feature(Protocol):
+    TABLES: tuple[str, ...]
+
+    def check(self, document: Mapping[str, Any]) -> object: ...
+
+    async def install(
+        self, gateway: "Gateway", front: "Reception", stack: AsyncExitStack
+    ) -> "list[BaseRoute]": ...
+
+
+def features() -> list[Feature]:
+    from importlib.util import find_spec  # TEMPORARY while modules land
+
+    names = [f"moot_gateway.{name}" for name in _MODULES]
+    return [cast(Feature, import_module(name)) for name in names if find_spec(name)]

@@ -1,0 +1,56 @@
+import os
+
+import pytest
+
+from tests.support import postgres as pg
+from tests.support.services import Services
+
+
+@pytest.fixture
+def services(tmp_path):
+    with Services(tmp_path) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def shared_services(tmp_path_factory):
+    with Services(tmp_path_factory.mktemp("services")) as started:
+        yield started
+
+
+def _without_postgres(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(str(reason))
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    try:
+        with pg.any_server() as url:
+            yield url
+    except pg.NoPostgres as reason:
+        _without_postgres(reason)
+
+
+@pytest.fixture
+async def postgres(postgres_server):
+    """The URL of an empty database."""
+    name, url = await pg.new_database(postgres_server)
+    yield url
+    await pg.run_sql(postgres_server, f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.fixture
+def own_postgres():
+    """A server that the test may crash and start again."""
+    try:
+        with pg.local_server() as server:
+            yield server
+    except pg.NoPostgres as reason:
+        _without_postgres(reason)
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store_url(request, tmp_path):
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path / 'store.db'}"
+    return request.getfixturevalue("postgres")

@@ -1,0 +1,139 @@
+"""Real `moot serve` and `moot gateway` processes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from itertools import count
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import httpx
+
+from moot import Client
+from moot.trust.tokens import issue
+from tests.support.waiting import eventually
+
+ROOT = Path(__file__).parents[2]
+AGENTS = ROOT / "tests" / "agents"
+
+
+def environment(**settings):
+    """This process's environment, with no Moot settings but these."""
+    plain = {name: value for name, value in os.environ.items() if not name.startswith("MOOT_")}
+    chosen = {"search_model": "none", **settings}
+    own = {name if name.isupper() else f"MOOT_{name.upper()}": str(v) for name, v in chosen.items()}
+    return {**plain, "PYTHONPATH": str(ROOT), **own}
+
+
+class Service:
+    """One process. It keeps its port across restarts, and ends when the test process does."""
+
+    def __init__(self, folder, state, arguments, settings, log):
+        self.folder, self.state, self.arguments, self.settings = folder, state, arguments, settings
+        self.log_path = log
+        self.process = None
+        self.url = self.grpc = self.name = ""
+
+    async def start(self, **settings):
+        self.settings.update(settings)
+        port = urlsplit(self.url).port or 0
+        command = [sys.executable, "-m", "moot_cli", *map(str, self.arguments), "--port", str(port)]
+        with self.log_path.open("ab") as log:
+            self.process = subprocess.Popen(
+                command,
+                cwd=self.folder,
+                env=environment(state=self.state, parent_pipe=1, **self.settings),
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+            )
+        await eventually(self._listening, what=f"{self.arguments} to listen")
+        return self
+
+    def _listening(self):
+        assert self.process.poll() is None, self.log
+        for path in (self.state / "run").glob("*.json"):
+            note = json.loads(path.read_text() or "{}") if path.exists() else {}
+            if note.get("pid") == self.process.pid:
+                self.name, self.url, self.grpc = path.stem, note["url"], note["grpc"]
+                return True
+        return False
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+    def kill(self):
+        if self.process is not None:
+            self.process.kill()
+            self.process.wait()
+            self.process.stdin.close()
+
+    async def stop(self):
+        """SIGTERM. Gives the exit code."""
+        self.process.terminate()
+        await eventually(lambda: self.process.poll() is not None, what="the process to exit")
+        self.process.stdin.close()
+        return self.process.returncode
+
+    async def crash_and_restart(self, **settings):
+        self.kill()
+        await self.start(**settings)
+
+    def pause(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def client(self, agent="", **options):
+        """For this service or, at a gateway, for an agent that it fronts."""
+        return Client(f"{self.url}/agents/{agent}" if agent else self.url, **options)
+
+
+class Services:
+    """The services of one test or module. They share a state folder unless given their own.
+
+    Keywords are settings (`lease=1`), or environment variables if in capitals.
+    """
+
+    def __init__(self, folder):
+        self.folder, self.state = folder, folder / "state"
+        self._all, self._numbers = [], count()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        for service in self._all:
+            service.kill()
+            print(f"--- {service.arguments}\n{service.log[-4000:]}")
+
+    async def start(self, *arguments, state=None, **settings):
+        log = self.folder / f"service-{next(self._numbers)}.log"
+        service = Service(self.folder, state or self.state, arguments, settings, log)
+        self._all.append(service)
+        return await service.start()
+
+    async def gateway(self, *flags, **settings):
+        return await self.start("gateway", *flags, **settings)
+
+    async def agent(self, target, *flags, join=None, **settings):
+        """Serve `target`; with `join`, wait until that gateway lists this instance."""
+        joining = ("--join", join.url) if join else ()
+        service = await self.start("serve", target, *joining, *flags, **settings)
+        if join:
+            await eventually(lambda: "registered with" in service.log, what="it to register")
+        return service
+
+    def token(self, name, operator=False):
+        return issue(self.state, name, operator=operator, lifetime=3600)
+
+    async def listed(self, gateway, **query):
+        """The agents that a gateway lists, by name."""
+        headers = {"authorization": f"Bearer {self.token('tester', operator=True)}"}
+        async with httpx.AsyncClient(headers=headers, timeout=30) as http:
+            found = await http.post(f"{gateway.url}/registry/find", json={"limit": 100, **query})
+        return {agent["name"]: agent for agent in found.raise_for_status().json()["agents"]}
