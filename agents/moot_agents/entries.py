@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 # The key that tells each kind, and the module with its `build(name, entry, folder)`. The first
 # key that an entry has wins, so a kind that may also name MCP servers goes above `mcp`.
 KINDS = {
+    "team": "moot_agents.teams.entry",
+    "model": "moot_agents.model_agent",
+    "command": "moot_agents.command_agent",
     "mcp": "moot_agents.mcp_agent",
 }
 _OTHER_KINDS = ("run", "url")  # The command and the gateway see to these.
