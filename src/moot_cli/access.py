@@ -10,12 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
+from msgspec.structs import replace
+
 from moot import settings
 from moot.client.cards import check_url, fetch_card
 from moot.client.client import Client
 from moot.client.credentials import Origin, bearer
 from moot.client.directory import Directory, Found
 from moot.client.http import open_http
+from moot.protocol.card import JSONRPC, Card, Interface
 from moot.protocol.errors import NotFound, Retryable, TimedOut, Unreachable, UsageError
 from moot.settings import GATEWAY, unknown_name
 from moot.trust.tokens import issue
@@ -23,6 +26,14 @@ from moot_cli.state import listening
 
 OPERATOR = "operator"
 _DAY = 86_400
+
+
+class _LocalClient(Client):
+    """Stays at the local address, even where the card gives a public one."""
+
+    async def card(self) -> Card:
+        here = Interface(f"{self.url.rstrip('/')}/rpc", JSONRPC, "1.0")
+        return replace(await super().card(), supported_interfaces=[here])
 
 
 @dataclass(frozen=True)
@@ -61,9 +72,12 @@ class Access:
             if not (self.token.isascii() and self.token.strip().isprintable()):
                 raise UsageError("the token holds characters that no token has; copy it again")
             return self.token.strip()
-        if _origin(url) in {_origin(each.url) for each in listening(self.state).values()}:
+        if self._is_local(url):
             return issue(self.state, OPERATOR, operator=True, lifetime=_DAY)
         return None
+
+    def _is_local(self, url: str) -> bool:
+        return _origin(url) in {_origin(each.url) for each in listening(self.state).values()}
 
     @asynccontextmanager
     async def connect(self, agent: str | None) -> AsyncIterator[Client]:
@@ -76,7 +90,8 @@ class Access:
                 raise
             names = [each.name for each in (await self.find(limit=1000)).agents]
             raise NotFound(unknown_name("agent", agent, names)) from None
-        async with Client(url, token=token) as client:
+        kind = _LocalClient if agent != url and self._is_local(url) else Client
+        async with kind(url, token=token) as client:
             yield client
 
     async def find(self, text: str = "", *, skill: str = "", tag: str = "", limit: int) -> Found:

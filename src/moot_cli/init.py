@@ -19,7 +19,7 @@ run = "greeter.py"
 # An MCP server is an agent too, with no code:
 #
 # [agents.git]
-# mcp = { command = "mcp-server-git", args = ["--repository", "."] }
+# mcp = { command = "mcp-server-git", args = ["--repository", "."], read_only = true }
 """
 
 _AGENT = '''\
@@ -32,7 +32,9 @@ agent = Agent("greeter", "Greets people by name.")
 @agent.skill(tags=["greeting"], examples=["say hello to Ada", "greet my friend"])
 async def greet(ctx: Context) -> str:
     """Say hello to someone."""
-    name = ctx.text.rpartition(" to ")[2].strip() or (await ctx.ask("Whom shall I greet?")).text
+    name = ctx.text.removeprefix("say hello to ").removeprefix("greet ")
+    if not name:
+        name = (await ctx.ask("Whom shall I greet?")).text
     return f"Hello, {name}!"
 '''
 

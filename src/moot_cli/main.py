@@ -26,6 +26,15 @@ COMMANDS = {
     "token": ("token:token", "Print a bearer token for a caller."),
     "card": ("card:app", "Get, check, sign or verify an Agent Card."),
     "route": ("route:route", "Match queries against cards, offline."),
+    "register": ("register:register", "Add another vendor's agent to the mesh."),
+    "mcp": ("mcp:mcp", "Offer the mesh to an MCP host, over stdio."),
+    "keys": ("keys:app", "List, trust, rotate or revoke keys."),
+    "invite": ("invite:invite", "Let an agent on another host join."),
+    "audit": ("audit:audit", "Show who did what."),
+    "trace": ("trace:trace", "Show a task's tree of calls."),
+    "backup": ("backup:backup", "Copy a running SQLite store."),
+    "deploy": ("deploy:deploy", "Write Compose or Kubernetes files for a moot.toml."),
+    "doctor": ("doctor:doctor", "Check a mesh, and say what to fix."),
 }
 
 

@@ -11,6 +11,8 @@ import msgspec
 
 from moot.protocol.errors import UsageError
 
+_OWN = {"keys", "trusted", "joined", "data", "run", "logs"}
+
 
 class Address(msgspec.Struct):
     """What a service writes to `run/<name>.json` while it listens."""
@@ -26,7 +28,7 @@ def prepare(state: Path) -> None:
         with suppress(FileExistsError):
             state.mkdir(mode=0o700, parents=True)
         # A folder with other things in it may be a project's own, which git must go on seeing.
-        if {each.name for each in state.iterdir()} <= {"keys", "data", "run", "logs"}:
+        if {each.name for each in state.iterdir()} <= _OWN:
             (state / ".gitignore").write_text("*\n")
     except OSError as error:
         raise UsageError(

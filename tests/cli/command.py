@@ -44,6 +44,12 @@ def until(condition, timeout=90):
     return result
 
 
+def url_of(unheard):
+    """Bind a socket without listening on it, so that its URL is sure to refuse connections."""
+    unheard.bind(("127.0.0.1", 0))
+    return f"http://127.0.0.1:{unheard.getsockname()[1]}"
+
+
 def is_gone(process):
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE

@@ -15,7 +15,7 @@ import httpx
 import pytest
 
 from moot_cli.main import main
-from tests.cli.command import background, refusal, until, up
+from tests.cli.command import background, refusal, until, up, url_of
 
 MESH = 'settings.grace = 0\n[agents.helper]\nrun = "helper.py"\nenv = { MOOD = "calm" }\n'
 
@@ -194,8 +194,7 @@ def test_mistakes_get_one_line(moot, send):
     assert "moot up" in refusal(moot("agents", "--state", "elsewhere"), 3)
     assert "http://" in refusal(moot("agents", "--gateway", "localhost:1"))
     with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{unheard.getsockname()[1]}"
+        url = url_of(unheard)
         assert url in refusal(moot("send", "-a", url, "hi"), 3)
 
 

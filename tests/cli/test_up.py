@@ -7,7 +7,7 @@ import subprocess
 
 import psutil
 
-from tests.cli.command import background, is_gone, moot, refusal, until, up
+from tests.cli.command import background, is_gone, moot, refusal, until, up, url_of
 
 STUCK = '''
 import subprocess, sys, time
@@ -30,7 +30,8 @@ def greet(folder):
 
 def test_a_new_project_runs_survives_crashes_and_stops_cleanly(tmp_path):
     assert moot(tmp_path, "init").returncode == 0
-    with up(tmp_path) as mesh:
+    # The local commands must not depend on the proxy that a public URL names.
+    with socket.socket() as unheard, up(tmp_path, MOOT_PUBLIC_URL=url_of(unheard)) as mesh:
         assert (tmp_path / ".moot" / ".gitignore").read_text() == "*\n"
         assert "already running" in refusal(moot(tmp_path, "up", "--port", "0"))
 
