@@ -8,3 +8,5 @@ DEDUPE = "urn:moot:ext:dedupe:v1"
 BUDGET = "urn:moot:ext:budget:v1"
 # In the card's params: each typed skill's JSON Schema, by skill id.
 SCHEMAS = "urn:moot:ext:schemas:v1"
+# In a request's metadata: the conversation so far, where it began with other agents.
+TRANSCRIPT = "urn:moot:ext:transcript:v1"

@@ -14,6 +14,7 @@ from moot.protocol.errors import BadCard, UsageError
 from moot.protocol.extensions import BUDGET, DEDUPE, RESUME, SCHEMAS
 from moot.runtime.skills import Handler
 from moot.settings import read_table, read_text, unknown_name
+from moot.telemetry import log
 from moot.tools.types import Tool
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -193,6 +194,9 @@ def _blank() -> Card:
 
 def _read_card(path: Path) -> Card:
     try:
-        return read_texts(read_text(path).encode())[0]
+        card, warnings = read_texts(read_text(path).encode())
     except BadCard as error:
         raise BadCard(f"{path}: {error}") from None
+    for warning in warnings:
+        log.warning("%s: %s", path, warning)
+    return card

@@ -14,7 +14,7 @@ from moot.runtime.notes import Notes
 from moot.runtime.output import frozen_parts
 from moot.runtime.replay import Effect
 from moot.runtime.skills import run_any
-from moot.telemetry import span
+from moot.runtime.tool_calls import call_tool
 from moot.tools.types import Tool, ToolError
 from moot.trust.callers import Caller
 
@@ -185,30 +185,11 @@ class Context:
 
         async def perform(key: str) -> Reply:
             try:
-                return await self._call_tool(key, name, given)
+                return await call_tool(self._run, key, name, given, self.status)
             except ToolError as error:
                 raise Failed(str(error)) from error
 
         return await self._recorded("tool", name, given, perform, Reply)
-
-    async def _call_tool(self, key: str, name: str, arguments: dict[str, Any]) -> Reply:
-        run = self._run
-        tool = await run.runtime.toolbox.find(name)
-        if not (tool.read_only or tool.idempotent):
-            if run.replay.noted(f"{key}#started", bool):
-                raise Failed(
-                    f"The tool {name} was cut off by a restart, so its outcome is unknown; "
-                    "it is not called again, since it does not declare itself idempotent"
-                )
-            run.journal.record(f"{key}#started", True)
-            await run.journal.sync()
-        with span(f"tool {name}", tool=name) as current:
-            meta = {
-                "traceparent": current.traceparent,
-                "moot/user": self.caller.user,
-                "moot/agent": run.runtime.name,
-            }
-            return await run.runtime.toolbox.call(name, arguments, progress=self.status, meta=meta)
 
     async def _emit(self, effect: Effect) -> None:
         run = self._run

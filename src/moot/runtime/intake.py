@@ -3,24 +3,25 @@
 import asyncio
 import inspect
 from datetime import UTC, datetime
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
-from moot.match.index import best_skill
 from moot.protocol import types as t
-from moot.protocol.codec import digest, dumps, invalid
+from moot.protocol.codec import convert, digest, dumps, invalid
 from moot.protocol.errors import (
-    ContentTypeNotSupported,
+    Forbidden,
     Retryable,
     TaskNotCancelable,
     TaskNotFound,
     UnsupportedOperation,
 )
+from moot.protocol.extensions import TRANSCRIPT
 from moot.protocol.lifecycle import ENDED, Move, after, fold
 from moot.runtime.agent import Agent
 from moot.runtime.budget import grant
+from moot.runtime.choice import check_media, choose
 from moot.runtime.context import Context
 from moot.runtime.failures import Failed, Rejected
 from moot.runtime.journal import status_event
@@ -28,7 +29,6 @@ from moot.runtime.output import frozen_parts
 from moot.runtime.run import Origin, conversation, read_origin
 from moot.runtime.runner import Runner
 from moot.runtime.skills import Handler, run_any
-from moot.settings import unknown_name
 from moot.store.database import Statement
 from moot.store.outbox import Webhook
 from moot.store.paging import micros
@@ -72,11 +72,13 @@ class Intake:
         """Store a message, and give its task as it then was; or the agent's bare reply."""
         if request.message.task_id:
             return await self._answer(caller, request, version)
-        handler = self._choose(request.message)
+        handler = choose(self._runtime, caller, request.message)
         self._check_media(request.message, handler)
-        earlier = await self._earlier(caller, request.message.context_id)
+        carried = _transcript(request)
+        earlier = [] if carried else await self._earlier(caller, request.message.context_id)
         if self._agent._reply is not None:
-            reply = await self._reply(caller, request.message, handler, earlier)
+            history = carried or await conversation(self._tasks, earlier)
+            reply = await self._reply(caller, request.message, handler, history)
             if reply is not None:
                 return reply
         if handler is None:
@@ -90,6 +92,7 @@ class Intake:
             _content(request.message) if self._agent._dedupe else "",
             traceparent(),
             earlier,
+            carried,
         )
         return await self._open(request, origin, version)
 
@@ -155,6 +158,8 @@ class Intake:
                 raise UnsupportedOperation(
                     f"The task is {task.status.state.label}, and is not waiting for a message"
                 )
+            if not self._runtime.permits(caller, origin.skill):
+                raise Forbidden(f"{caller} may no longer use this skill")
             self._check_media(message, self._runtime.handlers.get(origin.skill))
             runner.check_room_for_answer()
             working, stamp = status_event(row, state)
@@ -205,32 +210,8 @@ class Intake:
         config = replace(config, task_id=task_id, id=config.id or task_id)
         return self._runtime.outbox.subscribe(await self.check_webhook(config, version), position)
 
-    def _choose(self, message: t.Message) -> Handler | None:
-        handlers = self._runtime.handlers
-        if (wanted := message.metadata.get("skill")) and handlers:
-            if not isinstance(wanted, str) or wanted not in handlers:
-                problem = unknown_name("skill", str(wanted)[:100], handlers)
-                raise invalid("message.metadata.skill", problem)
-            return handlers[wanted]
-        candidates = list(handlers.values())
-        if len(candidates) > 1 and isinstance(data := message.data, dict):
-            candidates = [each for each in candidates if each.fits(data)] or candidates
-        if len(candidates) > 1:
-            text = message.text[: self._settings.max_query]
-            return handlers[best_skill([each.skill for each in candidates], text).skill]
-        return candidates[0] if candidates else None
-
     def _check_media(self, message: t.Message, handler: Handler | None) -> None:
-        modes = (handler and handler.skill.input_modes) or self._agent._input_modes
-        if "*/*" in modes:
-            return
-        for index, part in enumerate(message.parts):
-            kind = _media_type(part)
-            if not any(fnmatchcase(kind, mode.lower()) for mode in modes):
-                raise ContentTypeNotSupported(
-                    f"This agent takes {', '.join(modes)}, not {kind[:100]}",
-                    field=f"message.parts[{index}].mediaType",
-                )
+        check_media(message, (handler and handler.skill.input_modes) or self._agent._input_modes)
 
     async def _earlier(self, caller: Caller, context_id: str) -> list[str]:
         if not context_id:
@@ -240,11 +221,10 @@ class Intake:
         )
 
     async def _reply(
-        self, caller: Caller, message: t.Message, handler: Handler | None, earlier: list[str]
+        self, caller: Caller, message: t.Message, handler: Handler | None, history: list[t.Message]
     ) -> t.Message | None:
         function = self._agent._reply
         assert function is not None
-        history = await conversation(self._tasks, earlier)
         context = Context(message, caller, handler.skill.id if handler else "", history, None)
         (parameter, *_) = inspect.signature(function).parameters.values()
         wants_message = (
@@ -262,6 +242,16 @@ class Intake:
         return t.Message(t.new_id(), t.Role.AGENT, frozen_parts(content), context_id, "", metadata)
 
 
+class _Transcript(msgspec.Struct):
+    messages: list[t.Message]
+
+
+def _transcript(request: t.SendRequest) -> list[t.Message]:
+    """A conversation that began with other agents, as a router carries it."""
+    carried = request.metadata.get(TRANSCRIPT)
+    return [] if carried is None else convert(carried, _Transcript).messages
+
+
 def _content(message: t.Message) -> str:
     return digest([message.parts, message.context_id, message.metadata, message.reference_task_ids])
 
@@ -277,11 +267,3 @@ def _is_repeat(message: t.Message, log: list[t.Event]) -> bool:
 
 def _reused() -> Exception:
     return invalid("message.messageId", "it was used before, for a message with other content")
-
-
-def _media_type(part: t.Part) -> str:
-    if part.media_type:
-        return part.media_type.partition(";")[0].strip().lower()
-    if part.text is not None:
-        return "text/plain"
-    return "application/octet-stream" if part.data is None else "application/json"

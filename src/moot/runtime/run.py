@@ -37,6 +37,7 @@ class Origin(msgspec.Struct, omit_defaults=True):
     digest: str = ""  # of the opening message's content
     traceparent: str = ""
     earlier: list[str] = []  # the tasks that make up `ctx.history`
+    transcript: list[Message] = []  # or that history itself, where the request carried it
 
 
 read_origin = msgspec.json.Decoder(Origin).decode
@@ -94,6 +95,7 @@ class Run:
         if answers or self.recovered:
             records = await patiently(lambda: tasks.records(self.row.id))
         history = await patiently(lambda: conversation(tasks, self.origin.earlier))
+        history += self.origin.transcript
         if self.journal.state is TaskState.SUBMITTED:
             self.journal.move(Move.START)
             await self.journal.sync()

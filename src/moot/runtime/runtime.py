@@ -1,6 +1,6 @@
 """The parts that one agent's process shares among its tasks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from moot.client.peers import Peers
@@ -12,6 +12,7 @@ from moot.store.documents import Documents
 from moot.store.outbox import Outbox
 from moot.store.tasks import Tasks
 from moot.tools.toolbox import Toolbox
+from moot.trust.callers import Caller
 
 
 class Runtime:
@@ -31,3 +32,5 @@ class Runtime:
         self.outbox = Outbox(database, name)
         self.notes: Documents[Any] = Documents(database, f"notes/{name}", object)
         self.feeds = Feeds(self.tasks)
+        # Whether a caller may use a skill, given its id.
+        self.permits: Callable[[Caller, str], bool] = lambda caller, skill: True
