@@ -8,7 +8,7 @@ from moot.protocol import types as t
 from moot.protocol.card import Card
 from moot.protocol.operations import Operation
 from moot.settings import Settings
-from moot.trust.callers import ANONYMOUS, Caller
+from moot.trust.callers import ANONYMOUS, NO_PROOF, Caller, Proof
 
 CALLER_VERSION = "moot-caller-version"
 
@@ -24,6 +24,9 @@ class Call:
     certificate: bytes | None = None  # the client's verified TLS certificate, in DER
     caller: Caller = ANONYMOUS  # set by `Front.admit`
     activated: tuple[str, ...] = ()  # set by `Front.invoke`; echoed in A2A-Extensions
+    peer: str = ""  # the address that the connection came from
+    proof: Proof = NO_PROOF  # set by `Front.admit`: what showed who the caller is
+    reached: str = ""  # at a gateway, the agent that the call was passed to
 
     @property
     def first_version(self) -> str:

@@ -1,8 +1,14 @@
 """Who is asking."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
 
 from moot.protocol.codec import dumps
+from moot.protocol.errors import UsageError
+
+SCOPE = "a2a"  # Narrower ones are `a2a:AGENT` and `a2a:AGENT/SKILL`.
+OPERATOR = "operator"
 
 
 class Caller(Struct, frozen=True, omit_defaults=True):
@@ -18,9 +24,14 @@ class Caller(Struct, frozen=True, omit_defaults=True):
         return self.issuer == "agent"
 
     @property
+    def name(self) -> str:
+        """As a policy writes it: `alice`, `agent:NAME`, `cert:NAME` or `ISSUER:SUBJECT`."""
+        return f"agent:{self.subject}" if self.is_agent else self.subject
+
+    @property
     def user(self) -> str:
-        """The person or program at the top of the chain of calls."""
-        return self.on_behalf_of or self.subject
+        """The name of the person or program at the top of the chain of calls."""
+        return self.on_behalf_of or self.name
 
     @property
     def owner(self) -> str:
@@ -32,3 +43,25 @@ class Caller(Struct, frozen=True, omit_defaults=True):
 
 
 ANONYMOUS = Caller()
+
+
+class Proof(NamedTuple):
+    """A credential that was checked, less its secret: enough to tell later if it is revoked."""
+
+    caller: Caller
+    expires: float
+    issued: float = 0
+    ids: tuple[str, ...] = ()  # its own id, if it has one, then that of the key that signed it
+    forwarded: bool = False
+
+
+NO_PROOF = Proof(ANONYMOUS, float("inf"))
+
+
+def check_name(name: str) -> str:
+    """A name that the operator gives a caller. None can pass for an agent or an outside user."""
+    if not 0 < len(name) <= 128 or not name.isprintable():
+        raise UsageError("a caller's name must be 1 to 128 printable characters")
+    if ":" in name or "*" in name or name == ANONYMOUS.subject:
+        raise UsageError(f"a caller's name may not hold ':' or '*', or be {ANONYMOUS.subject!r}")
+    return name
