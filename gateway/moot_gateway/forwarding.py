@@ -28,6 +28,9 @@ from moot_gateway.state import Gateway
 _MOST_REFRESHED = 100
 _LOOK = 3  # seconds that a list waits for any one agent
 
+# A stream's first frames, the rest of it, and the store that serves it.
+Opened = tuple[list[t.Frame], t.Stream, str]
+
 
 class Forwarder:
     def __init__(self, gateway: Gateway, entry: Entry) -> None:
@@ -40,9 +43,7 @@ class Forwarder:
 
     async def send(self, call: Call, request: t.SendRequest) -> t.Event:
         store = await self._store_for(call, request.message)
-        event, store = await self._pools.call(
-            self._entry, store, op.SEND, request, self._headers(call)
-        )
+        event, store = await self._call(call, store, op.SEND, request)
         if event.task is not None:
             await self._note(call, event.task, store)
         return cast(t.Event, event)
@@ -59,11 +60,9 @@ class Forwarder:
         self, call: Call, store: str | None, operation: op.Operation, request: Any
     ) -> t.Stream:
         headers = self._headers(call)
-        frames, rest, store = await self._pools.open(
-            self._entry, store, operation, request, headers
-        )
+        frames, rest, store = await self._open(call, store, operation, request)
         try:
-            task = frames[0].event.task
+            task = self._shown(call, frames[:1])[0].event.task
             noted = None if task is None else await self._note(call, task, store)
             yield []
             position = ""
@@ -73,7 +72,7 @@ class Forwarder:
                     if noted and last.status_update is not None and settles(last):
                         with suppress(Retryable):  # The next look at the task will catch up.
                             await self._ledger.put(_seen(noted, last.status_update.status))
-                    yield frames
+                    yield self._shown(call, frames)
                 try:
                     frames = await anext(rest)
                 except StopAsyncIteration:
@@ -97,9 +96,7 @@ class Forwarder:
         known = await self._known(call, request.id)
         store = known.route.store if known else None
         try:
-            task, _ = await self._pools.call(
-                self._entry, store, operation, request, self._headers(call)
-            )
+            task, _ = await self._call(call, store, operation, request)
         except TaskNotFound:
             if known is not None:  # The agent's retention has removed it.
                 await self._ledger.forget(known)
@@ -131,23 +128,31 @@ class Forwarder:
 
     async def _about_task(self, call: Call, operation: op.Operation, request: Any) -> Any:
         store = await self._store_of(call, request.task_id)
-        return (
-            await self._pools.call(self._entry, store, operation, request, self._headers(call))
-        )[0]
+        return (await self._call(call, store, operation, request))[0]
 
     async def extended_card(self, call: Call, request: t.ExtendedCardRequest) -> Card:
-        entry, headers = self._entry, self._headers(call)
-        card, _ = await self._pools.call(entry, None, op.EXTENDED_CARD, request, headers)
-        return self._gateway.cards.signed(card, entry.name)
+        card, _ = await self._call(call, None, op.EXTENDED_CARD, request)
+        return self._gateway.cards.signed(card, self._entry.name)
+
+    async def _call(
+        self, call: Call, store: str | None, operation: op.Operation, request: Any
+    ) -> tuple[Any, str]:
+        return await self._pools.call(self._entry, store, operation, request, self._headers(call))
+
+    async def _open(
+        self, call: Call, store: str | None, operation: op.Operation, request: Any
+    ) -> Opened:
+        return await self._pools.open(self._entry, store, operation, request, self._headers(call))
+
+    def _shown(self, call: Call, frames: list[t.Frame]) -> list[t.Frame]:
+        """A stream's frames as the caller is to see them."""
+        return frames
 
     async def _known(self, call: Call, task_id: str) -> Forwarded | None:
         """The caller's record of a task. Moot's own agents check owners too, so a task that was
         begun there directly needs none.
         """
-        known = await self._ledger.owned(call.caller.owner, self._entry.name, task_id)
-        if known is None and self._entry.is_foreign:
-            raise TaskNotFound
-        return known
+        return await self._ledger.owned(call.caller.owner, self._entry.name, task_id)
 
     async def _store_of(self, call: Call, task_id: str) -> str | None:
         known = await self._known(call, task_id)
@@ -180,16 +185,21 @@ class Forwarder:
             "traceparent": traceparent,
             "a2a-extensions": ",".join(call.extensions),
             "last-event-id": call.headers.get("last-event-id", ""),
+            **self._identity(call),
         }
-        if not self._entry.is_foreign:
-            passed["authorization"] = self._gateway.signer.header(
-                self._entry.name, caller=call.caller
-            )
-            passed[CALLER_VERSION] = call.version
         return {name: value for name, value in passed.items() if value and value.isascii()}
+
+    def _identity(self, call: Call) -> dict[str, str]:
+        """The headers that tell the agent who is calling."""
+        token = self._gateway.signer.header(self._entry.name, caller=call.caller)
+        return {"authorization": token, CALLER_VERSION: call.version}
 
 
 def forwarder(gateway: Gateway, entry: Entry) -> Forwarder:
+    if entry.is_foreign:
+        from moot_gateway.foreign_forwarding import ForeignForwarder  # It builds on this module.
+
+        return ForeignForwarder(gateway, entry)
     return Forwarder(gateway, entry)
 
 

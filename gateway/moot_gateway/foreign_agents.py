@@ -1,0 +1,241 @@
+"""The agents of other vendors that this mesh lists.
+
+Their sources are in the store, so they outlive a restart and all replicas share them. Each replica
+polls each agent, and renews its lease in the registry for as long as it answers and can be trusted.
+"""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import httpx
+
+from moot.client.http import shown
+from moot.protocol.codec import digest
+from moot.protocol.errors import BadCard, Forbidden, MootError, NotFound, Unreachable, UsageError
+from moot.settings import GATEWAY, Settings
+from moot.store.database import Database
+from moot.store.documents import Documents
+from moot.telemetry import log, log_failure
+from moot.trust.keys import NAME, Jwk, slug
+from moot_gateway.foreign_upstream import Source, Upstream, Vetted, fronted
+from moot_gateway.keys import Keys
+from moot_gateway.registry import Entry, Registry
+
+_INSTANCE = "foreign"
+_POLLS_AT_ONCE = 256
+
+
+class Added(NamedTuple):
+    name: str
+    vetted: Vetted
+
+
+class ForeignAgents:
+    def __init__(
+        self,
+        database: Database,
+        http: httpx.AsyncClient,
+        settings: Settings,
+        keys: Keys,
+        registry: Registry,
+        config: Mapping[str, Source | None],
+    ) -> None:
+        """`config` has each name in moot.toml: its source, or None for one of Moot's own."""
+        self._http, self._settings, self._keys, self._registry = http, settings, keys, registry
+        self._config, self._database = config, database
+        self.salt = ""  # The same on all replicas, and unknown to the agents.
+        self._stored = Documents(database, "foreign", Source)
+        self._upstreams: dict[str, Upstream] = {}
+        self._watches: dict[str, asyncio.Task[None]] = {}
+        self._problems: dict[str, str] = {}
+        self._changing = asyncio.Lock()
+        self._polls = asyncio.Semaphore(_POLLS_AT_ONCE)
+
+    async def add(self, source: Source, name: str = "") -> Added:
+        """Fetch, check, store and list an agent, under `name` or the one on its card.
+
+        Adding it again replaces its source. A refusal changes nothing: it is UsageError, BadCard,
+        Forbidden (the name is taken) or Unavailable (the host did not answer).
+        """
+        if name:
+            check_name(name)
+        upstream = Upstream(source, self._http, self._settings)
+        await upstream.fetch()
+        name = name or check_name(slug(upstream.own_name()))
+        if name in self._config:
+            raise Forbidden(f"The name {name} is taken in moot.toml; choose another")
+        vetted = upstream.accept(name, self._keys_of(name))
+        async with self._changing:
+            known = await self._stored.get(name)
+            if known and not _may_replace(known.value, source, vetted):
+                raise Forbidden(
+                    f"The name {name} belongs to the agent at {_shown(known.value)}; "
+                    "remove that one first, or choose another name"
+                )
+            if name not in self._registry.entries and self._is_full():
+                raise Forbidden("The registry is full (max_agents)")
+            if not await self._stored.put(name, source, version=known.version if known else 0):
+                raise Forbidden(f"The name {name} was taken just now; choose another")
+            await self._stop(name)
+            await self._list(name, upstream, vetted)
+            await self._start(name, upstream, fresh=True)
+        return Added(name, vetted)
+
+    async def remove(self, name: str, added_by: str | None = None) -> None:
+        """With `added_by`, only an agent that was added by it. Raises NotFound."""
+        if name in self._config:
+            raise Forbidden(f"{name} is in moot.toml; remove it there")
+        async with self._changing:
+            known = await self._stored.get(name)
+            if known is None or added_by not in (None, known.value.added_by):
+                raise NotFound(f"No agent of another vendor is named {name[:100]!r}")
+            await self._stored.delete(name)
+            await self._drop(name)
+
+    async def sources(self) -> dict[str, Source]:
+        """Every agent by name, whether or not it is listed just now."""
+        stored = {each.key: each.value async for each in self._stored.scan()}
+        return {name: each for name, each in {**stored, **self._config}.items() if each}
+
+    def problem(self, name: str) -> str:
+        """Why an agent is not listed, as far as this replica knows."""
+        return self._problems.get(name, "")
+
+    async def reach(self, entry: Entry) -> Upstream:
+        """Make an agent ready to be called, even if it was another replica that listed it."""
+        name = entry.name
+        if name not in self._upstreams and await self._stored.get(name):
+            await self.sync()
+        upstream = self._upstreams.get(name)
+        if upstream is None and name not in self._problems:
+            raise NotFound(f"No agent is named {name!r}")
+        if upstream is not None and upstream.remote is None and entry.is_live:
+            await self._poll(name, upstream, fetch=True)
+        if upstream is None or upstream.remote is None:
+            raise Unreachable(f"The agent {name} is not running")
+        for member in entry.members.values():
+            member.remote = upstream.remote
+        return upstream
+
+    async def sync(self) -> None:
+        """Follow what other replicas have added and removed."""
+        async with self._changing:
+            sources = await self.sources()
+            for name in {*self._upstreams, *self._problems} - sources.keys():
+                await self._drop(name)
+            for name, source in sources.items():
+                if name not in self._upstreams or self._upstreams[name].source != source:
+                    try:
+                        await self._start(name, Upstream(source, self._http, self._settings))
+                    except UsageError as error:  # This replica lacks one of its secrets.
+                        self._report(name, error)
+
+    async def start(self) -> None:
+        facts = Documents(self._database, "foreign-facts", str)
+        await facts.put("salt", secrets.token_hex(16), version=0)
+        stored = await facts.get("salt")
+        assert stored is not None
+        self.salt = stored.value
+        await self.sync()
+
+    async def aclose(self) -> None:
+        for name in list(self._upstreams):
+            await self._stop(name)
+
+    async def _start(self, name: str, upstream: Upstream, *, fresh: bool = False) -> None:
+        await self._stop(name)
+        self._upstreams[name] = upstream
+        self._watches[name] = asyncio.create_task(self._watch(name, upstream, fresh))
+
+    async def _stop(self, name: str) -> None:
+        self._problems.pop(name, None)
+        if upstream := self._upstreams.pop(name, None):
+            watch = self._watches.pop(name)
+            watch.cancel()
+            await asyncio.wait([watch])
+            await upstream.aclose()
+
+    async def _drop(self, name: str) -> None:
+        await self._stop(name)
+        await self._registry.leave(name, _INSTANCE)
+
+    async def _watch(self, name: str, upstream: Upstream, fresh: bool) -> None:
+        lease = self._settings.registration_lease
+        period = upstream.source.poll or lease
+        due = time.monotonic() + period if fresh else 0
+        while True:
+            now = time.monotonic()
+            if not await self._poll(name, upstream, fetch=now >= due):
+                due = 0
+            elif now >= due:
+                due = now + period
+            await asyncio.sleep(min(lease / 3, period))
+
+    async def _poll(self, name: str, upstream: Upstream, *, fetch: bool) -> bool:
+        """Renew the agent's lease if all is well. One that is merely silent keeps what it has."""
+        try:
+            if fetch or upstream.suspect:
+                async with self._polls:
+                    await upstream.fetch()
+                    await upstream.check_health()
+            try:
+                vetted = upstream.accept(name, self._keys_of(name))
+            except (BadCard, Forbidden):
+                await self._registry.leave(name, _INSTANCE)
+                raise
+            if self._upstreams.get(name) is upstream:
+                await self._list(name, upstream, vetted)
+        except MootError as error:
+            self._report(name, error)
+            return False
+        except Exception as error:
+            log_failure(f"polling {name} failed", error)
+            return False
+        if self._problems.pop(name, None):
+            log.info("%s is listed again", name)
+        return True
+
+    async def _list(self, name: str, upstream: Upstream, vetted: Vetted) -> None:
+        card, url = fronted(vetted.card), _shown(upstream.source)
+        tag = digest([card, vetted.verified, url])
+        if not await self._registry.renew(name, _INSTANCE, tag):
+            await self._registry.join(
+                name, _INSTANCE, card, url=url, store="", verified=vetted.verified, tag=tag
+            )
+
+    def _keys_of(self, name: str) -> list[Jwk]:
+        """The keys that the operator trusts for a name, if Moot's own agents leave it free."""
+        entry, trusted = self._registry.entries.get(name), self._keys.trusted.get(name, [])
+        running = entry and any(member.presence.store for member in entry.members.values())
+        if running or (not trusted and name in self._keys.guard.keyring.keys):
+            raise Forbidden(f"The name {name} belongs to another key; choose another")
+        return trusted
+
+    def _is_full(self) -> bool:
+        return len(self._registry.entries) >= self._settings.max_agents
+
+    def _report(self, name: str, error: MootError) -> None:
+        if self._problems.get(name) != str(error):
+            log.warning("%s cannot be listed: %s", name, error)
+        self._problems[name] = str(error)
+
+
+def check_name(name: str) -> str:
+    if not NAME.fullmatch(name):
+        raise UsageError("a name is up to 64 letters, digits, '.', '_' and '-'")
+    if name.lower() == GATEWAY:
+        raise UsageError("that name is the gateway's; choose another")
+    return name
+
+
+def _may_replace(old: Source, new: Source, vetted: Vetted) -> bool:
+    """An import never displaces what another added. Only a trusted key can move its agent."""
+    entitled = new.added_by in ("", old.added_by)
+    return entitled and (vetted.verified or old.url == new.url or bool(new.added_by))
+
+
+def _shown(source: Source) -> str:
+    return shown(httpx.URL(source.url.strip()))

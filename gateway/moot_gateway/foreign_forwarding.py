@@ -1,0 +1,137 @@
+"""Forwarding to another vendor's agent, which takes all of the gateway's callers for one.
+
+So the gateway keeps them apart. Each messageId gets its caller's mark on the way there, and so
+does each contextId but those that the agent gave to that caller. Marks come off on the way back.
+"""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from msgspec.structs import replace
+
+from moot.protocol import types as t
+from moot.protocol.codec import digest
+from moot.protocol.errors import (
+    Forbidden,
+    InvalidAgentResponse,
+    TaskNotFound,
+    Unauthenticated,
+    Unavailable,
+)
+from moot.protocol.operations import Operation
+from moot.server.service import Call
+from moot.store.documents import Documents
+from moot.store.forwarded import Forwarded
+from moot_gateway.forwarding import Forwarder, Opened
+
+_WAIT = 30 * 86_400  # Retention counts from a task's end, and a task may wait long for an answer.
+_WITH_IDS = (t.Event, t.Task, t.TaskStatus, t.Message, t.StatusUpdate, t.ArtifactUpdate)
+_HOLDERS = {"task", "message", "status_update", "artifact_update", "status", "history"}
+
+
+class ForeignForwarder(Forwarder):
+    async def _call(
+        self, call: Call, store: str | None, operation: Operation, request: Any
+    ) -> tuple[Any, str]:
+        async with self._exchange(call, request) as (outgoing, mark):
+            response, store = await super()._call(call, store, operation, outgoing)
+        if isinstance(response, t.Event):
+            await self._grant(response, mark)
+        return _unmarked(response, mark), store
+
+    async def _open(
+        self, call: Call, store: str | None, operation: Operation, request: Any
+    ) -> Opened:
+        async with self._exchange(call, request) as (outgoing, mark):
+            frames, rest, store = await super()._open(call, store, operation, outgoing)
+        try:
+            await self._grant(frames[0].event, mark)
+        except BaseException:
+            await rest.aclose()
+            raise
+        return frames, rest, store
+
+    def _shown(self, call: Call, frames: list[t.Frame]) -> list[t.Frame]:
+        mark = self._mark(call)
+        return [t.Frame(position, _unmarked(event, mark)) for position, event in frames]
+
+    @asynccontextmanager
+    async def _exchange(self, call: Call, request: Any) -> AsyncIterator[tuple[Any, str]]:
+        """Gives the request as the agent is to see it, and the caller's mark."""
+        upstream, mark = await self._gateway.foreign.reach(self._entry), self._mark(call)
+        if isinstance(request, t.SendRequest):
+            request = replace(request, message=await self._marked(call, request.message, mark))
+        try:
+            yield request, mark
+        except (Unauthenticated, Forbidden):  # The caller would take it to be about its own token.
+            raise InvalidAgentResponse(
+                f"{self._entry.name} refused the gateway's credentials; tell the operator"
+            ) from None
+        except Unavailable:
+            upstream.suspect = True
+            raise
+
+    async def _marked(self, call: Call, message: t.Message, mark: str) -> t.Message:
+        context = message.context_id
+        if context and not await self._contexts.get(self._key(context, mark)):
+            context += mark
+        references = [
+            each for each in message.reference_task_ids if await self._is_here(call, each)
+        ]
+        return replace(
+            message,
+            message_id=message.message_id + mark,
+            context_id=context,
+            reference_task_ids=references,
+        )
+
+    async def _is_here(self, call: Call, task_id: str) -> bool:
+        """The id of a caller's task at another agent could be someone else's at this one."""
+        owner = call.caller.owner
+        agents = [each.agent for each in await self._ledger.get(task_id) if each.owner == owner]
+        if not agents:
+            raise TaskNotFound("A task in referenceTaskIds was not found")
+        return self._entry.name in agents
+
+    async def _grant(self, event: t.Event, mark: str) -> None:
+        """Store that the agent gave this caller a context of its own making."""
+        answer = event.task or event.message
+        if answer is not None and answer.context_id and not answer.context_id.endswith(mark):
+            key, retention = self._key(answer.context_id, mark), self._gateway.settings.retention
+            await self._contexts.put(key, True, ttl=retention + _WAIT if retention else None)
+
+    async def _known(self, call: Call, task_id: str) -> Forwarded:
+        known = await super()._known(call, task_id)
+        if known is None:
+            raise TaskNotFound
+        return known
+
+    def _identity(self, call: Call) -> dict[str, str]:
+        """The agent sees only the gateway's own credentials, which its Remote adds."""
+        return {}
+
+    def _mark(self, call: Call) -> str:
+        return "." + digest([self._gateway.foreign.salt, self._entry.name, call.caller.owner])[:20]
+
+    @property
+    def _contexts(self) -> Documents[bool]:
+        return Documents(self._gateway.database, "foreign-contexts", bool)
+
+    def _key(self, context_id: str, mark: str) -> str:
+        return digest([mark, context_id])
+
+
+def _unmarked(value: Any, mark: str) -> Any:
+    """A copy of a response with the ids that the caller knows."""
+    if isinstance(value, list):
+        return [_unmarked(each, mark) for each in value]
+    if not isinstance(value, _WITH_IDS):
+        return value
+    changes = {}
+    for field in value.__struct_fields__:
+        if field in ("message_id", "context_id"):
+            changes[field] = getattr(value, field).removesuffix(mark)
+        elif field in _HOLDERS:
+            changes[field] = _unmarked(getattr(value, field), mark)
+    return replace(value, **changes)

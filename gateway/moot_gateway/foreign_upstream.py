@@ -1,0 +1,187 @@
+"""One agent of another vendor: its card, whether that can be trusted, and the way to call it."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple
+
+import httpx
+import msgspec
+from msgspec.structs import replace
+
+from moot.client.cards import check_url, fetch_card
+from moot.client.remote import Remote
+from moot.client.secrets import Outbound
+from moot.protocol import types as t
+from moot.protocol.card import Capabilities, Card
+from moot.protocol.card_json import load_document
+from moot.protocol.card_reader import read_card
+from moot.protocol.codec import dumps
+from moot.protocol.errors import (
+    A2AError,
+    BadCard,
+    Forbidden,
+    NotFound,
+    TimedOut,
+    Unauthenticated,
+    Unavailable,
+)
+from moot.protocol.operations import GET_TASK
+from moot.settings import Settings
+from moot.trust.keys import Jwk
+from moot.trust.signing import verify_card
+
+
+class Table(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """An [agents.NAME] table that has a `url`."""
+
+    url: str  # of the card, or the agent's base URL
+    allow_unsigned: bool = False
+    credentials: Outbound | None = None
+    poll: Annotated[float, msgspec.Meta(gt=0)] | None = None  # seconds between looks at the card
+
+
+class Source(Table, frozen=True):
+    """Where an agent comes from. It is stored, and holds no secret."""
+
+    added_by: str = ""  # Empty for an operator; otherwise whatever imported it.
+    card: dict[str, Any] | None = None  # Stands in for the card at `url`, which is then not read.
+
+
+class Vetted(NamedTuple):
+    card: Card
+    verified: bool
+    warnings: list[str]
+
+
+def vet(raw: bytes, url: str, name: str, keys: Sequence[Jwk], allow_unsigned: bool) -> Vetted:
+    """Read a card for a name, given the keys that the operator trusts for it. Raises BadCard."""
+    if keys:
+        try:
+            document = verify_card(load_document(raw), keys).document
+        except BadCard as error:
+            raise BadCard(f"the name {name} belongs to a trusted key, and {error}") from None
+        card, warnings = read_card(document, url)
+        return Vetted(card, True, warnings)
+    card, warnings = read_card(raw, url)
+    if not allow_unsigned:
+        problem = f"no key is trusted for {name}" if card.signatures else "it is not signed"
+        raise BadCard(
+            f"the card cannot be verified: {problem}; trust its signer with `moot keys trust`, "
+            "or list it as unverified with --allow-unsigned (allow_unsigned in moot.toml)"
+        )
+    return Vetted(card, False, warnings)
+
+
+def fronted(card: Card) -> Card:
+    """The card with only what the gateway can honour.
+
+    It streams whatever the agent does, by polling. A webhook would come straight from the agent,
+    in the agent's version, and an extended card would be the gateway's, not the caller's.
+    """
+    return replace(
+        card,
+        capabilities=Capabilities(True, False, card.capabilities.extensions, False),
+        # A query can hold a key.
+        supported_interfaces=[
+            replace(each, url=each.url.partition("?")[0]) for each in card.supported_interfaces
+        ],
+        security_schemes={},
+        security_requirements=[],
+        skills=[replace(skill, security_requirements=[]) for skill in card.skills],
+    )
+
+
+class Upstream:
+    def __init__(self, source: Source, http: httpx.AsyncClient, settings: Settings) -> None:
+        """Raises UsageError for a bad URL or a missing secret."""
+        check_url(source.url)
+        self.source = source
+        self.remote: Remote | None = None
+        # A call found its endpoint down, which a card on another host would never show.
+        self.suspect = False
+        self._http, self._settings = http, settings
+        self._credentials = source.credentials.provider(http) if source.credentials else None
+        self._raw = b"" if source.card is None else dumps(source.card)
+        self._url, self._etag = source.url, ""
+        self._vetted: tuple[object, Vetted] | None = None
+        self._replaced: list[Remote] = []
+
+    async def fetch(self) -> None:
+        """Take the latest card. Raises BadCard, or Unavailable if that may pass."""
+        if self.source.card is not None:
+            if len(self._raw) > self._settings.max_card:
+                raise BadCard(f"the card is over max_card ({self._settings.max_card} bytes)")
+            return
+        quick = replace(self._settings, idle_timeout=self._patience)
+        try:
+            found = await fetch_card(
+                self._http,
+                self.source.url,
+                settings=quick,
+                credentials=self._credentials,
+                etag=self._etag,
+            )
+        except Unavailable:
+            raise
+        except (Unauthenticated, Forbidden) as error:
+            advice = "check its credentials" if self._credentials else "it needs credentials"
+            raise BadCard(f"the agent would not give its card ({error}); {advice}") from None
+        except NotFound as error:
+            raise BadCard(str(error)) from None
+        except A2AError as error:
+            raise Unavailable(f"the agent did not give its card: {error}") from None
+        if found is not None:
+            self._raw, self._url, self._etag = found.raw, found.url, found.etag
+
+    def own_name(self) -> str:
+        return read_card(self._raw, self._url)[0].name
+
+    def accept(self, name: str, keys: Sequence[Jwk]) -> Vetted:
+        """Vet the card that was last fetched, and call the agent by it from now on."""
+        basis = (self._raw, name, list(keys))
+        if self._vetted is None or self._vetted[0] != basis:
+            vetted = vet(self._raw, self._url, name, keys, self.source.allow_unsigned)
+            self._connect(replace(vetted.card, signatures=[]))
+            self._vetted = basis, vetted
+        return self._vetted[1]
+
+    def _connect(self, card: Card) -> None:
+        if self.remote is not None and self.remote.card == card:
+            return
+        try:
+            remote = Remote(
+                card,
+                self._http,
+                self._settings,
+                credentials=self._credentials,
+                origin=self.source.url,
+                patient=False,
+            )
+        except A2AError as error:
+            raise BadCard(str(error)) from None
+        # Streams may still be open on the one before.
+        self._replaced = [*self._replaced[-7:], self.remote] if self.remote else []
+        self.remote = remote
+
+    async def check_health(self) -> None:
+        """Raise Unavailable while an endpoint that failed a call stays down."""
+        if not self.suspect or self.remote is None:
+            return
+        try:
+            async with asyncio.timeout(self._patience):
+                await self.remote.call(GET_TASK, t.GetTaskRequest(t.new_id()))
+        except TimeoutError:
+            raise TimedOut("its endpoint does not answer") from None
+        except Unavailable:
+            raise
+        except A2AError:
+            pass  # Any answer will do; there is no such task.
+        self.suspect = False
+
+    @property
+    def _patience(self) -> float:
+        return min(2 * self._settings.connect_timeout, self._settings.idle_timeout)
+
+    async def aclose(self) -> None:
+        for remote in filter(None, (*self._replaced, self.remote)):
+            await remote.aclose()

@@ -1,0 +1,115 @@
+"""`moot register`: other vendors' agents."""
+
+import asyncio
+from typing import Annotated, Any
+from urllib.parse import quote
+
+import typer
+
+from moot import settings
+from moot.client.cards import check_url
+from moot.client.credentials import bearer
+from moot.client.directory import Directory
+from moot.client.http import open_http
+from moot.client.secrets import Outbound
+from moot.protocol.errors import BadCard, InvalidParams, UsageError
+from moot_cli.access import Access
+from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token
+from moot_cli.output import emit, emit_each, note, say, table
+
+_PATH = "/registry/foreign"
+
+
+def register(
+    url: Annotated[
+        str, typer.Argument(metavar="CARD_URL", help="The agent's card, or its base URL.")
+    ] = "",
+    name: Annotated[
+        str, typer.Option("--name", metavar="NAME", help="Its name here. [default: its card's]")
+    ] = "",
+    allow_unsigned: Annotated[
+        bool,
+        typer.Option("--allow-unsigned", help="List it as unverified if no trusted key signed it."),
+    ] = False,
+    credential: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=VALUE",
+            help="What the gateway calls it with, as in 'token=${VAR}' or "
+            "'headers.X-Api-Key=${file:PATH}'. The gateway looks the secret up.",
+        ),
+    ] = None,
+    remove: Annotated[
+        str, typer.Option("--remove", metavar="NAME", help="Remove this agent instead.")
+    ] = "",
+    show: Annotated[
+        bool, typer.Option("--list", help="Show these agents instead, and what ails them.")
+    ] = False,
+    gateway: Gateway = None,
+    token: Token = None,
+    output: Output = Format.TEXT,
+    state: State = DEFAULT_STATE,
+) -> None:
+    """Add another vendor's agent to the mesh. The gateway then polls it and fronts it."""
+    if bool(url) + bool(remove) + show != 1:
+        raise UsageError("give one of a card's URL, --remove NAME and --list")
+    access = Access(state, gateway, token)
+    if show:
+        _show(asyncio.run(_ask(access, "GET", _PATH)), output)
+    elif remove:
+        asyncio.run(_ask(access, "DELETE", f"{_PATH}/{quote(remove, safe='')}"))
+        note(f"Removed {remove}.")
+    else:
+        asked = {"url": str(check_url(url)), "name": name, "allow_unsigned": allow_unsigned}
+        body = {**asked, "credentials": _credentials(credential) if credential else None}
+        _report(asyncio.run(_ask(access, "POST", _PATH, body)), output)
+
+
+def _credentials(pairs: list[str]) -> Outbound:
+    written: dict[str, Any] = {"headers": {}}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not (equals and value):  # The pair may be a secret, so it is not shown.
+            raise UsageError("--credential takes KEY=VALUE in single quotes, like 'token=${VAR}'")
+        if key.startswith("headers."):
+            written["headers"][key.removeprefix("headers.")] = value
+        elif key != "headers":
+            written[key] = value.split() if key == "scopes" else value
+        else:
+            raise UsageError("--credential: name the header, as in 'headers.X-Api-Key=${VAR}'")
+    return settings.read_table(written, Outbound, "--credential")
+
+
+async def _ask(access: Access, method: str, path: str, body: Any = None) -> Any:
+    url = access.gateway_url()
+    token = access.token_for(url)
+    async with open_http(settings.load()) as http:
+        directory = Directory(http, url, bearer(token) if token else None, timeout=60)
+        try:
+            return await directory.request(method, path, object, body)
+        except InvalidParams as error:
+            raise (BadCard if error.field == "card" else UsageError)(str(error)) from None
+
+
+def _report(added: dict[str, Any], output: Format) -> None:
+    for warning in added["warnings"]:
+        note(f"warning: {warning}", style="yellow")
+    if output is Format.TEXT:
+        trust = "verified" if added["verified"] else "unverified"
+        say(f"Registered {added['name']} ({trust}) at {added['url']}")
+    else:
+        emit(added, output)
+
+
+def _show(rows: list[dict[str, Any]], output: Format) -> None:
+    if output is not Format.TEXT:
+        emit_each(rows, output)
+    elif not rows:
+        note("No agent of another vendor is registered.")
+    else:
+        cells = ((row["name"], _standing(row), row["source"], row["problem"]) for row in rows)
+        table(("AGENT", "STATE", "SOURCE", "PROBLEM"), cells)
+
+
+def _standing(row: dict[str, Any]) -> str:
+    return "down" if not row["listed"] else "verified" if row["verified"] else "unverified"

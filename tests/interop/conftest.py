@@ -1,0 +1,54 @@
+"""Real services in the test's own loop."""
+
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from moot import Client
+from moot.client.credentials import bearer
+from moot.client.directory import Directory
+from moot.client.http import open_http
+from moot.settings import load
+from moot.trust.tokens import issue
+from moot_gateway.app import running_gateway
+
+
+@pytest.fixture
+def gateway_with(tmp_path):
+    """Runs a closed gateway. All those of one test share a state folder, and so a store."""
+
+    @asynccontextmanager
+    async def run(config=None, **given):
+        defaults = {"port": 0, "grpc_port": 0, "auth": True, "search_model": "none", "grace": 0}
+        settings = load(state=str(tmp_path), **{**defaults, **given})
+        async with running_gateway(settings, config or {}) as host, open_http(settings) as http:
+            url = host.addresses.local.url
+
+            def token(name):
+                return issue(tmp_path, name, operator=name == "operator", lifetime=3600)
+
+            def directory(caller="operator"):
+                return Directory(http, url, bearer(token(caller)))
+
+            async def register(card_url, caller="operator", **more):
+                body = {"url": card_url, **more}
+                return await directory(caller).request("POST", "/registry/foreign", dict, body)
+
+            async def listed():
+                return {each.name: each for each in (await directory().find(limit=100)).agents}
+
+            def client(agent, caller="caller-a", **options):
+                return Client(f"{url}/agents/{agent}", token=token(caller), **options)
+
+            yield SimpleNamespace(
+                url=url,
+                http=http,
+                token=token,
+                directory=directory,
+                register=register,
+                listed=listed,
+                client=client,
+            )
+
+    return run
