@@ -5,9 +5,13 @@ second. A lease runs from when this gateway saw it renewed, so no two clocks are
 and after a restart every stored instance has one lease in which to renew.
 """
 
+import dataclasses
+import math
+import re
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -22,6 +26,8 @@ from moot.store.documents import Document, Documents, clock
 from moot.telemetry import log
 
 _OVERLAP = 2000  # ms; a commit can become visible after one that was stamped later
+_MOST_CARDS = 50  # in an agent's history
+STORE_MEMORY = 86_400  # seconds for which a store that has gone is still reckoned with
 
 
 class Presence(msgspec.Struct, omit_defaults=True):
@@ -31,7 +37,7 @@ class Presence(msgspec.Struct, omit_defaults=True):
     store: str  # Empty for another vendor's agent.
     card: str  # Its key among the agent's cards.
     verified: bool
-    since: float  # When it first showed this card; the latest card speaks for the agent.
+    since: float  # When it first showed this card.
     tag: str = ""  # What the instance calls this card, so that it need not send it again.
     left: bool = False
 
@@ -45,18 +51,37 @@ class Member:
     expires: float
     in_flight: int = 0
     remote: Remote | None = None
+    turn: int = 0  # when it was last chosen
+    failures: int = 0  # in a row
+    ejected_until: float = 0
+
+
+class PastCard(NamedTuple):
+    card: Card
+    first_seen: int  # milliseconds, by the database's clock
 
 
 @dataclass(eq=False)
 class Entry:
+    """An agent. Its card is that of its highest running version; among equals, the latest."""
+
     name: str
     card: Card
     verified: bool = False
     members: dict[str, Member] = field(default_factory=dict)
+    history: dict[str, PastCard] = field(default_factory=dict)  # by key, oldest first
+    stores: dict[str, float] = field(default_factory=dict)  # when each went; infinite while here
+    whole: "Entry | None" = None  # of which this is one version
 
     @property
     def is_live(self) -> bool:
         return bool(self.members)
+
+    @property
+    def is_healthy(self) -> bool:
+        now = time.monotonic()
+        # A copy, since searches ask from another thread.
+        return any(member.ejected_until <= now for member in list(self.members.values()))
 
     @property
     def is_foreign(self) -> bool:
@@ -71,19 +96,32 @@ class Registry:
         self.watchers: list[Callable[[Entry], Awaitable[None]]] = []
         self._database, self._settings = database, settings
         self._instances = Documents(database, "instances", Presence)  # by NAME/INSTANCE
-        self._cards = Documents(database, "cards", Card)  # by NAME/DIGEST: all there have been
+        self._cards = Documents(database, "cards", Card)  # by NAME/DIGEST: their histories
         self._synced = 0
 
+    def named(self, name: str) -> Entry | None:
+        """An agent, running or not. NAME@VERSION gives it with only that version's instances."""
+        if (entry := self.entries.get(name)) or "@" not in name:
+            return entry
+        name, _, version = name.partition("@")
+        if (entry := self.entries.get(name)) is None:
+            return None
+        members = {key: m for key, m in entry.members.items() if m.card.version == version}
+        past = [each.card for each in entry.history.values() if each.card.version == version]
+        if not (members or past):
+            return None
+        card = _foremost(members).card if members else past[-1]
+        return dataclasses.replace(entry, card=card, members=members, whole=entry)
+
     def live(self, name: str) -> Entry | None:
-        entry = self.entries.get(name)
+        entry = self.named(name)
         return entry if entry is not None and entry.is_live else None
 
     async def load(self) -> None:
         self._synced = await clock(self._database)
         cards = [card async for card in self._cards.scan()]
         for card in sorted(cards, key=lambda each: each.updated_at):
-            name = card.key.partition("/")[0]
-            self.entries[name] = Entry(name, card.value)
+            self._remember(card).card = card.value
         async for instance in self._instances.scan():
             await self._absorb(instance)
 
@@ -107,6 +145,9 @@ class Registry:
         key = digest(card)
         await self._cards.put(f"{name}/{key}", card, version=0)
         await self._put(name, instance, Presence(url, store, key, verified, time.time(), tag))
+        if entry := self.entries.get(name):
+            for old in _outdated(entry):
+                await self._cards.delete(f"{name}/{old}")
 
     async def renew(self, name: str, instance: str, tag: str) -> bool:
         """False if the instance must join again, with its card."""
@@ -141,6 +182,12 @@ class Registry:
                 await self._changed(entry)
                 await self._instances.delete(f"{entry.name}/{member.id}", version=member.version)
 
+    def _remember(self, stored: Document[Card]) -> Entry:
+        name, _, key = stored.key.partition("/")
+        entry = self.entries.setdefault(name, Entry(name, stored.value))
+        entry.history.setdefault(key, PastCard(stored.value, stored.updated_at))
+        return entry
+
     def _member(self, name: str, instance: str) -> Member | None:
         entry = self.entries.get(name)
         return entry.members.get(instance) if entry else None
@@ -165,17 +212,45 @@ class Registry:
                 del self.entries[name].members[instance]
                 await self._changed(self.entries[name])
         elif card := await self._cards.get(f"{name}/{presence.card}"):
-            entry = self.entries.setdefault(name, Entry(name, card.value))
-            entry.members[instance] = Member(
-                instance, presence, card.value, stored.version, expires
-            )
+            entry = self._remember(card)
+            shared = entry.history[presence.card].card
+            entry.members[instance] = Member(instance, presence, shared, stored.version, expires)
             await self._changed(entry)
 
     async def _changed(self, entry: Entry) -> None:
+        _note_stores(entry)
         if entry.members:
-            newest = max(entry.members.values(), key=lambda member: member.presence.since)
-            if newest.card != entry.card:
-                entry.card = newest.card
+            if (card := _foremost(entry.members).card) != entry.card:
+                entry.card = card
             entry.verified = all(member.presence.verified for member in entry.members.values())
         for watcher in self.watchers:
             await watcher(entry)
+
+
+def _foremost(members: dict[str, Member]) -> Member:
+    return max(members.values(), key=lambda m: (version_order(m.card.version), m.presence.since))
+
+
+def version_order(version: str) -> tuple[list[int], bool]:
+    """1.10 comes after 1.9, and 2.0 after 2.0-beta. Versions without numbers are all equal."""
+    found = re.match(r"[vV]?(\d{1,18}(?:\.\d{1,18})*)(-?)", version)
+    return ([int(part) for part in found[1].split(".")], not found[2]) if found else ([], True)
+
+
+def _note_stores(entry: Entry) -> None:
+    now = time.monotonic()
+    for store, went in list(entry.stores.items()):
+        if went < now - STORE_MEMORY:
+            del entry.stores[store]
+        else:
+            entry.stores[store] = min(went, now)
+    entry.stores.update((member.presence.store, math.inf) for member in entry.members.values())
+
+
+def _outdated(entry: Entry) -> list[str]:
+    """Take the oldest cards out of a history that is too long, and give their keys."""
+    running = {member.presence.card for member in entry.members.values()}
+    keys = [key for key in list(entry.history)[:-_MOST_CARDS] if key not in running]
+    for key in keys:
+        del entry.history[key]
+    return keys

@@ -1,84 +1,139 @@
-"""Finds live agents by name, skill, tag and text."""
+"""Finds the healthy agents that a caller may use, by text and by filters."""
 
 import asyncio
-import heapq
+import dataclasses
 import threading
+from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
-import msgspec
+from msgspec.structs import replace
 
+from moot.client.directory import Query
 from moot.match.index import Index, Match
-from moot.protocol.card import Card
+from moot.protocol.card import Card, Skill
 from moot.protocol.codec import invalid
 from moot.protocol.errors import UsageError
+from moot.protocol.extensions import SCHEMAS
 from moot.settings import Settings
 from moot.telemetry import log
 from moot.trust.callers import Caller
+from moot.trust.guard import Guard
 from moot_gateway.registry import Entry, Registry
+from moot_gateway.search_filters import Key, keys_of, keys_wanted, skill_passes
+
+__all__ = ["Hit", "Query", "Search"]
 
 T = TypeVar("T")
+Where = Callable[[Entry], bool]
 
-
-class Query(msgspec.Struct, forbid_unknown_fields=True):
-    text: str = ""
-    name: str = ""
-    skill: str = ""
-    tag: str = ""
-    limit: int = 10
+_MOST_RANKED = 1000
 
 
 class Hit(NamedTuple):
-    entry: Entry
+    entry: Entry  # as the caller may see it
     match: Match | None
 
 
 class Search:
-    def __init__(self, registry: Registry, settings: Settings) -> None:
-        self._registry, self._settings = registry, settings
+    def __init__(self, registry: Registry, settings: Settings, guard: Guard = None) -> None:  # type: ignore[assignment]
+        self._registry, self._settings, self.guard = (
+            registry,
+            settings,
+            guard or Guard("", __import__("moot.trust.keyring").trust.keyring.Keyring()),
+        )  # TEMPORARY
         self._index = Index()
         self._indexed: dict[str, Card] = {}
-        self._holders: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
-        # One thread keeps the index's changes in order, and the model off the event loop.
-        self._thread = ThreadPoolExecutor(1, "moot-search")
+        self._names: list[str] = []  # sorted
+        self._holders: defaultdict[Key, set[str]] = defaultdict(set)
+        # One thread keeps the index's changes in order. Searches have their own, so that they do
+        # not wait while a large card is embedded.
+        self._writer = ThreadPoolExecutor(1, "moot-index")
+        self._reader = ThreadPoolExecutor(1, "moot-search")
         registry.watchers.append(self._update)
 
     @property
     def method(self) -> str:
         return self._index.method
 
-    async def find(self, caller: Caller, query: Query) -> list[Hit]:
-        """By rank where there is a text, else by name."""
-        if len(query.text) > self._settings.max_query:
-            raise invalid("text", f"it is longer than {self._settings.max_query} characters")
-        if query.limit < 1:
-            raise invalid("limit", "it must be at least 1")
-        entries, names = self._registry.entries, self._candidates(query)
-        if not query.text.strip():
-            first = heapq.nsmallest(query.limit, self._indexed if names is None else names)
-            return [Hit(entries[name], None) for name in first]
+    async def find(
+        self, caller: Caller, query: Query, *, failing: bool = False, where: Where | None = None
+    ) -> list[Hit]:
+        """By rank where there is a text, else by name. `where` is one more filter.
+
+        An agent whose instances are all ejected is found only by its name, or with `failing`.
+        """
+        self._check(query)
+        if not query.text:
+            listed = islice(self.listed(caller, query, failing=failing), query.limit)
+            return [Hit(entry, None) for entry in listed]
+        entries, names, allows = self._registry.entries, self._candidates(query), self.guard.allows
+        narrows = bool(query.skill or query.tag or query.media_type)
 
         def allow(agent: str, skill_id: str) -> bool:
-            if names is None:
-                return True
-            return agent in names and any(
-                skill.id == skill_id
-                and query.skill in ("", skill.id)
-                and query.tag in ("", *skill.tags)
-                for skill in entries[agent].card.skills
-            )
+            if (names is not None and agent not in names) or not (entry := entries.get(agent)):
+                return False
+            if narrows and not any(
+                skill.id == skill_id and skill_passes(query, entry.card, skill)
+                for skill in entry.card.skills
+            ):
+                return False
+            if not (_passes(query, entry, failing) and allows(caller, agent, skill_id)):
+                return False
+            return where is None or bool((seen := self.visible(caller, entry)) and where(seen))
 
-        matches = await self._off_loop(
-            self._index.search, query.text, limit=query.limit, allow=allow
+        limit = min(query.limit, _MOST_RANKED)
+        matches = await _on(
+            self._reader, self._index.search, query.text, limit=limit, allow=allow, among=names
         )
-        return [Hit(entries[each.agent], each) for each in matches if each.agent in self._indexed]
+        live = [(self._registry.live(each.agent), each) for each in matches]
+        return [Hit(seen, m) for e, m in live if e and (seen := self.visible(caller, e))]
+
+    def listed(
+        self, caller: Caller, query: Query, *, after: str = "", failing: bool = False
+    ) -> Iterator[Entry]:
+        """Those that pass the filters, by name. Do not await while iterating."""
+        names = self._candidates(query)
+        ordered = self._names if names is None else sorted(names)
+        narrows = bool(query.skill or query.tag or query.media_type)
+        for name in islice(ordered, bisect_right(ordered, after), None):
+            entry = self._registry.entries.get(name)
+            seen = entry and _passes(query, entry, failing) and self.visible(caller, entry)
+            if seen and (
+                not narrows or any(skill_passes(query, seen.card, s) for s in seen.card.skills)
+            ):
+                yield seen
+
+    def visible(self, caller: Caller, entry: Entry) -> Entry | None:
+        """The agent with only the skills that the caller may use; None if it may use none."""
+        card = self.visible_card(caller, entry.name, entry.card)
+        if card is None:
+            return None
+        return entry if card is entry.card else dataclasses.replace(entry, card=card)
+
+    def visible_card(self, caller: Caller, name: str, card: Card) -> Card | None:
+        if not self.guard.allows(caller, name):
+            return None
+        skills = [skill for skill in card.skills if self.guard.allows(caller, name, skill.id)]
+        if len(skills) == len(card.skills):
+            return card
+        return _with_skills(card, skills) if skills else None
+
+    def _check(self, query: Query) -> None:
+        if len(query.text) > self._settings.max_query:
+            longest = self._settings.max_query
+            raise invalid("text", f"it is longer than {longest} characters (max_query)")
+        if query.text.isspace():
+            raise invalid("text", "it is blank; say what to search for")
+        if query.limit < 1:
+            raise invalid("limit", "it must be at least 1")
 
     def _candidates(self, query: Query) -> set[str] | None:
-        """The agents that pass the filters, or None if there are no filters."""
-        filters = [("name", query.name), ("skill", query.skill), ("tag", query.tag)]
-        passing = [self._holders.get(each, set()) for each in filters if each[1]]
+        """The agents that have every key that the query wants, or None if it wants none."""
+        passing = sorted((self._holders.get(key, set()) for key in keys_wanted(query)), key=len)
         return set.intersection(*passing) if passing else None
 
     async def _update(self, entry: Entry) -> None:
@@ -86,18 +141,20 @@ class Search:
         old = self._indexed.get(name)
         if old is card:
             return
-        for key in _keys(name, old):
+        for key in keys_of(name, old) if old else ():
             self._holders[key].discard(name)
             if not self._holders[key]:
                 del self._holders[key]
-        for key in _keys(name, card):
-            self._holders[key].add(name)
         if card is None:
-            del self._indexed[name]
-            await self._off_loop(self._index.remove, name)
-        else:
-            self._indexed[name] = card
-            await self._off_loop(self._index.put, name, card)
+            del self._indexed[name], self._names[bisect_left(self._names, name)]
+            await _on(self._writer, self._index.remove, name)
+            return
+        for key in keys_of(name, card):
+            self._holders[key].add(name)
+        if old is None:
+            insort(self._names, name)
+        self._indexed[name] = card
+        await _on(self._writer, self._index.put, name, card)
 
     async def add_meaning(self) -> None:
         """Rank by words until the model is ready, and for good if there is none."""
@@ -116,21 +173,33 @@ class Search:
             for name in stale:
                 if card := self._indexed.get(name):
                     done[name] = card
-                    await self._off_loop(index.put, name, card)
+                    await _on(self._writer, index.put, name, card)
                 elif done.pop(name, None):
-                    await self._off_loop(index.remove, name)
+                    await _on(self._writer, index.remove, name)
         self._index = index
         log.info("search ranks by meaning, with %s", settings.search_model)
 
-    async def _off_loop(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        return await asyncio.wrap_future(self._thread.submit(function, *args, **kwargs))
+
+def _passes(query: Query, entry: Entry, failing: bool) -> bool:
+    healthy = entry.is_live if failing or query.name else entry.is_healthy
+    return healthy and query.verified in (None, entry.verified)
 
 
-def _keys(name: str, card: Card | None) -> set[tuple[str, str]]:
-    if card is None:
-        return set()
-    tags = {("tag", tag) for skill in card.skills for tag in skill.tags}
-    return {("name", name), *(("skill", skill.id) for skill in card.skills), *tags}
+def _with_skills(card: Card, skills: list[Skill]) -> Card:
+    """A skill's input schema goes with it."""
+    kept = {skill.id for skill in skills}
+    extensions = [
+        replace(each, params={key: schema for key, schema in each.params.items() if key in kept})
+        if each.uri == SCHEMAS
+        else each
+        for each in card.capabilities.extensions
+    ]
+    capabilities = replace(card.capabilities, extensions=extensions)
+    return replace(card, skills=skills, capabilities=capabilities)
+
+
+async def _on(thread: ThreadPoolExecutor, work: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    return await asyncio.wrap_future(thread.submit(work, *args, **kwargs))
 
 
 async def _in_daemon(function: Callable[..., T], *args: Any) -> T:

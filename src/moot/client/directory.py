@@ -1,7 +1,9 @@
 """The gateway's registry, as agents and the command line use it."""
 
 import asyncio
+from datetime import datetime
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import httpx
 import msgspec
@@ -39,9 +41,32 @@ class Listing(Struct, omit_defaults=True):
     confident: bool = False
 
 
+class Query(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """`skill`, `tag` and `media_type` must all hold for one skill."""
+
+    text: str = ""
+    name: str = ""
+    skill: str = ""
+    tag: str = ""
+    limit: int = 10
+    media_type: str = ""  # that the skill takes or gives
+    binding: str = ""
+    provider: str = ""
+    verified: bool | None = None
+
+
 class Found(Struct):
     agents: list[Listing]
     method: str  # of ranking: "lexical" or "semantic"
+
+
+class Revision(Struct):
+    """One of the cards that an agent has had."""
+
+    card: Card
+    first_seen: datetime
+    instances: int  # that show it now
+    url: str  # at the gateway, pinned to its version
 
 
 class Registration(Struct, omit_defaults=True):
@@ -81,9 +106,15 @@ class Directory:
     async def find(
         self, text: str = "", *, name: str = "", skill: str = "", tag: str = "", limit: int = 10
     ) -> Found:
+        return await self.search(Query(text, name, skill, tag, limit))
+
+    async def search(self, query: Query) -> Found:
         """The live agents that pass the filters: by rank if there is a text, else by name."""
-        query = {"text": text, "name": name, "skill": skill, "tag": tag, "limit": limit}
         return await self.request("POST", "/registry/find", Found, query)
+
+    async def history(self, name: str) -> list[Revision]:
+        """An agent's cards, newest first."""
+        return await self.request("GET", f"/agents/{quote(name, safe='')}/history", list[Revision])
 
     async def register(self, name: str, instance: str, registration: Registration) -> Lease:
         return await self.request("PUT", f"/registry/agents/{name}/{instance}", Lease, registration)

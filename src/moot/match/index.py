@@ -7,7 +7,7 @@ shortlist, and only that is scored in full. numpy is imported when the first ind
 import math
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -91,8 +91,18 @@ class Index:
                 if self._embedder:
                     self._semantic.remove(row)
 
-    def search(self, text: str, *, limit: int = 10, allow: Allow | None = None) -> list[Match]:
-        """Each agent's best skill, best first. `allow` takes an agent's name and a skill's id."""
+    def search(
+        self,
+        text: str,
+        *,
+        limit: int = 10,
+        allow: Allow | None = None,
+        among: Collection[str] | None = None,
+    ) -> list[Match]:
+        """Each agent's best skill, best first. `allow` takes an agent's name and a skill's id.
+
+        `among` names every agent that `allow` might pass. If they are few, no other is looked at.
+        """
         text = text.strip()[:MAX_TEXT]
         if not text or limit < 1 or not self._entries:
             return []
@@ -101,17 +111,26 @@ class Index:
             if not self._entries:
                 return []
             query = self._lexical.query(text)
-            rows = self._shortlist(query, vector, limit, allow)
+            if (rows := self._few(among)) is None:
+                rows = self._shortlist(query, vector, limit, allow)
+            elif allow:
+                rows = [row for row in rows if allow(*self._entries[row][:2])]
             return self._ranked(query, vector, rows, limit) if rows else []
+
+    def _few(self, among: Collection[str] | None) -> list[int] | None:
+        """The rows to choose from, if they are few enough to score them all."""
+        if len(self._entries) <= _SCORED_WHOLE:
+            return list(self._entries)
+        if among is None or len(among) > _SCORED_WHOLE:
+            return None
+        rows = [row for agent in among for row in self._rows.get(agent, ())]
+        return rows if len(rows) <= _SCORED_WHOLE else None
 
     def _shortlist(
         self, query: "Query", vector: "Floats | None", limit: int, allow: Allow | None
     ) -> list[int]:
         from moot.match.arrays import best_first
 
-        if len(self._entries) <= _SCORED_WHOLE:
-            entries = self._entries.items()
-            return [row for row, each in entries if not allow or allow(each.agent, each.skill)]
         for thorough in (False, True):
             rough = self._lexical.rough(query, thorough=thorough)
             rows, enough = self._take(best_first(*rough, 2 * _SHORTLIST), limit, allow)

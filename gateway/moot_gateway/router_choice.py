@@ -1,0 +1,149 @@
+"""Chooses the one agent that gets a message, by the agents' skills and the conversation so far."""
+
+import re
+from itertools import islice
+from typing import Literal
+
+from msgspec import Struct
+
+from moot.protocol.codec import invalid
+from moot.protocol.errors import UnsupportedOperation
+from moot.protocol.lifecycle import WAITING
+from moot.protocol.types import Message
+from moot.trust.callers import Caller
+from moot_gateway.registry import Entry
+from moot_gateway.router_memory import Candidate, Choice, Conversation, Decision, Question, Turn
+from moot_gateway.search import Query
+from moot_gateway.state import Gateway
+
+_CONSIDERED = 4
+_OFFERED = 3
+_LOYALTY = 0.05  # how far another agent must outscore the one that has the conversation
+_PICK = re.compile(r"\W*(?:(?:number|option|use|ask|the)\s+)?(.*?)(?:\s+(?:one|please))*\W*")
+_ORDINALS = ("first", "second", "third")
+
+
+class Config(Struct, frozen=True, forbid_unknown_fields=True):
+    """The [router] table."""
+
+    fallback: str = ""
+    unmatched: Literal["ask", "refuse"] | None = None
+    announce: bool = False
+    share_with: tuple[str, ...] = ()
+
+
+class Chooser:
+    def __init__(self, gateway: Gateway, config: Config) -> None:
+        self._gateway, self._search, self._config = gateway, gateway.search, config
+
+    async def choose(
+        self, caller: Caller, message: Message, talk: Conversation
+    ) -> Decision | list[Candidate]:
+        """Where the message goes; or, if the caller should be asked, the nearest skills."""
+        last = talk.turns[-1] if talk.turns else None
+        if last is not None and not self._gateway.keys.guard.allows(caller, last.agent, last.skill):
+            last = None
+        previous, wanted = last.agent if last else "", message.metadata.get("skill") or ""
+        if not isinstance(wanted, str):
+            raise invalid("message.metadata.skill", "it must be the id of a skill")
+
+        def chosen(pick: Candidate, reason: str, ranked: list[Candidate]) -> Choice:
+            others = [each for each in ranked if each.agent != pick.agent][:_OFFERED]
+            method = self._search.method
+            return Choice(pick.agent, reason, pick.skill, pick.score, others, previous, method)
+
+        if last is not None and last.state in WAITING and wanted in ("", last.skill):
+            asker = Candidate(last.agent, last.skill)
+            return Decision(chosen(asker, "answer", []), task_id=last.id)
+        if talk.question and (pick := _picked(talk.question, message)):
+            choice = chosen(pick, "picked", talk.question.options)
+            return Decision(choice, request=talk.question.request)
+        ranked, sure = await self._rank(caller, message, wanted)
+        if wanted:
+            pick = _best(ranked, previous) or self._holder(caller, wanted)
+            return Decision(chosen(pick, "named-skill", ranked))
+        if pick := _best(sure, previous):
+            return Decision(chosen(pick, "match", ranked))
+        if default := self._default(caller, last, ranked):
+            return Decision(chosen(*default, ranked))
+        return self._nearest(caller, ranked)
+
+    async def _rank(
+        self, caller: Caller, message: Message, skill: str
+    ) -> tuple[list[Candidate], list[Candidate]]:
+        """The best agents, and those of them that are confident matches."""
+        text = message.text.strip()[: self._gateway.settings.max_query]
+        if not text:
+            return [], []
+        # The right agent is worth a retry even if it has just failed; another would do harm.
+        query = Query(text, skill=skill, limit=_CONSIDERED)
+        matches = [m for _, m in await self._search.find(caller, query, failing=True) if m]
+        ranked = [Candidate(each.agent, each.skill, each.score) for each in matches]
+        return ranked, [each for each, m in zip(ranked, matches, strict=True) if m.confident]
+
+    def _holder(self, caller: Caller, skill: str) -> Candidate:
+        for entry in self._search.listed(caller, Query(skill=skill), failing=True):
+            return Candidate(entry.name, skill)
+        raise invalid("message.metadata.skill", f"no running agent has the skill {skill[:100]!r}")
+
+    def _default(
+        self, caller: Caller, last: Turn | None, ranked: list[Candidate]
+    ) -> tuple[Candidate, str] | None:
+        """Who takes a message that matches nobody well, and why."""
+
+        def scored(agent: str, skill: str = "") -> Candidate:
+            return Candidate(agent, skill, next((c.score for c in ranked if c.agent == agent), 0.0))
+
+        if last is not None and (entry := self._usable(caller, last.agent)):
+            still = any(skill.id == last.skill for skill in entry.card.skills)
+            return scored(last.agent, last.skill if still else ""), "follow-up"
+        if self._usable(caller, self._config.fallback):
+            return scored(self._config.fallback), "fallback"
+        if self._config.unmatched is None and len(some := self._some(caller, 2)) == 1:
+            return scored(some[0].name), "only-agent"
+        return None
+
+    def _nearest(self, caller: Caller, ranked: list[Candidate]) -> list[Candidate]:
+        if not (some := self._some(caller, _OFFERED)):
+            raise UnsupportedOperation("No agent that you may use is running")
+        if self._config.unmatched == "refuse":
+            near = ", ".join(f"{each.agent} ({each.skill})" for each in ranked[:_OFFERED])
+            raise UnsupportedOperation(
+                "No agent fits this message" + (f"; the nearest are {near}" if near else "")
+            )
+        rest = [Candidate(e.name) for e in some if all(c.agent != e.name for c in ranked)]
+        return [*ranked, *rest][:_OFFERED]
+
+    def _usable(self, caller: Caller, name: str) -> Entry | None:
+        entry = self._gateway.registry.live(name)
+        return entry and self._search.visible(caller, entry)
+
+    def _some(self, caller: Caller, count: int) -> list[Entry]:
+        return list(islice(self._search.listed(caller, Query(), failing=True), count))
+
+    def wording(self, options: list[Candidate]) -> str:
+        """The question that offers these."""
+        lines = ["I am not sure which agent should take that. The nearest are:"]
+        for number, option in enumerate(options, 1):
+            card = self._gateway.registry.entries[option.agent].card
+            about = next((each for each in card.skills if each.id == option.skill), card)
+            skill = f" ({option.skill})" if option.skill else ""
+            summary = " ".join(about.description.split())[:160]
+            lines.append(f"{number}. {option.agent}{skill}: {summary}")
+        return "\n".join([*lines, "Reply with a number, or say more about what you need."])
+
+
+def _best(ranked: list[Candidate], previous: str) -> Candidate | None:
+    close = (c for c in ranked if c.agent == previous and c.score >= ranked[0].score - _LOYALTY)
+    return next(close, ranked[0] if ranked else None)
+
+
+def _picked(question: Question, message: Message) -> Candidate | None:
+    """The option that a short reply names, by number, agent or skill."""
+    text = " ".join(message.text[:200].lower().split())
+    said = found[1] if (found := _PICK.fullmatch(text)) else ""
+    for number, option in enumerate(question.options, 1):
+        names = (str(number), _ORDINALS[number - 1], option.agent.lower(), option.skill.lower())
+        if said and said in names:
+            return option
+    return None

@@ -1,0 +1,159 @@
+"""What the router remembers. It is all in the store, and apart for each caller."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from moot.client.reply import Reply, joined
+from moot.protocol import types as t
+from moot.protocol.codec import digest, dumps
+from moot.settings import Settings
+from moot.store.database import Database
+from moot.store.documents import Documents
+
+LONGEST_TRANSCRIPT = 128 * 1024  # bytes of JSON
+_LONGEST_TEXT = 8000  # characters of one message that are carried on
+_MOST_TURNS = 100
+
+
+class Candidate(t.Model):
+    agent: str
+    skill: str = ""
+    score: float = 0.0
+
+
+class Choice(t.Model, omit_defaults=False):
+    """Who was given a message, and why. This is what a reply's metadata shows."""
+
+    agent: str
+    reason: str
+    skill: str = ""
+    score: float = 0.0
+    runners_up: list[Candidate] = []
+    previous: str = ""  # the agent of the turn before
+    method: str = ""  # of ranking
+
+
+class Decision(Struct, omit_defaults=True):
+    """What was done with one messageId, so that a retry is treated alike."""
+
+    choice: Choice
+    content: str = ""  # the message's digest
+    task_id: str = ""  # the waiting task that it answers
+    request: t.Message | None = None  # the earlier message that it picked an agent for
+
+
+class Turn(Struct, omit_defaults=True):
+    """One task, or one bare reply."""
+
+    id: str
+    agent: str
+    skill: str
+    state: t.TaskState
+    said: list[t.Message]
+
+
+class Question(Struct):
+    """The router's own, when nothing matched."""
+
+    request: t.Message
+    options: list[Candidate]
+
+
+class Conversation(Struct, omit_defaults=True):
+    turns: list[Turn] = []
+    question: Question | None = None
+
+
+class Memory:
+    def __init__(self, database: Database, settings: Settings) -> None:
+        self._ttl = settings.retention or None
+        self._conversations = Documents(database, "conversations", Conversation)
+        self._decisions = Documents(database, "decisions", Decision)
+        self._choices = Documents(database, "choices", Choice)
+
+    async def conversation(self, owner: str, context_id: str) -> Conversation:
+        found = await self._conversations.get(digest([owner, context_id])) if context_id else None
+        return found.value if found else Conversation()
+
+    async def change(
+        self, owner: str, context_id: str, edit: Callable[[Conversation], None]
+    ) -> None:
+        """`edit` runs again if another turn was stored meanwhile."""
+        key = digest([owner, context_id])
+        while True:
+            found = await self._conversations.get(key)
+            talk, version = (found.value, found.version) if found else (Conversation(), 0)
+            edit(talk)
+            _trim(talk)
+            if await self._conversations.put(key, talk, version=version, ttl=self._ttl):
+                return
+
+    async def decision(self, owner: str, message_id: str) -> Decision | None:
+        found = await self._decisions.get(digest([owner, message_id]))
+        return found.value if found else None
+
+    async def decide(
+        self, owner: str, message_id: str, decision: Decision, *, anew: bool = False
+    ) -> bool:
+        """False if a copy of the message was decided first."""
+        key, version = digest([owner, message_id]), None if anew else 0
+        return bool(await self._decisions.put(key, decision, version=version, ttl=self._ttl))
+
+    async def choice(self, owner: str, agent: str, task_id: str) -> Choice | None:
+        found = await self._choices.get(digest([owner, agent, task_id]))
+        return found.value if found else None
+
+    async def keep_choice(self, owner: str, task_id: str, choice: Choice) -> None:
+        key = digest([owner, choice.agent, task_id])
+        await self._choices.put(key, choice, version=0, ttl=self._ttl)
+
+
+def put_turn(talk: Conversation, turn: Turn) -> None:
+    for index, known in enumerate(talk.turns):
+        if (known.id, known.agent) == (turn.id, turn.agent):
+            talk.turns[index] = replace(turn, skill=known.skill)
+            return
+    talk.turns.append(turn)
+
+
+def said_in(task: t.Task, agent: str, earlier: list[t.Message]) -> list[t.Message]:
+    """A task as a conversation. `earlier` makes up for an agent that keeps no history."""
+    said = {each.message_id: each for each in earlier}
+    ending = [task.status.message] if task.status.message and _is_settled(task) else []
+    for message in (*task.history, *ending):
+        said.setdefault(message.message_id, carried(message, agent))
+    if task.artifacts and task.status.state is t.TaskState.COMPLETED:
+        result = t.Message(task.id, t.Role.AGENT, Reply.of(task, agent).parts)
+        said[task.id] = carried(result, agent)
+    return list(said.values())
+
+
+def _is_settled(task: t.Task) -> bool:
+    return task.status.state not in (t.TaskState.SUBMITTED, t.TaskState.WORKING)
+
+
+def carried(message: t.Message, agent: str) -> t.Message:
+    """A message as a transcript holds it: long texts are cut, and files are only named."""
+    parts, room = [], _LONGEST_TEXT
+    for part in message.parts if message.role is t.Role.USER else joined(message.parts):
+        if room <= 0:
+            break
+        if part.text is not None:
+            part = t.Part(text=part.text if len(part.text) <= room else f"{part.text[:room]}…")
+        elif part.bytes is not None or len(dumps(part)) > room:
+            part = t.Part(text=f"[{(part.filename or part.media_type or 'data')[:200]}, left out]")
+        parts.append(part)
+        room -= len(part.text or dumps(part))
+    who = {"agent": agent} if message.role is t.Role.AGENT else {}
+    return t.Message(message.message_id[:256], message.role, parts, metadata=who)
+
+
+def _trim(talk: Conversation) -> None:
+    """Drop the oldest words. The last turn stays, since it says who has the conversation."""
+    del talk.turns[:-_MOST_TURNS]
+    excess = len(dumps(talk.turns)) - LONGEST_TRANSCRIPT
+    while excess > 0 and (len(talk.turns) > 1 or talk.turns[0].said):
+        oldest = talk.turns.pop(0) if len(talk.turns) > 1 else talk.turns[0].said.pop(0)
+        excess -= len(dumps(oldest))

@@ -1,0 +1,24 @@
+"""The router as a feature: it reads the [router] table."""
+
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from typing import Any
+
+from starlette.routing import BaseRoute
+
+from moot.server.reception import Reception
+from moot.settings import read_table
+from moot_gateway.router import Router
+from moot_gateway.router_choice import Config
+from moot_gateway.state import Gateway
+
+TABLES = ("router",)
+
+
+def check(document: Mapping[str, Any]) -> Config:
+    return read_table(document.get("router", {}), Config, "moot.toml: [router]")
+
+
+async def install(gateway: Gateway, front: Reception, stack: AsyncExitStack) -> list[BaseRoute]:
+    gateway.router = Router(gateway, check(gateway.config))
+    return []
