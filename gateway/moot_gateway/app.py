@@ -77,7 +77,7 @@ async def _assemble(stack: AsyncExitStack, host: Host, configured: Mapping[str, 
     database = await stack.enter_async_context(aclosing(await connect(settings.store_url(GATEWAY))))
     http = await stack.enter_async_context(open_http(settings))
     keys, registry = Keys(settings, database, signer), Registry(database, settings)
-    search = Search(registry, settings)
+    search = Search(registry, settings, keys.guard)
     await keys.reload()
     await registry.load()
     return Gateway(
@@ -92,7 +92,7 @@ async def _assemble(stack: AsyncExitStack, host: Host, configured: Mapping[str, 
         registry=registry,
         search=search,
         ledger=Ledger(database),
-        pools=Pools(http, settings),
+        pools=Pools(http, settings, database),
     )
 
 
@@ -100,7 +100,7 @@ async def _service(gateway: Gateway, call: Call) -> Service:
     if not call.agent:
         return gateway.router
     # One that is known but down is "unavailable" instead, so that its callers try again.
-    if entry := gateway.registry.entries.get(call.agent):
+    if entry := gateway.registry.named(call.agent):
         return forwarder(gateway, entry)
     raise NotFound(f"No agent is named {call.agent[:100]!r}")
 

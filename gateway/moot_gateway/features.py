@@ -22,6 +22,8 @@ _MODULES = (
     "routing",
     "catalog",
     "mcp_front",
+    "teams",
+    "topics",
     "schedules",
     "tracing",
     "console",

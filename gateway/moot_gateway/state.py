@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import httpx
 
@@ -17,6 +17,9 @@ from moot_gateway.keys import Keys
 from moot_gateway.pool import Pools
 from moot_gateway.registry import Registry
 from moot_gateway.search import Search
+
+if TYPE_CHECKING:
+    from moot_gateway.foreign_agents import ForeignAgents
 
 
 @dataclass
@@ -33,4 +36,6 @@ class Gateway:
     search: Search
     ledger: Ledger
     pools: Pools
+    # Set by the features that make them.
     router: Service = field(init=False)
+    foreign: "ForeignAgents" = field(init=False)

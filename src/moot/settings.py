@@ -85,6 +85,13 @@ class Settings(Limits, frozen=True, kw_only=True):
     join: str = ""
     auth: bool = False
     open: bool = False
+    invite: str = ""
+    tls: bool = False
+    tls_cert: str = ""
+    tls_key: str = ""
+    tls_ca: str = ""
+    mtls: bool = False
+    client_ca: str = ""
     webhook_allow: tuple[str, ...] = ()
     search_model: str = "Xenova/all-MiniLM-L6-v2"
     log_level: str = "info"

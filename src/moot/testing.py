@@ -12,7 +12,7 @@ from moot.client.directory import Directory, Found, Instance, Listing
 from moot.match.index import Index
 from moot.runtime.agent import Agent, describe
 from moot.server.agent_host import running_agent
-from moot.settings import load
+from moot.settings import Settings, read_table
 
 __all__ = ["serve"]
 
@@ -29,9 +29,9 @@ async def serve(agent: Agent, *others: Agent, **settings: Any) -> AsyncIterator[
     """
     async with AsyncExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="moot-"))
-        apart = {"state": folder, "store": "", "join": "", "public_url": "", "auth": False}
-        local = {"host": "127.0.0.1", "port": 0, "grpc_port": 0, "grace": 0}
-        chosen, mesh = load(**{**apart, **local, **settings}), _Mesh()
+        # The environment's settings are for the real service, and must not reach this one.
+        local = {"state": folder, "port": 0, "grace": 0}
+        chosen, mesh = read_table({**local, **settings}, Settings, "serve"), _Mesh()
         for each in (*others, agent):
             host = await stack.enter_async_context(running_agent(each, chosen, mesh))
             url = host.addresses.local.url
@@ -45,6 +45,14 @@ class _Mesh(Directory):
 
     def __init__(self) -> None:
         self.listings: dict[str, Listing] = {}
+
+    async def request(self, method: str, path: str, kind: Any, body: Any = None) -> Any:
+        assert path == "/registry/audience"
+        tagged = {
+            name: [skill.id for skill in listing.card.skills if body["tag"] in skill.tags]
+            for name, listing in self.listings.items()
+        }
+        return {name: skills for name, skills in tagged.items() if skills}
 
     async def find(
         self, text: str = "", *, name: str = "", skill: str = "", tag: str = "", limit: int = 10

@@ -109,7 +109,7 @@ class Services:
     def __exit__(self, *error):
         for service in self._all:
             service.kill()
-            print(f"--- {service.arguments}\n{service.log[-4000:]}")
+            print(f"--- {service.arguments}\n{service.log[-2500:]}")
 
     async def start(self, *arguments, state=None, **settings):
         log = self.folder / f"service-{next(self._numbers)}.log"

@@ -69,6 +69,11 @@ class Peers:
     async def named(self, name: str, *, anew: bool = False) -> Listing | None:
         return next(iter(await self.find(name=name, limit=1, anew=anew)), None)
 
+    async def audience(self, tag: str) -> dict[str, list[str]]:
+        """The skills with a tag, by agent, those of agents that are down included."""
+        kind = dict[str, list[str]]
+        return await self._directory.request("POST", "/registry/audience", kind, {"tag": tag})
+
     def _keep(self, query: Query, listings: list[Listing]) -> None:
         self._found.pop(query, None)
         self._found[query] = time.monotonic() + _FRESH, listings

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from moot.protocol.card import Capabilities, Card, Extension, Skill
 from moot.protocol.card_reader import read_texts
 from moot.protocol.errors import BadCard, UsageError
-from moot.protocol.extensions import BUDGET, DEDUPE, RESUME, SCHEMAS
+from moot.protocol.extensions import AUCTION, BUDGET, DEDUPE, RESUME, SCHEMAS, TOPIC_TAG
 from moot.runtime.skills import Handler
 from moot.settings import read_table, read_text, unknown_name
 from moot.telemetry import log
@@ -58,6 +58,7 @@ class Agent:
         self._handlers: dict[str, Handler] = {}
         self._startups: list[Startup] = []
         self._reply: Callable[..., Any] | None = None
+        self._bid: Callable[..., Any] | None = None
 
     @overload
     def skill(self, function: F, /) -> F: ...
@@ -72,6 +73,7 @@ class Agent:
         description: str = "",
         tags: Sequence[str] = (),
         examples: Sequence[str] = (),
+        topics: Sequence[str] = (),
         schema: Mapping[str, Any] | None = None,
         resume: bool = True,
         listed: bool = True,
@@ -87,6 +89,7 @@ class Agent:
         description: str = "",
         tags: Sequence[str] = (),
         examples: Sequence[str] = (),
+        topics: Sequence[str] = (),
         schema: Mapping[str, Any] | None = None,
         resume: bool = True,
         listed: bool = True,
@@ -95,6 +98,7 @@ class Agent:
 
         Parameters after `ctx` are its input schema; `schema` gives one by hand instead.
         `resume=False` fails the task after a crash rather than running it again.
+        `topics` subscribes it to what other agents publish under those names.
         `listed=False` shows the skill only on the extended card.
         """
 
@@ -118,7 +122,9 @@ class Agent:
             ):
                 raise UsageError(f"the agent {self.name} has two skills with the id {key!r}")
             given = None if schema is None else dict(schema)
-            self._handlers[key] = Handler(self._with_texts(skill), function, resume, listed, given)
+            skill = self._with_texts(skill)
+            skill.tags = [*skill.tags, *(TOPIC_TAG + each for each in _texts(topics, "topics"))]
+            self._handlers[key] = Handler(skill, function, resume, listed, given)
             return function
 
         return add if function is None else add(function)
@@ -129,6 +135,14 @@ class Agent:
         Such an answer is not stored, deduplicated or resumed.
         """
         self._reply = function
+        return function
+
+    def bid(self, function: F) -> F:
+        """Bid in auctions: return a number (the highest wins), or None to refuse.
+
+        It takes `ctx` and, if it wants it, the usual bid, which comes from fit and load.
+        """
+        self._bid = function
         return function
 
     def startup(self, function: Startup) -> Startup:
@@ -153,6 +167,7 @@ def describe(agent: Agent, *, extended: bool) -> Card:
     handlers = [each for each in agent._handlers.values() if each.listed or extended]
     extensions = [
         Extension(RESUME, "A stream can be resumed from an event's position."),
+        Extension(AUCTION, "A call for proposals gets a bid, and starts no work."),
         Extension(BUDGET, "Deadline, depth, calls and tokens hold for a whole tree of calls."),
     ]
     if agent._dedupe:

@@ -73,6 +73,13 @@ class Account:
     def usage(self) -> Usage:
         return Usage(self.calls, self.tokens)
 
+    @property
+    def free(self) -> Usage:
+        """What is neither used nor lent."""
+        calls = self.budget.calls - self.calls - sum(each.calls for each in self._lent)
+        tokens = self.budget.tokens - self.tokens - sum(each.tokens for each in self._lent)
+        return Usage(max(calls, 0), max(tokens, 0))
+
     def charge(self, usage: Usage) -> None:
         self.calls += usage.calls
         self.tokens += usage.tokens
@@ -89,17 +96,14 @@ class Account:
         self._asking += 1
         try:
             await asyncio.sleep(0)  # Lets the other calls of a `gather` be counted.
-            while (calls := self.budget.calls - self.calls - sum(u.calls for u in self._lent)) < 1:
+            while not (free := self.free).calls:
                 if not self._lent:
                     raise Exhausted.of("calls", self.budget.calls)
                 self._returned = self._returned or asyncio.Event()
                 with idle():
                     await self._returned.wait()
-            tokens = self.budget.tokens - self.tokens - sum(u.tokens for u in self._lent)
-            ways = self._asking + _KEPT
-            share = Usage(
-                1 + round(max(calls - self._asking, 0) / ways), int(max(tokens, 0) / ways)
-            )
+            ways, spare = self._asking + _KEPT, max(free.calls - self._asking, 0)
+            share = Usage(1 + round(spare / ways), int(free.tokens / ways))
         finally:
             self._asking -= 1
         self.lend(share)

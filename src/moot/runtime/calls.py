@@ -1,4 +1,4 @@
-"""`ctx.call`, `ctx.send` and `ctx.find`: one agent's use of the others.
+"""`ctx.call` and `ctx.find`: one agent's use of the others.
 
 A call stores its target before it sends, and the child's task id as soon as it has one, so a rerun
 attaches to the same child. With them goes an outbox entry that cancels the child if this task ends
@@ -10,7 +10,7 @@ import random
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
@@ -23,16 +23,17 @@ from moot.protocol.codec import digest
 from moot.protocol.errors import A2AError, Retryable
 from moot.protocol.extensions import DEDUPE
 from moot.protocol.lifecycle import WAITING
-from moot.runtime.budget import Budget, Usage
+from moot.runtime.budget import Usage
 from moot.runtime.child import Child, Target
 from moot.runtime.failures import CallFailed
 from moot.runtime.replay import Effect
-from moot.store.outbox import CANCEL, MESSAGE
-from moot.telemetry import span, traceparent
+from moot.store.outbox import CANCEL
+from moot.telemetry import span
 
 if TYPE_CHECKING:
     from moot.runtime.run import Run
 
+T = TypeVar("T")
 _ENDINGS = {t.TaskState.REJECTED: "declined", t.TaskState.CANCELED: "was canceled"}
 
 
@@ -49,23 +50,13 @@ class Intent(msgspec.Struct):
     share: Usage
 
 
-class Posted(msgspec.Struct):
-    """A message in the outbox."""
-
-    request: Request
-    message_id: str
-    user: str
-    budget: Budget
-    traceparent: str
-
-
 async def find(run: "Run", text: str, name: str, skill: str, tag: str, limit: int) -> list[Listing]:
-    peers = _peers(run)
-    return await _look_up(run, lambda: peers.find(text, name, skill, tag, limit))
+    peers = peers_of(run)
+    return await look_up(run, lambda: peers.find(text, name, skill, tag, limit))
 
 
 async def call(run: "Run", key: str, request: Request, timeout: float | None) -> Reply:
-    peers, account = _peers(run), run.account
+    peers, account = peers_of(run), run.account
     intent = run.replay.noted(f"{key}#call", Intent)
     new = intent is None
     if intent is None:
@@ -97,24 +88,9 @@ async def call(run: "Run", key: str, request: Request, timeout: float | None) ->
     reply = Reply.of(answer, intent.target.agent)
     if reply.state is not t.TaskState.COMPLETED:
         ending = f"{reply.agent} {_ENDINGS.get(reply.state, 'failed')}"
-        raise CallFailed(
-            f"{ending}: {reply.text}" if reply.text else ending, reply.agent, reply.task_id
-        )
+        reason = f"{ending}: {reply.text}" if reply.text else ending
+        raise CallFailed(reason, reply.agent, reply.task_id, reply.state is t.TaskState.REJECTED)
     return reply
-
-
-async def send(run: "Run", key: str, request: Request) -> None:
-    _peers(run)
-    share = await run.account.reserve(run.replay.idle)
-    run.account.take_back(share)
-    # Nobody waits to hear what the receiver used, so its whole share counts as spent.
-    run.replay.emit(Effect("charge", usage=share))
-    budget = run.account.offer(share, run.account.budget.seconds)
-    posted = Posted(
-        request, digest([run.row.id, key]), run.origin.caller.user, budget, traceparent()
-    )
-    run.journal.also(run.runtime.outbox.owe(run.row.id, MESSAGE, digest(key), posted))
-    run.owes = True
 
 
 def aim(listing: Listing, request: Request, message_id: str, user: str) -> Target:
@@ -134,13 +110,13 @@ def aim(listing: Listing, request: Request, message_id: str, user: str) -> Targe
     )
 
 
-def _peers(run: "Run") -> Peers:
+def peers_of(run: "Run") -> Peers:
     if run.runtime.peers is None:
         raise CallFailed("This agent is in no mesh; start it with `moot up` or with --join")
     return run.runtime.peers
 
 
-async def _look_up(run: "Run", ask: Callable[[], Awaitable[list[Listing]]]) -> list[Listing]:
+async def look_up(run: "Run", ask: Callable[[], Awaitable[T]]) -> T:
     """Ride out a restart of the gateway and, after a crash, of the other agents too."""
     settings = run.runtime.settings
     began = time.monotonic()
@@ -158,9 +134,9 @@ async def _look_up(run: "Run", ask: Callable[[], Awaitable[list[Listing]]]) -> l
 
 
 async def _choose(run: "Run", key: str, request: Request) -> Target:
-    peers, own, agent, skill = _peers(run), run.runtime.name, request.agent, request.skill
+    peers, own, agent, skill = peers_of(run), run.runtime.name, request.agent, request.skill
     if agent or skill:
-        found = await _look_up(run, lambda: peers.find(name=agent, skill=skill))
+        found = await look_up(run, lambda: peers.find(name=agent, skill=skill))
         found = [listing for listing in found if listing.name != own] or found
         wanted = f"is named {agent!r}" if agent else f"has the skill {skill!r}"
         if agent and skill:
@@ -169,7 +145,7 @@ async def _choose(run: "Run", key: str, request: Request) -> Target:
         text = " ".join(part.text for part in request.parts if part.text).strip()
         if not text:
             raise CallFailed("A call with no text needs an `agent` or a `skill`")
-        found = await _look_up(run, lambda: peers.find(text))
+        found = await look_up(run, lambda: peers.find(text))
         found = [listing for listing in found if listing.name != own and listing.confident]
         wanted = f"fits the request {text[:80]!r}"
     if not found:

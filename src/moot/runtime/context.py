@@ -7,7 +7,7 @@ from moot.client.directory import Listing
 from moot.client.reply import Reply
 from moot.protocol.errors import UsageError
 from moot.protocol.types import Message
-from moot.runtime import calls
+from moot.runtime import calls, posting
 from moot.runtime.budget import Usage
 from moot.runtime.failures import Exhausted, Failed
 from moot.runtime.notes import Notes
@@ -157,9 +157,20 @@ class Context:
         )
 
         async def perform(key: str) -> None:
-            await calls.send(self._run, key, request)
+            await posting.send(self._run, key, [request])
 
         await self._recorded("send", agent, request, perform, object)
+
+    async def publish(self, content: Any, *, topic: str = "", tag: str = "") -> list[str]:
+        """Send to each subscriber of a topic, or to each agent with a tag. Gives their names."""
+        if bool(topic) == bool(tag):
+            raise TypeError("ctx.publish takes either a topic or a tag")
+        parts = frozen_parts(content)
+
+        async def perform(key: str) -> list[str]:
+            return await posting.publish(self._run, key, parts, topic, tag)
+
+        return await self._recorded("publish", topic or tag, [parts, tag], perform, list[str])
 
     async def find(
         self, text: str = "", *, name: str = "", skill: str = "", tag: str = "", limit: int = 10

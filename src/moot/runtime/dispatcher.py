@@ -19,8 +19,9 @@ from moot.protocol.dialects import webhook_body
 from moot.protocol.errors import A2AError, Forbidden, Retryable, TimedOut, Unavailable
 from moot.protocol.lifecycle import ENDED, apply, fold
 from moot.protocol.types import Event, Task
-from moot.runtime.calls import Posted, aim
+from moot.runtime.calls import aim
 from moot.runtime.child import Absent, Child, Target
+from moot.runtime.posting import Posted
 from moot.runtime.runtime import Runtime
 from moot.runtime.webhooks import Poster, Targets
 from moot.store.outbox import CANCEL, WEBHOOK, Delivery, Webhook

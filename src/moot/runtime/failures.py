@@ -30,10 +30,14 @@ class Rejected(Exception):
 class CallFailed(Failed):
     """Another agent could not be found or reached, or its task did not complete."""
 
-    def __init__(self, reason: str, agent: str = "", task_id: str = "") -> None:
+    def __init__(
+        self, reason: str, agent: str = "", task_id: str = "", rejected: bool = False
+    ) -> None:
         super().__init__(reason)
         self.agent = agent
         self.task_id = task_id
+        self.rejected = rejected
+        """Whether the agent declined the task, as opposed to failing at it."""
 
 
 class Exhausted(Failed):

@@ -20,6 +20,7 @@ from moot.protocol.errors import (
 from moot.protocol.extensions import TRANSCRIPT
 from moot.protocol.lifecycle import ENDED, Move, after, fold
 from moot.runtime.agent import Agent
+from moot.runtime.bidding import negotiate
 from moot.runtime.budget import grant
 from moot.runtime.choice import check_media, choose
 from moot.runtime.context import Context
@@ -74,6 +75,8 @@ class Intake:
             return await self._answer(caller, request, version)
         handler = choose(self._runtime, caller, request.message)
         self._check_media(request.message, handler)
+        if act := await negotiate(self._runner, self._agent._bid, caller, request.message, handler):
+            return act
         carried = _transcript(request)
         earlier = [] if carried else await self._earlier(caller, request.message.context_id)
         if self._agent._reply is not None:

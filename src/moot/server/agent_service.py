@@ -89,7 +89,10 @@ class AgentService:
 
     async def get_task(self, call: Call, request: t.GetTaskRequest) -> t.Task:
         await self._intake.row(call.caller, request.id)
-        return with_history(fold(await self._intake.log(request.id)), request.history_length)
+        task = fold(await self._intake.log(request.id))
+        if given_up := await self._runtime.outbox.given_up(task.id):
+            task.metadata["undelivered"] = [delivery.summary() for delivery in given_up]
+        return with_history(task, request.history_length)
 
     async def list_tasks(self, call: Call, request: t.ListTasksRequest) -> t.TaskPage:
         listed = await self._runtime.tasks.page(call.caller.owner, request)

@@ -47,6 +47,8 @@ class Database(ABC):
         self.on_append: Callable[[list[str]], None] | None = None
         self.healthy = True
         self._pending: list[Write] = []
+        self._urgent = False  # Something in `_pending` is being waited for.
+        self._timer: asyncio.TimerHandle | None = None
         self._committer: asyncio.Task[None] | None = None
 
     @abstractmethod
@@ -63,16 +65,33 @@ class Database(ABC):
     @abstractmethod
     async def _disconnect(self) -> None: ...
 
-    def write(self, *statements: Statement, task_id: str = "") -> asyncio.Future[Rows]:
-        """Queue a write. The future gives the first statement's rows once all is on disk."""
+    def write(
+        self, *statements: Statement, task_id: str = "", patience: float = 0
+    ) -> asyncio.Future[Rows]:
+        """Queue a write. The future gives the first statement's rows once all is on disk.
+
+        With `patience`, it waits that long for another write's commit before starting one.
+        """
         loop = asyncio.get_running_loop()
         done: asyncio.Future[Rows] = loop.create_future()
         self._pending.append(Write(statements, task_id, done))
-        if self._committer is None:
-            self._committer = loop.create_task(self._commit_pending())
+        if not patience:
+            self._urgent = True
+            self._start_commit()
+        elif self._timer is None:
+            self._timer = loop.call_later(patience, self._lose_patience)
         return done
 
+    def _lose_patience(self) -> None:
+        self._timer, self._urgent = None, True
+        self._start_commit()
+
+    def _start_commit(self) -> None:
+        if self._committer is None and self._pending:
+            self._committer = asyncio.create_task(self._commit_pending())
+
     async def aclose(self) -> None:
+        self._lose_patience()
         if self._committer is not None:
             await self._committer
         await self._disconnect()
@@ -80,8 +99,9 @@ class Database(ABC):
     async def _commit_pending(self) -> None:
         # Whatever arrives during one commit shares the next, and so its sync.
         try:
-            while self._pending:
+            while self._pending and self._urgent:
                 group, self._pending = self._pending[:_GROUP], self._pending[_GROUP:]
+                self._urgent = bool(self._pending)
                 await self._settle(group)
         finally:
             self._committer = None

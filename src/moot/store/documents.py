@@ -77,8 +77,9 @@ class Trail(Generic[T]):
         self._space = space
         self._decode = msgspec.json.Decoder(kind).decode
 
-    async def append(self, entry: T) -> None:
-        await self._database.write(("append_log", {"space": self._space, "body": dumps(entry)}))
+    async def append(self, entry: T, *, patience: float = 0) -> None:
+        values = {"space": self._space, "body": dumps(entry)}
+        await self._database.write(("append_log", values), patience=patience)
 
     async def after(self, seq: int = 0, limit: int = _PAGE) -> list[tuple[int, T]]:
         """Numbered entries, oldest first."""

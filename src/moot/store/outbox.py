@@ -24,6 +24,11 @@ class Delivery(msgspec.Struct):
     error: str
     fence: int
 
+    def summary(self) -> dict[str, Any]:
+        """What a caller may know of it. A webhook has had every event up to `after`."""
+        shown = {"kind": self.kind, "id": self.id, "after": str(self.position)}
+        return {**shown, "attempts": self.attempts, "error": self.error}
+
 
 class Webhook(msgspec.Struct):
     config: PushConfig

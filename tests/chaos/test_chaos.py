@@ -1,0 +1,7 @@
+from tests.chaos.drive import drive
+
+
+async def test_a_short_run_of_chaos_loses_nothing(tmp_path, own_postgres):
+    problems, faults = await drive(tmp_path, own_postgres, tasks=140, seed=3, at_once=14)
+    assert problems == []
+    assert len(faults) >= 5, "the work must last long enough to meet the faults"

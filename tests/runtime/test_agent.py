@@ -1,0 +1,130 @@
+"""What an author declares, and what callers then see."""
+
+import json
+from typing import Annotated, Literal
+
+import jsonschema
+import msgspec
+import pydantic
+import pytest
+
+import moot
+import moot.testing
+import moot_agents
+from moot import Agent, Context, MootError, Part
+from moot.protocol import errors
+from moot.protocol.extensions import SCHEMAS
+from moot.testing import serve
+
+
+def test_the_public_names():
+    assert set(moot.__all__) == {
+        *("Agent", "Context", "Part", "Message", "Reply", "TaskState", "Client"),
+        *("Rejected", "Failed", "CallFailed", "MootError"),
+    }
+    assert moot.testing.__all__ == ["serve"]
+    assert set(moot_agents.__all__) == {"from_entry"}
+    for package in (moot, moot_agents):
+        assert all(getattr(package, name) for name in package.__all__)
+
+
+class Place(pydantic.BaseModel):
+    city: str
+
+
+async def test_typed_skills_publish_their_schema_and_refuse_bad_input():
+    agent, ran = Agent("typed"), []
+
+    @agent.skill
+    def book(
+        name: str,
+        seats: Annotated[int, msgspec.Meta(ge=1)] = 1,
+        kind: Literal["a", "b"] = "a",
+        place: Place | None = None,
+    ):
+        ran.append(name)
+        return f"{name} {seats} {kind} {place and place.city}"
+
+    async with serve(agent) as client:
+        schema = (await client.card()).extension(SCHEMAS).params["book"]
+        good = {"name": "x", "seats": 2, "place": {"city": "Oslo"}}
+        jsonschema.validate(good, schema)
+        assert (await client.send(good)).text == "x 2 a Oslo"
+        assert (await client.send("plain text")).text == "plain text 1 a None"
+        for bad, field in [
+            ({"seats": "two"}, "seats"),
+            ({"seats": 0}, "seats"),
+            ({"kind": "c"}, "kind"),
+            ({"place": {}}, "place"),
+            ({"sets": 1}, "sets"),
+        ]:
+            assert not jsonschema.Draft202012Validator(schema).is_valid({**good, **bad})
+            with pytest.raises(errors.InvalidParams, match=field):
+                await client.send({**good, **bad})
+        with pytest.raises(errors.InvalidParams, match=r"data\.name"):
+            await client.send({"seats": 1})
+    assert ran == ["x", "plain text"]
+
+
+async def test_a_skill_is_chosen_by_name_by_data_or_by_text():
+    agent = Agent("two")
+
+    @agent.skill(examples=["what is the weather tomorrow"])
+    async def forecast(ctx: Context):
+        return ctx.skill
+
+    @agent.skill(examples=["add these numbers"])
+    async def add(ctx: Context, a: int = 0, b: int = 0):
+        return ctx.skill
+
+    async with serve(agent) as client:
+        assert (await client.send("weather in Oslo")).text == "forecast"
+        assert (await client.send("weather in Oslo", skill="add")).text == "add"
+        assert (await client.send({"a": 1})).text == "add"
+
+
+async def test_a_reply_opens_no_task_and_dedupe_can_be_turned_off():
+    agent = Agent("quick", dedupe=False, input_modes=["text/*"])
+    agent.skill(id="slow")(lambda ctx: "from a task")
+
+    @agent.reply
+    async def quick(ctx: Context):
+        return "pong" if ctx.text == "ping" else None
+
+    async with serve(agent) as client:
+        reply = await client.send("ping")
+        assert (reply.text, reply.task_id) == ("pong", "")
+        ids = {(await client.send("other", message_id="same")).task_id for _ in range(2)}
+        assert {task.id async for task in client.tasks()} == ids and len(ids) == 2
+        with pytest.raises(errors.ContentTypeNotSupported, match="image/png"):
+            await client.send(Part(bytes=b"x", media_type="image/png"))
+
+
+async def test_a_card_file_wins_over_the_code(tmp_path):
+    file = tmp_path / "card.json"
+    texts = {
+        "name": "filed",
+        "description": "From the file.",
+        "skills": [{"id": "one", "name": "Uno"}],
+    }
+    text = json.dumps(texts, indent=2).replace("\n", "\r\n")
+    file.write_bytes(text.encode("utf-8-sig"))
+    agent = Agent(card=file)
+    agent.skill(id="one", name="One", description="From the code.")(lambda ctx: "")
+    agent.skill(id="secret", listed=False)(lambda ctx: "")
+    async with serve(agent) as client:
+        card = await client.card()
+    assert (card.name, card.description) == ("filed", "From the file.")
+    assert [(skill.name, skill.description) for skill in card.skills] == [("Uno", "From the code.")]
+
+
+async def test_mistakes_in_an_agent_are_named():
+    with pytest.raises(MootError, match="needs a name"):
+        Agent()
+    agent = Agent("empty")
+    with pytest.raises(MootError, match="no skill"):
+        async with serve(agent):
+            pass
+    agent.skill(id="same")(lambda ctx: 1)
+    with pytest.raises(MootError, match="two skills"):
+        agent.skill(id="same")(lambda ctx: 2)

@@ -1,0 +1,197 @@
+"""A rerun repeats no recorded work. An answer reruns a handler just as a crash does."""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass
+
+import pytest
+
+from moot import Agent, Context, Failed
+from moot import TaskState as S
+from moot.testing import serve
+from tests.support.subject import output
+
+agent = Agent("replay")
+ran = Counter()
+
+
+@pytest.fixture(scope="module")
+async def client():
+    async with serve(agent) as client:
+        yield client
+
+
+async def converse(client, skill, *answers):
+    ran.clear()
+    reply = await client.send("go", skill=skill)
+    for answer in answers:
+        assert reply.state is S.INPUT_REQUIRED, reply
+        reply = await client.send(answer, task_id=reply.task_id)
+    assert reply.state is S.COMPLETED, reply
+    return reply, await client.get(reply.task_id)
+
+
+def count(name):
+    ran[name] += 1
+    return f"{name}{ran[name]}"
+
+
+@agent.skill
+async def swapped(ctx: Context):
+    ran["runs"] += 1
+    names = ["a", "b", "b"] if ran["runs"] == 1 else ["b", "b", "a"]
+    results = await asyncio.gather(*(ctx.step("work", count, name) for name in names))
+    await ctx.ask("?")
+    return [[name, result[0]] for name, result in zip(names, results, strict=True)]
+
+
+async def test_results_follow_their_arguments_whatever_the_order(client):
+    reply, _ = await converse(client, "swapped", "ok")
+    assert reply.data == [["b", "b"], ["b", "b"], ["a", "a"]]
+    assert ran == {"runs": 2, "a": 1, "b": 2}
+
+
+@dataclass
+class Point:
+    x: int
+
+
+@agent.skill
+async def through_json(ctx: Context):
+    return repr(await ctx.step("make", lambda: (Point(1), {2: 2**70})))
+
+
+async def test_even_the_first_run_gets_its_value_through_json(client):
+    reply, _ = await converse(client, "through_json")
+    assert reply.text == repr([{"x": 1}, {"2": 2**70}])
+
+
+class Custom(KeyError):
+    def __init__(self, *, code):
+        super().__init__(f"code {code}")
+        self.code = code
+
+
+def explode():
+    raise Custom(code=count("boom"))
+
+
+@agent.skill
+async def failing(ctx: Context):
+    try:
+        await ctx.step("explode", explode)
+    except Custom as error:
+        await ctx.ask("?")
+        return [error.code, *error.args]
+
+
+async def test_a_failure_is_recorded_and_raised_again(client):
+    reply, _ = await converse(client, "failing", "ok")
+    assert (reply.data, ran) == (["boom1", "code boom1"], {"boom": 1})
+
+
+@agent.skill
+async def nested(ctx: Context):
+    async def outer():
+        return await ctx.step("work", count, "n")
+
+    results = [await ctx.step("outer", outer), await ctx.step("work", count, "n")]
+    await ctx.ask("?")
+    return results
+
+
+async def test_a_replayed_step_does_not_shift_the_keys_after_it(client):
+    reply, _ = await converse(client, "nested", "ok")
+    assert reply.data == ["n1", "n2"]
+
+
+@agent.skill
+async def asks_meanwhile(ctx: Context):
+    async def slow():
+        await asyncio.sleep(0.2)
+        await ctx.write("slow;")
+        return count("slow")
+
+    async def branch():
+        first = await ctx.step("slow", slow)
+        await ctx.write("between;")
+        return first + await ctx.step("later", count, "later")
+
+    async def asker(prompt):
+        await asyncio.sleep(0.01)
+        return (await ctx.ask(prompt)).text
+
+    return await asyncio.gather(branch(), asker("one?"), asker("two?"))
+
+
+async def test_a_question_waits_for_work_in_flight_and_comes_one_at_a_time(client):
+    reply, task = await converse(client, "asks_meanwhile", "1", "2")
+    assert reply.data == ["slow1later1", "1", "2"]
+    assert [m.text for m in task.history] == ["go", "one?", "1", "two?", "2"]
+    assert output(task) == "slow;between;"
+
+
+@agent.skill
+async def chatty(ctx: Context):
+    async def inside():
+        await ctx.write("a")
+        await ctx.write((await ctx.ask("same?")).text)
+
+    await ctx.write(f"<{count('varies')}>")
+    await ctx.artifact("x")
+    await ctx.step("inside", inside)
+    await ctx.write("b")
+    await ctx.write((await ctx.ask("same?")).text)
+    return "end"
+
+
+async def test_output_from_before_an_answer_is_not_sent_again(client):
+    _, task = await converse(client, "chatty", "1", "2")
+    assert [artifact.text for artifact in task.artifacts] == ["<varies1>a", "x", "1b", "2", "end"]
+
+
+@agent.skill
+async def swallows(ctx: Context):
+    try:
+        return (await ctx.ask("?")).text
+    except BaseException:
+        return "never asked"
+
+
+async def test_a_question_cannot_be_swallowed(client):
+    reply, _ = await converse(client, "swallows", "asked")
+    assert reply.text == "asked"
+
+
+@agent.skill
+async def odd_ending(ctx: Context):
+    if ctx.text == "group":
+        async with asyncio.TaskGroup() as group:
+            group.create_task(ctx.step("fail", fail))
+    if ctx.text == "unencodable":
+        return object()
+    raise {"exit": SystemExit, "cancelled": asyncio.CancelledError}[ctx.text]
+
+
+async def fail():
+    raise Failed("from inside")
+
+
+@pytest.mark.parametrize("how", ["exit", "cancelled", "unencodable", "group"])
+async def test_every_way_of_leaving_a_handler_ends_the_task(client, how):
+    reply = await client.send(how, skill="odd_ending")
+    assert reply.state is S.FAILED
+    assert ("from inside" if how == "group" else "log id") in reply.text
+
+
+@agent.skill
+async def tally(ctx: Context):
+    while True:
+        value, version = await ctx.notes.get("tally")
+        if await ctx.notes.put("tally", (value or 0) + 1, version=version):
+            return (value or 0) + 1
+
+
+async def test_notes_compare_and_set(client):
+    replies = await asyncio.gather(*(client.send("x", skill="tally") for _ in range(10)))
+    assert sorted(reply.data for reply in replies) == list(range(1, 11))

@@ -1,0 +1,126 @@
+"""Push notifications. The guard is tested with a stubbed resolver, so nothing leaves loopback."""
+
+import httpx
+import pytest
+
+from moot import TaskState as S
+from moot.client.http import open_http
+from moot.protocol import errors
+from moot.protocol.types import PushConfig, new_id
+from moot.runtime.webhooks import Poster, Targets
+from moot.settings import Settings
+from tests.support.subject import SUBJECT
+from tests.support.waiting import eventually
+from tests.support.webhook import receiver
+
+
+async def send(agent, hook, **data):
+    push = {"url": hook.url, "authentication": {"scheme": "Bearer", "credentials": "s3"}}
+    message = {
+        "messageId": new_id(),
+        "role": "ROLE_USER",
+        "parts": [{"data": data}],
+        "metadata": {"skill": "chunks"},
+    }
+    body = {"message": message, "configuration": {"taskPushNotificationConfig": push}}
+    async with httpx.AsyncClient(timeout=60) as http:
+        return (await http.post(f"{agent.url}/rest/message:send", json=body)).json()["task"]
+
+
+async def test_a_webhook_that_was_down_gets_everything_in_order_after_a_crash(services, store_url):
+    agent = await services.agent(SUBJECT, store=store_url, webhook_allow="127.0.0.1", lease=1)
+    async with receiver() as hook:
+        hook.status = 503
+        task = await send(agent, hook, count=10)
+        assert task["status"]["state"] == S.COMPLETED, "a task never waits for its webhook"
+        await eventually(lambda: hook.attempts >= 2)
+        await agent.crash_and_restart()
+        hook.status = 200
+        await eventually(lambda: hook.has_state(S.COMPLETED))
+    assert [int(headers["moot-position"]) for headers, _ in hook.received] == list(range(1, 14))
+    assert {headers["authorization"] for headers, _ in hook.received} == {"Bearer s3"}
+    assert hook.bodies[0]["task"]["id"] == task["id"]
+    texts = [body["artifactUpdate"]["artifact"]["parts"][0]["text"] for body in hook.bodies[2:-1]]
+    assert texts == [f"{number}," for number in range(10)]
+
+
+async def test_what_was_given_up_is_on_the_task_and_redirects_are_not_followed(services):
+    agent = await services.agent(SUBJECT, webhook_allow="localhost", delivery_attempts=2)
+    async with receiver() as hook, agent.client() as client:
+        hook.status = 307
+        task = await send(agent, hook, count=1)
+
+        async def given_up():
+            return (await client.get(task["id"])).metadata.get("undelivered")
+
+        assert await eventually(given_up) == [
+            {
+                "kind": "webhook",
+                "id": task["id"],
+                "after": "0",
+                "attempts": 2,
+                "error": "the webhook answered 307",
+            }
+        ]
+        assert hook.attempts == 2
+
+
+PRIVATE = [
+    *("127.0.0.1", "10.1.2.3", "172.16.0.1", "192.168.0.1", "169.254.1.1", "100.64.0.1", "0.0.0.0"),
+    *("224.0.0.1", "::1", "::", "fe80::1", "fc00::1", "fec0::1", "::ffff:127.0.0.1"),
+    *("64:ff9b::a00:1", "2002:a00:1::"),
+]
+
+
+@pytest.mark.parametrize("address", PRIVATE)
+async def test_a_name_that_resolves_to_a_private_address_is_never_dialled(address):
+    async def resolver(host, port):
+        return [address]
+
+    with pytest.raises(errors.Forbidden, match="--webhook-allow"):
+        # With no HTTP client, any attempt to dial would raise something else.
+        await Poster(None, Targets([]), resolver).post(PushConfig("http://hook.test/"), b"{}", {})
+
+
+async def test_the_address_that_was_checked_is_the_one_dialled():
+    lookups = []
+
+    async def resolver(host, port):
+        lookups.append(host)
+        return ["127.0.0.1"]
+
+    async with receiver() as hook, open_http(Settings()) as http:
+        config = PushConfig(hook.url.replace("127.0.0.1", "hook.test"))
+        await Poster(http, Targets(["hook.test"]), resolver).post(config, b"{}", {})
+    assert lookups == ["hook.test"]
+    assert hook.received[0][0]["host"].startswith("hook.test:")
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        *("http://localhost/", "http://a.localhost./", "http://127.1/", "http://2130706433/"),
+        *(
+            "http://[::1]/",
+            "http://0x7f.0.0.1/",
+            "file:///tmp/x",
+            "http://",
+            "http://a:b@hook.test/",
+        ),
+    ],
+)
+def test_a_plainly_wrong_url_is_refused_at_once(url):
+    with pytest.raises(errors.InvalidParams):
+        Targets([]).check(PushConfig(url))
+
+
+def test_allowances_and_credentials():
+    targets = Targets(["10.0.0.0/24"])
+    targets.check(PushConfig("https://hook.test/"))
+    targets.check(PushConfig("http://10.0.0.7/"))
+    for config in (
+        PushConfig("http://10.0.1.7/"),
+        PushConfig("https://hook.test/", token="a\r\nb: c"),
+    ):
+        with pytest.raises(errors.InvalidParams):
+            targets.check(config)

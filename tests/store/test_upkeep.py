@@ -1,0 +1,96 @@
+"""Migrations and backups."""
+
+import asyncio
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from moot.protocol.errors import UsageError
+from moot.store.connect import connect, sqlite_path
+from moot.store.documents import store_id
+from tests.support.postgres import run_sql
+from tests.support.services import environment
+from tests.support.subject import SUBJECT
+
+
+async def test_replicas_may_start_together_on_an_empty_store(store_url):
+    replicas = await asyncio.gather(*(connect(store_url) for _ in range(6)))
+    assert len(set(await asyncio.gather(*map(store_id, replicas)))) == 1
+    await asyncio.gather(*(replica.aclose() for replica in replicas))
+
+
+async def test_a_newer_format_is_refused(store_url):
+    await (await connect(store_url)).aclose()
+    if path := sqlite_path(store_url):
+        with closing(sqlite3.connect(path)) as store:
+            store.execute("PRAGMA user_version = 99")
+    else:
+        await run_sql(store_url, "INSERT INTO moot_format VALUES (99)")
+    with pytest.raises(UsageError, match=r"has format 99.*upgrade Moot"):
+        await connect(store_url)
+
+
+async def test_both_databases_have_the_same_tables(postgres, tmp_path):
+    for url in (postgres, f"sqlite:///{tmp_path}/store.db"):
+        await (await connect(url)).aclose()
+    query = "SELECT table_name, column_name FROM information_schema.columns "
+    query += "WHERE table_name LIKE 'moot%'"
+    theirs = {tuple(row) for row in await run_sql(postgres, query)}
+    with closing(sqlite3.connect(tmp_path / "store.db")) as store:
+        query = "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c "
+        query += "WHERE t.type = 'table'"
+        assert theirs ^ set(store.execute(query)) == {
+            ("moot_format", "version"),
+            ("moot_ended", "shard"),
+        }
+
+
+async def test_sqlite_syncs_every_commit_and_keeps_to_itself(tmp_path):
+    database = await connect(f"sqlite:///{tmp_path}/store.db")
+    pragmas = [
+        database._writer.execute(f"PRAGMA {name}").fetchone()
+        for name in ("journal_mode", "synchronous")
+    ]
+    await database.aclose()
+    assert pragmas == [("wal",), (2,)]
+    assert (tmp_path / "store.db").stat().st_mode & 0o777 == 0o600
+
+
+async def test_a_store_that_cannot_be_used_is_named(tmp_path, postgres):
+    (tmp_path / "notes.txt").write_text("This is not a database. " * 100)
+    with_secret = postgres.replace("@", ":hunter2@").replace("/moot_", "/absent_")
+    for url, cause in [
+        (f"sqlite:///{tmp_path}/notes.txt", "not a database"),
+        ("sqlite:///:memory:", "sqlite:///FILE"),
+        ("mysql://db.test/moot", "postgresql://"),
+        (with_secret, "cannot open"),
+    ]:
+        with pytest.raises(UsageError, match=cause) as refusal:
+            await connect(url)
+        assert "hunter2" not in str(refusal.value)
+    assert (tmp_path / "notes.txt").read_text().startswith("This is not")
+
+
+async def test_a_backup_of_a_running_store_can_be_served(services, tmp_path):
+    agent = await services.agent(SUBJECT)
+    async with agent.client() as client:
+        asking = await client.send("go", skill="interview")
+    command = [
+        sys.executable,
+        "-m",
+        "moot_cli",
+        "backup",
+        tmp_path / "copy",
+        "--state",
+        services.state,
+    ]
+    runs = [
+        subprocess.run(command, env=environment(), capture_output=True, text=True) for _ in "12"
+    ]
+    assert [run.returncode for run in runs] == [0, 2] and "already exists" in runs[1].stderr
+    await agent.crash_and_restart(store=f"sqlite:///{tmp_path}/copy/subject.db")
+    async with agent.client() as client:
+        assert (await client.send("reader", task_id=asking.task_id)).text == "Sign in"
