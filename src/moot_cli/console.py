@@ -1,0 +1,44 @@
+"""`moot console`."""
+
+import asyncio
+
+from msgspec import Struct
+
+from moot import settings
+from moot.client.credentials import bearer
+from moot.client.directory import Directory
+from moot.client.http import open_http
+from moot.protocol.errors import MootError
+from moot.trust.tokens import issue
+from moot_cli.access import OPERATOR, Access
+from moot_cli.options import DEFAULT_STATE, Gateway, State, Token
+from moot_cli.output import say
+
+_SESSION = 8 * 3600
+
+
+class Link(Struct):
+    url: str
+
+
+def console(gateway: Gateway = None, token: Token = None, state: State = DEFAULT_STATE) -> None:
+    """Print a link that signs you in to the console. It works once, within an hour."""
+    say(asyncio.run(sign_in_link(Access(state, gateway, token))))
+
+
+async def sign_in_link(access: Access) -> str:
+    url = access.gateway_url()
+    token = access.token_for(url)
+    if token and not access.token:  # The browser keeps this one, so it is made to last less long.
+        token = issue(access.state, OPERATOR, operator=True, lifetime=_SESSION)
+    async with open_http(settings.load()) as http:
+        directory = Directory(http, url, bearer(token) if token else None)
+        return (await directory.request("POST", "/console/api/links", Link)).url
+
+
+async def welcome_link(access: Access) -> str:
+    """For `moot up`, whose mesh must not stop for want of a link."""
+    try:
+        return await sign_in_link(access)
+    except MootError as error:
+        return f"moot console (no link could be made just now: {error})"
