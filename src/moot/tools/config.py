@@ -5,18 +5,16 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
-from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Struct
 
+from moot.client.secrets import REFERENCE
 from moot.protocol.errors import UsageError
 from moot.settings import read_table, read_text
+from moot.tools.variables import Variables, check_url
 
-_VARIABLE = re.compile(r"\$\{(?:env:)?([A-Za-z_]\w*)(?::-([^}]*))?\}")
-_SECRET_NAME = re.compile(r"key|token|secret|pass|auth|credential|cookie", re.IGNORECASE)
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_SHORTEST_SECRET = 4  # Hiding a value such as "1" would only garble the message around it.
+_EXAMPLE = "https://host/mcp"
 
 # JSON's strings come first in each, so that nothing inside one is taken for syntax.
 _COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
@@ -57,57 +55,28 @@ def read_server(entry: Any, where: str) -> Server:
     for key in foreign:
         if getattr(server, key):
             raise UsageError(f"{where}: this `{key}` does not go with `{kind}`; remove it")
-    if not _VARIABLE.search(server.url):
-        _check_url(server.url, where)
+    if server.url and not REFERENCE.search(server.url):
+        check_url(server.url, where, _EXAMPLE)
     return server
-
-
-def _check_url(url: str, where: str) -> None:
-    try:
-        parts = urlsplit(url)
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        usable = False
-    if url and not usable:
-        raise UsageError(f"{where}: url: expected an address such as https://host/mcp")
 
 
 def expand(server: Server, where: str) -> tuple[Server, set[str]]:
     """The entry with each `${VAR}` filled in, and the values that no message may show."""
-    secrets: set[str] = set()
-
-    def lookup(found: re.Match[str]) -> str:
-        name, default = found.groups()
-        value = os.environ.get(name)
-        if not value and default is not None:
-            return default
-        if value is None:
-            raise UsageError(f"{where}: the environment variable {name} is not set; set it")
-        secrets.add(value.strip())
-        return value
-
-    def fill(text: str) -> str:
-        return _VARIABLE.sub(lookup, text)
-
+    variables = Variables(where)
     filled = msgspec.structs.replace(
         server,
-        command=fill(server.command),
-        args=[fill(arg) for arg in server.args],
-        env={name: fill(value) for name, value in server.env.items()},
-        cwd=fill(server.cwd),
-        url=fill(server.url),
-        headers={name: fill(value).strip() for name, value in server.headers.items()},
+        command=variables.fill(server.command),
+        args=[variables.fill(arg) for arg in server.args],
+        env=variables.fill_table(server.env),
+        cwd=variables.fill(server.cwd),
+        url=variables.fill(server.url),
+        headers=variables.fill_headers(server.headers),
     )
     if not (filled.command or filled.url):
         raise UsageError(f"{where}: {server.command or server.url} is empty; set the variable")
-    _check_url(filled.url, where)
-    for name, value in filled.headers.items():
-        if not (_HEADER_NAME.fullmatch(name) and value.isascii() and value.isprintable()):
-            raise UsageError(f"{where}: headers: {name!r} must be one line of ASCII")
-    for name, value in (*filled.env.items(), *filled.headers.items()):
-        if _SECRET_NAME.search(name):
-            secrets.update((value, value.rpartition(" ")[2]))
-    return filled, {secret for secret in secrets if len(secret) >= _SHORTEST_SECRET}
+    if filled.url:
+        check_url(filled.url, where, _EXAMPLE)
+    return filled, variables.secrets
 
 
 def read_servers_file(path: Path) -> dict[str, dict[str, Any]]:

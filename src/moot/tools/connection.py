@@ -6,7 +6,6 @@ which also reconnects. Calls run in their callers' tasks.
 
 import asyncio
 import logging
-import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -25,13 +24,13 @@ from moot.tools import convert
 from moot.tools.config import Server
 from moot.tools.links import HttpLink, Link, StdioLink
 from moot.tools.types import Tool, ToolError
+from moot.tools.variables import scrub
 
 log = logging.getLogger(__name__)
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.1, 10.0
 _MAX_PAGES = 1000
 _LONGEST_REASON = 2000
-_UNPRINTABLE = re.compile(r"(?:\x1b\[[0-9;]*[A-Za-z]|[\s\x00-\x1f\x7f-\x9f])+")
 _NOT_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, SessionNotFoundError)
 
 
@@ -45,7 +44,7 @@ class Connection:
         self.name = name
         self.tools: list[Tool] | None = None  # None until the server has first answered.
         self._server = server
-        self._secrets = sorted(secrets, key=len, reverse=True)
+        self._secrets = secrets
         self._settings = settings
         self._fixed: dict[str, dict[str, Any]] = {}
         self._session: _Session | None = None
@@ -223,10 +222,7 @@ class Connection:
         return self._clean(reason)[:_LONGEST_REASON]
 
     def _clean(self, text: str) -> str:
-        """A server's words on one line, without secrets or terminal controls."""
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return _UNPRINTABLE.sub(" ", text).strip()
+        return scrub(text, self._secrets)
 
 
 async def _list_all(client: Client) -> list[mcp.Tool]:

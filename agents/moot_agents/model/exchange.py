@@ -1,0 +1,126 @@
+"""The attempts at one request.
+
+Text that was shown cannot be taken back. So after a cut the model is asked to write the same
+again and go on; only what lies beyond the shown text is shown, and a reply that differs fails.
+"""
+
+import asyncio
+import time
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from moot import Context, backoff
+from moot.runtime.failures import Exhausted
+from moot_agents.model.completion import Completion, Draft, estimate_tokens
+from moot_agents.model.trouble import Trouble
+
+if TYPE_CHECKING:
+    from moot_agents.model.endpoint import Endpoint
+
+_FIRST_DELAY, _LONGEST_DELAY = 0.25, 15.0
+_MOST_CUTS = 3  # Unlike a refused request, a reply that is cut short has been paid for.
+_TIME_TO_REPORT = 1.0  # A reason that names the endpoint is of more use than "deadline reached".
+_START_AGAIN = (
+    "Your reply was cut off. Write it again from its start, the same word for word "
+    "as far as it got, and then finish it. Add no remark about this."
+)
+_ENDINGS = {
+    "length": "its reply was cut short by the limit on its output or its context",
+    "content_filter": "its reply was cut short by the endpoint's content filter",
+    "error": "its reply was cut short by an error at the endpoint",
+}
+
+
+class Exchange:
+    def __init__(
+        self, ctx: Context, endpoint: "Endpoint", request: dict[str, Any], stream: bool
+    ) -> None:
+        self._ctx, self._endpoint, self._request, self._stream = ctx, endpoint, request, stream
+        self._shown: list[str] = []
+        self._owed = ""  # what this attempt has still to repeat
+        self._blank = True
+        self._cuts = 0
+
+    async def run(self, retry_for: float) -> Completion:
+        give_up = 0.0
+        for attempt, delay in enumerate(backoff.delays(_FIRST_DELAY, _LONGEST_DELAY), 1):
+            try:
+                return await self._attempt()
+            except Trouble as trouble:
+                give_up = give_up or time.monotonic() + retry_for
+                left = min(give_up - time.monotonic(), _left(self._ctx)[0] - _TIME_TO_REPORT)
+                wait = max(delay, trouble.wait)
+                if not trouble.passing or wait > left or self._cuts == _MOST_CUTS:
+                    tries = f", after {attempt} attempts" if trouble.passing and attempt > 1 else ""
+                    raise Trouble(f"{trouble}{tries}") from None
+                await self._ctx.status(f"Trying the model again in {wait:.1f} s: {trouble}")
+            await asyncio.sleep(wait)
+        raise AssertionError("the delays never end")
+
+    async def _attempt(self) -> Completion:
+        request, self._owed, self._blank = self._request, "".join(self._shown), True
+        if self._owed:
+            again = [Completion(self._owed).message, {"role": "user", "content": _START_AGAIN}]
+            request = {**request, "messages": [*request["messages"], *again]}
+        allowed = _left(self._ctx)[1]
+        if (needed := estimate_tokens(request)) > allowed:
+            raise Exhausted(
+                f"The tokens limit was reached: the next prompt needs about {needed}, "
+                f"and {allowed} are left"
+            )
+        draft = Draft(request)
+        try:
+            await self._read(request, draft, allowed)
+        except Trouble as trouble:
+            if not (draft.begun and trouble.passing):
+                raise
+            if not draft.finish:  # Otherwise only the count of tokens was lost.
+                self._cuts += 1
+                raise Trouble(f"its reply was cut short: {trouble}", passing=True) from None
+        finally:
+            if not asyncio.current_task().cancelling():  # type: ignore[union-attr]
+                await self._ctx.spend(tokens=draft.tokens)
+        if draft.refusal:
+            raise Trouble(f"it declined to answer{self._endpoint.quote(draft.refusal)}")
+        if draft.finish in _ENDINGS:
+            raise Trouble(_ENDINGS[draft.finish])
+        if self._owed.strip():
+            raise _differs()
+        return draft.completion()
+
+    async def _read(self, request: dict[str, Any], draft: Draft, allowed: int) -> None:
+        async with aclosing(self._endpoint.chunks(request)) as chunks:
+            async for chunk in chunks:
+                try:
+                    text = draft.add(chunk)
+                except msgspec.ValidationError:
+                    raise Trouble("its reply is not a chat completion; check `url`") from None
+                if self._stream:
+                    await self._show(text)
+                if draft.tokens > allowed:
+                    return  # Charging this fails the task.
+        if not draft.finish:
+            raise Trouble("the stream ended early", passing=True)
+
+    async def _show(self, text: str) -> None:
+        if self._blank:
+            text = text.lstrip()
+            self._blank = not text
+        repeated, new = text[: len(self._owed)], text[len(self._owed) :]
+        if not self._owed.startswith(repeated):
+            raise _differs()
+        self._owed = self._owed[len(repeated) :]
+        if new:
+            self._shown.append(new)
+            await self._ctx.write(new)
+
+
+def _left(ctx: Context) -> tuple[float, int]:
+    account = ctx._run.account
+    return ctx._run.seconds_left, max(account.budget.tokens - account.tokens, 0)
+
+
+def _differs() -> Trouble:
+    return Trouble("its reply was cut short, and it then wrote something other than what was shown")

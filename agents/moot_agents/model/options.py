@@ -1,0 +1,38 @@
+"""The `model` value of an entry. docs/models.md has a row for each key."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from moot.client.secrets import REFERENCE
+from moot.protocol.errors import UsageError
+from moot.settings import Count, Seconds, Span, read_table
+from moot.tools.variables import check_url
+
+EXAMPLE_URL = "http://localhost:8080/v1"
+_SET_BY_US = ("model", "messages", "tools", "stream", "n")
+
+
+class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    name: str
+    url: str = ""
+    key: str = ""
+    headers: dict[str, str] = {}
+    parameters: dict[str, Any] = {}
+    context_tokens: Count = 32_000
+    stream: bool = True
+    timeout: Seconds = 300
+    retry_for: Span = 60
+    cache: Span = 0
+
+
+def read_options(value: Any, where: str) -> Options:
+    options = read_table({"name": value} if isinstance(value, str) else value, Options, where)
+    if not options.name.strip():
+        raise UsageError(f"{where}: name: give the model's name, as its endpoint knows it")
+    if options.url and not REFERENCE.search(options.url):
+        check_url(options.url, where, EXAMPLE_URL)
+    for name in _SET_BY_US:
+        if name in options.parameters:
+            raise UsageError(f"{where}: parameters: `{name}` is set for each request; remove it")
+    return options
