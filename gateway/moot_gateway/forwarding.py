@@ -7,6 +7,7 @@ that the gateway signs, and another vendor's sees only the gateway.
 
 import asyncio
 from contextlib import suppress
+from copy import copy
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, cast
@@ -137,12 +138,16 @@ class Forwarder:
     async def _call(
         self, call: Call, store: str | None, operation: op.Operation, request: Any
     ) -> tuple[Any, str]:
-        return await self._pools.call(self._entry, store, operation, request, self._headers(call))
+        call.reached = self._entry.name
+        headers, owner = self._headers(call), call.caller.owner
+        return await self._pools.call(self._entry, store, operation, request, headers, owner=owner)
 
     async def _open(
         self, call: Call, store: str | None, operation: op.Operation, request: Any
     ) -> Opened:
-        return await self._pools.open(self._entry, store, operation, request, self._headers(call))
+        call.reached = self._entry.name
+        headers, owner = self._headers(call), call.caller.owner
+        return await self._pools.open(self._entry, store, operation, request, headers, owner=owner)
 
     def _shown(self, call: Call, frames: list[t.Frame]) -> list[t.Frame]:
         """A stream's frames as the caller is to see them."""
@@ -208,6 +213,7 @@ async def list_tasks(
 ) -> t.TaskPage:
     """The caller's tasks at one agent or, with an empty name, at all of them."""
     owner = call.caller.owner
+    call = copy(call)  # A list reaches no one agent.
 
     async def fetch(known: Forwarded, history: int | None) -> t.Task | None:
         try:

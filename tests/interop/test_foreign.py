@@ -28,7 +28,7 @@ async def vendor(**card):
 
     async def serve(peer):
         if it.down:
-            return
+            return None
         if peer.verb == "GET":
             etag = f'"{hash(json.dumps(it.card))}"'
             if peer.headers.get("if-none-match") == etag:
@@ -45,7 +45,7 @@ async def vendor(**card):
         context = message.get("contextId", f"c{number}")
         task = s.task("COMPLETED", "done", id=f"t{number}", contextId=context, history=[message])
         it.tasks[task["id"]] = task
-        await s.result({"task": task})(peer)
+        return await s.result({"task": task})(peer)
 
     async with s.scripted(serve) as server:
         it.url, it.requests = server.url, server.requests

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
+from pathlib import Path
 from typing import Any, Self
 
 from msgspec.structs import replace
@@ -28,9 +29,11 @@ from moot.protocol.errors import (
     UnsupportedOperation,
     UsageError,
 )
+from moot.protocol.extensions import BUDGET
 from moot.protocol.lifecycle import ENDED
 
 Keys = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+_BUDGET_KEYS = ("seconds", "depth", "calls", "tokens")
 
 
 class Client:
@@ -41,6 +44,7 @@ class Client:
 
     `token` and `headers` go only to the origin of `url`. With `keys` (a JWKS, or JWKs), a card
     that none of them signed is refused. `timeout` bounds each call or stream, in seconds.
+    `ca` is a PEM file of further authorities to trust; `cert` one with a certificate and its key.
     """
 
     def __init__(
@@ -53,6 +57,8 @@ class Client:
         version: str | None = None,
         keys: Keys | None = None,
         timeout: float | None = None,
+        ca: str | Path | None = None,
+        cert: str | Path | None = None,
     ) -> None:
         if binding and not binding_named(binding):
             raise UsageError(settings.unknown_name("binding", binding, ("jsonrpc", "rest", "grpc")))
@@ -67,7 +73,9 @@ class Client:
         self._credentials = static(secrets) if secrets else None
         self._binding, self._version = binding, version
         self._keys = None if keys is None else _jwks(keys)
-        self._settings = settings.load(total_timeout=timeout)
+        self._settings = settings.load(
+            total_timeout=timeout, tls_ca=ca and str(ca), tls_cert=cert and str(cert)
+        )
         self._http = open_http(self._settings)
         self._discovering = asyncio.Lock()
         self._card: Card | None = None
@@ -100,14 +108,17 @@ class Client:
         context_id: str | None = None,
         message_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        budget: Mapping[str, float] | None = None,
         wait: bool = True,
     ) -> Reply:
         """Send text, JSON, bytes or Parts, and wait until the task ends or asks a question.
 
-        A task that failed is a Reply like any other: look at its `state`.
+        A task that failed is a Reply like any other: look at its `state`. `budget` limits the
+        task's whole tree of calls, by `seconds`, `depth`, `calls` and `tokens`.
         """
         message = _message(content, skill, task_id, context_id, message_id, metadata)
-        request = t.SendRequest(message, t.SendConfiguration(return_immediately=not wait))
+        configuration = t.SendConfiguration(return_immediately=not wait)
+        request = t.SendRequest(message, configuration, _budget(budget))
         remote = await self._connect()
         event = await remote.call(operations.SEND, request)
         return Reply.of(event.task or event.message, remote.card.name)
@@ -121,9 +132,11 @@ class Client:
         context_id: str | None = None,
         message_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        budget: Mapping[str, float] | None = None,
     ) -> AsyncGenerator[t.Event, None]:
         """Like `send`, but gives the task and then each event once, in order."""
-        request = t.SendRequest(_message(content, skill, task_id, context_id, message_id, metadata))
+        message = _message(content, skill, task_id, context_id, message_id, metadata)
+        request = t.SendRequest(message, metadata=_budget(budget))
         remote = await self._connect()
         async with aclosing(remote.stream(operations.STREAM, request)) as stream:
             async for batch in stream:
@@ -207,6 +220,13 @@ class Client:
 
             document = verify_card(load_document(fetched.raw), self._keys).document
         return read_card(document, fetched.url)[0]
+
+
+def _budget(limits: Mapping[str, float] | None) -> dict[str, Any]:
+    for key in limits or ():
+        if key not in _BUDGET_KEYS:
+            raise UsageError(settings.unknown_name("budget key", key, _BUDGET_KEYS))
+    return {BUDGET: dict(limits)} if limits else {}
 
 
 def _jwks(keys: Any) -> list[dict[str, Any]]:

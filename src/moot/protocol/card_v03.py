@@ -38,7 +38,8 @@ def with_v03_fields(card: Card) -> Json:
         document["additionalInterfaces"] = [
             {"url": each.url, "transport": each.protocol_binding} for each in interfaces
         ]
-    if card.capabilities.extended_agent_card:
+    # In 0.3 the extended card is the authenticated one, so an open agent has none to declare.
+    if card.capabilities.extended_agent_card and card.security_schemes:
         document["supportsAuthenticatedExtendedCard"] = True
     for owner in (document, *document["skills"]):
         if requirements := owner.get("securityRequirements"):

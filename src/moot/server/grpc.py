@@ -87,6 +87,7 @@ class _Method:
         operation, front = self._operation, self._front
         tenant = self._dialect.tenant(operation, payload)
         call = Call(GRPC, _headers(context), self._version, tenant, _certificate(context))
+        call.peer = context.peer()
         await front.admit(call)
         named = call.headers.get("a2a-version")
         if named and parse_version(named) != self._version:

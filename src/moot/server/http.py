@@ -20,7 +20,13 @@ def http_call(request: Request, binding: str = "") -> Call:
     for raw_name, raw_value in request.scope["headers"]:
         name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")
         headers[name] = f"{headers[name]}, {value}" if name in headers else value
-    return Call(binding, headers, agent=request.path_params.get("agent", ""))
+    return Call(
+        binding,
+        headers,
+        agent=request.path_params.get("agent", ""),
+        certificate=request.scope.get("state", {}).get("certificate"),
+        peer=(request.scope.get("client") or ("",))[0],
+    )
 
 
 def named_version(request: Request, call: Call) -> str:
