@@ -19,12 +19,14 @@ chaos: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m bench.compare
+	$(BIN)/python -m bench.scale
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python protos/compile.py --check
 
 format: $(READY)
 	$(BIN)/ruff check --fix .

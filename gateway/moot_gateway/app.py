@@ -30,7 +30,6 @@ from moot_gateway.forwarding import forwarder
 from moot_gateway.keys import Keys
 from moot_gateway.pool import Pools
 from moot_gateway.registry import Registry
-from moot_gateway.router import Router
 from moot_gateway.search import Search
 from moot_gateway.state import Gateway
 
@@ -47,7 +46,6 @@ async def running_gateway(settings: Settings, document: Mapping[str, Any]) -> As
         host = Host(GATEWAY, settings, GATEWAY_PORT)
         stack.callback(host.close)
         gateway = await _assemble(stack, host, config.read(document))
-        gateway.router = Router(gateway)
         front = Reception(settings, gateway.keys.guard, partial(_service, gateway))
         find_card = partial(_card, gateway)
         routes: list[BaseRoute] = []

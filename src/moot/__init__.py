@@ -19,13 +19,14 @@ if TYPE_CHECKING:
     from moot.protocol.types import Message, Part, TaskState
     from moot.runtime.agent import Agent
     from moot.runtime.context import Context
-    from moot.runtime.failures import CallFailed, Failed, Rejected
+    from moot.runtime.failures import CallFailed, Exhausted, Failed, Rejected
 
 __all__ = [
     "Agent",
     "CallFailed",
     "Client",
     "Context",
+    "Exhausted",
     "Failed",
     "Message",
     "MootError",
@@ -41,6 +42,7 @@ _HOMES = {
     "CallFailed": "runtime.failures",
     "Client": "client.client",
     "Context": "runtime.context",
+    "Exhausted": "runtime.failures",
     "Failed": "runtime.failures",
     "Message": "protocol.types",
     "MootError": "protocol.errors",

@@ -16,6 +16,7 @@ COMMANDS = {
     "up": ("up:up", "Run the gateway and every agent in moot.toml."),
     "status": ("status:status", "Show what is up, and where."),
     "logs": ("logs:logs", "Show the logs of the local mesh."),
+    "console": ("console:console", "Print a link that signs you in to the console."),
     "serve": ("serve:serve", "Run one agent."),
     "gateway": ("serve:gateway", "Run the gateway alone."),
     "agents": ("find:agents", "List the agents in the mesh."),

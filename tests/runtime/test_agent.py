@@ -20,7 +20,7 @@ from moot.testing import serve
 def test_the_public_names():
     assert set(moot.__all__) == {
         *("Agent", "Context", "Part", "Message", "Reply", "TaskState", "Client"),
-        *("Rejected", "Failed", "CallFailed", "MootError"),
+        *("Rejected", "Failed", "CallFailed", "Exhausted", "MootError"),
     }
     assert moot.testing.__all__ == ["serve"]
     assert set(moot_agents.__all__) == {"from_entry"}

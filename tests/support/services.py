@@ -99,7 +99,8 @@ class Services:
     Keywords are settings (`lease=1`), or environment variables if in capitals.
     """
 
-    def __init__(self, folder):
+    def __init__(self, folder, quiet=False):
+        self._quiet = quiet  # Otherwise the logs are printed, for pytest to show on a failure.
         self.folder, self.state = folder, folder / "state"
         self._all, self._numbers = [], count()
 
@@ -109,7 +110,8 @@ class Services:
     def __exit__(self, *error):
         for service in self._all:
             service.kill()
-            print(f"--- {service.arguments}\n{service.log[-2500:]}")
+            if not self._quiet:
+                print(f"--- {service.arguments}\n{service.log[-2500:]}")
 
     async def start(self, *arguments, state=None, **settings):
         log = self.folder / f"service-{next(self._numbers)}.log"

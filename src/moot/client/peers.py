@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from moot.client.directory import Directory, Listing
 from moot.client.remote import Remote
+from moot.client.traffic import Traffic
 from moot.protocol.card import JSONRPC, Card, Interface
 from moot.protocol.errors import Retryable
 from moot.settings import GATEWAY, Settings
@@ -36,6 +37,7 @@ class Peers:
         # A cut stream is taken up by the caller, which can turn to another instance.
         self._settings = replace(settings, reconnect_timeout=0)
         self._found: dict[Query, tuple[float, list[Listing]]] = {}
+        self.traffic = Traffic(directory)
 
     async def find(
         self,

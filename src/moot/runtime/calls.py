@@ -67,6 +67,7 @@ async def call(run: "Run", key: str, request: Request, timeout: float | None) ->
     try:
         if intent is None:
             intent = Intent(await _choose(run, key, request), share)
+            peers.traffic.add(intent.target.agent, calls=1)
             await _store(run, key, intent)
         child = Child(peers, intent.target, run.runtime.settings.reconnect_timeout, new)
         with span(f"call {intent.target.agent}", agent=intent.target.agent):
@@ -75,10 +76,12 @@ async def call(run: "Run", key: str, request: Request, timeout: float | None) ->
         run.journal.also(run.runtime.outbox.forgive(run.row.id, CANCEL, digest(key)))
     except _Late as late:
         used = late.used
+        peers.traffic.add(late.target.agent, failed=1)
         raise CallFailed(str(late), late.target.agent, late.target.task_id) from None
     except A2AError as error:
         assert intent is not None
         name = intent.target.agent
+        peers.traffic.add(name, failed=1)
         raise CallFailed(
             f"{name} could not be called: {error}", name, intent.target.task_id
         ) from error
@@ -87,6 +90,7 @@ async def call(run: "Run", key: str, request: Request, timeout: float | None) ->
         run.replay.emit(Effect("charge", usage=Usage(used.calls + 1, used.tokens)))
     reply = Reply.of(answer, intent.target.agent)
     if reply.state is not t.TaskState.COMPLETED:
+        peers.traffic.add(reply.agent, failed=1)
         ending = f"{reply.agent} {_ENDINGS.get(reply.state, 'failed')}"
         reason = f"{ending}: {reply.text}" if reply.text else ending
         raise CallFailed(reason, reply.agent, reply.task_id, reply.state is t.TaskState.REJECTED)
@@ -149,6 +153,8 @@ async def _choose(run: "Run", key: str, request: Request) -> Target:
         found = [listing for listing in found if listing.name != own and listing.confident]
         wanted = f"fits the request {text[:80]!r}"
     if not found:
+        if agent:
+            peers.traffic.add(agent, calls=1, failed=1)
         raise CallFailed(f"No running agent {wanted}", agent)
     return aim(found[0], request, digest([run.row.id, key]), run.origin.caller.user)
 

@@ -91,6 +91,7 @@ class Child:
         """Send a message, once, without waiting for its task."""
         request.configuration = t.SendConfiguration(return_immediately=True)
         await (await self._connect(True)).call(op.SEND, request, headers=_headers())
+        self._peers.traffic.add(self.target.agent, calls=1)
 
     async def attach(self) -> t.Task | t.Message:
         """Follow the task until it settles."""

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from moot.client.directory import Listing
 from moot.client.reply import Reply
-from moot.protocol.errors import UsageError
+from moot.protocol.errors import Budget, UsageError
 from moot.protocol.types import Message
 from moot.runtime import calls, posting
-from moot.runtime.budget import Usage
+from moot.runtime.budget import Budget, Usage
 from moot.runtime.failures import Exhausted, Failed
 from moot.runtime.notes import Notes
 from moot.runtime.output import frozen_parts
@@ -65,6 +65,12 @@ class Context:
     @property
     def context_id(self) -> str:
         return self.message.context_id
+
+    @property
+    def remaining(self) -> Budget:
+        """What is left of the budget now: `seconds`, `depth`, `calls` and `tokens`."""
+        run, free = self._run, self._run.account.free
+        return Budget(max(run.seconds_left, 0), run.account.budget.depth, free.calls, free.tokens)
 
     @property
     def notes(self) -> Notes:

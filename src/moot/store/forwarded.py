@@ -14,6 +14,7 @@ from moot.store.paging import page_arguments, page_size, page_token
 class Route(msgspec.Struct, omit_defaults=True):
     store: str = ""
     trace_id: str = ""
+    title: str = ""  # how its first message begins, so that a list need ask no agent
 
 
 class Forwarded(NamedTuple):
