@@ -28,6 +28,7 @@ from moot.runtime.child import Child, Target
 from moot.runtime.failures import CallFailed
 from moot.runtime.replay import Effect
 from moot.store.outbox import CANCEL
+from moot.store.paging import micros_now
 from moot.telemetry import span
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class Request(msgspec.Struct):
 class Intent(msgspec.Struct):
     target: Target
     share: Usage
+    began: int = msgspec.field(default_factory=micros_now)
 
 
 async def find(run: "Run", text: str, name: str, skill: str, tag: str, limit: int) -> list[Listing]:
@@ -70,8 +72,10 @@ async def call(run: "Run", key: str, request: Request, timeout: float | None) ->
             peers.traffic.add(intent.target.agent, calls=1)
             await _store(run, key, intent)
         child = Child(peers, intent.target, run.runtime.settings.reconnect_timeout, new)
-        with span(f"call {intent.target.agent}", agent=intent.target.agent):
+        with span(f"call {intent.target.agent}", agent=intent.target.agent) as calling:
             answer = await _within(timeout, child, _converse(run, key, request, intent, child, new))
+            if isinstance(answer, t.Task) and answer.status.state is not t.TaskState.COMPLETED:
+                calling.outcome = "failed"
         used = Usage.reported(answer.metadata)
         run.journal.also(run.runtime.outbox.forgive(run.row.id, CANCEL, digest(key)))
     except _Late as late:

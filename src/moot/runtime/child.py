@@ -23,10 +23,10 @@ from moot.protocol.errors import (
     Unreachable,
     UnsupportedOperation,
 )
-from moot.protocol.extensions import BUDGET
+from moot.protocol.extensions import BUDGET, PARENT
 from moot.protocol.lifecycle import ENDED, SETTLED, apply
 from moot.runtime.budget import Budget
-from moot.telemetry import traceparent
+from moot.telemetry import current_task, trace_headers
 
 T = TypeVar("T")
 
@@ -62,7 +62,8 @@ class Child:
         target = self.target
         chosen = {**metadata, "skill": target.skill} if target.skill else metadata
         message = t.Message(target.message_id, t.Role.USER, parts, target.context_id, "", chosen)
-        return t.SendRequest(message, metadata={BUDGET: budget})
+        parent = {PARENT: current_task.get()} if target.store else {}
+        return t.SendRequest(message, metadata={BUDGET: budget, **parent})
 
     async def send(
         self, request: t.SendRequest, on_task: Callable[[t.Task], Awaitable[None]]
@@ -90,7 +91,9 @@ class Child:
     async def post(self, request: t.SendRequest) -> None:
         """Send a message, once, without waiting for its task."""
         request.configuration = t.SendConfiguration(return_immediately=True)
-        await (await self._connect(True)).call(op.SEND, request, headers=_headers())
+        remote = await self._connect(True)
+        answer: t.Event = await remote.call(op.SEND, request, headers=_headers())
+        self.target.task_id = answer.task.id if answer.task else ""
         self._peers.traffic.add(self.target.agent, calls=1)
 
     async def attach(self) -> t.Task | t.Message:
@@ -181,5 +184,4 @@ class Child:
 
 
 def _headers() -> dict[str, str]:
-    trace = traceparent()
-    return {"a2a-extensions": BUDGET, **({"traceparent": trace} if trace else {})}
+    return {"a2a-extensions": BUDGET, **trace_headers()}

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from moot.client.directory import Listing
 from moot.client.reply import Reply
-from moot.protocol.errors import Budget, UsageError
+from moot.protocol.errors import UsageError
 from moot.protocol.types import Message
 from moot.runtime import calls, posting
 from moot.runtime.budget import Budget, Usage
@@ -15,6 +15,7 @@ from moot.runtime.output import frozen_parts
 from moot.runtime.replay import Effect
 from moot.runtime.skills import run_any
 from moot.runtime.tool_calls import call_tool
+from moot.telemetry import span
 from moot.tools.types import Tool, ToolError
 from moot.trust.callers import Caller
 
@@ -104,6 +105,7 @@ class Context:
             raise ValueError("tokens cannot be negative")
         run = self._run
         await self._emit(Effect("charge", usage=Usage(tokens=int(tokens))))
+        run.runtime.meters.tokens.add((self.skill,), int(tokens))
         try:
             run.account.check_tokens()
         except Exhausted as error:
@@ -121,7 +123,8 @@ class Context:
         """Run a function, plain or async, and record its JSON result or its exception."""
 
         async def perform(key: str) -> Any:
-            return await run_any(function, *args, **kwargs)
+            with span(f"step {name}"):
+                return await run_any(function, *args, **kwargs)
 
         return await self._recorded("step", name, [args, kwargs], perform, object)
 

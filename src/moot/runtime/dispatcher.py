@@ -24,8 +24,10 @@ from moot.runtime.child import Absent, Child, Target
 from moot.runtime.posting import Posted
 from moot.runtime.runtime import Runtime
 from moot.runtime.webhooks import Poster, Targets
+from moot.store.database import Statement
 from moot.store.outbox import CANCEL, WEBHOOK, Delivery, Webhook
-from moot.telemetry import current_task, log, log_failure, span
+from moot.store.tasks import Tasks
+from moot.telemetry import current_task, log, log_failure
 
 _POLL = 0.5
 _LINGER = 1.0  # How long a webhook that has caught up keeps its place, waiting for more.
@@ -85,8 +87,7 @@ class Dispatcher:
                 if delivery.kind == WEBHOOK:
                     await self._follow(delivery)
                 else:
-                    await self._reach_agent(delivery)
-                    await self._outbox.finish(delivery)
+                    await self._outbox.finish(delivery, *await self._reach_agent(delivery))
             except _Superseded:
                 raise
             except A2AError as error:
@@ -160,7 +161,8 @@ class Dispatcher:
         delivery.position += 1
         delivery.attempts, delivery.error = 0, ""
 
-    async def _reach_agent(self, delivery: Delivery) -> None:
+    async def _reach_agent(self, delivery: Delivery) -> list[Statement]:
+        """Gives what to store along with its success."""
         peers = self._runtime.peers
         if peers is None:
             raise Unavailable("this agent is in no mesh")
@@ -171,13 +173,15 @@ class Dispatcher:
                     gone = await Child(peers, target, 0).cancel() is None
                     if gone and not target.task_id and delivery.attempts < _SEARCHES:
                         raise Unavailable("the task to cancel has not appeared yet")
-                    return
+                    return []
                 posted = msgspec.json.decode(delivery.body, type=Posted)
                 request = posted.request
                 if (listing := await peers.named(request.agent)) is None:
                     raise Absent(f"{request.agent} is not running")
                 child = Child(peers, aim(listing, request, posted.message_id, posted.user), 0)
-                with span(f"send {request.agent}", posted.traceparent, agent=request.agent):
+                with self._runtime.telemetry.sending(request.agent, posted.trace):
                     await child.post(child.request(request.parts, request.metadata, posted.budget))
         except TimeoutError:
             raise TimedOut from None
+        key = f"{posted.key}#sent:{posted.message_id}"
+        return [Tasks.record(delivery.task_id, key, dumps(child.target))]

@@ -17,7 +17,7 @@ from moot.protocol.errors import (
     TaskNotFound,
     UnsupportedOperation,
 )
-from moot.protocol.extensions import TRANSCRIPT
+from moot.protocol.extensions import PARENT, TRANSCRIPT
 from moot.protocol.lifecycle import ENDED, Move, after, fold
 from moot.runtime.agent import Agent
 from moot.runtime.bidding import negotiate
@@ -34,7 +34,7 @@ from moot.store.database import Statement
 from moot.store.outbox import Webhook
 from moot.store.paging import micros
 from moot.store.tasks import Status, TaskRow
-from moot.telemetry import traceparent
+from moot.telemetry import trace_headers
 from moot.trust.callers import Caller
 
 
@@ -93,9 +93,10 @@ class Intake:
             self._runtime.version,
             grant(request.metadata, self._settings),
             _content(request.message) if self._agent._dedupe else "",
-            traceparent(),
+            trace_headers(),
             earlier,
             carried,
+            _parent(caller, request),
         )
         return await self._open(request, origin, version)
 
@@ -186,6 +187,7 @@ class Intake:
             event, stamp = status_event(row, t.TaskState.CANCELED, None, run.usage if run else None)
             if seq := await self._tasks.cancel(task_id, event, stamp):
                 self._runtime.feeds.publish(task_id, seq, [event])
+                self._runtime.meters.settled(read_origin(row.origin).skill, t.TaskState.CANCELED)
                 if run := runner.runs.get(task_id):
                     run.journal.abandon()
                 runner.dispatcher.wake()
@@ -253,6 +255,11 @@ def _transcript(request: t.SendRequest) -> list[t.Message]:
     """A conversation that began with other agents, as a router carries it."""
     carried = request.metadata.get(TRANSCRIPT)
     return [] if carried is None else convert(carried, _Transcript).messages
+
+
+def _parent(caller: Caller, request: t.SendRequest) -> str:
+    named = request.metadata.get(PARENT)
+    return named[:64] if caller.is_agent and isinstance(named, str) else ""
 
 
 def _content(message: t.Message) -> str:

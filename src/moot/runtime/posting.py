@@ -15,7 +15,7 @@ from moot.runtime.calls import Request, look_up, peers_of
 from moot.runtime.failures import Exhausted
 from moot.runtime.replay import Effect
 from moot.store.outbox import MESSAGE
-from moot.telemetry import traceparent
+from moot.telemetry import trace_headers
 
 if TYPE_CHECKING:
     from moot.runtime.run import Run
@@ -32,7 +32,8 @@ class Posted(msgspec.Struct):
     message_id: str
     user: str
     budget: Budget
-    traceparent: str
+    trace: dict[str, str]
+    key: str  # of the operation that sent it
 
 
 async def send(run: "Run", key: str, requests: list[Request]) -> None:
@@ -41,7 +42,7 @@ async def send(run: "Run", key: str, requests: list[Request]) -> None:
     budget = run.account.offer(share, run.account.budget.seconds)
     for request in requests:
         message_id = digest([run.row.id, key, request.agent, request.skill])
-        posted = Posted(request, message_id, run.origin.caller.user, budget, traceparent())
+        posted = Posted(request, message_id, run.origin.caller.user, budget, trace_headers(), key)
         run.journal.also(run.runtime.outbox.owe(run.row.id, MESSAGE, message_id, posted))
     run.owes = True
 

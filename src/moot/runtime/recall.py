@@ -246,5 +246,4 @@ def _kind(key: str) -> str:
 
 
 def _short(key: str) -> str:
-    """A stored key holds a hash of the arguments, against which a guess could be checked."""
     return digest(key)[:12]

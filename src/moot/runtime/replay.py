@@ -24,6 +24,7 @@ from moot.runtime.budget import Account, Usage
 from moot.runtime.failures import Failure
 from moot.runtime.journal import Journal, halt
 from moot.runtime.output import Output, plain
+from moot.store.paging import micros_now
 
 T = TypeVar("T")
 _EARLIER = -1
@@ -45,6 +46,8 @@ class Record(msgspec.Struct, omit_defaults=True):
     failure: Failure | None = None
     effects: list[Effect] = []
     turn: int = 0
+    began: int = 0  # in microseconds
+    ended: int = 0
 
 
 class Question(msgspec.Struct, omit_defaults=True):
@@ -68,6 +71,7 @@ class Scope:
     def __init__(self, key: str = "", parent: "Scope | None" = None) -> None:
         self.key, self.parent = key, parent
         self.task = asyncio.current_task()
+        self.began = micros_now()
         self.occurrences: dict[str, int] = {}
         self.effects: list[Effect] = []
         self.idle = 0  # how many things inside it wait for what only a later turn can bring
@@ -106,6 +110,10 @@ class Replay:
     @property
     def scope(self) -> Scope:
         return _current.get() or self._root
+
+    @property
+    def under_way(self) -> list[Scope]:
+        return list(self._active)
 
     def key(self, kind: str, name: str, arguments: Any) -> str:
         scope = self.scope
@@ -149,9 +157,9 @@ class Replay:
             try:
                 value = msgspec.Raw(dumps(plain(await perform())))
             except Exception as error:
-                await self._store(key, Record(failure=Failure.of(error), effects=scope.effects))
+                await self._store(scope, Record(failure=Failure.of(error)))
                 raise
-            return await self._store(key, Record(value, effects=scope.effects))
+            return await self._store(scope, Record(value))
         finally:
             _current.reset(token)
             if parent is not self._root:
@@ -159,9 +167,10 @@ class Replay:
             self._active.discard(scope)
             self._changed.set()
 
-    async def _store(self, key: str, record: Record) -> Record:
-        record.turn = self._turn
-        self._journal.record(key, record)
+    async def _store(self, scope: Scope, record: Record) -> Record:
+        record.effects, record.turn = scope.effects, self._turn
+        record.began, record.ended = scope.began, micros_now()
+        self._journal.record(scope.key, record)
         await self._journal.sync()
         return record
 

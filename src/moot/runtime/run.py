@@ -19,8 +19,9 @@ from moot.runtime.output import frozen_parts
 from moot.runtime.replay import Replay
 from moot.runtime.skills import Handler
 from moot.store.database import patiently
+from moot.store.paging import micros_now
 from moot.store.tasks import TaskRow, Tasks
-from moot.telemetry import current_task, encodable, log_failure, span
+from moot.telemetry import current_task, encodable, log_failure
 from moot.trust.callers import Caller
 
 if TYPE_CHECKING:
@@ -35,9 +36,10 @@ class Origin(msgspec.Struct, omit_defaults=True):
     version: str
     budget: Budget
     digest: str = ""  # of the opening message's content
-    traceparent: str = ""
+    trace: dict[str, str] = {}  # the headers that put its spans under the opening request's
     earlier: list[str] = []  # the tasks that make up `ctx.history`
     transcript: list[Message] = []  # or that history itself, where the request carried it
+    parent: str = ""  # where the caller is an agent: its task
 
 
 read_origin = msgspec.json.Decoder(Origin).decode
@@ -54,6 +56,7 @@ class Run:
         self.owes = False  # It has put something in the outbox.
         self._runner = runner
         self._steps = 0
+        self._started = time.monotonic()
         self._deadline = 0.0
         self._handler: Handler | None = self.runtime.handlers.get(origin.skill)
         self._begun = False
@@ -75,7 +78,8 @@ class Run:
 
     async def _main(self, log: list[Event] | None) -> None:
         current_task.set(self.row.id)
-        with span(f"task {self.origin.skill}", self.origin.traceparent, task=self.row.id):
+        name, telemetry = f"task {self.origin.skill}", self.runtime.telemetry
+        with telemetry.resume(name, self.origin.trace, task=self.row.id) as span:
             try:
                 result = await self._attempt(log)
                 if self.journal.closed:
@@ -83,6 +87,10 @@ class Run:
                 self._complete(result)
             except BaseException as error:  # Even SystemExit ends only this task.
                 self._fail(error)
+            finally:
+                span.note(state=self.journal.state.label)
+                if self.journal.state in (TaskState.FAILED, TaskState.REJECTED):
+                    span.outcome = self.journal.state.label
 
     async def _attempt(self, log: list[Event] | None) -> Any:
         tasks = self.runtime.tasks
@@ -90,6 +98,10 @@ class Run:
             self.recovered = self.row.state is TaskState.WORKING
             log = await patiently(lambda: tasks.log(self.row.id))
         handler = self._admit()
+        if self.recovered:
+            self.runtime.meters.recoveries.add()
+            self.journal.record(f"#rerun:{self.row.fence}", micros_now())
+            await self.journal.sync()
         answers = [event.message for event in log if event.message is not None]
         records = {}
         if answers or self.recovered:
@@ -194,7 +206,10 @@ class Run:
         return {BUDGET: {"calls": self.account.calls, "tokens": self.account.tokens}}
 
     def _settle(self, move: Move, parts: list[Part] | None) -> None:
-        self.journal.move(move, parts, self.usage)
+        if not self.journal.closed:
+            self.journal.move(move, parts, self.usage)
+            seconds = time.monotonic() - self._started
+            self.runtime.meters.settled(self.origin.skill, self.journal.state, seconds)
 
     def wind_down(self) -> None:
         """Leave at the next point where nothing is half done, if the task can be resumed."""

@@ -5,12 +5,14 @@ from typing import Any
 
 from moot.client.peers import Peers
 from moot.runtime.feeds import Feeds
+from moot.runtime.meters import Meters
 from moot.runtime.skills import Handler
 from moot.settings import Settings
 from moot.store.database import Database
 from moot.store.documents import Documents
 from moot.store.outbox import Outbox
 from moot.store.tasks import Tasks
+from moot.telemetry import Telemetry
 from moot.tools.toolbox import Toolbox
 from moot.trust.callers import Caller
 
@@ -32,5 +34,7 @@ class Runtime:
         self.outbox = Outbox(database, name)
         self.notes: Documents[Any] = Documents(database, f"notes/{name}", object)
         self.feeds = Feeds(self.tasks)
+        self.telemetry = Telemetry()
+        self.meters = Meters(self.telemetry.metrics)
         # Whether a caller may use a skill, given its id.
         self.permits: Callable[[Caller, str], bool] = lambda caller, skill: True

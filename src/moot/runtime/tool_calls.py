@@ -31,7 +31,7 @@ async def call_tool(
         await run.journal.sync()
     with span(f"tool {name}", tool=name) as current:
         meta = {
-            "traceparent": current.traceparent,
+            **current.headers,
             "moot/user": run.origin.caller.user,
             "moot/agent": run.runtime.name,
         }

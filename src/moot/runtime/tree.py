@@ -72,28 +72,32 @@ def left_out() -> Node:
     return Node("task", gap="more", reason=f"A trace shows at most {MOST_NODES} entries")
 
 
-def for_caller(root: Node, allows: Callable[[str], bool]) -> Node:
+def for_caller(root: Node, allows: Callable[[str, str], bool]) -> Node:
     """What a task's owner may see: the shape of the work, but nothing that was said inside it.
 
     The reasons below the task were given to other agents, and an exception's text to nobody.
+    `allows` takes an agent and a skill.
     """
-
-    def strip(node: Node) -> None:
+    for number, node in enumerate(root.walk()):
         for index, child in enumerate(node.children):
-            child.readable, child.caller, child.parent = False, UNSET, UNSET
-            child.reason = child.reason if child.gap and child.gap != "pending" else ""
-            if child.kind == "task" and child.agent and not allows(child.agent):
-                node.name = ""
-                node.children[index] = hidden(child)
-            else:
-                if child.kind in ("call", "send") and not allows(child.name):
-                    child.name = ""
-                strip(child)
-
-    def hidden(task: Node) -> Node:
-        shown = Node("task", state=task.state, start=task.start, end=task.end, tokens=task.tokens)
-        shown.gap, shown.reason = "hidden", "You may not see this agent"
-        return shown
-
-    strip(root)
+            if child.kind == "task" and child.agent and not allows(child.agent, child.name):
+                node.children[index] = _hidden(child)
+                node.name = node.name if node.kind == "publish" else ""
+        if node is root:
+            continue
+        node.readable, node.caller, node.parent = False, UNSET, UNSET
+        # A key is a hash of arguments, against which a guess at them could be checked.
+        node.key = node.key and str(number)
+        if node.gap == "pending":
+            node.reason = node.reason.partition(":")[0]
+        elif not node.gap:
+            node.reason = ""
+        if node.kind in ("call", "send") and node.name and not allows(node.name, ""):
+            node.name = ""
     return root
+
+
+def _hidden(task: Node) -> Node:
+    shown = Node("task", state=task.state, start=task.start, end=task.end, tokens=task.tokens)
+    shown.gap, shown.reason = "hidden", "You may not see this agent"
+    return shown

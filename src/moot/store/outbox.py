@@ -86,8 +86,8 @@ class Outbox:
         values = {**asdict(delivery), "wait": milliseconds, "worker": worker}
         return bool(await self._database.write(("update_delivery", values)))
 
-    async def finish(self, delivery: Delivery) -> None:
-        await self._database.write(("finish_delivery", asdict(delivery)))
+    async def finish(self, delivery: Delivery, *also: Statement) -> None:
+        await self._database.write(("finish_delivery", asdict(delivery)), *also)
 
     async def given_up(self, task_id: str) -> list[Delivery]:
         return [

@@ -1,6 +1,7 @@
 """Pages of tasks, newest first, as the agent's and the gateway's ListTasks both give them."""
 
 import base64
+import time
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -14,6 +15,10 @@ _LATEST = 2**63 - 1
 
 def micros(moment: datetime) -> int:
     return ((moment if moment.tzinfo else moment.replace(tzinfo=UTC)) - _EPOCH) // _MICROSECOND
+
+
+def micros_now() -> int:
+    return time.time_ns() // 1000
 
 
 def moment_of(stamp: int) -> datetime:
