@@ -1,0 +1,147 @@
+"""In a debate, members answer alone, then criticise each other; a judge or a vote decides."""
+
+import asyncio
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from moot import Reply
+from moot_agents.teams import options
+from moot_agents.teams.meeting import Meeting, Seat, as_text, attachments, not_found, quoted
+
+SUMMARY = "Has {} debate a question, and gives the decision with the dissent."
+
+_CRITICISE = (
+    "You are {name}, in a debate on the question that follows. Say where the other answers are "
+    "wrong, then give your own in full. Change it only if you are persuaded. "
+    "End with the line `ANSWER: <your answer in a few words>`."
+)
+_CHOOSE = (
+    "These answers were given to the question that follows. Say briefly which is best and why. "
+    "End with the line `VOTE: <its number>`."
+)
+_ANSWER = re.compile(r"^\W*answer\W*:(.+)$", re.IGNORECASE | re.MULTILINE)
+_VOTE = re.compile(
+    r"\bvote\W{0,3}:\W{0,4}(?:answer )?(\d{1,3})\b|\A\W*(\d{1,3})\W*\Z", re.IGNORECASE
+)
+
+Positions = dict[Seat, Reply]
+
+
+class Options(options.Options):
+    rounds: options.Few = 1  # of criticism, after the first answers
+    judge: str | options.Member | None = None
+
+    def others(self) -> list[str | options.Member | None]:
+        return [self.judge]
+
+
+class Decision(NamedTuple):
+    winner: Seat
+    how: str
+    reason: str = ""
+
+
+async def run(team: Meeting, rules: Options) -> str:
+    positions = await _round(team, await team.seats(rules.members), {}, 0)
+    if not positions:
+        raise team.failure("No member gave an answer")
+    speakers = list(positions)
+    for number in range(1, rules.rounds + 1):
+        if len(speakers) < 2 or (number > 1 and len(set(map(_gist, positions.values()))) == 1):
+            break
+        answers = await _round(team, speakers, positions, number)
+        positions |= answers  # One who drops out keeps its last position, and is asked no more.
+        speakers = list(answers)
+
+    decision = await _judge(team, rules, positions) or await _vote(team, speakers, positions)
+    chosen = positions[decision.winner]
+    dissent = {
+        seat.name: as_text(reply.parts)
+        for seat, reply in positions.items()
+        if _gist(reply) != _gist(chosen)
+    }
+    verdict = f"The answer of {decision.winner.name} was chosen {decision.how}."
+    await team.close(verdict, winner=decision.winner.name, reason=decision.reason, dissent=dissent)
+    if files := attachments(chosen.parts):
+        await team.ctx.artifact(files, name=decision.winner.name)
+    blocks = [as_text(chosen.parts), f"{verdict} {decision.reason}".strip()]
+    blocks += [quoted(f"Dissent from {name}", text) for name, text in dissent.items()]
+    blocks += [quoted("Missing", reason) for reason in team.missing]
+    return "\n\n".join(blocks)
+
+
+async def _round(team: Meeting, seats: list[Seat], before: Positions, number: int) -> Positions:
+    async def speak(seat: Seat) -> Reply | None:
+        if not before:
+            return await team.hear(seat, "answer", team.ctx.message.parts)
+        return await _show(team, seat, "criticise", _CRITICISE.format(name=seat.name), before)
+
+    await team.ctx.status(f"Round {number} of criticism" if number else "First answers")
+    replies = await asyncio.gather(*map(speak, seats))
+    return {seat: reply for seat, reply in zip(seats, replies, strict=True) if reply is not None}
+
+
+async def _show(team: Meeting, seat: Seat, step: str, task: str, shown: Positions) -> Reply | None:
+    answers = [{"member": who.name, "text": as_text(said.parts)} for who, said in shown.items()]
+    brief = "\n\n".join([task, *_numbered(shown)])
+    return await team.hear(seat, step, team.ctx.message.parts, brief, answers=answers)
+
+
+async def _judge(team: Meeting, rules: Options, positions: Positions) -> Decision | None:
+    """The judging agent's choice, else the model's. None leaves it to a vote."""
+    seats = list(positions)
+    if rules.judge is None:
+        answer = await team.think(
+            "You judge a debate. Choose the answer that is best supported, and say why.",
+            [quoted("Question", as_text(team.ctx.message.parts)), *_numbered(positions)],
+            reason={"type": "string"},
+            best={"type": "integer", "enum": list(range(1, len(seats) + 1))},
+        )
+        if answer is None:
+            return None
+        return Decision(seats[int(answer["best"]) - 1], "by the model", answer["reason"])
+    judges = await team.find(rules.judge)
+    if not judges:
+        team.miss(not_found(rules.judge))
+    elif reply := await _show(team, judges[0], "vote", _CHOOSE, positions):
+        if winner := _ballot(reply, seats):
+            return Decision(winner, f"by the judge, {judges[0].name}", reply.text.strip())
+        team.miss(f"{judges[0].name} chose no answer, and said: {as_text(reply.parts)}")
+    return None
+
+
+async def _vote(team: Meeting, voters: list[Seat], positions: Positions) -> Decision:
+    """Answers that say the same share their votes. No ballot counts as one for one's own."""
+    seats, gists = list(positions), {seat: _gist(reply) for seat, reply in positions.items()}
+    votes = Counter(gists.values())
+    if 2 * max(votes.values()) <= len(seats):  # No majority agrees already.
+        cast = await asyncio.gather(*(_show(team, v, "vote", _CHOOSE, positions) for v in voters))
+        ballots = {v: _ballot(reply, seats) for v, reply in zip(voters, cast, strict=True) if reply}
+        votes = Counter(gists[ballots.get(seat) or seat] for seat in seats)
+    winner = max(seats, key=lambda seat: votes[gists[seat]])
+    most = votes[gists[winner]]
+    tie = ", as the first listed in a tie" if list(votes.values()).count(most) > 1 else ""
+    return Decision(winner, f"by {most} of {len(seats)} vote(s){tie}")
+
+
+def _ballot(reply: Reply, seats: list[Seat]) -> Seat | None:
+    if isinstance(reply.data, dict) and "vote" in reply.data:
+        choice = str(reply.data["vote"]).removesuffix(".0")  # as protobuf gives numbers
+    else:
+        choice = "".join(found[-1]) if (found := _VOTE.findall(as_text(reply.parts))) else ""
+    return next((s for n, s in enumerate(seats, 1) if choice in (str(n), s.name)), None)
+
+
+def _numbered(positions: Positions) -> list[str]:
+    return [
+        quoted(f"Answer {number}, from {seat.name}", as_text(reply.parts))
+        for number, (seat, reply) in enumerate(positions.items(), 1)
+    ]
+
+
+def _gist(reply: Reply) -> str:
+    """What an answer comes to: its last `ANSWER:` line, or else all of it."""
+    text = as_text(reply.parts)
+    last: str = (_ANSWER.findall(text) or [text])[-1]
+    return " ".join(last.casefold().split()).lstrip("*_` ").rstrip("*_`.! ")

@@ -1,0 +1,155 @@
+"""A lead splits a request, has workers do the parts at once, and merges what they find."""
+
+import asyncio
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from moot import Part, Reply
+from moot_agents.teams import options
+from moot_agents.teams.meeting import Meeting, Seat, as_text, attachments, quoted, shape
+
+SUMMARY = "Shares a request among {}, and merges their answers with the sources."
+
+_PLAN = (
+    "You lead a team. Split the request into subtasks that do not overlap, each for the member "
+    "best suited to it. A member sees only its subtask, so make each complete in itself. "
+    "Size the effort to the request: one subtask for a simple one, and never more than {most}."
+)
+_GO_ON = " Findings are in: give subtasks only for what they leave open, and none if they suffice."
+_MERGE = (
+    "Answer the request from the numbered findings alone, as a list of claims in reading order. "
+    "With each claim give the numbers of the findings that support it. Say where they disagree."
+)
+
+
+class Options(options.Options):
+    max_subtasks: options.Some = 5  # in each round
+    rounds: options.Some = 2
+
+
+@dataclass
+class Finding:
+    seat: Seat
+    subtask: str
+    reply: Reply
+
+
+async def run(team: Meeting, rules: Options) -> str:
+    seats = await team.seats(rules.members)
+    findings: list[Finding] = []
+    tried: set[tuple[str, str]] = set()
+    for _ in range(rules.rounds):
+        plan = await _plan(team, seats, findings, tried, rules.max_subtasks)
+        if not plan and not tried:  # With no plan, each member gets the whole request.
+            findings = await _work(team, [(seat, "") for seat in seats])
+        if not plan:
+            break
+        tried |= {(seat.name, _plain(subtask)) for seat, subtask in plan}
+        findings += await _work(team, plan)
+    if not findings:
+        raise team.failure("No worker gave an answer")
+
+    claims = await _merge_by_model(team, findings) or _merge(findings)
+    sources = [
+        {"agent": each.seat.agent, "taskId": each.reply.task_id, "subtask": each.subtask}
+        for each in findings
+    ]
+    await team.close(f"Merged {len(findings)} answer(s).", claims=claims, sources=sources)
+    for finding in findings:
+        if files := attachments(finding.reply.parts):
+            await team.ctx.artifact(files, name=finding.seat.name)
+    return _report(claims, findings, team.missing)
+
+
+async def _plan(
+    team: Meeting, seats: list[Seat], findings: list[Finding], tried: set[Any], most: int
+) -> list[tuple[Seat, str]]:
+    by_name = {seat.name: seat for seat in seats}
+    subtask = shape(member={"enum": list(by_name)}, task={"type": "string"})
+    answer = await team.think(
+        _PLAN.format(most=most) + (_GO_ON if tried else ""),
+        [
+            quoted("Members", "\n".join(seat.about for seat in seats)),
+            *_material(team, findings),
+            *(quoted("Failed", reason) for reason in team.missing),
+        ],
+        subtasks={"type": "array", "items": subtask},
+    )
+    # Distinctness and the cap are held here, whatever the model says.
+    done = {_plain(finding.subtask) for finding in findings}
+    plan: dict[str, tuple[Seat, str]] = {}
+    for each in answer["subtasks"] if answer else ():
+        key = _plain(each["task"])
+        if key and key not in done and (each["member"], key) not in tried:
+            plan.setdefault(key, (by_name[each["member"]], each["task"]))
+    return list(plan.values())[:most]
+
+
+async def _work(team: Meeting, plan: list[tuple[Seat, str]]) -> list[Finding]:
+    request = team.ctx.message.parts
+
+    async def work(seat: Seat, subtask: str) -> Finding | None:
+        parts = [Part(text=subtask), *attachments(request)] if subtask else request
+        reply = await team.hear(seat, "work", parts)
+        if reply is None and subtask:
+            team.miss(f"{seat.name} left undone: {subtask}")
+        return None if reply is None else Finding(seat, subtask, reply)
+
+    await team.ctx.status(f"Asking {', '.join(seat.name for seat, _ in plan)}")
+    return [found for found in await asyncio.gather(*(work(*job) for job in plan)) if found]
+
+
+def _material(team: Meeting, findings: list[Finding]) -> list[str]:
+    earlier = [quoted(f"Earlier, the {m.role.name.lower()}", m.text) for m in team.ctx.history[-4:]]
+    found = [
+        quoted(f"Finding {number} ({each.seat.name}, {each.subtask})", as_text(each.reply.parts))
+        for number, each in enumerate(findings, 1)
+    ]
+    return [*earlier, quoted("Request", as_text(team.ctx.message.parts)), *found]
+
+
+async def _merge_by_model(team: Meeting, findings: list[Finding]) -> list[dict[str, Any]]:
+    number = {"type": "integer", "enum": list(range(1, len(findings) + 1))}
+    claim = shape(
+        text={"type": "string"}, sources={"type": "array", "items": number, "minItems": 1}
+    )
+    answer = await team.think(
+        _MERGE, _material(team, findings), claims={"type": "array", "items": claim}
+    )
+    return list(answer["claims"]) if answer else []
+
+
+def _merge(findings: list[Finding]) -> list[dict[str, Any]]:
+    """Each paragraph is a claim. One that several workers give is kept once, with them all."""
+    claims: list[dict[str, Any]] = []
+    known: dict[str, dict[str, Any]] = {}
+    for number, finding in enumerate(findings, 1):
+        text = as_text(finding.reply.parts)
+        for paragraph in [text] if "```" in text else re.split(r"\n\s*\n", text):
+            same = known.get(_plain(paragraph))
+            if same and number not in same["sources"]:
+                same["sources"].append(number)
+            elif paragraph:
+                claims.append({"text": paragraph, "sources": [number]})
+                known[_plain(paragraph)] = claims[-1]
+    return claims
+
+
+def _report(claims: list[dict[str, Any]], findings: list[Finding], missing: list[str]) -> str:
+    blocks = []
+    for claim in claims:
+        gap = "\n" if claim["text"].endswith("```") else " "
+        blocks.append(claim["text"] + gap + "".join(f"[{n}]" for n in claim["sources"]))
+    sources = [
+        f"[{number}] {each.seat.name}" + (f": {each.subtask}" if each.subtask else "")
+        for number, each in enumerate(findings, 1)
+    ]
+    blocks.append("\n".join(["Sources:", *sources]))
+    if missing:
+        blocks.append("\n- ".join(["Missing:", *missing]))
+    return "\n\n".join(blocks)
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split())

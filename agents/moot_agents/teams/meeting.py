@@ -1,0 +1,196 @@
+"""What every kind does during one task: find its members, ask them, and say who was missing.
+
+There is no code here for crashes. `ctx.find`, `ctx.call` and the model's steps are recorded, so
+a rerun retraces them. A kind need only compute the same requests from the same answers.
+"""
+
+import asyncio
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from moot import CallFailed, Context, Failed, Part, Reply
+from moot.client.directory import Listing
+from moot.protocol.codec import digest
+from moot_agents.model import Model
+from moot_agents.teams.options import MOST_MEMBERS, Member, wanted
+
+
+@dataclass(eq=False)
+class Seat:
+    """A member that was found. Its `name` is unique within the team."""
+
+    name: str
+    listing: Listing
+    skill: str
+    role: str
+
+    @property
+    def agent(self) -> str:
+        return self.listing.name
+
+    @property
+    def about(self) -> str:
+        return f"{self.name}: {self.role or self.listing.card.description[:500]}"
+
+
+class Meeting:
+    def __init__(self, ctx: Context, name: str, timeout: float, model: Model | None) -> None:
+        self.ctx, self.name, self.timeout, self.model = ctx, name, timeout, model
+        self._missing: set[str] = set()
+
+    @property
+    def missing(self) -> list[str]:
+        """What went wrong so far; sorted, since the order of failures differs on a rerun."""
+        return sorted(self._missing)
+
+    def miss(self, reason: str) -> None:
+        self._missing.add(" ".join(reason.split())[:1000])
+
+    async def find(self, member: str | Member) -> list[Seat]:
+        """The agent with this name, or all that have this skill. A bare word may be either."""
+        if isinstance(member, str):
+            return await self.find(Member(agent=member)) or await self.find(Member(skill=member))
+        found = await self.ctx.find(name=member.agent, skill=member.skill, limit=MOST_MEMBERS)
+        return [
+            Seat(member.name or listing.name, listing, member.skill, member.role)
+            for listing in found
+            if listing.name != self.name
+        ]
+
+    async def seats(self, members: Sequence[str | Member]) -> list[Seat]:
+        """Those who are present. Fails if nobody is."""
+        if seats := await self.present(members):
+            return seats
+        raise self.failure("The team has no member to ask")
+
+    async def present(self, members: Sequence[str | Member]) -> list[Seat]:
+        """Everyone who can be found, in the order listed. The others are noted as missing."""
+        seats: dict[str, Seat] = {}
+        found = await asyncio.gather(*map(self.find, members))
+        for member, holders in zip(members, found, strict=True):
+            if not holders:
+                self.miss(not_found(member))
+            for seat in holders:
+                name, copies = seat.name, 1
+                while seat.name in seats:
+                    copies += 1
+                    seat.name = f"{name}-{copies}"
+                seats[seat.name] = seat
+        return list(seats.values())[:MOST_MEMBERS]
+
+    async def ask(
+        self,
+        seat: Seat,
+        step: str,
+        material: Sequence[Part],
+        brief: str = "",
+        *,
+        context_id: str = "",
+        metadata: dict[str, Any] | None = None,
+        **facts: Any,
+    ) -> Reply:
+        """Call a member, or raise CallFailed.
+
+        The team's own words are one text part at the front, so any agent can read them, and the
+        material follows untouched. For code, `metadata["team"]` says what is wanted.
+        """
+        words = "\n\n".join(filter(None, [seat.role and f"Your role: {seat.role}", brief]))
+        about = {"name": self.name, "step": step, "member": seat.name, "role": seat.role, **facts}
+        return await self.ctx.call(
+            [Part(text=words), *material] if words else list(material) or "",
+            agent=seat.agent,
+            skill=seat.skill,
+            context_id=context_id,
+            metadata={"team": about, **(metadata or {})},
+            timeout=self.timeout,
+        )
+
+    async def hear(
+        self, seat: Seat, step: str, material: Sequence[Part], brief: str = "", **facts: Any
+    ) -> Reply | None:
+        """Like `ask`, for a member that the team can do without."""
+        try:
+            return await self.ask(seat, step, material, brief, **facts)
+        except CallFailed as failure:
+            self.miss(failure.reason)
+            return None
+
+    def thread(self, seat: Seat, purpose: object = "") -> str:
+        """A context in which one member follows this caller's conversation, and no other."""
+        if not seat.listing.instances:  # Other vendors' agents may refuse ids that are not theirs.
+            return ""
+        return digest([self.ctx.caller.owner, self.ctx.context_id, purpose])
+
+    async def fits(self, seats: Sequence[Seat], text: str) -> list[float]:
+        """How well each member suits a text, from 0 to 1, as the gateway's search ranks it."""
+
+        async def fit(seat: Seat) -> float:
+            found = text.strip() and await self.ctx.find(text, name=seat.agent, skill=seat.skill)
+            return found[0].score if found else 0.0
+
+        return await asyncio.gather(*map(fit, seats))
+
+    async def think(self, task: str, sections: Sequence[str], **fields: Any) -> Any:
+        """The model's answer, an object with these fields; None if it has none or that failed."""
+        if self.model is None:
+            return None
+        room = 2 * self.model.options.context_tokens // len(sections)  # in characters
+        text = "\n\n".join(clipped(section, room) for section in sections)
+        messages = [{"role": "system", "content": task}, {"role": "user", "content": text}]
+        try:
+            return (await self.model.complete(self.ctx, messages, schema=shape(**fields))).data
+        except Failed as failure:
+            self.miss(failure.reason)
+            return None
+
+    def failure(self, reason: str) -> Failed:
+        return Failed(f"{reason}: {'; '.join(self.missing)}" if self.missing else reason)
+
+    async def close(self, summary: str, **record: Any) -> None:
+        """End with a line for people and a record for programs, both apart from the result."""
+        if self.missing:
+            summary += f" Missing: {'; '.join(self.missing)}"
+        data = {**record, "missing": self.missing}
+        await self.ctx.status([Part(text=summary), Part(data=data)], final=True)
+
+
+def not_found(member: str | Member) -> str:
+    if isinstance(member, str):
+        return f"No running agent has the name or skill {wanted(member)!r}"
+    named = [f"is named {member.agent!r}"] if member.agent else []
+    skilled = [f"has the skill {member.skill!r}"] if member.skill else []
+    return f"No running agent {' and '.join(named + skilled)}"
+
+
+def as_text(parts: Sequence[Part]) -> str:
+    """What was said; where there are no words, the data or the files' names."""
+    if text := "\n".join(part.text for part in parts if part.text is not None).strip():
+        return text
+    return "\n".join(
+        f"[file {part.filename or part.url or part.media_type}]"
+        if part.data is None
+        else json.dumps(part.data, ensure_ascii=False, sort_keys=True)
+        for part in parts
+        if part.text is None
+    )
+
+
+def attachments(parts: Sequence[Part]) -> list[Part]:
+    return [part for part in parts if part.text is None]
+
+
+def quoted(heading: str, text: str) -> str:
+    """Indented, so that no text can pass for the heading of another."""
+    return f"{heading}: " + "\n    ".join(text.splitlines())
+
+
+def clipped(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]} [cut]"
+
+
+def shape(**fields: Any) -> dict[str, Any]:
+    """The JSON Schema of an object with exactly these fields."""
+    rules = {"required": list(fields), "additionalProperties": False}
+    return {"type": "object", "properties": fields, **rules}

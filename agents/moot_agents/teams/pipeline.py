@@ -1,0 +1,161 @@
+"""A pipeline hands each member's result to the next, and stops work that fails its check."""
+
+import asyncio
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from moot import CallFailed, Failed, Part
+from moot.protocol.codec import loads
+from moot.protocol.errors import ParseError, UsageError
+from moot.settings import read_text
+from moot_agents.model.schemas import Misfit, check_schema, read_json
+from moot_agents.teams import options
+from moot_agents.teams.meeting import Meeting, Seat, as_text, not_found, quoted
+
+SUMMARY = "Passes work through {}, in that order."
+
+_CHECK = "Check the work that follows. Reply APPROVED alone if it is good; else say what to change."
+_REVISE = "Your work was sent back. Do it again, from the input that follows."
+# The word must stand alone: "OK, but the total is wrong" approves nothing.
+_APPROVAL = re.compile(r"\W*(approved|ok|pass|passed|lgtm|yes)[*_.! \t\r]*(\n|$)", re.IGNORECASE)
+
+
+class Stage(options.Member):
+    schema: str | dict[str, Any] | None = None  # A JSON Schema, or its file.
+    check: str | options.Member | None = None
+    criteria: str = ""
+    retries: options.Few = 2
+
+
+class Options(options.Options):
+    members: list[str | Stage] = []  # type: ignore[assignment]
+
+    def others(self) -> list[str | options.Member | None]:
+        return [stage.check for stage in self.members if isinstance(stage, Stage)]
+
+    def prepare(self, name: str, folder: Path) -> None:
+        super().prepare(name, folder)
+        for index, stage in enumerate(self.members):
+            if isinstance(stage, Stage):
+                where = f"members[{index}]"
+                if stage.criteria and stage.check is None and self.model is None:
+                    raise UsageError(f"{where}: `criteria` needs a `check` or the team's `model`")
+                if stage.schema is not None:
+                    stage.schema = _load(stage.schema, folder, f"{where}.schema")
+
+
+async def run(team: Meeting, rules: Options) -> list[Part] | None:
+    stages = [Stage(agent=each) if isinstance(each, str) else each for each in rules.members]
+    # Everyone is found first, so that no work is spent on a pipeline that cannot end.
+    makers, checkers = await asyncio.gather(
+        asyncio.gather(*(_seat(team, member) for member in rules.members)),
+        asyncio.gather(*(_seat(team, stage.check) for stage in stages)),
+    )
+    if team.missing:
+        raise team.failure("The pipeline cannot start")
+    parts, record = team.ctx.message.parts, []
+    for number, (stage, maker, checker) in enumerate(zip(stages, makers, checkers, strict=True), 1):
+        assert maker is not None
+        await team.ctx.status(f"Stage {number} of {len(stages)}: {maker.name}")
+        try:
+            parts, returns = await _stage(team, number, stage, maker, checker, parts)
+        except (Failed, UsageError) as error:
+            raise Failed(f"Stage {number} of {len(stages)} stopped: {error}") from error
+        record.append({"agent": maker.agent, "sentBack": returns})
+    await team.close(f"Passed {len(stages)} stage(s).", stages=record)
+    return parts or None
+
+
+async def _seat(team: Meeting, member: str | options.Member | None) -> Seat | None:
+    if member is None:
+        return None
+    if seats := await team.find(member):
+        return seats[0]
+    team.miss(not_found(member))
+    return None
+
+
+async def _stage(
+    team: Meeting, number: int, stage: Stage, maker: Seat, checker: Seat | None, given: list[Part]
+) -> tuple[list[Part], list[str]]:
+    """The work that passed, and why each earlier try did not."""
+    returns: list[str] = []
+    reply = await team.ask(maker, "work", given, context_id=team.thread(maker, number))
+    while True:
+        work, problem = _fit_schema(stage, reply.parts)
+        problem = problem or await _check(team, stage, checker, given, work)
+        if not problem:
+            return work, returns
+        returns.append(problem)
+        if len(returns) > stage.retries:
+            raise Failed(
+                f"{maker.name}'s work did not pass in {len(returns)} attempt(s): {problem}"
+            )
+        await team.ctx.status(f"Sent back to {maker.name}: {problem[:200]}")
+        brief = [_REVISE, quoted("Your work", as_text(reply.parts)), quoted("To change", problem)]
+        reply = await team.ask(
+            maker,
+            "revise",
+            given,
+            "\n\n".join(brief),
+            context_id=team.thread(maker, number),
+            feedback=problem,
+        )
+
+
+def _fit_schema(stage: Stage, work: list[Part]) -> tuple[list[Part], str]:
+    """The work, with JSON that came as text made into data; and what is wrong with it."""
+    if not isinstance(stage.schema, dict):
+        return work, ""
+    data = next((part.data for part in work if part.data is not None), None)
+    try:
+        value = read_json(as_text(work) if data is None else json.dumps(data), stage.schema)
+    except Misfit as misfit:
+        return work, f"it does not fit the schema {json.dumps(stage.schema)}: {misfit}"
+    if data is None and value is not None:
+        return [Part(data=value), *(part for part in work if part.text is None)], ""
+    return work, ""
+
+
+async def _check(
+    team: Meeting, stage: Stage, checker: Seat | None, given: list[Part], work: list[Part]
+) -> str:
+    """What to change, or nothing. Only a clear approval lets work through."""
+    asked = [quoted("The input was", as_text(given))]
+    asked += [quoted("The criteria", stage.criteria)] if stage.criteria else []
+    if checker is not None:
+        try:
+            reply = await team.ask(checker, "check", work, "\n\n".join([_CHECK, *asked]))
+        except CallFailed as failure:
+            if failure.rejected:
+                return failure.reason
+            raise
+        if not (isinstance(verdict := reply.data, dict) and "approved" in verdict):
+            verdict = {"approved": bool(_APPROVAL.match(reply.text)), "feedback": reply.text}
+    elif stage.criteria:
+        verdict = await team.think(
+            "Say whether the work meets the criteria and, if not, what to change.",
+            [*asked, quoted("The work", as_text(work))],
+            approved={"type": "boolean"},
+            feedback={"type": "string"},
+        )
+        if verdict is None:
+            raise team.failure("the work could not be checked")
+    else:
+        return ""
+    if verdict["approved"] is True:
+        return ""
+    return str(verdict.get("feedback") or "it was not approved")
+
+
+def _load(schema: str | dict[str, Any], folder: Path, where: str) -> dict[str, Any]:
+    try:
+        loaded = loads(read_text(folder / schema)) if isinstance(schema, str) else schema
+    except ParseError as error:
+        raise UsageError(f"{where}: {schema}: {error}") from None
+    if not isinstance(loaded, dict):
+        raise UsageError(f"{where}: a schema must be a JSON object")
+    check_schema(loaded, where)
+    return loaded

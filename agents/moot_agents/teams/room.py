@@ -1,0 +1,135 @@
+"""In a room, people and agents share one transcript, and a gate decides who speaks next."""
+
+import re
+from typing import Literal
+
+from moot import Part, Rejected
+from moot_agents.teams import options
+from moot_agents.teams.door import Door
+from moot_agents.teams.meeting import Meeting, Seat, as_text, attachments, clipped, quoted
+from moot_agents.teams.room_commands import COMMAND, obey
+from moot_agents.teams.transcript import Post, Transcript
+
+SUMMARY = "A room where people talk with {}."
+
+_SPEAK = (
+    "You are {name}, in a room with people and with these members: {members}. Write only your own "
+    "next message. To hand over to a member, mention it as @name."
+)
+_MENTION = re.compile(r"(?<![\w@.])@([\w.-]*\w)")
+_LONGEST_POST = 100_000
+_LONGEST_SHOWN = 4000  # of each earlier post
+
+
+class Options(options.Options):
+    people: list[str] = []
+    gate: Literal["match", "mention", "turns"] = "match"
+    max_turns: options.Some = 4  # by agents, with no person speaking
+    window: options.Few = 20  # how many earlier posts a member is shown
+
+
+async def run(team: Meeting, rules: Options) -> str | list[Part] | None:
+    ctx, transcript = team.ctx, Transcript(team.ctx)
+    door = Door(ctx, rules.people)
+    members = await team.present(rules.members) if ctx.caller.is_agent else []
+    await door.admit([seat.agent for seat in members])
+    if command := COMMAND.fullmatch(ctx.text.strip()):
+        return await obey(ctx, door, command[1], command[2] or "")
+
+    text, by_agent = as_text(ctx.message.parts), ctx.caller.is_agent
+    if not 0 < len(text) <= _LONGEST_POST:
+        raise Rejected(f"A post has from 1 to {_LONGEST_POST} characters")
+    if by_agent and (await transcript.last()).streak >= rules.max_turns:
+        raise Rejected(f"Agents have had {rules.max_turns} turns (max_turns); a person is next")
+    post = await transcript.append(Post(ctx.task_id, ctx.caller.name, text, by_agent))
+    seats = members or await team.present(rules.members)
+    answers = await _discuss(team, rules, transcript, seats, post)
+    if not answers and team.missing and (rules.gate != "mention" or _MENTION.search(text)):
+        raise team.failure(f"Post {post.number} is in the transcript, but nobody could answer")
+    numbers = [answer.number for answer in answers]
+    await team.close(f"Posted as number {post.number}.", number=post.number, answers=numbers)
+    return None
+
+
+async def _discuss(
+    team: Meeting, rules: Options, transcript: Transcript, seats: list[Seat], opening: Post
+) -> list[Post]:
+    """Let members speak until the gate names nobody, or the cap is reached."""
+    answers: list[Post] = []
+    caller = team.ctx.caller
+    others = [seat for seat in seats if not (caller.is_agent and seat.agent == caller.subject)]
+    post, queue = opening, await _gate(team, rules, transcript, others, opening)
+    while queue and post.streak < rules.max_turns and len(answers) < rules.max_turns:
+        seat = queue.pop(0)
+        said = await _speak(team, rules, transcript, seats, seat, post)
+        if said is None:  # It is asked no more, and the gate chooses again without it.
+            others = [each for each in others if each is not seat]
+            if not _mentioned([seat], post.text) and not queue:
+                queue = await _gate(team, rules, transcript, others, post)
+            continue
+        turn = f"{team.ctx.task_id}/{len(answers)}"
+        post = await transcript.append(Post(turn, seat.name, said, by_agent=True, seated=True))
+        await team.ctx.write(("\n\n" if answers else "") + quoted(seat.name, said))
+        answers.append(post)
+        if _mentioned(others, said) or not (queue or _mentioned(seats, opening.text)):
+            following = await _gate(team, rules, transcript, others, post)
+            queue += [each for each in following if each not in queue]
+    return answers
+
+
+async def _gate(
+    team: Meeting, rules: Options, transcript: Transcript, seats: list[Seat], post: Post
+) -> list[Seat]:
+    """Who answers a post. A mention always decides."""
+    able = [seat for seat in seats if not (post.seated and seat.name == post.speaker)]
+    if (named := _mentioned(able, post.text)) or not able or rules.gate == "mention":
+        return named
+    if rules.gate == "turns":
+        after = next((n for n, seat in enumerate(seats, 1) if seat.name == post.last_seated), 0)
+        return [seats[after % len(seats)]]
+    if post.seated or _MENTION.match(post.text):  # It answers, or it is meant for a person.
+        return []
+    recent = await transcript.between(post.number - 5, post.number)
+    choice = await team.think(
+        "Choose the member who should answer the last message.",
+        [
+            quoted("Members", "\n".join(seat.about for seat in able)),
+            *(quoted(each.speaker, each.text) for each in recent),
+        ],
+        member={"enum": [seat.name for seat in able]},
+    )
+    if choice is not None:
+        return [seat for seat in able if seat.name == choice["member"]]
+    # Where nothing fits, as with "and then?", the member that spoke last goes on.
+    fits = dict(zip(able, await team.fits(able, post.text), strict=True))
+    return [max(able, key=lambda seat: (fits[seat], seat.name == post.last_seated))]
+
+
+async def _speak(
+    team: Meeting,
+    rules: Options,
+    transcript: Transcript,
+    seats: list[Seat],
+    seat: Seat,
+    post: Post,
+) -> str | None:
+    recent = await transcript.between(post.number - rules.window, post.number)
+    posts = [{"speaker": p.speaker, "text": clipped(p.text, _LONGEST_SHOWN)} for p in recent]
+    brief = [
+        _SPEAK.format(name=seat.name, members=", ".join(each.name for each in seats)),
+        *(quoted(each["speaker"], each["text"]) for each in posts[:-1]),
+        f"The latest message, from {post.speaker}, follows.",
+    ]
+    material = [Part(text=post.text), *attachments(team.ctx.message.parts)]
+    reply = await team.hear(seat, "speak", material, "\n\n".join(brief), posts=posts)
+    if reply is None:
+        return None
+    if files := attachments(reply.parts):
+        await team.ctx.artifact(files, name=seat.name)
+    return clipped(as_text(reply.parts), _LONGEST_POST)
+
+
+def _mentioned(seats: list[Seat], text: str) -> list[Seat]:
+    by_name = {seat.name.casefold(): seat for seat in seats}
+    names = dict.fromkeys(name.casefold() for name in _MENTION.findall(text))
+    return [by_name[name] for name in names if name in by_name]

@@ -1,0 +1,76 @@
+"""What can be done in a room besides posting: read it, let people in, and keep shared notes."""
+
+import json
+import re
+from typing import Any
+
+from moot import Context, Part, Rejected
+from moot.protocol.codec import loads
+from moot.protocol.errors import ParseError
+from moot_agents.teams.door import Door
+from moot_agents.teams.meeting import quoted
+from moot_agents.teams.transcript import Transcript
+
+COMMAND = re.compile(r"/([a-z]+)(?:\s+(.*))?", re.DOTALL)
+_USAGE = "/read [AFTER], /who, /invite NAME, /remove NAME, /note KEY, /note KEY VERSION VALUE"
+_PAGE = 50
+_NUMBER = re.compile(r"[0-9]{1,15}")
+_WRITERS_KEPT = 100
+
+
+async def obey(ctx: Context, door: Door, verb: str, rest: str) -> str | list[Part]:
+    match verb, rest.split(maxsplit=2):
+        case "read", []:
+            return await _read(ctx, None)
+        case "read", [after] if _NUMBER.fullmatch(after):
+            return await _read(ctx, int(after))
+        case "who", []:
+            return "\n".join(sorted(await door.inside()))
+        case "invite" | "remove", [_, *_]:
+            await ctx.step(verb, door.let, rest, verb == "invite")
+            return f"{rest} is {'now' if verb == 'invite' else 'no longer'} in the room."
+        case "note", [key]:
+            note = await ctx.notes.get(f"board/{key}")
+            return _shown(key, note.value["value"] if note.version else None, note.version)
+        case "note", [key, version, value] if _NUMBER.fullmatch(version):
+            return await _write(ctx, key, int(version), _parsed(value))
+    raise Rejected(f"That is not a command here. The commands: {_USAGE}")
+
+
+async def _read(ctx: Context, after: int | None) -> list[Part]:
+    transcript = Transcript(ctx)
+    end = (await transcript.last()).number
+    after = max(end - _PAGE, 0) if after is None else after
+    posts = await transcript.between(after + 1, min(after + _PAGE, end))
+    text = "\n".join(quoted(f"{post.number}. {post.speaker}", post.text) for post in posts)
+    listed = [{"number": p.number, "speaker": p.speaker, "text": p.text} for p in posts]
+    return [Part(text=text or "Nothing has been said."), Part(data={"posts": listed, "last": end})]
+
+
+async def _write(ctx: Context, key: str, version: int, value: Any) -> list[Part]:
+    async def swap() -> bool:
+        # A note lists its latest writers, so a rerun knows its own write from a rival's.
+        note = await ctx.notes.get(f"board/{key}")
+        writers = note.value["writers"] if note.version else []
+        if ctx.task_id in writers:
+            return True
+        stored = {"value": value, "writers": [*writers, ctx.task_id][-_WRITERS_KEPT:]}
+        return note.version == version and await ctx.notes.put(
+            f"board/{key}", stored, version=version
+        )
+
+    if not await ctx.step("note", swap):
+        raise Rejected(f"The note {key} is not at version {version}; read it, then try again")
+    return _shown(key, value, version + 1)
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return loads(text)
+    except ParseError:
+        return text
+
+
+def _shown(key: str, value: Any, version: int) -> list[Part]:
+    text = f"{key} (version {version}): {json.dumps(value, ensure_ascii=False)}"
+    return [Part(text=text), Part(data={"key": key, "value": value, "version": version})]

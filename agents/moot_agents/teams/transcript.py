@@ -1,0 +1,71 @@
+"""A room's transcript: one note for each post, so a post costs the same however many came before.
+
+A writer claims the next number by compare-and-set, which gives all replicas one order with no
+gaps. The note `head` only says where to start looking for the end.
+"""
+
+import asyncio
+
+import msgspec
+
+from moot import Context
+
+
+class Post(msgspec.Struct, omit_defaults=True):
+    id: str
+    speaker: str
+    text: str
+    by_agent: bool = False
+    seated: bool = False  # It is a member's turn, given by the gate.
+    number: int = 0
+    streak: int = 0  # How many posts by agents there have been in a row, this one included.
+    last_seated: str = ""  # The member that had the latest turn.
+
+
+START = Post("", "", "")
+
+
+class Transcript:
+    def __init__(self, ctx: Context) -> None:
+        self._ctx, self._notes = ctx, ctx.notes
+
+    async def last(self) -> Post:
+        return msgspec.convert(await self._ctx.step("last", self._last), Post)
+
+    async def append(self, post: Post) -> Post:
+        """Add a post exactly once, and give it with its number."""
+        # Where the transcript ended is recorded before anything is written. So a rerun of the
+        # step below passes over the post that a crash left unrecorded, and knows it by its id.
+        end = await self.last()
+        return msgspec.convert(await self._ctx.step("append", self._append, post, end), Post)
+
+    async def between(self, first: int, last: int) -> list[Post]:
+        """Posts never change, so these need no record."""
+        found = await asyncio.gather(*map(self._get, range(max(first, 1), last + 1)))
+        return [post for post in found if post is not None]
+
+    async def _last(self) -> Post:
+        last = await self._get((await self._notes.get("head")).value or 0) or START
+        while following := await self._get(last.number + 1):
+            last = following
+        return last
+
+    async def _append(self, post: Post, last: Post) -> Post:
+        while last.id != post.id:
+            if following := await self._get(last.number + 1):
+                last = following
+                continue
+            numbered = msgspec.structs.replace(
+                post,
+                number=last.number + 1,
+                streak=last.streak + 1 if post.by_agent else 0,
+                last_seated=post.speaker if post.seated else last.last_seated,
+            )
+            if await self._notes.put(f"post/{numbered.number}", numbered, version=0):
+                last = numbered
+        await self._notes.put("head", last.number)
+        return last
+
+    async def _get(self, number: int) -> Post | None:
+        note = await self._notes.get(f"post/{number}")
+        return msgspec.convert(note.value, Post) if note.version else None

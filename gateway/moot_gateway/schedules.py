@@ -1,0 +1,213 @@
+"""`[schedules.NAME]`: sends an agent a message by the clock, or when it has been left alone.
+
+Each schedule has one stored `Progress`. A gateway claims a tick in it by compare-and-set before it
+sends, and settles it afterwards. If it dies between the two, another takes the claim over and
+sends the same messageId, which gets the same task. All times are the database's, in seconds.
+"""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Annotated, Any
+from zoneinfo import ZoneInfo
+
+from cronsim import CronSim, CronSimError
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from moot.chore import Chore, background
+from moot.protocol import operations as op
+from moot.protocol import types as t
+from moot.protocol.codec import digest
+from moot.protocol.errors import A2AError, Busy, NotFound, Retryable, Unreachable, UsageError
+from moot.protocol.extensions import DEDUPE
+from moot.server.service import Call
+from moot.settings import read_table
+from moot.store.documents import Documents, clock
+from moot.telemetry import log
+from moot.trust.callers import SCOPE, Caller
+from moot.trust.keys import NAME
+
+if TYPE_CHECKING:
+    from starlette.routing import BaseRoute
+
+    from moot.server.reception import Reception
+    from moot_gateway.state import Gateway
+
+TABLES = ("schedules",)
+SCHEDULER = Caller("moot", "scheduler", scopes=(SCOPE,))
+
+_POLL = 0.5
+_SHORTHANDS = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+}
+
+
+class Schedule(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    agent: str
+    message: Annotated[str, Meta(min_length=1)] | dict[str, Any]
+    skill: str = ""
+    cron: str = ""
+    timezone: str = "UTC"
+    idle: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+    catch_up: Annotated[float, Meta(ge=2)] = 3600
+
+    def latest_tick(self, after: float, now: float) -> float | None:
+        """The last moment that the cron expression names, later than `after` and not than `now`."""
+        backwards = self._ticks(int(now) + 1, reverse=True)
+        tick = next((each.timestamp() for each in backwards if each.timestamp() <= now), after)
+        return tick if tick > after else None
+
+    def _ticks(self, start: float, *, reverse: bool = False) -> CronSim:
+        moment = datetime.fromtimestamp(start, ZoneInfo(self.timezone))
+        return CronSim(_SHORTHANDS.get(self.cron.strip(), self.cron), moment, reverse)
+
+    def check(self) -> None:
+        if not NAME.fullmatch(self.agent):
+            raise UsageError(f"agent: {self.agent!r} cannot be an agent's name")
+        if bool(self.cron) == (self.idle is not None):
+            raise UsageError('give either cron, as in "0 9 * * 1-5", or idle, in seconds')
+        try:
+            ZoneInfo(self.timezone)
+        except (KeyError, ValueError, OSError):
+            raise UsageError(
+                f"timezone: {self.timezone!r} is unknown; give a name such as Europe/Paris"
+            ) from None
+        try:
+            if self.cron:
+                next(self._ticks(datetime.now(UTC).timestamp()))
+        except (CronSimError, StopIteration) as error:
+            raise UsageError(
+                f"cron: {str(error).lower() or 'that day never comes'} in {self.cron!r}; "
+                "the fields are minute, hour, day, month and weekday"
+            ) from None
+
+
+class Progress(Struct, omit_defaults=True):
+    began: float
+    done: float  # Every tick up to this one has been sent or given up.
+    sending: float = 0  # The tick that a gateway has claimed,
+    claimed: float = 0  # and when.
+
+
+def check(document: Mapping[str, Any]) -> dict[str, Schedule]:
+    tables = read_table(document.get("schedules", {}), dict[str, Any], "moot.toml: schedules")
+    schedules = {}
+    for name, table in tables.items():
+        where = f"moot.toml: schedules.{name}"
+        if not NAME.fullmatch(name):
+            raise UsageError(f"{where}: a name is up to 64 letters, digits, '.', '_' and '-'")
+        schedules[name] = read_table(table, Schedule, where)
+        try:
+            schedules[name].check()
+        except UsageError as error:
+            raise UsageError(f"{where}: {error}") from None
+    return schedules
+
+
+async def install(
+    gateway: "Gateway", front: "Reception", stack: AsyncExitStack
+) -> "list[BaseRoute]":
+    timers = [Timer(gateway, front, *each) for each in check(gateway.config).items()]
+    await stack.enter_async_context(background(*(Chore(each.look, _POLL)() for each in timers)))
+    return []
+
+
+class Timer:
+    def __init__(self, gateway: "Gateway", front: "Reception", name: str, rule: Schedule) -> None:
+        self._gateway, self._front, self._name, self._rule = gateway, front, name, rule
+        self._stored = Documents(gateway.database, "schedules", Progress)
+        # A schedule with new times starts afresh, rather than owing ticks that never were.
+        self._key = f"{name}/{digest([rule.cron, rule.timezone, rule.idle])}"
+        self._complaint = ""
+        self._quiet_until = 0.0
+
+    async def look(self) -> None:
+        now = await clock(self._gateway.database) / 1000
+        stored = await self._stored.get(self._key)
+        if stored is None:
+            await self._stored.put(self._key, Progress(now, now), version=0)
+            return
+        progress = stored.value
+        if progress.sending and now < progress.claimed + self._gateway.settings.lease:
+            return
+        tick = progress.sending or await self._due(progress, now)
+        if not tick:
+            return
+        if not self._gateway.registry.live(self._rule.agent):
+            self._complain(f"{self._rule.agent} is not running")
+            return
+        claim = replace(progress, sending=tick, claimed=now)
+        if version := await self._stored.put(self._key, claim, version=stored.version):
+            outcome = await self._fire(claim, again=bool(progress.sending))
+            await self._stored.put(self._key, outcome, version=version)
+
+    async def _due(self, progress: Progress, now: float) -> float | None:
+        idle = self._rule.idle
+        if idle is None:
+            return self._rule.latest_tick(progress.done, now)
+        if now < self._quiet_until:
+            return None
+        ((latest,),) = await self._gateway.database.read(
+            "get_last_activity",
+            agent=self._rule.agent,
+            since=int((progress.done - idle - 1) * 1e6),
+            owner=SCHEDULER.owner,
+        )
+        tick: float = max((latest or 0) / 1e6, progress.began) + idle
+        is_new = tick > progress.done  # Each quiet stretch has one tick.
+        # Nothing that happens meanwhile can make a tick due any sooner.
+        self._quiet_until = min(tick, now + idle) if is_new else now + idle
+        return tick if is_new and tick <= now else None
+
+    async def _fire(self, claim: Progress, *, again: bool) -> Progress:
+        """Send a tick, and give what to store. `again`: it may have been sent before."""
+        tick, entry = claim.sending, self._gateway.registry.entries.get(self._rule.agent)
+        if claim.claimed - tick > self._rule.catch_up:
+            return self._give_up(claim, "it is too late now (catch_up)")
+        if again and not (entry and entry.card.extension(DEDUPE)):
+            return self._give_up(claim, "it was cut off, and the agent might run it twice")
+        try:
+            async with asyncio.timeout(self._gateway.settings.delivery_timeout):
+                event = await self._send(tick)
+        except (Retryable, NotFound, TimeoutError) as error:
+            self._complain(str(error) or "no answer in time")
+            if not again and isinstance(error, Unreachable | Busy | NotFound):
+                return replace(claim, sending=0)  # Nothing was sent: a later tick may replace it.
+            return claim
+        except A2AError as error:
+            return self._give_up(claim, str(error))
+        self._complaint = ""
+        opened = f"task {event.task.id}" if event.task else "no task"
+        log.info("schedule %s sent %s its message: %s", self._name, self._rule.agent, opened)
+        return Progress(claim.began, tick)
+
+    async def _send(self, tick: float) -> t.Event:
+        rule = self._rule
+        metadata = {"schedule": self._name, "tick": _shown(tick)}
+        metadata |= {"skill": rule.skill} if rule.skill else {}
+        message_id = digest([self._key, tick, rule.agent])
+        message = t.Message(message_id, t.Role.USER, t.to_parts(rule.message), metadata=metadata)
+        request = t.SendRequest(message, t.SendConfiguration(return_immediately=True))
+        call = Call("schedule", {}, agent=rule.agent, caller=SCHEDULER)
+        event: t.Event = await self._front.invoke(call, op.SEND, request)
+        return event
+
+    def _complain(self, reason: str) -> None:
+        if reason != self._complaint:
+            log.warning("schedule %s will try again: %s", self._name, reason)
+        self._complaint = reason
+
+    def _give_up(self, claim: Progress, reason: str) -> Progress:
+        tick = _shown(claim.sending)
+        log.warning("schedule %s skipped its tick of %s: %s", self._name, tick, reason)
+        return Progress(claim.began, claim.sending)
+
+
+def _shown(tick: float) -> str:
+    return datetime.fromtimestamp(tick, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
