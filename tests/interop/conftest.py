@@ -1,17 +1,48 @@
-"""Real services in the test's own loop."""
+"""The services that other SDKs meet."""
 
 from contextlib import asynccontextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
+import httpx
 import pytest
 
 from moot import Client
 from moot.client.credentials import bearer
 from moot.client.directory import Directory
 from moot.client.http import open_http
+from moot.protocol.card import JWKS_PATH
 from moot.settings import load
 from moot.trust.tokens import issue
 from moot_gateway.app import running_gateway
+
+
+@pytest.fixture(scope="module")
+async def mesh(shared_services):
+    """A closed gateway and an agent, as processes. `ways` has the agent's URL and keys at each."""
+    gateway = await shared_services.gateway("--auth")
+    agent = await shared_services.agent(Path(__file__).with_name("echo_agent.py"), join=gateway)
+    urls = {"direct": agent.url, "gateway": f"{gateway.url}/agents/{agent.name}"}
+    async with httpx.AsyncClient(timeout=60) as http:
+        ways = {
+            way: SimpleNamespace(url=url, jwks=(await http.get(url + JWKS_PATH)).json())
+            for way, url in urls.items()
+        }
+    tokens = {
+        name: shared_services.token(name, name == "operator") for name in ("caller-a", "operator")
+    }
+    return SimpleNamespace(
+        url=gateway.url,
+        ways=ways,
+        token=tokens["caller-a"],
+        operator=tokens["operator"],
+        state=shared_services.state,
+    )
+
+
+@pytest.fixture(params=["direct", "gateway"])
+def way(request, mesh):
+    return mesh.ways[request.param]
 
 
 @pytest.fixture
