@@ -43,9 +43,7 @@ _FIRST_EJECTION, _LONGEST_EJECTION = 2, 30
 class Pools:
     """`owner` is the caller's, and keeps its conversations and messageIds each to one store."""
 
-    def __init__(
-        self, http: httpx.AsyncClient, settings: Settings, database: Database = None
-    ) -> None:  # type: ignore[assignment]
+    def __init__(self, http: httpx.AsyncClient, settings: Settings, database: Database) -> None:
         self._http, self._settings = http, settings
         # A cut stream is taken up here, where it can move to another instance.
         self._impatient = replace(settings, reconnect_timeout=0)

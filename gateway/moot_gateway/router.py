@@ -40,7 +40,7 @@ from moot_gateway.router_memory import (
     put_turn,
     said_in,
 )
-from moot_gateway.router_turn import ROUTE, Passage, labelled, labelled_frame, with_past
+from moot_gateway.router_turn import ROUTE, Once, Passage, labelled, labelled_frame, with_past
 from moot_gateway.search import Query
 from moot_gateway.state import Gateway
 
@@ -52,13 +52,13 @@ _LARGEST_HELD = 1024 * 1024  # a message that waits for its caller to pick an ag
 
 
 class _Leg(NamedTuple):
-    service: Service
+    service: Service | Once
     request: t.SendRequest
     passage: Passage
 
 
 class Router:
-    def __init__(self, gateway: Gateway, config: Config = Config()) -> None:  # noqa: B008
+    def __init__(self, gateway: Gateway, config: Config) -> None:
         self._gateway, self._config = gateway, config
         self._chooser = Chooser(gateway, config)
         self._memory = Memory(gateway.database, gateway.settings)
@@ -151,6 +151,8 @@ class Router:
         passage = Passage(
             self._memory, call.caller.owner, message, choice, talk, announce=self._config.announce
         )
+        if entry.is_foreign and decision.content and not entry.card.extension(DEDUPE):
+            return _Leg(Once(service, self._memory, decision), request, passage)
         return _Leg(service, request, passage)
 
     async def _ask(self, owner: str, message: t.Message, options: list[Candidate]) -> t.Message:

@@ -19,7 +19,7 @@ from moot_gateway.state import Gateway
 _CONSIDERED = 4
 _OFFERED = 3
 _LOYALTY = 0.05  # how far another agent must outscore the one that has the conversation
-_PICK = re.compile(r"\W*(?:(?:number|option|use|ask|the)\s+)?(.*?)(?:\s+(?:one|please))*\W*")
+_FILLERS = {"ask", "number", "one", "option", "please", "the", "use"}
 _ORDINALS = ("first", "second", "third")
 
 
@@ -140,8 +140,8 @@ def _best(ranked: list[Candidate], previous: str) -> Candidate | None:
 
 def _picked(question: Question, message: Message) -> Candidate | None:
     """The option that a short reply names, by number, agent or skill."""
-    text = " ".join(message.text[:200].lower().split())
-    said = found[1] if (found := _PICK.fullmatch(text)) else ""
+    words = [word.rstrip(".") for word in re.findall(r"\w[\w.-]*", message.text[:200].lower())]
+    said = " ".join(word for word in words if word not in _FILLERS)
     for number, option in enumerate(question.options, 1):
         names = (str(number), _ORDINALS[number - 1], option.agent.lower(), option.skill.lower())
         if said and said in names:

@@ -42,6 +42,7 @@ class Decision(Struct, omit_defaults=True):
     content: str = ""  # the message's digest
     task_id: str = ""  # the waiting task that it answers
     request: t.Message | None = None  # the earlier message that it picked an agent for
+    opened: str = ""  # its task, where the agent would not know the message again
 
 
 class Turn(Struct, omit_defaults=True):

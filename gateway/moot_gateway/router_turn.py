@@ -12,12 +12,14 @@ from moot.protocol import types as t
 from moot.protocol.codec import dumps
 from moot.protocol.errors import Retryable
 from moot.protocol.extensions import TRANSCRIPT
-from moot.protocol.lifecycle import apply, settles
+from moot.protocol.lifecycle import SETTLED, apply, settles
+from moot.server.service import Call, Service
 from moot_gateway.registry import Entry
 from moot_gateway.router_memory import (
     LONGEST_TRANSCRIPT,
     Choice,
     Conversation,
+    Decision,
     Memory,
     Turn,
     carried,
@@ -65,6 +67,51 @@ def with_past(request: t.SendRequest, entry: Entry, talk: Conversation, most: in
 
 def _holds(turn: Turn, message: t.Message) -> bool:
     return any(each.message_id == message.message_id for each in turn.said)
+
+
+class Once:
+    """Stands in front of another vendor's agent that would run a repeated message again."""
+
+    def __init__(self, service: Service, memory: Memory, decision: Decision) -> None:
+        self._service, self._memory, self._decision = service, memory, decision
+
+    async def send(self, call: Call, request: t.SendRequest) -> t.Event:
+        if not self._decision.opened:
+            event = await self._service.send(call, request)
+            await self._note(call, request, event)
+            return event
+        task, how = await self._opened(call), request.configuration or t.SendConfiguration()
+        if task.status.state not in SETTLED and not how.return_immediately:
+            async with aclosing(await self.stream(call, request)) as stream:
+                async for _ in stream:
+                    pass
+            task = await self._opened(call)
+        return t.Event(task)
+
+    async def stream(self, call: Call, request: t.SendRequest) -> t.Stream:
+        """Nothing is sent until the stream is read."""
+        return self._frames(call, request)
+
+    async def _frames(self, call: Call, request: t.SendRequest) -> t.Stream:
+        if not self._decision.opened:
+            stream = await self._service.stream(call, request)
+        elif (task := await self._opened(call)).status.state in SETTLED:
+            yield [t.Frame("", t.Event(task))]
+            return
+        else:
+            stream = await self._service.subscribe(call, t.SubscribeRequest(task.id))
+        async with aclosing(stream):
+            async for frames in stream:
+                await self._note(call, request, frames[0].event)
+                yield frames
+
+    async def _opened(self, call: Call) -> t.Task:
+        return await self._service.get_task(call, t.GetTaskRequest(self._decision.opened))
+
+    async def _note(self, call: Call, request: t.SendRequest, event: t.Event) -> None:
+        if event.task and not self._decision.opened:
+            self._decision.opened, message_id = event.task.id, request.message.message_id
+            await self._memory.decide(call.caller.owner, message_id, self._decision, anew=True)
 
 
 class Passage:
@@ -128,14 +175,14 @@ class Passage:
                 await self._memory.keep_choice(self._owner, task.id, self._choice)
 
     async def _keep_task(self, task: t.Task) -> None:
-        await self._keep(task.context_id or self._context_id, task.id, task)
+        await self._keep(task.context_id, task.id, task)
 
     async def _keep(self, context_id: str, turn_id: str, reply: t.Task | t.Message) -> None:
         agent, skill = self._choice.agent, self._choice.skill
 
         def add(talk: Conversation) -> None:
             talk.question = None
-            talk.turns = talk.turns or list(self._talk.turns)  # The agent may change the context.
+            talk.turns = talk.turns or list(self._talk.turns)
             if isinstance(reply, t.Message):
                 state, said = t.TaskState.COMPLETED, [self._asked, carried(reply, agent)]
             else:
@@ -143,9 +190,10 @@ class Passage:
                 state, said = reply.status.state, said_in(reply, agent, [*known, self._asked])
             put_turn(talk, Turn(turn_id, agent, skill, state, said))
 
-        if context_id:
+        # If the agent changed the context, its caller may go on with either.
+        for each in {context_id, self._context_id} - {""}:
             with suppress(Retryable):  # The work is done: its result matters more than this note.
-                await self._memory.change(self._owner, context_id, add)
+                await self._memory.change(self._owner, each, add)
 
     def _announced(self, task: t.Task) -> t.Task:
         """The notice goes in the status, so that the result stays the agent's own."""

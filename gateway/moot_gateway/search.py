@@ -39,12 +39,8 @@ class Hit(NamedTuple):
 
 
 class Search:
-    def __init__(self, registry: Registry, settings: Settings, guard: Guard = None) -> None:  # type: ignore[assignment]
-        self._registry, self._settings, self.guard = (
-            registry,
-            settings,
-            guard or Guard("", __import__("moot.trust.keyring").trust.keyring.Keyring()),
-        )  # TEMPORARY
+    def __init__(self, registry: Registry, settings: Settings, guard: Guard) -> None:
+        self._registry, self._settings, self._guard = registry, settings, guard
         self._index = Index()
         self._indexed: dict[str, Card] = {}
         self._names: list[str] = []  # sorted
@@ -70,7 +66,7 @@ class Search:
         if not query.text:
             listed = islice(self.listed(caller, query, failing=failing), query.limit)
             return [Hit(entry, None) for entry in listed]
-        entries, names, allows = self._registry.entries, self._candidates(query), self.guard.allows
+        entries, names, allows = self._registry.entries, self._candidates(query), self._guard.allows
         narrows = bool(query.skill or query.tag or query.media_type)
 
         def allow(agent: str, skill_id: str) -> bool:
@@ -115,9 +111,9 @@ class Search:
         return entry if card is entry.card else dataclasses.replace(entry, card=card)
 
     def visible_card(self, caller: Caller, name: str, card: Card) -> Card | None:
-        if not self.guard.allows(caller, name):
+        if not self._guard.allows(caller, name):
             return None
-        skills = [skill for skill in card.skills if self.guard.allows(caller, name, skill.id)]
+        skills = [skill for skill in card.skills if self._guard.allows(caller, name, skill.id)]
         if len(skills) == len(card.skills):
             return card
         return _with_skills(card, skills) if skills else None
@@ -162,7 +158,9 @@ class Search:
 
         settings = self._settings
         try:
-            embedder = await _in_daemon(load, settings.search_model, settings.folder / "data")
+            embedder = await _in_daemon(
+                load, settings.search_model, settings.folder / "data" / "vectors"
+            )
         except UsageError as reason:
             log.info("search ranks by words: %s", reason)
             return

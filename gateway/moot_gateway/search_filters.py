@@ -9,13 +9,17 @@ Key = tuple[str, str]
 _BINDINGS = {"rest": REST, "http": REST, "json-rpc": JSONRPC}
 
 
+def bindings_of(card: Card) -> list[str]:
+    """Moot's own agents are stored without their interfaces, and have all three."""
+    listed = dict.fromkeys(each.protocol_binding for each in card.supported_interfaces)
+    return list(listed) or [JSONRPC, REST, GRPC]
+
+
 def keys_of(name: str, card: Card) -> set[Key]:
-    # Moot's own agents are stored without their interfaces, and have all three.
-    bindings = [each.protocol_binding for each in card.supported_interfaces]
     return {
         ("name", name),
         ("provider", card.provider.organization.casefold() if card.provider else ""),
-        *(("binding", each.casefold()) for each in bindings or (JSONRPC, REST, GRPC)),
+        *(("binding", each.casefold()) for each in bindings_of(card)),
         *(("skill", skill.id) for skill in card.skills),
         *(("tag", tag.casefold()) for skill in card.skills for tag in skill.tags),
     }
