@@ -1,16 +1,8 @@
-"""Moot: an A2A agent mesh.
+"""Moot: an A2A agent mesh. `Agent` makes one, and `Client` calls any."""
 
-from moot import Agent, Context
+from typing import TYPE_CHECKING
 
-agent = Agent("word-count", "Counts the words in a text.")
-
-@agent.skill
-async def count_words(ctx: Context) -> str:
-    return f"{len(ctx.text.split())} words"
-"""
-
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from moot.lazy import importer
 
 if TYPE_CHECKING:
     from moot.client.client import Client
@@ -36,7 +28,6 @@ __all__ = [
     "TaskState",
 ]
 
-# Imported on first use, so that a command pays only for what it needs.
 _HOMES = {
     "Agent": "runtime.agent",
     "CallFailed": "runtime.failures",
@@ -53,11 +44,4 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'moot' has no attribute {name!r}")
-        return getattr(import_module(f"moot.{_HOMES[name]}"), name)
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+    __getattr__ = importer(__name__, _HOMES)

@@ -173,6 +173,7 @@ async def test_a_call_that_times_out_is_cancelled(client):
 async def test_agents_that_call_each_other_for_ever_stop_at_the_depth_limit(client):
     task = await within(client, "bounce", depth=1000)
     assert task.status.state is S.FAILED and "depth limit" in task.status.message.text
+    assert task.metadata[BUDGET] == {"calls": 8, "tokens": 0, "exhausted": True}
     assert seen == ["a", "b"] * 4 + ["a"], "a caller cannot raise a limit"
 
 

@@ -150,7 +150,8 @@ async def test_expiry_takes_events_records_and_configs_but_not_what_is_owed(task
     await end(tasks, recent, at=20)
     for delivery in await outbox.claim("w", 10, 60):
         if delivery.task_id == old:
-            await outbox.update(delivery, None)
+            delivery.attempts = 1
+            await outbox.update(delivery, 60)
     await tasks.expire(before=10)
     page = await tasks.page("me", t.ListTasksRequest())
     assert (set(page.ids), page.total) == ({recent, running, owing}, 3)
@@ -158,7 +159,6 @@ async def test_expiry_takes_events_records_and_configs_but_not_what_is_owed(task
         await tasks.log(old),
         await tasks.records(old),
         await outbox.configs(old),
-        await outbox.given_up(old),
     )
     assert not any(left)
 

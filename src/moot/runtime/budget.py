@@ -37,6 +37,12 @@ class Usage(Struct, frozen=True):
             return cls()
 
 
+def ran_out(metadata: Mapping[str, Any]) -> bool:
+    """Whether a task says that a limit is what ended it."""
+    report = metadata.get(BUDGET)
+    return isinstance(report, dict) and report.get("exhausted") is True
+
+
 class _Offer(Struct):
     seconds: Annotated[float, Meta(ge=0)] = float("inf")
     depth: Allowance = 2**62
@@ -46,8 +52,10 @@ class _Offer(Struct):
 
 def grant(metadata: Mapping[str, Any], limits: Limits) -> Budget:
     """The agent's own limits, lowered to any that the request carries."""
+    if BUDGET not in metadata:
+        return Budget(limits.deadline, limits.max_depth, limits.max_calls, limits.max_tokens)
     try:
-        offer = msgspec.convert(metadata.get(BUDGET, {}), _Offer, strict=False)
+        offer = msgspec.convert(metadata[BUDGET], _Offer, strict=False)
     except msgspec.ValidationError as error:
         path, problem = explain(error)
         raise invalid(f"metadata.{BUDGET}.{path}".rstrip("."), problem) from None

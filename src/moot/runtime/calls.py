@@ -23,7 +23,7 @@ from moot.protocol.codec import digest
 from moot.protocol.errors import A2AError, Retryable
 from moot.protocol.extensions import DEDUPE
 from moot.protocol.lifecycle import WAITING
-from moot.runtime.budget import Usage
+from moot.runtime.budget import Usage, ran_out
 from moot.runtime.child import Child, Target
 from moot.runtime.failures import CallFailed
 from moot.runtime.replay import Effect
@@ -97,7 +97,8 @@ async def call(run: "Run", key: str, request: Request, timeout: float | None) ->
         peers.traffic.add(reply.agent, failed=1)
         ending = f"{reply.agent} {_ENDINGS.get(reply.state, 'failed')}"
         reason = f"{ending}: {reply.text}" if reply.text else ending
-        raise CallFailed(reason, reply.agent, reply.task_id, reply.state is t.TaskState.REJECTED)
+        rejected, exhausted = reply.state is t.TaskState.REJECTED, ran_out(reply.metadata)
+        raise CallFailed(reason, reply.agent, reply.task_id, rejected=rejected, exhausted=exhausted)
     return reply
 
 

@@ -31,13 +31,21 @@ class CallFailed(Failed):
     """Another agent could not be found or reached, or its task did not complete."""
 
     def __init__(
-        self, reason: str, agent: str = "", task_id: str = "", rejected: bool = False
+        self,
+        reason: str,
+        agent: str = "",
+        task_id: str = "",
+        *,
+        rejected: bool = False,
+        exhausted: bool = False,
     ) -> None:
         super().__init__(reason)
         self.agent = agent
         self.task_id = task_id
         self.rejected = rejected
         """Whether the agent declined the task, as opposed to failing at it."""
+        self.exhausted = exhausted
+        """Whether it failed because it, or an agent that it called, reached a limit."""
 
 
 class Exhausted(Failed):

@@ -22,7 +22,7 @@ from moot.runtime.posting import Posted
 from moot.runtime.replay import Effect, Question, Record
 from moot.runtime.run import Run, read_origin
 from moot.runtime.runner import Runner
-from moot.runtime.tree import MOST_NODES, Node, Parent, Recalled, Result, left_out
+from moot.runtime.tree import FOREIGN, MOST_NODES, Node, Parent, Recalled, Result, left_out
 from moot.store.paging import moment_of
 from moot.store.tasks import TaskRow
 from moot.telemetry.spans import read_context
@@ -132,7 +132,7 @@ class _Tree:
         opened.pop(target.message_id, None)
         task = Node("task", target.skill, target.agent, target.task_id)
         if not target.store:
-            task.gap, task.reason = "foreign", "Another vendor's agent keeps its own records"
+            task.gap, task.reason = "foreign", FOREIGN
         elif target.task_id:
             task.gap, task.reason = "elsewhere", f"{target.agent} has the records of this task"
             self._recalled.stores[target.task_id] = target.store

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import time
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -13,7 +14,7 @@ from moot.protocol.lifecycle import WAITING, Move, fold
 from moot.protocol.types import Event, Message, Part, Role, TaskState
 from moot.runtime.budget import Account, Budget
 from moot.runtime.context import Context
-from moot.runtime.failures import Exhausted, Failed, Rejected
+from moot.runtime.failures import CallFailed, Exhausted, Failed, Rejected
 from moot.runtime.journal import Journal, halt
 from moot.runtime.output import frozen_parts
 from moot.runtime.replay import Replay
@@ -106,13 +107,15 @@ class Run:
         records = {}
         if answers or self.recovered:
             records = await patiently(lambda: tasks.records(self.row.id))
-        history = await patiently(lambda: conversation(tasks, self.origin.earlier))
-        history += self.origin.transcript
+        history = list(self.origin.transcript)
+        if self.origin.earlier:
+            history = await patiently(lambda: conversation(tasks, self.origin.earlier))
         if self.journal.state is TaskState.SUBMITTED:
             self.journal.move(Move.START)
             await self.journal.sync()
         self._set_deadline(log)
-        self.replay = Replay(self, self.journal, self.account, records, answers)
+        # Weakly, so that a finished run is freed at once, without the cycle collector.
+        self.replay = Replay(weakref.proxy(self), self.journal, self.account, records, answers)
         self._begun = True
         assert log[0].task is not None
         # A copy, since the stored message is shared with those who follow the task.
@@ -192,7 +195,10 @@ class Run:
             log_id = log_failure(f"the skill {self.origin.skill} raised an error", error)
             reason = f"The agent met an internal error (log id {log_id})"
         move = Move.REJECT if isinstance(cause, Rejected) else Move.FAIL
-        self._settle(move, [Part(text=reason)])
+        ran_out = isinstance(cause, Exhausted) or (
+            isinstance(cause, CallFailed) and cause.exhausted
+        )
+        self._settle(move, [Part(text=reason)], ran_out)
 
     def _abort(self, error: Exhausted) -> None:
         self._fail(error)
@@ -205,9 +211,12 @@ class Run:
     def usage(self) -> dict[str, Any]:
         return {BUDGET: {"calls": self.account.calls, "tokens": self.account.tokens}}
 
-    def _settle(self, move: Move, parts: list[Part] | None) -> None:
+    def _settle(self, move: Move, parts: list[Part] | None, ran_out: bool = False) -> None:
         if not self.journal.closed:
-            self.journal.move(move, parts, self.usage)
+            report = self.usage
+            if ran_out:
+                report[BUDGET]["exhausted"] = True
+            self.journal.move(move, parts, report)
             seconds = time.monotonic() - self._started
             self.runtime.meters.settled(self.origin.skill, self.journal.state, seconds)
 

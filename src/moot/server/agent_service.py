@@ -95,14 +95,12 @@ class AgentService:
         return with_history(task, request.history_length)
 
     async def list_tasks(self, call: Call, request: t.ListTasksRequest) -> t.TaskPage:
-        listed = await self._runtime.tasks.page(call.caller.owner, request)
-        tasks = []
+        store = self._runtime.tasks
+        listed = await store.page(call.caller.owner, request)
+        read, tasks = store.log if request.include_artifacts else store.outline, []
         for task_id in listed.ids:
-            if log := await self._runtime.tasks.log(task_id):
-                task = with_history(fold(log), request.history_length)
-                if not request.include_artifacts:
-                    task.artifacts = []
-                tasks.append(task)
+            if log := await read(task_id):
+                tasks.append(with_history(fold(log), request.history_length))
         return t.TaskPage(tasks, listed.next_page_token, page_size(request), listed.total)
 
     async def cancel(self, call: Call, request: t.CancelRequest) -> t.Task:

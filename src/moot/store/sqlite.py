@@ -7,11 +7,12 @@ each would have to win back the interpreter lock from a busy loop.
 
 import asyncio
 import sqlite3
+import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 from moot.protocol.errors import UsageError
@@ -25,16 +26,49 @@ _MACROS = {
 _LOCK_WAIT = 5.0
 
 
+class _Thread:
+    """Runs one blocking job at a time, without an executor's locks and chained futures."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[tuple[Callable[[], object], asyncio.Future[None]] | None] = (
+            SimpleQueue()
+        )
+        threading.Thread(target=self._work, name="moot-store", daemon=True).start()
+
+    def run(self, job: Callable[[], object]) -> asyncio.Future[None]:
+        done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._jobs.put((job, done))
+        return done
+
+    def stop(self) -> None:
+        self._jobs.put(None)
+
+    def _work(self) -> None:
+        for job, done in iter(self._jobs.get, None):
+            failure = None
+            try:
+                job()
+            except Exception as error:
+                failure = error
+            with suppress(RuntimeError):  # The loop has closed.
+                done.get_loop().call_soon_threadsafe(_finish, done, failure)
+
+
+def _finish(done: asyncio.Future[None], failure: Exception | None) -> None:
+    if not done.cancelled():
+        done.set_result(None) if failure is None else done.set_exception(failure)
+
+
 class Sqlite(Database):
     def __init__(self, path: Path) -> None:
         super().__init__()
         self.path = path
         self.statements = read_statements(_MACROS)
-        self._thread = ThreadPoolExecutor(1, "moot-store")
+        self._thread = _Thread()
 
     async def open(self) -> None:
         try:
-            await asyncio.get_running_loop().run_in_executor(self._thread, self._open)
+            await self._thread.run(self._open)
         except (OSError, sqlite3.Error) as error:
             raise UsageError(f"cannot open the store {self.path}: {error}; check --store") from None
 
@@ -71,22 +105,23 @@ class Sqlite(Database):
             raise self._failed(error) from error
 
     async def _commit(self, group: list[Write]) -> list[Rows]:
-        writer, loop = self._writer, asyncio.get_running_loop()
+        writer = self._writer
         try:
             try:
                 writer.execute("BEGIN IMMEDIATE")
             except sqlite3.OperationalError:
-                await loop.run_in_executor(self._thread, _when_unlocked, writer, "BEGIN IMMEDIATE")
+                await self._thread.run(lambda: _when_unlocked(writer, "BEGIN IMMEDIATE"))
             results = [self._run(write) for write in group]
             if any(results):
-                await loop.run_in_executor(self._thread, writer.commit)
+                await self._thread.run(writer.commit)
                 self._worked()
             return results
         except sqlite3.OperationalError as error:
             raise self._failed(error) from error
         finally:
-            with suppress(sqlite3.OperationalError):
-                writer.rollback()
+            if writer.in_transaction:
+                with suppress(sqlite3.OperationalError):
+                    writer.rollback()
 
     def _run(self, write: Write) -> Rows:
         execute, statements = self._writer.execute, self.statements
@@ -100,8 +135,8 @@ class Sqlite(Database):
 
     async def _disconnect(self) -> None:
         self._reader.close()
-        await asyncio.get_running_loop().run_in_executor(self._thread, self._writer.close)
-        self._thread.shutdown()
+        await self._thread.run(self._writer.close)
+        self._thread.stop()
 
 
 def _when_unlocked(connection: sqlite3.Connection, statement: str) -> None:

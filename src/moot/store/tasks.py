@@ -6,10 +6,26 @@ from typing import Any, NamedTuple
 import msgspec
 
 from moot.protocol.codec import dumps
-from moot.protocol.types import Event, ListTasksRequest, TaskState
+from moot.protocol.types import (
+    Event,
+    ListTasksRequest,
+    Message,
+    Model,
+    StatusUpdate,
+    Task,
+    TaskState,
+)
 from moot.store.database import Database, Statement
 from moot.store.paging import page_arguments, page_size, page_token
 
+
+class _Outline(Model):
+    task: Task | None = None
+    message: Message | None = None
+    status_update: StatusUpdate | None = None
+
+
+_decode_outline = msgspec.json.Decoder(list[_Outline]).decode
 _decode_events = msgspec.json.Decoder(list[Event]).decode
 _PAGE_BYTES = 64 * 1024
 
@@ -138,6 +154,16 @@ class Tasks:
         """All of a task's events; none if it is gone."""
         rows = await self.database.read("get_log", id=task_id)
         return [event for (body,) in rows for event in _decode_events(body)]
+
+    async def outline(self, task_id: str) -> list[Event]:
+        """The same without the artifacts, which are most of a long log."""
+        rows = await self.database.read("get_log", id=task_id)
+        return [
+            Event(each.task, each.message, each.status_update)
+            for (body,) in rows
+            for each in _decode_outline(body)
+            if each.task or each.message or each.status_update
+        ]
 
     async def events(self, task_id: str, after: int) -> list[Event]:
         """The next events after a position: a page of bounded size."""

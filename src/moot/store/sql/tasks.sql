@@ -109,14 +109,18 @@ WHERE context_id = :context_id AND agent = :agent AND owner = :owner AND updated
 GROUP BY state || '', state
 
 -- name: expire_tasks
--- Events, records, configs and outbox rows go with their task. One that still owes a delivery stays.
+-- Events, records, configs and outbox rows go with their task. One that still owes a delivery stays,
+-- unless that is to a webhook that is failing: a caller must not be able to hold retention up.
 DELETE FROM moot_tasks WHERE id IN (
     SELECT task.id
     FROM (SELECT DISTINCT owner, state FROM moot_ended WHERE agent = :agent) AS ended
     CROSS JOIN moot_tasks AS task
     WHERE task.agent = :agent AND task.owner = ended.owner AND task.state = ended.state
       AND task.updated_at < :before
-      AND NOT EXISTS (SELECT 1 FROM moot_outbox WHERE task_id = task.id AND due_at IS NOT NULL)
+      AND NOT EXISTS (
+          SELECT 1 FROM moot_outbox
+          WHERE task_id = task.id AND due_at IS NOT NULL AND (kind <> 'webhook' OR attempts = 0)
+      )
     LIMIT :limit
 )
 RETURNING id
