@@ -1,0 +1,121 @@
+"""The routes that show what a service is doing: /metrics, and an agent's records of a task."""
+
+from contextlib import AsyncExitStack
+from functools import partial
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route
+
+from moot.protocol.codec import invalid
+from moot.protocol.errors import Forbidden, TaskNotFound
+from moot.runtime.recall import recall, result
+from moot.runtime.runner import Runner
+from moot.runtime.tree import Events, Node, Positioned, Recalled, Result, for_caller
+from moot.server.endpoints import caller_of, endpoint
+from moot.server.reception import Reception
+from moot.store.tasks import TaskRow
+from moot.trust.callers import OPERATOR, Caller
+
+METRICS = "metrics"  # The scope of a scraper's token.
+TRACE = "/traces/{task}"
+_PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
+
+
+async def observe(name: str, front: Reception, stack: AsyncExitStack) -> BaseRoute:
+    """Export a service's spans until the stack closes, and give its route for /metrics."""
+    await stack.enter_async_context(front.telemetry.exporting(name))
+    metrics = front.telemetry.metrics
+    metrics.gauge("moot_open_streams", "Streams that are open.", lambda: front.streams)
+
+    @endpoint
+    async def scrape(request: Request) -> Response:
+        caller = await caller_of(front, request)
+        if not (front.guard.is_operator(caller) or METRICS in caller.scopes):
+            raise Forbidden(
+                "This token may not read metrics; `moot token NAME --metrics` makes one"
+            )
+        return Response(await metrics.scrape(), media_type=_PROMETHEUS)
+
+    return Route("/metrics", scrape)
+
+
+async def install(runner: Runner, front: Reception, stack: AsyncExitStack) -> list[BaseRoute]:
+    """An agent's routes."""
+    runtime, records = runner.runtime, _Records(runner, front)
+    gauge = runtime.telemetry.metrics.gauge
+    gauge("moot_running_tasks", "Tasks that this process runs.", lambda: len(runner.runs))
+    gauge("moot_queued_tasks", "Tasks in the store that wait for a place.", lambda: runner.queued)
+    gauge("moot_outbox_backlog", "Deliveries under way or to be retried.", runtime.outbox.backlog)
+    return [
+        await observe(runtime.name, front, stack),
+        Route(TRACE, endpoint(records.tree)),
+        Route(f"{TRACE}/records", endpoint(records.recalled)),
+        Route(f"{TRACE}/events", endpoint(records.events)),
+        Route(f"{TRACE}/results/{{key}}", endpoint(records.result)),
+    ]
+
+
+def sees_all(caller: Caller) -> bool:
+    """It takes an operator's token even on an open service, where callers still stay apart."""
+    return OPERATOR in caller.scopes
+
+
+def require_operator(caller: Caller) -> None:
+    if not sees_all(caller):
+        raise Forbidden("Only an operator may read what happened inside a task")
+
+
+def task_id_of(request: Request, longest: int) -> str:
+    task_id: str = request.path_params["task"]
+    if len(task_id) > longest or not task_id.isprintable():
+        raise TaskNotFound
+    return task_id
+
+
+def position_of(request: Request) -> int:
+    after = request.query_params.get("after", "0")
+    if not (after.isascii() and after.isdigit() and len(after) < 19):
+        raise invalid("after", "it must be an event's position")
+    return int(after)
+
+
+class _Records:
+    def __init__(self, runner: Runner, front: Reception) -> None:
+        self._runner, self._front = runner, front
+        self._tasks = runner.runtime.tasks
+
+    async def tree(self, request: Request) -> Node:
+        caller, row = await self._find(request)
+        node = (await recall(self._runner, row)).node
+        if sees_all(caller):
+            return node
+        return for_caller(node, partial(self._front.guard.allows, caller))
+
+    async def recalled(self, request: Request) -> Recalled:
+        _, row = await self._find(request, inside=True)
+        return await recall(self._runner, row)
+
+    async def events(self, request: Request) -> Events:
+        _, row = await self._find(request)
+        after = position_of(request)
+        events = await self._tasks.events(row.id, after)
+        page = [Positioned(*each) for each in enumerate(events, after + 1)]
+        return Events(page, after + len(events) < row.seq)
+
+    async def result(self, request: Request) -> Result:
+        _, row = await self._find(request, inside=True)
+        return await result(self._runner, row.id, request.path_params["key"])
+
+    async def _find(self, request: Request, *, inside: bool = False) -> tuple[Caller, TaskRow]:
+        front = self._front
+        caller = await caller_of(front, request)
+        if inside:
+            require_operator(caller)
+        row = await self._tasks.get(task_id_of(request, front.settings.max_id_length))
+        if row is None:
+            raise TaskNotFound
+        is_own = row.owner == caller.owner and front.guard.allows(caller, self._tasks.agent)
+        if not (is_own or sees_all(caller)):
+            raise TaskNotFound
+        return caller, row

@@ -1,0 +1,162 @@
+"""`moot trace`."""
+
+import asyncio
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Annotated
+from urllib.parse import quote
+
+import typer
+from rich.cells import cell_len, set_cell_size
+
+from moot import settings
+from moot.client.credentials import bearer
+from moot.client.directory import Directory
+from moot.client.http import open_http
+from moot.protocol.errors import NotFound, TaskNotFound, UsageError
+from moot.runtime.tree import Node
+from moot_cli.access import Access
+from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token
+from moot_cli.output import emit, one_line, safe, say
+from moot_cli.state import listening
+
+_PATIENCE = 20  # The gateway itself gives up on its agents well before this.
+_PATIENCE_WITH_AGENT = 5
+_HEADER = ["CALLS", "STATE", "AT", "TOOK", "ATTEMPTS", "TOKENS", "TASK"]
+_STYLES = {"failed": "red", "rejected": "red", "canceled": "dim", "working": "cyan"}
+
+
+def trace(
+    task_id: Annotated[str, typer.Argument(metavar="TASK_ID", help="The task's id.")],
+    agent: Annotated[
+        str | None,
+        typer.Option(
+            "--agent", "-a", metavar="NAME|URL", help="The task's agent. [default: search for it]"
+        ),
+    ] = None,
+    gateway: Gateway = None,
+    token: Token = None,
+    output: Output = Format.TEXT,
+    state: State = DEFAULT_STATE,
+) -> None:
+    """Show what a task did: its steps, its model and tool calls, and the tasks that it opened."""
+    if not (task_id := task_id.strip()).isprintable() or not task_id.strip("."):
+        raise UsageError("that is not a task's id; `moot task list` shows yours")
+    root = asyncio.run(_fetch(Access(state, gateway, token), task_id, agent))
+    if output is not Format.TEXT:
+        emit(root, output)
+        return
+    now = datetime.now(UTC)
+    rows = [_row(node, branch, root, now) for branch, node in _branches(root)]
+    header, *lines = _aligned([_HEADER, *rows])
+    say(header, style="bold")
+    for line, (_, node) in zip(lines, _branches(root), strict=True):
+        say(line, style="yellow" if node.gap else _STYLES.get(node.state, ""))
+    say()
+    for line in _remarks(root):
+        say(line)
+
+
+async def _fetch(access: Access, task_id: str, agent: str | None) -> Node:
+    path = f"/traces/{quote(task_id, safe='')}"
+    local = listening(access.state)
+    is_alone = not access.gateway and settings.GATEWAY not in local
+    if agent and (":" in agent or "/" in agent or (is_alone and agent in local)):
+        url, _, name = access.url_of(agent).rstrip("/").partition("/agents/")
+        return await _get(access, url, f"{path}?agent={name}", _PATIENCE)
+    if is_alone and local and not agent:
+        return await _search(access, [each.url for each in local.values()], path)
+    query = f"?agent={quote(agent, safe='')}" if agent else ""
+    return await _get(access, access.gateway_url(), path + query, _PATIENCE)
+
+
+async def _search(access: Access, urls: list[str], path: str) -> Node:
+    """Among agents that `moot serve` runs with no gateway."""
+    refusal: Exception = TaskNotFound()
+    asking = [asyncio.create_task(_get(access, url, path, _PATIENCE_WITH_AGENT)) for url in urls]
+    try:
+        for answer in asyncio.as_completed(asking):
+            try:
+                return await answer
+            except (TaskNotFound, NotFound):
+                pass
+            except Exception as error:
+                refusal = error
+    finally:
+        for task in asking:
+            task.cancel()
+        await asyncio.gather(*asking, return_exceptions=True)
+    raise refusal
+
+
+async def _get(access: Access, url: str, path: str, patience: float) -> Node:
+    token = access.token_for(url)
+    async with open_http(settings.load()) as http:
+        service = Directory(http, url, bearer(token) if token else None, patience)
+        return await service.request("GET", path, Node)
+
+
+def _branches(node: Node, branch: str = "", under: str = "") -> Iterator[tuple[str, Node]]:
+    """Each node, with the lines that join it to the tree."""
+    yield branch, node
+    for number, child in enumerate(map(_folded, node.children), 1):
+        fork, rest = ("└─ ", "   ") if number == len(node.children) else ("├─ ", "│  ")
+        yield from _branches(child, under + fork, under + rest)
+
+
+def _folded(node: Node) -> Node:
+    """A call that went well says nothing that its task does not."""
+    went_well = node.kind == "call" and node.state in ("completed", "working")
+    return node.children[0] if went_well and len(node.children) == 1 else node
+
+
+def _label(node: Node) -> str:
+    if node.kind != "task":
+        return one_line(f"{node.kind} {node.name}", 60)
+    return one_line("/".join(filter(None, [node.agent, node.name])), 60) or "…"
+
+
+def _row(node: Node, branch: str, root: Node, now: datetime) -> list[str]:
+    start = node.start
+    is_timed = node.end is not None or not (node.gap or node.state == "canceled")
+    return [
+        branch + _label(node),
+        f"{node.state} [{node.gap}]" if node.gap else node.state,
+        f"+{_span(root.start, start)}" if start and root.start and node is not root else "",
+        _span(start, node.end or now) if start and is_timed else "",
+        str(node.attempts or ""),
+        f"{node.tokens:,}" if node.tokens else "",
+        node.task_id if node.kind == "task" else "",
+    ]
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    """Unlike `output.table`, this keeps the spaces that draw the tree."""
+    cells = [[safe(cell).replace("\n", " ") for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(set_cell_size, row, widths)).rstrip() for row in cells]
+
+
+def _span(start: datetime, end: datetime) -> str:
+    seconds = max((end - start).total_seconds(), 0)  # Two agents' clocks may differ.
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def _remarks(root: Node) -> Iterator[str]:
+    """Each reason once, at the deepest place that gave it: the others only passed it on."""
+    said = set()
+    for node in root.walk():
+        beneath = [each.reason for each in node.walk() if each is not node and each.reason]
+        if node.reason and not any(node.reason.endswith(each) for each in beneath):
+            line = f"{_label(node)}: {one_line(node.reason, 500)}"
+            if line not in said:
+                said.add(line)
+                yield line
+    if root.parent:
+        yield f"Opened by {root.parent.agent}: moot trace {one_line(root.parent.task_id)}"
+    if root.trace_id:
+        yield f"Trace id {root.trace_id}"
