@@ -1,54 +1,39 @@
 """The mesh's keyring, of which the gateway is the keeper."""
 
-import asyncio
 import time
 
 import msgspec
 
-from moot.protocol.codec import digest
-from moot.server.membership import KEYRING_AUDIENCE
-from moot.settings import GATEWAY, Settings
-from moot.store.database import Database
-from moot.store.documents import Documents
-from moot.trust.guard import Guard
-from moot.trust.keyring import Keyring, enrolled
+from moot.server.enrolment import KEYRING_AUDIENCE, SignedKeyring
+from moot.server.keeper import Keeper, Record
+from moot.settings import GATEWAY
 from moot.trust.keys import Jwk
-from moot.trust.tokens import Signer, sign
+from moot.trust.tokens import sign
 
 _LIFETIME = 600
+_VENDOR_GAP = 1
 
 
-class Keys:
+class Keys(Keeper):
     """Enrolled keys are the operator's. An open gateway also lets guests hold a free name."""
 
-    def __init__(self, settings: Settings, database: Database, signer: Signer) -> None:
-        self._settings, self._signer = settings, signer
-        self._guests: Documents[Jwk] = Documents(database, "guests", dict)
-        self.trusted: dict[str, list[Jwk]] = {}
-        self.guard = Guard(GATEWAY, Keyring(auth=settings.auth))
-        self.guard.refresh = self.reload
-        self.digest = ""
-
-    async def reload(self) -> None:
-        self.trusted = await asyncio.to_thread(enrolled, self._settings.folder)
-        guests = {}
-        if not self._settings.auth:
-            guests = {guest.key: [guest.value] async for guest in self._guests.scan()}
-        self._use({**guests, **self.trusted})
+    _signed = ("", 0.0, SignedKeyring([]))
 
     async def welcome(self, name: str, key: Jwk) -> None:
-        await self._guests.put(name, key)
-        self._use({**self.guard.keyring.keys, name: [key]})
+        self.check_free(name, key)
+        await self.add(Record("guest", key["kid"], name, key=key))
 
-    def _use(self, keys: dict[str, list[Jwk]]) -> None:
-        keyring = Keyring(keys, self._settings.auth)
-        if keyring != self.guard.keyring:
-            self.guard.use(keyring)
-            self.digest = digest(keyring)
+    async def refresh_vendors(self) -> None:
+        """For a card whose key is not known: a vendor may just have rotated it."""
+        await self.reload()
+        await self.fetch_key_sets(_VENDOR_GAP)
 
-    def signed(self) -> str:
-        claims = {"iss": GATEWAY, "sub": GATEWAY, "aud": KEYRING_AUDIENCE}
-        keyring = msgspec.to_builtins(self.guard.keyring)
-        return sign(
-            self._signer.key, {**claims, "exp": int(time.time()) + _LIFETIME, "keyring": keyring}
-        )
+    def signed(self) -> SignedKeyring:
+        """Every agent asks after each change, so one signing serves them all."""
+        now, keyring = time.time(), self.guard.keyring
+        if self._signed[0] != self.digest or abs(now - self._signed[1]) > _LIFETIME / 10:
+            claims = {"iss": GATEWAY, "sub": GATEWAY, "aud": KEYRING_AUDIENCE}
+            whole = {**claims, "exp": int(now) + _LIFETIME, "keyring": msgspec.to_builtins(keyring)}
+            tokens = [sign(key, whole) for key in self.rotation.held()]
+            self._signed = self.digest, now, SignedKeyring(tokens)
+        return self._signed[2]

@@ -1,26 +1,31 @@
 """The routes under /registry, where agents join the mesh and look each other up."""
 
+from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.routing import Route
 
-from moot.client.directory import Found, Instance, Lease, Listing, Registration, SignedKeyring
+from moot.client.directory import Found, Instance, Lease, Listing, Registration
+from moot.protocol.card import JSONRPC, REST, Interface
 from moot.protocol.card_reader import read_card
 from moot.protocol.codec import invalid
 from moot.protocol.errors import BadCard, Forbidden, Unauthenticated, UsageError
 from moot.server.address import check_url
-from moot.server.endpoints import caller_of, endpoint, read_json
-from moot.server.service import Front
+from moot.server.endpoints import as_invalid, caller_of, endpoint, read_json
+from moot.server.enrolment import SignedKeyring
+from moot.server.reception import Reception
 from moot.settings import GATEWAY
 from moot.trust import tokens
 from moot.trust.callers import Caller
+from moot.trust.guard import Security
 from moot.trust.keyring import Keyring
-from moot.trust.keys import NAME, Jwk, slug
+from moot.trust.keys import NAME, Jwk, signing_jwk, slug
+from moot.trust.policy import ANY
 from moot.trust.signing import verify_card
 from moot_gateway.search import Hit, Query
 from moot_gateway.state import Gateway
 
 
-def routes(gateway: Gateway, front: Front) -> list[Route]:
+def routes(gateway: Gateway, front: Reception) -> list[Route]:
     api = _Api(gateway, front)
     instance = "/registry/agents/{name}/{instance}"
     return [
@@ -32,21 +37,29 @@ def routes(gateway: Gateway, front: Front) -> list[Route]:
 
 
 class _Api:
-    def __init__(self, gateway: Gateway, front: Front) -> None:
+    def __init__(self, gateway: Gateway, front: Reception) -> None:
         self._gateway, self._front = gateway, front
         self._registry, self._keys = gateway.registry, gateway.keys
 
     async def find(self, request: Request) -> Found:
         caller, search = await caller_of(self._front, request), self._gateway.search
+        if caller.is_agent and not caller.on_behalf_of:
+            caller = replace(caller, on_behalf_of=ANY)  # One look-up serves all of its users.
         hits = await search.find(
             caller, await read_json(request, Query, self._gateway.settings.max_card)
         )
         base = self._gateway.addresses.seen_by(request).url
-        return Found([listing(hit, base) for hit in hits], search.method)
+        security = self._keys.guard.security()
+        return Found([listing(hit, base, security) for hit in hits], search.method)
 
     async def keyring(self, request: Request) -> SignedKeyring:
-        await caller_of(self._front, request)
-        return SignedKeyring(self._keys.signed())
+        caller, guard = await caller_of(self._front, request), self._keys.guard
+        # The policy names private agents. An open gateway has none, and its guests have no key yet.
+        if guard.closed and not (caller.is_agent or guard.is_operator(caller)):
+            raise Forbidden("Only the mesh's agents may read its keyring")
+        if "issuer" in request.query_params:  # The agent has met a credential that it lacks.
+            await guard.refresh_keys(request.query_params["issuer"])
+        return self._keys.signed()
 
     async def register(self, request: Request) -> Lease:
         caller, settings = await caller_of(self._front, request), self._gateway.settings
@@ -80,14 +93,17 @@ class _Api:
         await self._registry.join(
             name, instance, card, url=url, store=asked.store, verified=verified, tag=asked.digest
         )
+        detail = f"{url} ({'verified' if verified else 'unverified'})"
+        await self._keys.audit.change(Caller("agent", name), "register", agent=name, detail=detail)
 
     def _guest(self, request: Request, name: str, asked: Registration) -> list[Jwk]:
         """An open gateway takes a key that is not enrolled, for a name that is free."""
         if self._keys.guard.closed or name in self._keys.trusted or self._registry.live(name):
             raise Forbidden(f"The name {name} belongs to another key")
-        keys = [asked.key or {}]
+        with as_invalid("key"):
+            keys = [signing_jwk(asked.key or {})]
         token = request.headers.get("authorization", "").removeprefix("Bearer ")
-        if not _is(tokens.verify(token, Keyring({name: keys}), GATEWAY)[0], name):
+        if not _is(tokens.verify(token, Keyring({name: keys}), GATEWAY).caller, name):
             raise Unauthenticated
         return keys
 
@@ -96,19 +112,23 @@ class _Api:
         if not _is(await caller_of(self._front, request), name):
             raise Forbidden(f"The name {name[:64]} belongs to another key")
         await self._registry.leave(name, request.path_params["instance"])
+        await self._keys.audit.change(Caller("agent", name), "unregister", agent=name)
 
 
 def _is(caller: Caller, name: str) -> bool:
     return caller.is_agent and caller.subject == name
 
 
-def listing(hit: Hit, base: str) -> Listing:
+def listing(hit: Hit, base: str, security: Security | None = None) -> Listing:
     entry, match = hit
     own = [member.presence for member in entry.members.values() if member.presence.store]
     instances = list(dict.fromkeys(Instance(each.url, each.store) for each in own))
-    found = Listing(
-        entry.name, entry.card, entry.verified, f"{base}/agents/{entry.name}", instances
-    )
+    url = f"{base}/agents/{entry.name}"
+    fronted = [Interface(f"{url}/rpc", JSONRPC, "1.0"), Interface(f"{url}/rest", REST, "1.0")]
+    card = replace(entry.card, supported_interfaces=fronted)
+    if security is not None:
+        card.security_schemes, card.security_requirements = security
+    found = Listing(entry.name, card, entry.verified, url, instances)
     if match is not None:
         found.skill, found.score, found.confident = match.skill, match.score, match.confident
     return found

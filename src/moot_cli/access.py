@@ -12,7 +12,6 @@ from urllib.parse import quote
 
 from msgspec.structs import replace
 
-from moot import settings
 from moot.client.cards import check_url, fetch_card
 from moot.client.client import Client
 from moot.client.credentials import Origin, bearer
@@ -20,12 +19,14 @@ from moot.client.directory import Directory, Found
 from moot.client.http import open_http
 from moot.protocol.card import JSONRPC, Card, Interface
 from moot.protocol.errors import NotFound, Retryable, TimedOut, Unreachable, UsageError
-from moot.settings import GATEWAY, unknown_name
+from moot.settings import GATEWAY, Settings, load, unknown_name
+from moot.trust import tls
 from moot.trust.tokens import issue
 from moot_cli.state import listening
 
 OPERATOR = "operator"
 _DAY = 86_400
+_COMMAND = "_command"  # No agent can have this name.
 
 
 class _LocalClient(Client):
@@ -55,6 +56,16 @@ class Access:
             "or give --state or --gateway"
         )
 
+    def keepers(self) -> list[str]:
+        """Who keeps keys and the audit trail: the gateway or, with none, each lone agent."""
+        local = listening(self.state)
+        if self.gateway or GATEWAY in local or not local:
+            return [self.gateway_url()]
+        joined = {path.stem.rpartition("-")[0] for path in (self.state / "joined").glob("*.json")}
+        return [each.url for name, each in local.items() if name not in joined] or [
+            self.gateway_url()
+        ]
+
     def url_of(self, agent: str | None) -> str:
         """The URL of an agent given by name or URL; with neither, the router's."""
         if not agent:
@@ -76,35 +87,53 @@ class Access:
             return issue(self.state, OPERATOR, operator=True, lifetime=_DAY)
         return None
 
+    def settings(self, url: str) -> Settings:
+        """With the state folder's private CA; and for a local service, a client certificate."""
+        chosen = load()
+        if not _origin(url).secure:
+            return chosen
+        if tls.ca_path(self.state).exists() and not chosen.tls_ca:
+            chosen = replace(chosen, tls_ca=str(tls.ca_path(self.state)))
+        if self._is_local(url) and (ca := tls.held_authority(self.state)):
+            own = tls.Issued(self.state, _COMMAND)
+            if not own.serves(()):
+                own.make(ca, ())
+            chosen = replace(chosen, tls_cert=str(own.path), tls_key="")
+        return chosen
+
+    @asynccontextmanager
+    async def directory(self, url: str = "") -> AsyncIterator[Directory]:
+        """For the gateway's own routes."""
+        url = url or self.gateway_url()
+        token = self.token_for(url)
+        async with open_http(self.settings(url)) as http:
+            yield Directory(http, url, bearer(token) if token else None)
+
     def _is_local(self, url: str) -> bool:
         return _origin(url) in {_origin(each.url) for each in listening(self.state).values()}
 
     @asynccontextmanager
     async def connect(self, agent: str | None) -> AsyncIterator[Client]:
         url = self.url_of(agent)
-        token = self.token_for(url)
+        token, chosen = self.token_for(url), self.settings(url)
         try:
-            await _knock(url, token)
+            await _knock(url, token, chosen)
         except NotFound:
             if not agent or agent == url:
                 raise
             names = [each.name for each in (await self.find(limit=1000)).agents]
             raise NotFound(unknown_name("agent", agent, names)) from None
         kind = _LocalClient if agent != url and self._is_local(url) else Client
-        async with kind(url, token=token) as client:
+        async with kind(url, token=token, ca=chosen.tls_ca, cert=chosen.tls_cert) as client:
             yield client
 
     async def find(self, text: str = "", *, skill: str = "", tag: str = "", limit: int) -> Found:
-        url = self.gateway_url()
-        token = self.token_for(url)
-        async with open_http(settings.load()) as http:
-            directory = Directory(http, url, bearer(token) if token else None)
+        async with self.directory() as directory:
             return await directory.find(text, skill=skill, tag=tag, limit=limit)
 
 
-async def _knock(url: str, token: str | None) -> None:
+async def _knock(url: str, token: str | None, limits: Settings) -> None:
     """Fail at once on a wrong address, where the client would wait for an agent to come back."""
-    limits = settings.load()
     async with open_http(limits) as http:
         try:
             await fetch_card(

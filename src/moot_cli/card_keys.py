@@ -18,7 +18,7 @@ from moot.client.http import HTTP_ERRORS, failure, open_http, read_body, shown
 from moot.protocol.codec import loads
 from moot.protocol.errors import ParseError, TimedOut, Unavailable, UsageError
 from moot.trust.keyring import enrolled
-from moot.trust.keys import Jwk
+from moot.trust.keys import Jwk, public_jwk
 
 _PEM = re.compile(rb"-----BEGIN ([A-Z ]*(?:KEY|CERTIFICATE))-----.*?-----END \1-----", re.DOTALL)
 
@@ -30,10 +30,15 @@ async def trusted_keys(given: list[str], state: Path) -> dict[str, list[Jwk]]:
         if "://" in source:
             keys[shown(check_url(source))] = await fetch_keys(source)
         else:
-            keys[source] = _parse(settings.read_text(Path(source).expanduser()).encode(), source)
+            keys[source] = read_keys(Path(source))
     for name, own in enrolled(state).items():
         keys[f"{name} in {state}"] = own
     return keys
+
+
+def read_keys(path: Path) -> list[Jwk]:
+    """The public keys in a file. If it holds private ones, those parts go no further."""
+    return list(map(public_jwk, _parse(settings.read_text(path.expanduser()).encode(), str(path))))
 
 
 async def fetch_keys(url: str) -> list[Jwk]:

@@ -74,3 +74,8 @@ Host = Annotated[
     str | None,
     typer.Option(metavar="ADDRESS", help="The address to listen on. [default: 127.0.0.1]"),
 ]
+AsOperator = Annotated[bool, typer.Option("--operator", help="Let the caller manage the mesh.")]
+Scopes = Annotated[
+    list[str] | None,
+    typer.Option(metavar="AGENT[/SKILL]", help="What it may call. [default: all that NAME may]"),
+]

@@ -128,7 +128,7 @@ def _index(agents: dict[str, Card], model: str, state: Path) -> Index:
 
     try:
         # Trying cards out is no reason to make a state folder.
-        index = Index(load(model, state / "data" if state.is_dir() else None))
+        index = Index(load(model, state / "data" / "vectors" if state.is_dir() else None))
     except UsageError as error:
         note(f"Using lexical ranking: {error}", style="yellow")
         index = Index()

@@ -5,8 +5,10 @@ import re
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 import typer
+from msgspec.structs import replace
 from typer import Option
 
 from moot.protocol.errors import UsageError
@@ -27,6 +29,14 @@ PublicGrpc = Annotated[
 ]
 Auth = Annotated[bool, Option("--auth", help="Require a token of every caller.")]
 Open = Annotated[bool, Option("--open", help="Allow callers with no token beyond loopback.")]
+Tls = Annotated[bool, Option("--tls", help="Serve TLS under the mesh's private CA.")]
+Mtls = Annotated[bool, Option("--mtls", help="Require a client certificate of every caller.")]
+TlsCert = Annotated[str | None, Option(metavar="FILE", help="Serve TLS with this certificate.")]
+TlsKey = Annotated[str | None, Option(metavar="FILE", help="Its key, if that is kept apart.")]
+TlsCa = Annotated[str | None, Option(metavar="FILE", help="More CAs to trust when calling out.")]
+ClientCa = Annotated[
+    str | None, Option(metavar="FILE", help="Require client certificates from these CAs.")
+]
 WebhookAllow = Annotated[
     list[str] | None, Option(metavar="HOST", help="A private host that webhooks may go to.")
 ]
@@ -67,8 +77,17 @@ def serve(
     public_url: PublicUrl = None,
     public_grpc: PublicGrpc = None,
     join: Annotated[str | None, Option(metavar="URL", help="A gateway to register with.")] = None,
+    invite: Annotated[
+        str | None, Option(metavar="TOKEN", help="From `moot invite`; needed the first time only.")
+    ] = None,
     auth: Auth = False,
     open: Open = False,
+    tls: Tls = False,
+    mtls: Mtls = False,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    tls_ca: TlsCa = None,
+    client_ca: ClientCa = None,
     webhook_allow: WebhookAllow = None,
     trusted_proxy: TrustedProxy = None,
     cors_origin: CorsOrigin = None,
@@ -78,6 +97,7 @@ def serve(
 ) -> None:
     """Run one agent as an A2A service, over JSON-RPC, REST and gRPC."""
     from moot.server.agent_host import serve_agent
+    from moot.trust.rules import read_rules
     from moot_cli import loader
 
     if found := re.fullmatch(r"(.*\.toml)(?::(.*))?", target):
@@ -86,14 +106,15 @@ def serve(
             raise UsageError(f"name one agent, as in {found[1]}:NAME, or run all with `moot up`")
         os.environ.update(mesh.entry(name).process.env)
         settings = _settings(context, mesh.settings_of(name))
+        rules = read_rules(mesh.document)
         load = partial(loader.from_config, mesh, name)
     else:
-        settings = _settings(context, {})
+        settings, rules = _settings(context, {}), None
         load = partial(loader.from_python, target, Path())
     watch_parent(settings.grace)
     agent = load()
     prepare(state)
-    serve_agent(agent, settings)
+    serve_agent(agent, settings, rules)
 
 
 def gateway(
@@ -110,6 +131,12 @@ def gateway(
     public_grpc: PublicGrpc = None,
     auth: Auth = False,
     open: Open = False,
+    tls: Tls = False,
+    mtls: Mtls = False,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    tls_ca: TlsCa = None,
+    client_ca: ClientCa = None,
     webhook_allow: WebhookAllow = None,
     trusted_proxy: TrustedProxy = None,
     cors_origin: CorsOrigin = None,
@@ -137,4 +164,16 @@ def _settings(context: typer.Context, from_file: dict[str, Any]) -> Settings:
     given["state"] = str(given["state"])
     for option, setting in _LISTS.items():
         given[setting] = " ".join(context.params[option] or ()).replace(",", " ").split() or None
-    return config.load_settings(from_file, **given)
+    settings = config.load_settings(from_file, **given)
+    if given.get("host") is None and "host" not in from_file and _joins_afar(settings):
+        return replace(settings, host="0.0.0.0")  # Off loopback, it always requires tokens.
+    return settings
+
+
+def _joins_afar(settings: Settings) -> bool:
+    """Whether the gateway is on another host, from which loopback cannot be reached."""
+    from moot.server.address import check_url, is_loopback
+
+    if not settings.join or settings.public_url or settings.open:
+        return False
+    return not is_loopback(urlsplit(check_url(settings.join, "--join")).hostname or "")

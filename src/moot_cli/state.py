@@ -11,7 +11,7 @@ import msgspec
 
 from moot.protocol.errors import UsageError
 
-_OWN = {"keys", "trusted", "joined", "data", "run", "logs"}
+_OWN = {"keys", "trusted", "joined", "data", "run", "logs", "tls"}
 
 
 class Address(msgspec.Struct):

@@ -8,15 +8,17 @@ from moot.protocol.errors import UsageError
 from moot.settings import GATEWAY
 from moot.trust.keys import key_path
 from moot.trust.tokens import issue
-from moot_cli.options import DEFAULT_STATE, State, seconds
+from moot_cli.options import DEFAULT_STATE, AsOperator, Scopes, State, seconds
 from moot_cli.output import note, say
 from moot_cli.state import prepare
 
 
 def token(
     name: Annotated[str, typer.Argument(metavar="NAME", help="Who the caller is.")],
-    operator: Annotated[
-        bool, typer.Option("--operator", help="Let the caller manage the mesh.")
+    scope: Scopes = None,
+    operator: AsOperator = False,
+    metrics: Annotated[
+        bool, typer.Option("--metrics", help="Let it read /metrics, and call nothing.")
     ] = False,
     expires: Annotated[
         float | None,
@@ -29,6 +31,7 @@ def token(
         raise UsageError("--expires must be at least 1s")
     is_new = not key_path(state, GATEWAY).exists()
     prepare(state)
-    say(issue(state, name, operator=operator, lifetime=expires or seconds("30d")))
+    lifetime = expires or seconds("30d")
+    say(issue(state, name, operator=operator, only=scope or (), metrics=metrics, lifetime=lifetime))
     if is_new:
         note(f"No mesh has run from {state} yet; the token is for the one that will.", style="dim")

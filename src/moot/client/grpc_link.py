@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 
 from moot.client.credentials import Origin
+from moot.client.http import configured_tls
 from moot.client.link import bad_header, method_name
 from moot.client.patience import Cut
 from moot.protocol import faults
@@ -20,6 +21,7 @@ from moot.protocol.operations import SEND, Operation
 from moot.protocol.protobuf import method_path, take_position
 from moot.protocol.types import Stream
 from moot.settings import Limits
+from moot.trust.tls import ClientContext
 
 _State = grpc.ChannelConnectivity
 _METADATA = re.compile(r"[a-z0-9._-]+(?<!-bin)\n[ -~]*")
@@ -126,10 +128,16 @@ class GrpcLink:
         target = f"dns:///{self._origin.address}"
         if not self._origin.secure:
             return grpc.aio.insecure_channel(target, options)
-        # Only the trusted roots can be read out of an SSLContext, not a client's key.
-        roots = self._tls.get_ca_certs(binary_form=True) if self._tls else []
-        pem = "".join(map(ssl.DER_cert_to_PEM_cert, roots)).encode()
-        return grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(pem or None), options)
+        return grpc.aio.secure_channel(target, self._credentials(), options)
+
+    def _credentials(self) -> grpc.ChannelCredentials:
+        tls = self._tls or configured_tls(self._settings)
+        roots = tls.get_ca_certs(binary_form=True) if tls else []
+        pem = "".join(map(ssl.DER_cert_to_PEM_cert, roots))
+        if not isinstance(tls, ClientContext):  # A plain context does not give up its key.
+            return grpc.ssl_channel_credentials(pem.encode() or None)
+        shown = tls.pair.read() if tls.pair else ()
+        return grpc.ssl_channel_credentials((pem + tls.roots).encode() or None, *shown)
 
     def _failure(self, error: grpc.aio.AioRpcError) -> A2AError:
         code, message, trailers = error.code(), error.details() or "", error.trailing_metadata()

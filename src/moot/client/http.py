@@ -18,7 +18,7 @@ from moot.client.credentials import LOOPBACK
 from moot.client.patience import Cut
 from moot.protocol import faults
 from moot.protocol.errors import A2AError, InvalidAgentResponse, TimedOut, Unreachable, UsageError
-from moot.settings import Limits
+from moot.settings import Limits, Settings
 
 # All that a request can raise: the transport lets some of aiohttp's own errors through.
 HTTP_ERRORS = (httpx.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
@@ -65,7 +65,9 @@ def open_http(
 
     `resolver` is asked for each new connection to a name. It never sees a literal IP address.
     With one, the environment's proxies are not used, since they would do the resolving.
+    Without `tls`, the settings say which CAs to trust and which certificate to show.
     """
+    tls = tls or configured_tls(settings)
 
     @cache
     def session() -> aiohttp.ClientSession:
@@ -92,6 +94,14 @@ def open_http(
             for scheme, proxy in _proxies()
         }
     return pool
+
+
+def configured_tls(settings: Limits) -> ssl.SSLContext | None:
+    if not (isinstance(settings, Settings) and (settings.tls_ca or settings.tls_cert)):
+        return None
+    from moot.trust.tls import client_context  # Slow to import, and seldom needed.
+
+    return client_context(settings)
 
 
 def _proxies() -> Iterator[tuple[str, httpx.Proxy]]:

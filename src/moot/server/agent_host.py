@@ -1,12 +1,15 @@
 """Puts one agent's service together, and takes it apart in the reverse order."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from functools import partial
 
+import httpx
 from starlette.requests import Request
+from starlette.routing import BaseRoute
 
-from moot.chore import background
+from moot.chore import Chore, background
+from moot.client import traffic
 from moot.client.directory import Directory
 from moot.client.http import open_http
 from moot.client.peers import Peers
@@ -15,63 +18,56 @@ from moot.protocol.errors import UsageError
 from moot.runtime.agent import Agent
 from moot.runtime.runner import Runner
 from moot.runtime.runtime import Runtime
-from moot.server import jsonrpc, rest
-from moot.server.address import check_url
+from moot.server import inspection, jsonrpc, rest
+from moot.server.administration import administering
 from moot.server.agent_service import AgentService
+from moot.server.audit import Audit
 from moot.server.cards import Cards, Published
+from moot.server.courier import Courier
+from moot.server.enrolment import accept_invite, certify
 from moot.server.host import Host, run_until_stopped
+from moot.server.keeper import Keeper
 from moot.server.membership import Membership
 from moot.server.reception import Reception
 from moot.server.service import Call, Service
 from moot.settings import AGENT_PORT, GATEWAY, Settings
 from moot.store.connect import connect
+from moot.store.database import Database
 from moot.store.documents import store_id
 from moot.tools.toolbox import Toolbox
 from moot.trust.guard import Guard
-from moot.trust.keyring import Keyring, enrolled, identity
+from moot.trust.keyring import Keyring, identity
 from moot.trust.keys import slug
+from moot.trust.rules import Rules
 from moot.trust.tokens import Signer
 
 
-def serve_agent(agent: Agent, settings: Settings) -> None:
-    run_until_stopped(running_agent(agent, settings), settings)
+def serve_agent(agent: Agent, settings: Settings, rules: Rules | None = None) -> None:
+    run_until_stopped(running_agent(agent, settings, rules=rules), settings)
 
 
 @asynccontextmanager
 async def running_agent(
-    agent: Agent, settings: Settings, stand_in: Directory | None = None
+    agent: Agent,
+    settings: Settings,
+    stand_in: Directory | None = None,
+    *,
+    rules: Rules | None = None,
 ) -> AsyncIterator[Host]:
-    """`stand_in` answers look-ups in place of a gateway."""
+    """`stand_in` answers look-ups in place of a gateway. In a mesh, the gateway's `rules` hold."""
     name = slug(agent.name)
     if name.lower() == GATEWAY:
         raise UsageError(f"the name {GATEWAY!r} is the gateway's own; give the agent another")
+    signer = Signer(name, identity(settings.folder, name))
+    if settings.invite:
+        await accept_invite(name, signer.key, settings)
     async with AsyncExitStack() as stack:
         host = Host(name, settings, AGENT_PORT)
         stack.callback(host.close)
-        signer = Signer(name, identity(settings.folder, name))
-        guard = _guard(name, settings)
-        http = await stack.enter_async_context(open_http(settings))
-        directory, membership = stand_in, None
-        if settings.join:
-
-            async def credentials() -> dict[str, str]:
-                return {"authorization": signer.header(GATEWAY)}
-
-            directory = Directory(http, check_url(settings.join, "--join"), credentials)
-            membership = Membership(directory, signer, guard, settings)
-        peers = Peers(directory, http, signer, settings) if directory else None
-
+        http = await stack.enter_async_context(open_http(settings, tls=host.tls.client))
         database = await stack.enter_async_context(
             aclosing(await connect(settings.store_url(name)))
         )
-        toolbox = await stack.enter_async_context(aclosing(Toolbox(agent._mcp, settings)))
-        await toolbox.start()
-        for startup in agent._startups:
-            await startup(await toolbox.tools())
-        runtime = Runtime(name, agent.version, agent._handlers, settings, database, toolbox, peers)
-        runner = Runner(runtime)
-        cards = Cards([signer.key], guard, host.addresses)
-        service = AgentService(agent, runner, cards)
 
         async def only_service(call: Call) -> Service:
             return service
@@ -83,11 +79,32 @@ async def running_agent(
             address = host.addresses.advertised(settings.join)
             return address.url, cards.published(service.card, address)
 
-        front = Reception(settings, guard, only_service)
-        routes = [*jsonrpc.routes(front), *rest.routes(front), *cards.routes(only_card)]
+        directory, membership = stand_in, None
+        routes: list[BaseRoute] = []
+        if settings.join:
+            front = Reception(settings, Guard(name, Keyring()), only_service)
+            membership = await _join(stack, host, front, http, database, signer)
+            directory = membership.directory
+        else:
+            keeper = Keeper(settings, database, signer)
+            front = Reception(settings, keeper.guard, only_service)
+            routes += await stack.enter_async_context(administering(keeper, front, rules, http))
+        peers = Peers(directory, http, signer, settings) if directory else None
+
+        toolbox = await stack.enter_async_context(aclosing(Toolbox(agent._mcp, settings)))
+        await toolbox.start()
+        for startup in agent._startups:
+            await startup(await toolbox.tools())
+        runtime = Runtime(name, agent.version, agent._handlers, settings, database, toolbox, peers)
+        runtime.permits = lambda caller, skill: front.guard.allows(caller, name, skill)
+        front.telemetry = runtime.telemetry
+        runner = Runner(runtime)
+        cards = Cards(signer.keys, front.guard, host.addresses)
+        service = AgentService(agent, runner, cards)
+
+        routes = [*jsonrpc.routes(front), *rest.routes(front), *cards.routes(only_card), *routes]
+        routes += await inspection.install(runner, front, stack)
         host.ready = lambda: database.healthy and not runner.draining
-        if membership:
-            await membership.refresh()
         await stack.enter_async_context(host.serving(front, routes))
         stack.push_async_callback(runner.end_lease)
         await stack.enter_async_context(background(*await runner.start()))
@@ -95,17 +112,32 @@ async def running_agent(
         if membership:
             stack.push_async_callback(membership.leave)
             keeping = membership.keep(await store_id(database), described)
-            await stack.enter_async_context(background(keeping))
+            assert peers is not None
+            reporting = Chore(peers.traffic.report, traffic.PERIOD)()
+            await stack.enter_async_context(background(keeping, reporting))
         stack.callback(setattr, runner, "draining", True)
         yield host
 
 
-def _guard(name: str, settings: Settings) -> Guard:
-    """Outside a mesh, the keys to trust are those in the state folder."""
-    guard = Guard(name, Keyring(enrolled(settings.folder), settings.auth))
-
-    async def reread() -> None:
-        guard.use(Keyring(await asyncio.to_thread(enrolled, settings.folder), settings.auth))
-
-    guard.refresh = reread
-    return guard
+async def _join(
+    stack: AsyncExitStack,
+    host: Host,
+    front: Reception,
+    http: httpx.AsyncClient,
+    database: Database,
+    signer: Signer,
+) -> Membership:
+    """Take the mesh's certificate and keyring, and send the audit trail to its gateway."""
+    settings = host.settings
+    membership = Membership(http, signer, front.guard, settings)
+    await host.tls.obtain(partial(certify, membership.directory, settings))
+    membership.apply()
+    await membership.refresh()
+    courier = Courier(signer.name, membership.directory, database)
+    front.audit = Audit(signer.name, database)
+    front.audit.deliver = courier.deliver
+    await stack.enter_async_context(front.audit.running())
+    period = min(settings.trust_refresh, 1)
+    chores = Chore(courier.catch_up, period)(), Chore(membership.rotate, period)()
+    await stack.enter_async_context(background(*chores))
+    return membership

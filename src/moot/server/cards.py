@@ -23,10 +23,13 @@ from moot.protocol.card import (
 )
 from moot.protocol.card_reader import read_card
 from moot.protocol.codec import dumps
+from moot.protocol.errors import Forbidden, NotFound, Unauthenticated
 from moot.server.address import Address, Addresses
 from moot.server.endpoints import endpoint
-from moot.server.http import JSON
-from moot.trust.guard import Guard
+from moot.server.http import JSON, http_call
+from moot.settings import GATEWAY
+from moot.trust.callers import ANONYMOUS, Caller
+from moot.trust.guard import API_KEY_HEADER, Guard
 from moot.trust.keyring import jwks
 from moot.trust.keys import Key
 from moot.trust.signing import publish
@@ -48,14 +51,22 @@ class Cards:
         self._guard, self._addresses = guard, addresses
         self._published: dict[tuple[Any, ...], Published] = {}
 
-    def published(self, card: Card, address: Address, agent: str = "") -> Published:
-        """`agent` is the name that a gateway fronts this card under."""
+    def published(
+        self, card: Card, address: Address, agent: str = "", *, caller: Caller | None = None
+    ) -> Published:
+        """`agent` is the name that a gateway fronts this card under.
+
+        Given a caller, the skills that it may not use are left out.
+        """
+        skills = [each for each in card.skills if self._shows(caller, agent, each.id)]
         schemes, requirements = self._guard.security()
-        key = (id(card), address, agent, dumps(schemes), *(key.kid for key in self.keys))
+        variable = dumps([schemes, requirements, [each.id for each in skills]])
+        key = (id(card), address, agent, variable, *(key.kid for key in self.keys))
         if key not in self._published:
             whole = replace(
                 card,
-                supported_interfaces=_interfaces(address, agent),
+                supported_interfaces=_interfaces(self._with_scheme(address), agent),
+                skills=skills,
                 security_schemes=schemes,
                 security_requirements=requirements,
                 signatures=[],
@@ -68,24 +79,61 @@ class Cards:
             self._published[key] = Published(body, f'"{tag}"', now, card)
         return self._published[key]
 
-    def signed(self, card: Card, agent: str = "") -> Card:
+    def signed(self, card: Card, agent: str = "", *, caller: Caller | None = None) -> Card:
         """For GetExtendedAgentCard, whose answer keeps only the 1.0 fields."""
-        body = self.published(card, self._addresses.advertised(), agent).body
+        body = self.published(card, self._addresses.advertised(), agent, caller=caller).body
         return read_card(body)[0]
+
+    def _with_scheme(self, address: Address) -> Address:
+        """A bare `host:port` would be taken for gRPC without TLS."""
+        is_secure = self._addresses.local.url.startswith("https:")
+        if is_secure and address.grpc and "://" not in address.grpc:
+            return address._replace(grpc=f"https://{address.grpc}")
+        return address
+
+    def _shows(self, caller: Caller | None, agent: str, skill: str = "") -> bool:
+        name = agent.partition("@")[0] or self._guard.audience
+        if caller is None or name == GATEWAY:
+            return True
+        if not caller.issuer:
+            return self._guard.is_public(name, skill)
+        return self._guard.allows(caller, name, skill)
+
+    async def _reader(self, request: Request) -> Caller:
+        """Who is asking for a card, which needs no credentials unless its agent is private."""
+        call, caller = http_call(request), ANONYMOUS
+        refusal = None
+        if call.certificate or "authorization" in call.headers or API_KEY_HEADER in call.headers:
+            try:
+                caller = await self._guard.authenticate(call.headers, call.certificate)
+            except Unauthenticated as error:
+                refusal = error
+        if self._shows(caller, call.agent):
+            return caller
+        if call.agent:
+            raise _unknown(call.agent)
+        if caller.issuer:
+            raise Forbidden(f"{caller} may not see this agent")
+        raise refusal or Unauthenticated("This agent's card is private; give a token")
 
     def routes(self, find: Callable[[Request], Awaitable[Card]], prefix: str = "") -> list[Route]:
         """The well-known routes, for the card that `find` gives."""
 
         async def serve(request: Request) -> Response:
-            card, address = await find(request), self._addresses.seen_by(request)
+            caller, agent = await self._reader(request), request.path_params.get("agent", "")
+            try:
+                card, address = await find(request), self._addresses.seen_by(request)
+            except NotFound:
+                raise _unknown(agent) from None
             # Some clients refuse a card that names any address but the HTTP one they fetched it at.
             if request.scope["path"].endswith(HTTP_CARD_PATH):
                 address = address._replace(grpc="")
-            found = self.published(card, address, request.path_params.get("agent", ""))
-            private = "authorization" in request.headers
+            found = self.published(card, address, agent, caller=caller)
+            private = bool(caller.issuer) or "authorization" in request.headers
             headers = {
                 "etag": found.etag,
                 "last-modified": found.modified,
+                "vary": f"authorization, {API_KEY_HEADER}",
                 "cache-control": f"{'private' if private else 'public'}, max-age={_MAX_AGE}",
             }
             if found.etag in request.headers.get("if-none-match", ""):
@@ -101,6 +149,11 @@ class Cards:
             *(Route(prefix + path, endpoint(serve)) for path in paths),
             Route(prefix + JWKS_PATH, keys),
         ]
+
+
+def _unknown(agent: str) -> NotFound:
+    """Said alike of an agent that is private and of one that does not exist."""
+    return NotFound(f"No running agent that you may see is named {agent[:100]!r}")
 
 
 def _interfaces(address: Address, agent: str) -> list[Interface]:

@@ -1,20 +1,25 @@
 """Routes other than the A2A operations: they answer in JSON, and refuse in the REST form."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any, TypeVar
 
+import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from moot.protocol.codec import convert, loads
+from moot.protocol.codec import convert, explain, invalid, loads
+from moot.protocol.errors import Forbidden, Unauthenticated, UsageError
 from moot.server import http
 from moot.server.binding import presentable
-from moot.server.service import Front
+from moot.server.reception import Reception
+from moot.server.service import Call
 from moot.trust.callers import Caller
 
 T = TypeVar("T")
 Endpoint = Callable[[Request], Awaitable[Response]]
+_ADMITTED = "moot.admitted"
 
 
 def endpoint(function: Callable[[Request], Awaitable[Any]]) -> Endpoint:
@@ -23,17 +28,58 @@ def endpoint(function: Callable[[Request], Awaitable[Any]]) -> Endpoint:
         try:
             answer = await function(request)
         except Exception as error:
+            if isinstance(error, Forbidden | Unauthenticated) and _ADMITTED in request.scope:
+                front, call = request.scope[_ADMITTED]
+                front.refused(call, error, f"{request.method} {request.scope['path']}")
             return http.error_response(presentable(error))
         return answer if isinstance(answer, Response) else http.json_response(answer)
 
     return serve
 
 
-async def caller_of(front: Front, request: Request) -> Caller:
-    """Authenticate and rate-limit, just as for an A2A operation."""
+async def admitted(front: Reception, request: Request, *, token_only: bool = False) -> Call:
+    """Authenticate and rate-limit, as for an A2A operation. A later refusal is audited."""
     call = http.http_call(request)
-    await front.admit(call)
-    return call.caller
+    await front.admit(call, token_only=token_only)
+    request.scope[_ADMITTED] = front, call
+    return call
+
+
+async def caller_of(front: Reception, request: Request) -> Caller:
+    return (await admitted(front, request)).caller
+
+
+async def operator_of(front: Reception, request: Request, *, named: bool = False) -> Caller:
+    """With `named`, it is not enough that the service is open and local."""
+    caller, guard = await caller_of(front, request), front.guard
+    if (guard.is_named_operator if named else guard.is_operator)(caller):
+        return caller
+    refusal = Forbidden if caller.issuer else Unauthenticated
+    raise refusal("Only an operator may do this; `moot token NAME --operator` makes a token")
+
+
+async def agent_of(front: Reception, request: Request, *, token_only: bool = False) -> Call:
+    call = await admitted(front, request, token_only=token_only)
+    if not call.caller.is_agent:
+        refusal = Forbidden if call.caller.issuer else Unauthenticated
+        raise refusal("Only an agent of this mesh may do this")
+    return call
+
+
+@contextmanager
+def as_invalid(field: str) -> Iterator[None]:
+    """Report a mistake as one in a field of the request."""
+    try:
+        yield
+    except UsageError as error:
+        raise invalid(field, str(error)) from None
+
+
+def read_query(request: Request, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(dict(request.query_params), kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise invalid(*explain(error)) from None
 
 
 async def read_json(request: Request, kind: type[T], limit: int) -> T:

@@ -1,9 +1,11 @@
 """Listens for HTTP and gRPC, and stops in good order."""
 
 import asyncio
+import gc
 import os
 import signal
 import socket
+import ssl
 import stat
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -16,13 +18,18 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import BaseRoute, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
+from moot.chore import Chore, background
 from moot.protocol.codec import dumps
 from moot.protocol.errors import NotFound, UsageError
 from moot.server import grpc
 from moot.server.address import Addresses, authority, is_loopback, listen
+from moot.server.browsers import Browsers
 from moot.server.http import error_response
-from moot.server.service import Front
+from moot.server.reception import Reception
+from moot.server.secure import Tls
+from moot.server.service import Call
 from moot.settings import Settings
 from moot.telemetry import log, set_up_logging
 from moot.trust.keys import write_private
@@ -36,7 +43,8 @@ class Host:
 
     def __init__(self, name: str, settings: Settings, default_port: int) -> None:
         self.name, self.settings = name, settings
-        if not (is_loopback(settings.host) or settings.auth or settings.open or settings.join):
+        is_closed = settings.auth or settings.join or settings.mtls or settings.client_ca
+        if not (is_loopback(settings.host) or is_closed or settings.open):
             raise UsageError(
                 f"refusing to listen on {settings.host} without authentication; "
                 "add --auth, or --open to let anyone call"
@@ -45,7 +53,15 @@ class Host:
             settings.host, default_port if settings.port is None else settings.port
         )
         self._bound, port = self._socket.getsockname()[:2]
-        self.addresses = Addresses(settings, self._bound, port)
+        # Connections inherit this. Plain asyncio sets it only on sockets that it made itself.
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        try:
+            scheme = "https" if Tls.is_wanted(settings) else "http"
+            self.addresses = Addresses(settings, self._bound, port, scheme)
+            self.tls = Tls(name, settings, self.addresses)
+        except UsageError:
+            self.close()
+            raise
         self.ready: Callable[[], bool] = lambda: True
         self.routes: list[BaseRoute] = []
 
@@ -53,30 +69,45 @@ class Host:
         self._socket.close()
 
     @asynccontextmanager
-    async def serving(self, front: Front, routes: Sequence[BaseRoute]) -> AsyncIterator[None]:
+    async def serving(self, front: Reception, routes: Sequence[BaseRoute]) -> AsyncIterator[None]:
+        settings, guard = self.settings, front.guard
+        is_fronted = settings.public_url or settings.trusted_proxies
+        guard.local = is_loopback(settings.host) and not is_fronted
+        context, credentials = self.tls.listen(guard.keyring.client_ca)
         self.routes = [*routes, Route("/healthz", _alive), Route("/readyz", self._readiness)]
         rpc = grpc.create_server(front, lambda: self.ready())
         wanted = self.settings.grpc_port or 0
         try:
             if wanted:  # gRPC would print its own long complaint first.
                 listen(self._bound, wanted).close()
-            self.addresses.grpc_port = rpc.add_insecure_port(authority(self._bound, wanted))
+            place = authority(self._bound, wanted)
+            self.addresses.grpc_port = (
+                rpc.add_secure_port(place, credentials)
+                if credentials
+                else rpc.add_insecure_port(place)
+            )
         except (RuntimeError, UsageError):
             raise UsageError(
                 f"port {wanted} is in use; stop what holds it, or choose another with --grpc-port"
             ) from None
         await rpc.start()
-        web = _Uvicorn(self._app(), self._socket)
+        web = _Uvicorn(self._app(front), self._socket, context)
         try:
-            yield
+            async with background(Chore(self.tls.renew, settings.trust_refresh)()):
+                yield
         finally:
             await asyncio.gather(web.stop(), rpc.stop(_CLOSING))
 
-    def _app(self) -> ASGIApp:
+    def _app(self, front: Reception) -> ASGIApp:
         router = Router(self.routes, redirect_slashes=False, default=_no_route)
-        prefix = self.addresses.prefix
+        prefix, guard = self.addresses.prefix, front.guard
+        browsers = Browsers(self.settings)
 
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
+            if not guard.closed and (refusal := browsers.refusal(scope)):
+                front.refused(Call("", {}, peer=(scope["client"] or ("",))[0]), refusal, "admit")
+                await error_response(refusal)(scope, receive, send)
+                return
             path = scope["path"]
             # A proxy may pass the public URL's prefix on, or take it off.
             if prefix and f"{path}/".startswith(f"{prefix}/"):
@@ -110,14 +141,26 @@ async def _no_route(scope: Scope, receive: Receive, send: Send) -> None:
     await error_response(error)(scope, receive, send)
 
 
+class _Connection(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
+    """Puts the client's certificate, which the handshake verified, in each request's state."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        super().connection_made(transport)
+        if secured := transport.get_extra_info("ssl_object"):
+            state: dict[str, object] = self.app_state
+            self.app_state: dict[str, object] = {**state, "certificate": secured.getpeercert(True)}
+
+
 class _Uvicorn(uvicorn.Server):
     """uvicorn on a socket of ours, leaving signals to `run_until_stopped`."""
 
-    def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
+    def __init__(self, app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
         super().__init__(
             uvicorn.Config(
                 app,
                 interface="asgi3",
+                http=_Connection,
+                ssl_context_factory=(lambda *_: tls) if tls else None,
                 lifespan="off",
                 ws="none",
                 log_config=None,
@@ -165,6 +208,9 @@ async def _serve(service: AbstractAsyncContextManager[Host], settings: Settings)
 
         loop.add_reader(0, orphaned)
     async with service as host:
+        # What start-up made lives for good, and most of what a request makes dies with it.
+        gc.freeze()
+        gc.set_threshold(20_000, 10, 10)
         local, path = host.addresses.local, settings.folder / "run" / f"{host.name}.json"
         note = dumps({"pid": os.getpid(), "url": local.url, "grpc": local.grpc})
         write_private(path, note)

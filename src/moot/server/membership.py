@@ -5,22 +5,26 @@ from collections.abc import Callable
 from contextlib import suppress
 from urllib.parse import urlsplit
 
+import httpx
 import msgspec
 
+from moot.client.credentials import static
 from moot.client.directory import Directory, Registration
 from moot.protocol.codec import digest, dumps, loads
-from moot.protocol.errors import A2AError, MootError, Unauthenticated, UsageError
+from moot.protocol.errors import A2AError, MootError, Retryable, Unauthenticated, UsageError
 from moot.protocol.types import new_id
-from moot.server.address import is_loopback
+from moot.server.address import check_url, is_loopback
 from moot.server.cards import Published
+from moot.server.enrolment import SignedKeyring, Successor, keyring_path
 from moot.settings import GATEWAY, Settings
 from moot.telemetry import log
+from moot.trust import tls
 from moot.trust.guard import Guard
 from moot.trust.keyring import Keyring, enrolled
-from moot.trust.keys import Jwk, write_private
-from moot.trust.tokens import Signer, UnknownKey, verified_claims
+from moot.trust.keys import Jwk, Key, key_path, write_private
+from moot.trust.rotation import Rotation
+from moot.trust.tokens import Signer
 
-KEYRING_AUDIENCE = "moot:keyring"
 _RETRY = 1.0
 
 
@@ -28,58 +32,81 @@ class Membership:
     """The last keyring is kept on disk, so callers are known even while the gateway is down."""
 
     def __init__(
-        self, directory: Directory, signer: Signer, guard: Guard, settings: Settings
+        self, http: httpx.AsyncClient, signer: Signer, guard: Guard, settings: Settings
     ) -> None:
-        self._directory, self._signer, self._guard = directory, signer, guard
-        self._settings = settings
-        self._path = settings.folder / "joined" / f"{signer.name}-{digest(directory.url)[:12]}.json"
+        async def credentials() -> dict[str, str]:
+            return {"authorization": signer.header(GATEWAY)}
+
+        self.directory = Directory(http, check_url(settings.join, "--join"), credentials)
+        self._signer, self._guard = signer, guard
+        self._http, self._settings = http, settings
+        self._rotation = Rotation(signer, guard, settings, self._announce)
+        self._path = keyring_path(settings, signer.name)
         self._instance = new_id()
         self._complaint = ""
+        self._fetching = asyncio.Lock()
         self._keyring: Keyring | None = None
         with suppress(OSError, msgspec.DecodeError):
             self._keyring = msgspec.json.decode(self._path.read_bytes(), type=Keyring)
-        self._apply()
-        guard.refresh = self.refresh
+        self.apply()
+        guard.refresh, guard.insists = self.refresh, settings.auth
 
-    def _apply(self) -> None:
+    def apply(self) -> None:
         """Until the gateway has said that its mesh is open, this agent is closed."""
         settings = self._settings
         keyring = self._keyring or Keyring(enrolled(settings.folder), auth=not settings.open)
+        roots = keyring.client_ca + tls.client_roots(settings)
         exposed = not (is_loopback(settings.host) or settings.open)
-        self._guard.use(
-            msgspec.structs.replace(keyring, auth=keyring.auth or settings.auth or exposed)
-        )
+        is_closed = keyring.auth or settings.auth or exposed or bool(roots)
+        self._guard.use(msgspec.structs.replace(keyring, auth=is_closed, client_ca=roots))
+        self._guard.waiting = self._keyring is None and is_closed
 
-    async def refresh(self) -> None:
+    async def refresh(self, issuer: str | None = None) -> None:
+        """Given an issuer (empty for Moot's own), the gateway first refreshes its own keys."""
         with suppress(MootError, TimeoutError):
             async with asyncio.timeout(self._settings.connect_timeout):
-                await self._fetch_keyring()
+                await self._fetch_keyring(issuer)
 
-    async def _fetch_keyring(self) -> None:
-        token = await self._directory.keyring()
+    async def _fetch_keyring(self, issuer: str | None = None) -> None:
+        async with self._fetching:  # An older answer must not overwrite a newer.
+            query = "" if issuer is None else f"?issuer={issuer}"
+            signed = await self._ask(f"/registry/keyring{query}")
+            keyring = signed.verified(await self._gateway_keys())
+            if keyring is None:
+                raise UsageError(
+                    "the gateway's key is not the one that this agent trusts, or a clock is far "
+                    "out; if the key was replaced, join again with a new invite"
+                )
+            if keyring != self._keyring:
+                self._keyring = keyring
+                self.apply()
+                with suppress(OSError, UsageError):
+                    await asyncio.to_thread(write_private, self._path, dumps(keyring))
+
+    async def _ask(self, path: str) -> SignedKeyring:
+        """After a rotation while this agent was stopped, the gateway knows only its older key."""
         try:
-            trusted = Keyring({GATEWAY: await self._gateway_keys()})
-            claims = verified_claims(token, trusted, [KEYRING_AUDIENCE])
-        except UnknownKey:
-            raise UsageError(
-                "the gateway's key is not the one that this agent trusts; if it was replaced, "
-                f"delete {self._path} and update trusted/{GATEWAY}.json in the state folder"
-            ) from None
-        keyring = msgspec.convert(claims["keyring"], Keyring)
-        if keyring != self._keyring:
-            self._keyring = keyring
-            self._apply()
-            with suppress(OSError, UsageError):
-                await asyncio.to_thread(write_private, self._path, dumps(keyring))
+            return await self.directory.request("GET", path, SignedKeyring)
+        except Unauthenticated:
+            for key in self._rotation.held():
+                if key.kid != self._signer.key.kid:
+                    with suppress(Unauthenticated):
+                        signed = await self._as(key).request("GET", path, SignedKeyring)
+                        self._signer.use(key)
+                        return signed
+            raise
 
     async def _gateway_keys(self) -> list[Jwk]:
-        known = enrolled(self._settings.folder).get(GATEWAY, [])
-        if self._keyring is not None:
-            return known + self._keyring.keys.get(GATEWAY, [])
-        # The first answer is believed only where nobody can stand in between.
-        url = urlsplit(self._directory.url)
-        if url.scheme == "https" or is_loopback(url.hostname or "") or self._settings.open:
-            return known + await self._directory.gateway_keys()
+        folder, last = self._settings.folder, self._keyring
+        known = enrolled(folder).get(GATEWAY, [])
+        if last is not None:
+            ended = last.revoked.keys() | last.retiring.keys()
+            return last.keys.get(GATEWAY, []) + [key for key in known if key["kid"] not in ended]
+        # With no key pinned, the first answer is believed where nobody can stand in between.
+        url = urlsplit(self.directory.url)
+        is_safe = url.scheme == "https" or is_loopback(url.hostname or "") or self._settings.open
+        if is_safe and (not known or key_path(folder, GATEWAY).exists()):
+            return known + await self.directory.gateway_keys()
         return known
 
     async def keep(self, store: str, describe: Callable[[], tuple[str, Published]]) -> None:
@@ -93,29 +120,45 @@ class Membership:
             wait = _RETRY
             try:
                 async with asyncio.timeout(self._settings.connect_timeout):
-                    lease = await self._directory.register(
+                    lease = await self.directory.register(
                         self._signer.name, self._instance, registration
                     )
                     if self._keyring is None or lease.keyring != digest(self._keyring):
                         await self._fetch_keyring()
                 if lease.seconds and (self._complaint or not registered):
-                    log.info("registered with the gateway at %s", self._directory.url)
+                    log.info("registered with the gateway at %s", self.directory.url)
                 registered, self._complaint = card.etag if lease.seconds else "", ""
                 # The keyring may just have changed the card, by opening or closing the agent.
-                wait = lease.seconds / 4 if registered == describe()[1].etag else 0.05
+                is_current = registered == describe()[1].etag
+                wait = min(lease.seconds / 4, self._settings.trust_refresh) if is_current else 0.05
             except (MootError, TimeoutError) as error:
                 self._complain(error)
+                if not isinstance(error, Retryable | TimeoutError):
+                    await self.refresh()  # Revocations matter even to an agent that is not listed.
             await asyncio.sleep(wait)
 
     def _complain(self, error: Exception) -> None:
         reason = str(error) or "it did not answer in time"
         if isinstance(error, Unauthenticated):
-            reason = f"this agent's key is not enrolled there ({reason})"
+            reason = f"this agent's key is not enrolled there; see `moot invite` ({reason})"
         if reason != self._complaint:
             log.warning("cannot register with the gateway, and will keep trying: %s", reason)
         self._complaint = reason
 
+    async def rotate(self) -> None:
+        with suppress(A2AError):  # It is tried again, and the old key serves meanwhile.
+            await self._rotation.step()
+
+    async def _announce(self, old: Key, new: Jwk) -> None:
+        await self._as(old).request("POST", "/registry/successor", object, Successor(new))
+        await self.refresh()
+
+    def _as(self, key: Key) -> Directory:
+        header = Signer(self._signer.name, key).header(GATEWAY)
+        credentials = static({"authorization": header})
+        return Directory(self._http, self.directory.url, credentials)
+
     async def leave(self) -> None:
         with suppress(A2AError, TimeoutError):
             async with asyncio.timeout(1):
-                await self._directory.leave(self._signer.name, self._instance)
+                await self.directory.leave(self._signer.name, self._instance)

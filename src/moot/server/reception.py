@@ -5,14 +5,15 @@ from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
-from moot.protocol.errors import Busy
-from moot.protocol.operations import Operation
-from moot.protocol.types import Stream
+from moot.protocol.errors import A2AError, Busy, Forbidden, Unauthenticated
+from moot.protocol.operations import GET_TASK, LIST_TASKS, Operation
+from moot.protocol.types import Event, Stream
+from moot.server.audit import OK, Audit, Entry, clip
 from moot.server.binding import presentable
 from moot.server.checks import check_capabilities, check_request
 from moot.server.service import Call, Service
-from moot.settings import Settings
-from moot.telemetry import span
+from moot.settings import GATEWAY, Settings
+from moot.telemetry import Telemetry, prolonged
 from moot.trust.guard import Guard
 
 Resolver = Callable[[Call], Awaitable[Service]]
@@ -45,29 +46,98 @@ class Rates:
 
 
 class Reception:
-    """The bindings' Front: authenticates, limits, checks, and hides unexpected errors."""
+    """The bindings' Front: authenticates, limits, checks, audits, and hides unexpected errors."""
 
-    def __init__(self, settings: Settings, guard: Guard, resolve: Resolver) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        guard: Guard,
+        resolve: Resolver,
+        telemetry: Telemetry | None = None,
+    ) -> None:
+        self.telemetry = telemetry or Telemetry()
         self.settings, self.guard = settings, guard
         self.streams = 0
+        self.audit: Audit | None = None
         self._resolve = resolve
         self._rates = Rates(settings.rate)
 
-    async def admit(self, call: Call) -> None:
-        call.caller = caller = await self.guard.authenticate(call.headers)
-        self._rates.take((caller.issuer, caller.subject))
+    async def admit(self, call: Call, *, token_only: bool = False) -> None:
+        """`token_only` is for the request by which an agent gets its certificate."""
+        try:
+            if token_only:
+                call.proof = await self.guard.prove_token(call.headers.get("authorization", ""))
+            else:
+                call.proof = await self.guard.prove(call.headers, call.certificate)
+            call.caller = caller = call.proof.caller
+            self._rates.take((caller.issuer, caller.subject))
+        except A2AError as error:
+            self.telemetry.refused(error)
+            self.refused(call, error, "admit")
+            raise
 
     async def invoke(self, call: Call, operation: Operation, request: Any) -> Any:
-        with span(operation.name, call.headers.get("traceparent", ""), binding=call.binding):
+        with self.telemetry.request(operation.name, call.binding, call.headers) as current:
+            response, outcome, detail = None, "CANCELLED", ""  # unless the caller stays
             try:
-                check_request(call, request, self.settings.max_id_length)
-                service = await self._resolve(call)
-                check_capabilities(call, operation, request, service.card)
-                if not operation.streams:
-                    return await getattr(service, operation.method)(call, request)
-                return await self._open(getattr(service, operation.method), call, request)
-            except Exception as error:
-                raise presentable(error) from None
+                response = await self._run(call, operation, request)
+                outcome = OK
+                return response
+            except Exception as caught:
+                error = presentable(caught)
+                outcome, detail = error.reason, str(error) if isinstance(error, Forbidden) else ""
+                raise error from None
+            finally:
+                if self.audit and not call.proof.forwarded:  # The gateway records those.
+                    entry = self._entry(call, operation.name, outcome, detail)
+                    entry.trace, entry.task = current.trace_id, clip(_task(request, response))
+                    self.audit.add(entry, is_read=operation is GET_TASK or operation is LIST_TASKS)
+
+    def refused(self, call: Call, error: A2AError, event: str) -> None:
+        if self.audit:
+            entry = self._entry(call, clip(event), error.reason, str(error))
+            entry.trace = clip(call.headers.get("traceparent", "")[3:35])
+            self.audit.add(entry)
+
+    def _entry(self, call: Call, event: str, outcome: str, detail: str) -> Entry:
+        caller, ids = call.caller, call.proof.ids
+        return Entry(
+            time.time(),
+            self.guard.audience,
+            event,
+            outcome,
+            caller.name if caller.issuer else "",
+            caller.on_behalf_of,
+            clip(self._agent(call)),
+            credential=clip(ids[0]) if ids else "",
+            peer=call.peer,
+            detail=detail and clip(detail),
+        )
+
+    def _agent(self, call: Call) -> str:
+        """Whom the call is for; empty for the router. An agent ignores the tenant that is named."""
+        if self.guard.audience != GATEWAY:
+            return self.guard.audience
+        return call.reached or call.agent.partition("@")[0]
+
+    def _authorise(self, call: Call) -> None:
+        if (agent := self._agent(call)) and not self.guard.allows(call.caller, agent):
+            raise Forbidden(f"{call.caller} may not call {agent[:100]!r}")
+
+    def _check_again(self, call: Call) -> None:
+        """A stream outlives the check at its start, but not a revocation or a change of policy."""
+        if self.guard.keyring.revokes(call.proof):
+            raise Unauthenticated("The credentials have been revoked")
+        self._authorise(call)
+
+    async def _run(self, call: Call, operation: Operation, request: Any) -> Any:
+        self._authorise(call)
+        check_request(call, request, self.settings.max_id_length)
+        service = await self._resolve(call)
+        check_capabilities(call, operation, request, service.card)
+        if not operation.streams:
+            return await getattr(service, operation.method)(call, request)
+        return await self._open(getattr(service, operation.method), call, request)
 
     async def _open(
         self, method: Callable[[Call, Any], Awaitable[Stream]], call: Call, request: Any
@@ -82,13 +152,26 @@ class Reception:
         self, method: Callable[[Call, Any], Awaitable[Stream]], call: Call, request: Any
     ) -> Stream:
         self.streams += 1
-        try:
-            async with aclosing(await method(call, request)) as stream:
-                # Taken by `_open`: only a generator that has begun cleans up when it is closed.
-                yield []
-                async for frames in stream:
-                    yield frames
-        except Exception as error:
-            raise presentable(error) from None
-        finally:
-            self.streams -= 1
+        keyring = self.guard.keyring
+        with prolonged():
+            try:
+                async with aclosing(await method(call, request)) as stream:
+                    # Taken by `_open`: only a generator that has begun cleans up when it is closed.
+                    yield []
+                    async for frames in stream:
+                        if self.guard.keyring is not keyring:
+                            keyring = self.guard.keyring
+                            self._check_again(call)
+                        yield frames
+            except Exception as error:
+                raise presentable(error) from None
+            finally:
+                self.streams -= 1
+
+
+def _task(request: Any, response: Any) -> str:
+    """The task that a call is about. That of a new stream is not known yet."""
+    if type(response) is Event and response.task is not None:
+        return response.task.id
+    about = getattr(request, "message", request)
+    return str(getattr(about, "task_id", "") or getattr(about, "id", ""))

@@ -1,28 +1,62 @@
-"""Turns a request's credentials into a Caller, alike on every binding."""
+"""Tells who a request is from and what they may do, alike on every binding.
+
+Each answer is kept until the keyring changes, so a known caller costs a few look-ups.
+"""
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from moot.protocol.errors import Unauthenticated
-from moot.trust import tokens
-from moot.trust.callers import ANONYMOUS, Caller
+from msgspec.structs import replace
+
+from moot.protocol.card import Card
+from moot.protocol.errors import Unauthenticated, Unavailable
+from moot.settings import GATEWAY
+from moot.trust import authority
+from moot.trust.callers import NO_PROOF, OPERATOR, SCOPE, Caller, Proof
 from moot.trust.keyring import Keyring
+from moot.trust.proofs import Stale, prove
+
+API_KEY_HEADER = "x-api-key"
+Security = tuple[dict[str, dict[str, Any]], list[dict[str, Any]]]
 
 _MOST_CACHED = 10_000
+_MOST_ANSWERS = 200_000
 _REFRESH_GAP = 0.5
+
+
+class Spaced:
+    """Callers share one run, and runs are spaced, so bad credentials cause little work."""
+
+    def __init__(self, gap: float = _REFRESH_GAP) -> None:
+        self._gap, self._began = gap, 0.0
+        self._lock = asyncio.Lock()
+
+    async def run(self, work: Callable[[], Awaitable[None]]) -> None:
+        asked = time.monotonic()
+        async with self._lock:
+            if self._began < asked:
+                await asyncio.sleep(self._began + self._gap - time.monotonic())
+                self._began = time.monotonic()
+                await work()
 
 
 class Guard:
     def __init__(self, audience: str, keyring: Keyring) -> None:
         self.audience = audience
         self.keyring = keyring
-        # Fetches the latest keyring; called when a token names a key that is not in this one.
-        self.refresh: Callable[[], Awaitable[None]] | None = None
-        self._verified: dict[str, tuple[Caller, float]] = {}
-        self._refreshing = asyncio.Lock()
-        self._refreshed = 0.0
+        # Fetches the latest keyring; given an outside issuer's name, that issuer's keys too.
+        self.refresh: Callable[[str], Awaitable[None]] | None = None
+        # Whether an agent chooses its skill where no policy is applied: another vendor's does.
+        self.is_opaque: Callable[[str], bool] = lambda agent: False
+        self.local = False  # Only this machine can connect.
+        self.waiting = False  # This agent has never had its mesh's keyring, and so its policy.
+        self.insists = False  # It refuses a caller whom an open gateway did not identify.
+        self._proofs: dict[str | bytes, Proof] = {}
+        self._answers: dict[tuple[Caller, str, str, bool], bool] = {}
+        self._refreshes: defaultdict[str, Spaced] = defaultdict(Spaced)
 
     @property
     def closed(self) -> bool:
@@ -30,57 +64,149 @@ class Guard:
 
     def use(self, keyring: Keyring) -> None:
         if keyring != self.keyring:
-            self.keyring = keyring
-            self._verified.clear()
+            # New tables, so that an answer that a search thread is working out lands in the old.
+            self.keyring, self._proofs, self._answers = keyring, {}, {}
 
-    def security(self) -> tuple[dict[str, dict[str, Any]], list[dict[str, Any]]]:
-        """The schemes and requirements for a card: exactly what `authenticate` enforces."""
+    def security(self) -> Security:
+        """The schemes and requirements for a card: exactly what `prove` enforces."""
+        keyring = self.keyring
         if not self.closed:
             return {}, []
-        scheme = {"httpAuthSecurityScheme": {"scheme": "Bearer", "bearerFormat": "JWT"}}
-        return {"bearer": scheme}, [{"schemes": {"bearer": {"list": [tokens.SCOPE]}}}]
+        schemes = {
+            "bearer": {"httpAuthSecurityScheme": {"scheme": "Bearer", "bearerFormat": "JWT"}}
+        }
+        scopes = {"bearer": [SCOPE], "apiKey": [SCOPE]}
+        if keyring.api_keys:
+            where = {"location": "header", "name": "X-API-Key"}
+            schemes["apiKey"] = {"apiKeySecurityScheme": where}
+        for name, issuer in keyring.issuers.items():
+            if not issuer.jwks_url:  # With no discovery document, "bearer" says all there is.
+                found = {"openIdConnectUrl": issuer.discovery_url}
+                schemes[f"oidc-{name}"] = {"openIdConnectSecurityScheme": found}
+                scopes[f"oidc-{name}"] = issuer.scopes or ["openid"]
+        choices = [{name: {"list": scopes[name]}} for name in schemes]
+        if keyring.client_ca:
+            schemes["mtls"] = {"mtlsSecurityScheme": {"description": "Mutual TLS"}}
+            choices = [{**each, "mtls": {"list": [SCOPE]}} for each in (*choices, {})]
+        return schemes, [{"schemes": each} for each in choices]
 
     def allows(self, caller: Caller, agent: str, skill: str = "") -> bool:
         """Whether a caller may see and call an agent or, given one, its skill."""
-        return True
+        answers, question = self._answers, (caller, agent, skill, self.is_opaque(agent))
+        answer = answers.get(question)
+        if answer is None:
+            if len(answers) >= _MOST_ANSWERS:
+                answers.clear()
+            answer = answers[question] = self._decide(*question)
+        return answer
+
+    def _decide(self, caller: Caller, agent: str, skill: str, opaque: bool) -> bool:
+        policy = self.keyring.policy
+        if self.closed and self.audience == GATEWAY and not caller.issuer:
+            return policy.is_listed(agent) and self.is_public(agent, skill)
+        if not _in_scope(caller, agent, skill, opaque):
+            return False
+        if self.is_named_operator(caller):
+            return True
+        # Any skill of an opaque agent may run, so the caller needs them all. No skill is "*".
+        skills = [*policy.named_skills(agent), "*"] if opaque else [skill]
+        return all(policy.allows(caller, agent, each) for each in skills)
+
+    def is_public(self, agent: str, skill: str = "") -> bool:
+        """Whether it may be shown to someone who has not said who they are."""
+        policy = self.keyring.policy
+        skills = [*policy.named_skills(agent), "*"] if self.is_opaque(agent) else [skill]
+        return not self.waiting and all(policy.is_public(agent, each) for each in skills)
+
+    def visible(self, caller: Caller, agent: str, card: Card) -> Card:
+        """The card, less the skills that this caller may not use."""
+        skills = [skill for skill in card.skills if self.allows(caller, agent, skill.id)]
+        return card if len(skills) == len(card.skills) else replace(card, skills=skills)
 
     def is_operator(self, caller: Caller) -> bool:
-        return not self.closed or tokens.OPERATOR in caller.scopes
+        """On an open service that only this machine can reach, everyone is."""
+        return (self.local and not self.closed) or self.is_named_operator(caller)
 
-    async def authenticate(self, headers: Mapping[str, str]) -> Caller:
-        """An open service still honours a good token, so that callers stay apart."""
+    def is_named_operator(self, caller: Caller) -> bool:
+        return OPERATOR in caller.scopes or (
+            SCOPE in caller.scopes and self.keyring.policy.is_operator(caller)
+        )
+
+    async def authenticate(
+        self, headers: Mapping[str, str], certificate: bytes | None = None
+    ) -> Caller:
+        return (await self.prove(headers, certificate)).caller
+
+    async def prove(self, headers: Mapping[str, str], certificate: bytes | None = None) -> Proof:
+        """A token or an API key names the caller; failing those, a client certificate does."""
+        shown = self._certified(certificate) if self.keyring.client_ca else None
         header = headers.get("authorization", "")
-        known = self._verified.get(header)
-        if known is not None and known[1] > time.time():
-            return known[0]
-        if not header and not self.closed:
-            return ANONYMOUS
-        try:
-            known = await self._verify(header)
+        if not header and API_KEY_HEADER in headers:
+            header = f"Bearer {headers[API_KEY_HEADER]}"
+        if shown and not header and not shown.caller.is_agent:
+            return shown
+        if self.closed:
+            return await self.prove_token(header)
+        try:  # An open service still honours a good token, so that callers stay apart.
+            return await self.prove_token(header) if header else NO_PROOF
         except Unauthenticated:
-            if self.closed:
-                raise
-            return ANONYMOUS
-        if len(self._verified) >= _MOST_CACHED:
-            self._verified.clear()
-        self._verified[header] = known
-        return known[0]
+            return NO_PROOF
 
-    async def _verify(self, header: str) -> tuple[Caller, float]:
-        scheme, _, token = header.partition(" ")
-        if scheme.lower() != "bearer":
-            raise Unauthenticated("A bearer token is required; `moot token NAME` makes one")
+    async def prove_token(self, header: str) -> Proof:
+        proof = self._proofs.get(header)
+        if proof is None:
+            proof = await self._verify(header)
+            self._admit(header, proof)
+        if proof.expires <= time.time():
+            raise Unauthenticated("The token has expired")
+        return proof
+
+    async def _verify(self, header: str) -> Proof:
+        if self.waiting and header:
+            await self.refresh_keys()
+            if self.waiting and self.closed:
+                raise Unavailable("This agent has yet to hear from its gateway who may call it")
         try:
-            return tokens.verify(token.strip(), self.keyring, self.audience)
-        except tokens.UnknownKey:
-            await self._refresh_keys()
-            return tokens.verify(token.strip(), self.keyring, self.audience)
+            return prove(header, self.keyring, self.audience)
+        except Stale as stale:
+            await self.refresh_keys(stale.issuer)
+        try:
+            return prove(header, self.keyring, self.audience)
+        except Stale as stale:
+            raise Unauthenticated(str(stale)) from None
 
-    async def _refresh_keys(self) -> None:
-        # Requests share one refresh and refreshes are spaced, so bad tokens cause little work.
-        asked = time.monotonic()
-        async with self._refreshing:
-            if self.refresh is not None and self._refreshed < asked:
-                await asyncio.sleep(self._refreshed + _REFRESH_GAP - time.monotonic())
-                self._refreshed = time.monotonic()
-                await self.refresh()
+    def _certified(self, certificate: bytes | None) -> Proof:
+        if not certificate:
+            raise Unauthenticated("A client certificate is required")
+        proof = self._proofs.get(certificate)
+        if proof is None:
+            proof = authority.prove(certificate, self.keyring.mesh_ca)
+            self._admit(certificate, proof)
+        if proof.expires <= time.time():  # A connection can outlive its certificate.
+            raise Unauthenticated("The client certificate has expired")
+        return proof
+
+    def _admit(self, credential: str | bytes, proof: Proof) -> None:
+        caller = proof.caller
+        if self.keyring.revokes(proof):
+            raise Unauthenticated("The credentials have been revoked")
+        is_guest = caller.is_agent and caller.subject in self.keyring.guests
+        if self.insists and (is_guest or not caller.issuer):
+            raise Unauthenticated("This agent requires a token, though its gateway does not")
+        if len(self._proofs) >= _MOST_CACHED:
+            self._proofs.clear()
+        self._proofs[credential] = proof
+
+    async def refresh_keys(self, issuer: str = "") -> None:
+        if refresh := self.refresh:
+            known = issuer if issuer in self.keyring.issuers else ""
+            await self._refreshes[known].run(lambda: refresh(known))
+
+
+def _in_scope(caller: Caller, agent: str, skill: str, opaque: bool) -> bool:
+    whole, narrow = f"{SCOPE}:{agent}", caller.scopes
+    if not narrow or any(each in narrow for each in (SCOPE, OPERATOR, whole)):
+        return True
+    if opaque:
+        return False
+    return f"{whole}/{skill}" in narrow if skill else any(s.startswith(f"{whole}/") for s in narrow)

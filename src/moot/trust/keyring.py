@@ -1,27 +1,56 @@
-"""Which public keys speak for which names."""
+"""All that a service needs in order to tell who is calling and what they may do."""
 
+import hashlib
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+from msgspec import Struct
 
 from moot.protocol.codec import dumps
 from moot.protocol.errors import UsageError
 from moot.settings import read_text
-from moot.trust.keys import Jwk, Key, own_key, write_private
+from moot.trust.callers import Proof
+from moot.trust.keys import Jwk, Key, key_id, own_key, public_jwk, write_private
+from moot.trust.oidc import Issuer
+from moot.trust.policy import Policy
+
+API_KEY_PREFIX = "moot_key_"
 
 
-class Keyring(msgspec.Struct, frozen=True):
-    """All that a service needs to check a token. A gateway hands its own to the agents."""
+class ApiKey(Struct, frozen=True):
+    name: str
+    scopes: tuple[str, ...]
+    issued: float
+    expires: float | None = None
+
+
+class Keyring(Struct, frozen=True):
+    """It holds no secret. A gateway signs its own and hands it to the agents, which keep it."""
 
     keys: dict[str, list[Jwk]] = {}
     auth: bool = False  # whether callers must authenticate
+    guests: list[str] = []  # names that an open gateway let a stranger's key take
+    retiring: dict[str, float] = {}  # when each replaced key stops counting
+    revoked: dict[str, float] = {}  # when each id, or each caller's name, was revoked
+    api_keys: dict[str, ApiKey] = {}  # by hash
+    issuers: dict[str, Issuer] = {}
+    issuer_keys: dict[str, list[Jwk]] = {}
+    policy: Policy = msgspec.field(default_factory=Policy)
+    mesh_ca: str = ""
+    client_ca: str = ""  # if there is any, each caller must show a certificate from one of these
 
     def find(self, name: str, kid: str) -> Jwk | None:
         return next((key for key in self.keys.get(name, ()) if key.get("kid") == kid), None)
 
+    def revokes(self, proof: Proof) -> bool:
+        if any(each in self.revoked for each in proof.ids):
+            return True
+        return proof.issued <= self.revoked.get(proof.caller.name, -1)
 
-class _Jwks(msgspec.Struct):
+
+class Jwks(Struct):
     keys: list[Jwk]
 
 
@@ -29,14 +58,28 @@ def jwks(keys: Sequence[Jwk]) -> bytes:
     return dumps({"keys": keys})
 
 
+def api_key_hash(key: str) -> str:
+    """A key is 256 random bits, so a slow hash would add nothing."""
+    return hashlib.sha256(key.encode(errors="replace")).hexdigest()
+
+
+def api_key_id(hashed: str) -> str:
+    return hashed[:16]
+
+
 def identity(state: Path, name: str) -> Key:
     """The key of `name`, made on first use and enrolled with all who share this state folder."""
     key = own_key(state, name)
+    with suppress(UsageError):  # The folder may be a mounted secret, which cannot be written.
+        enrol(state, name, [key.jwk])
+    return key
+
+
+def enrol(state: Path, name: str, keys: Sequence[Jwk]) -> None:
     path = state / "trusted" / f"{name}.json"
     known = _read_jwks(path) if path.exists() else []
-    if key.jwk not in known:
-        write_private(path, jwks([*known, key.jwk]))
-    return key
+    if new := [key for key in keys if key not in known]:
+        write_private(path, jwks([*known, *new]))
 
 
 def enrolled(state: Path) -> dict[str, list[Jwk]]:
@@ -45,7 +88,9 @@ def enrolled(state: Path) -> dict[str, list[Jwk]]:
 
 
 def _read_jwks(path: Path) -> list[Jwk]:
+    text = read_text(path)
     try:
-        return msgspec.json.decode(read_text(path), type=_Jwks).keys
-    except msgspec.DecodeError as error:
+        keys = msgspec.json.decode(text, type=Jwks).keys
+        return [{**key, "kid": key_id(key)} for key in map(public_jwk, keys)]
+    except (msgspec.DecodeError, UsageError) as error:
         raise UsageError(f"{path} is not a JSON Web Key Set: {error}") from None

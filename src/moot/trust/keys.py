@@ -6,12 +6,15 @@ import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import rfc8785
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from jwt import PyJWTError
 from jwt.algorithms import ECAlgorithm
 from jwt.utils import base64url_encode
 
@@ -26,6 +29,8 @@ _THUMBPRINTED = {
     "OKP": ("crv", "kty", "x"),
     "RSA": ("e", "kty", "n"),
 }
+_PRIVATE = re.compile(rb"-----BEGIN (?:EC )?PRIVATE KEY-----.+?PRIVATE KEY-----", re.DOTALL)
+_MOST_HELD = 4
 
 
 def slug(name: str) -> str:
@@ -49,9 +54,8 @@ class Key:
 
     def __init__(self, private: ec.EllipticCurvePrivateKey | None = None) -> None:
         self.private = private or ec.generate_private_key(ec.SECP256R1())
-        public = ECAlgorithm.to_jwk(self.private.public_key(), as_dict=True)
-        self.kid = thumbprint(public)
-        self.jwk: Jwk = {**public, "kid": self.kid, "alg": "ES256", "use": "sig"}
+        self.jwk = _jwk(self.private.public_key())
+        self.kid: str = self.jwk["kid"]
 
     def pem(self) -> bytes:
         return self.private.private_bytes(
@@ -62,15 +66,58 @@ class Key:
 
     @classmethod
     def read(cls, path: Path) -> "Key":
-        try:
-            private = serialization.load_pem_private_key(path.read_bytes(), None)
-        except OSError as error:
-            raise UsageError(f"cannot read the key {path}: {error.strerror}") from None
-        except (ValueError, TypeError):
-            private = None
-        if not isinstance(private, ec.EllipticCurvePrivateKey) or private.curve.name != "secp256r1":
-            raise UsageError(f"{path} is not an unencrypted P-256 private key in PEM form")
-        return cls(private)
+        return read_keys(path)[0]
+
+
+def read_keys(path: Path) -> list[Key]:
+    """A key file holds the current key, then any that it is replacing."""
+    try:
+        keys = [_parsed(block) for block in _PRIVATE.findall(path.read_bytes())[:_MOST_HELD]]
+    except OSError as error:
+        raise UsageError(f"cannot read the key {path}: {error.strerror}") from None
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        keys = []
+    if not keys:
+        raise UsageError(f"{path} is not an unencrypted P-256 private key in PEM form")
+    return keys
+
+
+@lru_cache(64)
+def _parsed(pem: bytes) -> Key:
+    private = serialization.load_pem_private_key(pem, None)
+    if not isinstance(private, ec.EllipticCurvePrivateKey) or private.curve.name != "secp256r1":
+        raise ValueError
+    return Key(private)
+
+
+def signing_jwk(jwk: Jwk) -> Jwk:
+    """A P-256 public key as a stranger sent it, rebuilt so that nothing else of theirs is kept."""
+    try:
+        public = ECAlgorithm.from_jwk({name: jwk[name] for name in _THUMBPRINTED["EC"]})
+        if isinstance(public, ec.EllipticCurvePublicKey) and jwk["crv"] == "P-256":
+            return _jwk(public)
+    except (PyJWTError, LookupError, TypeError, ValueError):
+        pass
+    raise UsageError("an agent's key must be a P-256 public key")
+
+
+def public_jwk(jwk: Jwk) -> Jwk:
+    """Any kind of signing key, less its private and unknown members."""
+    try:
+        names = (*_THUMBPRINTED[jwk["kty"]], "kid", "alg", "use")
+        thumbprint(jwk)
+    except (LookupError, TypeError, ValueError):
+        raise UsageError("a key must be an EC, OKP or RSA public key") from None
+    return {name: str(jwk[name]) for name in names if name in jwk}
+
+
+def key_id(jwk: Jwk) -> str:
+    return str(jwk.get("kid") or thumbprint(jwk))
+
+
+def _jwk(key: ec.EllipticCurvePublicKey) -> Jwk:
+    public = ECAlgorithm.to_jwk(key, as_dict=True)
+    return {**public, "kid": thumbprint(public), "alg": "ES256", "use": "sig"}
 
 
 def key_path(state: Path, name: str) -> Path:
@@ -81,10 +128,21 @@ def own_key(state: Path, name: str) -> Key:
     """The key of `name` in this state folder, made on first use."""
     path = key_path(state, name)
     if not path.exists():
-        # A link, unlike a rename, fails if another process got there first: both then use its key.
-        with _drafted(path, Key().pem()) as draft, suppress(FileExistsError):
-            os.link(draft, path)
+        write_once(path, Key().pem())
     return Key.read(path)
+
+
+def rotate(state: Path, name: str) -> Key:
+    """Put a new key before the old ones. The service that uses the file does the rest."""
+    path, new = key_path(state, name), Key()
+    write_private(path, b"".join(key.pem() for key in [new, *read_keys(path)][:_MOST_HELD]))
+    return new
+
+
+def write_once(path: Path, content: bytes) -> None:
+    # A link, unlike a rename, fails if another process got there first: both then use its file.
+    with _drafted(path, content) as draft, suppress(FileExistsError):
+        os.link(draft, path)
 
 
 def write_private(path: Path, content: bytes) -> None:

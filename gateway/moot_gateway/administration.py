@@ -1,0 +1,71 @@
+"""Keys, invites, policy and the audit trail, as a feature of the gateway."""
+
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import Any
+
+from starlette.requests import Request
+from starlette.routing import BaseRoute, Route
+
+from moot.protocol.codec import dumps, invalid
+from moot.server import courier
+from moot.server.administration import administering
+from moot.server.audit import BATCH
+from moot.server.endpoints import agent_of, endpoint, read_json
+from moot.server.reception import Reception
+from moot.settings import GATEWAY
+from moot.telemetry import log
+from moot.trust import rules
+from moot.trust.authority import DAY
+from moot.trust.keys import NAME
+from moot.trust.policy import ANY
+from moot_gateway import enrolment
+from moot_gateway.registry import Entry
+from moot_gateway.state import Gateway
+
+TABLES = rules.TABLES
+
+
+def check(document: Mapping[str, Any]) -> object:
+    return rules.read_rules(document)
+
+
+async def install(gateway: Gateway, front: Reception, stack: AsyncExitStack) -> list[BaseRoute]:
+    keys, entries = gateway.keys, gateway.registry.entries
+    keys.guard.is_opaque = lambda name: (
+        (entry := entries.get(name)) is not None and entry.is_foreign
+    )
+    gateway.cards.keys = gateway.signer.keys
+    gateway.registry.watchers.append(partial(_compare_skills, gateway))
+    written = rules.read_rules(gateway.config)
+    routes = await stack.enter_async_context(administering(keys, front, written, gateway.http))
+    return [
+        *routes,
+        *enrolment.routes(gateway, front),
+        Route(courier.PATH, endpoint(partial(_receive, gateway, front)), methods=["POST"]),
+    ]
+
+
+async def _compare_skills(gateway: Gateway, entry: Entry) -> None:
+    """Only a running agent shows that a skill in the policy is misspelt."""
+    named = set(gateway.keys.guard.keyring.policy.named_skills(entry.name))
+    if entry.is_live and (unknown := named - {ANY, *(skill.id for skill in entry.card.skills)}):
+        log.warning("the policy names skills that %s lacks: %s", entry.name, sorted(unknown))
+
+
+async def _receive(gateway: Gateway, front: Reception, request: Request) -> None:
+    """Add an agent's entries to the trail. It can write only under its own name."""
+    name = (await agent_of(front, request)).caller.subject
+    parcel = await read_json(request, courier.Parcel, gateway.settings.max_body)
+    if not NAME.fullmatch(parcel.id) or len(parcel.entries) > BATCH:
+        raise invalid("entries", f"a parcel has an id and at most {BATCH} entries")
+    for entry in parcel.entries:
+        entry.service = entry.agent = name
+    receipt = {"space": "audit-parcels", "key": f"{name}/{parcel.id}", "body": b"null"}
+    # The entries are added only if the receipt is new, and in the same commit.
+    await gateway.database.write(
+        ("put_document", {**receipt, "version": 0, "replace": False, "ttl": DAY * 1000}),
+        ("append_log", {"space": f"audit/{GATEWAY}", "body": dumps(parcel.entries)}),
+        patience=0.25,
+    )

@@ -1,0 +1,152 @@
+"""The audit trail: who did what, for whom, and how it ended.
+
+A call only adds an entry to a list. The list is stored as one row, with some other write's sync
+if one comes in time, so a crash can lose the last second's calls. A change to keys or to the
+registry is stored before it is acknowledged.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from moot.chore import Chore, background
+from moot.protocol.errors import A2AError
+from moot.store.database import Database
+from moot.store.documents import Trail
+from moot.telemetry import encodable, log
+from moot.trust.callers import Caller
+
+OK = "ok"
+BATCH = 1000
+
+_LONGEST = 400
+_PERIOD = 0.5
+_MOST_WAITING = 100_000
+# Of each kind of refusal, this many are kept singly at once, then one each so many seconds.
+_BURST, _REFILL = 1000, 5
+_SUMMARY_PERIOD = 60
+
+Text = Annotated[str, Meta(max_length=_LONGEST)]
+
+
+class Entry(msgspec.Struct, omit_defaults=True, gc=False):
+    time: Annotated[float, Meta(ge=0, le=1e11)]
+    service: Text  # where it happened
+    event: Text  # an A2A operation, a route, or a change such as "revoke"
+    outcome: Text  # "ok", or the reason of an error
+    caller: Text = ""
+    user: Text = ""  # whom the caller acted for
+    agent: Text = ""
+    task: Text = ""
+    trace: Text = ""
+    credential: Text = ""  # the id that `moot keys revoke` takes
+    peer: Text = ""
+    detail: Text = ""
+    count: int = 1  # more where reads were repeated, or refusals were too many to keep singly
+
+
+def clip(text: str) -> str:
+    """A stranger's text, made fit to store."""
+    return text[:_LONGEST] if text.isascii() else encodable(text[:_LONGEST])
+
+
+class Audit:
+    def __init__(self, service: str, database: Database) -> None:
+        self.service = service
+        self.trail: Trail[list[Entry]] = Trail(database, f"audit/{service}", list[Entry])
+        # Takes each batch in place of the trail: an agent in a mesh sends them to its gateway.
+        self.deliver: Callable[[list[Entry]], Awaitable[None]] | None = None
+        self._waiting: list[Entry] = []
+        self._reads: dict[tuple[str, ...], Entry] = {}
+        self._allowances: dict[tuple[str, bool], tuple[float, float]] = {}
+        self._summaries: dict[str, Entry] = {}
+        self._flushing = asyncio.Lock()
+
+    def add(self, entry: Entry, *, is_read: bool = False) -> None:
+        if len(self._waiting) >= _MOST_WAITING or (entry.outcome != OK and not self._room(entry)):
+            self._summarise(entry)
+        elif not is_read:
+            self._waiting.append(entry)
+        else:
+            key = entry.event, entry.outcome, entry.caller, entry.user, entry.agent, entry.task
+            first = self._reads.setdefault(key, entry)
+            if first is entry:
+                self._waiting.append(entry)
+            else:
+                first.count += 1
+
+    async def change(
+        self, caller: Caller, event: str, *, agent: str = "", detail: str = ""
+    ) -> None:
+        """Record something that was done to the mesh, and wait until it is stored."""
+        entry = Entry(time.time(), self.service, event, OK, caller.name, caller.on_behalf_of)
+        entry.agent, entry.detail = clip(agent), clip(detail)
+        self._waiting.append(entry)
+        with suppress(A2AError):  # The change is made. Its entry waits for the store's return.
+            await self.flush()
+
+    async def flush(self, patience: float = 0) -> None:
+        batches = [self._waiting[at : at + BATCH] for at in range(0, len(self._waiting), BATCH)]
+        self._waiting, self._reads = [], {}
+        outcomes = await asyncio.gather(
+            *(self._store(batch, patience) for batch in batches), return_exceptions=True
+        )
+        for batch, outcome in zip(batches, outcomes, strict=True):
+            if outcome is not None:
+                self._waiting += batch
+        if failure := next(filter(None, outcomes), None):
+            raise failure
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        try:
+            async with background(Chore(self._tick, _PERIOD)()):
+                yield
+        finally:
+            self._close_summaries(0)
+            try:
+                await self.flush()
+                async with self._flushing:
+                    pass
+            except A2AError as error:
+                log.error("%d audit entries are lost: %s", len(self._waiting), error)
+
+    async def _tick(self) -> None:
+        self._close_summaries(_SUMMARY_PERIOD)
+        if self._waiting:
+            await asyncio.shield(self._flush_patiently())  # A stop must not drop a batch.
+
+    async def _flush_patiently(self) -> None:
+        async with self._flushing:
+            with suppress(A2AError):  # The store has logged it.
+                await self.flush(_PERIOD)
+
+    async def _store(self, batch: list[Entry], patience: float) -> None:
+        if self.deliver is None:
+            await self.trail.append(batch, patience=patience)
+        else:
+            await self.deliver(batch)
+
+    def _room(self, entry: Entry) -> bool:
+        """Strangers have their own allowance, so their flood hides no known caller's refusal."""
+        kind, now = (entry.outcome, bool(entry.caller)), time.monotonic()
+        level, then = self._allowances.get(kind, (_BURST, now))
+        level = min(level + (now - then) / _REFILL, _BURST)
+        self._allowances[kind] = level - (level >= 1), now
+        return level >= 1
+
+    def _summarise(self, entry: Entry) -> None:
+        if summary := self._summaries.get(entry.outcome):
+            summary.count += 1
+        else:
+            self._summaries[entry.outcome] = Entry(entry.time, self.service, "flood", entry.outcome)
+
+    def _close_summaries(self, age: float) -> None:
+        for outcome, summary in list(self._summaries.items()):
+            if not age or (summary.time + age < time.time() and len(self._waiting) < _MOST_WAITING):
+                self._waiting.append(self._summaries.pop(outcome))

@@ -1,0 +1,173 @@
+"""Who may see and call what. Every question is answered from the policy alone, with no I/O.
+
+When an agent calls for a user, both must pass: the agent must be allowed to delegate to the
+callee, and the user must be among the callee's callers. The agent's own rights add nothing.
+"""
+
+import difflib
+from collections.abc import Collection, Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from msgspec import Struct, field
+
+from moot.protocol.errors import UsageError
+from moot.settings import read_table, unknown_name
+from moot.trust.callers import Caller
+from moot.trust.keys import NAME
+
+ANY = "*"
+_VIA = " via "
+
+
+class Rule(Struct, frozen=True, forbid_unknown_fields=True):
+    """One agent's table. A key that is left out comes from the table "*", else allows all."""
+
+    callers: list[str] | None = None
+    delegates: list[str] | None = None
+    skills: dict[str, list[str]] = {}
+    listed: bool = False  # in a closed gateway's catalogues, even to someone with no token
+
+
+class Policy(Struct, frozen=True, forbid_unknown_fields=True):
+    """What a policy does not name is closed, so that a misspelt name opens nothing."""
+
+    operators: list[str] = []
+    groups: dict[str, list[str]] = {}
+    agents: dict[str, Rule] = field(default_factory=lambda: {ANY: Rule()})
+
+    def allows(self, caller: Caller, agent: str, skill: str = "") -> bool:
+        if caller.is_agent and not self._delegates(caller.subject, agent):
+            return False
+        return all(self._admits(patterns, caller) for patterns in self._lists(agent, skill))
+
+    def is_public(self, agent: str, skill: str = "") -> bool:
+        return all(ANY in patterns for patterns in self._lists(agent, skill))
+
+    def is_operator(self, caller: Caller) -> bool:
+        return not caller.is_agent and any(_matches(each, caller.name) for each in self.operators)
+
+    def is_listed(self, agent: str) -> bool:
+        return self._rule(agent).listed
+
+    def named_skills(self, agent: str) -> Collection[str]:
+        return self._rule(agent).skills.keys()
+
+    def _rule(self, agent: str) -> Rule:
+        return self.agents.get(agent) or self.agents.get(ANY) or _CLOSED
+
+    def _callers(self, agent: str) -> list[str]:
+        return _first(self._rule(agent).callers, self.agents.get(ANY, _OPEN).callers)
+
+    def _delegates(self, agent: str, callee: str) -> bool:
+        allowed = _first(self._rule(agent).delegates, self.agents.get(ANY, _OPEN).delegates)
+        return ANY in allowed or callee in allowed
+
+    def _lists(self, agent: str, skill: str) -> Iterable[list[str]]:
+        yield self._callers(agent)
+        if skill and (skills := self._rule(agent).skills):
+            yield skills.get(skill, skills.get(ANY, []))
+
+    def _admits(self, patterns: list[str], caller: Caller) -> bool:
+        through = caller.subject if caller.is_agent else ""
+        parts = (pattern.partition(_VIA) for pattern in patterns)
+        allowed = [who for who, _, via in parts if via in ("", through)]
+        if ANY in allowed:
+            return True
+        if not caller.on_behalf_of:
+            return any(_matches(who, caller.name) for who in allowed)
+        # An agent's word that it works for someone counts only if they could have called it.
+        served = [pattern.partition(_VIA)[0] for pattern in self._callers(caller.subject)]
+        if caller.on_behalf_of == ANY:  # A look-up: the agent has yet to say for whom.
+            served.append(caller.name)
+            return any(_matches(a, b) or _matches(b, a) for a in allowed for b in served)
+        return all(any(_matches(who, caller.user) for who in each) for each in (allowed, served))
+
+
+_OPEN = Rule()
+_CLOSED = Rule([], [])
+
+
+def _first(own: list[str] | None, shared: list[str] | None) -> list[str]:
+    return own if own is not None else shared if shared is not None else [ANY]
+
+
+def _matches(pattern: str, name: str) -> bool:
+    """But for a lone `*`, a pattern stays with one issuer, whatever another calls its users."""
+    if pattern == ANY:
+        return True
+    literal = pattern.replace("[", "[[]").replace("?", "[?]")
+    return _issuer(pattern) == _issuer(name) and fnmatchcase(name, literal)
+
+
+def _issuer(name: str) -> str:
+    prefix, colon, _ = name.partition(":")
+    return prefix if colon else ""
+
+
+def read_policy(table: Any, issuers: Collection[str], agents: Collection[str]) -> Policy:
+    """Check moot.toml's [policy], and put each group's members in its place."""
+    written = read_table(table, Policy, "moot.toml: policy")
+    reader = _Reader(written, issuers, agents)
+    operators = reader.callers(written.operators, "operators")
+    if any(each == ANY or _issuer(each) == "agent" or _VIA in each for each in operators):
+        raise _mistake("operators", "neither everyone nor an agent can be an operator")
+    for name, members in written.groups.items():
+        if any(_issuer(member) == "group" for member in members):
+            raise _mistake(f"groups.{name}", "a group cannot hold another group")
+        reader.callers(members, f"groups.{name}")
+    rules = {name: reader.rule(name, rule) for name, rule in written.agents.items()}
+    return Policy(operators, {}, rules)
+
+
+class _Reader:
+    def __init__(self, written: Policy, issuers: Collection[str], agents: Collection[str]) -> None:
+        self._written, self._agents = written, agents
+        self._prefixes = {"", "agent", "cert", "group", *issuers}
+
+    def rule(self, name: str, rule: Rule) -> Rule:
+        where = f"agents.{name}"
+        self._check_agent(name, "agents")
+        # Agents may join that the file does not list, so only a near miss can be told.
+        unruled = set(self._agents) - self._written.agents.keys()
+        if name not in self._agents and difflib.get_close_matches(name, unruled, cutoff=0.75):
+            raise _mistake("agents", unknown_name("agent", name, unruled))
+        for callee in rule.delegates or ():
+            self._check_agent(callee, f"{where}.delegates")
+        if name == ANY and rule.skills:
+            raise _mistake(where, "skills go in the table of the agent that has them")
+        return Rule(
+            None if rule.callers is None else self.callers(rule.callers, f"{where}.callers"),
+            rule.delegates,
+            {id: self.callers(each, f"{where}.skills.{id}") for id, each in rule.skills.items()},
+            rule.listed,
+        )
+
+    def callers(self, patterns: Sequence[str], where: str) -> list[str]:
+        found = []
+        for pattern in patterns:
+            who, via, agent = pattern.partition(_VIA)
+            if via and not NAME.fullmatch(agent):
+                raise _mistake(where, f"{pattern!r} must end with one agent's name")
+            if not who.isprintable() or who != who.strip() or who[-1:] in ("", ":"):
+                raise _mistake(where, f"{pattern!r} names nobody")
+            if _issuer(who) not in self._prefixes:
+                raise _mistake(where, unknown_name("prefix", _issuer(who), self._prefixes - {""}))
+            found += [member + via + agent for member in self._members(who, where)]
+        return found
+
+    def _members(self, who: str, where: str) -> list[str]:
+        if _issuer(who) != "group":
+            return [who]
+        group = who.removeprefix("group:")
+        if group not in self._written.groups:
+            raise _mistake(where, unknown_name("group", group, self._written.groups))
+        return self._written.groups[group]
+
+    def _check_agent(self, name: str, where: str) -> None:
+        if name != ANY and not NAME.fullmatch(name):
+            raise _mistake(where, f'{name!r} is neither an agent\'s name nor "*"')
+
+
+def _mistake(where: str, problem: str) -> UsageError:
+    return UsageError(f"moot.toml: policy.{where}: {problem}")

@@ -1,0 +1,58 @@
+"""Each kind of credential, checked against a keyring."""
+
+import math
+
+from moot.protocol.errors import Unauthenticated
+from moot.trust import oidc, tokens
+from moot.trust.callers import Caller, Proof
+from moot.trust.keyring import API_KEY_PREFIX, Keyring, api_key_hash, api_key_id
+from moot.trust.keys import NAME
+
+
+class Stale(Unauthenticated):
+    """A refusal that a newer keyring might not give. `issuer` is the outside one, if any."""
+
+    def __init__(self, message: str, issuer: str = "") -> None:
+        super().__init__(message)
+        self.issuer = issuer
+
+
+def prove(header: str, keyring: Keyring, audience: str) -> Proof:
+    """What an Authorization header shows. Expiry and revocation are left to the guard."""
+    token = tokens.bearer_of(header)
+    if token.startswith(API_KEY_PREFIX):
+        return _api_key(token, keyring)
+    jose, claims = tokens.unchecked(token)
+    signer = claims.get("iss")
+    if names := [name for name, each in keyring.issuers.items() if each.issuer == signer]:
+        return _outside(token, jose, names, keyring)
+    try:
+        return tokens.verify(token, keyring, audience)
+    except oidc.UnknownKey as error:
+        if NAME.fullmatch(str(signer)):
+            raise Stale(str(error)) from None
+        raise
+
+
+def _api_key(token: str, keyring: Keyring) -> Proof:
+    hashed = api_key_hash(token)
+    key = keyring.api_keys.get(hashed)
+    if key is None:
+        raise Stale("The API key is not valid")
+    caller = Caller("moot", key.name, scopes=key.scopes)
+    return Proof(caller, key.expires or math.inf, key.issued, (api_key_id(hashed),))
+
+
+def _outside(token: str, jose: dict[str, object], names: list[str], keyring: Keyring) -> Proof:
+    """Several tables may share an issuer. The first that takes the token names the caller."""
+    refusal = Unauthenticated()
+    for name in names:
+        try:
+            with tokens.refusing():
+                keys = keyring.issuer_keys.get(name, [])
+                return oidc.verify(token, jose, name, keyring.issuers[name], keys)
+        except oidc.UnknownKey as error:
+            raise Stale(str(error), name) from None
+        except Unauthenticated as error:
+            refusal = error
+    raise refusal

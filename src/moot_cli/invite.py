@@ -1,0 +1,36 @@
+"""`moot invite`."""
+
+import asyncio
+from typing import Annotated
+
+from typer import Argument, Option
+
+from moot_cli.access import Access
+from moot_cli.options import DEFAULT_STATE, Gateway, State, Token, seconds
+from moot_cli.output import note, say
+
+
+def invite(
+    name: Annotated[str, Argument(metavar="NAME", help="The name that the agent will have.")],
+    hostname: Annotated[
+        list[str] | None,
+        Option(metavar="HOST", help="A name for its TLS certificate, besides its own address."),
+    ] = None,
+    expires: Annotated[
+        float | None,
+        Option(parser=seconds, metavar="TIME", help="How long it may wait. [default: 15m]"),
+    ] = None,
+    gateway: Gateway = None,
+    token: Token = None,
+    state: State = DEFAULT_STATE,
+) -> None:
+    """Print a token with which one agent can join from another host, once."""
+    asked = {"name": name, "hosts": hostname or [], "lifetime": 900 if expires is None else expires}
+
+    async def ask() -> dict[str, str]:
+        async with Access(state, gateway, token).directory() as directory:
+            return await directory.request("POST", "/admin/invites", dict[str, str], asked)
+
+    made = asyncio.run(ask())
+    say(made["invite"])
+    note(f"On its host: moot serve FILE.py --join {made['url']} --invite TOKEN", style="dim")
