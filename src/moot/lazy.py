@@ -5,12 +5,20 @@ from importlib import import_module
 from typing import Any
 
 
-def importer(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """A module's `__getattr__`. `homes` gives the submodule that holds each name."""
+def importer(
+    package: str, homes: Mapping[str, str], extras: Mapping[str, str] | None = None
+) -> Callable[[str], Any]:
+    """A module's `__getattr__`. `homes` gives each name's submodule, and `extras` what one needs."""
 
     def find(name: str) -> Any:
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(import_module(f"{package}.{homes[name]}"), name)
+        try:
+            return getattr(import_module(f"{package}.{homes[name]}"), name)
+        except ModuleNotFoundError as error:
+            if not (extra := (extras or {}).get(homes[name])):
+                raise
+            advice = f"""run `pip install ".[{extra}]"` in Moot's checkout"""
+            raise ImportError(f"{name} needs {error.name}; {advice}") from None
 
     return find

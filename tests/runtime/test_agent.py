@@ -23,7 +23,10 @@ def test_the_public_names():
         *("Rejected", "Failed", "CallFailed", "Exhausted", "MootError"),
     }
     assert moot.testing.__all__ == ["serve"]
-    assert set(moot_agents.__all__) == {"from_entry", "ModelAgent"}
+    assert set(moot_agents.__all__) == {
+        *("from_entry", "ModelAgent", "from_langgraph", "langgraph_tools"),
+        *("from_openai_agent", "openai_agent_tools"),
+    }
     for package in (moot, moot_agents):
         assert all(getattr(package, name) for name in package.__all__)
 
