@@ -60,7 +60,6 @@ async def running_gateway(settings: Settings, document: Mapping[str, Any]) -> As
         await stack.enter_async_context(
             background(
                 Chore(gateway.registry.sync, min(1, settings.registration_lease / 4))(),
-                Chore(gateway.keys.reload, settings.trust_refresh)(),
                 Chore(partial(_sweep, gateway), 60)(),
                 gateway.search.add_meaning(),
             )
@@ -73,7 +72,7 @@ async def _assemble(stack: AsyncExitStack, host: Host, configured: Mapping[str, 
     settings = host.settings
     signer = Signer(GATEWAY, identity(settings.folder, GATEWAY))
     database = await stack.enter_async_context(aclosing(await connect(settings.store_url(GATEWAY))))
-    http = await stack.enter_async_context(open_http(settings))
+    http = await stack.enter_async_context(open_http(settings, tls=host.tls.client))
     keys, registry = Keys(settings, database, signer), Registry(database, settings)
     search = Search(registry, settings, keys.guard)
     await keys.reload()
@@ -86,7 +85,7 @@ async def _assemble(stack: AsyncExitStack, host: Host, configured: Mapping[str, 
         http=http,
         signer=signer,
         keys=keys,
-        cards=Cards([signer.key], keys.guard, host.addresses),
+        cards=Cards(signer.keys, keys.guard, host.addresses),
         registry=registry,
         search=search,
         ledger=Ledger(database),

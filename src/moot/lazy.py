@@ -8,7 +8,7 @@ from typing import Any
 def importer(
     package: str, homes: Mapping[str, str], extras: Mapping[str, str] | None = None
 ) -> Callable[[str], Any]:
-    """A module's `__getattr__`. `homes` gives each name's submodule, and `extras` what one needs."""
+    """A module's `__getattr__`. `homes` gives each name's submodule; `extras`, what it needs."""
 
     def find(name: str) -> Any:
         if name not in homes:

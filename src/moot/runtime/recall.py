@@ -103,12 +103,12 @@ class _Tree:
                 self._add_task(key, intent.target)
             case "sent":
                 self._add_task(key, decode(body, type=Target))
-            case "started":
-                self.operation(key)
             case "" if _kind(key) == "ask":
                 self._add_question(self.operation(key), decode(body, type=Question))
             case "":
                 self._add_ending(key, decode(body, type=Record))
+            case _ if key:  # Any other mark shows that the operation began.
+                self.operation(key)
 
     def _add_ending(self, key: str, record: Record) -> None:
         node = self.operation(key, record.began)

@@ -137,7 +137,7 @@ class AgentService:
         return t.Empty()
 
     async def extended_card(self, call: Call, request: t.ExtendedCardRequest) -> Card:
-        return self._cards.signed(self._extended)
+        return self._cards.signed(self._extended, caller=call.caller)
 
 
 _BLOCKING = t.SendConfiguration()
