@@ -8,6 +8,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Mapping
+from contextvars import Context
 from typing import NamedTuple
 
 import httpx
@@ -19,8 +20,8 @@ from moot.settings import GATEWAY, Settings
 from moot.store.database import Database
 from moot.store.documents import Documents
 from moot.telemetry import log, log_failure
-from moot.trust.keys import NAME, Jwk, slug
-from moot_gateway.foreign_upstream import Source, Upstream, Vetted, fronted
+from moot.trust.keys import NAME, slug
+from moot_gateway.foreign_upstream import Source, Trust, Upstream, Vetted, fronted
 from moot_gateway.keys import Keys
 from moot_gateway.registry import Entry, Registry
 
@@ -67,10 +68,11 @@ class ForeignAgents:
         name = name or check_name(slug(upstream.own_name()))
         if name in self._config:
             raise Forbidden(f"The name {name} is taken in moot.toml; choose another")
-        vetted = upstream.accept(name, self._keys_of(name))
+        trust = self._trust(name, source)
+        vetted = upstream.accept(trust)
         async with self._changing:
             known = await self._stored.get(name)
-            if known and not _may_replace(known.value, source, vetted):
+            if known and not _may_replace(known.value, source, trust):
                 raise Forbidden(
                     f"The name {name} belongs to the agent at {_shown(known.value)}; "
                     "remove that one first, or choose another name"
@@ -148,7 +150,8 @@ class ForeignAgents:
     async def _start(self, name: str, upstream: Upstream, *, fresh: bool = False) -> None:
         await self._stop(name)
         self._upstreams[name] = upstream
-        self._watches[name] = asyncio.create_task(self._watch(name, upstream, fresh))
+        watch = self._watch(name, upstream, fresh)
+        self._watches[name] = asyncio.create_task(watch, context=Context())  # not the request's
 
     async def _stop(self, name: str) -> None:
         self._problems.pop(name, None)
@@ -182,7 +185,7 @@ class ForeignAgents:
                     await upstream.fetch()
                     await upstream.check_health()
             try:
-                vetted = upstream.accept(name, self._keys_of(name))
+                vetted = upstream.accept(self._trust(name, upstream.source))
             except (BadCard, Forbidden):
                 await self._registry.leave(name, _INSTANCE)
                 raise
@@ -206,13 +209,17 @@ class ForeignAgents:
                 name, _INSTANCE, card, url=url, store="", verified=vetted.verified, tag=tag
             )
 
-    def _keys_of(self, name: str) -> list[Jwk]:
-        """The keys that the operator trusts for a name, if Moot's own agents leave it free."""
+    def _trust(self, name: str, source: Source) -> Trust:
+        """Raises Forbidden if one of Moot's own agents has the name."""
         entry, trusted = self._registry.entries.get(name), self._keys.trusted.get(name, [])
         running = entry and any(member.presence.store for member in entry.members.values())
         if running or (not trusted and name in self._keys.guard.keyring.keys):
             raise Forbidden(f"The name {name} belongs to another key; choose another")
-        return trusted
+        if trusted:
+            return Trust(name, trusted, exclusive=True)
+        # One key signs all of a catalogue's cards, and is trusted under the catalogue's prefix.
+        prefix = source.added_by.partition(":")[2]
+        return Trust(name, self._keys.trusted.get(prefix, []), exclusive=False)
 
     def _is_full(self) -> bool:
         return len(self._registry.entries) >= self._settings.max_agents
@@ -231,10 +238,10 @@ def check_name(name: str) -> str:
     return name
 
 
-def _may_replace(old: Source, new: Source, vetted: Vetted) -> bool:
-    """An import never displaces what another added. Only a trusted key can move its agent."""
+def _may_replace(old: Source, new: Source, trust: Trust) -> bool:
+    """An import never displaces what another added. Only its own key can move an agent."""
     entitled = new.added_by in ("", old.added_by)
-    return entitled and (vetted.verified or old.url == new.url or bool(new.added_by))
+    return entitled and (trust.exclusive or old.url == new.url or bool(new.added_by))
 
 
 def _shown(source: Source) -> str:

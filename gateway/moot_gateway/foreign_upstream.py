@@ -1,7 +1,6 @@
 """One agent of another vendor: its card, whether that can be trusted, and the way to call it."""
 
 import asyncio
-from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
 import httpx
@@ -28,7 +27,7 @@ from moot.protocol.errors import (
 from moot.protocol.operations import GET_TASK
 from moot.settings import Settings
 from moot.trust.keys import Jwk
-from moot.trust.signing import verify_card
+from moot.trust.signing import Changed, verify_card
 
 
 class Table(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -53,23 +52,32 @@ class Vetted(NamedTuple):
     warnings: list[str]
 
 
-def vet(raw: bytes, url: str, name: str, keys: Sequence[Jwk], allow_unsigned: bool) -> Vetted:
-    """Read a card for a name, given the keys that the operator trusts for it. Raises BadCard."""
-    if keys:
-        try:
-            document = verify_card(load_document(raw), keys).document
-        except BadCard as error:
-            raise BadCard(f"the name {name} belongs to a trusted key, and {error}") from None
-        card, warnings = read_card(document, url)
-        return Vetted(card, True, warnings)
-    card, warnings = read_card(raw, url)
-    if not allow_unsigned:
-        problem = f"no key is trusted for {name}" if card.signatures else "it is not signed"
-        raise BadCard(
-            f"the card cannot be verified: {problem}; trust its signer with `moot keys trust`, "
-            "or list it as unverified with --allow-unsigned (allow_unsigned in moot.toml)"
-        )
-    return Vetted(card, False, warnings)
+class Trust(NamedTuple):
+    """The keys that the operator trusts to sign the card of `name`."""
+
+    name: str
+    keys: list[Jwk]
+    exclusive: bool  # The name belongs to these keys: no other card may have it.
+
+
+def vet(raw: bytes, url: str, trust: Trust, allow_unsigned: bool) -> Vetted:
+    """Read a card, or only its signed fields if it has a trusted signature. Raises BadCard."""
+    try:
+        signed = verify_card(load_document(raw), trust.keys).document
+    except BadCard as error:
+        card, warnings = read_card(raw, url)
+        if trust.exclusive:
+            raise BadCard(f"the name {trust.name} belongs to a trusted key, and {error}") from None
+        if isinstance(error, Changed):
+            raise
+        if not allow_unsigned:
+            raise BadCard(
+                f"{error}; trust its signer's key with `moot keys trust`, or list it as "
+                "unverified with --allow-unsigned (allow_unsigned in moot.toml)"
+            ) from None
+        return Vetted(card, False, warnings)
+    card, warnings = read_card(signed, url)
+    return Vetted(card, True, warnings)
 
 
 def fronted(card: Card) -> Card:
@@ -136,11 +144,11 @@ class Upstream:
     def own_name(self) -> str:
         return read_card(self._raw, self._url)[0].name
 
-    def accept(self, name: str, keys: Sequence[Jwk]) -> Vetted:
+    def accept(self, trust: Trust) -> Vetted:
         """Vet the card that was last fetched, and call the agent by it from now on."""
-        basis = (self._raw, name, list(keys))
+        basis = (self._raw, trust)
         if self._vetted is None or self._vetted[0] != basis:
-            vetted = vet(self._raw, self._url, name, keys, self.source.allow_unsigned)
+            vetted = vet(self._raw, self._url, trust, self.source.allow_unsigned)
             self._connect(replace(vetted.card, signatures=[]))
             self._vetted = basis, vetted
         return self._vetted[1]

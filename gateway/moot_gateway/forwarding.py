@@ -22,7 +22,7 @@ from moot.protocol.lifecycle import settles
 from moot.server.service import CALLER_VERSION, Call
 from moot.store.forwarded import Forwarded, Route
 from moot.store.paging import micros, moment_of, page_size
-from moot.telemetry import current_span
+from moot.telemetry import current_span, trace_headers
 from moot_gateway.registry import Entry
 from moot_gateway.state import Gateway
 
@@ -173,7 +173,8 @@ class Forwarder:
         ):
             raise InvalidAgentResponse(f"{self._entry.name} gave a task an id that cannot be used")
         span = current_span.get()
-        route = Route(store, span.trace_id if span else "")
+        title = task.history[0].text[:120] if task.history else ""
+        route = Route(store, span.trace_id if span else "", title)
         owner, state = call.caller.owner, task.status.state
         noted = Forwarded(task.id, self._entry.name, owner, task.context_id, state, 0, route)
         if not await self._ledger.put(_seen(noted, task.status)):
@@ -182,12 +183,11 @@ class Forwarder:
 
     def _headers(self, call: Call) -> "partial[dict[str, str]]":
         """Made anew for each request, since a stream can outlive a token."""
-        span = current_span.get()
-        return partial(self._make_headers, call, span.traceparent if span else "")
+        return partial(self._make_headers, call, trace_headers())
 
-    def _make_headers(self, call: Call, traceparent: str) -> dict[str, str]:
+    def _make_headers(self, call: Call, trace: dict[str, str]) -> dict[str, str]:
         passed = {
-            "traceparent": traceparent,
+            **trace,
             "a2a-extensions": ",".join(call.extensions),
             "last-event-id": call.headers.get("last-event-id", ""),
             **self._identity(call),

@@ -1,14 +1,9 @@
 """TLS, proxies, and resuming over gRPC."""
 
-import ssl
 from contextlib import aclosing
-from datetime import UTC, datetime, timedelta
-from types import SimpleNamespace
 
 import grpc
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
 
 from moot.client.cards import fetch_card
 from moot.client.credentials import bearer
@@ -23,33 +18,15 @@ from moot.protocol.extensions import RESUME
 from moot.protocol.operations import SUBSCRIBE
 from moot.protocol.protobuf import SERVICES, with_position
 from moot.settings import Settings
-from moot.trust.keys import Key
 from tests.support.scripted import card, chunk, respond, scripted, snapshot, status
+from tests.support.self_signed import self_signed
 
 LOG = [convert(e, t.Event) for e in (snapshot("WORKING"), chunk("a"), chunk("b"), status("FAILED"))]
 
 
 @pytest.fixture(scope="module")
 def tls(tmp_path_factory):
-    key, now = Key(), datetime.now(UTC)
-    name = x509.Name.from_rfc4514_string("CN=localhost")
-    period = (now - timedelta(days=1), now + timedelta(days=1))
-    certificate = (
-        x509.CertificateBuilder(name, name, key.private.public_key(), 1, *period)
-        .add_extension(x509.BasicConstraints(ca=True, path_length=None), critical=True)
-        .add_extension(x509.SubjectAlternativeName([x509.DNSName("localhost")]), critical=False)
-        .sign(key.private, hashes.SHA256())
-        .public_bytes(serialization.Encoding.PEM)
-    )
-    both = tmp_path_factory.mktemp("tls") / "server.pem"
-    both.write_bytes(key.pem() + certificate)
-    server, client = (
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER),
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
-    )
-    server.load_cert_chain(both)
-    client.load_verify_locations(cadata=certificate.decode())
-    return SimpleNamespace(server=server, client=client, pair=(key.pem(), certificate))
+    return self_signed(tmp_path_factory.mktemp("tls"))
 
 
 async def test_https_is_verified_and_never_left(http, tls):

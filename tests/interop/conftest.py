@@ -15,29 +15,24 @@ from moot.protocol.card import JWKS_PATH
 from moot.settings import load
 from moot.trust.tokens import issue
 from moot_gateway.app import running_gateway
+from tests.support.services import Services
 
 
-@pytest.fixture(scope="module")
-async def mesh(shared_services):
+@pytest.fixture(scope="session")
+async def mesh(tmp_path_factory):
     """A closed gateway and an agent, as processes. `ways` has the agent's URL and keys at each."""
-    gateway = await shared_services.gateway("--auth")
-    agent = await shared_services.agent(Path(__file__).with_name("echo_agent.py"), join=gateway)
-    urls = {"direct": agent.url, "gateway": f"{gateway.url}/agents/{agent.name}"}
-    async with httpx.AsyncClient(timeout=60) as http:
-        ways = {
-            way: SimpleNamespace(url=url, jwks=(await http.get(url + JWKS_PATH)).json())
-            for way, url in urls.items()
-        }
-    tokens = {
-        name: shared_services.token(name, name == "operator") for name in ("caller-a", "operator")
-    }
-    return SimpleNamespace(
-        url=gateway.url,
-        ways=ways,
-        token=tokens["caller-a"],
-        operator=tokens["operator"],
-        state=shared_services.state,
-    )
+    with Services(tmp_path_factory.mktemp("mesh")) as services:
+        gateway = await services.gateway("--auth")
+        agent = await services.agent(Path(__file__).with_name("echo_agent.py"), join=gateway)
+        urls = {"direct": agent.url, "gateway": f"{gateway.url}/agents/{agent.name}"}
+        async with httpx.AsyncClient(timeout=60) as http:
+            ways = {
+                way: SimpleNamespace(url=url, jwks=(await http.get(url + JWKS_PATH)).json())
+                for way, url in urls.items()
+            }
+        yield SimpleNamespace(
+            ways=ways, token=services.token("caller-a"), other=services.token("caller-b")
+        )
 
 
 @pytest.fixture(params=["direct", "gateway"])

@@ -158,7 +158,7 @@ async def test_only_a_trusted_key_verifies_a_card(gateway_with, tmp_path):
     key = Key()
     async with vendor() as agent, vendor() as other, gateway_with(**QUICK) as gateway:
         agent.card, other.card = sign_card(agent.card, [key]), sign_card(other.card, [Key()])
-        with pytest.raises(errors.InvalidParams, match="no key is trusted for scripted"):
+        with pytest.raises(errors.InvalidParams, match="which is not trusted"):
             await gateway.register(agent.url)
         trust(tmp_path, "scripted", key)
         assert (await gateway.register(agent.url))["verified"]
@@ -188,7 +188,7 @@ async def test_a_refusal_says_why_and_changes_nothing(gateway_with, tmp_path):
         s.scripted(s.respond({"name": "nowhere"})) as endless,
         gateway_with(config, max_card=4000) as gateway,
     ):
-        with pytest.raises(errors.InvalidParams, match="it is not signed"):
+        with pytest.raises(errors.InvalidParams, match=r"not signed|no signature"):
             await gateway.register(agent.url)
         await gateway.register(agent.url, allow_unsigned=True)
         before = await gateway.listed()

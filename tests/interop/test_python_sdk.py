@@ -77,7 +77,7 @@ async def test_send_answer_get_and_list(mesh, way, binding):
         assert [t.id for t in (await client.list_tasks(wanted, context=context)).tasks] == [done.id]
 
         with pytest.raises(TaskNotFoundError):
-            await client.get_task(pb.GetTaskRequest(id=done.id), context=holding(mesh.operator))
+            await client.get_task(pb.GetTaskRequest(id=done.id), context=holding(mesh.other))
         with pytest.raises(A2AError, match=r"401|UNAUTHENTICATED|token"):
             await send("hello", context=None)
 

@@ -30,6 +30,7 @@ from moot.protocol.extensions import DEDUPE
 from moot.protocol.lifecycle import SETTLED
 from moot.protocol.operations import CREATE_PUSH, GET_TASK, SEND, STREAM, Operation
 from moot.settings import Limits
+from moot.telemetry import trace_headers
 
 Headers = Mapping[str, str]
 
@@ -160,7 +161,7 @@ class Remote:
         return operation is not CREATE_PUSH or bool(request.id)
 
     async def _headers(self, given: Headers | None) -> Headers:
-        headers = {**await self._credentials()} if self._credentials else {}
+        headers = {**trace_headers(), **(await self._credentials() if self._credentials else {})}
         if given:
             headers.update(given)
         headers["a2a-version"] = self.interface.protocol_version
