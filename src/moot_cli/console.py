@@ -1,13 +1,10 @@
 """`moot console`."""
 
 import asyncio
+from dataclasses import replace
 
 from msgspec import Struct
 
-from moot import settings
-from moot.client.credentials import bearer
-from moot.client.directory import Directory
-from moot.client.http import open_http
 from moot.protocol.errors import MootError
 from moot.trust.tokens import issue
 from moot_cli.access import OPERATOR, Access
@@ -28,11 +25,11 @@ def console(gateway: Gateway = None, token: Token = None, state: State = DEFAULT
 
 async def sign_in_link(access: Access) -> str:
     url = access.gateway_url()
-    token = access.token_for(url)
-    if token and not access.token:  # The browser keeps this one, so it is made to last less long.
+    if not access.token and access.token_for(url):
+        # The browser keeps this token, so it lasts less long than a command's own.
         token = issue(access.state, OPERATOR, operator=True, lifetime=_SESSION)
-    async with open_http(settings.load()) as http:
-        directory = Directory(http, url, bearer(token) if token else None)
+        access = replace(access, token=token)
+    async with access.directory(url) as directory:
         return (await directory.request("POST", "/console/api/links", Link)).url
 
 

@@ -1,0 +1,74 @@
+"""One-time links.
+
+The gateway makes no token here. An operator leaves the one that it came with, and the first browser
+to bring the link's code takes it away. So a link grants no more than that token, for no longer.
+The store holds the token sealed under the code, and the code itself nowhere.
+"""
+
+import hmac
+import secrets
+from base64 import urlsafe_b64encode
+
+from cryptography.fernet import Fernet
+from msgspec import Struct
+from starlette.requests import Request
+
+from moot.protocol.errors import Forbidden, Unauthenticated
+from moot.server.endpoints import read_json
+from moot.server.reception import Reception
+from moot.store.documents import Documents
+from moot.trust.callers import Caller
+from moot_gateway.state import Gateway
+
+LINK_LIFETIME = 3600
+
+
+class Code(Struct):
+    code: str
+
+
+class Me(Struct):
+    name: str
+    operator: bool
+    everyone: bool  # whether it sees other callers' tasks
+    closed: bool  # whether the gateway asks for credentials
+
+
+class SignIn:
+    def __init__(self, gateway: Gateway, front: Reception) -> None:
+        self._gateway, self._front, self._guard = gateway, front, gateway.keys.guard
+        self._links = Documents(gateway.database, "console-links", bytes)
+
+    async def me(self, caller: Caller, request: Request) -> Me:
+        guard = self._guard
+        return Me(
+            str(caller), guard.is_operator(caller), guard.is_named_operator(caller), guard.closed
+        )
+
+    async def make_link(self, caller: Caller, request: Request) -> dict[str, str]:
+        url = f"{self._gateway.addresses.seen_by(request).url}/console"
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        if not self._guard.is_named_operator(caller) or scheme.lower() != "bearer":
+            if not self._guard.closed:
+                return {"url": url}
+            raise Forbidden(f"A link takes an operator's token; open {url} and paste yours")
+        code = secrets.token_urlsafe(18)
+        key, seal = _derive(code)
+        await self._links.put(key, seal.encrypt(token.strip().encode()), ttl=LINK_LIFETIME)
+        if audit := self._front.audit:
+            await audit.change(caller, "console-link")
+        return {"url": f"{url}#code={code}"}
+
+    async def redeem(self, caller: Caller, request: Request) -> dict[str, str]:
+        key, seal = _derive((await read_json(request, Code, 1024)).code)
+        # Reading first keeps guesses from costing a commit each.
+        link = await self._links.get(key)
+        if link is None or not await self._links.delete(key, version=link.version):
+            raise Unauthenticated("This link has been used, or has expired")
+        return {"token": seal.decrypt(link.value).decode()}
+
+
+def _derive(code: str) -> tuple[str, Fernet]:
+    """The key that a link is stored under, and its seal. Neither gives the other."""
+    key, seal = (hmac.digest(code.encode(), purpose, "sha256") for purpose in (b"key", b"seal"))
+    return key.hex(), Fernet(urlsafe_b64encode(seal))

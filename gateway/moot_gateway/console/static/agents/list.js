@@ -1,0 +1,94 @@
+import { get } from "../lib/api.js";
+import { h } from "../lib/dom.js";
+import { count, number } from "../lib/format.js";
+import { icon } from "../lib/icons.js";
+import { remember, to } from "../lib/routes.js";
+import { watch } from "../lib/watch.js";
+import { avatar, empty, heading, meter, pager, searchBox, select, status } from "../lib/widgets.js";
+
+const PAGE = 48;
+const FILTERS = [
+  ["", "All agents"],
+  ["healthy", "Healthy"],
+  ["unwell", "Needing attention"],
+  ["unverified", "Unverified"],
+];
+
+export function agentsPage({ query, signal }) {
+  const wanted = { text: query.text, show: query.show, offset: Number(query.offset) || 0 };
+  const change = (values) => {
+    remember(to.agents(Object.assign(wanted, { offset: 0 }, values)));
+    list.reload();
+    scrollTo(0, 0);
+  };
+  const list = watch({
+    load: (signal) => get("console/api/agents", { ...wanted, limit: PAGE }, signal),
+    draw: (page) => draw(page, wanted, change),
+    period: 4000,
+    signal,
+  });
+  return [
+    heading("Agents", "Everything in this mesh that you may call."),
+    h(
+      ".toolbar",
+      searchBox("Search by name, or say what you need", wanted.text, (text) => change({ text }), signal),
+      select("Show", FILTERS, wanted.show, (show) => change({ show })),
+    ),
+    list,
+  ];
+}
+
+function draw({ agents, total, health, method }, { text, offset }, change) {
+  if (!Object.keys(health).length) {
+    const advice = ["Add one to moot.toml and run ", h("code", "moot up"), ", or bring another vendor's with "];
+    return empty("agents", "No agents yet", advice, h("code", "moot register"), ".");
+  }
+  if (!total) return empty("search", "No agent matches", "Try other words, or another filter.");
+  const end = offset + agents.length;
+  const range = total > agents.length ? `${number(offset + 1)}–${number(end)} of ` : "";
+  const order = text ? `, ranked by ${method === "semantic" ? "meaning" : "words"}` : "";
+  const unwell = ["degraded", "failing", "down"].filter((state) => health[state]);
+  const trouble = text ? [] : unwell.map((state) => ` · ${number(health[state])} ${state}`);
+  return [
+    h("ul.agents", agents.map(card)),
+    pager(
+      [range, count(total, "agent"), order, trouble],
+      offset > 0 && (() => change({ offset: Math.max(offset - PAGE, 0) })),
+      end < total && (() => change({ offset: end })),
+    ),
+  ];
+}
+
+function card(agent) {
+  const more = agent.skillCount - agent.skills.length;
+  const { score } = agent;
+  return h(
+    `li.agent.panel.${agent.health}`,
+    h(
+      ".row.nowrap",
+      avatar(agent.name),
+      h("h2.grow.clip", h("a.cover", { href: to.agent(agent.name) }, agent.name)),
+      status(agent.health),
+    ),
+    h("p.about", agent.description),
+    h(
+      ".chips",
+      agent.skills.map((name, n) => h(`span.chip.${score && !n ? "lit" : ""}`, name)),
+      more > 0 && h("span.chip.bare", `+${more}`),
+    ),
+    h(
+      "footer.row.nowrap",
+      agent.health !== "down" && [trust(agent), h("span", count(agent.instances, "instance"))],
+      h("span.grow"),
+      score == null ? h("span.clip", agent.version) : meter(score),
+    ),
+  );
+}
+
+export function trust({ verified }) {
+  const title = verified
+    ? "Its card is signed by a key that the operator trusts"
+    : "Its card is not signed by a key that the operator trusts";
+  const kind = verified ? "verified" : "unverified";
+  return h(`span.trust.${kind}`, { title }, icon(kind), verified ? "Verified" : "Unverified");
+}

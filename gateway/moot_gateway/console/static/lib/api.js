@@ -1,0 +1,84 @@
+import { parseJson } from "./json.js";
+import { session } from "./session.js";
+
+/** The gateway's address, with whatever prefix it is served under. */
+export const GATEWAY = new URL("../../../", import.meta.url);
+const PATIENCE = 30_000;
+
+export class ApiError extends Error {
+  /** `status` is 0 when no answer came. */
+  constructor(message, status) {
+    super(message);
+    this.status = status;
+  }
+
+  get passing() {
+    return [0, 429, 502, 503, 504].includes(this.status);
+  }
+}
+
+/** path`agents/${name}`: each value is escaped. */
+export function path(strings, ...values) {
+  return String.raw(strings, ...values.map(encodeURIComponent));
+}
+
+export function queryString(values = {}) {
+  const text = new URLSearchParams(Object.entries(values).filter(([, value]) => value)).toString();
+  return text && `?${text}`;
+}
+
+export async function get(address, query, signal) {
+  const late = AbortSignal.timeout(PATIENCE);
+  const options = { signal: signal ? AbortSignal.any([signal, late]) : late };
+  return read(await request(address + queryString(query), options));
+}
+
+export async function post(address, body = {}) {
+  return read(await request(address, { method: "POST", body: JSON.stringify(body) }));
+}
+
+/** The events of a Server-Sent Events answer. */
+export async function* stream(address, body, signal) {
+  const response = await request(address, { method: "POST", body: JSON.stringify(body), signal });
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  while (true) {
+    const { done, value } = await reader.read().catch(unanswered);
+    if (done) return;
+    const lines = value.split("\n");
+    lines[0] = rest + lines[0];
+    rest = lines.pop();
+    for (const line of lines.filter((each) => each.startsWith("data:"))) {
+      const event = parseJson(line.slice(5)); // The gateway writes each event on one line.
+      if (event.error) throw new ApiError(event.error.message, event.error.code);
+      yield event;
+    }
+  }
+}
+
+async function request(address, options) {
+  const headers = { "a2a-version": "1.0" };
+  if (options.body) headers["content-type"] = "application/json";
+  if (session.token) headers.authorization = `Bearer ${session.token}`;
+  const response = await fetch(new URL(address, GATEWAY), { ...options, headers, cache: "no-store" })
+    .catch(unanswered);
+  if (response.ok) return response;
+  const said = await response.json().catch(() => null);
+  const message = said?.error?.message ?? `The gateway answered with status ${response.status}`;
+  const error = new ApiError(message, response.status);
+  if (response.status === 401) dispatchEvent(new CustomEvent("refused"));
+  throw error;
+}
+
+async function read(response) {
+  const text = await response.text().catch(unanswered);
+  try {
+    return parseJson(text);
+  } catch {
+    throw new ApiError("The answer did not come from a Moot gateway", 502);
+  }
+}
+
+function unanswered() {
+  throw new ApiError("The gateway did not answer", 0);
+}

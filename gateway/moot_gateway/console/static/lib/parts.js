@@ -1,0 +1,100 @@
+// Shows the parts of messages and artifacts. Files are only ever saved, never opened.
+
+import { h, outLink } from "./dom.js";
+import { size } from "./format.js";
+import { icon } from "./icons.js";
+import { pretty, visible } from "./json.js";
+import { markdown } from "./markdown.js";
+import { button, code } from "./widgets.js";
+
+const LONGEST = 100_000; // characters shown of one part
+const MOST_PARTS = 200;
+const PICTURES = ["image/png", "image/jpeg", "image/gif", "image/webp"]; // None can hold a script.
+
+export const textOf = (parts = []) => parts.flatMap((part) => part.text ?? []).join("\n");
+
+/** What a person typed is shown as they typed it. */
+export function showParts(parts = [], { plain = false } = {}) {
+  const more = parts.length - MOST_PARTS;
+  return [
+    parts.slice(0, MOST_PARTS).map((part) => showPart(part, plain)),
+    more > 0 && h("p.muted", `${more} more parts are not shown.`),
+  ];
+}
+
+/** With `downloads`, even its text and data can be saved. */
+export function showArtifact(artifact, { downloads = false } = {}) {
+  const name = artifact.name || artifact.artifactId;
+  const parts = joined(artifact.parts ?? []);
+  if (!downloads && (!artifact.name || name === "result")) return showParts(parts);
+  const saved = parts.filter((part) => !isFile(part)).slice(0, 5);
+  const buttons = saved.map((part) => downloadButton(part, name));
+  const head = h("header.row", h("strong.grow.clip", name), buttons);
+  return h("section.artifact", head, h(".stack.tight", showParts(parts)));
+}
+
+export function showJson(value) {
+  return bounded({ data: value }, visible(pretty(value)), code);
+}
+
+/** A streamed text comes as many parts. */
+function joined(parts) {
+  const whole = [];
+  for (const part of parts) {
+    const last = whole.at(-1);
+    const continues = last?.text != null && part.text != null;
+    if (continues && [undefined, last.filename].includes(part.filename)) last.text += part.text;
+    else whole.push({ ...part });
+  }
+  return whole;
+}
+
+const isFile = (part) => part.raw != null || part.url != null || Boolean(part.filename);
+const isProse = (part) => /^(text\/(markdown|plain).*)?$/.test(part.mediaType ?? "");
+
+function showPart(part, plain) {
+  if (isFile(part)) return showFile(part);
+  if (part.text == null) return showJson(part.data);
+  if (plain) return bounded(part, part.text, (text) => h("p.verbatim", text));
+  return bounded(part, part.text, isProse(part) ? markdown : code);
+}
+
+function bounded(part, text, show) {
+  if (text.length <= LONGEST) return show(text);
+  const note = h("span.muted", "This is only the beginning.");
+  return [show(text.slice(0, LONGEST)), h(".row", note, downloadButton(part, "whole"))];
+}
+
+function showFile(part) {
+  const bytes = part.raw == null ? null : Math.floor((part.raw.replace(/==?$/, "").length * 3) / 4);
+  const about = [part.mediaType, bytes != null && size(bytes)].filter(Boolean).join(" · ");
+  const name = part.filename || "file";
+  const words = h(".grow", h(".clip", { title: name }, name), h(".muted.small.clip", about));
+  const action = part.url == null ? downloadButton(part, name) : outLink(part.url, "Open link");
+  const picture = part.raw && PICTURES.includes(part.mediaType);
+  return [
+    picture && h("img.picture", { src: `data:${part.mediaType};base64,${part.raw}`, alt: name }),
+    h(".file", icon("file"), words, action),
+  ];
+}
+
+function downloadButton(part, name) {
+  const ending = part.raw != null ? "" : part.text == null ? ".json" : isProse(part) ? ".md" : ".txt";
+  const wanted = part.filename || (/\.\w{1,5}$/.test(name) ? name : name + ending);
+  const filename = wanted.replace(/[\p{C}/\\:]/gu, "_");
+  const element = button("Download", "download", () => save(part, filename), "small");
+  element.setAttribute("aria-label", `Download ${filename}`);
+  return element;
+}
+
+function save(part, filename) {
+  const content = part.raw == null ? (part.text ?? pretty(part.data)) : decode(part.raw);
+  // A blob has the console's origin. Whatever type the agent named, this one is never rendered.
+  const href = URL.createObjectURL(new Blob([content], { type: "application/octet-stream" }));
+  h("a", { href, download: filename }).click();
+  setTimeout(URL.revokeObjectURL, 10_000, href);
+}
+
+function decode(base64) {
+  return Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0));
+}

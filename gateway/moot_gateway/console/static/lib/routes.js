@@ -1,0 +1,28 @@
+// A page and its filters are in the URL's fragment, so that every view can be linked to.
+
+import { path, queryString } from "./api.js";
+
+export const to = {
+  agents: (query) => `#/agents${queryString(query)}`,
+  agent: (name) => path`#/agents/${name}`,
+  map: (query) => `#/map${queryString(query)}`,
+  try: (query) => `#/try${queryString(query)}`,
+  tasks: (query) => `#/tasks${queryString(query)}`,
+  task: (id, agent) => path`#/tasks/${id}` + queryString({ agent }),
+  audit: (query) => `#/audit${queryString(query)}`,
+};
+
+export function currentRoute() {
+  const [, section, id, query] = location.hash.match(/^#?\/?([^/?]*)\/?([^?]*)\??(.*)/s);
+  const values = Object.fromEntries(new URLSearchParams(query));
+  try {
+    return { section: section || "agents", id: decodeURIComponent(id), query: values };
+  } catch {
+    return { section: "", id: "", query: {} };
+  }
+}
+
+/** Note a change of filters in the address, without drawing the page anew. */
+export function remember(address) {
+  history.replaceState(null, "", address);
+}

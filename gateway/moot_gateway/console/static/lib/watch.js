@@ -1,0 +1,63 @@
+import { fill, h, refill } from "./dom.js";
+import { button, empty, notice } from "./widgets.js";
+
+/**
+ * An element that shows what `load` gives, drawn by `draw`, and loads it again every `period` ms
+ * while the tab is in view and `until` is false of it. It draws only when the data has changed.
+ * `reload()` is for when what is asked for has changed.
+ */
+export function watch({ load, draw, signal, period = 0, until = () => false }) {
+  const trouble = h("");
+  const body = h(".stack", loading());
+  const element = h(".watch", trouble, body);
+  let drawn, timer, current;
+
+  async function update(asked) {
+    clearTimeout(timer);
+    current?.abort();
+    if (signal.aborted) return;
+    if (document.hidden && !asked) return later();
+    const attempt = (current = new AbortController());
+    const wanted = AbortSignal.any([signal, attempt.signal]);
+    element.setAttribute("aria-busy", asked);
+    try {
+      const data = await load(wanted);
+      if (wanted.aborted) return;
+      const text = JSON.stringify(data);
+      if (asked || text !== drawn) refill(body, draw(data));
+      drawn = text;
+      fill(trouble);
+      if (!until(data)) later();
+    } catch (error) {
+      if (wanted.aborted) return;
+      fail(error, asked);
+      if (error.passing) later();
+    }
+    element.setAttribute("aria-busy", false);
+  }
+
+  function later() {
+    if (period) timer = setTimeout(update, period, false);
+  }
+
+  function fail(error, asked) {
+    if (error.status === undefined) console.error(error);
+    if (drawn !== undefined && !asked) {
+      const said = `${error.message}. This is how things last stood.`;
+      if (trouble.textContent !== said) fill(trouble, notice("warn", said));
+      return;
+    }
+    drawn = undefined;
+    const title = { 403: "Not allowed", 404: "Not found" }[error.status] ?? "This could not be loaded";
+    const again = button("Try again", "", () => update(true));
+    fill(trouble);
+    refill(body, h("", { role: "alert" }, empty("warning", title, error.message, h("br"), again)));
+  }
+
+  update(true);
+  return Object.assign(element, { reload: () => update(true) });
+}
+
+export function loading() {
+  return h(".loading", { role: "status", "aria-label": "Loading" }, h("i"), h("i"), h("i"));
+}

@@ -1,0 +1,55 @@
+// What is known of the chosen row of a call tree.
+
+import { get, path } from "../lib/api.js";
+import { fill, h } from "../lib/dom.js";
+import { ENDED } from "../lib/lifecycle.js";
+import { showJson } from "../lib/parts.js";
+import { to } from "../lib/routes.js";
+import { watch } from "../lib/watch.js";
+import { button, notice, status, tabs } from "../lib/widgets.js";
+import { showTask, stepper } from "./events.js";
+import { Log } from "./log.js";
+import { gapName } from "./waterfall.js";
+
+/** `kept` holds what should outlive the choice of a row: the open tab. */
+export function inspector({ node, depth }, kept, signal) {
+  const isTask = node.kind === "task";
+  const title = isTask ? h("a", { href: to.agent(node.agent) }, node.agent) : node.kind;
+  const own = isTask && depth > 0 && node.readable && node.taskId;
+  return [
+    h(
+      ".row",
+      h("h2", title, " ", h("span.muted", node.name)),
+      node.state !== "unknown" && status(node.state),
+      h("span.grow"),
+      own && h("a.small", { href: to.task(node.taskId, node.agent) }, "Open this task"),
+    ),
+    node.gap && notice("warn", h("strong", `${gapName(node)}. `), node.reason),
+    !node.gap && node.reason && notice("bad", h("p.verbatim", node.reason)),
+    isTask ? taskContent(node, kept, signal) : result(node, signal),
+  ];
+}
+
+function taskContent(node, kept, signal) {
+  if (!node.readable) return !node.gap && h("p.muted", "Only an operator can read what agents said to each other.");
+  const [log, place] = [new Log(node), {}];
+  const panels = {
+    Conversation: () => h(".stack.tight", showTask(log.taskAt(Infinity), node.agent)),
+    Events: () => stepper(log, place),
+  };
+  return watch({
+    load: (signal) => log.catchUp(signal),
+    draw: () => h("", tabs(panels, kept.tab, (tab) => (kept.tab = tab))),
+    until: () => !log.more && ENDED.includes(node.state),
+    period: 1000,
+    signal,
+  });
+}
+
+function result({ readable, taskId, key, agent }, signal) {
+  if (!readable) return null;
+  const load = (signal) => get(path`traces/${taskId}/results/${key}`, { agent }, signal);
+  const show = () => fill(box, watch({ load, draw: ({ result }) => showJson(result), signal }));
+  const box = h("", button("Show its result", "", show));
+  return box;
+}

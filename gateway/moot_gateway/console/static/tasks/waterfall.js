@@ -1,0 +1,80 @@
+// A call tree on a time line.
+
+import { h } from "../lib/dom.js";
+import { duration, number } from "../lib/format.js";
+import { arrowKeys, stateName, toneOf } from "../lib/widgets.js";
+
+const GAPS = new Map([
+  ["down", "Agent is down"],
+  ["foreign", "Another vendor's agent"],
+  ["missing", "No longer stored"],
+  ["pending", "Not delivered yet"],
+  ["hidden", "Hidden from you"],
+  ["more", "More than can be shown"],
+]);
+
+export const gapName = (node) => GAPS.get(node.gap) ?? "Not known";
+
+/**
+ * The tree as rows in order, with times in ms. Each agent has its own clock, so no row may begin
+ * before its parent. A call and the one task that it opened make one row.
+ */
+export function rowsOf(node, now, depth = 0, id = "", floor = -Infinity) {
+  const [only] = node.children;
+  const opened = node.kind === "call" && node.children.length === 1 && only.kind === "task" && only;
+  const shown = opened ? { ...opened, reason: opened.reason || node.reason } : node;
+  const begun = node.start ?? shown.start;
+  const start = begun ? Math.max(Date.parse(begun), floor) : Math.max(floor, 0);
+  const end = node.end ? Date.parse(node.end) : begun && !node.gap ? now : start;
+  const row = { node: shown, id, depth, start, end: Math.max(start, end), timed: Boolean(begun && (node.end || !node.gap)) };
+  const below = (child, n) => rowsOf(child, now, depth + 1, `${id}/${child.key || child.taskId || n}`, start);
+  return [row, ...shown.children.flatMap(below)];
+}
+
+export function waterfall(rows, chosen, onchoose) {
+  const { start } = rows[0];
+  const span = Math.max(rows.reduce((last, row) => Math.max(last, row.end), start) - start, 1);
+  const choose = (row, element) => {
+    for (const each of items) mark(each, each === element);
+    onchoose(row);
+  };
+  const items = rows.map((row) => mark(item(row, start, span, choose), row.id === chosen));
+  const ticks = [0, 0.5, 1].map((share) => h("span", share ? duration(share * span) : "0"));
+  const onkeydown = arrowKeys("ArrowUp", "ArrowDown");
+  return h(
+    ".waterfall.panel",
+    h(".span.scale", { "aria-hidden": true }, h("span", "Call"), h(".ticks", ticks), h("span.right", "Time"), h("span.right.wide", "Tokens")),
+    h(".spans", { role: "tree", "aria-label": "Call tree", onkeydown }, items),
+  );
+}
+
+function mark(element, chosen) {
+  element.setAttribute("aria-selected", chosen);
+  element.tabIndex = chosen ? 0 : -1;
+  return element;
+}
+
+function item(row, origin, span, choose) {
+  const { node, depth, start, end, timed } = row;
+  const tone = toneOf(node.state);
+  const isTask = node.kind === "task";
+  const bar = h(`span.bar.${isTask ? "task" : "operation"}`, {
+    vars: { from: (start - origin) / span, length: (end - start) / span },
+  });
+  const attributes = { type: "button", role: "treeitem", "aria-level": depth + 1, "data-key": `row ${row.id}` };
+  const element = h(
+    `button.span.${tone}.${node.gap && "gap"}`,
+    { ...attributes, vars: { depth: Math.min(depth, 10) }, onclick: () => choose(row, element) },
+    h(
+      "span.label",
+      isTask ? [h("span.dot"), h("strong", node.agent)] : h("span.kind", node.kind),
+      h(`span.clip.${isTask ? "muted" : ""}`, node.name),
+      node.attempts > 1 && h("span.flag.warn", `${node.attempts} attempts`),
+      !node.gap && h(`span.${tone === "good" ? "unseen" : `flag.${tone}`}`, stateName(node.state)),
+    ),
+    h("span.lane", node.gap ? h("span.hole", gapName(node)) : bar),
+    h("span.right", timed && duration(end - start)),
+    h("span.right.muted.wide", node.tokens > 0 && number(node.tokens)),
+  );
+  return element;
+}
