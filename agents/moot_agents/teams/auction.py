@@ -70,7 +70,7 @@ async def _cfp(team: Meeting, seat: Seat, fit: float, timeout: float) -> dict[st
     if not _takes_part(seat):  # It would take a cfp for the task itself, so we bid on its behalf.
         return {"act": "propose", "bid": usual_bid(fit)}
     try:
-        reply = await _tell(team, seat, {"act": "cfp", "fit": fit}, timeout)
+        reply = await _tell(team, seat, team.ctx.message.parts, {"act": "cfp", "fit": fit}, timeout)
     except CallFailed as failure:
         return {"act": "refuse", "reason": f"no bid from {seat.name}: {failure.reason}"}
     match reply.metadata.get(AUCTION):
@@ -82,12 +82,14 @@ async def _cfp(team: Meeting, seat: Seat, fit: float, timeout: float) -> dict[st
 async def _turn_down(team: Meeting, seat: Seat, timeout: float) -> None:
     if _takes_part(seat):
         with suppress(CallFailed):  # A courtesy, which must not hold up the result.
-            await _tell(team, seat, {"act": "reject-proposal"}, min(timeout, 1))
+            await _tell(team, seat, "Not this time.", {"act": "reject-proposal"}, min(timeout, 1))
 
 
-async def _tell(team: Meeting, seat: Seat, act: dict[str, Any], timeout: float) -> Reply:
+async def _tell(
+    team: Meeting, seat: Seat, content: Any, act: dict[str, Any], timeout: float
+) -> Reply:
     return await team.ctx.call(
-        team.ctx.message.parts,
+        content,
         agent=seat.agent,
         skill=seat.skill,
         metadata={AUCTION: {**act, "auction": team.ctx.task_id}},

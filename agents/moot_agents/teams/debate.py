@@ -20,7 +20,7 @@ _CHOOSE = (
     "These answers were given to the question that follows. Say briefly which is best and why. "
     "End with the line `VOTE: <its number>`."
 )
-_ANSWER = re.compile(r"^\W*answer\W*:(.+)$", re.IGNORECASE | re.MULTILINE)
+_ANSWER = re.compile(r"^[^\w\n]{0,8}answer[*_ ]{0,3}:(.+)$", re.IGNORECASE | re.MULTILINE)
 _VOTE = re.compile(
     r"\bvote\W{0,3}:\W{0,4}(?:answer )?(\d{1,3})\b|\A\W*(\d{1,3})\W*\Z", re.IGNORECASE
 )

@@ -13,6 +13,7 @@ from typing import Any
 from moot import CallFailed, Context, Failed, Part, Reply
 from moot.client.directory import Listing
 from moot.protocol.codec import digest
+from moot.runtime.failures import Exhausted
 from moot_agents.model import Model
 from moot_agents.teams.options import MOST_MEMBERS, Member, wanted
 
@@ -141,6 +142,8 @@ class Meeting:
         messages = [{"role": "system", "content": task}, {"role": "user", "content": text}]
         try:
             return (await self.model.complete(self.ctx, messages, schema=shape(**fields))).data
+        except Exhausted:
+            raise
         except Failed as failure:
             self.miss(failure.reason)
             return None

@@ -43,8 +43,9 @@ async def run(team: Meeting, rules: Options) -> str | list[Part] | None:
         raise Rejected(f"Agents have had {rules.max_turns} turns (max_turns); a person is next")
     post = await transcript.append(Post(ctx.task_id, ctx.caller.name, text, by_agent))
     seats = members or await team.present(rules.members)
+    absent = team.missing
     answers = await _discuss(team, rules, transcript, seats, post)
-    if not answers and team.missing and (rules.gate != "mention" or _MENTION.search(text)):
+    if not answers and (team.missing != absent or _needs_absent(rules, seats, text)):
         raise team.failure(f"Post {post.number} is in the transcript, but nobody could answer")
     numbers = [answer.number for answer in answers]
     await team.close(f"Posted as number {post.number}.", number=post.number, answers=numbers)
@@ -127,6 +128,14 @@ async def _speak(
     if files := attachments(reply.parts):
         await team.ctx.artifact(files, name=seat.name)
     return clipped(as_text(reply.parts), _LONGEST_POST)
+
+
+def _needs_absent(rules: Options, seats: list[Seat], text: str) -> bool:
+    """Whether a post was for members that could not be found."""
+    names = [m.name or m.agent if isinstance(m, options.Member) else m for m in rules.members]
+    absent = {name.casefold() for name in names} - {seat.name.casefold() for seat in seats}
+    named = {name.casefold() for name in _MENTION.findall(text)}
+    return bool(absent & named) or (not seats and rules.gate != "mention")
 
 
 def _mentioned(seats: list[Seat], text: str) -> list[Seat]:

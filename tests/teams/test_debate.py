@@ -1,0 +1,69 @@
+import pytest
+
+from moot import Failed
+from tests.support.model_server import ModelServer
+from tests.teams.mesh import member, outcome, step, team
+
+
+def debater(name, **by_step):
+    def answer(ctx):
+        said = by_step.get(step(ctx.message), by_step["answer"])
+        if isinstance(said, Exception):
+            raise said
+        return said
+
+    return member(name, answer)
+
+
+async def test_members_answer_alone_then_see_each_other_and_the_dissent_is_kept():
+    a = debater("a", answer="Lyon", criticise="b is right.\n**Answer:** Paris.")
+    b, c = debater("b", answer="paris"), debater("c", answer="Nice")
+    reply, record = await outcome([team("debate", ["a", "b", "c"]), a, b, c], "Capital?")
+    assert a.heard[0].text == "Capital?"
+    assert "Answer 2, from b: paris" in a.heard[1].text
+    assert len(a.heard) == 2  # A majority agreed, so no ballots were needed.
+    assert (record["winner"], record["dissent"]) == ("a", {"c": "Nice"})
+    assert "by 2 of 3 vote(s)." in reply.text and "Dissent from c: Nice" in reply.text
+
+
+@pytest.mark.parametrize(
+    ("ballot", "winner", "how"),
+    [
+        ("Not 1.\nVOTE: 2", "b", "2 of 2"),
+        ({"vote": "b"}, "b", "2 of 2"),
+        ("VOTE: 7", "a", "in a tie"),
+    ],
+)
+async def test_ballots_decide_between_answers_that_differ(ballot, winner, how):
+    a, b = debater("a", answer="x", vote=ballot), debater("b", answer="y")
+    reply, record = await outcome([team("debate", ["a", "b"], rounds=0), a, b])
+    assert record["winner"] == winner
+    assert how in reply.text
+
+
+async def test_one_agent_can_take_opposed_roles_before_a_judge():
+    lawyer = member("lawyer", lambda ctx: ctx.message.metadata["team"]["role"])
+    sides = [
+        {"agent": "lawyer", "name": n, "role": f"Argue the {n}"} for n in ("attack", "defence")
+    ]
+    debate = team("debate", sides, judge="judge", rounds=2)
+    reply, record = await outcome([debate, lawyer, member("judge", "It held.\nVOTE: 2")])
+    assert reply.text.startswith("Argue the defence") and "It held." in reply.text
+    assert record["dissent"] == {"attack": "Argue the attack"}
+    assert len(lawyer.heard) == 6
+    assert all(said.text.startswith("Your role: Argue") for said in lawyer.heard)
+
+
+async def test_it_goes_on_without_a_member_or_the_judge_and_names_them():
+    a, b = debater("a", answer="x", vote="2"), debater("b", answer="y", criticise=Failed("gone"))
+    reply, record = await outcome([team("debate", ["a", "b"], judge="ghost", rounds=3), a, b])
+    assert record["winner"] == "b"
+    assert len(b.heard) == 2
+    assert "b failed: gone" in reply.text and "'ghost'" in reply.text
+
+
+async def test_a_model_is_the_judge_where_no_agent_is():
+    async with ModelServer({"reason": "It cites more.", "best": 2}) as model:
+        debate = team("debate", ["a", "b"], model=model.entry())
+        _, record = await outcome([debate, member("a"), member("b")])
+    assert (record["winner"], record["reason"]) == ("b", "It cites more.")
