@@ -7,11 +7,12 @@ from typing import Any
 
 from msgspec import Struct
 
-from moot import Agent, Context, MootError, Reply
+from moot import Agent, Context, MootError, Rejected, Reply
 from moot.protocol.errors import UsageError
 from moot.settings import read_table
 from moot.tools.types import Tool
 from moot_agents import card_files
+from moot_agents.approval import check_patterns, needs_approval, refusal
 from moot_agents.arguments import gather_arguments
 from moot_agents.servers import read_servers
 
@@ -21,6 +22,7 @@ class _Entry(Struct, forbid_unknown_fields=True):
     description: str = ""
     tags: list[str] = []
     card: str = ""
+    approve: list[str] = []
 
 
 def build(name: str, table: Mapping[str, Any], folder: Path) -> Agent:
@@ -38,23 +40,27 @@ def build(name: str, table: Mapping[str, Any], folder: Path) -> Agent:
     async def add_skills(tools: list[Tool]) -> None:
         if not tools:
             raise UsageError(f"{where}: no tool is on offer; check `tools` and `read_only`")
+        check_patterns(entry.approve, tools, where)
         uses = Counter(tool.name for tool in tools)
         for tool in tools:
             skill = tool.name if uses[tool.name] == 1 else f"{tool.server}.{tool.name}"
-            _add_skill(agent, skill, tool, entry.tags)
+            _add_skill(agent, skill, tool, entry)
 
     return agent
 
 
-def _add_skill(agent: Agent, skill: str, tool: Tool, tags: list[str]) -> None:
+def _add_skill(agent: Agent, skill: str, tool: Tool, entry: _Entry) -> None:
     title = tool.title or tool.name.replace("_", " ")
 
     @agent.skill(
         id=skill,
         name=title,
         description=tool.description.strip() or title,
-        tags=list(dict.fromkeys([*tags, tool.server])),
+        tags=list(dict.fromkeys([*entry.tags, tool.server])),
         schema=tool.input_schema,
     )
     async def call_tool(ctx: Context) -> Reply:
-        return await ctx.tool(f"{tool.server}.{tool.name}", await gather_arguments(ctx, tool))
+        arguments = await gather_arguments(ctx, tool)
+        if needs_approval(entry.approve, tool) and (reason := await refusal(ctx, skill, arguments)):
+            raise Rejected(reason)
+        return await ctx.tool(f"{tool.server}.{tool.name}", arguments)

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.models.office import over_http
 from tests.support.model_server import ModelServer
 
 
@@ -7,3 +8,9 @@ from tests.support.model_server import ModelServer
 async def server():
     async with ModelServer() as started:
         yield started
+
+
+@pytest.fixture(scope="session")
+async def office_url():
+    async with over_http() as url:
+        yield url

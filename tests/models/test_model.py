@@ -9,6 +9,7 @@ from moot import Agent, Context, MootError, TaskState
 from moot.protocol.extensions import BUDGET
 from moot.testing import serve
 from moot_agents.model import Model
+from tests.models.talking import reason
 from tests.support.model_server import Calls, Chunks, Refuses, Says, chunk
 from tests.support.waiting import eventually
 
@@ -45,11 +46,6 @@ def quick_retries(monkeypatch):
 
 def asking(entry, **options):
     return {"entry": entry, "options": options}
-
-
-def reason(reply):
-    assert reply.state is TaskState.FAILED, reply
-    return reply.text
 
 
 async def shown(client, task_id):

@@ -13,6 +13,7 @@ import msgspec
 import openai
 
 from moot.protocol.errors import UsageError
+from moot.telemetry import trace_headers
 from moot.tools.variables import Variables, check_url, scrub
 from moot_agents.model.options import EXAMPLE_URL, Options
 from moot_agents.model.trouble import Trouble
@@ -91,7 +92,7 @@ class Endpoint:
                 return await self._client.post(
                     "/chat/completions",
                     body=body,
-                    options={"headers": self._headers},
+                    options={"headers": {**trace_headers(), **self._headers}},
                     cast_to=object,
                     stream=True,
                     stream_cls=openai.AsyncStream[object],

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from moot import Context, backoff
-from moot.runtime.failures import Exhausted
+from moot import Context, Exhausted, backoff
 from moot_agents.model.completion import Completion, Draft, estimate_tokens
 from moot_agents.model.trouble import Trouble
 
@@ -50,7 +49,9 @@ class Exchange:
                 return await self._attempt()
             except Trouble as trouble:
                 give_up = give_up or time.monotonic() + retry_for
-                left = min(give_up - time.monotonic(), _left(self._ctx)[0] - _TIME_TO_REPORT)
+                left = min(
+                    give_up - time.monotonic(), self._ctx.remaining.seconds - _TIME_TO_REPORT
+                )
                 wait = max(delay, trouble.wait)
                 if not trouble.passing or wait > left or self._cuts == _MOST_CUTS:
                     tries = f", after {attempt} attempts" if trouble.passing and attempt > 1 else ""
@@ -64,7 +65,7 @@ class Exchange:
         if self._owed:
             again = [Completion(self._owed).message, {"role": "user", "content": _START_AGAIN}]
             request = {**request, "messages": [*request["messages"], *again]}
-        allowed = _left(self._ctx)[1]
+        allowed = self._ctx.remaining.tokens
         if (needed := estimate_tokens(request)) > allowed:
             raise Exhausted(
                 f"The tokens limit was reached: the next prompt needs about {needed}, "
@@ -80,8 +81,7 @@ class Exchange:
                 self._cuts += 1
                 raise Trouble(f"its reply was cut short: {trouble}", passing=True) from None
         finally:
-            if not asyncio.current_task().cancelling():  # type: ignore[union-attr]
-                await self._ctx.spend(tokens=draft.tokens)
+            await self._ctx.spend(tokens=draft.tokens)
         if draft.refusal:
             raise Trouble(f"it declined to answer{self._endpoint.quote(draft.refusal)}")
         if draft.finish in _ENDINGS:
@@ -115,11 +115,6 @@ class Exchange:
         if new:
             self._shown.append(new)
             await self._ctx.write(new)
-
-
-def _left(ctx: Context) -> tuple[float, int]:
-    account = ctx._run.account
-    return ctx._run.seconds_left, max(account.budget.tokens - account.tokens, 0)
 
 
 def _differs() -> Trouble:

@@ -94,7 +94,9 @@ class Model:
             except (Trouble, UsageError) as error:
                 raise self._failure(error) from None
 
-        return msgspec.convert(await ctx.step("model", ask, request), Completion)
+        return msgspec.convert(
+            await ctx.step(f"model {self.options.name}", ask, request), Completion
+        )
 
     async def _cached(self, ctx: Context, request: dict[str, Any], stream: bool) -> Completion:
         endpoint, lifetime = await self._connect(), self.options.cache

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from moot.client.secrets import REFERENCE
+from moot.client.secrets import REFERENCE, Outbound
 from moot.protocol.errors import UsageError
 from moot.settings import read_table, read_text
 from moot.tools.variables import Variables, check_url
@@ -37,6 +37,8 @@ class Server(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     cwd: str = ""
     url: str = ""
     headers: dict[str, str] = {}
+    credentials: Outbound | None = None
+    protocol: Literal["legacy", "modern"] | None = None
     type: Literal["stdio", "http", "sse"] | None = None
     tools: list[str] | None = None
     exclude: list[str] = []
@@ -49,7 +51,9 @@ def read_server(entry: Any, where: str) -> Server:
     server = read_table(entry, Server, where)
     if bool(server.command) == bool(server.url):
         raise UsageError(f"{where}: give either `command` (a program to run) or `url`")
-    kind, foreign = ("url", ["args", "env", "cwd"]) if server.url else ("command", ["headers"])
+    kind, foreign = (
+        ("url", ["args", "env", "cwd"]) if server.url else ("command", ["headers", "credentials"])
+    )
     if server.type and (server.type == "stdio") == bool(server.url):
         foreign.append("type")
     for key in foreign:
@@ -115,6 +119,8 @@ def _from_host(entry: Mapping[str, Any], where: str) -> dict[str, Any]:
     }
     if own.pop("type", entry.get("transport")) == "sse":
         own["type"] = "sse"
+    for key in ("credentials", "protocol"):  # A host would mean something else by these.
+        own.pop(key, None)
     if own.get("tools") in ("*", ["*"]):
         del own["tools"]
     if isinstance(own.get("env"), dict):

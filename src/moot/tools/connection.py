@@ -7,8 +7,9 @@ which also reconnects. Calls run in their callers' tasks.
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import httpx2
@@ -17,13 +18,16 @@ from mcp import types as mcp
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from moot import backoff
+from moot.client.credentials import Credentials
+from moot.client.secrets import SECRET_NAME
 from moot.protocol.errors import MootError, UsageError
 from moot.protocol.types import Part
 from moot.settings import Settings
 from moot.tools import convert
 from moot.tools.config import Server
 from moot.tools.links import HttpLink, Link, StdioLink
-from moot.tools.types import Tool, ToolError
+from moot.tools.switchboard import Report, Switchboard, Wanted
+from moot.tools.types import CutOff, Expired, InputNeeded, Pause, Resume, Tool, ToolError
 from moot.tools.variables import scrub
 
 log = logging.getLogger(__name__)
@@ -32,6 +36,10 @@ _FIRST_DELAY, _LONGEST_DELAY = 0.1, 10.0
 _MAX_PAGES = 1000
 _LONGEST_REASON = 2000
 _NOT_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, SessionNotFoundError)
+_ELICITATION = mcp.ElicitationCapability(
+    form=mcp.FormElicitationCapability(), url=mcp.UrlElicitationCapability()
+)
+_Outcome = Pause | tuple[list[Part], bool]  # questions, or a result and whether it is an error
 
 
 class _Session(NamedTuple):
@@ -40,12 +48,22 @@ class _Session(NamedTuple):
 
 
 class Connection:
-    def __init__(self, name: str, server: Server, secrets: set[str], settings: Settings) -> None:
+    def __init__(
+        self,
+        name: str,
+        server: Server,
+        secrets: set[str],
+        settings: Settings,
+        credentials: Credentials | None,
+    ) -> None:
         self.name = name
         self.tools: list[Tool] | None = None  # None until the server has first answered.
         self._server = server
         self._secrets = secrets
+        self._tokens: set[str] = set()
         self._settings = settings
+        self._credentials = credentials
+        self._switchboard = Switchboard(settings)
         self._fixed: dict[str, dict[str, Any]] = {}
         self._session: _Session | None = None
         self._problem = "it has not answered yet"
@@ -54,7 +72,8 @@ class Connection:
         self._stale = False
         self._attempted = asyncio.Event()
         # Older stdio servers die or hang when asked for their version, so they get the handshake.
-        self._mode = "legacy" if server.command or server.type == "sse" else "auto"
+        usual = "legacy" if server.command or server.type == "sse" else "modern"
+        self._mode = "legacy" if (server.protocol or usual) == "legacy" else "auto"
         self._owner = asyncio.create_task(self._keep(), name=f"mcp:{name}")
 
     async def started(self) -> None:
@@ -65,6 +84,7 @@ class Connection:
             raise UsageError(f"MCP server {self.name!r} did not start: {self._problem}")
 
     async def aclose(self) -> None:
+        await self._switchboard.aclose()
         self._owner.cancel()
         await asyncio.wait([self._owner])
         self._problem = "the agent is stopping"
@@ -84,40 +104,93 @@ class Connection:
         self,
         tool: Tool,
         arguments: Mapping[str, Any],
-        report: Callable[[str], None],
+        report: Report,
         meta: Mapping[str, Any] | None,
+        resume: Resume | None,
+        wanted: Wanted | None,
+    ) -> list[Part]:
+        if resume and resume.pause.held:
+            return await self._switchboard.resume(tool, resume, report, wanted)
+        request = partial(self._rounds, tool, arguments, meta, resume)
+        return await self._switchboard.start(tool, request, report, wanted)
+
+    async def _rounds(
+        self,
+        tool: Tool,
+        arguments: Mapping[str, Any],
+        meta: Mapping[str, Any] | None,
+        resume: Resume | None,
+        report: Report,
     ) -> list[Part]:
         async def progress(progress: float, total: float | None, message: str | None) -> None:
             report(self._clean(convert.progress_text(progress, total, message)))
 
+        async def send(client: Client) -> _Outcome:
+            answers = resume.answers.items() if resume else ()
+            result = await client.session.call_tool(
+                tool.name,
+                {**arguments, **self._fixed.get(tool.name, {})},
+                progress_callback=progress,
+                input_responses={name: convert.from_answer(a) for name, a in answers} or None,
+                request_state=resume.pause.state if resume else None,
+                meta=cast("mcp.RequestParamsMeta | None", meta),
+                allow_input_required=True,
+            )
+            if isinstance(result, mcp.InputRequiredResult):
+                return convert.to_pause(result)
+            return convert.to_parts(result), bool(result.is_error)
+
+        delays = backoff.delays(_FIRST_DELAY, 1)
+        while isinstance(outcome := await self._request(tool, send, resume), Pause):
+            if outcome.questions:
+                raise InputNeeded(tool.name, outcome)
+            resume = Resume(outcome, {})  # The server only wants to be asked again.
+            await asyncio.sleep(next(delays))
+        self._failures = 0
+        parts, is_error = outcome
+        if is_error:
+            reason = self._clean(" ".join(part.text for part in parts if part.text))
+            raise ToolError(reason[:_LONGEST_REASON] or f"{tool.name} failed and gave no reason")
+        return parts
+
+    async def _request(
+        self, tool: Tool, send: Callable[[Client], Awaitable[_Outcome]], resume: Resume | None
+    ) -> _Outcome:
+        """One request, made a second time where the first cannot have done harm."""
         may_repeat = True
         while True:
             client, link = await self._ready()
             try:
-                result = await client.call_tool(
-                    tool.name,
-                    {**arguments, **self._fixed.get(tool.name, {})},
-                    progress_callback=progress,
-                    meta=cast("mcp.RequestParamsMeta | None", meta),
-                )
-                parts = convert.to_parts(result)
-                break
+                return await send(client)
             except Exception as error:
+                code = error.code if isinstance(error, MCPError) else None
+                if isinstance(error, MCPError) and (pause := convert.pause_of_refusal(error)):
+                    return pause
+                if code == mcp.INVALID_PARAMS and resume and resume.pause.state is not None:
+                    raise Expired(f"{tool.name}: {self._explain(error, link)}") from None
                 not_sent = any(isinstance(cause, _NOT_SENT) for cause in _causes(error))
                 cut_off = isinstance(error, ConnectionClosedError)
                 # Nothing but a failed call tells that an HTTP+SSE stream is gone.
                 if not_sent or (cut_off and self._server.type == "sse"):
                     link.ended.set()
-                harmless = not_sent or (cut_off and (tool.read_only or tool.idempotent))
-                if not (harmless and may_repeat):
+                if outdated := code == mcp.HEADER_MISMATCH:  # The tool's schema has changed.
+                    self._stale = True
+                    await self.current_tools()
+                repeatable = tool.read_only or tool.idempotent
+                if not (may_repeat and (not_sent or outdated or (cut_off and repeatable))):
                     what = f"lost MCP server {self.name!r} during" if cut_off else "could not call"
-                    raise ToolError(f"{what} {tool.name}: {self._explain(error, link)}") from None
+                    kind = CutOff if cut_off and not (repeatable or not_sent) else ToolError
+                    raise kind(f"{what} {tool.name}: {self._explain(error, link)}") from None
                 may_repeat = False
-        self._failures = 0
-        if result.is_error:
-            reason = self._clean(" ".join(part.text for part in parts if part.text))
-            raise ToolError(reason[:_LONGEST_REASON] or f"{tool.name} failed and gave no reason")
-        return parts
+
+    async def _elicit(
+        self, context: object, params: mcp.ElicitRequestParams
+    ) -> mcp.ElicitResult | mcp.ErrorData:
+        if answer := await self._switchboard.ask(convert.to_question(params)):
+            return convert.from_answer(answer)
+        return mcp.ErrorData(
+            code=mcp.INVALID_REQUEST, message="No one call can be told to have asked this"
+        )
 
     async def _ready(self) -> _Session:
         """The live session, or else the one that the next attempt brings."""
@@ -162,11 +235,26 @@ class Connection:
     def _new_link(self) -> Link:
         if self._server.command:
             return StdioLink(self._server, self._settings, self._log_remark)
-        return HttpLink(self._server, self._settings)
+        return HttpLink(self._server, self._settings, self._credentials and self._authorize)
+
+    async def _authorize(self) -> Mapping[str, str]:
+        assert self._credentials is not None
+        headers = await self._credentials()
+        self._tokens = {
+            value.rpartition(" ")[2] for name, value in headers.items() if SECRET_NAME.search(name)
+        }
+        return headers
 
     async def _serve(self, link: Link) -> None:
         """Connect, and stay until the link ends."""
-        client = Client(link.open(), mode=self._mode, cache=None, message_handler=self._notice)
+        client = Client(
+            link.open(),
+            mode=self._mode,
+            cache=None,
+            message_handler=self._notice,
+            elicitation_callback=self._elicit,
+            elicitation_capabilities=_ELICITATION,
+        )
         async with asyncio.timeout(self._settings.idle_timeout) as starting, client:
             await self._list(client)
             starting.reschedule(None)
@@ -222,7 +310,7 @@ class Connection:
         return self._clean(reason)[:_LONGEST_REASON]
 
     def _clean(self, text: str) -> str:
-        return scrub(text, self._secrets)
+        return scrub(text, self._secrets | self._tokens)
 
 
 async def _list_all(client: Client) -> list[mcp.Tool]:

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 from urllib.parse import unquote, urlsplit
 
+from mcp import MCPError
 from mcp import types as mcp
+from mcp.shared.exceptions import UrlElicitationRequiredError
 
 from moot.protocol.errors import UsageError
 from moot.protocol.types import Part
 from moot.settings import unknown_name
 from moot.tools.config import Server
-from moot.tools.types import Tool
+from moot.tools.types import Answer, Pause, Question, Tool, ToolError
 
 
 def check_names(server: Server, listed: Sequence[mcp.Tool]) -> None:
@@ -96,3 +98,32 @@ def _to_part(block: mcp.ContentBlock) -> Part:
 
 def progress_text(done: float, total: float | None, message: str | None) -> str:
     return message or (f"{done:.10g} of {total:.10g}" if total else f"{done:.10g} done")
+
+
+def to_question(asked: mcp.ElicitRequestParams) -> Question:
+    if isinstance(asked, mcp.ElicitRequestURLParams):
+        return Question(asked.message, url=asked.url)
+    return Question(asked.message, dict(asked.requested_schema))
+
+
+def to_pause(result: mcp.InputRequiredResult) -> Pause:
+    questions = {}
+    for name, request in (result.input_requests or {}).items():
+        if not isinstance(request, mcp.ElicitRequest):
+            raise ToolError(f"it asks for {request.method}, which Moot does not offer")
+        questions[name] = to_question(request.params)
+    return Pause(questions, result.request_state)
+
+
+def pause_of_refusal(error: MCPError) -> Pause | None:
+    """MCP 2025 lets a server refuse a call until a person has been to some pages."""
+    try:
+        pages = UrlElicitationRequiredError.from_error(error.error).elicitations
+    except (ValueError, AttributeError, TypeError):
+        return None
+    questions = {str(number): to_question(page) for number, page in enumerate(pages)}
+    return Pause(questions, afresh=True) if questions else None
+
+
+def from_answer(answer: Answer) -> mcp.ElicitResult:
+    return mcp.ElicitResult(action=answer.action, content=answer.content)

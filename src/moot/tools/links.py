@@ -23,6 +23,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 from mcp.types import jsonrpc_message_adapter
 
+from moot.client.credentials import Credentials
 from moot.settings import Settings
 from moot.tools.config import Server
 from moot.tools.process import run_child
@@ -153,10 +154,14 @@ def _fate(code: int | None) -> str:
 class HttpLink(Link):
     """Streamable HTTP, or the older HTTP+SSE transport."""
 
-    status = 0
+    def __init__(self, server: Server, settings: Settings, credentials: Credentials | None) -> None:
+        super().__init__(server, settings)
+        self.status = 0
+        self._credentials = credentials
 
     def trouble(self) -> str:
-        advice = {401: "headers", 403: "headers", 404: "url", 405: "url"}.get(self.status)
+        key = "credentials" if self._credentials else "headers"
+        advice = {401: key, 403: key, 404: "url", 405: "url"}.get(self.status)
         answer = f"it answered HTTP {self.status}" if self.status >= 300 else ""
         return f"{answer}; check its `{advice}`" if advice else answer
 
@@ -183,8 +188,13 @@ class HttpLink(Link):
             # Each call has a time limit of its own, and the server's event stream may idle.
             timeout=httpx2.Timeout(self.settings.connect_timeout, read=None, write=None),
             limits=httpx2.Limits(max_connections=None, keepalive_expiry=2),
-            event_hooks={"response": [self._observe]},
+            event_hooks={"request": [self._authorize], "response": [self._observe]},
         )
+
+    async def _authorize(self, request: httpx2.Request) -> None:
+        own, asked = httpx2.URL(self.server.url), request.url
+        if self._credentials and (asked.scheme, asked.netloc) == (own.scheme, own.netloc):
+            request.headers.update(await self._credentials())
 
     async def _observe(self, response: httpx2.Response) -> None:
         if response.request.method == "POST" or self.server.type == "sse":

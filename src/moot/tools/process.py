@@ -26,11 +26,8 @@ async def run_child(
     command: Sequence[str], *, env: Mapping[str, str], cwd: str = "", max_line: int
 ) -> AsyncIterator[Process]:
     """Run `command` with three pipes; leaving the block ends it and all that it started."""
-    folder = Path(cwd).expanduser()
-    if not folder.is_dir():
-        raise UsageError(f"its working directory {cwd} does not exist")
+    program, folder = locate(command[0], env, cwd), Path(cwd).expanduser()
     env = {**env, "PATH": _search_path(env.get("PATH", os.defpath))}
-    program = _find(command[0], env["PATH"], folder)
     loop = asyncio.get_running_loop()
     try:
         transport, protocol = await loop.subprocess_exec(
@@ -62,6 +59,14 @@ async def run_child(
                 with suppress(ProcessLookupError):
                     watcher.kill()
                 await watcher.communicate(b"")
+
+
+def locate(program: str, env: Mapping[str, str], cwd: str = "") -> str:
+    """The file that `run_child` would run. Raises UsageError."""
+    folder = Path(cwd).expanduser()
+    if not folder.is_dir():
+        raise UsageError(f"its working directory {cwd} does not exist")
+    return _find(program, _search_path(env.get("PATH", os.defpath)), folder)
 
 
 class _Protocol(SubprocessStreamProtocol):

@@ -4,11 +4,16 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import httpx
+
+from moot.client.credentials import Credentials
+from moot.client.http import open_http
 from moot.client.reply import Reply
+from moot.protocol.errors import UsageError
 from moot.protocol.types import Part, TaskState
 from moot.settings import Settings, unknown_name
-from moot.tools.config import expand, read_server
-from moot.tools.types import Tool, ToolError
+from moot.tools.config import Server, expand, read_server
+from moot.tools.types import Resume, Tool, ToolError
 
 if TYPE_CHECKING:
     from moot.tools.connection import Connection
@@ -26,6 +31,7 @@ class Toolbox:
             for name, entry in servers.items()
         }
         self._connections: dict[str, Connection] = {}
+        self._http: httpx.AsyncClient | None = None  # for fetching tokens
 
     async def start(self) -> None:
         """Connect to every server. One at a URL that does not answer is left to be retried."""
@@ -33,11 +39,12 @@ class Toolbox:
             return
         from moot.tools.connection import Connection  # Importing mcp takes about a second.
 
-        self._connections = {
-            name: Connection(name, server, secrets, self._settings)
-            for name, (server, secrets) in self._servers.items()
-        }
         try:
+            for name, (server, secrets) in self._servers.items():
+                credentials = self._credentials(name, server)
+                self._connections[name] = Connection(
+                    name, server, secrets, self._settings, credentials
+                )
             await asyncio.gather(*(each.started() for each in self._connections.values()))
         except BaseException:
             await self.aclose()
@@ -45,6 +52,8 @@ class Toolbox:
 
     async def aclose(self) -> None:
         await asyncio.gather(*(each.aclose() for each in self._connections.values()))
+        if self._http:
+            await self._http.aclose()
 
     async def tools(self) -> list[Tool]:
         """Every tool on offer. Raises if a server has never answered, since some are unknown."""
@@ -70,8 +79,14 @@ class Toolbox:
         *,
         progress: Callable[[str], Awaitable[None]] | None = None,
         meta: Mapping[str, Any] | None = None,
+        resume: Resume | None = None,
+        wanted: Callable[[], Awaitable[bool]] | None = None,
     ) -> Reply:
-        """Call a tool. `progress` runs in the caller's task, in order, and before the result."""
+        """Call a tool. `progress` runs in the caller's task, in order, and before the result.
+
+        A question raises InputNeeded; call again with `resume`, which may raise Expired. If the
+        request has to stay open meanwhile, it is cancelled once it is no longer `wanted`.
+        """
         tool = await self.find(name)
         updates: asyncio.Queue[str | None] = asyncio.Queue()
 
@@ -80,7 +95,12 @@ class Toolbox:
                 updates.get_nowait()
             updates.put_nowait(text)
 
-        call = asyncio.create_task(self._call(tool, arguments or {}, report, meta))
+        request = self._connections[tool.server].call
+        call = asyncio.create_task(
+            self._in_time(
+                tool, lambda: request(tool, arguments or {}, report, meta, resume, wanted)
+            )
+        )
         call.add_done_callback(lambda _: updates.put_nowait(None))
         try:
             while (text := await updates.get()) is not None:
@@ -92,17 +112,20 @@ class Toolbox:
             await asyncio.gather(call, return_exceptions=True)
         return Reply(parts=call.result(), agent=tool.server, state=TaskState.COMPLETED)
 
-    async def _call(
-        self,
-        tool: Tool,
-        arguments: Mapping[str, Any],
-        report: Callable[[str], None],
-        meta: Mapping[str, Any] | None,
-    ) -> list[Part]:
+    def _credentials(self, name: str, server: Server) -> Credentials | None:
+        if server.credentials is None:
+            return None
+        self._http = self._http or open_http(self._settings)
+        try:
+            return server.credentials.provider(self._http)
+        except UsageError as error:
+            raise UsageError(f"MCP server {name!r}: {error}") from None
+
+    async def _in_time(self, tool: Tool, call: Callable[[], Awaitable[list[Part]]]) -> list[Part]:
         limit = self._settings.tool_timeout
         try:
             async with asyncio.timeout(limit):
-                return await self._connections[tool.server].call(tool, arguments, report, meta)
+                return await call()
         except TimeoutError:
             raise ToolError(f"{tool.name} took longer than tool_timeout ({limit:g} s)") from None
 

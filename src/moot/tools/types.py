@@ -1,6 +1,6 @@
 """What the rest of Moot knows of a tool. Importing this does not import `mcp`."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -21,3 +21,44 @@ class Tool(Struct, frozen=True):
 
 class ToolError(MootError):
     """A tool could not be called or reported an error; the text is the reason."""
+
+
+class CutOff(ToolError):
+    """The server was lost during a call that may not be repeated, so its outcome is unknown."""
+
+
+class Question(Struct, frozen=True, omit_defaults=True):
+    """A server's elicitation: a form with this schema, or a page to visit."""
+
+    message: str
+    schema: dict[str, Any] = {}
+    url: str = ""
+
+
+class Answer(Struct, frozen=True, omit_defaults=True):
+    action: Literal["accept", "decline", "cancel"]
+    content: dict[str, Any] | None = None
+
+
+class Pause(Struct, frozen=True, omit_defaults=True):
+    """A call that waits for answers. It is stored with the task."""
+
+    questions: dict[str, Question]
+    state: str | None = None  # MCP 2026: the server's own note, to be sent back with the answers
+    held: str = ""  # earlier versions: names the request, which is still open in this process
+    afresh: bool = False  # The server refused the call, and wants it again once this is done.
+
+
+class Resume(Struct, frozen=True):
+    pause: Pause
+    answers: dict[str, Answer]
+
+
+class InputNeeded(ToolError):
+    def __init__(self, tool: str, pause: Pause) -> None:
+        super().__init__(f"{tool} needs an answer from a person")
+        self.pause = pause
+
+
+class Expired(ToolError):
+    """A paused call can no longer be resumed. The answers have not been acted on."""

@@ -1,0 +1,127 @@
+"""An agent that a language model drives. docs/models.md has a row for each key."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from moot import Agent, Context, MootError, Part
+from moot.protocol.errors import UsageError
+from moot.settings import Count, read_table
+from moot.tools.types import Tool
+from moot_agents import card_files
+from moot_agents.approval import check_patterns
+from moot_agents.model import Model
+from moot_agents.model.loop import Job, as_tool, work
+from moot_agents.model.schemas import check_schema
+from moot_agents.servers import read_servers
+
+_MAX_TURNS = 20
+
+
+class _Skill(Struct, forbid_unknown_fields=True):
+    name: str = ""
+    description: str = ""
+    tags: list[str] = []
+    examples: list[str] = []
+    instructions: str = ""
+    output: dict[str, Any] | None = None
+
+
+class _Behaviour(Struct, forbid_unknown_fields=True):
+    instructions: str = ""
+    skills: dict[str, _Skill] = {}
+    tags: list[str] = []
+    approve: list[str] = []
+    agents: bool | list[str] = True
+    output: dict[str, Any] | None = None
+    max_turns: Count = _MAX_TURNS
+
+
+class _Entry(_Behaviour, kw_only=True, forbid_unknown_fields=True):
+    model: Any
+    description: str = ""
+    card: str = ""
+    mcp: Any = None
+
+
+class ModelAgent(Agent):
+    """An agent whose skills a language model carries out, with tools and other agents.
+
+        agent = ModelAgent("helper", "Answers questions.", model={"name": "…", "url": "…"})
+
+    The keywords are those of a `model` entry in moot.toml; `mcp` and `card` are as for Agent.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        description: str = "",
+        *,
+        model: str | Mapping[str, Any],
+        instructions: str = "",
+        skills: Mapping[str, Mapping[str, Any]] | None = None,
+        tags: Sequence[str] = (),
+        mcp: Mapping[str, Mapping[str, Any]] | None = None,
+        approve: Sequence[str] = (),
+        agents: bool | Sequence[str] = True,
+        output: Mapping[str, Any] | None = None,
+        max_turns: int = _MAX_TURNS,
+        card: str | os.PathLike[str] | None = None,
+    ) -> None:
+        where = f"agents.{name}"
+        try:
+            super().__init__(name, description, card=card, mcp=mcp)
+        except MootError as error:
+            raise UsageError(f"{where}: {error}") from None
+        given: dict[str, Any] = {"instructions": instructions, "skills": skills or {}, "tags": tags}
+        given |= {"approve": approve, "agents": agents, "output": output, "max_turns": max_turns}
+        behaviour = read_table(given, _Behaviour, where)
+        connected = Model.from_entry(model, f"{where}.model")
+        on_card = {skill.id: _Skill() for skill in self._file.skills}
+        jobs = [
+            self._add(id, skill, behaviour, connected)
+            for id, skill in ({**on_card, **behaviour.skills} or {name: _Skill()}).items()
+        ]
+
+        async def check_approve(tools: list[Tool]) -> None:
+            own = [as_tool(tool) for job in jobs for tool in job.mesh_tools()]
+            check_patterns(behaviour.approve, [*tools, *own], where)
+
+        if behaviour.approve:
+            self.startup(check_approve)
+
+    def _add(self, id: str, skill: _Skill, behaviour: _Behaviour, model: Model) -> Job:
+        output = behaviour.output if skill.output is None else skill.output
+        if output is not None:
+            place = "" if skill.output is None else f".skills.{id}"
+            check_schema(output, f"agents.{self.name}{place}: output")
+        texts = filter(None, (behaviour.instructions.strip(), skill.instructions.strip()))
+        instructions = "\n\n".join(texts) or f"You are {self.name}. {self.description}"
+        agents = None if behaviour.agents is True else behaviour.agents or []
+        job = Job(model, instructions, output, agents, behaviour.approve, behaviour.max_turns)
+
+        @self.skill(
+            id=id,
+            name=skill.name,
+            description=skill.description,
+            tags=list(dict.fromkeys([*behaviour.tags, *skill.tags])),
+            examples=skill.examples,
+        )
+        async def answer(ctx: Context) -> Part | None:
+            return await work(ctx, job)
+
+        return job
+
+
+def build(name: str, table: Mapping[str, Any], folder: Path) -> Agent:
+    where = f"agents.{name}"
+    entry = read_table(table, _Entry, where)
+    found = {
+        "mcp": None if entry.mcp is None else read_servers(name, entry.mcp, folder),
+        "card": card_files.named(entry.card, folder, where) if entry.card else None,
+    }
+    keys: dict[str, Any] = {**table, **found}
+    return ModelAgent(name, **keys)
