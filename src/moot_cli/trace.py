@@ -9,12 +9,9 @@ from urllib.parse import quote
 import typer
 from rich.cells import cell_len, set_cell_size
 
-from moot import settings
-from moot.client.credentials import bearer
-from moot.client.directory import Directory
-from moot.client.http import open_http
-from moot.protocol.errors import NotFound, TaskNotFound, UsageError
+from moot.protocol.errors import A2AError, NotFound, TaskNotFound, TimedOut, UsageError
 from moot.runtime.tree import Node
+from moot.settings import GATEWAY
 from moot_cli.access import Access
 from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token
 from moot_cli.output import emit, one_line, safe, say
@@ -60,10 +57,12 @@ def trace(
 async def _fetch(access: Access, task_id: str, agent: str | None) -> Node:
     path = f"/traces/{quote(task_id, safe='')}"
     local = listening(access.state)
-    is_alone = not access.gateway and settings.GATEWAY not in local
+    is_alone = not access.gateway and GATEWAY not in local
     if agent and (":" in agent or "/" in agent or (is_alone and agent in local)):
         url, _, name = access.url_of(agent).rstrip("/").partition("/agents/")
-        return await _get(access, url, f"{path}?agent={name}", _PATIENCE)
+        return await _get(
+            access, url, f"{path}?agent={name}", _PATIENCE if name else _PATIENCE_WITH_AGENT
+        )
     if is_alone and local and not agent:
         return await _search(access, [each.url for each in local.values()], path)
     query = f"?agent={quote(agent, safe='')}" if agent else ""
@@ -72,7 +71,7 @@ async def _fetch(access: Access, task_id: str, agent: str | None) -> Node:
 
 async def _search(access: Access, urls: list[str], path: str) -> Node:
     """Among agents that `moot serve` runs with no gateway."""
-    refusal: Exception = TaskNotFound()
+    refusal: A2AError = TaskNotFound()
     asking = [asyncio.create_task(_get(access, url, path, _PATIENCE_WITH_AGENT)) for url in urls]
     try:
         for answer in asyncio.as_completed(asking):
@@ -80,7 +79,7 @@ async def _search(access: Access, urls: list[str], path: str) -> Node:
                 return await answer
             except (TaskNotFound, NotFound):
                 pass
-            except Exception as error:
+            except A2AError as error:
                 refusal = error
     finally:
         for task in asking:
@@ -90,10 +89,11 @@ async def _search(access: Access, urls: list[str], path: str) -> Node:
 
 
 async def _get(access: Access, url: str, path: str, patience: float) -> Node:
-    token = access.token_for(url)
-    async with open_http(settings.load()) as http:
-        service = Directory(http, url, bearer(token) if token else None, patience)
-        return await service.request("GET", path, Node)
+    try:
+        async with asyncio.timeout(patience), access.directory(url) as service:
+            return await service.request("GET", path, Node)
+    except TimeoutError:
+        raise TimedOut(f"no trace came within {patience} s; see `moot status`") from None
 
 
 def _branches(node: Node, branch: str = "", under: str = "") -> Iterator[tuple[str, Node]]:
@@ -157,6 +157,6 @@ def _remarks(root: Node) -> Iterator[str]:
                 said.add(line)
                 yield line
     if root.parent:
-        yield f"Opened by {root.parent.agent}: moot trace {one_line(root.parent.task_id)}"
+        yield one_line(f"Opened by {root.parent.agent}: moot trace {root.parent.task_id}")
     if root.trace_id:
-        yield f"Trace id {root.trace_id}"
+        yield one_line(f"Trace id {root.trace_id}")

@@ -12,12 +12,12 @@ from moot.protocol.errors import Forbidden, TaskNotFound
 from moot.runtime.recall import recall, result
 from moot.runtime.runner import Runner
 from moot.runtime.tree import Events, Node, Positioned, Recalled, Result, for_caller
-from moot.server.endpoints import caller_of, endpoint
+from moot.server.endpoints import caller_of, endpoint, operator_of
 from moot.server.reception import Reception
 from moot.store.tasks import TaskRow
-from moot.trust.callers import OPERATOR, Caller
+from moot.trust.callers import Caller
+from moot.trust.tokens import METRICS
 
-METRICS = "metrics"  # The scope of a scraper's token.
 TRACE = "/traces/{task}"
 _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -30,8 +30,8 @@ async def observe(name: str, front: Reception, stack: AsyncExitStack) -> BaseRou
 
     @endpoint
     async def scrape(request: Request) -> Response:
-        caller = await caller_of(front, request)
-        if not (front.guard.is_operator(caller) or METRICS in caller.scopes):
+        caller, guard = await caller_of(front, request), front.guard
+        if guard.closed and not (guard.is_operator(caller) or METRICS in caller.scopes):
             raise Forbidden(
                 "This token may not read metrics; `moot token NAME --metrics` makes one"
             )
@@ -56,16 +56,6 @@ async def install(runner: Runner, front: Reception, stack: AsyncExitStack) -> li
     ]
 
 
-def sees_all(caller: Caller) -> bool:
-    """It takes an operator's token even on an open service, where callers still stay apart."""
-    return OPERATOR in caller.scopes
-
-
-def require_operator(caller: Caller) -> None:
-    if not sees_all(caller):
-        raise Forbidden("Only an operator may read what happened inside a task")
-
-
 def task_id_of(request: Request, longest: int) -> str:
     task_id: str = request.path_params["task"]
     if len(task_id) > longest or not task_id.isprintable():
@@ -81,6 +71,8 @@ def position_of(request: Request) -> int:
 
 
 class _Records:
+    """It takes an operator's token even on an open service, where callers still stay apart."""
+
     def __init__(self, runner: Runner, front: Reception) -> None:
         self._runner, self._front = runner, front
         self._tasks = runner.runtime.tasks
@@ -88,7 +80,7 @@ class _Records:
     async def tree(self, request: Request) -> Node:
         caller, row = await self._find(request)
         node = (await recall(self._runner, row)).node
-        if sees_all(caller):
+        if self._front.guard.is_named_operator(caller):
             return node
         return for_caller(node, partial(self._front.guard.allows, caller))
 
@@ -109,13 +101,13 @@ class _Records:
 
     async def _find(self, request: Request, *, inside: bool = False) -> tuple[Caller, TaskRow]:
         front = self._front
-        caller = await caller_of(front, request)
-        if inside:
-            require_operator(caller)
+        caller = await (
+            operator_of(front, request, named=True) if inside else caller_of(front, request)
+        )
         row = await self._tasks.get(task_id_of(request, front.settings.max_id_length))
         if row is None:
             raise TaskNotFound
         is_own = row.owner == caller.owner and front.guard.allows(caller, self._tasks.agent)
-        if not (is_own or sees_all(caller)):
+        if not (is_own or front.guard.is_named_operator(caller)):
             raise TaskNotFound
         return caller, row

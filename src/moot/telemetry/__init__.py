@@ -16,9 +16,4 @@ __all__ = [
     "set_up_logging",
     "span",
     "trace_headers",
-    "traceparent",
 ]
-
-
-def traceparent() -> str:
-    return trace_headers().get("traceparent", "")

@@ -67,16 +67,11 @@ class Telemetry:
                 await exporter.aclose()
 
 
-def span(name: str, old: str = "", **attributes: str) -> Span:
+def span(name: str, **attributes: str) -> Span:
     """A part of the current span's work. `name` is a kind and a target, such as `tool git_log`."""
     parent = current_span.get()
-    if old or parent is None or parent.telemetry is None:
-        return Span(
-            None,
-            name,
-            read_context({"traceparent": old}) or (parent.context if parent else None),
-            attributes,
-        )
+    if parent is None or parent.telemetry is None:
+        return Span(None, name, parent.context if parent else None, attributes)
     kind, _, target = name.partition(" ")
     labels = kind, "" if kind == "step" else target  # A step's name may be made of its input.
     timer = parent.telemetry._operations
