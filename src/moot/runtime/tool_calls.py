@@ -91,7 +91,7 @@ class _ToolCall:
             await self._record(mark, True)
         with span(f"tool {tool.name}", tool=tool.name) as current:
             meta = {
-                "traceparent": current.traceparent,
+                **current.headers,
                 "moot/user": run.origin.caller.user,
                 "moot/agent": run.runtime.name,
             }
