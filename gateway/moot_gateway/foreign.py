@@ -10,12 +10,9 @@ from starlette.routing import BaseRoute, Route
 from moot.chore import Chore, background
 from moot.client.cards import check_url
 from moot.protocol.errors import BadCard, Forbidden, InvalidParams, UsageError
-from moot.server.endpoints import caller_of, endpoint, read_json
+from moot.server.endpoints import endpoint, operator_of, read_json
 from moot.server.reception import Reception
 from moot.settings import read_table
-from moot.telemetry import log
-from moot.trust.callers import Caller
-from moot.trust.tokens import OPERATOR
 from moot_gateway.foreign_agents import ForeignAgents, check_name
 from moot_gateway.foreign_upstream import Source, Table, Upstream
 from moot_gateway.state import Gateway
@@ -78,7 +75,7 @@ class _Api:
         self._gateway, self._front, self._agents = gateway, front, gateway.foreign
 
     async def show(self, request: Request) -> list[dict[str, Any]]:
-        await self._operator(request)
+        await operator_of(self._front, request)
         rows = []
         for name, source in sorted((await self._agents.sources()).items()):
             entry = self._gateway.registry.live(name)
@@ -94,28 +91,23 @@ class _Api:
         return rows
 
     async def add(self, request: Request) -> dict[str, Any]:
-        caller = await self._operator(request)
+        caller = await operator_of(self._front, request)
         asked = await read_json(request, _Asked, self._gateway.settings.max_card)
         # Credentials name this host's variables and files, so even an open gateway asks who it is.
-        if asked.credentials is not None and OPERATOR not in caller.scopes:
+        if asked.credentials and not self._front.guard.is_named_operator(caller):
             raise Forbidden("Giving an agent credentials needs an operator's token")
-        await self._gateway.keys.reload()  # Its key may have been trusted a moment ago.
+        await self._gateway.keys.refresh_vendors()  # Its key may have been trusted a moment ago.
         try:
             name, vetted = await self._agents.add(_source(asked), asked.name)
         except (BadCard, UsageError) as error:
             field = "card" if isinstance(error, BadCard) else "request"
             raise InvalidParams(str(error), field=field) from None
-        log.info("%s registered %s", caller, name)
+        source = asked.url.partition("?")[0]
+        await self._gateway.keys.audit.change(caller, "register", agent=name, detail=source)
         url = f"{self._gateway.addresses.seen_by(request).url}/agents/{name}"
         return {"name": name, "url": url, "verified": vetted.verified, "warnings": vetted.warnings}
 
     async def remove(self, request: Request) -> None:
-        caller, name = await self._operator(request), request.path_params["name"]
+        caller, name = await operator_of(self._front, request), request.path_params["name"]
         await self._agents.remove(name)
-        log.info("%s removed %s", caller, name)
-
-    async def _operator(self, request: Request) -> Caller:
-        caller = await caller_of(self._front, request)
-        if not self._gateway.keys.guard.is_operator(caller):
-            raise Forbidden("Only an operator may manage other vendors' agents")
-        return caller
+        await self._gateway.keys.audit.change(caller, "unregister", agent=name)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import httpx
 
+from moot import backoff
 from moot.client.http import shown
 from moot.protocol.codec import digest
 from moot.protocol.errors import BadCard, Forbidden, MootError, NotFound, Unreachable, UsageError
@@ -169,20 +170,23 @@ class ForeignAgents:
         lease = self._settings.registration_lease
         period = upstream.source.poll or lease
         due = time.monotonic() + period if fresh else 0
+        tick, failures = min(lease / 3, period), 0
         while True:
             now = time.monotonic()
-            if not await self._poll(name, upstream, fetch=now >= due):
-                due = 0
-            elif now >= due:
-                due = now + period
-            await asyncio.sleep(min(lease / 3, period))
+            if await self._poll(name, upstream, fetch=now >= due):
+                failures, due = 0, now + period if now >= due else due
+                await asyncio.sleep(tick)
+            else:
+                await asyncio.sleep(backoff.delay(failures, tick, period))
+                failures, due = failures + 1, 0
 
     async def _poll(self, name: str, upstream: Upstream, *, fetch: bool) -> bool:
         """Renew the agent's lease if all is well. One that is merely silent keeps what it has."""
         try:
             if fetch or upstream.suspect:
                 async with self._polls:
-                    await upstream.fetch()
+                    if await upstream.fetch():  # Its signer may have a new key too.
+                        await self._keys.refresh_vendors()
                     await upstream.check_health()
             try:
                 vetted = upstream.accept(self._trust(name, upstream.source))
@@ -217,9 +221,11 @@ class ForeignAgents:
             raise Forbidden(f"The name {name} belongs to another key; choose another")
         if trusted:
             return Trust(name, trusted, exclusive=True)
+        vendors = (each for each in self._keys.records if each.kind == "vendor")
+        named = any(each.name == name and self._keys.stands(each) for each in vendors)
         # One key signs all of a catalogue's cards, and is trusted under the catalogue's prefix.
-        prefix = source.added_by.partition(":")[2]
-        return Trust(name, self._keys.trusted.get(prefix, []), exclusive=False)
+        keys = self._keys.for_card(source.added_by.partition(":")[2] or name)
+        return Trust(name, keys, exclusive=named)
 
     def _is_full(self) -> bool:
         return len(self._registry.entries) >= self._settings.max_agents

@@ -114,12 +114,12 @@ class Upstream:
         self._vetted: tuple[object, Vetted] | None = None
         self._replaced: list[Remote] = []
 
-    async def fetch(self) -> None:
-        """Take the latest card. Raises BadCard, or Unavailable if that may pass."""
+    async def fetch(self) -> bool:
+        """Take the latest card; True if it replaces another. Raises BadCard or Unavailable."""
         if self.source.card is not None:
             if len(self._raw) > self._settings.max_card:
                 raise BadCard(f"the card is over max_card ({self._settings.max_card} bytes)")
-            return
+            return False
         quick = replace(self._settings, idle_timeout=self._patience)
         try:
             found = await fetch_card(
@@ -138,8 +138,10 @@ class Upstream:
             raise BadCard(str(error)) from None
         except A2AError as error:
             raise Unavailable(f"the agent did not give its card: {error}") from None
+        before = self._raw
         if found is not None:
             self._raw, self._url, self._etag = found.raw, found.url, found.etag
+        return before not in (b"", self._raw)
 
     def own_name(self) -> str:
         return read_card(self._raw, self._url)[0].name

@@ -133,7 +133,7 @@ class Forwarder:
 
     async def extended_card(self, call: Call, request: t.ExtendedCardRequest) -> Card:
         card, _ = await self._call(call, None, op.EXTENDED_CARD, request)
-        return self._gateway.cards.signed(card, self._entry.name)
+        return self._gateway.cards.signed(card, self._entry.name, caller=call.caller)
 
     async def _call(
         self, call: Call, store: str | None, operation: op.Operation, request: Any

@@ -8,9 +8,6 @@ import typer
 
 from moot import settings
 from moot.client.cards import check_url
-from moot.client.credentials import bearer
-from moot.client.directory import Directory
-from moot.client.http import open_http
 from moot.client.secrets import Outbound
 from moot.protocol.errors import BadCard, InvalidParams, UsageError
 from moot_cli.access import Access
@@ -81,10 +78,7 @@ def _credentials(pairs: list[str]) -> Outbound:
 
 
 async def _ask(access: Access, method: str, path: str, body: Any = None) -> Any:
-    url = access.gateway_url()
-    token = access.token_for(url)
-    async with open_http(settings.load()) as http:
-        directory = Directory(http, url, bearer(token) if token else None, timeout=60)
+    async with access.directory() as directory:
         try:
             return await directory.request(method, path, object, body)
         except InvalidParams as error:

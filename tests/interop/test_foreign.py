@@ -179,6 +179,21 @@ async def test_only_a_trusted_key_verifies_a_card(gateway_with, tmp_path):
         assert "changed after it was signed" in rows[1]["problem"]
 
 
+async def test_a_vendors_key_verifies_its_cards_until_it_is_revoked(gateway_with):
+    key = Key()
+    async with vendor() as agent, gateway_with(**QUICK) as gateway:
+        operator = gateway.directory()
+        await operator.request("POST", "/admin/keys", object, {"name": "acme", "keys": [key.jwk]})
+        signed = sign_card(agent.card, [key])
+        agent.card = signed | {"description": "Changed after signing."}
+        with pytest.raises(errors.InvalidParams, match="changed after it was signed"):
+            await gateway.register(agent.url, allow_unsigned=True)
+        agent.card = signed
+        assert (await gateway.register(agent.url, poll=600))["verified"]
+        await operator.request("POST", "/admin/revocations", object, {"what": "acme"})
+        await until(gateway, lambda listed: not listed)
+
+
 async def test_a_refusal_says_why_and_changes_nothing(gateway_with, tmp_path):
     config = {"agents": {"local": {"run": "local.py"}}}
     async with (
