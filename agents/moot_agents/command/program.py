@@ -1,0 +1,125 @@
+"""One run of a program: its input goes in, its output comes out, and it ends with the task."""
+
+import asyncio
+import codecs
+import os
+import re
+import signal
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from moot import Failed
+from moot.client.secrets import SECRET_NAME
+from moot.protocol.errors import UsageError
+from moot.telemetry import log, log_failure
+from moot.tools.process import locate, run_child
+from moot.tools.variables import Variables, scrub
+
+# Moot's settings hold its tokens and the store's password; the collector's headers hold a key.
+_WITHHELD = re.compile(r"MOOT_.*|OTEL_EXPORTER_\w*HEADERS")
+# Writing to a pipe, Python would hold its output back, and use the locale's encoding.
+_DEFAULTS = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
+_READ = 64 * 1024
+_KEPT_REMARKS = 8 * 1024
+
+
+@dataclass(frozen=True)
+class Program:
+    command: list[str]
+    folder: Path
+    env: dict[str, str]
+    secrets: set[str]
+    max_output: int
+
+    @classmethod
+    def find(cls, command: list[str], folder: Path, max_output: int, where: str) -> "Program":
+        """Fill in the command's variables, and make sure that it can be run."""
+        variables = Variables(where)
+        command = [variables.fill(word) for word in command]
+        env = {name: text for name, text in os.environ.items() if not _WITHHELD.fullmatch(name)}
+        secrets = variables.secrets | {
+            text for name, text in env.items() if SECRET_NAME.search(name) and len(text) >= 8
+        }
+        if any("\0" in word for word in command):
+            raise UsageError(f"{where}: command: a word holds a NUL; remove it")
+        if not folder.is_dir():
+            raise UsageError(f"{where}: cwd: there is no folder {folder}; check the path")
+        try:
+            locate(command[0], env, str(folder))
+        except UsageError as error:
+            raise UsageError(f"{where}: {scrub(str(error), secrets)}") from None
+        return cls(command, folder, _DEFAULTS | env, secrets, max_output)
+
+    async def run(self, given: bytes, heard: Callable[[str], Awaitable[None]]) -> None:
+        """Hand `heard` each piece of output as it comes. Raises Failed unless it exits with 0."""
+        remarks = bytearray()
+        try:
+            async with (
+                run_child(
+                    self.command, env=self.env, cwd=str(self.folder), max_line=_READ
+                ) as child,
+                asyncio.TaskGroup() as pipes,
+            ):
+                assert child.stdin and child.stdout and child.stderr
+                pipes.create_task(_feed(child.stdin, given))
+                pipes.create_task(_keep_end(child.stderr, remarks))
+                try:
+                    await self._listen(child.stdout, heard)
+                    status = await child.wait()
+                finally:  # Closing its input, which ends a server, would tell it nothing.
+                    if child.returncode is None and os.name == "posix":
+                        with suppress(OSError):
+                            os.killpg(child.pid, signal.SIGTERM)
+        except UsageError as error:
+            raise self.failure("The program could not be started", str(error)) from None
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        lines = remarks.decode(errors="replace").splitlines()
+        # A line that lost its start could hold half of a secret, which scrubbing would miss.
+        said = " | ".join(lines[len(remarks) >= _KEPT_REMARKS :])
+        if status:
+            raise self.failure(f"The program {_fate(status)}", said or "it gave no reason")
+        self.remark(said)
+
+    async def _listen(
+        self, output: asyncio.StreamReader, heard: Callable[[str], Awaitable[None]]
+    ) -> None:
+        decoder = codecs.getincrementaldecoder("utf-8-sig")(errors="replace")
+        room = self.max_output
+        while chunk := await output.read(_READ):
+            await heard(decoder.decode(chunk[:room]))
+            room -= len(chunk)
+            if room < 0:
+                raise Failed(f"The program wrote more than max_output ({self.max_output} bytes)")
+        await heard(decoder.decode(b"", final=True))
+
+    def failure(self, reason: str, detail: str) -> Failed:
+        """The caller gets the reason. The program's own words go only to the log."""
+        log_id = log_failure(reason, RuntimeError(scrub(detail, self.secrets)))
+        return Failed(f"{reason} (log id {log_id})")
+
+    def remark(self, text: str) -> None:
+        if text.strip():
+            log.debug("the program said: %s", scrub(text, self.secrets)[:_KEPT_REMARKS])
+
+
+async def _feed(pipe: asyncio.StreamWriter, given: bytes) -> None:
+    with suppress(OSError, RuntimeError):  # A program need not read its input.
+        pipe.write(given)
+        await pipe.drain()
+    pipe.close()
+
+
+async def _keep_end(pipe: asyncio.StreamReader, kept: bytearray) -> None:
+    while chunk := await pipe.read(_READ):
+        kept += chunk
+        del kept[:-_KEPT_REMARKS]
+
+
+def _fate(status: int) -> str:
+    if status > 0:
+        return f"exited with status {status}"
+    names = {each.value: each.name for each in signal.Signals}
+    return f"was ended by signal {names.get(-status, -status)}"

@@ -1,0 +1,68 @@
+"""Any program as an agent: `command = [...]` in moot.toml."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from moot import Agent, Context, MootError, Part
+from moot.protocol.codec import dumps
+from moot.protocol.errors import UsageError
+from moot.settings import MIB, Count, read_table
+from moot_agents import card_files
+from moot_agents.command.lines import converse
+from moot_agents.command.program import Program
+from moot_agents.wrapping import wrap
+
+
+class _Entry(Struct, forbid_unknown_fields=True):
+    command: Annotated[list[str], Meta(min_length=1)]
+    format: Literal["text", "jsonl"] = "text"
+    cwd: str = ""
+    resume: bool = False  # What a program did is not recorded, so a second run may do it twice.
+    max_output: Count = 16 * MIB
+    description: str = ""
+    tags: list[str] = []
+    examples: list[str] = []
+    card: str = ""
+
+
+def build(name: str, table: Mapping[str, Any], folder: Path) -> Agent:
+    where = f"agents.{name}"
+    if isinstance(table["command"], str) or "args" in table:
+        raise UsageError(
+            f'{where}: command: list the program and its arguments, as in ["wc", "-w"]; '
+            "no shell splits them"
+        )
+    entry = read_table(table, _Entry, where)
+    cwd = (folder / Path(entry.cwd).expanduser()).absolute()
+    program = Program.find(entry.command, cwd, entry.max_output, where)
+
+    async def run(ctx: Context) -> None:
+        if entry.format == "jsonl":
+            await converse(ctx, program)
+        else:
+            await program.run(b"\n".join(map(_as_input, ctx.message.parts)), ctx.write)
+
+    card = card_files.named(entry.card, folder, where) if entry.card else None
+    try:
+        return wrap(
+            run,
+            name,
+            entry.description,
+            tags=entry.tags,
+            examples=entry.examples,
+            card=card,
+            resume=entry.resume,
+        )
+    except MootError as error:
+        raise UsageError(f"{where}: {error}") from None
+
+
+def _as_input(part: Part) -> bytes:
+    if part.bytes is not None:
+        return part.bytes
+    if part.data is not None:
+        return dumps(part.data)
+    return (part.text or part.url or "").encode()
