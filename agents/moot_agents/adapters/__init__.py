@@ -1,0 +1,1 @@
+"""Other frameworks' agents. Each framework is imported only by its own modules."""

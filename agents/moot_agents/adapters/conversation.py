@@ -1,0 +1,49 @@
+"""What the frameworks have in common: chat messages, mesh tools and models' failures."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from moot import Context, Failed
+from moot.protocol.types import Role
+from moot_agents.mesh_tools import MeshTool, ends_task, mesh_tools
+from moot_agents.model.prompt import as_text
+from moot_agents.model.schemas import Misfit, read_json
+
+
+def chat(ctx: Context) -> list[Any]:
+    """The conversation so far and the task's message, in the form that both frameworks take."""
+    return [
+        {"role": "user" if each.role is Role.USER else "assistant", "content": as_text(each.parts)}
+        for each in (*ctx.history, ctx.message)
+    ]
+
+
+def offered(only: Sequence[str] | None) -> list[MeshTool]:
+    return mesh_tools([only] if isinstance(only, str) else only)
+
+
+async def use(ctx: Context, tool: MeshTool, arguments: str) -> str:
+    """What the model is told. Only a failure that it must not work round is raised."""
+    try:
+        return await tool.run(ctx, read_json(arguments, tool.schema))
+    except Misfit as error:
+        return f"Error: the arguments do not fit: {error}"
+    except Failed as error:
+        if ends_task(error):
+            raise
+        return f"Error: {error.reason}"
+
+
+def endpoint_failure(error: BaseException) -> Failed | None:
+    """What a model's client raised, for the caller. The endpoint's own words can quote the key."""
+    status = getattr(error, "status_code", None)
+    if status in (401, 403):
+        return Failed(f"The model's endpoint refused the key (HTTP {status})")
+    if status == 404:
+        return Failed("The model's endpoint does not know the model or the path (HTTP 404)")
+    if isinstance(status, int):
+        return Failed(f"The model's endpoint answered HTTP {status}")
+    # By name, since several vendors' clients have a class of their own for this.
+    if any(kind.__name__ == "APIConnectionError" for kind in type(error).__mro__):
+        return Failed("The model's endpoint could not be reached, or cut its reply short")
+    return None

@@ -1,0 +1,106 @@
+"""What a graph has done so far, kept as the task's own records.
+
+A handler reruns from the top, but a graph goes on from its checkpoint and skips finished nodes.
+So all that those nodes did (checkpoints, text, tokens, calls) is appended to one list, which a
+rerun reads back before it starts the graph. Each entry is a step: it is written only by the task's
+owner, and goes when the task does.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from moot import Context
+
+T = TypeVar("T")
+Typed = tuple[str, bytes]  # a value as LangGraph's serializer gives it
+
+
+class Saved(Struct, tag="checkpoint"):
+    namespace: str
+    id: str
+    parent: str | None
+    checkpoint: Typed
+    metadata: Typed
+    changed: dict[str, Typed]  # the channels with a new value
+
+
+class Wrote(Struct, tag="writes"):
+    namespace: str
+    checkpoint: str
+    task: str
+    path: str
+    writes: list[tuple[str, Typed]]
+    said: list[str]
+
+
+class Spent(Struct, tag="tokens"):
+    tokens: int
+
+
+class Called(Struct, tag="call"):
+    key: str
+
+
+class Question(Struct):
+    id: str
+    prompt: Any
+    schema: dict[str, Any] | None
+
+
+class Paused(Struct, tag="pause"):
+    checkpoint: str
+    questions: list[Question]  # none at a breakpoint
+    next: list[str]
+
+
+Entry = Saved | Wrote | Spent | Called | Paused
+
+
+class Ledger:
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self._loop = asyncio.get_running_loop()
+        self._order = asyncio.Lock()
+
+    async def read(self) -> AsyncIterator[Entry]:
+        """The entries of earlier runs. Read them all before adding any."""
+        ended = False
+
+        async def end() -> None:  # Runs where there is no record yet, and leaves an empty one.
+            nonlocal ended
+            ended = True
+
+        while not ended:
+            if entry := await self._ctx.step("entry", end):
+                yield msgspec.convert(entry, Entry)
+
+    async def add(self, entry: Entry) -> None:
+        async def give() -> Entry:
+            return entry
+
+        async def store() -> None:
+            async with self._order:
+                await self._ctx.step("entry", give)
+
+        # An entry given up halfway would leave a gap, which a rerun would take for the end.
+        await asyncio.shield(store())
+
+    async def on_loop(self, work: Coroutine[Any, Any, T]) -> T:
+        """Do this in the task's event loop: a plain node runs in a thread, with its own."""
+        if asyncio.get_running_loop() is self._loop:
+            return await work
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+
+    def from_thread(self, work: Coroutine[Any, Any, T]) -> T:
+        try:
+            blocks_loop = asyncio.get_running_loop() is self._loop
+        except RuntimeError:
+            blocks_loop = False
+        if blocks_loop:
+            work.close()
+            raise RuntimeError("an async node must use `await ….ainvoke(…)`, not `invoke`")
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()

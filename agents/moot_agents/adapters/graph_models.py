@@ -1,0 +1,124 @@
+"""Listens to the models that a graph's nodes call: streams their text, and charges their tokens."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+from uuid import UUID
+
+from langchain_core.callbacks import AsyncCallbackHandler
+from langchain_core.messages import BaseMessage
+from langchain_core.messages.utils import count_tokens_approximately
+from langchain_core.outputs import ChatGeneration, LLMResult
+from langgraph.constants import TAG_NOSTREAM
+
+from moot import Context
+from moot_agents.adapters.graph_ledger import Ledger, Spent
+
+
+@dataclass(eq=False)
+class _Reply:
+    place: str  # the nodes that it is made in, each with its task's id
+    shown: bool
+    prompt: list[BaseMessage]
+    unsaid: list[str] = field(default_factory=list)
+
+
+class Listener(AsyncCallbackHandler):
+    """One reply streams at a time. Those of parallel nodes follow it whole, never mixed in."""
+
+    raise_error = True  # A spent budget must stop the node.
+
+    def __init__(self, ctx: Context, ledger: Ledger, stream: bool | Collection[str]) -> None:
+        self._ctx, self._ledger, self._stream = ctx, ledger, stream
+        self._replies: dict[UUID, _Reply] = {}
+        self._speaker: _Reply | None = None
+        self._waiting: list[str] = []
+        self._unsaved: list[tuple[str, str]] = []
+        self._spoke = False
+        self.said: list[str] = []
+        self.errors: list[BaseException] = []
+
+    def said_by(self, task: str) -> list[str]:
+        own = [each for each in self._unsaved if task in each[0]]
+        for each in own:
+            self._unsaved.remove(each)
+        return [text for _, text in own]
+
+    async def say(self, text: str) -> None:
+        self.said.append(text)
+        self._waiting.append(text)
+        if self._speaker is None:
+            await self.clear_floor()
+
+    async def clear_floor(self) -> None:
+        self._speaker = None
+        text, self._waiting = "\n\n".join(self._waiting), []
+        if text:
+            await self._begin(text)
+
+    async def _begin(self, text: str) -> None:
+        gap, self._spoke = "\n\n" if self._spoke else "", True
+        await self._ctx.write(gap + text)
+
+    def new_turn(self) -> None:
+        """What follows an answer is an artifact of its own."""
+        self._spoke = False
+
+    async def on_chat_model_start(
+        self,
+        serialized: dict[str, Any],
+        messages: list[list[BaseMessage]],
+        *,
+        run_id: UUID,
+        tags: list[str] | None = None,
+        metadata: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        place, wanted = (metadata or {}).get("langgraph_checkpoint_ns", ""), self._stream
+        nodes = [each.partition(":")[0] for each in place.split("|")]
+        shown = wanted if isinstance(wanted, bool) else any(node in wanted for node in nodes)
+        self._replies[run_id] = _Reply(
+            place, shown and TAG_NOSTREAM not in (tags or ()), messages[0]
+        )
+
+    async def on_llm_new_token(self, token: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        chunk, reply = kwargs.get("chunk"), self._replies.get(run_id)
+        text = str(chunk.text) if chunk else token
+        if reply and reply.shown and text:
+            await self._ledger.on_loop(self._hear(reply, text))
+
+    async def _hear(self, reply: _Reply, text: str) -> None:
+        if self._speaker is reply:
+            await self._ctx.write(text)
+            return
+        reply.unsaid.append(text)
+        if self._speaker is None:
+            self._speaker = reply
+            await self._begin("".join(reply.unsaid))
+
+    async def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
+        reply, best = self._replies.pop(run_id, None), response.generations[0][0]
+        if reply and isinstance(best, ChatGeneration):
+            await self._ledger.on_loop(self._end(reply, best.message))
+
+    async def _end(self, reply: _Reply, message: BaseMessage) -> None:
+        if reply.shown and (text := str(message.text)):
+            self._unsaved.append((reply.place, text))
+            if self._speaker is reply:
+                self.said.append(text)
+            else:
+                await self.say(text)
+        await self._give_way(reply)
+        usage = getattr(message, "usage_metadata", None) or {}
+        tokens = usage.get("total_tokens") or count_tokens_approximately([*reply.prompt, message])
+        await self._ledger.add(Spent(tokens))
+        await self._ctx.spend(tokens=tokens)
+
+    async def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        self.errors.append(error)
+        if reply := self._replies.pop(run_id, None):
+            await self._ledger.on_loop(self._give_way(reply))
+
+    async def _give_way(self, reply: _Reply) -> None:
+        if self._speaker is reply:
+            await self.clear_floor()

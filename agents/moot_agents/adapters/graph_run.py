@@ -1,0 +1,179 @@
+"""Takes one task through a graph: from its start, or from where an earlier run left it."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import aclosing, suppress
+from contextvars import ContextVar
+from typing import Any, TypeAlias, cast
+
+from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.config import merge_configs
+from langgraph.errors import GraphRecursionError
+from langgraph.pregel import Pregel
+from langgraph.types import Command, StateSnapshot
+from pydantic_core import to_jsonable_python
+
+from moot import Context, Failed, Message, Part
+from moot.protocol.codec import digest, dumps
+from moot.tools.form import confirm, yes_or_no
+from moot_agents.adapters.conversation import endpoint_failure
+from moot_agents.adapters.graph_ledger import Called, Ledger, Paused, Question, Spent, Wrote
+from moot_agents.adapters.graph_models import Listener
+from moot_agents.adapters.graph_saver import Saver
+from moot_agents.model.schemas import Misfit, read_json
+
+Graph: TypeAlias = Pregel[Any, Any, Any, Any]
+current: ContextVar["GraphRun"] = ContextVar("graph_run")
+
+
+class GraphRun:
+    def __init__(
+        self, ctx: Context, graph: Graph, config: RunnableConfig, stream: bool | Collection[str]
+    ) -> None:
+        self.ctx, self.ledger = ctx, Ledger(ctx)
+        self.listener = Listener(ctx, self.ledger, stream)
+        serde = getattr(graph.checkpointer, "serde", None)
+        self._saver = Saver(self.ledger, self.listener.said_by, serde)
+        self._graph = graph.copy({"checkpointer": self._saver})
+        place = {"thread_id": ctx.task_id}
+        self._config = merge_configs(config, {"configurable": place, "callbacks": [self.listener]})
+        self._answers: dict[str, Any] = {}
+        self._passed = ""  # the checkpoint of the latest pause
+        self._results: dict[str, Any] = {}
+        self._calls: Counter[str] = Counter()
+
+    async def finish(self, given: Any) -> Any:
+        """The graph's output. Each interrupt on the way is put to the caller."""
+        current.set(self)
+        await self._retrace()
+        if await self._saver.aget_tuple(self._config):
+            given = await self._way_on()
+        while True:
+            output = await self._stream(given)
+            state = await self._graph.aget_state(self._config)
+            if not (state.next or state.interrupts):
+                return output
+            await self._pause(state)
+            given = Command(resume=self._answers) if self._answers else None
+
+    async def _retrace(self) -> None:
+        async for entry in self.ledger.read():
+            match entry:
+                case Spent():
+                    await self.ctx.spend(tokens=entry.tokens)
+                case Called():  # Its record charges the budget again.
+                    self._results[entry.key] = await self.ctx.step("call", _recorded, entry.key)
+                case Paused():
+                    await self._ask(entry)
+                case _:
+                    self._saver.restore(entry)
+                    for text in entry.said if isinstance(entry, Wrote) else ():
+                        await self.listener.say(text)
+
+    async def _way_on(self) -> Command[Any] | None:
+        state = await self._graph.aget_state(self._config)
+        guarded = self._graph.interrupt_before_nodes
+        at_breakpoint = any(guarded == "*" or node in guarded for node in state.next)
+        if at_breakpoint and _checkpoint(state) != self._passed:
+            await self._pause(state)  # Going on would count as a yes.
+        # LangGraph would take a used answer for the same node's next interrupt.
+        pending = {each.id for each in state.interrupts}
+        unused = {key: value for key, value in self._answers.items() if key in pending}
+        return Command(resume=unused) if unused else None
+
+    async def _stream(self, given: Any) -> Any:
+        output = None
+        # The listener has the messages; asking for them here is what makes the models stream.
+        events: Any = self._graph.astream(
+            given,
+            self._config,
+            stream_mode=["values", "custom", "messages"],
+            output_keys=self._graph.output_channels,
+            subgraphs=True,
+            durability="sync",
+        )
+        try:
+            async with aclosing(events):
+                async for namespace, mode, value in events:
+                    if mode == "custom":
+                        await self.ctx.status(as_json(value))
+                    elif mode == "values" and not namespace:
+                        output = value
+        except GraphRecursionError:
+            raise Failed("The graph's recursion_limit was reached") from None
+        except Exception as error:
+            if error in self.listener.errors and (failure := endpoint_failure(error)):
+                raise failure from None
+            raise
+        await self.listener.clear_floor()
+        return output
+
+    async def _pause(self, state: StateSnapshot) -> None:
+        questions = [
+            Question(each.id, as_json(each.value), cast(Any, each.response_schema))
+            for each in state.interrupts
+        ]
+        pause = Paused(_checkpoint(state), questions, list(state.next))
+        await self.ledger.add(pause)
+        await self._ask(pause)
+
+    async def _ask(self, pause: Paused) -> None:
+        steps = ", ".join(pause.next)
+        if not pause.questions:
+            allowed, _ = await confirm(self.ctx.ask, f"Go on with {steps}?", steps, {})
+            if not allowed:
+                raise Failed(f"The caller stopped the graph before {steps}")
+        self._answers = {each.id: await _answer(self.ctx, each) for each in pause.questions}
+        self._passed = pause.checkpoint
+        self.listener.new_turn()
+
+    async def once(self, identity: Any, work: Callable[[], Awaitable[Any]]) -> Any:
+        """Do something for a node, which gets the same result if it is run again."""
+
+        async def perform(key: str) -> Any:
+            return await work()
+
+        base = digest(identity)
+        self._calls[base] += 1
+        key = f"{base}:{self._calls[base]}"
+        if key not in self._results:
+            self._results[key] = await self.ctx.step("call", perform, key)
+            await self.ledger.add(Called(key))
+        return self._results[key]
+
+
+async def _recorded(key: str) -> None:
+    raise AssertionError(f"the call {key} is in the ledger, and so has a record")
+
+
+async def _answer(ctx: Context, question: Question) -> Any:
+    prompt = "Go on?" if question.prompt in (None, "") else question.prompt
+    if question.schema is None:
+        answer = await ctx.ask(prompt)
+        return answer.text if answer.data is None else answer.data
+    parts = [prompt, Part(data=question.schema, media_type="application/schema+json")]
+    problem: list[str] = []
+    while True:
+        try:
+            return _fitting(await ctx.ask([*problem, *parts]), question.schema)
+        except Misfit as error:
+            problem = [f"That answer does not fit: {error}"]
+
+
+def _fitting(answer: Message, schema: dict[str, Any]) -> Any:
+    """Text counts as a string if that fits, and else as the JSON that it holds."""
+    if answer.data is not None:
+        return read_json(dumps(answer.data).decode(), schema)
+    if schema.get("type") == "boolean" and (verdict := yes_or_no(answer)) is not None:
+        return verdict
+    with suppress(Misfit):
+        return read_json(dumps(answer.text).decode(), schema)
+    return read_json(answer.text, schema)
+
+
+def _checkpoint(state: StateSnapshot) -> str:
+    return str(state.config["configurable"]["checkpoint_id"])
+
+
+def as_json(value: Any) -> Any:
+    return to_jsonable_python(value, bytes_mode="base64", fallback=str)

@@ -1,0 +1,141 @@
+"""A LangGraph graph as an agent, and the mesh as its tools."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import msgspec
+from langchain_core.messages import convert_to_messages
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import BaseTool, StructuredTool
+from langgraph.channels import BaseChannel
+from langgraph.config import get_config
+from langgraph.graph import StateGraph
+from langgraph.pregel import Pregel
+
+from moot import Agent, Context, Part, Rejected
+from moot.protocol.codec import dumps
+from moot.protocol.errors import UsageError
+from moot.protocol.types import to_parts
+from moot.settings import unknown_name
+from moot_agents.adapters.conversation import chat, offered, use
+from moot_agents.adapters.graph_run import Graph, GraphRun, as_json, current
+from moot_agents.mesh_tools import MeshTool
+from moot_agents.wrapping import wrap
+
+
+def from_langgraph(
+    graph: Graph | StateGraph[Any, Any, Any, Any],
+    name: str = "",
+    description: str = "",
+    *,
+    input: Callable[[Context], Any] | None = None,
+    output: Callable[[Any], Any] | None = None,
+    stream: bool | Collection[str] = True,
+    config: RunnableConfig | None = None,
+    **options: Any,
+) -> Agent:
+    """Serve a graph. Its checkpoints go to the agent's store, and its interrupts to the caller.
+
+    `input` makes the graph's input from the task, and `output` the result from the graph's output.
+    `stream` names the nodes whose models' text is streamed. `options` are `tags`, `examples`,
+    `resume` and the keywords of `Agent`.
+    """
+    compiled = graph.compile() if isinstance(graph, StateGraph) else graph
+    if not isinstance(compiled, Pregel):
+        raise UsageError(f"from_langgraph takes a graph, not {type(graph).__name__}")
+    streamed = _checked(stream, compiled)
+    make_input, make_result = input or _usual_input(compiled), output or _usual_result
+
+    async def handle(ctx: Context) -> list[Part] | None:
+        async def run() -> list[Part]:
+            going = GraphRun(ctx, compiled, config or {}, streamed)
+            result = make_result(await going.finish(make_input(ctx)))
+            if result is None or (isinstance(result, str) and result in ("", *going.listener.said)):
+                return []
+            return [_jsonable(part) for part in to_parts(result)]
+
+        # Inside one step, a node that has finished is stored even while the agent is stopping.
+        return msgspec.convert(await ctx.step("graph", run), list[Part]) or None
+
+    return wrap(handle, name, description, **options)
+
+
+def _checked(stream: bool | Collection[str], graph: Graph) -> bool | Collection[str]:
+    if isinstance(stream, bool):
+        return stream
+    nodes = {stream} if isinstance(stream, str) else set(stream)
+    graphs = [graph, *(each for _, each in graph.get_subgraphs(recurse=True))]
+    known = {node for each in graphs for node in getattr(each, "nodes", ())}
+    if strange := sorted(nodes - known):
+        raise UsageError(f"stream: {unknown_name('node', strange[0], known)}")
+    return nodes
+
+
+def _usual_input(graph: Graph) -> Callable[[Context], Any]:
+    builder = getattr(graph, "builder", None)
+    channels = builder.schemas[builder.input_schema] if builder else {}
+    fields = {
+        key: each.ValueType
+        for key, each in channels.items()
+        if isinstance(each, BaseChannel) and key != "__root__"
+    }
+
+    def make(ctx: Context) -> Any:
+        if "messages" in fields:
+            return {"messages": convert_to_messages(chat(ctx))}
+        if not fields:
+            return ctx.text if ctx.data is None else ctx.data
+        given = {} if ctx.data is None else ctx.data
+        if not isinstance(given, dict) or given.keys() - fields.keys():
+            raise Rejected(f"The data must be an object with keys from: {', '.join(fields)}")
+        free = [key for key, kind in fields.items() if kind in (str, str | None)]
+        free = [key for key in free if key not in given]
+        if not given and not free:
+            raise Rejected(f"Send a data part with keys from: {', '.join(fields)}")
+        return {free[0]: ctx.text, **given} if free and (ctx.text or not given) else given
+
+    return make
+
+
+def _usual_result(output: Any) -> Any:
+    if not isinstance(output, dict):
+        return output
+    if output.get("structured_response") is not None:
+        return output["structured_response"]
+    if not output.get("messages"):
+        return output
+    (last,) = convert_to_messages(output["messages"][-1:])
+    return None if last.type == "human" else str(last.text)
+
+
+def _jsonable(part: Part) -> Part:
+    return part if part.data is None else msgspec.structs.replace(part, data=as_json(part.data))
+
+
+def langgraph_tools(only: Sequence[str] | None = None) -> list[BaseTool]:
+    """`find_agents` and `call_agent`, for the whole mesh or only for the agents named."""
+    return [_tool(each) for each in offered(only)]
+
+
+def _tool(tool: MeshTool) -> BaseTool:
+    def prepare(arguments: dict[str, Any]) -> tuple[GraphRun, Any]:
+        if (run := current.get(None)) is None:
+            raise UsageError(f"the tool {tool.name} works only in a graph served by from_langgraph")
+        identity = [get_config()["configurable"]["checkpoint_ns"], tool.name, arguments]
+        return run, run.once(identity, lambda: use(run.ctx, tool, dumps(arguments).decode()))
+
+    async def call(**arguments: Any) -> Any:
+        run, work = prepare(arguments)
+        return await run.ledger.on_loop(work)
+
+    def call_from_thread(**arguments: Any) -> Any:
+        run, work = prepare(arguments)
+        return run.ledger.from_thread(work)
+
+    return StructuredTool(
+        name=tool.name,
+        description=tool.description,
+        args_schema=tool.schema,
+        func=call_from_thread,
+        coroutine=call,
+    )

@@ -1,0 +1,157 @@
+"""Copies of OpenAI Agents SDK agents whose model and tool calls are one task's recorded steps.
+
+The SDK's own loop runs again from the top after a crash or an answer, and is given the records.
+"""
+
+import copy
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
+
+from agents.tool_context import ToolContext
+from openai.types.responses import ResponseCompletedEvent
+from pydantic_core import to_jsonable_python
+
+import agents as sdk
+from moot import Context, Failed
+from moot.protocol.codec import dumps
+
+_CUT_SHORT = "The model's reply was cut short"
+_CHARACTERS_PER_TOKEN = 4
+
+
+class Recorder:
+    def __init__(self, ctx: Context, config: sdk.RunConfig) -> None:
+        self.ctx, self._config = ctx, config
+        self.copies: dict[int, tuple[sdk.Agent[Any], sdk.Agent[Any]]] = {}
+        self.said = ""  # the text that was streamed last
+        self.counted = 0  # how many of the tokens in the SDK's own count have been charged
+
+    def copy(self, agent: sdk.Agent[Any]) -> sdk.Agent[Any]:
+        """The agent, and likewise those that it hands off to."""
+        if id(agent) in self.copies:
+            return self.copies[id(agent)][1]
+        chosen = self._config.model or agent.model
+        provider = self._config.model_provider
+        model = chosen if isinstance(chosen, sdk.Model) else provider.get_model(chosen)
+        # Text must not be out before a guardrail has had its say, and JSON is sent as data.
+        held = (
+            self._config.output_guardrails
+            or agent.output_guardrails
+            or agent.output_type not in (None, str)
+            or any(
+                guardrail.run_in_parallel
+                for guardrail in (*agent.input_guardrails, *(self._config.input_guardrails or ()))
+            )
+        )
+        settings = agent.model_settings
+        if settings.include_usage is None:  # Otherwise only OpenAI's own endpoint is asked for it.
+            settings = replace(settings, include_usage=True)
+        twin = agent.clone(model=_Recorded(self, model, not held), model_settings=settings)
+        self.copies[id(agent)] = agent, twin  # Held, so that no other object takes its id.
+        twin.tools = [self._tool(each) for each in agent.tools]
+        twin.handoffs = [self._handoff(each) for each in agent.handoffs]
+        from_servers = twin.get_mcp_tools
+
+        async def get_mcp_tools(run_context: sdk.RunContextWrapper[Any]) -> list[sdk.Tool]:
+            return [self._tool(each) for each in await from_servers(run_context)]
+
+        twin.get_mcp_tools = get_mcp_tools  # type: ignore[method-assign]
+        return twin
+
+    def _handoff(self, target: Any) -> Any:
+        if isinstance(target, sdk.Agent):
+            return self.copy(target)
+
+        async def hand_off(context: sdk.RunContextWrapper[Any], arguments: str) -> Any:
+            return self.copy(await target.on_invoke_handoff(context, arguments))
+
+        twin = copy.copy(target)
+        twin.on_invoke_handoff = hand_off
+        return twin
+
+    def _tool(self, tool: sdk.Tool) -> sdk.Tool:
+        if not isinstance(tool, sdk.FunctionTool):
+            return tool
+
+        async def invoke(context: ToolContext[Any], arguments: str) -> Any:
+            async def perform(call_id: str, arguments: str) -> Any:
+                result = await tool.on_invoke_tool(context, arguments)
+                # An agent used as a tool adds its tokens to the run's count.
+                if (more := context.usage.total_tokens - self.counted) > 0:
+                    self.counted += more
+                    await self.ctx.spend(tokens=more)
+                return as_json(result)
+
+            return await self.ctx.step(tool.name, perform, context.tool_call_id, arguments)
+
+        twin = copy.copy(tool)
+        twin.on_invoke_tool = invoke
+        return twin
+
+
+class _Recorded(sdk.Model):
+    def __init__(self, recorder: Recorder, model: sdk.Model, shown: bool) -> None:
+        self._recorder, self._model, self._shown = recorder, model, shown
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def get_retry_advice(self, request: sdk.ModelRetryAdviceRequest) -> sdk.ModelRetryAdvice | None:
+        return self._model.get_retry_advice(request)
+
+    async def _cleanup_on_run_end(self, owner: object) -> None:
+        await self._model._cleanup_on_run_end(owner)
+
+    async def get_response(self, *args: Any, **kwargs: Any) -> sdk.ModelResponse:
+        return await self._model.get_response(*args, **kwargs)  # A task's own run always streams.
+
+    async def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        recorder, trouble = self._recorder, []
+
+        async def attempt() -> dict[str, Any] | None:
+            said: list[str] = []
+            try:
+                event = await self._listen(self._model.stream_response(*args, **kwargs), said)
+            except Failed:
+                raise
+            except Exception as error:
+                if said:  # Another attempt would say it again.
+                    raise Failed(_CUT_SHORT) from None
+                # Not recorded: it may quote the key, and the SDK's retries need the real one.
+                trouble.append(error)
+                return None
+            record = as_json(event)
+            usage = event.response.usage
+            size = len(dumps([as_json(args[:2]), record["response"]["output"]]))
+            reported = usage.total_tokens if usage else 0
+            await recorder.ctx.spend(tokens=reported or size // _CHARACTERS_PER_TOKEN)
+            return {"event": record, "said": "".join(said), "tokens": reported}
+
+        while (record := await recorder.ctx.step("model", attempt)) is None:
+            if trouble:
+                raise trouble[0]
+        recorder.said = record["said"] or recorder.said
+        recorder.counted += record["tokens"]
+        yield ResponseCompletedEvent.construct(**record["event"])
+
+    async def _listen(self, events: Any, said: list[str]) -> ResponseCompletedEvent:
+        last = None
+        async with aclosing(events):
+            async for event in events:
+                if event.type == "response.output_text.delta" and self._shown and event.delta:
+                    gap = "\n\n" if self._recorder.said and not said else ""
+                    said.append(event.delta)
+                    await self._recorder.ctx.write(gap + event.delta)
+                elif isinstance(event, ResponseCompletedEvent):
+                    last = event
+        if last is None:
+            raise Failed(_CUT_SHORT)
+        return last
+
+
+def as_json(value: Any) -> Any:
+    if isinstance(value, ResponseCompletedEvent):
+        return value.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
+    return to_jsonable_python(value, bytes_mode="base64", fallback=str)
