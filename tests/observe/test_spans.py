@@ -171,6 +171,11 @@ async def test_the_context_passes_through_when_nothing_is_exported(mesh, binding
             assert (await client.send("clerk count", skill="delegate")).data == carried
 
 
+async def test_a_tool_gets_the_context_when_nothing_is_exported():
+    async with serve(clerk(tools=True)) as plain, Client(plain.url, headers=CARRIED) as client:
+        assert CARRIED.items() <= (await client.send("go", skill="consult")).data.items()
+
+
 async def test_each_request_without_a_context_gets_its_own(mesh):
     replies = await asyncio.gather(*(mesh.send("go", "clerk", skill="count") for _ in range(2)))
     assert len({read_context(each.data).trace_id for each in replies}) == 2

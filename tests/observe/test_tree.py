@@ -10,10 +10,10 @@ import pytest
 from msgspec.structs import replace
 
 from moot import Client
-from moot.runtime.tree import Node, for_caller
 from moot.server.agent_host import running_agent
 from moot_cli.trace import trace
 from tests.cli.command import moot
+from tests.discovery.mesh import running_mesh
 from tests.observe.office import SECRET, clerk, manager, outline, tree, walk
 from tests.support.waiting import eventually
 
@@ -123,12 +123,15 @@ async def test_an_open_agent_keeps_callers_apart_and_exceptions_to_itself(mesh):
             assert (await mesh.http.get(f"{url}/traces/{task_id}/records")).status_code == 401
 
 
-def test_an_agent_that_policy_hides_is_not_named():
-    inner = Node("task", "pay", "payroll", "task-2", children=[Node("tool", "bank")])
-    root = Node("task", "ask", "desk", children=[Node("call", "payroll", children=[inner])])
-    shown = for_caller(root, lambda agent, skill: agent != "payroll")
-    assert [node.gap for node in shown.walk()] == ["", "", "hidden"]
-    assert not any(word in repr(shown) for word in ("pay", "task-2", "bank"))
+async def test_an_agent_that_policy_hides_is_not_named(tmp_path):
+    rules = {"manager": {}, "clerk": {"callers": ["caller-a via manager"]}}
+    config = {"policy": {"agents": rules}}
+    async with running_mesh(tmp_path, manager(), clerk(), config=config, auth=True) as mesh:
+        task_id = await delegate(mesh, "clerk count")
+        assert outline(await tree(mesh, task_id)) == DELEGATED
+        own = await tree(mesh, task_id, "caller-a")
+    assert outline(own)[3:] == ["  call completed", "    task completed hidden"]
+    assert "clerk" not in json.dumps(own)
 
 
 @pytest.mark.parametrize(

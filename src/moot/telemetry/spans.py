@@ -98,10 +98,6 @@ class Span:
         return self.context.trace_id
 
     @property
-    def traceparent(self) -> str:
-        return self.headers["traceparent"]
-
-    @property
     def headers(self) -> dict[str, str]:
         """What a request made under this span carries."""
         trace_id, span_id, flags, state = self.context
