@@ -1,5 +1,6 @@
 """Runs agents inside a test."""
 
+import asyncio
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -32,8 +33,11 @@ async def serve(agent: Agent, *others: Agent, **settings: Any) -> AsyncIterator[
         # The environment's settings are for the real service, and must not reach this one.
         local = {"state": folder, "port": 0, "grace": 0}
         chosen, mesh = read_table({**local, **settings}, Settings, "serve"), _Mesh()
-        for each in (*others, agent):
-            host = await stack.enter_async_context(running_agent(each, chosen, mesh))
+        # Stopping is mostly waiting, so all stop at once.
+        running = [(each, AsyncExitStack()) for each in (*others, agent)]
+        stack.push_async_callback(lambda: asyncio.gather(*(own.aclose() for _, own in running)))
+        for each, own in running:
+            host = await own.enter_async_context(running_agent(each, chosen, mesh))
             url = host.addresses.local.url
             card = describe(each, extended=False)
             mesh.listings[host.name] = Listing(host.name, card, True, url, [Instance(url, "test")])

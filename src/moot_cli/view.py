@@ -140,7 +140,10 @@ class View:
         if self._form is Format.JSON:
             emit(result, self._form)
         elif self._form is Format.TEXT:
-            self._show_end(state, _render(words).rstrip("\n"), advise)
+            # Beside a result, a closing message is an aside, and its data is for programs.
+            is_aside = state is TaskState.COMPLETED and any(a.chunks for a in self._shown.values())
+            shown_words = [part for part in words if part.data is None or not is_aside]
+            self._show_end(state, _render(shown_words).rstrip("\n"), advise)
         self._offer_files([*(self.task.artifacts if self.task else ()), Artifact("", words)])
         return _EXITS.get(state, Exit.DONE)
 
