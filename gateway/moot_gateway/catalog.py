@@ -23,7 +23,7 @@ from moot.protocol.codec import convert, digest, dumps, invalid
 from moot.protocol.errors import Busy, NotFound, UsageError
 from moot.server.binding import presentable
 from moot.server.endpoints import Endpoint, caller_of, endpoint, read_json
-from moot.server.http import JSON, json_response
+from moot.server.http import JSON, http_call, json_response
 from moot.server.reception import Reception
 from moot.settings import read_table
 from moot.store.documents import store_id
@@ -138,7 +138,7 @@ class _Api:
 
     async def catalog(self, request: Request) -> Response:
         """A crawler needs no token, and is shown what is public."""
-        has_token = "authorization" in request.headers
+        has_token = "authorization" in request.headers or bool(http_call(request).certificate)
         caller = await caller_of(self._front, request) if has_token else ANONYMOUS
         # One failed call should not take an agent out of everyone's copy.
         listed = self._search.listed(caller, Query(), failing=True)

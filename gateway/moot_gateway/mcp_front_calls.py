@@ -1,7 +1,7 @@
 """Runs an MCP host's tool calls as A2A operations, under the same tokens, policy and limits."""
 
 import asyncio
-import dataclasses
+import copy
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from itertools import count
@@ -58,7 +58,8 @@ class _Calls:
             given = {k: v for k, v in (params.arguments or {}).items() if v is not None}
             check_depth(given, self._gateway.settings.max_nesting)
             asked = convert(given, tools.ARGUMENTS[params.name])
-            return await self._run(context.request.scope["moot.call"], asked, progress)
+            call = copy.copy(context.request.scope["moot.call"])
+            return await self._run(call, asked, progress)
         except Exception as error:
             return tools.refusal(str(presentable(error)))
 
@@ -85,7 +86,7 @@ class _Calls:
         message = t.Message(
             message_id, t.Role.USER, parts, asked.context_id, asked.task_id, metadata
         )
-        call = dataclasses.replace(call, agent=asked.agent)
+        call.agent = asked.agent
         stream = await self._front.invoke(call, op.STREAM, t.SendRequest(message))
         return _reply(await _follow(stream, asked.wait, progress), asked.agent)
 

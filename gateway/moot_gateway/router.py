@@ -5,6 +5,7 @@ so a retry reaches the same agent, whatever has joined the mesh since.
 """
 
 import asyncio
+import copy
 from contextlib import aclosing, suppress
 from importlib.metadata import version
 from typing import NamedTuple
@@ -137,6 +138,7 @@ class Router:
         entry = self._gateway.registry.entries.get(choice.agent)
         if not (entry and self._gateway.keys.guard.allows(call.caller, entry.name, choice.skill)):
             raise Forbidden(f"The agent {choice.agent} is no longer open to {call.caller}")
+        call.reached = entry.name
         if held := decision.request:
             message = replace(held, message_id=message.message_id, context_id=message.context_id)
         message = replace(message, task_id=message.task_id or decision.task_id)
@@ -173,7 +175,7 @@ class Router:
         owner = call.caller.owner
         talk = await self._memory.conversation(owner, context_id)
         stale = [turn for turn in talk.turns if turn.state not in ENDED][-_MOST_CAUGHT_UP:]
-        looked = await asyncio.gather(*(self._look(call, turn) for turn in stale))
+        looked = await asyncio.gather(*(self._look(copy.copy(call), turn) for turn in stale))
         if changed := [new for old, new in zip(stale, looked, strict=True) if new != old]:
 
             def update(talk: Conversation) -> None:
@@ -201,6 +203,7 @@ class Router:
             raise TaskNotFound
         if not self._gateway.keys.guard.allows(call.caller, known.agent):
             raise TaskNotFound
+        call.reached = known.agent
         return known.agent
 
     def _service(self, name: str) -> Service:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from moot.match.texts import COMMON, stem, words
 from moot.protocol.codec import invalid
 from moot.protocol.errors import UnsupportedOperation
 from moot.protocol.lifecycle import WAITING
@@ -19,6 +20,7 @@ from moot_gateway.state import Gateway
 _CONSIDERED = 4
 _OFFERED = 3
 _LOYALTY = 0.05  # how far another agent must outscore the one that has the conversation
+_PLAIN_MATCH = 0.4
 _FILLERS = {"ask", "number", "one", "option", "please", "the", "use"}
 _ORDINALS = ("first", "second", "third")
 
@@ -62,6 +64,8 @@ class Chooser:
         if wanted:
             pick = _best(ranked, previous) or self._holder(caller, wanted)
             return Decision(chosen(pick, "named-skill", ranked))
+        if previous:
+            sure = [c for c in sure if c.agent == previous or not self._is_slight(message, c)]
         if pick := _best(sure, previous):
             return Decision(chosen(pick, "match", ranked))
         if default := self._default(caller, last, ranked):
@@ -80,6 +84,22 @@ class Chooser:
         matches = [m for _, m in await self._search.find(caller, query, failing=True) if m]
         ranked = [Candidate(each.agent, each.skill, each.score) for each in matches]
         return ranked, [each for each, m in zip(ranked, matches, strict=True) if m.confident]
+
+    def _is_slight(self, message: Message, match: Candidate) -> bool:
+        """Whether a match rests on one stray word, as "and tomorrow?" does with any forecaster.
+
+        That is too little to take a conversation away from the agent that has it.
+        """
+        telling = {stem(word) for word in words(message.text[:200]) if word not in COMMON}
+        if len(telling) > 1 or match.score >= _PLAIN_MATCH:
+            return False
+        card = self._gateway.registry.entries[match.agent].card
+        own = [
+            f"{s.name} {s.description} {' '.join(s.tags)}"
+            for s in card.skills
+            if s.id == match.skill
+        ]
+        return telling.isdisjoint(map(stem, words(" ".join([card.name, card.description, *own]))))
 
     def _holder(self, caller: Caller, skill: str) -> Candidate:
         for entry in self._search.listed(caller, Query(skill=skill), failing=True):
@@ -140,8 +160,8 @@ def _best(ranked: list[Candidate], previous: str) -> Candidate | None:
 
 def _picked(question: Question, message: Message) -> Candidate | None:
     """The option that a short reply names, by number, agent or skill."""
-    words = [word.rstrip(".") for word in re.findall(r"\w[\w.-]*", message.text[:200].lower())]
-    said = " ".join(word for word in words if word not in _FILLERS)
+    found = [word.rstrip(".") for word in re.findall(r"\w[\w.-]*", message.text[:200].lower())]
+    said = " ".join(word for word in found if word not in _FILLERS)
     for number, option in enumerate(question.options, 1):
         names = (str(number), _ORDINALS[number - 1], option.agent.lower(), option.skill.lower())
         if said and said in names:

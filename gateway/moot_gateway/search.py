@@ -43,6 +43,7 @@ class Search:
         self._registry, self._settings, self._guard = registry, settings, guard
         self._index = Index()
         self._indexed: dict[str, Card] = {}
+        self._listed: dict[str, Card] = {}
         self._names: list[str] = []  # sorted
         self._holders: defaultdict[Key, set[str]] = defaultdict(set)
         # One thread keeps the index's changes in order. Searches have their own, so that they do
@@ -134,23 +135,31 @@ class Search:
 
     async def _update(self, entry: Entry) -> None:
         name, card = entry.name, entry.card if entry.is_live else None
-        old = self._indexed.get(name)
-        if old is card:
+        if self._indexed.get(name) is card:
             return
-        for key in keys_of(name, old) if old else ():
-            self._holders[key].discard(name)
-            if not self._holders[key]:
-                del self._holders[key]
         if card is None:
-            del self._indexed[name], self._names[bisect_left(self._names, name)]
-            await _on(self._writer, self._index.remove, name)
-            return
-        for key in keys_of(name, card):
-            self._holders[key].add(name)
-        if old is None:
+            del self._indexed[name]
+            work = self._writer.submit(self._index.remove, name)
+        else:
+            self._indexed[name] = card
+            work = self._writer.submit(self._index.put, name, card)
+        # An agent is listed only once it can be ranked, or the router would pass it over.
+        done = asyncio.wrap_future(work)
+        done.add_done_callback(lambda _: self._list(name, card))
+        await asyncio.shield(done)
+
+    def _list(self, name: str, card: Card | None) -> None:
+        if old := self._listed.pop(name, None):
+            del self._names[bisect_left(self._names, name)]
+            for key in keys_of(name, old):
+                self._holders[key].discard(name)
+                if not self._holders[key]:
+                    del self._holders[key]
+        if card is not None:
+            self._listed[name] = card
             insort(self._names, name)
-        self._indexed[name] = card
-        await _on(self._writer, self._index.put, name, card)
+            for key in keys_of(name, card):
+                self._holders[key].add(name)
 
     async def add_meaning(self) -> None:
         """Rank by words until the model is ready, and for good if there is none."""

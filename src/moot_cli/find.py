@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from moot.client.directory import Found, Query, Revision
 from moot.protocol.errors import UsageError
 from moot_cli.access import Access
 from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token
@@ -13,23 +14,54 @@ from moot_cli.output import emit_each, note, table
 Limit = Annotated[int, typer.Option(min=1, metavar="N", help="Show at most this many.")]
 BySkill = Annotated[str, typer.Option(metavar="ID", help="Only agents with this skill.")]
 ByTag = Annotated[str, typer.Option("--tag", metavar="TAG", help="Only agents with this tag.")]
+ByMedia = Annotated[
+    str, typer.Option(metavar="TYPE", help="Only skills that take or give this, such as image/*.")
+]
+ByBinding = Annotated[
+    str, typer.Option(metavar="NAME", help="Only agents that speak jsonrpc, rest or grpc.")
+]
+ByProvider = Annotated[str, typer.Option(metavar="NAME", help="Only this organization's agents.")]
+ByTrust = Annotated[
+    bool | None,
+    typer.Option("--verified/--unverified", help="Only agents whose cards are verified, or not."),
+]
+
+
+def _find(access: Access, query: Query) -> Found:
+    async def find() -> Found:
+        async with access.directory() as directory:
+            return await directory.search(query)
+
+    return asyncio.run(find())
 
 
 def agents(
     skill: BySkill = "",
     tag: ByTag = "",
+    media_type: ByMedia = "",
+    binding: ByBinding = "",
+    provider: ByProvider = "",
+    verified: ByTrust = None,
     limit: Limit = 1000,
+    history: Annotated[
+        str, typer.Option(metavar="NAME", help="Show the cards that this agent has had instead.")
+    ] = "",
     gateway: Gateway = None,
     token: Token = None,
     output: Output = Format.TEXT,
     state: State = DEFAULT_STATE,
 ) -> None:
     """List the agents in the mesh."""
-    found = asyncio.run(Access(state, gateway, token).find(skill=skill, tag=tag, limit=limit))
+    access = Access(state, gateway, token)
+    if history:
+        _show_history(asyncio.run(_history(access, history)), output)
+        return
+    query = Query("", "", skill, tag, limit, media_type, binding, provider, verified)
+    found = _find(access, query)
     if output is not Format.TEXT:
         emit_each(found.agents, output)
     elif not found.agents:
-        note("No agent matches." if skill or tag else "No agent is registered.")
+        note("No agent is registered." if query == Query(limit=limit) else "No agent matches.")
     else:
         table(
             ("AGENT", "CARD", "SKILLS", "DESCRIPTION"),
@@ -47,13 +79,41 @@ def agents(
         note(f"There may be more than these {limit}; raise --limit.", style="dim")
 
 
+async def _history(access: Access, name: str) -> list[Revision]:
+    async with access.directory() as directory:
+        return await directory.history(name)
+
+
+def _show_history(revisions: list[Revision], output: Format) -> None:
+    if output is not Format.TEXT:
+        emit_each(revisions, output)
+        return
+    table(
+        ("VERSION", "FIRST SEEN", "INSTANCES", "SKILLS"),
+        (
+            (
+                each.card.version,
+                f"{each.first_seen.astimezone():%Y-%m-%d %H:%M:%S}",
+                each.instances,
+                ", ".join(skill.id for skill in each.card.skills),
+            )
+            for each in revisions
+        ),
+    )
+
+
 def _some(names: list[str]) -> str:
     return ", ".join(names[:2]) + (f" +{len(names) - 2}" if len(names) > 2 else "")
 
 
 def search(
     words: Annotated[list[str], typer.Argument(metavar="TEXT", help="What you need done.")],
+    skill: BySkill = "",
     tag: ByTag = "",
+    media_type: ByMedia = "",
+    binding: ByBinding = "",
+    provider: ByProvider = "",
+    verified: ByTrust = None,
     limit: Limit = 10,
     gateway: Gateway = None,
     token: Token = None,
@@ -63,7 +123,8 @@ def search(
     """Find agents by what they can do, best first."""
     if not (text := " ".join(words).strip()):
         raise UsageError("say what to search for, or list every agent with `moot agents`")
-    found = asyncio.run(Access(state, gateway, token).find(text, tag=tag, limit=limit))
+    query = Query(text, "", skill, tag, limit, media_type, binding, provider, verified)
+    found = _find(Access(state, gateway, token), query)
     if output is not Format.TEXT:
         emit_each(found.agents, output)
     elif not found.agents:

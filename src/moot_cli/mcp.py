@@ -9,9 +9,8 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.server.context import ServerRequestContext
 from mcp.server.stdio import stdio_server
 
-from moot import settings
 from moot.client.cards import check_url
-from moot.client.http import shown
+from moot.client.http import configured_tls, shown
 from moot.protocol.errors import MootError
 from moot_cli.access import Access
 from moot_cli.options import DEFAULT_STATE, Gateway, State, Token
@@ -44,8 +43,8 @@ def mcp(gateway: Gateway = None, token: Token = None, state: State = DEFAULT_STA
 async def _pass_on(
     access: Access, context: ServerRequestContext[Any], params: types.CallToolRequestParams
 ) -> types.CallToolResult:
-    url, limits, refused = access.gateway_url(), settings.load(), list[int]()
-    token = access.token_for(url)
+    url, refused = access.gateway_url(), list[int]()
+    token, limits = access.token_for(url), access.settings(url)
 
     async def observe(response: httpx2.Response) -> None:
         if response.is_error:
@@ -54,6 +53,7 @@ async def _pass_on(
     http = httpx2.AsyncClient(
         headers={"authorization": f"Bearer {token}"} if token else {},
         timeout=httpx2.Timeout(limits.idle_timeout, connect=limits.connect_timeout),
+        verify=configured_tls(limits) or True,
         event_hooks={"response": [observe]},
     )
     link = streamable_http_client(

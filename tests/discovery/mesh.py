@@ -61,7 +61,7 @@ class Mesh:
         await eventually(is_listed, what=f"{agent.name} to register")
         return stack
 
-    async def pretend(self, agent, url, store="none", folder=None, **changes):
+    async def pretend(self, agent, url, store="none", folder=None, instance="", **changes):
         """Register an instance of `agent` at any address, with any changes to its card."""
         signer = Signer(agent.name, identity(folder or self.folder, agent.name))
         card = publish(at(replace(describe(agent, extended=False), **changes), url), [signer.key])
@@ -70,7 +70,9 @@ class Mesh:
             return {"authorization": signer.header(GATEWAY)}
 
         asked = Registration(url, store, new_id(), loads(card), signer.key.jwk)
-        await Directory(self.http, self.url, credentials).register(agent.name, new_id(), asked)
+        await Directory(self.http, self.url, credentials).register(
+            agent.name, instance or new_id(), asked
+        )
 
     def token(self, caller):
         return issue(self.folder, caller, operator=caller == "operator", lifetime=3600)

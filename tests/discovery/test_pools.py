@@ -1,6 +1,7 @@
 import asyncio
 import time
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 
@@ -167,4 +168,4 @@ async def test_versions_have_a_history_and_can_be_pinned(empty):
 
 def test_versions_are_ordered_by_their_numbers():
     ordered = ["latest", "1.9", "v1.10", "2.0.0-beta", "2.0.0"]
-    assert sorted(ordered[::-1], key=version_order) == ordered
+    assert all(version_order(a) < version_order(b) for a, b in pairwise(ordered))

@@ -113,11 +113,11 @@ async def test_a_transcript_is_bounded_and_leaves_files_out(mesh):
     assert "is snow forecast?\n[map.png, left out]" in history
 
 
-async def test_retries_and_conversations_outlast_a_restart_and_a_better_agent(tmp_path):
+async def test_retries_and_conversations_outlast_a_restart_and_a_better_agent(tmp_path, store_url):
     rival = Agent("oslo", "Will it rain in Oslo today?")
     rival.skill(id="oslo", examples=["will it rain in Oslo today?"])(lambda ctx: "rival")
     text = "will it rain in Oslo today?"
-    async with running_mesh(tmp_path, weather()) as mesh:
+    async with running_mesh(tmp_path, weather(), store=store_url) as mesh:
         assert why(await mesh.send("bake a cake")) == ("weather", "only-agent")
         copies = await asyncio.gather(*(mesh.send(text, message_id="m") for _ in range(3)))
         await mesh.add(rival)

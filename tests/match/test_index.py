@@ -70,6 +70,13 @@ def test_a_crowd_hides_neither_the_best_match_nor_the_only_allowed_one(index):
     assert len(index.search("show a report", limit=300)) == 300
 
 
+def test_a_search_among_a_few_agents_looks_at_no_other():
+    index, asked = crowd(Index(), 300), []
+    index.put("poet", card("Show the poem"))
+    found = index.search("show a poem", allow=lambda *row: not asked.append(row), among={"poet"})
+    assert ([each.agent for each in found], asked) == (["poet"], [("poet", "s0")])
+
+
 def test_one_agents_many_skills_do_not_push_other_agents_out():
     index = mesh()
     index.put("many", card(*["weather forecast"] * 300))

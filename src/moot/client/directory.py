@@ -84,10 +84,6 @@ class Lease(Struct):
     keyring: str  # changes when the keyring does
 
 
-class SignedKeyring(Struct):
-    token: str
-
-
 class _Keys(Struct):
     keys: list[Jwk]
 
@@ -121,10 +117,6 @@ class Directory:
 
     async def leave(self, name: str, instance: str) -> None:
         await self.request("DELETE", f"/registry/agents/{name}/{instance}", object)
-
-    async def keyring(self) -> str:
-        """The mesh's keyring, as a token that the gateway signed."""
-        return (await self.request("GET", "/registry/keyring", SignedKeyring)).token
 
     async def gateway_keys(self) -> list[Jwk]:
         return (await self.request("GET", JWKS_PATH, _Keys)).keys
