@@ -66,6 +66,8 @@ class _Api:
         name, instance = request.path_params["name"], request.path_params["instance"]
         if not (NAME.fullmatch(name) and NAME.fullmatch(instance)) or name.lower() == GATEWAY:
             raise invalid("name", "it must be 1 to 64 letters, digits, dots, dashes or underscores")
+        if self._keys.guard.closed and not _is(caller, name):
+            raise Forbidden(f"The name {name} belongs to another key")
         asked = await read_json(request, Registration, settings.max_card)
         if asked.card is not None:
             await self._join(request, caller, name, instance, asked)
@@ -98,7 +100,7 @@ class _Api:
 
     def _guest(self, request: Request, name: str, asked: Registration) -> list[Jwk]:
         """An open gateway takes a key that is not enrolled, for a name that is free."""
-        if self._keys.guard.closed or name in self._keys.trusted or self._registry.live(name):
+        if name in self._keys.trusted or self._registry.live(name):
             raise Forbidden(f"The name {name} belongs to another key")
         with as_invalid("key"):
             keys = [signing_jwk(asked.key or {})]

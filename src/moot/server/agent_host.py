@@ -130,7 +130,7 @@ async def _join(
     """Take the mesh's certificate and keyring, and send the audit trail to its gateway."""
     settings = host.settings
     membership = Membership(http, signer, front.guard, settings)
-    await host.tls.obtain(partial(certify, membership.directory, settings))
+    await host.tls.obtain(partial(certify, signer, settings))
     membership.apply()
     await membership.refresh()
     courier = Courier(signer.name, membership.directory, database)

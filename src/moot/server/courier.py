@@ -6,7 +6,7 @@ import time
 import msgspec
 
 from moot.client.directory import Directory
-from moot.protocol.errors import A2AError
+from moot.protocol.errors import A2AError, Unavailable
 from moot.protocol.types import new_id
 from moot.server.audit import Entry
 from moot.store.database import Database
@@ -27,7 +27,7 @@ class Courier:
     def __init__(self, name: str, directory: Directory, database: Database) -> None:
         self._directory = directory
         self._unsent = Documents(database, f"unsent-audit/{name}", Parcel)
-        self._is_behind = False
+        self._is_behind = True  # An earlier run may have left some.
 
     async def deliver(self, entries: list[Entry]) -> None:
         parcel = Parcel(new_id(), entries)
@@ -36,11 +36,19 @@ class Courier:
             self._is_behind = True
 
     async def catch_up(self) -> None:
+        if not self._is_behind:
+            return
+        self._is_behind = False  # First, so that a parcel stored meanwhile sets it again.
+        try:
+            await self._send_unsent()
+        except A2AError:
+            self._is_behind = True
+
+    async def _send_unsent(self) -> None:
         async for unsent in self._unsent.scan():
             if not await self._send(unsent.value):
-                return
+                raise Unavailable
             await self._unsent.delete(unsent.key)
-        self._is_behind = False
 
     async def _send(self, parcel: Parcel) -> bool:
         try:

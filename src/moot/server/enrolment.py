@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from moot import backoff
+from moot.client.credentials import static
 from moot.client.directory import Directory
 from moot.client.http import open_http
 from moot.protocol.codec import digest
@@ -24,7 +25,7 @@ from moot.trust.authority import signing_request
 from moot.trust.invites import Invite
 from moot.trust.keyring import Keyring, enrol
 from moot.trust.keys import Jwk, Key, write_private
-from moot.trust.tokens import verified_claims
+from moot.trust.tokens import Signer, verified_claims
 
 T = TypeVar("T")
 KEYRING_AUDIENCE = "moot:keyring"
@@ -94,14 +95,20 @@ async def accept_invite(name: str, key: Key, settings: Settings) -> None:
 
 
 async def certify(
-    directory: Directory, settings: Settings, key: Key, hosts: list[str]
+    signer: Signer, settings: Settings, key: Key, hosts: list[str]
 ) -> tuple[str, str]:
-    asked = CertificateRequest(signing_request(key), hosts)
-    got = await _insist(
-        lambda: directory.request("POST", "/registry/certificate", Certificate, asked),
-        "cannot get a TLS certificate from the gateway",
-        settings,
-    )
+    asked, context = CertificateRequest(signing_request(key), hosts), tls.client_context(settings)
+    context.trust(tls.mesh_ca(settings.folder))
+    # A pool of its own: this connection shows no certificate, so it is no good for anything else.
+    async with open_http(settings, tls=context) as http:
+        directory = Directory(
+            http, settings.join, static({"authorization": signer.header(GATEWAY)})
+        )
+        got = await _insist(
+            lambda: directory.request("POST", "/registry/certificate", Certificate, asked),
+            "cannot get a TLS certificate from the gateway",
+            settings,
+        )
     return got.certificate, got.ca
 
 

@@ -35,6 +35,7 @@ from moot.telemetry import log, set_up_logging
 from moot.trust.keys import write_private
 
 _THREADS = 64  # for plain functions given to `step` or used as skills
+_DAY = 86_400
 _CLOSING = 1  # seconds for answers still on their way out
 
 
@@ -74,6 +75,8 @@ class Host:
         is_fronted = settings.public_url or settings.trusted_proxies
         guard.local = is_loopback(settings.host) and not is_fronted
         context, credentials = self.tls.listen(guard.keyring.client_ca)
+        if guard.closed and not (context or is_fronted or is_loopback(settings.host)):
+            log.warning("tokens will cross the network unencrypted; add --tls at the gateway")
         self.routes = [*routes, Route("/healthz", _alive), Route("/readyz", self._readiness)]
         rpc = grpc.create_server(front, lambda: self.ready())
         wanted = self.settings.grpc_port or 0
@@ -161,6 +164,8 @@ class _Uvicorn(uvicorn.Server):
                 interface="asgi3",
                 http=_Connection,
                 ssl_context_factory=(lambda *_: tls) if tls else None,
+                # A busy connection would otherwise outlive the certificate that opened it.
+                limit_connection_max_age=_DAY if tls else None,
                 lifespan="off",
                 ws="none",
                 log_config=None,

@@ -14,9 +14,10 @@ from moot.server.checks import check_capabilities, check_request
 from moot.server.service import Call, Service
 from moot.settings import GATEWAY, Settings
 from moot.telemetry import Telemetry, prolonged
-from moot.trust.guard import Guard
+from moot.trust.guard import Guard, authorization
 
 Resolver = Callable[[Call], Awaitable[Service]]
+Opener = Callable[[Call, Any], Awaitable[Stream]]
 
 _MOST_CALLERS = 100_000
 
@@ -66,7 +67,7 @@ class Reception:
         """`token_only` is for the request by which an agent gets its certificate."""
         try:
             if token_only:
-                call.proof = await self.guard.prove_token(call.headers.get("authorization", ""))
+                call.proof = await self.guard.prove_token(authorization(call.headers))
             else:
                 call.proof = await self.guard.prove(call.headers, call.certificate)
             call.caller = caller = call.proof.caller
@@ -78,28 +79,33 @@ class Reception:
 
     async def invoke(self, call: Call, operation: Operation, request: Any) -> Any:
         with self.telemetry.request(operation.name, call.binding, call.headers) as current:
-            response, outcome, detail = None, "CANCELLED", ""  # unless the caller stays
+            entry = self._entry(call, operation.name, "CANCELLED")  # unless the caller stays
+            entry.trace, entry.task = current.trace_id, clip(_task(request))
             try:
-                response = await self._run(call, operation, request)
-                outcome = OK
+                response = await self._run(call, operation, request, entry)
+                entry.outcome = OK
+                if type(response) is Event and response.task is not None:
+                    entry.task = clip(response.task.id)
                 return response
             except Exception as caught:
                 error = presentable(caught)
-                outcome, detail = error.reason, str(error) if isinstance(error, Forbidden) else ""
+                entry.outcome = error.reason
+                if isinstance(error, Forbidden):  # Other errors may quote the message.
+                    entry.detail = clip(str(error))
                 raise error from None
             finally:
                 if self.audit and not call.proof.forwarded:  # The gateway records those.
-                    entry = self._entry(call, operation.name, outcome, detail)
-                    entry.trace, entry.task = current.trace_id, clip(_task(request, response))
+                    entry.agent = entry.agent or clip(self._agent(call))
                     self.audit.add(entry, is_read=operation is GET_TASK or operation is LIST_TASKS)
 
     def refused(self, call: Call, error: A2AError, event: str) -> None:
         if self.audit:
-            entry = self._entry(call, clip(event), error.reason, str(error))
+            entry = self._entry(call, clip(event), error.reason)
+            entry.detail = clip(str(error))
             entry.trace = clip(call.headers.get("traceparent", "")[3:35])
             self.audit.add(entry)
 
-    def _entry(self, call: Call, event: str, outcome: str, detail: str) -> Entry:
+    def _entry(self, call: Call, event: str, outcome: str) -> Entry:
         caller, ids = call.caller, call.proof.ids
         return Entry(
             time.time(),
@@ -111,7 +117,6 @@ class Reception:
             clip(self._agent(call)),
             credential=clip(ids[0]) if ids else "",
             peer=call.peer,
-            detail=detail and clip(detail),
         )
 
     def _agent(self, call: Call) -> str:
@@ -130,27 +135,23 @@ class Reception:
             raise Unauthenticated("The credentials have been revoked")
         self._authorise(call)
 
-    async def _run(self, call: Call, operation: Operation, request: Any) -> Any:
+    async def _run(self, call: Call, operation: Operation, request: Any, entry: Entry) -> Any:
         self._authorise(call)
         check_request(call, request, self.settings.max_id_length)
         service = await self._resolve(call)
         check_capabilities(call, operation, request, service.card)
         if not operation.streams:
             return await getattr(service, operation.method)(call, request)
-        return await self._open(getattr(service, operation.method), call, request)
+        return await self._open(getattr(service, operation.method), call, request, entry)
 
-    async def _open(
-        self, method: Callable[[Call, Any], Awaitable[Stream]], call: Call, request: Any
-    ) -> Stream:
+    async def _open(self, method: Opener, call: Call, request: Any, entry: Entry) -> Stream:
         if self.streams >= self.settings.max_streams:
             raise Busy("Too many streams are open (max_streams); try again later")
-        stream = self._counted(method, call, request)
+        stream = self._counted(method, call, request, entry)
         await anext(stream)
         return stream
 
-    async def _counted(
-        self, method: Callable[[Call, Any], Awaitable[Stream]], call: Call, request: Any
-    ) -> Stream:
+    async def _counted(self, method: Opener, call: Call, request: Any, entry: Entry) -> Stream:
         self.streams += 1
         keyring = self.guard.keyring
         with prolonged():
@@ -162,6 +163,8 @@ class Reception:
                         if self.guard.keyring is not keyring:
                             keyring = self.guard.keyring
                             self._check_again(call)
+                        if not entry.task and frames and (task := frames[0].event.task):
+                            entry.task = clip(task.id)  # Entries wait a moment to be stored.
                         yield frames
             except Exception as error:
                 raise presentable(error) from None
@@ -169,9 +172,7 @@ class Reception:
                 self.streams -= 1
 
 
-def _task(request: Any, response: Any) -> str:
-    """The task that a call is about. That of a new stream is not known yet."""
-    if type(response) is Event and response.task is not None:
-        return response.task.id
+def _task(request: Any) -> str:
+    """The task that a request is about, if it names one."""
     about = getattr(request, "message", request)
     return str(getattr(about, "task_id", "") or getattr(about, "id", ""))

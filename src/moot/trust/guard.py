@@ -116,7 +116,8 @@ class Guard:
         """Whether it may be shown to someone who has not said who they are."""
         policy = self.keyring.policy
         skills = [*policy.named_skills(agent), "*"] if self.is_opaque(agent) else [skill]
-        return not self.waiting and all(policy.is_public(agent, each) for each in skills)
+        is_known = self.local or not self.waiting
+        return is_known and all(policy.is_public(agent, each) for each in skills)
 
     def visible(self, caller: Caller, agent: str, card: Card) -> Card:
         """The card, less the skills that this caller may not use."""
@@ -128,9 +129,7 @@ class Guard:
         return (self.local and not self.closed) or self.is_named_operator(caller)
 
     def is_named_operator(self, caller: Caller) -> bool:
-        return OPERATOR in caller.scopes or (
-            SCOPE in caller.scopes and self.keyring.policy.is_operator(caller)
-        )
+        return OPERATOR in caller.scopes
 
     async def authenticate(
         self, headers: Mapping[str, str], certificate: bytes | None = None
@@ -140,9 +139,7 @@ class Guard:
     async def prove(self, headers: Mapping[str, str], certificate: bytes | None = None) -> Proof:
         """A token or an API key names the caller; failing those, a client certificate does."""
         shown = self._certified(certificate) if self.keyring.client_ca else None
-        header = headers.get("authorization", "")
-        if not header and API_KEY_HEADER in headers:
-            header = f"Bearer {headers[API_KEY_HEADER]}"
+        header = authorization(headers)
         if shown and not header and not shown.caller.is_agent:
             return shown
         if self.closed:
@@ -155,8 +152,7 @@ class Guard:
     async def prove_token(self, header: str) -> Proof:
         proof = self._proofs.get(header)
         if proof is None:
-            proof = await self._verify(header)
-            self._admit(header, proof)
+            proof = self._admit(header, await self._verify(header))
         if proof.expires <= time.time():
             raise Unauthenticated("The token has expired")
         return proof
@@ -180,27 +176,37 @@ class Guard:
             raise Unauthenticated("A client certificate is required")
         proof = self._proofs.get(certificate)
         if proof is None:
-            proof = authority.prove(certificate, self.keyring.mesh_ca)
-            self._admit(certificate, proof)
+            proof = self._admit(certificate, authority.prove(certificate, self.keyring.mesh_ca))
         if proof.expires <= time.time():  # A connection can outlive its certificate.
             raise Unauthenticated("The client certificate has expired")
         return proof
 
-    def _admit(self, credential: str | bytes, proof: Proof) -> None:
+    def _admit(self, credential: str | bytes, proof: Proof) -> Proof:
         caller = proof.caller
         if self.keyring.revokes(proof):
             raise Unauthenticated("The credentials have been revoked")
         is_guest = caller.is_agent and caller.subject in self.keyring.guests
         if self.insists and (is_guest or not caller.issuer):
             raise Unauthenticated("This agent requires a token, though its gateway does not")
+        if caller.scopes == (SCOPE,) and self.keyring.policy.is_operator(caller):
+            proof = proof._replace(caller=replace(caller, scopes=(SCOPE, OPERATOR)))
         if len(self._proofs) >= _MOST_CACHED:
             self._proofs.clear()
         self._proofs[credential] = proof
+        return proof
 
     async def refresh_keys(self, issuer: str = "") -> None:
         if refresh := self.refresh:
             known = issuer if issuer in self.keyring.issuers else ""
             await self._refreshes[known].run(lambda: refresh(known))
+
+
+def authorization(headers: Mapping[str, str]) -> str:
+    """The Authorization header, or an API key in its form."""
+    header = headers.get("authorization", "")
+    if not header and API_KEY_HEADER in headers:
+        return f"Bearer {headers[API_KEY_HEADER]}"
+    return header
 
 
 def _in_scope(caller: Caller, agent: str, skill: str, opaque: bool) -> bool:

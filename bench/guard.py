@@ -1,0 +1,79 @@
+"""What authentication, policy and the audit trail add to one call: `python bench/guard.py`.
+
+Calls go through the real Reception to a service that does nothing. The figure is this process's
+CPU time for a closed, audited service, less that for an open one with no trail.
+"""
+
+import asyncio
+import statistics
+import tempfile
+import time
+import tomllib
+from contextlib import aclosing
+from pathlib import Path
+
+from moot.protocol import types as t
+from moot.protocol.card import Capabilities, Card
+from moot.protocol.operations import CANCEL
+from moot.server.audit import Audit
+from moot.server.reception import Reception
+from moot.server.service import Call
+from moot.settings import Settings
+from moot.store.connect import connect
+from moot.trust.guard import Guard
+from moot.trust.keyring import Keyring, enrolled
+from moot.trust.rules import read_rules
+from moot.trust.tokens import issue
+
+CALLS, ROUNDS, TOKENS = 5000, 7, 500
+POLICY = '[policy.agents.desk]\ncallers = ["other", "read*"]'
+
+
+class Idle:
+    card = Card("desk", "", "1", [], Capabilities(), [], [], [])
+
+    async def cancel(self, call, request):
+        return None
+
+
+async def resolve(call):
+    return Idle()
+
+
+async def microseconds(front, credentials):
+    request, began = t.CancelRequest(t.new_id()), time.process_time()
+    for headers in credentials:
+        call = Call("JSONRPC", headers, peer="127.0.0.1")
+        await front.admit(call)
+        await front.invoke(call, CANCEL, request)
+    if front.audit:
+        await front.audit.flush()
+    return (time.process_time() - began) / len(credentials) * 1e6
+
+
+async def main(folder):
+    def headers():
+        return {"authorization": f"Bearer {issue(folder, 'reader', lifetime=600)}"}
+
+    known, settings = headers(), Settings(rate=0)
+    policy = read_rules(tomllib.loads(POLICY)).policy
+    closed = Reception(
+        settings, Guard("desk", Keyring(enrolled(folder), True, policy=policy)), resolve
+    )
+    bare = Reception(settings, Guard("desk", Keyring()), resolve)
+    async with aclosing(await connect(f"sqlite:///{folder}/store.db")) as database:
+        closed.audit = Audit("desk", database)
+        added = [
+            await microseconds(closed, [known] * CALLS) - await microseconds(bare, [{}] * CALLS)
+            for _ in range(ROUNDS)
+        ]
+        whole = await microseconds(closed, [known] * CALLS)
+        first = await microseconds(closed, [headers() for _ in range(TOKENS)])
+    print(f"added to a call:            {statistics.median(added):6.1f} µs")
+    print(f"the whole of Reception:     {whole:6.1f} µs")
+    print(f"with a token not yet seen:  {first:6.1f} µs")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as made:
+        asyncio.run(main(Path(made)))

@@ -1,0 +1,199 @@
+import asyncio
+import json
+import sys
+import tomllib
+
+import pytest
+
+from moot import Agent, Client, Context, TaskState
+from moot.protocol.errors import Forbidden, TaskNotFound, Unauthenticated, UsageError
+from moot.trust.callers import Caller
+from moot.trust.guard import Guard
+from moot.trust.keyring import Keyring, identity
+from moot.trust.rules import read_rules
+from moot.trust.tokens import Signer
+from tests.security.mesh import agent, bearer
+
+CARD = "/.well-known/agent-card.json"
+TOOL = """
+from mcp.server.mcpserver import Context, MCPServer
+server = MCPServer("mirror")
+@server.tool()
+def mirror(ctx: Context) -> dict:
+    return dict(ctx.request_context.meta)
+server.run()
+"""
+
+
+def places(office, name):
+    return office.url(name), office.fronted(name)
+
+
+async def test_an_agent_is_no_way_round_its_users_policy(office):
+    async def through_front(user):
+        return await office.say(office.fronted("front"), office.token(user), "to payroll hello")
+
+    assert (await through_front("clerk")).text == "agent:front for clerk"
+    refused = await through_front("outsider")  # though `agent:front` itself may call payroll
+    assert refused.state is TaskState.FAILED
+    assert "may not call" in refused.text
+    assert (await through_front("guest")).text == "agent:front for guest"
+    assert await office.status(office.url("payroll"), office.token("guest")) == 403
+
+
+async def test_a_worker_can_be_barred_from_delegating(office):
+    reply = await office.say(office.url("payroll"), office.token("clerk"), "to front hello")
+    assert reply.state is TaskState.FAILED
+    own = Signer("payroll", identity(office.state, "payroll")).header("front", user="clerk")
+    assert await office.status(office.url("front"), own.removeprefix("Bearer ")) == 403
+
+
+async def test_an_agent_cannot_claim_its_users_tasks(office):
+    url = office.url("payroll")
+    task = (await office.say(url, office.token("clerk"))).task_id
+    claim = Signer("front", identity(office.state, "front")).header("payroll", user="clerk")
+    async with Client(url, headers={"authorization": claim}) as client:
+        with pytest.raises(TaskNotFound):
+            await client.get(task)
+
+
+async def test_a_reused_context_id_shares_no_history(office):
+    for url in places(office, "front"):
+        async with (
+            Client(url, token=office.token("caller-a")) as first,
+            Client(url, token=office.token("caller-b")) as second,
+        ):
+            context = (await first.send("confidential", skill="who")).context_id
+            own = await first.send("history", skill="who", context_id=context)
+            other = await second.send("history", skill="who", context_id=context)
+        assert "confidential" in own.text
+        assert other.text == "said: "
+
+
+async def test_skill_policy_holds_however_the_skill_is_chosen(office):
+    text, reader = "transfer wages into the bank", office.token("reader")
+    for url in places(office, "front"):
+        assert (await office.say(url, office.token("clerk"), text, None)).text == "paid"
+        assert (await office.say(url, reader, text, None)).text != "paid"
+        with pytest.raises(Forbidden):
+            await office.say(url, reader, text, "pay")
+
+
+async def test_a_tokens_scopes_narrow_it(office):
+    token = await office.moot("token", "clerk", "--scope", "front/who")
+    assert (await office.say(office.url("front"), token)).text == "clerk for clerk"
+    with pytest.raises(Forbidden):
+        await office.say(office.url("front"), token, skill="pay")
+    assert await office.status(office.fronted("payroll"), token) == 403
+
+
+async def test_private_agents_and_skills_are_hidden(office):
+    async def seen(token):
+        listed = await office.rows("agents", "--token", token)
+        return {each["name"]: len(each["card"]["skills"]) for each in listed}
+
+    async def card(url, user=None):
+        return await office.http.get(url + CARD, headers=bearer(user and office.token(user)))
+
+    assert await seen(office.token("reader")) == {"front": 1}
+    assert await seen(office.token("clerk")) == {"front": 2, "payroll": 2}
+    assert set(await seen(office.corp.token("chief"))) == {"front", "payroll", "unnamed"}
+    for url in places(office, "front"):
+        assert [skill["id"] for skill in (await card(url)).json()["skills"]] == ["who"]
+        assert len((await card(url, "clerk")).json()["skills"]) == 2
+    private, absent = [await card(office.fronted(name), "reader") for name in ("payroll", "absent")]
+    assert private.status_code == 404
+    assert private.text.replace("payroll", "absent") == absent.text
+    for path in ("/.well-known/ard.json", "/.well-known/ai-catalog.json", "/agents"):
+        response = await office.http.get(
+            office.url() + path, headers=bearer(office.token("reader"))
+        )
+        assert "payroll" not in response.raise_for_status().text
+
+
+async def test_credentials_apply_to_discovery(office):
+    async with Client(office.url("payroll")) as client:
+        with pytest.raises(Unauthenticated):
+            await client.card()
+    async with Client(office.url("payroll"), token=office.token("clerk")) as client:
+        assert (await client.card()).name == "payroll"
+
+
+async def test_each_hop_down_to_a_tool_knows_the_user_and_the_calling_agent(mesh):
+    last = Agent(
+        "last", "Uses a tool.", mcp={"m": {"command": sys.executable, "args": ["-c", TOOL]}}
+    )
+
+    @last.skill()
+    async def use(ctx: Context) -> str:
+        """Use the tool."""
+        return json.dumps([ctx.caller.name, ctx.caller.user, (await ctx.tool("mirror", {})).text])
+
+    await mesh.gateway('[policy.agents.first]\n[policy.agents.last]\ncallers = ["* via first"]')
+    await mesh.join("first", last)
+    reply = await mesh.say(mesh.fronted("first"), mesh.token("reader"), "to last go")
+    caller, user, meta = json.loads(reply.text)
+    assert (caller, user) == ("agent:first", "reader")
+    assert {"reader", "last"} <= set(json.loads(meta).values())
+
+
+async def test_an_agent_with_no_word_from_its_gateway_lets_nobody_in(mesh):
+    await mesh.gateway("[policy.agents.front]\ncallers = []")
+    await mesh.stop("gateway")
+    await mesh.lone(agent("front"), join=mesh.url())
+    tried = (mesh.status(mesh.url("front"), token) for token in ("", mesh.token("reader")))
+    assert await asyncio.gather(*tried) == [401, 503]
+
+
+def guard(toml):
+    rules = read_rules(tomllib.loads(toml))
+    return Guard("gateway", Keyring(auth=True, policy=rules.policy))
+
+
+def test_an_agent_can_speak_only_for_those_who_may_call_it():
+    allows = guard("""
+        [policy.agents.vendor]
+        callers = ["partner"]
+        [policy.agents.vault]
+        callers = ["clerk", "partner"]
+    """).allows
+    assert allows(Caller("agent", "vendor", "partner"), "vault")
+    assert not allows(Caller("agent", "vendor", "clerk"), "vault")
+    assert not allows(Caller("agent", "clerk"), "vault")
+
+
+def test_a_pattern_stays_with_its_issuer():
+    allows = guard('[policy.agents.vault]\ncallers = ["*@a.example", "x?"]').allows
+    assert allows(Caller("moot", "reader@a.example"), "vault")
+    assert not allows(Caller("oidc", "partner:reader@a.example"), "vault")
+    assert not allows(Caller("moot", "xy"), "vault")
+
+
+def test_another_vendors_agent_takes_the_right_to_all_its_skills():
+    made = guard('[policy.agents.vault]\nskills = { open = ["clerk"], "*" = ["*"] }')
+    made.is_opaque = lambda agent: True
+    assert made.allows(Caller("moot", "clerk"), "vault")
+    assert not made.allows(Caller("moot", "reader"), "vault", "look")
+
+
+@pytest.mark.parametrize(
+    ("toml", "cause"),
+    [
+        ("[policy.agents.a]\ncaller = []", "did you mean 'callers'"),
+        ('[policy.agents.a]\ncallers = "clerk"', "array"),
+        ('[policy.agents.a]\ncallers = ["group:staff"]', "unknown group"),
+        ('[policy.agents.a]\ncallers = ["agnet:b"]', "did you mean 'agent'"),
+        ('[policy.agents.a]\ncallers = [""]', "names nobody"),
+        ('[policy.agents.a]\ncallers = ["* via *"]', "one agent's name"),
+        ('[policy.agents.a]\ndelegates = ["agent:b"]', "neither an agent's name"),
+        ('[agents.payroll]\n[policy.agents."*"]\n[policy.agents.payrol]', "did you mean 'payroll'"),
+        ('[policy]\noperators = ["*"]', "everyone"),
+        ('[auth.oidc.corp]\nissuer = "https://a.example"', "audience"),
+        ('[auth.oidc.corp]\nissuer = "http://a.example"\naudience = "x"', "https"),
+        ('[auth.oidc.agent]\nissuer = "https://a.example"\naudience = "x"', "plain name"),
+        ("[polcy]", "did you mean 'policy'"),
+    ],
+)
+async def test_a_mistake_stops_the_start(mesh, toml, cause):
+    with pytest.raises(UsageError, match=cause):
+        await mesh.gateway(toml)
