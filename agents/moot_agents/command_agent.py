@@ -2,23 +2,25 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
 from moot import Agent, Context, MootError, Part
 from moot.protocol.codec import dumps
 from moot.protocol.errors import UsageError
-from moot.settings import MIB, Count, read_table
+from moot.settings import MIB, Count, read_table, unknown_name
 from moot_agents import card_files
 from moot_agents.command.lines import converse
 from moot_agents.command.program import Program
 from moot_agents.wrapping import wrap
 
+_FORMATS = ("text", "jsonl")
+
 
 class _Entry(Struct, forbid_unknown_fields=True):
     command: Annotated[list[str], Meta(min_length=1)]
-    format: Literal["text", "jsonl"] = "text"
+    format: str = "text"
     cwd: str = ""
     resume: bool = False  # What a program did is not recorded, so a second run may do it twice.
     max_output: Count = 16 * MIB
@@ -36,6 +38,8 @@ def build(name: str, table: Mapping[str, Any], folder: Path) -> Agent:
             "no shell splits them"
         )
     entry = read_table(table, _Entry, where)
+    if entry.format not in _FORMATS:
+        raise UsageError(f"{where}: {unknown_name('format', entry.format, _FORMATS)}")
     cwd = (folder / Path(entry.cwd).expanduser()).absolute()
     program = Program.find(entry.command, cwd, entry.max_output, where)
 

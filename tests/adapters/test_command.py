@@ -98,13 +98,14 @@ async def test_cancel_and_the_deadline_end_the_whole_group(text):
         assert (await text.cancel(task_id)).status.state is TaskState.CANCELED
         await all_end(pids)
 
-    async def outlast():
-        async with serve(
-            agent(["sh", "-c", "sleep 170 & echo $$ $!; wait"]), deadline=1.5
-        ) as client:
+    async def outlast(seconds=0.5):
+        slow = agent(["sh", "-c", "sleep 170 & echo $$ $!; wait"])
+        async with serve(slow, deadline=seconds) as client:
             reply = await client.send("go")
-            assert reply.text == "The deadline (1.5 s) was reached"
-            await all_end((await client.get(reply.task_id)).artifacts[0].text)
+            assert reply.text == f"The deadline ({seconds:g} s) was reached"
+            printed = (await client.get(reply.task_id)).artifacts
+            # On a busy machine the deadline can come before the program has started.
+            await (all_end(printed[0].text) if printed else outlast(seconds * 4))
 
     await asyncio.gather(cancel(), outlast())
 
@@ -182,7 +183,7 @@ async def test_how_a_run_can_end(lines, code, state, reason):
         ({"command": ["cat", "a\0"]}, "NUL"),
         ({"command": ["cat", "${NOT_SET_ANYWHERE}"]}, "NOT_SET_ANYWHERE is not set"),
         ({"command": ["cat"], "cwd": "nowhere"}, "there is no folder"),
-        ({"command": ["cat"], "format": "json"}, "format"),
+        ({"command": ["cat"], "format": "json"}, "did you mean 'jsonl'"),
         ({"command": ["cat"], "resum": True}, "did you mean 'resume'"),
     ],
 )

@@ -247,7 +247,7 @@ def test_no_framework_is_imported_until_it_is_used_and_a_missing_one_is_named():
     code = """
 import sys, types, moot_agents
 print([name for name in ("langgraph", "langchain_core", "agents", "openai") if name in sys.modules])
-sys.modules.update(langgraph=None, agents=types.ModuleType("agents"))
+sys.modules.update(langchain_core=None, agents=types.ModuleType("agents"))
 sys.modules["agents"].__path__ = ["agents"]
 for name in "from_langgraph", "openai_agent_tools":
     try: getattr(moot_agents, name)
