@@ -1,5 +1,6 @@
 """A closed mesh inside the test's own loop, and members for its teams."""
 
+import asyncio
 import tomllib
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
@@ -81,8 +82,10 @@ class Mesh:
         """Gives a stack that stops them."""
         stack = await self.stack.enter_async_context(AsyncExitStack())
         chosen = settings_for(self.state, join=self.url, **settings)
-        for agent in agents:
-            await stack.enter_async_context(running_agent(agent, chosen))
+        running = [(agent, AsyncExitStack()) for agent in agents]
+        stack.push_async_callback(lambda: asyncio.gather(*(own.aclose() for _, own in running)))
+        for agent, own in running:
+            await own.enter_async_context(running_agent(agent, chosen))
         await self.listed(*(agent.name for agent in agents))
         return stack
 

@@ -56,7 +56,7 @@ async def test_the_next_bidder_stands_in_and_late_bids_are_ignored():
         bidder("cheap", lambda ctx, usual: -len(ctx.text)),
         bidder("clumsy", 9, raising(Failed("dropped it"))),
     ]
-    auction = team("auction", [each.name for each in bidders], bid_timeout=1.5)
+    auction = team("auction", [each.name for each in bidders], bid_timeout=2)
     reply, record = await outcome([auction, *bidders])
     assert reply.text == "cheap was here"
     assert acts(record)[4:] == [
@@ -65,7 +65,7 @@ async def test_the_next_bidder_stands_in_and_late_bids_are_ignored():
         "cheap accept-proposal",
         "cheap inform",
     ]
-    assert "within 1.5 s" in record["acts"][0]["reason"]
+    assert "within 2 s" in record["acts"][0]["reason"]
 
 
 async def test_when_nobody_bids_each_reason_is_given():

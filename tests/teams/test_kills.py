@@ -71,7 +71,7 @@ class Rig:
         replies = {kind: await eventually(lambda kind=kind: ended(kind)) for kind in KINDS}
         runs = Counter(said.metadata["team"]["name"] for said in self.steady.heard)
         runs.update(said.text for said in self.brake.heard)
-        posts = (await clients["room"].send("/read")).data["posts"]
+        posts = (await clients["room"].send({"command": "/read"})).data["posts"]
         return SimpleNamespace(replies=replies, runs=runs, speakers=[p["speaker"] for p in posts])
 
 

@@ -1,4 +1,5 @@
 import asyncio
+import json
 
 import pytest
 
@@ -10,7 +11,10 @@ from tests.teams.mesh import member, mesh_of, raising, team
 
 
 async def transcript(client):
-    return [f"{p['speaker']}: {p['text']}" for p in (await client.send("/read")).data["posts"]]
+    return [
+        f"{p['speaker']}: {p['text']}"
+        for p in (await client.send({"command": "/read"})).data["posts"]
+    ]
 
 
 async def test_a_mention_or_the_best_match_answers_and_sees_the_transcript():
@@ -65,15 +69,18 @@ async def test_replicas_agree_on_one_order_and_one_winner(tmp_path, store_url):
 
     async with serve(room(), store=store_url) as one, serve(room(), store=store_url) as two:
         await asyncio.gather(*((one, two)[n % 2].send(str(n)) for n in range(12)))
-        posts = (await one.send("/read")).data["posts"]
+        posts = (await one.send({"command": "/read"})).data["posts"]
         assert [post["number"] for post in posts] == list(range(1, 13))
         assert sorted(int(post["text"]) for post in posts) == list(range(12))
-        assert (await two.send("/read 10")).data["posts"] == posts[10:]
+        assert (await one.send("/read 11")).text == f"12. anonymous: {posts[11]['text']}"
+        assert (await two.send({"command": "/read 10"})).data["posts"] == posts[10:]
 
         writes = [(one, two)[n % 2].send(f'/note plan 0 {{"by": {n}}}') for n in range(6)]
         [won] = [r for r in await asyncio.gather(*writes) if r.state is TaskState.COMPLETED]
-        assert (await two.send("/note plan")).data == won.data
-        assert (await one.send("/note plan 1 plain words")).data["version"] == 2
+        assert (await two.send({"command": "/note plan"})).data["value"] == json.loads(
+            won.text.partition(": ")[2]
+        )
+        assert (await one.send({"command": "/note plan 1 plain words"})).data["version"] == 2
         assert "/read [AFTER]" in (await one.send("/note plan x y")).text
 
 
@@ -104,7 +111,7 @@ async def test_a_write_that_a_crash_left_unrecorded_is_not_made_twice(monkeypatc
         assert (await client.send("mine")).text.startswith("Posted as number 1.")
         assert await transcript(client) == ["anonymous: mine", "anonymous: rival"]
         assert (await client.send("/note k 0 mine")).state is TaskState.COMPLETED
-        assert (await client.send("/note k")).data["value"] == "theirs"
+        assert (await client.send({"command": "/note k"})).data["value"] == "theirs"
 
 
 @pytest.fixture(scope="module")

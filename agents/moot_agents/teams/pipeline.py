@@ -113,7 +113,7 @@ def _fit_schema(stage: Stage, work: list[Part]) -> tuple[list[Part], str]:
     try:
         value = read_json(as_text(work) if data is None else json.dumps(data), stage.schema)
     except Misfit as misfit:
-        return work, f"it does not fit the schema {json.dumps(stage.schema)}: {misfit}"
+        return work, f"{misfit}. It must fit this JSON Schema: {json.dumps(stage.schema)}"
     if data is None and value is not None:
         return [Part(data=value), *(part for part in work if part.text is None)], ""
     return work, ""

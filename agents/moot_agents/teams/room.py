@@ -7,7 +7,7 @@ from moot import Part, Rejected
 from moot_agents.teams import options
 from moot_agents.teams.door import Door
 from moot_agents.teams.meeting import Meeting, Seat, as_text, attachments, clipped, quoted
-from moot_agents.teams.room_commands import COMMAND, obey
+from moot_agents.teams.room_commands import obey
 from moot_agents.teams.transcript import Post, Transcript
 
 SUMMARY = "A room where people talk with {}."
@@ -28,13 +28,13 @@ class Options(options.Options):
     window: options.Few = 20  # how many earlier posts a member is shown
 
 
-async def run(team: Meeting, rules: Options) -> str | list[Part] | None:
+async def run(team: Meeting, rules: Options) -> Part | None:
     ctx, transcript = team.ctx, Transcript(team.ctx)
     door = Door(ctx, rules.people)
     members = await team.present(rules.members) if ctx.caller.is_agent else []
     await door.admit([seat.agent for seat in members])
-    if command := COMMAND.fullmatch(ctx.text.strip()):
-        return await obey(ctx, door, command[1], command[2] or "")
+    if (result := await obey(ctx, door)) is not None:
+        return result
 
     text, by_agent = as_text(ctx.message.parts), ctx.caller.is_agent
     if not 0 < len(text) <= _LONGEST_POST:

@@ -11,24 +11,40 @@ from moot_agents.teams.door import Door
 from moot_agents.teams.meeting import quoted
 from moot_agents.teams.transcript import Transcript
 
-COMMAND = re.compile(r"/([a-z]+)(?:\s+(.*))?", re.DOTALL)
+_COMMAND = re.compile(r"/([a-z]+)(?:\s+(.*))?", re.DOTALL)
 _USAGE = "/read [AFTER], /who, /invite NAME, /remove NAME, /note KEY, /note KEY VERSION VALUE"
 _PAGE = 50
 _NUMBER = re.compile(r"[0-9]{1,15}")
 _WRITERS_KEPT = 100
 
 
-async def obey(ctx: Context, door: Door, verb: str, rest: str) -> str | list[Part]:
+Answer = tuple[str, dict[str, Any]]  # for people, and for programs
+
+
+async def obey(ctx: Context, door: Door) -> Part | None:
+    """The answer to a command, or None for a post. `{"command": "/read"}` is answered in JSON."""
+    as_data = isinstance(ctx.data, dict) and list(ctx.data) == ["command"]
+    command = _COMMAND.fullmatch((str(ctx.data["command"]) if as_data else ctx.text).strip())
+    if command is None:
+        return None
+    text, data = await _run(ctx, door, command[1], command[2] or "")
+    return Part(data=data) if as_data else Part(text=text)
+
+
+async def _run(ctx: Context, door: Door, verb: str, rest: str) -> Answer:
     match verb, rest.split(maxsplit=2):
         case "read", []:
             return await _read(ctx, None)
         case "read", [after] if _NUMBER.fullmatch(after):
             return await _read(ctx, int(after))
         case "who", []:
-            return "\n".join(sorted(await door.inside()))
+            inside = sorted(await door.inside())
+            return "\n".join(inside), {"people": inside}
         case "invite" | "remove", [_, *_]:
-            await ctx.step(verb, door.let, rest, verb == "invite")
-            return f"{rest} is {'now' if verb == 'invite' else 'no longer'} in the room."
+            welcome = verb == "invite"
+            await ctx.step(verb, door.let, rest, welcome)
+            text = f"{rest} is {'now' if welcome else 'no longer'} in the room."
+            return text, {"name": rest, "inside": welcome}
         case "note", [key]:
             note = await ctx.notes.get(f"board/{key}")
             return _shown(key, note.value["value"] if note.version else None, note.version)
@@ -37,17 +53,17 @@ async def obey(ctx: Context, door: Door, verb: str, rest: str) -> str | list[Par
     raise Rejected(f"That is not a command here. The commands: {_USAGE}")
 
 
-async def _read(ctx: Context, after: int | None) -> list[Part]:
+async def _read(ctx: Context, after: int | None) -> Answer:
     transcript = Transcript(ctx)
     end = (await transcript.last()).number
     after = max(end - _PAGE, 0) if after is None else after
     posts = await transcript.between(after + 1, min(after + _PAGE, end))
     text = "\n".join(quoted(f"{post.number}. {post.speaker}", post.text) for post in posts)
     listed = [{"number": p.number, "speaker": p.speaker, "text": p.text} for p in posts]
-    return [Part(text=text or "Nothing has been said."), Part(data={"posts": listed, "last": end})]
+    return text or "Nothing has been said.", {"posts": listed, "last": end}
 
 
-async def _write(ctx: Context, key: str, version: int, value: Any) -> list[Part]:
+async def _write(ctx: Context, key: str, version: int, value: Any) -> Answer:
     async def swap() -> bool:
         # A note lists its latest writers, so a rerun knows its own write from a rival's.
         note = await ctx.notes.get(f"board/{key}")
@@ -71,6 +87,6 @@ def _parsed(text: str) -> Any:
         return text
 
 
-def _shown(key: str, value: Any, version: int) -> list[Part]:
+def _shown(key: str, value: Any, version: int) -> Answer:
     text = f"{key} (version {version}): {json.dumps(value, ensure_ascii=False)}"
-    return [Part(text=text), Part(data={"key": key, "value": value, "version": version})]
+    return text, {"key": key, "value": value, "version": version}
