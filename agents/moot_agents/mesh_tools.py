@@ -22,11 +22,14 @@ class MeshTool(NamedTuple):
     run: Callable[[Context, dict[str, Any]], Awaitable[str]]
 
 
-def mesh_tools(only: Sequence[str] | None = None) -> list[MeshTool]:
-    """`find_agents` and `call_agent`, for the whole mesh or only for the agents named."""
+def mesh_tools(only: Sequence[str] | None = None, own: str = "") -> list[MeshTool]:
+    """`find_agents` and `call_agent`, for the whole mesh or only for the agents named.
+
+    `own` is the asking agent's name, which a search leaves out.
+    """
 
     async def find(ctx: Context, arguments: dict[str, Any]) -> str:
-        return await _find(ctx, arguments.get("query", ""), only)
+        return await _find(ctx, arguments.get("query", ""), only, own)
 
     async def call(ctx: Context, arguments: dict[str, Any]) -> str:
         return as_text((await _call(ctx, arguments, only)).parts)
@@ -84,9 +87,12 @@ def _call_schema(only: Sequence[str] | None) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": ["agent", "message"]}
 
 
-async def _find(ctx: Context, query: str, only: Sequence[str] | None) -> str:
+async def _find(ctx: Context, query: str, only: Sequence[str] | None, own: str) -> str:
     if only is None:
-        found = await ctx.find(query, limit=_MOST_FOUND) or await ctx.find(limit=_MOST_FOUND)
+        for text in (query, ""):  # Where nothing fits, the model is shown who there is.
+            found = await ctx.find(text, limit=_MOST_FOUND + 1)
+            if found := [listing for listing in found if listing.name != own][:_MOST_FOUND]:
+                break
     else:
         found = [listing for name in only[:_MOST_SEARCHED] for listing in await ctx.find(name=name)]
     agents = []
@@ -101,7 +107,7 @@ async def _find(ctx: Context, query: str, only: Sequence[str] | None) -> str:
         ]
         about = listing.card.description[:_LONGEST_DESCRIPTION]
         agents.append({"agent": listing.name, "description": about, "skills": described})
-    return dumps(agents).decode() if agents else "No agent is running."
+    return dumps(agents).decode() if agents else "No other agent is running."
 
 
 async def _call(

@@ -101,7 +101,9 @@ class ModelAgent(Agent):
         texts = filter(None, (behaviour.instructions.strip(), skill.instructions.strip()))
         instructions = "\n\n".join(texts) or f"You are {self.name}. {self.description}"
         agents = None if behaviour.agents is True else behaviour.agents or []
-        job = Job(model, instructions, output, agents, behaviour.approve, behaviour.max_turns)
+        job = Job(
+            self.name, model, instructions, output, agents, behaviour.approve, behaviour.max_turns
+        )
 
         @self.skill(
             id=id,

@@ -92,6 +92,11 @@ async def test_calls_without_indexes_or_ids(client, server):
     assert (calls[0]["extra_content"], message["reasoning_content"]) == ({"s": 1}, "Hm.")
 
 
+async def test_an_emoji_split_across_chunks(client, server):
+    server.script = [Chunks([chunk(content="a\ud83d"), chunk("stop", content="\ude00 \udc00")])]
+    assert (await client.send(asking(server.entry(), stream=True))).text == "a😀 \ufffd"
+
+
 async def test_rate_limits_and_outages_are_retried_and_cost_nothing(client, server):
     overloaded = Chunks([{"error": {"message": "overloaded"}}])
     server.script = [Refuses(429, headers=SOON), Refuses(503), overloaded, "fine"]
@@ -225,6 +230,13 @@ async def test_the_cache_answers_for_nothing(client, server):
     ]
     other = asking(server.entry(cache=600, parameters={"seed": 1}))
     assert (await client.send(other)).text == "second answer"
+
+
+async def test_a_misfit_is_not_cached(client, server):
+    server.script = ["no", "no", "no", {"n": 1}]
+    request = asking(server.entry(cache=600), schema=COUNT)
+    assert "does not fit" in reason(await client.send(request))
+    assert (await client.send(request)).data == {"n": 1}
 
 
 async def test_a_prompt_that_the_budget_cannot_pay_for_is_not_sent(server):

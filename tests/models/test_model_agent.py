@@ -121,6 +121,12 @@ async def test_it_remembers_as_much_of_its_context_as_fits(chat):
     assert said[1:] == [["first ", "Noted.", "second"], ["second", "Noted ", "third "], ["elsewh"]]
 
 
+async def test_only_the_answer_of_an_earlier_task_is_remembered(chat):
+    first = await chat(Calls(("add", {"a": 1, "b": 1})), "Two.")
+    await chat("Yes.", context_id=first.context_id)
+    assert [m["content"] for m in chat.requests[2]["messages"][1:]] == ["Hello", "Two.", "Hello"]
+
+
 async def test_a_long_result_is_cut_and_a_long_request_refused(chat):
     assert result(await chat(Calls(("ramble", {})), "Long.")) == "Long."
     assert 1500 < estimate_tokens(chat.requests[1]["messages"]) < 3000

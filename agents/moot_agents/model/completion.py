@@ -109,6 +109,7 @@ class Draft:
         self._prompt_tokens = estimate_tokens(request)
         self._reported = 0
         self._size = 0
+        self._half = ""
         self._texts: list[str] = []
         self._reasoning: list[str] = []
         self._calls: list[ToolCall] = []
@@ -139,7 +140,10 @@ class Draft:
         content = delta.content
         if isinstance(content, list):
             content = "".join(str(b.get("text", "")) for b in content if b.get("type") == "text")
-        self._texts.append(text := self._counted(content))
+        text, self._half = self._half + self._counted(content), ""
+        if "\ud800" <= text[-1:] <= "\udbff":  # Half of an emoji; the rest is in the next chunk.
+            text, self._half = text[:-1], text[-1]
+        self._texts.append(text := _mended(text))
         return text
 
     def _add_call(self, piece: _CallPiece, whole: bool) -> None:
@@ -158,7 +162,7 @@ class Draft:
         )
 
     def _counted(self, text: str | None) -> str:
-        self._size += len((text or "").encode())
+        self._size += len((text or "").encode(errors="replace"))
         return text or ""
 
     def completion(self) -> Completion:
@@ -167,5 +171,10 @@ class Draft:
             if call.id in seen:
                 call.id = digest([self._request, number])[:9]  # Mistral takes no other length.
             seen.add(call.id)
-        reasoning = "".join(self._reasoning) if self._calls else ""
+            call.arguments = _mended(call.arguments)
+        reasoning = _mended("".join(self._reasoning)) if self._calls else ""
         return Completion("".join(self._texts).lstrip(), self._calls, reasoning=reasoning)
+
+
+def _mended(text: str) -> str:
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -1,6 +1,7 @@
 """One request to the endpoint, through the `openai` client, and what its failures mean."""
 
 import asyncio
+import logging
 import re
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
@@ -25,6 +26,9 @@ _LONGEST_QUOTE = 300
 # Helpful where they are understood, and dropped for an endpoint that refuses them.
 _OPTIONAL = ("stream_options", "response_format")
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|prompt is too long", re.IGNORECASE)
+
+# The library logs each request's URL, which may hold a key.
+logging.getLogger("httpx2").setLevel(logging.WARNING)
 
 
 class Endpoint:

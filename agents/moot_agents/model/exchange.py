@@ -74,13 +74,14 @@ class Exchange:
         draft = Draft(request)
         try:
             await self._read(request, draft, allowed)
-        except Trouble as trouble:
-            if not (draft.begun and trouble.passing):
+        except (Trouble, Exhausted) as error:
+            await self._ctx.spend(tokens=draft.tokens)
+            if not (draft.begun and isinstance(error, Trouble) and error.passing):
                 raise
             if not draft.finish:  # Otherwise only the count of tokens was lost.
                 self._cuts += 1
-                raise Trouble(f"its reply was cut short: {trouble}", passing=True) from None
-        finally:
+                raise Trouble(f"its reply was cut short: {error}", passing=True) from None
+        else:
             await self._ctx.spend(tokens=draft.tokens)
         if draft.refusal:
             raise Trouble(f"it declined to answer{self._endpoint.quote(draft.refusal)}")
@@ -99,8 +100,10 @@ class Exchange:
                     raise Trouble("its reply is not a chat completion; check `url`") from None
                 if self._stream:
                     await self._show(text)
-                if draft.tokens > allowed:
-                    return  # Charging this fails the task.
+                if draft.tokens > allowed and not draft.finish:
+                    raise Exhausted(
+                        f"The tokens limit was reached: {allowed} were left for this reply"
+                    )
         if not draft.finish:
             raise Trouble("the stream ended early", passing=True)
 

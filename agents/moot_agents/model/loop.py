@@ -32,6 +32,7 @@ _LONGEST_NAME = 64
 class Job:
     """How one skill is done."""
 
+    agent: str
     model: Model
     instructions: str
     output: Mapping[str, Any] | None
@@ -44,7 +45,7 @@ class Job:
             return []
         # Another agent's answer would not be held to this one's schema.
         last = [hand_over_tool(self.agents)] if self.output is None else []
-        return [*mesh_tools(self.agents), *last]
+        return [*mesh_tools(self.agents, self.agent), *last]
 
 
 class _Offer(NamedTuple):

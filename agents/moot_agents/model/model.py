@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from moot_agents.model.endpoint import Endpoint
 
 Messages = Sequence[Mapping[str, Any]]
+Schema = Mapping[str, Any] | None
 
 _MOST_REPAIRS = 2
 
@@ -46,7 +47,7 @@ class Model:
         messages: Messages,
         *,
         tools: Sequence[Tool] = (),
-        schema: Mapping[str, Any] | None = None,
+        schema: Schema = None,
         stream: bool = False,
     ) -> Completion:
         """The model's next message. Each request is a recorded step. Raises Failed.
@@ -55,10 +56,12 @@ class Model:
         is JSON that fits it, in `data`, and is not streamed; a misfit goes back to be corrected.
         """
         if schema is None:
-            return await self._step(ctx, self._request(messages, tools, None), stream)
+            return await self._step(ctx, self._request(messages, tools, None), None, stream)
         messages = _asking_for(schema, messages)
         for _ in range(1 + _MOST_REPAIRS):
-            completion = await self._step(ctx, self._request(messages, tools, schema), False)
+            completion = await self._step(
+                ctx, self._request(messages, tools, schema), schema, False
+            )
             try:
                 if not completion.calls:
                     completion.data = read_json(completion.text, schema)
@@ -72,9 +75,7 @@ class Model:
             tools = ()
         raise self._failure(f"its answer does not fit the schema: {problem}")
 
-    def _request(
-        self, messages: Messages, tools: Sequence[Tool], schema: Mapping[str, Any] | None
-    ) -> dict[str, Any]:
+    def _request(self, messages: Messages, tools: Sequence[Tool], schema: Schema) -> dict[str, Any]:
         request = {**self.options.parameters, "messages": list(messages)}
         if tools:
             return {**request, "tools": [_function(tool) for tool in tools]}
@@ -86,11 +87,13 @@ class Model:
             request["response_format"] = {"type": "json_schema", "json_schema": wanted}
         return request
 
-    async def _step(self, ctx: Context, request: dict[str, Any], stream: bool) -> Completion:
+    async def _step(
+        self, ctx: Context, request: dict[str, Any], schema: Schema, stream: bool
+    ) -> Completion:
         async def ask(request: dict[str, Any]) -> Completion:
             try:
                 with span(f"model {self.options.name}", model=self.options.name):
-                    return await self._cached(ctx, request, stream)
+                    return await self._cached(ctx, request, schema, stream)
             except (Trouble, UsageError) as error:
                 raise self._failure(error) from None
 
@@ -98,7 +101,9 @@ class Model:
             await ctx.step(f"model {self.options.name}", ask, request), Completion
         )
 
-    async def _cached(self, ctx: Context, request: dict[str, Any], stream: bool) -> Completion:
+    async def _cached(
+        self, ctx: Context, request: dict[str, Any], schema: Schema, stream: bool
+    ) -> Completion:
         endpoint, lifetime = await self._connect(), self.options.cache
         key = f"model/{digest([endpoint.url, endpoint.name, request])}" if lifetime else ""
         if key and (note := await ctx.notes.get(key)).version:
@@ -107,7 +112,7 @@ class Model:
                 await ctx.write(completion.text)
             return completion
         completion = await Exchange(ctx, endpoint, request, stream).run(self.options.retry_for)
-        if key:
+        if key and _is_usable(completion, schema):
             await ctx.notes.put(key, completion, ttl=lifetime)
         return completion
 
@@ -124,6 +129,17 @@ class Model:
 
     def _failure(self, reason: object) -> Failed:
         return Failed(f"The model {self.options.name} failed: {reason}")
+
+
+def _is_usable(completion: Completion, schema: Schema) -> bool:
+    """A bad answer in the cache would fail every task that asks the same."""
+    if completion.calls or schema is None:
+        return bool(completion.calls or completion.text)
+    try:
+        read_json(completion.text, schema)
+    except Misfit:
+        return False
+    return True
 
 
 def _function(tool: Tool) -> dict[str, Any]:
