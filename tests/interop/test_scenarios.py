@@ -17,7 +17,7 @@ from moot.client.reply import Reply
 from moot.protocol import types as t
 from moot.protocol.card import CARD_PATH, GRPC, OLD_CARD_PATH
 from moot.protocol.card_reader import read_card
-from moot.protocol.errors import TimedOut
+from moot.protocol.errors import TimedOut, UsageError
 from moot.protocol.lifecycle import fold
 from moot.protocol.operations import SEND, STREAM
 from moot.server.agent_host import running_agent
@@ -132,11 +132,14 @@ async def test_a_trusted_tls_proxy_gives_scheme_host_and_prefix(started, tmp_pat
     ):
         front.target = local
         assert all_under(front.url, await call_every_interface(front.url, trust=tls.client))
+        (tmp_path / "ca.pem").write_bytes(tls.pair[1])
+        async with Client(front.url, ca=tmp_path / "ca.pem") as client:
+            assert (await client.send("hi")).text == "hi"
 
 
 @pytest.mark.parametrize("trusted", [[], ["192.0.2.0/24"]])
 async def test_others_forwarded_headers_count_for_nothing(started, http, trusted):
-    async with started(trusted_proxies=trusted) as local:
+    async with started(trusted_proxies=trusted, auth=True) as local:
         claims = {**CLAIMS, "host": "claimed.test", "forwarded": "host=claimed.test"}
         card, _ = read_card((await http.get(local + CARD_PATH, headers=claims)).content)
     assert all_under(local, [e for e in card.supported_interfaces if e.protocol_binding != GRPC])
@@ -230,6 +233,14 @@ async def test_a_quiet_agent_lives_and_a_silent_one_times_out(monkeypatch):
     async with serve(agent, keep_alive=600) as client:
         with pytest.raises(TimedOut, match="idle_timeout"):
             [event async for event in client.stream("wait 600")]
+
+
+async def test_a_callers_budget_reaches_the_agent(mesh, way):
+    async with Client(way.url, token=mesh.token) as client:
+        reply = await client.send("wait 600", budget={"seconds": 0.05})
+        assert reply.state is t.TaskState.FAILED and "deadline" in reply.text
+        with pytest.raises(UsageError, match="did you mean 'seconds'"):
+            await client.send("hi", budget={"second": 1})
 
 
 @pytest.mark.parametrize("allowed", [[], ["https://app.test"]])
