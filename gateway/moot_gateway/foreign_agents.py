@@ -190,7 +190,8 @@ class ForeignAgents:
                     await upstream.check_health()
             try:
                 vetted = upstream.accept(self._trust(name, upstream.source))
-            except (BadCard, Forbidden):
+            except (BadCard, Forbidden) as error:
+                self._report(name, error)  # Whoever sees it gone can see why.
                 await self._registry.leave(name, _INSTANCE)
                 raise
             if self._upstreams.get(name) is upstream:

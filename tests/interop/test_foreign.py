@@ -156,12 +156,12 @@ async def test_refused_credentials_are_not_the_callers_fault(gateway_with):
 
 async def test_only_a_trusted_key_verifies_a_card(gateway_with, tmp_path):
     key = Key()
-    async with vendor() as agent, vendor() as other, gateway_with(**QUICK) as gateway:
+    async with vendor() as agent, vendor() as other, gateway_with() as gateway:
         agent.card, other.card = sign_card(agent.card, [key]), sign_card(other.card, [Key()])
         with pytest.raises(errors.InvalidParams, match="which is not trusted"):
             await gateway.register(agent.url)
         trust(tmp_path, "scripted", key)
-        assert (await gateway.register(agent.url))["verified"]
+        assert (await gateway.register(agent.url, poll=0.05))["verified"]
         with pytest.raises(errors.InvalidParams, match="belongs to a trusted key"):
             await gateway.register(other.url, allow_unsigned=True)
         assert not (await gateway.register(other.url, name="other", allow_unsigned=True))[
@@ -252,12 +252,12 @@ async def test_replicas_and_restarts_share_registrations(gateway_with, monkeypat
     monkeypatch.setenv("VENDOR_KEY", "a-secret-value")
     credentials = {"headers": {"X-Api-Key": "${VENDOR_KEY}"}}
     async with vendor() as agent:
-        async with gateway_with(**QUICK) as one, gateway_with(**QUICK) as two:
+        async with gateway_with() as one, gateway_with() as two:
             await one.register(agent.url, allow_unsigned=True, credentials=credentials)
             await until(two, lambda listed: "scripted" in listed)
             async with two.client("scripted") as client:
                 first = await client.send("hi")
-        async with gateway_with(**QUICK) as again:
+        async with gateway_with() as again:
             await until(again, lambda listed: "scripted" in listed)
             async with again.client("scripted") as client:
                 await client.send("more", context_id=first.context_id)
