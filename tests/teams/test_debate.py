@@ -1,6 +1,5 @@
-import pytest
-
 from moot import Failed
+from moot.testing import serve
 from tests.support.model_server import ModelServer
 from tests.teams.mesh import member, outcome, step, team
 
@@ -26,19 +25,13 @@ async def test_members_answer_alone_then_see_each_other_and_the_dissent_is_kept(
     assert "by 2 of 3 vote(s)." in reply.text and "Dissent from c: Nice" in reply.text
 
 
-@pytest.mark.parametrize(
-    ("ballot", "winner", "how"),
-    [
-        ("Not 1.\nVOTE: 2", "b", "2 of 2"),
-        ({"vote": "b"}, "b", "2 of 2"),
-        ("VOTE: 7", "a", "in a tie"),
-    ],
-)
-async def test_ballots_decide_between_answers_that_differ(ballot, winner, how):
-    a, b = debater("a", answer="x", vote=ballot), debater("b", answer="y")
-    reply, record = await outcome([team("debate", ["a", "b"], rounds=0), a, b])
-    assert record["winner"] == winner
-    assert how in reply.text
+async def test_ballots_decide_between_answers_that_differ():
+    a = member("a", lambda ctx: ballot if step(ctx.message) == "vote" else "x")
+    async with serve(team("debate", ["a", "b"], rounds=0), a, debater("b", answer="y")) as client:
+        for ballot in ("Not 1.\nVOTE: 2", {"vote": "b"}):
+            assert "of b was chosen by 2 of 2" in (await client.send("go")).text, ballot
+        ballot = "VOTE: 7"
+        assert "of a was chosen by 1 of 2 vote(s), as the first" in (await client.send("go")).text
 
 
 async def test_one_agent_can_take_opposed_roles_before_a_judge():

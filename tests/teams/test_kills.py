@@ -86,7 +86,7 @@ async def kills(tmp_path_factory):
             await rig.mesh.listed("victim", *KINDS)
             yield {
                 "a member": await rig.interrupt("victim"),
-                "the team": await rig.interrupt("teams", patience=2),
+                "the team": await rig.interrupt("teams", patience=1),
                 "a member for good": await rig.interrupt("victim", restart=False),
             }
         finally:
