@@ -1,3 +1,4 @@
+import asyncio
 from contextlib import aclosing
 
 import pytest
@@ -6,6 +7,7 @@ from moot import Client
 from moot.protocol.errors import TaskNotFound
 from moot.server.audit import Audit, Entry
 from moot.store.connect import connect
+from moot.store.documents import Documents
 from tests.support.waiting import eventually
 
 
@@ -65,6 +67,17 @@ async def test_direct_calls_made_while_the_gateway_is_down_reach_the_trail_once(
     await eventually(delivered)
     await mesh.stop("front")
     assert await delivered() == [("SendMessage", "ok"), ("admit", "UNAUTHENTICATED")]
+
+
+async def test_entries_ride_on_the_next_commit(tmp_path):
+    async with aclosing(await connect(f"sqlite:///{tmp_path}/store.db")) as database:
+        audit = Audit("gateway", database)
+        audit.add(Entry(1, "gateway", "SendMessage", "ok"))
+        flushing = asyncio.create_task(audit.flush(patience=600))
+        assert not (await asyncio.wait([flushing], timeout=0.1))[0]
+        await Documents(database, "other", int).put("work", 1)
+        assert len(await audit.trail.after()) == 1
+        await flushing
 
 
 async def test_a_flood_is_counted_and_hides_nothing_else(tmp_path):

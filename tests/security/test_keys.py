@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from moot import Client
 from moot.protocol.errors import Forbidden, MootError, Unauthenticated, UsageError
 from moot.trust.invites import Invite
-from moot.trust.keys import Key, key_path, read_keys
+from moot.trust.keys import Key, key_path, read_keys, write_private
 from moot.trust.signing import sign_card
 from moot.trust.tokens import Signer
 from tests.security.mesh import agent, provider
@@ -112,6 +112,24 @@ async def test_a_revocation_reaches_replicas_and_agents_and_outlasts_the_gateway
     assert [await mesh.status(mesh.url("front"), token) for token in (kept, lost)] == [200, 401]
 
 
+async def test_a_revoked_caller_and_a_revoked_agent_can_be_let_in_again(mesh):
+    await mesh.gateway()
+    await invited(mesh, "front")
+    url = mesh.fronted("front")
+    await mesh.say(url, mesh.token("reader"))
+    before = mesh.token("reader")
+    await mesh.moot("keys", "revoke", "reader")
+    await mesh.until_status(mesh.url("front"), before, 401)
+    assert (await mesh.say(url, mesh.token("reader"))).text == "reader for reader"
+
+    await mesh.stop("front")
+    await mesh.moot("keys", "revoke", "front")
+    with pytest.raises(UsageError, match="moot keys rotate"):
+        await invited(mesh, "front")
+    await mesh.moot("keys", "rotate", "front", state=mesh.folder / "front")
+    await invited(mesh, "front")
+
+
 async def test_mounted_keys_work_until_they_are_revoked(mesh):
     made, own = mesh.folder / "made", mesh.folder / "own"
     for name in ("gateway", "front"):
@@ -125,6 +143,12 @@ async def test_mounted_keys_work_until_they_are_revoked(mesh):
     await mesh.join("front", state=str(own))
     assert [row["verified"] for row in await mesh.rows("agents")] == [True]
 
+    write_private(key_path(own, "front"), (new := Key()).pem())  # The secret is replaced outright.
+
+    async def is_enrolled():
+        return new.kid in [row["id"] for row in await mesh.rows("keys", "list")]
+
+    await eventually(is_enrolled)
     token = mesh.token("operator", operator=True)
     (made / "trusted" / "broken.json").write_text("{")  # It must not hold up a revocation.
     assert "front's agent" in await mesh.moot("keys", "revoke", "front", "--token", token)

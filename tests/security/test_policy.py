@@ -162,6 +162,11 @@ def test_an_agent_can_speak_only_for_those_who_may_call_it():
     assert not allows(Caller("agent", "clerk"), "vault")
 
 
+def test_a_stranger_is_shown_only_what_is_listed():
+    allows = guard("[policy.agents.shop]\nlisted = true\n[policy.agents.desk]").allows
+    assert [allows(Caller(), name) for name in ("shop", "desk")] == [True, False]
+
+
 def test_a_pattern_stays_with_its_issuer():
     allows = guard('[policy.agents.vault]\ncallers = ["*@a.example", "x?"]').allows
     assert allows(Caller("moot", "reader@a.example"), "vault")

@@ -111,6 +111,23 @@ async def test_the_operators_own_certificates_and_client_ca(mesh):
         assert (await probe.get(f"{mesh.url('alone')}/readyz")).status_code == 200
 
 
+async def test_with_both_certificates_a_host_name_gets_the_operators_own(mesh):
+    key, file = Key(), mesh.folder / "own.pem"
+    own = Authority(mesh.folder / "theirs").for_service("web", key.private.public_key(), ["a.test"])
+    file.write_text(own + key.pem().decode())
+    await mesh.lone(agent("alone"), tls=True, tls_cert=str(file))
+    context = ssl.create_default_context(cafile=tls.ca_path(mesh.state))
+    port = mesh.hosts["alone"].addresses.port
+    _, private = await asyncio.open_connection("127.0.0.1", port, ssl=context)
+    private.close()
+    context = ssl.create_default_context(cadata=Authority(mesh.folder / "theirs").pem)
+    _, named = await asyncio.open_connection(
+        "127.0.0.1", port, ssl=context, server_hostname="a.test"
+    )
+    assert named.get_extra_info("ssl_object").getpeercert(True) == ssl.PEM_cert_to_DER_cert(own)
+    named.close()
+
+
 async def test_joining_takes_two_commands(services, tmp_path):
     gateway = await services.gateway("--auth", "--tls")
     mesh = Mesh(tmp_path)

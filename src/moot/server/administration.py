@@ -26,7 +26,7 @@ from moot.server.reception import Reception
 from moot.settings import GATEWAY, Seconds
 from moot.trust import authority, tls
 from moot.trust.callers import Caller, check_name
-from moot.trust.keys import NAME, Jwk, key_id, public_jwk, signing_jwk
+from moot.trust.keys import NAME, Jwk, key_id, public_jwk, signing_jwk, thumbprint
 from moot.trust.rules import Rules
 from moot.trust.tokens import scopes_for
 
@@ -180,7 +180,8 @@ class _Api:
             for key in keys:
                 await self._keeper.enrol(asked.name, key)
         else:
-            records = [Record("vendor", key_id(key), asked.name, key=key) for key in keys]
+            # Not by `kid`, which is the vendor's choice and may be another's too.
+            records = [Record("vendor", thumbprint(key), asked.name, key=key) for key in keys]
             if not all(map(self._keeper.stands, records)):
                 raise invalid("keys", "one of them has been revoked")
             await self._keeper.add(*records)
@@ -240,7 +241,7 @@ class _Api:
     async def audit(self, request: Request) -> AuditPage:
         await operator_of(self._front, request)
         query, trail = read_query(request, AuditQuery), self._audit.trail
-        await self._audit.flush()
+        await self._audit.settle()
         if query.after is None:
             rows = await trail.before(query.before, _ROWS)
         else:

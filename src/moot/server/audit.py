@@ -57,7 +57,7 @@ def clip(text: str) -> str:
 
 class Audit:
     def __init__(self, service: str, database: Database) -> None:
-        self.service = service
+        self.service, self._database = service, database
         self.trail: Trail[list[Entry]] = Trail(database, f"audit/{service}", list[Entry])
         # Takes each batch in place of the trail: an agent in a mesh sends them to its gateway.
         self.deliver: Callable[[list[Entry]], Awaitable[None]] | None = None
@@ -102,6 +102,13 @@ class Audit:
         if failure := next(filter(None, outcomes), None):
             raise failure
 
+    async def settle(self) -> None:
+        """Store every entry so far, those that are waiting for another write's sync included."""
+        if self._flushing.locked() and self.deliver is None:
+            await self._database.write(("get_time", {}))  # Any write commits all that is queued.
+        async with self._flushing:
+            await self.flush()
+
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         try:
@@ -110,9 +117,7 @@ class Audit:
         finally:
             self._close_summaries(0)
             try:
-                await self.flush()
-                async with self._flushing:
-                    pass
+                await self.settle()
             except A2AError as error:
                 log.error("%d audit entries are lost: %s", len(self._waiting), error)
 

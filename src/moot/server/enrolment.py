@@ -87,6 +87,7 @@ async def accept_invite(name: str, key: Key, settings: Settings) -> None:
         raise UsageError(f"{url} is not the gateway that made the invite, or a clock is far out")
     if ca:
         tls.keep_ca(settings.folder, ca)
+        tls.Issued(settings.folder, name).path.unlink(missing_ok=True)  # It may be revoked.
     with suppress(UsageError):  # The keyring below holds the gateway's key too.
         enrol(settings.folder, GATEWAY, [invite.gateway])
     write_private(keyring_path(settings, name), msgspec.json.encode(keyring))

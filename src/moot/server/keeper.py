@@ -27,7 +27,7 @@ from moot.trust.authority import DAY
 from moot.trust.callers import Caller
 from moot.trust.guard import Guard
 from moot.trust.keyring import ApiKey, Keyring, api_key_id, enrolled
-from moot.trust.keys import Jwk, Key, key_id
+from moot.trust.keys import Jwk, Key, key_id, thumbprint
 from moot.trust.policy import Policy
 from moot.trust.rotation import Rotation
 from moot.trust.rules import Rules
@@ -101,7 +101,8 @@ class Keeper:
         keys = [*self.trusted.get(name, ())]
         for vendor in self._standing("vendor"):
             keys += [vendor.key] if vendor.key else self._sets.keys(vendor.url)
-        return [key for key in keys if key_id(key) not in self.guard.keyring.revoked]
+        revoked = self.guard.keyring.revoked
+        return [key for key in keys if not (key_id(key) in revoked or thumbprint(key) in revoked)]
 
     async def add(self, *records: Record) -> None:
         for each in records:

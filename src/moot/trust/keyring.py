@@ -47,7 +47,8 @@ class Keyring(Struct, frozen=True):
     def revokes(self, proof: Proof) -> bool:
         if any(each in self.revoked for each in proof.ids):
             return True
-        return proof.issued <= self.revoked.get(proof.caller.name, -1)
+        # The gateway has checked the token of a caller whom it forwards, and reuses its own.
+        return not proof.forwarded and proof.issued <= self.revoked.get(proof.caller.name, -1)
 
 
 class Jwks(Struct):
