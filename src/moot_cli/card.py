@@ -182,9 +182,9 @@ async def _fetch(source: str, state: Path, gateway: str | None, token: str | Non
     from moot.client.http import open_http
     from moot_cli.access import Access
 
-    access, limits = Access(state, gateway, token), settings.load()
+    access = Access(state, gateway, token)
     url = access.url_of(source)
-    token = access.token_for(url)
+    token, limits = access.token_for(url), access.settings(url)
     async with open_http(limits) as http:
         credentials = bearer(token) if token else None
         fetched = await fetch_card(http, url, settings=limits, credentials=credentials)

@@ -16,7 +16,7 @@ from moot.settings import GATEWAY, Settings
 from moot_cli import config
 from moot_cli.lifeline import watch_parent
 from moot_cli.options import DEFAULT_STATE, Host, Port, State, seconds
-from moot_cli.state import prepare
+from moot_cli.state import address, prepare
 
 GrpcPort = Annotated[int | None, Option(min=0, max=65535, metavar="PORT", help="The gRPC port.")]
 Store = Annotated[
@@ -175,5 +175,7 @@ def _joins_afar(settings: Settings) -> bool:
     from moot.server.address import check_url, is_loopback
 
     if not settings.join or settings.public_url or settings.open:
+        return False
+    if address(settings.folder, GATEWAY):  # as under `moot up --host`
         return False
     return not is_loopback(urlsplit(check_url(settings.join, "--join")).hostname or "")
