@@ -127,6 +127,9 @@ async def over_http():
         try:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
         finally:
+            # Or the library spends seconds on writing to the clients that were killed.
+            for session in list(server.session_manager._server_instances.values()):
+                await session.terminate()
             http.should_exit = True
             await serving
 

@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from aiohttp import BasicAuth, web
+from aiohttp.test_utils import RawTestServer
 
 from moot import Message, MootError, Part, TaskState
 from moot.protocol.types import Role
@@ -128,17 +130,24 @@ async def test_cancel_reaches_the_call(client, skill):
     await eventually(ended)
 
 
-async def test_credentials_go_with_every_request(office_url, monkeypatch):
-    monkeypatch.setenv("OFFICE_TOKEN", "open-sesame")
-    entry = {"url": office_url, "credentials": {"token": "${OFFICE_TOKEN}"}}
-    async with serve(clerk(entry)) as client:
-        office.seen["authorization"].clear()
-        assert result(await client.send({"a": 1, "b": 2}, skill="add")) == "3"
-    assert office.seen["authorization"] == [b"Bearer open-sesame"]
-    monkeypatch.delenv("OFFICE_TOKEN")
-    with pytest.raises(MootError, match="OFFICE_TOKEN is not set"):
-        async with serve(clerk(entry)):
-            pass
+async def test_oauth_tokens_go_with_every_request(office_url, monkeypatch):
+    async def grant(request):
+        if BasicAuth.decode(request.headers.get("authorization", "Basic Og==")).password != "right":
+            return web.json_response({"error": "invalid_client"}, status=401)
+        return web.json_response({"access_token": "open-sesame", "expires_in": 600})
+
+    async with RawTestServer(grant) as issuer:
+        oauth = {"token_url": str(issuer.make_url("/")), "client_id": "c"}
+        entry = {"url": office_url, "credentials": {**oauth, "client_secret": "${OFFICE_SECRET}"}}
+        for problem, secret in (("OFFICE_SECRET is not set", "wrong"), ("invalid_client", "right")):
+            with pytest.raises(MootError, match=problem):
+                async with serve(clerk(entry)):
+                    pass
+            monkeypatch.setenv("OFFICE_SECRET", secret)
+        async with serve(clerk(entry)) as client:
+            office.seen["authorization"].clear()
+            assert result(await client.send({"a": 1, "b": 2}, skill="add")) == "3"
+    assert b"Bearer open-sesame" in office.seen["authorization"]
 
 
 def form(required=True, **field):
