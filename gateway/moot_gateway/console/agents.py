@@ -20,7 +20,7 @@ from moot_gateway.state import Gateway
 Health = Literal["healthy", "degraded", "failing", "down"]
 
 _MOST_RANKED = 20
-_SKILLS_SHOWN = 4
+_SKILLS_SHOWN = 3
 
 
 class Wanted(Struct):

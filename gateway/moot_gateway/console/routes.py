@@ -1,6 +1,7 @@
 """What the console's JSON routes share."""
 
 from collections.abc import Awaitable, Callable
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -39,6 +40,7 @@ def read_query(request: Request, kind: type[T]) -> T:
     return endpoints.read_query(request, kind)
 
 
+@lru_cache(4096)
 def caller_from(owner: str) -> Caller:
     """The caller whose tasks are stored under `owner`, without its scopes."""
     return Caller(*msgspec.json.decode(owner, type=tuple[str, str, str]))

@@ -23,13 +23,13 @@ export function fill(element, ...children) {
   return element;
 }
 
-/** Like `fill`, but focus and sideways scrolling stay with the elements that take their place. */
+/** Like `fill`, but focus and scrolling stay with the elements that take their place. */
 export function refill(element, ...children) {
   const active = element.contains(document.activeElement) && identity(document.activeElement);
-  const scrolled = [...element.querySelectorAll(".scroll")].map((each) => each.scrollLeft);
+  const scrolled = [...element.querySelectorAll(".scroll")].map((each) => [each.scrollLeft, each.scrollTop]);
   fill(element, children);
-  if (scrolled.some(Boolean)) {
-    element.querySelectorAll(".scroll").forEach((each, n) => (each.scrollLeft = scrolled[n] ?? 0));
+  if (scrolled.flat().some(Boolean)) {
+    element.querySelectorAll(".scroll").forEach((each, n) => each.scrollTo(...(scrolled[n] ?? [0, 0])));
   }
   if (active) {
     const candidates = [...element.querySelectorAll("[data-key], a, button, summary")];

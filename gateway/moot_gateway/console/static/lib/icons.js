@@ -21,7 +21,6 @@ const PATHS = {
   file: "M5 2.5h6.5L15.5 6.5v11H5zM11 2.5V7h4.5",
   plus: "M10 4v12M4 10h12",
   send: "M10 16V4M5 9l5-5 5 5",
-  stop: "M6 6h8v8H6z",
   left: "M12 5l-5 5 5 5",
   right: "M8 5l5 5-5 5",
   terminal: "M4 6l4 4-4 4M10.5 14.5H16",

@@ -13,7 +13,7 @@ const PICTURES = ["image/png", "image/jpeg", "image/gif", "image/webp"]; // None
 
 export const textOf = (parts = []) => parts.flatMap((part) => part.text ?? []).join("\n");
 
-/** What a person typed is shown as they typed it. */
+/** With `plain`, text is shown letter for letter and not as Markdown. */
 export function showParts(parts = [], { plain = false } = {}) {
   const more = parts.length - MOST_PARTS;
   return [
@@ -23,14 +23,14 @@ export function showParts(parts = [], { plain = false } = {}) {
 }
 
 /** With `downloads`, even its text and data can be saved. */
-export function showArtifact(artifact, { downloads = false } = {}) {
+export function showArtifact(artifact, { downloads = false, plain = false } = {}) {
   const name = artifact.name || artifact.artifactId;
   const parts = joined(artifact.parts ?? []);
-  if (!downloads && (!artifact.name || name === "result")) return showParts(parts);
+  if (!downloads && (!artifact.name || name === "result")) return showParts(parts, { plain });
   const saved = parts.filter((part) => !isFile(part)).slice(0, 5);
   const buttons = saved.map((part) => downloadButton(part, name));
   const head = h("header.row", h("strong.grow.clip", name), buttons);
-  return h("section.artifact", head, h(".stack.tight", showParts(parts)));
+  return h("section.artifact", head, h(".stack.tight", showParts(parts, { plain })));
 }
 
 export function showJson(value) {
@@ -50,7 +50,12 @@ function joined(parts) {
 }
 
 const isFile = (part) => part.raw != null || part.url != null || Boolean(part.filename);
-const isProse = (part) => /^(text\/(markdown|plain).*)?$/.test(part.mediaType ?? "");
+
+/** Markdown often comes unlabelled. So do diffs, whose signs it would take for bullets. */
+function isProse({ text, mediaType = "" }) {
+  const isDiff = /^@@ -\d/m.test(text) && !text.slice(0, text.search(/^@@ -\d/m)).includes("```");
+  return mediaType.startsWith("text/markdown") || (/^(text\/plain.*)?$/.test(mediaType) && !isDiff);
+}
 
 function showPart(part, plain) {
   if (isFile(part)) return showFile(part);

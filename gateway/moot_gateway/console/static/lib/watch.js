@@ -23,6 +23,7 @@ export function watch({ load, draw, signal, period = 0, until = () => false }) {
     try {
       const data = await load(wanted);
       if (wanted.aborted) return;
+      if (!asked && body.matches(":active")) return later(); // A click or a drag is under way.
       const text = JSON.stringify(data);
       if (asked || text !== drawn) refill(body, draw(data));
       drawn = text;

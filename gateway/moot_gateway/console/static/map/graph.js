@@ -27,8 +27,9 @@ export function graph(edges, health, lively, linkTo) {
 }
 
 function box(node, links, health, linkTo, light) {
-  const calls = links.reduce((sum, { edge, from, to }) => sum + ((node.outside ? from : to) === node ? edge.calls : 0), 0);
-  const about = node.outside ? `made ${count(calls, "call")}` : health === "healthy" ? `took ${count(calls, "call")}` : health;
+  const total = (end) => links.reduce((sum, link) => sum + (link[end] === node ? link.edge.calls : 0), 0);
+  const calls = total("to") ? `took ${count(total("to"), "call")}` : `made ${count(total("from"), "call")}`;
+  const about = node.outside || health === "healthy" ? calls : health;
   const [on, off] = [() => light(node), () => light(null)];
   return svg(
     node.outside ? "g.node.outside" : `a.node.${toneOf(health)}`,

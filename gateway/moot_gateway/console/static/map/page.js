@@ -62,7 +62,8 @@ function draw({ edges, total, health, cut, lively }, { minutes }) {
 }
 
 function row({ caller, outside, callee, calls, failed }) {
-  const share = `${number(failed)} (${Math.ceil((100 * failed) / calls)}%)`;
+  const percent = (100 * failed) / calls;
+  const share = `${number(failed)} (${percent < 1 ? "<1" : Math.floor(percent)}%)`;
   return [
     outside ? [caller, h("span.muted.wide", " · from outside")] : agentLink(caller),
     agentLink(callee),

@@ -43,7 +43,7 @@ export function taskPage({ id, query, signal }) {
       const rows = rowsOf(tree, now);
       inspect(rows.find((row) => row.id === chosen) ?? rows[0]);
       const known = listed.tasks.find((each) => each.id === id);
-      return [header(rows[0], known, cancel), summary(rows[0]), waterfall(rows, chosen, inspect)];
+      return [header(rows[0], known, cancel), summary(rows[0], known), waterfall(rows, chosen, inspect)];
     },
     until: ({ tree }) => isOver(tree),
     period: 1500,
@@ -67,17 +67,17 @@ function header({ node }, known, cancel) {
     h(
       ".row",
       parent && linkButton(`Called by ${parent.agent}`, "left", to.task(parent.taskId, parent.agent)),
-      known && linkButton("Its conversation", "", to.tasks({ id: known.contextId })),
-      open && button("Cancel task", "stop", () => cancel(agent)),
+      known?.contextId && linkButton("Related tasks", "", to.tasks({ id: known.contextId })),
+      open && button("Cancel task", "", () => cancel(agent)),
       open && WAITING.includes(state) && linkButton("Answer", "try", to.try({ agent, task: taskId }), "primary"),
     ),
   );
 }
 
-function summary({ node, start, end, timed }) {
+function summary({ node, start, end, timed }, known) {
   return facts([
     ["Agent", h("a", { href: to.agent(node.agent) }, node.agent)],
-    ["Caller", node.caller],
+    ["Caller", node.caller || known?.caller],
     ["Started", node.start && when(node.start)],
     ["Time", timed && duration(end - start)],
     ["Tokens", node.tokens > 0 && number(node.tokens)],

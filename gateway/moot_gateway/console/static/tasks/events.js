@@ -69,7 +69,7 @@ function entry(event, index, origin, go) {
     h("span.dot"),
     h("strong", title),
     h("span.muted.clip.grow", clip(words, 120)),
-    elapsed >= 0 && h("span.muted.small", `+${duration(elapsed)}`),
+    elapsed >= 1 && h("span.muted.small", `+${duration(elapsed)}`),
   );
 }
 

@@ -24,7 +24,7 @@ export function inspector({ node, depth }, kept, signal) {
       h("span.grow"),
       own && h("a.small", { href: to.task(node.taskId, node.agent) }, "Open this task"),
     ),
-    node.gap && notice("warn", h("strong", `${gapName(node)}. `), node.reason),
+    node.gap && notice("warn", h("p.verbatim", node.reason || gapName(node))),
     !node.gap && node.reason && notice("bad", h("p.verbatim", node.reason)),
     isTask ? taskContent(node, kept, signal) : result(node, signal),
   ];
@@ -46,8 +46,8 @@ function taskContent(node, kept, signal) {
   });
 }
 
-function result({ readable, taskId, key, agent }, signal) {
-  if (!readable) return null;
+function result({ kind, readable, taskId, key, agent }, signal) {
+  if (!readable || kind === "ask") return null; // An answer may be a credential.
   const load = (signal) => get(path`traces/${taskId}/results/${key}`, { agent }, signal);
   const show = () => fill(box, watch({ load, draw: ({ result }) => showJson(result), signal }));
   const box = h("", button("Show its result", "", show));

@@ -13,6 +13,11 @@ const GAPS = new Map([
   ["more", "More than can be shown"],
 ]);
 
+const UNNAMED = new Map([
+  ["find", "an agent"],
+  ["ask", "the caller"],
+]);
+
 export const gapName = (node) => GAPS.get(node.gap) ?? "Not known";
 
 /**
@@ -25,8 +30,9 @@ export function rowsOf(node, now, depth = 0, id = "", floor = -Infinity) {
   const shown = opened ? { ...opened, reason: opened.reason || node.reason } : node;
   const begun = node.start ?? shown.start;
   const start = begun ? Math.max(Date.parse(begun), floor) : Math.max(floor, 0);
-  const end = node.end ? Date.parse(node.end) : begun && !node.gap ? now : start;
-  const row = { node: shown, id, depth, start, end: Math.max(start, end), timed: Boolean(begun && (node.end || !node.gap)) };
+  const timed = Boolean(begun && (node.end || !node.gap));
+  const end = !timed ? start : node.end ? Date.parse(node.end) : now;
+  const row = { node: shown, id, depth, start, end: Math.max(start, end), timed };
   const below = (child, n) => rowsOf(child, now, depth + 1, `${id}/${child.key || child.taskId || n}`, start);
   return [row, ...shown.children.flatMap(below)];
 }
@@ -39,12 +45,12 @@ export function waterfall(rows, chosen, onchoose) {
     onchoose(row);
   };
   const items = rows.map((row) => mark(item(row, start, span, choose), row.id === chosen));
-  const ticks = [0, 0.5, 1].map((share) => h("span", share ? duration(share * span) : "0"));
+  const ticks = [0, 0.5, 1].map((share) => h("span", rows[0].timed && (share ? duration(share * span) : "0")));
   const onkeydown = arrowKeys("ArrowUp", "ArrowDown");
   return h(
     ".waterfall.panel",
     h(".span.scale", { "aria-hidden": true }, h("span", "Call"), h(".ticks", ticks), h("span.right", "Time"), h("span.right.wide", "Tokens")),
-    h(".spans", { role: "tree", "aria-label": "Call tree", onkeydown }, items),
+    h(".spans.scroll", { role: "tree", "aria-label": "Call tree", onkeydown }, items),
   );
 }
 
@@ -68,7 +74,7 @@ function item(row, origin, span, choose) {
     h(
       "span.label",
       isTask ? [h("span.dot"), h("strong", node.agent)] : h("span.kind", node.kind),
-      h(`span.clip.${isTask ? "muted" : ""}`, node.name),
+      h(`span.clip.${isTask || !node.name ? "muted" : ""}`, node.name || UNNAMED.get(node.kind)),
       node.attempts > 1 && h("span.flag.warn", `${node.attempts} attempts`),
       !node.gap && h(`span.${tone === "good" ? "unseen" : `flag.${tone}`}`, stateName(node.state)),
     ),

@@ -20,7 +20,7 @@ export function composer(talk, chosenSkill, draft) {
   const picker = h("input", { type: "file", multiple: true, hidden: true, onchange: () => attach(picker.files) });
   const [fields, attached, trouble] = [h(""), h(".chips"), h("")];
   const send = h("button.button.primary", icon("send"), "Send");
-  const cancel = button("Cancel task", "stop", () => talk.cancel());
+  const cancel = button("Cancel task", "", () => talk.cancel());
   const element = h(
     "form.composer.panel",
     { onsubmit, novalidate: true, ondragover: (event) => event.preventDefault(), ondrop },
@@ -29,7 +29,7 @@ export function composer(talk, chosenSkill, draft) {
     attached,
     text,
     secret,
-    h(".row", button("Attach", "plus", () => picker.click(), "plain.small"), picker, h("span.grow"), cancel, send),
+    h(".row.nowrap", button("Attach", "plus", () => picker.click(), "plain.small"), picker, h("span.grow"), cancel, send),
   );
 
   function onkeydown(event) {

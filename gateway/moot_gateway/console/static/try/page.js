@@ -99,7 +99,9 @@ function transcript(talk, agent, box, signal) {
   let frame = 0;
 
   function draw() {
-    frame = 0;
+    // A button that is replaced while it is held down loses its click.
+    frame = list.matches(":active") ? requestAnimationFrame(draw) : 0;
+    if (frame || signal.aborted) return;
     const page = document.documentElement;
     let follows = page.scrollHeight - page.scrollTop - innerHeight < 120;
     for (const [turn, view] of views) {
@@ -123,7 +125,7 @@ function transcript(talk, agent, box, signal) {
     if (signal.aborted) return;
     if (!views.has(turn)) changed.add(talk.turns.at(-2)); // Its buttons are spent.
     changed.add(turn);
-    frame ||= requestAnimationFrame(() => signal.aborted || draw());
+    frame ||= requestAnimationFrame(draw);
   };
   talk.onchange(talk.last);
   return [spoken, list];

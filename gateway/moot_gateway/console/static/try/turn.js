@@ -25,7 +25,7 @@ export function showTurn(turn, talk, target) {
         ".stack.tight.grow",
         h(".row", h("strong", name), turn.task && status(stateOf(turn.task))),
         decision && showDecision(decision, !turn.hidesDecision, noteOpen),
-        turn.task ? taskContent(turn, talk) : showParts(turn.reply?.parts),
+        turn.task ? taskContent(turn, talk) : showParts(turn.reply?.parts, turn),
         turn === talk.last && decision?.reason === "unmatched" && choices(decision, talk),
         turn.busy && h("p.progress", progress(turn)),
         turn.error && failure(turn, talk),
@@ -33,6 +33,7 @@ export function showTurn(turn, talk, target) {
           ".row.after",
           turn.task && linkButton("Trace", "tasks", to.task(turn.task.id, name), "plain.small"),
           turn.address && !turn.secret && button("Copy as curl", "terminal", () => showCurl(turn), "plain.small"),
+          answer && plainSwitch(turn, talk),
         ),
       ),
     ),
@@ -42,7 +43,7 @@ export function showTurn(turn, talk, target) {
 function taskContent(turn, talk) {
   const { task, shown } = turn;
   const fresh = task.artifacts.filter((each) => shown.get(each.artifactId) !== each.parts.length);
-  return [fresh.map((each) => showArtifact(each)), isSettled(task) && lastWords(turn, talk)];
+  return [fresh.map((each) => showArtifact(each, turn)), isSettled(task) && lastWords(turn, talk)];
 }
 
 function lastWords(turn, talk) {
@@ -56,7 +57,17 @@ function lastWords(turn, talk) {
   // Some agents leave their answer only in the history.
   const latest = task.history.at(-1);
   const spoken = state === "completed" && !task.artifacts.length && latest?.role === "ROLE_AGENT";
-  return showParts((words ?? (spoken ? latest : null))?.parts);
+  return showParts((words ?? (spoken ? latest : null))?.parts, turn);
+}
+
+function plainSwitch(turn, talk) {
+  const element = button(turn.plain ? "Show formatted" : "Show as text", "file", flip, "plain.small");
+  function flip() {
+    turn.plain = !turn.plain;
+    talk.onchange(turn);
+  }
+  element.dataset.key = "plain";
+  return element;
 }
 
 function choices({ runnersUp = [] }, talk) {
