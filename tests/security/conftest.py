@@ -20,7 +20,7 @@ async def mesh(tmp_path):
         yield made
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 async def office(tmp_path_factory):
     """A closed mesh: `front` is for all, `payroll` is private, and the policy omits `unnamed`."""
     async with provider() as corp, Mesh(tmp_path_factory.mktemp("office")) as made:
