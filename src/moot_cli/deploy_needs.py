@@ -1,0 +1,109 @@
+"""What a part of moot.toml needs from outside it: variables, secret files, programs and paths."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from moot.client.secrets import REFERENCE
+from moot.protocol.errors import UsageError
+from moot.tools.config import read_servers_file
+from moot_cli import loader
+
+_PATH_KEYS = ("card", "cwd", "mcp", "schema")
+_FREE_FORM = ("arguments", "env", "headers", "extra", "data")  # Their keys are the user's own.
+_SECRET_KEY = re.compile(r"(key|token|secret|password|authorization|cookie)$", re.IGNORECASE)
+_SHORTEST_SECRET = 12  # Local servers are often given a key such as "none".
+_PASSWORD_IN_URL = re.compile(r"\w+://[^/@\s]*:[^/@\s]+@|^postgres.*[?&]password=")
+_LOOPBACK_URL = re.compile(r"://(localhost|127\.[\d.]+|\[::1\])(?![\w.-])")
+
+Place = tuple[str, ...]
+
+
+@dataclass
+class Needs:
+    variables: dict[str, bool] = field(default_factory=dict)  # whether each must be set
+    files: set[str] = field(default_factory=set)  # as written
+    programs: set[str] = field(default_factory=set)  # from the mesh's folder, if they are paths
+    remarks: list[str] = field(default_factory=list)
+
+    def read(self, table: Mapping[str, Any], where: str, folder: Path) -> None:
+        """Add what `table` needs. Raises UsageError at what cannot go into an image."""
+        for place, value in _walk(table):
+            name = ".".join(filter(None, (where, *place)))
+            if isinstance(value, str):
+                self._read_text(value, place, name)
+            if any(key in _FREE_FORM for key in place):
+                continue
+            if isinstance(value, str):
+                self._read_path(value, place, name, folder)
+            else:
+                self._read_program(value)
+
+    def _read_text(self, text: str, place: Place, name: str) -> None:
+        for found in REFERENCE.finditer(text):
+            path, variable, default = found.groups()
+            if path:
+                self.files.add(path)
+            else:
+                self.variables[variable] = self.variables.get(variable, False) or default is None
+        written = REFERENCE.sub(lambda found: found[3] or "", text)
+        is_named = _SECRET_KEY.search(place[-1]) and (
+            {"env", "headers"} & set(place) or place[-2:] == ("model", "key")
+        )
+        is_secret = is_named and len(written.removeprefix("Bearer ")) >= _SHORTEST_SECRET
+        if is_secret or _PASSWORD_IN_URL.match(written):
+            raise UsageError(
+                f"{name} holds a secret, which would be built into the image; move it to a variable"
+            )
+        if place[-1] == "url" and _LOOPBACK_URL.search(written):
+            self.remarks.append(f"{name} is on loopback, which in a container is that container")
+
+    def _read_path(self, text: str, place: Place, name: str, folder: Path) -> None:
+        if place == ("run",) and loader.is_file(source := loader.split(text)[0]):
+            inside(source, folder, name)
+        elif place[-1] in _PATH_KEYS and not text.startswith(("$", "moot:")):
+            inside(text, folder, name)
+            if place[-1] == "mcp":
+                self.read(read_servers_file(folder / text), text, folder)
+        elif place[-1] in ("args", "command") and text.startswith(("/", "~", "../")):
+            self.remarks.append(f"{name}: {text} is outside the mesh's folder, so it is not copied")
+
+    def _read_program(self, table: Mapping[str, Any]) -> None:
+        command = table.get("command")
+        program = command[0] if command and isinstance(command, list) else command
+        if isinstance(program, str) and not program.startswith(("$", "/", "~")):
+            is_path = "/" in program
+            cwd = str(table.get("cwd", "")) or "."
+            self.programs.add(posixpath.join(cwd, program) if is_path else program)
+        model = table.get("model")
+        if isinstance(model, dict | str) and not (isinstance(model, dict) and model.get("url")):
+            self.variables.setdefault("OPENAI_BASE_URL", False)
+            if isinstance(model, str) or not model.get("key"):
+                self.variables["OPENAI_API_KEY"] = True
+
+
+def _walk(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
+    """Each table and each text, with the keys that lead to it."""
+    if isinstance(value, dict | str):
+        yield place, value
+    if isinstance(value, dict):
+        for key, each in value.items():
+            yield from _walk(each, (*place, key))
+    elif isinstance(value, list):
+        for each in value:
+            yield from _walk(each, place)
+
+
+def inside(written: str, folder: Path, where: str) -> None:
+    """Make sure that a path will lead to the same file in the image."""
+    climbs = os.path.normpath(written).startswith("..")
+    is_linked_out = not (folder / written).resolve().is_relative_to(folder.resolve())
+    if written.startswith(("/", "~")) or climbs or is_linked_out:
+        raise UsageError(
+            f"{where}: only the folder of moot.toml goes into the image; "
+            f"move {written} there, and give a relative path"
+        )

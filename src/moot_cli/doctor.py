@@ -1,0 +1,67 @@
+"""`moot doctor`."""
+
+import asyncio
+from collections import Counter
+
+import typer
+
+from moot.protocol.errors import UsageError
+from moot.settings import GATEWAY, Settings
+from moot_cli import config, doctor_keys
+from moot_cli.access import Access
+from moot_cli.doctor_findings import Finding, Level, Report
+from moot_cli.doctor_mesh import check_mesh
+from moot_cli.doctor_store import check_store
+from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token
+from moot_cli.output import emit_each, one_line, say
+from moot_cli.serve import Store
+
+_STYLES = {Level.OK: "dim", Level.WARNING: "yellow", Level.PROBLEM: "red"}
+
+
+def doctor(
+    gateway: Gateway = None,
+    token: Token = None,
+    store: Store = None,
+    output: Output = Format.TEXT,
+    state: State = DEFAULT_STATE,
+) -> None:
+    """Check a mesh from this machine: reachability, advertised URLs, keys, clocks and the store.
+
+    Each finding says what to do. The exit code is 1 if there is a problem; warnings leave it 0.
+    """
+    file = config.DEFAULT_FILE
+    written = config.read(file).settings_of(GATEWAY) if file.exists() else {}
+    settings = config.load_settings(written, state=str(state), store=store)
+    findings = asyncio.run(examine(Access(state, gateway, token), settings))
+    if output is Format.TEXT:
+        _show(findings)
+    else:
+        emit_each(findings, output)
+    if any(each.level is Level.PROBLEM for each in findings):
+        raise typer.Exit(1)
+
+
+async def examine(access: Access, settings: Settings) -> list[Finding]:
+    """The findings, with the gravest last."""
+    report = Report()
+    keys = doctor_keys.check_keys(report, access.state)
+    doctor_keys.check_certificates(report, settings)
+    doctor_keys.check_processes(report, access.state)
+    await check_store(report, settings)
+    try:
+        await check_mesh(report, access, settings, keys)
+    except UsageError as error:
+        report.problem("reachable", "the mesh", f"not checked: {error}", "fix that, and run again")
+    order = list(Level)
+    return sorted(set(report.findings), key=lambda e: (order.index(e.level), e.check, e.subject))
+
+
+def _show(findings: list[Finding]) -> None:
+    for each in findings:
+        line = f"{each.level:8} {each.check:12} {one_line(f'{each.subject}: {each.detail}')}"
+        say(line, style=_STYLES[each.level])
+        if each.advice:
+            say(f"{'':21} -> {one_line(each.advice)}")
+    counts = Counter(each.level for each in findings)
+    say("\n" + ", ".join(f"{level}: {counts[level]}" for level in Level))

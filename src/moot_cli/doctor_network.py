@@ -1,0 +1,151 @@
+"""Checks of one service over the network. They send no credential but a client certificate."""
+
+import asyncio
+import ssl
+import time
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from urllib.parse import urlsplit
+
+import httpx
+
+from moot.client.cards import fetch_card
+from moot.client.credentials import Credentials
+from moot.client.directory import Directory
+from moot.client.http import HTTP_ERRORS, failure
+from moot.protocol.card import GRPC
+from moot.protocol.errors import MootError
+from moot.server.address import is_loopback
+from moot.settings import Settings
+from moot.trust.keys import key_id
+from moot_cli.doctor_findings import Report
+
+_AT_ONCE = 32
+_UNTRUSTED = "give its CA as MOOT_TLS_CA, use a name that the certificate has, or renew it"
+_BLOCKED = "open that port to this machine, or give the service the right --public-url"
+
+
+class Network:
+    def __init__(
+        self, report: Report, http: httpx.AsyncClient, tls: ssl.SSLContext, settings: Settings
+    ) -> None:
+        self._report, self._http, self._tls, self._settings = report, http, tls, settings
+        self._timeout = settings.connect_timeout
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+
+    def directory(self, url: str, credentials: Credentials | None = None) -> Directory:
+        return Directory(self._http, url, credentials, self._timeout)
+
+    async def check_service(self, name: str, url: str, *, advertised: bool = False) -> set[str]:
+        """Gives the ids of the keys that it signs with; none if it cannot be reached."""
+        report, subject = self._report, f"{name} at {url}"
+        check = "address" if advertised else "reachable"
+        async with self._turns:
+            try:
+                status = await self._readiness(subject, url)
+                keys = await self._keys(url) if status in (200, 503) else set()
+            except HTTP_ERRORS as error:
+                reason = str(failure(error, "it")) if str(error) else "it did not answer in time"
+                advice = _BLOCKED if advertised else "start it, or check the URL and the firewall"
+                report.problem(check, subject, reason, _UNTRUSTED if "trust" in reason else advice)
+                return set()
+            if not keys:
+                advice = "check the URL, and any proxy in front of it"
+                report.problem(check, subject, f"it is not Moot that answers ({status})", advice)
+            elif status == 503:
+                advice = "its store is away, or it is stopping; read its log"
+                report.problem("reachable", subject, "it is not ready", advice)
+            else:
+                report.ok(check, subject, "ready")
+            if keys and url.startswith("https:"):
+                await self._check_certificate(subject, url)
+            return keys
+
+    async def _readiness(self, subject: str, url: str) -> int:
+        asked = time.time()
+        async with asyncio.timeout(self._timeout), self._http.stream("GET", f"{url}/readyz") as got:
+            with suppress(ValueError):
+                theirs = parsedate_to_datetime(got.headers.get("date", "")).timestamp()
+                # The header is in whole seconds, and is made anew only once a second.
+                self._report.clock(subject, theirs, asked, precision=2)
+            return got.status_code
+
+    async def _keys(self, url: str) -> set[str]:
+        try:
+            return set(map(key_id, await self.directory(url).gateway_keys()))
+        except (MootError, LookupError):
+            return set()
+
+    async def _check_certificate(self, subject: str, url: str) -> None:
+        place = urlsplit(url)
+        with suppress(OSError):  # It has just answered, so only a proxy can be in the way.
+            async with asyncio.timeout(self._timeout):
+                _, writer = await asyncio.open_connection(
+                    place.hostname, place.port or 443, ssl=self._tls
+                )
+            ends = ssl.cert_time_to_seconds(writer.get_extra_info("peercert")["notAfter"])
+            writer.transport.abort()
+            self._report.certificate(subject, ends, "renew it, or read in its log why that fails")
+
+    async def check_card(
+        self, name: str, url: str, keys: set[str], credentials: Credentials | None
+    ) -> None:
+        """Whether the addresses in the card lead back to the service at `url`."""
+        report = self._report
+        try:
+            async with asyncio.timeout(self._timeout):
+                got = await fetch_card(
+                    self._http, url, settings=self._settings, credentials=credentials
+                )
+        except (MootError, TimeoutError) as error:
+            detail = f"its card cannot be read: {str(error) or 'no answer in time'}"
+            report.warning("address", name, detail, "give --token, or read its log")
+            return
+        interfaces = got.card.supported_interfaces
+        bases = {
+            each.url.rpartition("/")[0] for each in interfaces if each.protocol_binding != GRPC
+        }
+        for base in sorted(bases):
+            await self._check_base(name, url, base, keys)
+        for place in sorted({each.url for each in interfaces if each.protocol_binding == GRPC}):
+            await self._check_grpc(name, url, place)
+
+    def is_misplaced(self, name: str, address: str, seen_at: str) -> bool:
+        """A service on another machine must not send its callers to their own."""
+        if is_loopback(_host(address)) and not is_loopback(_host(seen_at)):
+            detail = "it advertises loopback, which only its own machine can reach"
+            advice = "start it with --host 0.0.0.0, or set --public-url"
+            self._report.problem("address", f"{name} at {address}", detail, advice)
+            return True
+        return False
+
+    async def _check_base(self, name: str, url: str, base: str, keys: set[str]) -> None:
+        if base == url:
+            self._report.ok("address", f"{name} at {base}", "its card has this address")
+        elif not self.is_misplaced(name, base, url):
+            found = await self.check_service(name, base, advertised=True)
+            if found and not found & keys:
+                detail = "its card has this address, where another service answers"
+                self._report.problem("address", f"{name} at {base}", detail, "fix --public-url")
+
+    async def _check_grpc(self, name: str, url: str, place: str) -> None:
+        subject = f"{name} at {place}"
+        if self.is_misplaced(name, place, url):
+            return
+        try:
+            port = urlsplit(place if "://" in place else f"//{place}").port or 443
+            async with asyncio.timeout(self._timeout):
+                _, writer = await asyncio.open_connection(_host(place), port)
+        except (OSError, ValueError):
+            advice = "open that port, or fix --grpc-port and --public-grpc"
+            self._report.problem("address", subject, "its gRPC port cannot be reached", advice)
+        else:
+            writer.close()
+            self._report.ok("address", subject, "its gRPC port is open")
+
+
+def _host(address: str) -> str:
+    try:
+        return urlsplit(address if "://" in address else f"//{address}").hostname or ""
+    except ValueError:
+        return ""
