@@ -41,7 +41,4 @@ class Feature(Protocol):
 
 
 def features() -> list[Feature]:
-    from importlib.util import find_spec  # TEMPORARY while modules land
-
-    names = [f"moot_gateway.{name}" for name in _MODULES]
-    return [cast(Feature, import_module(name)) for name in names if find_spec(name)]
+    return [cast(Feature, import_module(f"moot_gateway.{name}")) for name in _MODULES]

@@ -24,6 +24,7 @@ MIB = 1024 * 1024
 GATEWAY_PORT = 8710
 AGENT_PORT = 8711
 GATEWAY = "gateway"  # The name that the gateway's key is held under; no agent may take it.
+WORKER = "MOOT_WORKER"  # Set for each process of `moot serve --workers`: its number.
 
 
 class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -78,6 +79,7 @@ class Settings(Limits, frozen=True, kw_only=True):
     host: str = "127.0.0.1"
     port: Port | None = None
     grpc_port: Port | None = None
+    workers: Count = 1
     public_url: str = ""
     public_grpc: str = ""
     trusted_proxies: tuple[str, ...] = ()

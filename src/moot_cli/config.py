@@ -39,6 +39,13 @@ class Entry:
     kind: dict[str, Any]
     process: Process
 
+    def environment(self) -> dict[str, str]:
+        """Its `env`, with each `${VAR}` filled in."""
+        from moot.client.secrets import fill
+
+        where = f"agents.{self.name}.env"
+        return {key: fill(text, f"{where}.{key}") for key, text in self.process.env.items()}
+
 
 @dataclass(frozen=True)
 class Config:

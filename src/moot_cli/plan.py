@@ -13,6 +13,7 @@ from moot_cli import config, loader
 from moot_cli.process import Launch
 
 SAMPLE = Path(str(files("moot_agents") / "sample" / "moot.toml"))
+_README = "[Rr][Ee][Aa][Dd][Mm][Ee]*"
 _ADDRESS_VARIABLES = {f"MOOT_{name.upper()}" for name in config.ADDRESS}
 
 
@@ -31,8 +32,8 @@ def make(path: Path, state: Path, *, port: int | None = None, host: str | None =
         check_gateway(file.document)
     if not file.document.get("agents"):
         raise UsageError(f'{path} has no agents; add [agents.NAME] with run = "FILE.py" below it')
-    # The sample mesh works on the folder that the user is in.
-    cwd = Path.cwd() if path == SAMPLE else file.folder
+    # The sample mesh works on the project that the user is in.
+    cwd, top = _project(Path.cwd()) if path == SAMPLE else (file.folder, file.folder)
     common = [f"--state={state.absolute()}", "--auth"]
 
     settings = config.load_settings(file.settings_of(GATEWAY), port=port, host=host)
@@ -43,15 +44,27 @@ def make(path: Path, state: Path, *, port: int | None = None, host: str | None =
     agents = {}
     inherited = {key: text for key, text in os.environ.items() if key not in _ADDRESS_VARIABLES}
     for name, entry in file.entries.items():
-        env = inherited | entry.process.env
+        env = inherited | entry.environment()
         with _naming(path, f"agents.{name}"), _environment(env):
             loader.check(file, name)
             settings = config.load_settings(file.settings_of(name))
             for wanted in filter(None, (settings.port, settings.grpc_port)):
                 if taken.setdefault(wanted, name) != name:
                     raise UsageError(f"port {wanted} is {taken[wanted]}'s too; change one")
-        agents[name] = _launch(["serve", f"{path.absolute()}:{name}", *common], cwd, env, settings)
+        arguments = ["serve", f"{path.absolute()}:{name}", *common]
+        agents[name] = _launch(arguments, top if name == "git" else cwd, env, settings)
     return Plan(file, gateway, agents)
+
+
+def _project(here: Path) -> tuple[Path, Path]:
+    """The nearest folder of a git repository that has a README, and the repository's top.
+
+    mcp-server-git does not look upwards by itself.
+    """
+    way = [here, *here.parents]
+    top = next((each for each in way if os.path.exists(each / ".git")), here)
+    inside = way[: way.index(top) + 1]
+    return next((each for each in inside if any(each.glob(_README))), here), top
 
 
 def _launch(

@@ -76,6 +76,9 @@ def serve(
     store: Store = None,
     public_url: PublicUrl = None,
     public_grpc: PublicGrpc = None,
+    workers: Annotated[
+        int | None, Option(min=1, max=256, metavar="N", help="How many processes serve it.")
+    ] = None,
     join: Annotated[str | None, Option(metavar="URL", help="A gateway to register with.")] = None,
     invite: Annotated[
         str | None, Option(metavar="TOKEN", help="From `moot invite`; needed the first time only.")
@@ -99,12 +102,13 @@ def serve(
     from moot.server.agent_host import serve_agent
     from moot.trust.rules import read_rules
     from moot_cli import loader
+    from moot_cli.workers import is_worker, supervise
 
     if found := re.fullmatch(r"(.*\.toml)(?::(.*))?", target):
         mesh = config.read(Path(found[1]))
         if not (name := found[2]):
             raise UsageError(f"name one agent, as in {found[1]}:NAME, or run all with `moot up`")
-        os.environ.update(mesh.entry(name).process.env)
+        os.environ.update(mesh.entry(name).environment())
         settings = _settings(context, mesh.settings_of(name))
         rules = read_rules(mesh.document)
         load = partial(loader.from_config, mesh, name)
@@ -112,6 +116,8 @@ def serve(
         settings, rules = _settings(context, {}), None
         load = partial(loader.from_python, target, Path())
     watch_parent(settings.grace)
+    if settings.workers > 1 and not is_worker():
+        raise typer.Exit(supervise(settings))
     agent = load()
     prepare(state)
     serve_agent(agent, settings, rules)

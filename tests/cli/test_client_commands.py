@@ -17,7 +17,8 @@ import pytest
 from moot_cli.main import main
 from tests.cli.command import background, refusal, until, up, url_of
 
-MESH = 'settings.grace = 0\n[agents.helper]\nrun = "helper.py"\nenv = { MOOD = "calm" }\n'
+MESH = 'settings.grace = 0\n[agents.helper]\nrun = "helper.py"\n'
+MESH += 'env = { MOOD = "${UNSET_MOOD:-calm}" }\n'
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,10 @@
 """Real processes, killed, stopped and frozen."""
 
 import asyncio
+import sys
 
 import httpx
+import psutil
 import pytest
 
 from moot import TaskState as S
@@ -168,3 +170,22 @@ async def test_a_rerun_attaches_to_the_same_child(services, tmp_path):
         await parent.crash_and_restart()
         child.resume()
         await eventually(lambda: orphan.marks == ["began", "stopped"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="--workers needs Linux")
+async def test_workers_share_a_port_and_take_up_each_others_tasks(services, tmp_path):
+    agent, job = await services.agent(SUBJECT, "--workers", 2, lease=1), Job(tmp_path)
+    await eventually(lambda: agent.log.count("is listening") == 2)
+    parent = psutil.Process(agent.process.pid)
+    async with agent.client() as client:
+        task_id = await start(client, job, "stubborn", until=",")
+        (owner,) = [each for each in parent.children() if job.marks == [f"began {each.pid}"]]
+        owner.kill()
+        await eventually(lambda: len(job.marks) == 2)
+        job.open()
+        task = await settled(client, task_id)
+    assert task.status.state is S.COMPLETED and f"{owner.pid}," not in output(task)
+    await eventually(lambda: agent.log.count("is listening") == 3)
+    workers = parent.children()
+    assert await agent.stop() == 0
+    assert len(workers) == 2 and not any(each.is_running() for each in workers)

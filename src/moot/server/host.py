@@ -30,12 +30,13 @@ from moot.server.http import error_response
 from moot.server.reception import Reception
 from moot.server.secure import Tls
 from moot.server.service import Call
-from moot.settings import Settings
+from moot.settings import GATEWAY, Settings
 from moot.telemetry import log, set_up_logging
 from moot.trust.keys import write_private
 
 _THREADS = 64  # for plain functions given to `step` or used as skills
 _DAY = 86_400
+_PIPES = (stat.S_IFIFO, stat.S_IFSOCK)
 _CLOSING = 1  # seconds for answers still on their way out
 
 
@@ -50,9 +51,9 @@ class Host:
                 f"refusing to listen on {settings.host} without authentication; "
                 "add --auth, or --open to let anyone call"
             )
-        self._socket = listen(
-            settings.host, default_port if settings.port is None else settings.port
-        )
+        self._shared = settings.workers > 1 and name != GATEWAY
+        wanted = default_port if settings.port is None else settings.port
+        self._socket = listen(settings.host, wanted, shared=self._shared)
         self._bound, port = self._socket.getsockname()[:2]
         # Connections inherit this. Plain asyncio sets it only on sockets that it made itself.
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -63,6 +64,7 @@ class Host:
         except UsageError:
             self.close()
             raise
+        self.pid = os.getppid() if self._shared else os.getpid()  # the one to signal
         self.ready: Callable[[], bool] = lambda: True
         self.routes: list[BaseRoute] = []
 
@@ -78,10 +80,10 @@ class Host:
         if guard.closed and not (context or is_fronted or is_loopback(settings.host)):
             log.warning("tokens will cross the network unencrypted; add --tls at the gateway")
         self.routes = [*routes, Route("/healthz", _alive), Route("/readyz", self._readiness)]
-        rpc = grpc.create_server(front, lambda: self.ready())
+        rpc = grpc.create_server(front, lambda: self.ready(), reuse_port=self._shared)
         wanted = self.settings.grpc_port or 0
         try:
-            if wanted:  # gRPC would print its own long complaint first.
+            if wanted and not self._shared:  # gRPC would print its own long complaint first.
                 listen(self._bound, wanted).close()
             place = authority(self._bound, wanted)
             self.addresses.grpc_port = (
@@ -201,23 +203,29 @@ def run_until_stopped(service: AbstractAsyncContextManager[Host], settings: Sett
     last_resort.start()
 
 
-async def _serve(service: AbstractAsyncContextManager[Host], settings: Settings) -> None:
+def stop_signal() -> asyncio.Event:
+    """Set on SIGTERM or SIGINT, and when the supervisor is gone."""
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
-    if os.environ.get("MOOT_PARENT_PIPE") == "1" and stat.S_ISFIFO(os.fstat(0).st_mode):
+    if os.environ.get("MOOT_PARENT_PIPE") == "1" and stat.S_IFMT(os.fstat(0).st_mode) in _PIPES:
 
         def orphaned() -> None:
             loop.remove_reader(0)
             stop.set()
 
         loop.add_reader(0, orphaned)
+    return stop
+
+
+async def _serve(service: AbstractAsyncContextManager[Host], settings: Settings) -> None:
+    stop = stop_signal()
     async with service as host:
         # What start-up made lives for good, and most of what a request makes dies with it.
         gc.freeze()
         gc.set_threshold(20_000, 10, 10)
         local, path = host.addresses.local, settings.folder / "run" / f"{host.name}.json"
-        note = dumps({"pid": os.getpid(), "url": local.url, "grpc": local.grpc})
+        note = dumps({"pid": host.pid, "url": local.url, "grpc": local.grpc})
         write_private(path, note)
         log.info("%s is listening on %s (gRPC %s)", host.name, local.url, local.grpc)
         await stop.wait()

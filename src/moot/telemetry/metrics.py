@@ -5,6 +5,7 @@ prometheus_client only writes them out, and is not imported before the first scr
 """
 
 import asyncio
+import os
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
@@ -12,6 +13,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, TypeAlias
 
 from moot.protocol.errors import Unavailable
+from moot.settings import WORKER
 
 if TYPE_CHECKING:
     from prometheus_client.core import Metric
@@ -133,7 +135,11 @@ class Metrics:
 
         families = [await gauge.family() for gauge in self._gauges]
         families += [each.family() for each in self._kept]
-        return generate_latest(_Scrape([*families, *PROCESS_COLLECTOR.collect()]))
+        families += PROCESS_COLLECTOR.collect()
+        if worker := os.environ.get(WORKER):  # A scrape reaches any one: keep their series apart.
+            for sample in (sample for family in families for sample in family.samples):
+                sample.labels["worker"] = worker
+        return generate_latest(_Scrape(families))
 
 
 class _Scrape:
