@@ -7,8 +7,10 @@ READY := .venv/.ready
 demo: $(READY)
 	@$(BIN)/moot demo
 
-# More workers than cores: most tests wait on other processes.
+# The tests start hundreds of processes, which should not each compile the source. They also wait
+# on them a lot, hence more workers than cores.
 test: $(READY)
+	@$(BIN)/python -m compileall -q src agents gateway
 	$(BIN)/pytest -q -n 4 --dist loadfile
 
 interop: $(READY)
