@@ -13,7 +13,12 @@ const OUTCOMES = [
 ];
 
 export function auditPage({ query, signal }) {
-  const wanted = { caller: query.caller, agent: query.agent, event: query.event, outcome: query.outcome };
+  const wanted = {
+    caller: query.caller,
+    agent: query.agent,
+    event: query.event,
+    outcome: query.outcome,
+  };
   let pages = [];
   const turnTo = (marks) => {
     pages = marks;
@@ -31,7 +36,9 @@ export function auditPage({ query, signal }) {
     period: 5000,
     signal,
   });
-  const boxes = ["caller", "agent", "event"].map((name) => searchBox(capital(name), wanted[name], filter(name), signal));
+  const boxes = ["caller", "agent", "event"].map((name) =>
+    searchBox(capital(name), wanted[name], filter(name), signal),
+  );
   for (const box of boxes) box.classList.add("short");
   return [
     heading("Audit", "Who did what, for whom, and how it ended. Latest first."),
@@ -46,11 +53,16 @@ async function load(wanted, { rest = [], before } = {}, signal) {
     const page = await get("admin/audit", { ...wanted, before }, signal);
     [rest, before] = [page.entries.reverse(), page.next];
   }
-  return { entries: rest.slice(0, PAGE), next: (rest.length > PAGE || before) && { rest: rest.slice(PAGE), before } };
+  return {
+    entries: rest.slice(0, PAGE),
+    next: (rest.length > PAGE || before) && { rest: rest.slice(PAGE), before },
+  };
 }
 
 function draw({ entries, next }, pages, turnTo) {
-  const advice = next ? "Older entries have not been searched yet." : "A name must be given in full.";
+  const advice = next
+    ? "Older entries have not been searched yet."
+    : "A name must be given in full.";
   return [
     entries.length
       ? table(["Time.wide", "Event.fill", "Caller.wide", "Agent.wide", "Outcome"], entries.map(row))
@@ -63,7 +75,11 @@ function draw({ entries, next }, pages, turnTo) {
   ];
 }
 
-const timeOf = (entry) => new Date(entry.time * 1000).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
+const timeOf = (entry) =>
+  new Date(entry.time * 1000).toLocaleString(undefined, {
+    dateStyle: "medium",
+    timeStyle: "medium",
+  });
 const callerOf = ({ caller, user }) => (user ? `${caller} for ${user}` : caller || "unknown");
 
 function outcomeOf({ outcome }) {
@@ -72,11 +88,19 @@ function outcomeOf({ outcome }) {
 }
 
 function row(entry) {
-  const attributes = { type: "button", "data-key": `${entry.time} ${entry.event}`, onclick: () => showEntry(entry) };
+  const attributes = {
+    type: "button",
+    "data-key": `${entry.time} ${entry.event}`,
+    onclick: () => showEntry(entry),
+  };
   return [
     h("span.muted.figures", timeOf(entry)),
     [
-      h(".clip", h("button.cover", attributes, entry.event), entry.count > 1 && h("span.muted", ` ×${number(entry.count)}`)),
+      h(
+        ".clip",
+        h("button.cover", attributes, entry.event),
+        entry.count > 1 && h("span.muted", ` ×${number(entry.count)}`),
+      ),
       h(".narrow.muted.small.clip", [callerOf(entry), entry.agent].filter(Boolean).join(" → ")),
     ],
     callerOf(entry),

@@ -48,7 +48,10 @@ let checking = false;
 addEventListener("refused", async () => {
   if (checking || !frame) return;
   checking = true;
-  const error = await get("console/api/me").then(() => null, (refusal) => refusal);
+  const error = await get("console/api/me").then(
+    () => null,
+    (refusal) => refusal,
+  );
   if (error?.status === 401) {
     leaving.abort();
     frame = null;

@@ -46,11 +46,15 @@ export function shell() {
   });
 
   function show({ section, id }, content) {
-    links.forEach((link, n) => link.setAttribute("aria-current", sections[n] === section && "page"));
-    document.title = [id, sections.includes(section) && capital(section), "Moot"].filter(Boolean).join(" · ");
+    links.forEach((link, n) =>
+      link.setAttribute("aria-current", sections[n] === section && "page"),
+    );
+    document.title = [id, sections.includes(section) && capital(section), "Moot"]
+      .filter(Boolean)
+      .join(" · ");
     fill(main, content);
     scrollTo(0, 0);
-    (main.querySelector("[data-start]") ?? main).focus({ preventScroll: true });
+    main.focus({ preventScroll: true });
   }
 
   return { elements: [skip, side, main], show };

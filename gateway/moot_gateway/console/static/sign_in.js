@@ -13,7 +13,8 @@ export async function signIn() {
   fill(document.body, h("main.door", loading()));
   let problem = await redeem();
   if (!session.token) await session.borrow();
-  if (!session.token && "needsToken" in document.documentElement.dataset) return signInForm(problem);
+  if (!session.token && "needsToken" in document.documentElement.dataset)
+    return signInForm(problem);
   try {
     session.me = await get("console/api/me");
   } catch (error) {

@@ -4,7 +4,17 @@ import { count } from "../lib/format.js";
 import { showJson } from "../lib/parts.js";
 import { remember, to } from "../lib/routes.js";
 import { watch } from "../lib/watch.js";
-import { avatar, empty, facts, linkButton, notice, status, table, tabs, when } from "../lib/widgets.js";
+import {
+  avatar,
+  empty,
+  facts,
+  linkButton,
+  notice,
+  status,
+  table,
+  tabs,
+  when,
+} from "../lib/widgets.js";
 import { fieldsOf, schemaOf } from "../try/schema.js";
 import { cardHistory } from "./history.js";
 import { trust } from "./list.js";
@@ -26,12 +36,16 @@ export function agentPage({ id: name, query, signal }) {
     latest = agent;
     fill(instances, instanceTable(agent.instances));
     // What is being read is left alone unless the card itself has changed.
-    if (shownCard !== (shownCard = JSON.stringify(agent.card))) fill(body, tabs(panels, tab, noteTab));
+    if (shownCard !== (shownCard = JSON.stringify(agent.card)))
+      fill(body, tabs(panels, tab, noteTab));
     return [header(agent), body];
   }
 
   const load = (signal) => get(path`console/api/agents/${name}`, {}, signal);
-  return [h("a.back", { href: to.agents() }, "Agents"), watch({ load, draw, period: 4000, signal })];
+  return [
+    h("a.back", { href: to.agents() }, "Agents"),
+    watch({ load, draw, period: 4000, signal }),
+  ];
 }
 
 function header({ summary, card, url, problem }) {
@@ -43,7 +57,11 @@ function header({ summary, card, url, problem }) {
     linkButton("Try it", "try", to.try({ agent: name }), "primary"),
   );
   return [
-    h("header.heading", h(".row.nowrap.large", avatar(name), h("h1", name), status(health)), actions),
+    h(
+      "header.heading",
+      h(".row.nowrap.large", avatar(name), h("h1", name), status(health)),
+      actions,
+    ),
     problem && notice("bad", problem),
     h("p.lead", card.description),
     facts([
@@ -60,7 +78,10 @@ function header({ summary, card, url, problem }) {
 
 function skills(agent, card) {
   if (!card.skills.length) return empty("agents", "No skills", "Its card lists none.");
-  return h("ul.skills.panel", card.skills.map((skill) => skillItem(agent, card, skill)));
+  return h(
+    "ul.skills.panel",
+    card.skills.map((skill) => skillItem(agent, card, skill)),
+  );
 }
 
 function skillItem(agent, card, skill) {
@@ -73,19 +94,37 @@ function skillItem(agent, card, skill) {
       ".row",
       h("h2", skill.name),
       skill.id !== skill.name && h("code.muted", skill.id),
-      h(".chips.grow", skill.tags.map((tag) => h("span.chip", tag))),
-      linkButton("Try", "", trying(), "small"),
+      h(
+        ".chips.grow",
+        skill.tags.map((tag) => h("span.chip", tag)),
+      ),
     ),
+    linkButton("Try", "", trying(), "small.try"),
     h("p.verbatim", skill.description),
     inputs.length > 0 &&
-      h("p.muted.small", `${count(inputs.length, "input")}: `, h("code", inputs.map((each) => each.name).join(", "))),
-    examples.length > 0 && h(".examples", examples.map((text) => h("a", { href: trying(text) }, text))),
+      h(
+        "p.muted.small",
+        `${count(inputs.length, "input")}: `,
+        h("code", inputs.map((each) => each.name).join(", ")),
+      ),
+    examples.length > 0 &&
+      h(
+        ".examples",
+        examples.map((text) => h("a", { href: trying(text) }, text)),
+      ),
   );
 }
 
 function instanceTable(instances) {
   if (!instances.length) {
-    return empty("warning", "No instance is running", h("code", "moot status"), " and ", h("code", "moot logs"), " say why.");
+    return empty(
+      "warning",
+      "No instance is running",
+      h("code", "moot status"),
+      " and ",
+      h("code", "moot logs"),
+      " say why.",
+    );
   }
   const rows = instances.map((each) => [
     h("code", each.url || "through the gateway"),
@@ -100,6 +139,7 @@ function instanceTable(instances) {
 /** The gateway serves a signed card only for an agent that is running. */
 function servedCard({ summary, card }, signal) {
   if (summary.health === "down") return showJson(card);
-  const load = (signal) => get(path`agents/${summary.name}/.well-known/agent-card.json`, {}, signal);
+  const load = (signal) =>
+    get(path`agents/${summary.name}/.well-known/agent-card.json`, {}, signal);
   return watch({ load, draw: showJson, signal });
 }

@@ -10,7 +10,11 @@ const MOST_CHANGES = 40;
 
 export function cardHistory(name, signal) {
   const load = (signal) => get(path`agents/${name}/history`, {}, signal);
-  const draw = (all) => h("ol.skills.panel", all.map((each, n) => revision(each, all[n + 1]?.card)));
+  const draw = (all) =>
+    h(
+      "ol.skills.panel",
+      all.map((each, n) => revision(each, all[n + 1]?.card)),
+    );
   return watch({ load, draw, signal });
 }
 
@@ -33,19 +37,25 @@ function revision({ card, first_seen: firstSeen, instances }, before) {
 }
 
 // The addresses are the gateway's, and differ only by the version in them.
-const bySkill = ({ supportedInterfaces, ...card }) => ({ ...card, skills: Object.fromEntries(card.skills.map((s) => [s.id, s])) });
+const bySkill = ({ supportedInterfaces, ...card }) => ({
+  ...card,
+  skills: Object.fromEntries(card.skills.map((s) => [s.id, s])),
+});
 const isObject = (value) => value != null && Object.getPrototypeOf(value) === Object.prototype;
 
 function changes(before, after, where) {
   if (isObject(before) && isObject(after)) {
     const keys = new Set([...Object.keys(before), ...Object.keys(after)]);
-    return [...keys].flatMap((key) => changes(before[key], after[key], where ? `${where}.${key}` : key));
+    return [...keys].flatMap((key) =>
+      changes(before[key], after[key], where ? `${where}.${key}` : key),
+    );
   }
   return JSON.stringify(before) === JSON.stringify(after) ? [] : [{ where, before, after }];
 }
 
 function change({ where, before, after }) {
   const side = (tag, value) =>
-    value !== undefined && h(tag, clip(typeof value === "string" ? value : JSON.stringify(value), 400));
+    value !== undefined &&
+    h(tag, clip(typeof value === "string" ? value : JSON.stringify(value), 400));
   return [h("dt", h("code", where)), h("dd", side("del", before), side("ins", after))];
 }

@@ -31,7 +31,7 @@ export function agentsPage({ query, signal }) {
     heading("Agents", "Everything in this mesh that you may call."),
     h(
       ".toolbar",
-      searchBox("Search by name, or say what you need", wanted.text, (text) => change({ text }), signal),
+      searchBox("Search by name or by need", wanted.text, (text) => change({ text }), signal),
       select("Show", FILTERS, wanted.show, (show) => change({ show })),
     ),
     list,
@@ -40,7 +40,11 @@ export function agentsPage({ query, signal }) {
 
 function draw({ agents, total, health, method }, { text, offset }, change) {
   if (!Object.keys(health).length) {
-    const advice = ["Add one to moot.toml and run ", h("code", "moot up"), ", or bring another vendor's with "];
+    const advice = [
+      "Add one to moot.toml and run ",
+      h("code", "moot up"),
+      ", or bring another vendor's with ",
+    ];
     return empty("agents", "No agents yet", advice, h("code", "moot register"), ".");
   }
   if (!total) return empty("search", "No agent matches", "Try other words, or another filter.");

@@ -60,8 +60,11 @@ async function request(address, options) {
   const headers = { "a2a-version": "1.0" };
   if (options.body) headers["content-type"] = "application/json";
   if (session.token) headers.authorization = `Bearer ${session.token}`;
-  const response = await fetch(new URL(address, GATEWAY), { ...options, headers, cache: "no-store" })
-    .catch(unanswered);
+  const response = await fetch(new URL(address, GATEWAY), {
+    ...options,
+    headers,
+    cache: "no-store",
+  }).catch(unanswered);
   if (response.ok) return response;
   const said = await response.json().catch(() => null);
   const message = said?.error?.message ?? `The gateway answered with status ${response.status}`;

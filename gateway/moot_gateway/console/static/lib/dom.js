@@ -26,10 +26,15 @@ export function fill(element, ...children) {
 /** Like `fill`, but focus and scrolling stay with the elements that take their place. */
 export function refill(element, ...children) {
   const active = element.contains(document.activeElement) && identity(document.activeElement);
-  const scrolled = [...element.querySelectorAll(".scroll")].map((each) => [each.scrollLeft, each.scrollTop]);
+  const scrolled = [...element.querySelectorAll(".scroll")].map((each) => [
+    each.scrollLeft,
+    each.scrollTop,
+  ]);
   fill(element, children);
   if (scrolled.flat().some(Boolean)) {
-    element.querySelectorAll(".scroll").forEach((each, n) => each.scrollTo(...(scrolled[n] ?? [0, 0])));
+    element
+      .querySelectorAll(".scroll")
+      .forEach((each, n) => each.scrollTo(...(scrolled[n] ?? [0, 0])));
   }
   if (active) {
     const candidates = [...element.querySelectorAll("[data-key], a, button, summary")];

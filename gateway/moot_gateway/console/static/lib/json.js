@@ -9,7 +9,9 @@ export function parseJson(text) {
 /** JSON with escapes for the characters that cannot be seen, or that a terminal would act on. */
 export function visible(json) {
   const escape = (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`;
-  return json.replace(/(?!\n)[\p{C}\u2028\u2029]/gu, (found) => found.split("").map(escape).join(""));
+  return json.replace(/(?!\n)[\p{C}\u2028\u2029]/gu, (found) =>
+    found.split("").map(escape).join(""),
+  );
 }
 
 export const pretty = (value) => JSON.stringify(value, null, 2) ?? "";

@@ -16,7 +16,12 @@ export function apply(task, event) {
   if (event.task) {
     const { history = [], artifacts = [], metadata } = event.task;
     const known = { ...task?.metadata, ...metadata };
-    return { ...event.task, history: [...history], artifacts: artifacts.map(copy), metadata: known };
+    return {
+      ...event.task,
+      history: [...history],
+      artifacts: artifacts.map(copy),
+      metadata: known,
+    };
   }
   if (!task) return task;
   if (event.statusUpdate) {

@@ -14,7 +14,9 @@ const ITEM = /^( {0,3})(?:[-*+]|(\d{1,9})[.)]) {1,4}/;
 const INDENTED = /^ {4}/;
 
 export function markdown(text) {
-  const lines = text.split(/\r?\n/).map((line) => line.replace(/^\t+/, (tabs) => "    ".repeat(tabs.length)));
+  const lines = text
+    .split(/\r?\n/)
+    .map((line) => line.replace(/^\t+/, (tabs) => "    ".repeat(tabs.length)));
   return h(".prose", blocks(lines, 0));
 }
 
@@ -22,7 +24,7 @@ export function markdown(text) {
 function blocks(lines, depth) {
   if (depth > DEEPEST) return h("p", lines.join("\n"));
   const found = [];
-  for (let at = 0; at < lines.length; ) {
+  for (let at = 0; at < lines.length;) {
     if (!lines[at].trim()) {
       at += 1;
       continue;
@@ -55,7 +57,16 @@ function fenced(lines, at) {
 function indented(lines, at) {
   if (!INDENTED.test(lines[at])) return;
   const end = runEnd(lines, at, (line) => INDENTED.test(line) || !line.trim());
-  return [code(lines.slice(at, end).map((line) => line.slice(4)).join("\n").trimEnd()), end];
+  return [
+    code(
+      lines
+        .slice(at, end)
+        .map((line) => line.slice(4))
+        .join("\n")
+        .trimEnd(),
+    ),
+    end,
+  ];
 }
 
 function title(lines, at) {
@@ -78,12 +89,15 @@ function list(lines, at, depth) {
   const first = lines[at].match(ITEM);
   if (!first) return;
   const items = [];
-  for (let mark; (mark = lines[at]?.match(ITEM)) && !mark[2] === !first[2]; ) {
+  for (let mark; (mark = lines[at]?.match(ITEM)) && !mark[2] === !first[2];) {
     const inside = (line) => !line.trim() || line.search(/\S/) >= mark[1].length + 2;
     const end = runEnd(lines, at + 1, inside);
     const margin = new RegExp(`^ {0,${mark[0].length}}`);
     const rest = lines.slice(at + 1, end).map((line) => line.replace(margin, ""));
-    const opening = lines[at].slice(mark[0].length).replace(/^\[ \] /, "☐ ").replace(/^\[x\] /i, "☑ ");
+    const opening = lines[at]
+      .slice(mark[0].length)
+      .replace(/^\[ \] /, "☐ ")
+      .replace(/^\[x\] /i, "☑ ");
     items.push(h("li", blocks([opening, ...rest], depth + 1)));
     at = end;
   }
@@ -91,7 +105,10 @@ function list(lines, at, depth) {
 }
 
 function cells(line) {
-  const within = line.trim().replace(/^\|/, "").replace(/(?<!\\)\|$/, "");
+  const within = line
+    .trim()
+    .replace(/^\|/, "")
+    .replace(/(?<!\\)\|$/, "");
   return within.split(/(?<!\\)\|/).map((cell) => cell.trim().replaceAll("\\|", "|"));
 }
 
@@ -105,7 +122,10 @@ function grid(lines, at) {
   if (!opensGrid(lines, at)) return;
   const sides = cells(lines[at + 1]).map((mark) => (/^-+:$/.test(mark) ? "right" : ""));
   const row = (tag, line) =>
-    h("tr", cells(line).map((cell, n) => h(`${tag}.${sides[n] ?? ""}`, inline(cell))));
+    h(
+      "tr",
+      cells(line).map((cell, n) => h(`${tag}.${sides[n] ?? ""}`, inline(cell))),
+    );
   const end = runEnd(lines, at + 2, (line) => line.includes("|"));
   const body = lines.slice(at + 2, end).map((line) => row("td", line));
   return [h(".scroll", h("table", h("thead", row("th", lines[at])), h("tbody", body))), end];
@@ -114,6 +134,10 @@ function grid(lines, at) {
 /** Line breaks are kept, since much of what agents say is plain text. */
 function paragraph(lines, at) {
   const opens = (line) => [FENCE, HEADING, RULE, QUOTE, ITEM].some((each) => each.test(line));
-  const end = runEnd(lines, at + 1, (line, n) => line.trim() && !opens(line) && !opensGrid(lines, n));
+  const end = runEnd(
+    lines,
+    at + 1,
+    (line, n) => line.trim() && !opens(line) && !opensGrid(lines, n),
+  );
   return [h("p", inline(lines.slice(at, end).join("\n"))), end];
 }

@@ -5,7 +5,10 @@ const DEEPEST = 4;
 // Every span has a longest length, so that a text full of unclosed marks cannot hang the page.
 const SPANS = [
   [/\\([!-/:-@[-`{-~])/, ([, mark]) => mark],
-  [/(?<!`)(`{1,3})(?!`)([^]{1,500}?)(?<!`)\1(?!`)/, ([, , text]) => h("code", text.replace(/^ (.*) $/, "$1"))],
+  [
+    /(?<!`)(`{1,3})(?!`)([^]{1,500}?)(?<!`)\1(?!`)/,
+    ([, , text]) => h("code", text.replace(/^ (.*) $/, "$1")),
+  ],
   // An image is only linked to: loading it would tell its host who is reading.
   [
     /!?\[((?:\\.|[^[\]\\]){0,300})\]\(((?:[^\s()]|\([^\s()]{0,100}\)){1,1000})(?: "[^"]{0,200}")?\)/,
@@ -13,9 +16,18 @@ const SPANS = [
   ],
   [/<(https?:\/\/[^\s<>]{1,1000})>/, ([, address]) => outLink(address, address)],
   [/\bhttps?:\/\/[^\s<>]{0,1000}[^\s<>.,:;!?)\]'"*_]/, ([address]) => outLink(address, address)],
-  [/\*\*\*(?=[^\s*])([^]{1,500}?)(?<![\s\\])\*\*\*/, ([, text], within) => h("strong", h("em", within(text)))],
-  [/\*\*(?=[^\s*])([^]{1,500}?)(?<![\s\\])\*\*(?!\*)/, ([, text], within) => h("strong", within(text))],
-  [/(?<![\w*])\*(?=[^\s*])([^]{1,500}?)(?<![\s\\*])\*(?![\w*])/, ([, text], within) => h("em", within(text))],
+  [
+    /\*\*\*(?=[^\s*])([^]{1,500}?)(?<![\s\\])\*\*\*/,
+    ([, text], within) => h("strong", h("em", within(text))),
+  ],
+  [
+    /\*\*(?=[^\s*])([^]{1,500}?)(?<![\s\\])\*\*(?!\*)/,
+    ([, text], within) => h("strong", within(text)),
+  ],
+  [
+    /(?<![\w*])\*(?=[^\s*])([^]{1,500}?)(?<![\s\\*])\*(?![\w*])/,
+    ([, text], within) => h("em", within(text)),
+  ],
   [/\b_(?=[^\s_])([^]{1,500}?)(?<![\s\\_])_\b/, ([, text], within) => h("em", within(text))],
   [/~~(?=[^\s~])([^]{1,500}?)(?<!\s)~~/, ([, text], within) => h("del", within(text))],
 ].map(([pattern, make]) => [new RegExp(pattern, "y"), make]);
@@ -26,7 +38,7 @@ export function inline(text, depth = 0) {
   const opening = /[\\`[<*_~]|!\[|http/g;
   const found = [];
   let done = 0;
-  for (let mark; (mark = opening.exec(text)); ) {
+  for (let mark; (mark = opening.exec(text));) {
     for (const [pattern, make] of SPANS) {
       pattern.lastIndex = mark.index;
       const span = pattern.exec(text);

@@ -84,7 +84,8 @@ function showFile(part) {
 }
 
 function downloadButton(part, name) {
-  const ending = part.raw != null ? "" : part.text == null ? ".json" : isProse(part) ? ".md" : ".txt";
+  const ending =
+    part.raw != null ? "" : part.text == null ? ".json" : isProse(part) ? ".md" : ".txt";
   const wanted = part.filename || (/\.\w{1,5}$/.test(name) ? name : name + ending);
   const filename = wanted.replace(/[\p{C}/\\:]/gu, "_");
   const element = button("Download", "download", () => save(part, filename), "small");

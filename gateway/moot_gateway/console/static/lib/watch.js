@@ -49,7 +49,8 @@ export function watch({ load, draw, signal, period = 0, until = () => false }) {
       return;
     }
     drawn = undefined;
-    const title = { 403: "Not allowed", 404: "Not found" }[error.status] ?? "This could not be loaded";
+    const title =
+      { 403: "Not allowed", 404: "Not found" }[error.status] ?? "This could not be loaded";
     const again = button("Try again", "", () => update(true));
     fill(trouble);
     refill(body, h("", { role: "alert" }, empty("warning", title, error.message, h("br"), again)));

@@ -31,7 +31,8 @@ export function when(value) {
 }
 
 setInterval(() => {
-  for (const each of document.querySelectorAll("time.ago")) fill(each, ago(new Date(each.dateTime)));
+  for (const each of document.querySelectorAll("time.ago"))
+    fill(each, ago(new Date(each.dateTime)));
 }, 20_000);
 
 export function heading(title, about, ...actions) {
@@ -63,7 +64,9 @@ export function linkButton(label, symbol, href, kind = "") {
 
 /** `options` are [value, text] pairs. */
 export function select(label, options, value, onchange) {
-  const items = options.map(([key, text]) => h("option", { value: key, selected: key === value }, text));
+  const items = options.map(([key, text]) =>
+    h("option", { value: key, selected: key === value }, text),
+  );
   return h("select", { "aria-label": label, onchange: (e) => onchange(e.target.value) }, items);
 }
 
@@ -83,7 +86,12 @@ export function table(columns, rows) {
   const parts = columns.map((column) => column.split("."));
   const kind = (n) => parts[n].slice(1).join(".");
   const head = parts.map(([text], n) => h(`th.${kind(n)}`, { scope: "col" }, text));
-  const body = rows.map((cells) => h("tr", cells.map((cell, n) => h(`td.${kind(n)}`, cell))));
+  const body = rows.map((cells) =>
+    h(
+      "tr",
+      cells.map((cell, n) => h(`td.${kind(n)}`, cell)),
+    ),
+  );
   return h(".panel.scroll", h("table.list", h("thead", h("tr", head)), h("tbody", body)));
 }
 
@@ -92,13 +100,20 @@ export function pager(summary, previous, next) {
     iconButton("Previous page", "left", previous, !previous),
     iconButton("Next page", "right", next, !next),
   ];
-  return h(".pager", h("span.muted.grow", { role: "status" }, summary), (previous || next) && buttons);
+  return h(
+    ".pager",
+    h("span.muted.grow", { role: "status" }, summary),
+    (previous || next) && buttons,
+  );
 }
 
 /** Pairs with an empty value are left out. */
 export function facts(pairs) {
   const shown = pairs.filter(([, value]) => value);
-  return h("dl.facts", shown.map(([name, value]) => h("", h("dt", name), h("dd", value))));
+  return h(
+    "dl.facts",
+    shown.map(([name, value]) => h("", h("dt", name), h("dd", value))),
+  );
 }
 
 export function meter(score) {

@@ -14,12 +14,19 @@ export function graph(edges, health, lively, linkTo) {
   const lines = links.map((link) => line(link, most, lively.has(edgeId(link.edge))));
   const light = (node) => {
     picture.classList.toggle("picking", Boolean(node));
-    links.forEach(({ from, to }, n) => lines[n].classList.toggle("picked", from === node || to === node));
+    links.forEach(({ from, to }, n) =>
+      lines[n].classList.toggle("picked", from === node || to === node),
+    );
   };
   const boxes = nodes.map((node) => box(node, links, health[node.name], linkTo, light));
   const picture = svg(
     `svg.graph.${links.length > MOST_LABELLED ? "dense" : ""}`,
-    { viewBox: `0 0 ${width} ${height}`, vars: { width: `${width}px` }, role: "group", "aria-label": "Who calls whom" },
+    {
+      viewBox: `0 0 ${width} ${height}`,
+      vars: { width: `${width}px` },
+      role: "group",
+      "aria-label": "Who calls whom",
+    },
     lines,
     boxes,
   );
@@ -27,8 +34,11 @@ export function graph(edges, health, lively, linkTo) {
 }
 
 function box(node, links, health, linkTo, light) {
-  const total = (end) => links.reduce((sum, link) => sum + (link[end] === node ? link.edge.calls : 0), 0);
-  const calls = total("to") ? `took ${count(total("to"), "call")}` : `made ${count(total("from"), "call")}`;
+  const total = (end) =>
+    links.reduce((sum, link) => sum + (link[end] === node ? link.edge.calls : 0), 0);
+  const calls = total("to")
+    ? `took ${count(total("to"), "call")}`
+    : `made ${count(total("from"), "call")}`;
   const about = node.outside || health === "healthy" ? calls : health;
   const [on, off] = [() => light(node), () => light(null)];
   return svg(
@@ -54,7 +64,8 @@ function box(node, links, health, linkTo, light) {
 function line({ edge, points, back }, most, lively) {
   const { d, tip, label } = points.length === 1 ? loop(points[0]) : curve(points, back);
   const weight = 1.25 + 2.75 * Math.sqrt(edge.calls / most);
-  const failed = edge.failed > 0 && svg("tspan.failed", { x: label.x, dy: 15 }, `${number(edge.failed)} failed`);
+  const failed =
+    edge.failed > 0 && svg("tspan.failed", { x: label.x, dy: 15 }, `${number(edge.failed)} failed`);
   return svg(
     `g.edge.${edge.failed ? "failing" : ""}.${lively ? "lively" : ""}`,
     { vars: { weight } },
@@ -78,9 +89,13 @@ function curve(points, back) {
     d += `C${middle} ${y(points[n])} ${middle} ${y(point)} ${end} ${y(point)}`;
     if (point !== last) d += `H${(x = point.x + HALF)}`;
   });
-  const tip = back ? `translate(${first.x + HALF} ${y(first)}) rotate(180)` : `translate(${last.x - HALF} ${y(last)})`;
+  const tip = back
+    ? `translate(${first.x + HALF} ${y(first)}) rotate(180)`
+    : `translate(${last.x - HALF} ${y(last)})`;
   const lane = points.length > 2 && points[1];
-  const label = lane ? { x: lane.x, y: lane.y } : { x: (first.x + last.x) / 2, y: (y(first) + y(last)) / 2 };
+  const label = lane
+    ? { x: lane.x, y: lane.y }
+    : { x: (first.x + last.x) / 2, y: (y(first) + y(last)) / 2 };
   return { d, tip, label };
 }
 

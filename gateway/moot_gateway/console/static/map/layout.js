@@ -12,10 +12,13 @@ export const edgeId = (edge) => `${callerId(edge)} ${edge.callee}`;
 export function layOut(edges) {
   const nodes = new Map();
   const node = (id, name, outside) =>
-    nodes.get(id) ?? nodes.set(id, { name, outside, out: [], near: [], height: NODE.height }).get(id);
+    nodes.get(id) ??
+    nodes.set(id, { name, outside, out: [], near: [], height: NODE.height }).get(id);
   // By name, so that nothing moves when only the counts change.
   const links = edges
-    .toSorted((a, b) => a.outside === b.outside ? edgeId(a).localeCompare(edgeId(b)) : b.outside - a.outside)
+    .toSorted((a, b) =>
+      a.outside === b.outside ? edgeId(a).localeCompare(edgeId(b)) : b.outside - a.outside,
+    )
     .map((edge) => {
       const from = node(callerId(edge), edge.caller, edge.outside);
       const link = { edge, from, to: node(`agent ${edge.callee}`, edge.callee, false) };
@@ -46,7 +49,8 @@ function assignColumns(nodes) {
   };
   nodes.forEach(visit);
   for (const node of order) {
-    for (const { to, back } of node.out) if (!back) to.column = Math.max(to.column, node.column + 1);
+    for (const { to, back } of node.out)
+      if (!back) to.column = Math.max(to.column, node.column + 1);
   }
   const count = Math.max(...nodes.map((node) => node.column)) + 1;
   return Array.from({ length: count }, (_, n) => nodes.filter((node) => node.column === n));
@@ -86,7 +90,9 @@ function arrange(columns) {
     for (const column of side < 0 ? columns : columns.toReversed()) {
       for (const each of column) {
         const near = each.near.filter((other) => other.column === each.column + side);
-        each.pull = near.length ? near.reduce((sum, other) => sum + other.y, 0) / near.length : each.y;
+        each.pull = near.length
+          ? near.reduce((sum, other) => sum + other.y, 0) / near.length
+          : each.y;
       }
       place(column.sort((a, b) => a.pull - b.pull));
     }

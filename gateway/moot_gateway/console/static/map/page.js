@@ -45,7 +45,10 @@ const agentLink = (name) => h("a", { href: to.agent(name) }, name);
 
 function draw({ edges, total, health, cut, lively }, { minutes }) {
   if (!edges.length) {
-    const advice = [h("a", { href: to.try() }, "Send a message"), ", and its calls will appear here."];
+    const advice = [
+      h("a", { href: to.try() }, "Send a message"),
+      ", and its calls will appear here.",
+    ];
     return empty("map", "No calls in this period", advice);
   }
   const drawn = edges.slice(0, MOST_DRAWN);

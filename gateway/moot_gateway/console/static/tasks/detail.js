@@ -9,7 +9,10 @@ import { inspector } from "./inspector.js";
 import { rowsOf, waterfall } from "./waterfall.js";
 
 export function taskPage({ id, query, signal }) {
-  const [details, trouble] = [h("section.inspector.panel.stack.tight", { "aria-label": "Chosen call" }), h("")];
+  const [details, trouble] = [
+    h("section.inspector.panel.stack.tight", { "aria-label": "Chosen call" }),
+    h(""),
+  ];
   const kept = {};
   let chosen = "";
   let inspected, inspecting, listed;
@@ -26,7 +29,9 @@ export function taskPage({ id, query, signal }) {
 
   async function cancel(agent) {
     fill(trouble);
-    await post(path`agents/${agent}/rest/tasks/${id}:cancel`).catch((error) => fill(trouble, notice("bad", error.message)));
+    await post(path`agents/${agent}/rest/tasks/${id}:cancel`).catch((error) =>
+      fill(trouble, notice("bad", error.message)),
+    );
     view.reload();
   }
 
@@ -43,7 +48,11 @@ export function taskPage({ id, query, signal }) {
       const rows = rowsOf(tree, now);
       inspect(rows.find((row) => row.id === chosen) ?? rows[0]);
       const known = listed.tasks.find((each) => each.id === id);
-      return [header(rows[0], known, cancel), summary(rows[0], known), waterfall(rows, chosen, inspect)];
+      return [
+        header(rows[0], known, cancel),
+        summary(rows[0], known),
+        waterfall(rows, chosen, inspect),
+      ];
     },
     until: ({ tree }) => isOver(tree),
     period: 1500,
@@ -63,13 +72,20 @@ function header({ node }, known, cancel) {
   const open = known?.mine && !ENDED.includes(state);
   return h(
     "header.heading",
-    h(".row.nowrap.grow", h("h1.clip", known?.title.trim() || node.name || "Task"), state !== "unknown" && status(state)),
+    h(
+      ".row.nowrap.grow",
+      h("h1.clip", known?.title.trim() || node.name || "Task"),
+      state !== "unknown" && status(state),
+    ),
     h(
       ".row",
-      parent && linkButton(`Called by ${parent.agent}`, "left", to.task(parent.taskId, parent.agent)),
+      parent &&
+        linkButton(`Called by ${parent.agent}`, "left", to.task(parent.taskId, parent.agent)),
       known?.contextId && linkButton("Related tasks", "", to.tasks({ id: known.contextId })),
       open && button("Cancel task", "", () => cancel(agent)),
-      open && WAITING.includes(state) && linkButton("Answer", "try", to.try({ agent, task: taskId }), "primary"),
+      open &&
+        WAITING.includes(state) &&
+        linkButton("Answer", "try", to.try({ agent, task: taskId }), "primary"),
     ),
   );
 }

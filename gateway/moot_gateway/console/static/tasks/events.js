@@ -13,10 +13,18 @@ export function showTask(task, agent) {
   if (!task) return h("p.muted", "Nothing is stored yet.");
   const said = task.history.map((message) => {
     const asked = message.role === "ROLE_USER";
-    return h(".said", h("span.muted.small.clip", asked ? "Caller" : agent), h(".stack.tight", showParts(message.parts, { plain: asked })));
+    return h(
+      ".said",
+      h("span.muted.small.clip", asked ? "Caller" : agent),
+      h(".stack.tight", showParts(message.parts, { plain: asked })),
+    );
   });
   const note = !isSettled(task) && textOf(task.status.message?.parts);
-  return [said, task.artifacts.map((each) => showArtifact(each, { downloads: true })), note && h("p.muted", note)];
+  return [
+    said,
+    task.artifacts.map((each) => showArtifact(each, { downloads: true })),
+    note && h("p.muted", note),
+  ];
 }
 
 /** `place.at` is the chosen event, and outlives the element. Unset, it follows the last one. */
@@ -24,8 +32,19 @@ export function stepper(log, place) {
   const { events } = log;
   const last = events.length - 1;
   const origin = Date.parse(events[0]?.task?.status.timestamp);
-  const [list, view, position] = [h("ol.events", { "aria-label": "Events" }), h(".stack.tight"), h("span.muted.small")];
-  const slider = h("input.grow", { type: "range", min: 0, max: last, "aria-label": "Event", "data-key": "event", oninput: () => go(+slider.value) });
+  const [list, view, position] = [
+    h("ol.events", { "aria-label": "Events" }),
+    h(".stack.tight"),
+    h("span.muted.small"),
+  ];
+  const slider = h("input.grow", {
+    type: "range",
+    min: 0,
+    max: last,
+    "aria-label": "Event",
+    "data-key": "event",
+    oninput: () => go(+slider.value),
+  });
   let [at, from] = [0, -1];
 
   function go(wanted) {
@@ -38,19 +57,35 @@ export function stepper(log, place) {
     fill(position, `${number(at + 1)} of ${count(events.length, "event")}`);
     if (from !== (from = at - (at % LISTED))) {
       const entries = events.slice(from, from + LISTED);
-      fill(list, entries.map((event, n) => entry(event, from + n, origin, go)));
+      fill(
+        list,
+        entries.map((event, n) => entry(event, from + n, origin, go)),
+      );
     }
     [...list.children].forEach((each, n) => each.setAttribute("aria-current", from + n === at));
     requestAnimationFrame(() => reveal(list, list.children[at - from]));
     const task = log.taskAt(at + 1);
     const ontoggle = ({ target }) => (place.json = target.open);
-    const json = h("details", { open: place.json, ontoggle }, h("summary", "This event as JSON"), showJson(events[at]));
-    fill(view, h(".row", h("span.muted", "The task after this event"), task && status(stateOf(task))), showTask(task, log.agent), json);
+    const json = h(
+      "details",
+      { open: place.json, ontoggle },
+      h("summary", "This event as JSON"),
+      showJson(events[at]),
+    );
+    fill(
+      view,
+      h(".row", h("span.muted", "The task after this event"), task && status(stateOf(task))),
+      showTask(task, log.agent),
+      json,
+    );
   }
 
   if (last < 0) return h("p.muted", "Nothing is stored yet.");
   show(place.at ?? last);
-  const buttons = [iconButton("Previous event", "left", () => go(at - 1)), iconButton("Next event", "right", () => go(at + 1))];
+  const buttons = [
+    iconButton("Previous event", "left", () => go(at - 1)),
+    iconButton("Next event", "right", () => go(at + 1)),
+  ];
   return h(".stepper", h(".stack.tight", h(".row.nowrap", buttons, slider, position), list), view);
 }
 
@@ -76,7 +111,8 @@ function entry(event, index, origin, go) {
 function describe({ task, message, statusUpdate, artifactUpdate }) {
   if (task) return ["Opened", task.history?.[0]?.parts, "quiet"];
   if (message) return ["Message", message.parts, "quiet"];
-  if (artifactUpdate) return [artifactUpdate.append ? "Chunk" : "Artifact", artifactUpdate.artifact.parts, "quiet"];
+  if (artifactUpdate)
+    return [artifactUpdate.append ? "Chunk" : "Artifact", artifactUpdate.artifact.parts, "quiet"];
   const state = stateLabel(statusUpdate.status.state);
   return [stateName(state), statusUpdate.status.message?.parts, toneOf(state)];
 }

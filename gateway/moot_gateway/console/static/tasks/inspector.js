@@ -31,7 +31,8 @@ export function inspector({ node, depth }, kept, signal) {
 }
 
 function taskContent(node, kept, signal) {
-  if (!node.readable) return !node.gap && h("p.muted", "Only an operator can read what agents said to each other.");
+  if (!node.readable)
+    return !node.gap && h("p.muted", "Only an operator can read what agents said to each other.");
   const [log, place] = [new Log(node), {}];
   const panels = {
     Conversation: () => h(".stack.tight", showTask(log.taskAt(Infinity), node.agent)),
@@ -39,7 +40,11 @@ function taskContent(node, kept, signal) {
   };
   return watch({
     load: (signal) => log.catchUp(signal),
-    draw: () => h("", tabs(panels, kept.tab, (tab) => (kept.tab = tab))),
+    draw: () =>
+      h(
+        "",
+        tabs(panels, kept.tab, (tab) => (kept.tab = tab)),
+      ),
     until: () => !log.more && ENDED.includes(node.state),
     period: 1000,
     signal,

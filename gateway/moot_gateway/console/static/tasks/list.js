@@ -5,7 +5,17 @@ import { stateLabel, STATES, wireState } from "../lib/lifecycle.js";
 import { remember, to } from "../lib/routes.js";
 import { session } from "../lib/session.js";
 import { watch } from "../lib/watch.js";
-import { empty, heading, pager, searchBox, select, stateName, status, table, when } from "../lib/widgets.js";
+import {
+  empty,
+  heading,
+  pager,
+  searchBox,
+  select,
+  stateName,
+  status,
+  table,
+  when,
+} from "../lib/widgets.js";
 
 const PAGE = 25;
 
@@ -33,13 +43,25 @@ export function tasksPage({ query, signal }) {
   const { everyone } = session.me;
   const states = [["", "Any state"], ...STATES.map((state) => [state, stateName(state)])];
   return [
-    heading("Tasks", `${everyone ? "All" : "Your"} tasks that went through the gateway, latest first.`),
+    heading(
+      "Tasks",
+      `${everyone ? "All" : "Your"} tasks that went through the gateway, latest first.`,
+    ),
     h(
       ".toolbar",
       searchBox("Task or context id", wanted.id, filter("id"), signal),
       agentFilter(wanted.agent, filter("agent"), signal),
       select("State", states, wanted.state, filter("state")),
-      everyone && select("Caller", [["", "Any caller"], ["true", "Only mine"]], wanted.mine, filter("mine")),
+      everyone &&
+        select(
+          "Caller",
+          [
+            ["", "Any caller"],
+            ["true", "Only mine"],
+          ],
+          wanted.mine,
+          filter("mine"),
+        ),
     ),
     list,
   ];
@@ -50,7 +72,8 @@ function agentFilter(value, onchange, signal) {
   const names = h("datalist", { id: "agent-names" });
   const offer = async (text) => {
     const found = await get("console/api/agents", { text, limit: 20 }, signal).catch(() => null);
-    if (found) names.replaceChildren(...found.agents.map(({ name }) => h("option", { value: name })));
+    if (found)
+      names.replaceChildren(...found.agents.map(({ name }) => h("option", { value: name })));
   };
   const box = searchBox("Agent", value, (text) => (onchange(text), offer(text)), signal);
   box.classList.add("short");
@@ -61,13 +84,23 @@ function agentFilter(value, onchange, signal) {
 
 function draw({ tasks, next, total }, filtered, pages, turnTo) {
   if (!tasks.length && !pages.length && !next) {
-    if (filtered) return empty("search", "No task matches", "An id or an agent's name must be given in full.");
-    return empty("tasks", "No tasks yet", h("a", { href: to.try() }, "Send a message"), " to start one.");
+    if (filtered)
+      return empty("search", "No task matches", "An id or an agent's name must be given in full.");
+    return empty(
+      "tasks",
+      "No tasks yet",
+      h("a", { href: to.try() }, "Send a message"),
+      " to start one.",
+    );
   }
   const before = pages.length * PAGE;
-  const range = total > tasks.length ? `${number(before + 1)}–${number(before + tasks.length)} of ` : "";
+  const range =
+    total > tasks.length ? `${number(before + 1)}–${number(before + tasks.length)} of ` : "";
   return [
-    table(["Task.main", "Agent.wide", "Caller.wide", "State", "Updated.right.wide"], tasks.map(row)),
+    table(
+      ["Task.main", "Agent.wide", "Caller.wide", "State", "Updated.right.wide"],
+      tasks.map(row),
+    ),
     pager(
       range + count(total, "task"),
       pages.length > 0 && (() => turnTo(pages.slice(0, -1))),
@@ -77,12 +110,19 @@ function draw({ tasks, next, total }, filtered, pages, turnTo) {
 }
 
 function row({ id, agent, title, caller, state, updated, stale }) {
-  const link = h("a.cover", { href: to.task(id, agent), title: title || id }, title.trim() || h("code", id));
+  const link = h(
+    "a.cover",
+    { href: to.task(id, agent), title: title || id },
+    title.trim() || h("code", id),
+  );
   return [
     [h(".clip", link), h(".narrow.muted.small.clip", agent, " · ", when(updated))],
     agent,
     h("span.muted", caller),
-    [status(stateLabel(state)), stale && h("span.muted.small", { title: "Its agent did not answer" }, " when last seen")],
+    [
+      status(stateLabel(state)),
+      stale && h("span.muted.small", { title: "Its agent did not answer" }, " when last seen"),
+    ],
     h("span.muted", when(updated)),
   ];
 }

@@ -33,7 +33,8 @@ export function rowsOf(node, now, depth = 0, id = "", floor = -Infinity) {
   const timed = Boolean(begun && (node.end || !node.gap));
   const end = !timed ? start : node.end ? Date.parse(node.end) : now;
   const row = { node: shown, id, depth, start, end: Math.max(start, end), timed };
-  const below = (child, n) => rowsOf(child, now, depth + 1, `${id}/${child.key || child.taskId || n}`, start);
+  const below = (child, n) =>
+    rowsOf(child, now, depth + 1, `${id}/${child.key || child.taskId || n}`, start);
   return [row, ...shown.children.flatMap(below)];
 }
 
@@ -45,11 +46,20 @@ export function waterfall(rows, chosen, onchoose) {
     onchoose(row);
   };
   const items = rows.map((row) => mark(item(row, start, span, choose), row.id === chosen));
-  const ticks = [0, 0.5, 1].map((share) => h("span", rows[0].timed && (share ? duration(share * span) : "0")));
+  const ticks = [0, 0.5, 1].map((share) =>
+    h("span", rows[0].timed && (share ? duration(share * span) : "0")),
+  );
   const onkeydown = arrowKeys("ArrowUp", "ArrowDown");
   return h(
     ".waterfall.panel",
-    h(".span.scale", { "aria-hidden": true }, h("span", "Call"), h(".ticks", ticks), h("span.right", "Time"), h("span.right.wide", "Tokens")),
+    h(
+      ".span.scale",
+      { "aria-hidden": true },
+      h("span", "Call"),
+      h(".ticks", ticks),
+      h("span.right", "Time"),
+      h("span.right.wide", "Tokens"),
+    ),
     h(".spans.scroll", { role: "tree", "aria-label": "Call tree", onkeydown }, items),
   );
 }
@@ -67,7 +77,12 @@ function item(row, origin, span, choose) {
   const bar = h(`span.bar.${isTask ? "task" : "operation"}`, {
     vars: { from: (start - origin) / span, length: (end - start) / span },
   });
-  const attributes = { type: "button", role: "treeitem", "aria-level": depth + 1, "data-key": `row ${row.id}` };
+  const attributes = {
+    type: "button",
+    role: "treeitem",
+    "aria-level": depth + 1,
+    "data-key": `row ${row.id}`,
+  };
   const element = h(
     `button.span.${tone}.${node.gap && "gap"}`,
     { ...attributes, vars: { depth: Math.min(depth, 10) }, onclick: () => choose(row, element) },

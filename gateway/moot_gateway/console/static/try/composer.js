@@ -14,10 +14,19 @@ const MOST_BYTES = 100e6;
 export function composer(talk, chosenSkill, draft) {
   let skillForm, form, question;
   let files = [];
-  const label = { "aria-label": "Message", "data-start": true };
-  const text = h("textarea", { ...label, rows: 1, onkeydown, onpaste }, draft);
-  const secret = h("input", { type: "password", "aria-label": "Credential", placeholder: "Credential", autocomplete: "off" });
-  const picker = h("input", { type: "file", multiple: true, hidden: true, onchange: () => attach(picker.files) });
+  const text = h("textarea", { "aria-label": "Message", rows: 1, onkeydown, onpaste }, draft);
+  const secret = h("input", {
+    type: "password",
+    "aria-label": "Credential",
+    placeholder: "Credential",
+    autocomplete: "off",
+  });
+  const picker = h("input", {
+    type: "file",
+    multiple: true,
+    hidden: true,
+    onchange: () => attach(picker.files),
+  });
   const [fields, attached, trouble] = [h(""), h(".chips"), h("")];
   const send = h("button.button.primary", icon("send"), "Send");
   const cancel = button("Cancel task", "", () => talk.cancel());
@@ -29,7 +38,14 @@ export function composer(talk, chosenSkill, draft) {
     attached,
     text,
     secret,
-    h(".row.nowrap", button("Attach", "plus", () => picker.click(), "plain.small"), picker, h("span.grow"), cancel, send),
+    h(
+      ".row.nowrap",
+      button("Attach", "plus", () => picker.click(), "plain.small"),
+      picker,
+      h("span.grow"),
+      cancel,
+      send,
+    ),
   );
 
   function onkeydown(event) {
@@ -68,7 +84,11 @@ export function composer(talk, chosenSkill, draft) {
       text.focus();
     };
     const chip = (item) =>
-      h("span.chip", h("span.clip", item.file.name), iconButton(`Remove ${item.file.name}`, "close", remove(item)));
+      h(
+        "span.chip",
+        h("span.clip", item.file.name),
+        iconButton(`Remove ${item.file.name}`, "close", remove(item)),
+      );
     fill(attached, files.map(chip));
   }
 
@@ -102,7 +122,8 @@ export function composer(talk, chosenSkill, draft) {
 
   function update() {
     const { waiting, last } = talk;
-    const hadFocus = element.contains(document.activeElement) || document.activeElement === document.body;
+    const hadFocus =
+      element.contains(document.activeElement) || document.activeElement === document.body;
     const hidden = Boolean(waiting) && stateOf(waiting) === "auth-required";
     const focused = document.activeElement;
     [text.hidden, secret.hidden] = [hidden, !hidden];
@@ -111,10 +132,17 @@ export function composer(talk, chosenSkill, draft) {
       form = waiting ? schemaForm(answerSchema(waiting)) : skillForm;
       fill(fields, form?.element);
     }
-    text.placeholder = waiting ? "Your answer" : form ? "Add a message, if you like" : "Say what you need";
+    text.placeholder = waiting
+      ? "Your answer"
+      : form
+        ? "Add a message, if you like"
+        : "Say what you need";
     send.disabled = Boolean(last?.busy);
     cancel.hidden = !(waiting || (last?.busy && last.task));
-    if (hadFocus && (focused.hidden || focused.disabled || !focused.isConnected || focused === document.body)) {
+    if (
+      hadFocus &&
+      (focused.hidden || focused.disabled || !focused.isConnected || focused === document.body)
+    ) {
       (hidden ? secret : text).focus({ preventScroll: true });
     }
   }
@@ -122,6 +150,7 @@ export function composer(talk, chosenSkill, draft) {
   return {
     element,
     update,
+    focus: () => (text.hidden ? secret : text).focus({ preventScroll: true }),
     useSchema(schema) {
       skillForm = schemaForm(schema);
       question = undefined;

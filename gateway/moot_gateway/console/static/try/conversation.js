@@ -7,7 +7,9 @@ const MOST_RETRIES = 30; // a second apart: enough for an agent or the gateway t
 
 export function newId() {
   // crypto.randomUUID is missing on plain HTTP.
-  return [...crypto.getRandomValues(new Uint32Array(4))].map((n) => n.toString(16).padStart(8, "0")).join("");
+  return [...crypto.getRandomValues(new Uint32Array(4))]
+    .map((n) => n.toString(16).padStart(8, "0"))
+    .join("");
 }
 
 export class Conversation {
@@ -52,7 +54,11 @@ export class Conversation {
       if (turn.task) return;
       const { message, address } = turn;
       if (this.streams) await this.#read(turn, address, { message });
-      else this.#take(turn, await post(address, { message, configuration: { returnImmediately: true } }));
+      else
+        this.#take(
+          turn,
+          await post(address, { message, configuration: { returnImmediately: true } }),
+        );
     });
   }
 
@@ -110,12 +116,13 @@ export class Conversation {
   /** A stream that was cut is no finished task: ask how the task stands, and listen again. */
   async #follow(turn, cut) {
     const address = this.base + path`tasks/${turn.task.id}`;
-    for (let failures = 0; (cut || !isSettled(turn.task)) && !this.#closing.signal.aborted; ) {
+    for (let failures = 0; (cut || !isSettled(turn.task)) && !this.#closing.signal.aborted;) {
       await new Promise((done) => setTimeout(done, failures ? 1000 : 300));
       try {
         this.#take(turn, { task: await get(address) });
         [cut, failures] = [false, 0];
-        if (this.streams && !isSettled(turn.task)) await this.#read(turn, `${address}:subscribe`, {});
+        if (this.streams && !isSettled(turn.task))
+          await this.#read(turn, `${address}:subscribe`, {});
       } catch (error) {
         // A task that has just ended takes no subscribers; the next look will show that.
         if (!(error.passing || error.status === 400) || ++failures > MOST_RETRIES) throw error;

@@ -54,7 +54,7 @@ function chat(agent, { listed, card }, query, signal) {
 
   useSkill(skill);
   if (query.task) talk.open(query.task);
-  queueMicrotask(box.update);
+  if (matchMedia("(pointer: fine)").matches) queueMicrotask(box.focus); // No keyboard pops up.
   const options = [["", "Any skill"], ...skills.map((each) => [each.id, each.name])];
   const controls = [
     agentPicker(agent, listed),
@@ -76,17 +76,29 @@ function agentPicker(agent, { agents, total }) {
   const names = [...new Set([agent, ...running])].filter(Boolean).sort();
   const options = [["", "Router"], ...names.map((name) => [name, name])];
   if (total > agents.length) options.splice(1, 0, ["?", "Search all agents…"]);
-  return select("Agent", options, agent, (name) => (location.hash = name === "?" ? to.agents() : address(name)));
+  return select(
+    "Agent",
+    options,
+    agent,
+    (name) => (location.hash = name === "?" ? to.agents() : address(name)),
+  );
 }
 
 function welcome(agent, card, skill, box) {
   const skills = (card?.skills ?? []).filter((each) => !skill || each.id === skill);
-  const examples = skills.flatMap((each) => (each.examples ?? []).slice(0, skill ? 4 : 1)).slice(0, 4);
+  const examples = skills
+    .flatMap((each) => (each.examples ?? []).slice(0, skill ? 4 : 1))
+    .slice(0, 4);
   return [
     avatar(agent || "router"),
     h("h2", agent ? `Talk to ${agent}` : "Ask the mesh"),
     h("p.muted", skill ? skills[0].description : (card?.description ?? ROUTER)),
-    h(".examples", examples.map((text) => h("button", { type: "button", onclick: () => box.suggest(text) }, text))),
+    h(
+      ".examples",
+      examples.map((text) =>
+        h("button", { type: "button", onclick: () => box.suggest(text) }, text),
+      ),
+    ),
   ];
 }
 

@@ -17,11 +17,19 @@ export function showQuestion(words, answer) {
   let [content, buttons] = [words ? showParts(words.parts) : h("p", "It needs more from you."), []];
   if (approval) {
     // What is approved is shown letter for letter, never as Markdown.
-    content = [h("p", "May it use ", h("code", String(approval.tool)), " with these arguments?"), showJson(approval.arguments ?? {})];
+    content = [
+      h("p", "May it use ", h("code", String(approval.tool)), " with these arguments?"),
+      showJson(approval.arguments ?? {}),
+    ];
     buttons = [say("Approve", "check", "yes", "primary"), say("Deny", "close", "no")];
   } else if (form) {
-    const accept = !fieldsOf(form.schema).length && button("Accept", "check", () => answer([{ data: {} }]), "primary");
-    content = [showParts(words.parts, { plain: true }), typeof form.url === "string" && h("p", outLink(form.url, form.url))];
+    const accept =
+      !fieldsOf(form.schema).length &&
+      button("Accept", "check", () => answer([{ data: {} }]), "primary");
+    content = [
+      showParts(words.parts, { plain: true }),
+      typeof form.url === "string" && h("p", outLink(form.url, form.url)),
+    ];
     buttons = [accept, say("Decline", "close", "decline")];
   }
   return h(".question.stack.tight", content, answer && buttons.length > 0 && h(".row", buttons));

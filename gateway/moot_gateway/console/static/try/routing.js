@@ -32,5 +32,10 @@ export function showDecision(decision, open, ontoggle) {
     ),
   );
   const by = method && `, by ${method === "semantic" ? "meaning" : "words"}`;
-  return h("details.decision", { open, ontoggle }, h("summary", `Routing: ${why.toLowerCase()}`, by), h("ol", rows));
+  return h(
+    "details.decision",
+    { open, ontoggle },
+    h("summary", `Routing: ${why.toLowerCase()}`, by),
+    h("ol", rows),
+  );
 }

@@ -15,7 +15,11 @@ export function fieldsOf(schema) {
   const required = Array.isArray(schema?.required) ? schema.required : [];
   return Object.entries(schema?.properties ?? {})
     .slice(0, MOST_FIELDS)
-    .map(([name, rules]) => ({ ...resolve(rules, schema), name, required: required.includes(name) }));
+    .map(([name, rules]) => ({
+      ...resolve(rules, schema),
+      name,
+      required: required.includes(name),
+    }));
 }
 
 /** Follows a local reference, and takes "this or null" for "this". */

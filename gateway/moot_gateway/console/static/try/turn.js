@@ -14,7 +14,9 @@ export function showTurn(turn, talk, target) {
   const answer = turn.task ?? turn.reply;
   const name = target || answer?.metadata?.agent || "router";
   const decision = !turn.question && decisionOf(answer, !target);
-  const said = turn.secret ? h("p.muted", "Credential sent") : showParts(turn.message?.parts, { plain: true });
+  const said = turn.secret
+    ? h("p.muted", "Credential sent")
+    : showParts(turn.message?.parts, { plain: true });
   const noteOpen = ({ target }) => (turn.hidesDecision = !target.open);
   return [
     turn.message && h(".asked.stack.tight", said),
@@ -32,8 +34,10 @@ export function showTurn(turn, talk, target) {
         h(
           ".row.after",
           turn.task && linkButton("Trace", "tasks", to.task(turn.task.id, name), "plain.small"),
-          turn.address && !turn.secret && button("Copy as curl", "terminal", () => showCurl(turn), "plain.small"),
-          answer && plainSwitch(turn, talk),
+          turn.address &&
+            !turn.secret &&
+            button("Copy as curl", "terminal", () => showCurl(turn), "plain.small"),
+          (turn.reply || turn.task?.artifacts.length > 0) && plainSwitch(turn, talk),
         ),
       ),
     ),
@@ -61,7 +65,12 @@ function lastWords(turn, talk) {
 }
 
 function plainSwitch(turn, talk) {
-  const element = button(turn.plain ? "Show formatted" : "Show as text", "file", flip, "plain.small");
+  const element = button(
+    turn.plain ? "Show formatted" : "Show as text",
+    "file",
+    flip,
+    "plain.small",
+  );
   function flip() {
     turn.plain = !turn.plain;
     talk.onchange(turn);
@@ -71,7 +80,10 @@ function plainSwitch(turn, talk) {
 }
 
 function choices({ runnersUp = [] }, talk) {
-  return h(".row", runnersUp.map(({ agent }) => button(agent, "", () => talk.send([{ text: agent }]))));
+  return h(
+    ".row",
+    runnersUp.map(({ agent }) => button(agent, "", () => talk.send([{ text: agent }]))),
+  );
 }
 
 function progress({ task, reconnecting }) {
@@ -82,12 +94,19 @@ function progress({ task, reconnecting }) {
 
 function failure(turn, talk) {
   const last = turn === talk.last;
-  const retry = last && turn.address && turn.error.passing && button("Try again", "", () => talk.retry(), "small");
+  const retry =
+    last &&
+    turn.address &&
+    turn.error.passing &&
+    button("Try again", "", () => talk.retry(), "small");
   return notice("bad", h(".row", h("span.grow", turn.error.message), retry));
 }
 
 function showCurl({ address, message }) {
   const command = curl(address, { message: { ...message, messageId: newId() } });
-  const advice = command.includes('Bearer $MOOT_TOKEN"') && ["First: ", h("code", "export MOOT_TOKEN=$(moot token NAME)")];
+  const advice = command.includes('Bearer $MOOT_TOKEN"') && [
+    "First: ",
+    h("code", "export MOOT_TOKEN=$(moot token NAME)"),
+  ];
   dialog("Copy as curl", code(command), advice && h("p.muted.small", advice));
 }
