@@ -219,3 +219,21 @@ async def test_a_forwarded_task_keeps_its_owner_and_its_ending(database):
     assert await ledger.owned("other", "", "t") is None
     await ledger.expire(6)
     assert await ledger.get("t") == []
+
+
+@pytest.mark.parametrize("ending", ["answer", "cancel"])
+async def test_a_waiting_tasks_deliveries_rest_until_it_moves(tasks, database, ending):
+    outbox, task_id = Outbox(database, "one"), await create(tasks)
+    owed = [outbox.owe(task_id, WEBHOOK, key, {}, at) for key, at in (("behind", 1), ("level", 2))]
+    await tasks.append(task_id, 1, 1, None, None, [*owed, outbox.owe(task_id, CANCEL, "c", {})])
+    await end(tasks, task_id, state=S.INPUT_REQUIRED)
+    assert await database.write(("rest_deliveries", {"agent": "one"}))
+    await outbox.rest()
+    assert [each.id for each in await outbox.claim("w", 10, 60)] == ["behind"]
+    assert await outbox.given_up(task_id) == []
+    if ending == "answer":
+        await tasks.answer(task_id, 2, [said("yes")], Status(S.WORKING, 3, "w"))
+    else:
+        await tasks.cancel(task_id, said("cancel"), 3)
+    due = {each.id for each in await outbox.claim("w", 10, 60)}
+    assert due == ({"level"} if ending == "answer" else {"level", "c"})

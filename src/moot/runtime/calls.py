@@ -2,7 +2,7 @@
 
 A call stores its target before it sends, and the child's task id as soon as it has one, so a rerun
 attaches to the same child. With them goes an outbox entry that cancels the child if this task ends
-first; a finished call takes it back.
+first; a finished call takes it back, and one that is given up makes it due at once.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ from moot.runtime.budget import Usage, ran_out
 from moot.runtime.child import Child, Target
 from moot.runtime.failures import CallFailed
 from moot.runtime.replay import Effect
-from moot.store.outbox import CANCEL
+from moot.store.outbox import CANCEL, WITHDRAWAL
 from moot.store.paging import micros_now
 from moot.telemetry import span
 
@@ -65,7 +65,7 @@ async def call(run: "Run", key: str, request: Request, timeout: float | None) ->
         share = await account.reserve(run.replay.idle)
     else:
         account.lend(share := intent.share)
-    used = Usage()
+    used, child = Usage(), None
     try:
         if intent is None:
             intent = Intent(await _choose(run, key, request), share)
@@ -73,15 +73,22 @@ async def call(run: "Run", key: str, request: Request, timeout: float | None) ->
             await _store(run, key, intent)
         child = Child(peers, intent.target, run.runtime.settings.reconnect_timeout, new)
         with span(f"call {intent.target.agent}", agent=intent.target.agent) as calling:
-            answer = await _within(timeout, child, _converse(run, key, request, intent, child, new))
+            async with asyncio.timeout(timeout):
+                answer = await _converse(run, key, request, intent, child, new)
             if isinstance(answer, t.Task) and answer.status.state is not t.TaskState.COMPLETED:
                 calling.outcome = "failed"
         used = Usage.reported(answer.metadata)
         run.journal.also(run.runtime.outbox.forgive(run.row.id, CANCEL, digest(key)))
-    except _Late as late:
-        used = late.used
-        peers.traffic.add(late.target.agent, failed=1)
-        raise CallFailed(str(late), late.target.agent, late.target.task_id) from None
+    except asyncio.CancelledError:
+        if child is not None and not run.journal.closed:  # The handler goes on without it.
+            used = await _withdraw(run, key, child)
+        raise
+    except TimeoutError:
+        assert child is not None
+        used, name = await _withdraw(run, key, child), child.target.agent
+        peers.traffic.add(name, failed=1)
+        reason = f"{name} did not finish within {timeout or 0:g} s"
+        raise CallFailed(reason, name, child.target.task_id) from None
     except A2AError as error:
         assert intent is not None
         name = intent.target.agent
@@ -211,22 +218,16 @@ async def _relay_question(run: "Run", key: str, task: t.Task) -> t.SendRequest:
     return t.SendRequest(message)
 
 
-class _Late(Exception):
-    def __init__(self, timeout: float, target: Target, task: t.Task | None) -> None:
-        super().__init__(f"{target.agent} did not finish within {timeout:g} s")
-        self.target = target
-        self.used = Usage.reported(task.metadata if task else {})
-
-
-async def _within(
-    timeout: float | None, child: Child, work: Awaitable[t.Task | t.Message]
-) -> t.Task | t.Message:
+async def _withdraw(run: "Run", key: str, child: Child) -> Usage:
+    """Stop a child that is no longer wanted, since its share is taken back. Gives what it used."""
+    task = None
     try:
-        async with asyncio.timeout(timeout):
-            return await work
-    except TimeoutError:
-        task = None
-        with suppress(A2AError, TimeoutError):  # The outbox will try again.
+        with suppress(A2AError, TimeoutError):
             async with asyncio.timeout(1):
                 task = await child.cancel()
-        raise _Late(timeout or 0, child.target, task) from None
+    finally:
+        outbox, task_id = run.runtime.outbox, run.row.id
+        run.journal.also(outbox.forgive(task_id, CANCEL, digest(key)))
+        if task is None:
+            run.journal.also(outbox.owe(task_id, WITHDRAWAL, digest(key), child.target))
+    return Usage.reported(task.metadata if task else {})

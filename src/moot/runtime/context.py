@@ -109,7 +109,7 @@ class Context:
         try:
             run.account.check_tokens()
         except Exhausted as error:
-            run.exhausted = error
+            run.replay.emit(Effect("exhausted", name=error.reason))
             raise
 
     async def ask(self, prompt: Any, auth: bool = False) -> Message:
@@ -230,5 +230,5 @@ class Context:
         try:
             return await run.replay.run(key, lambda: perform(key), result)
         except Exhausted as error:
-            run.exhausted = error
+            run.replay.emit(Effect("exhausted", name=error.reason))
             raise

@@ -12,7 +12,7 @@ from contextlib import aclosing, suppress
 import msgspec
 
 from moot import backoff
-from moot.chore import Chore
+from moot.chore import Chore, background
 from moot.client.http import open_http
 from moot.protocol.codec import dumps
 from moot.protocol.dialects import webhook_body
@@ -23,13 +23,14 @@ from moot.runtime.calls import aim
 from moot.runtime.child import Absent, Child, Target
 from moot.runtime.posting import Posted
 from moot.runtime.runtime import Runtime
-from moot.runtime.webhooks import Poster, Targets
+from moot.runtime.webhooks import Crowded, Lanes, Poster, Targets
 from moot.store.database import Statement
-from moot.store.outbox import CANCEL, WEBHOOK, Delivery, Webhook
+from moot.store.outbox import CANCEL, WEBHOOK, WITHDRAWAL, Delivery, Webhook
 from moot.store.tasks import Tasks
 from moot.telemetry import current_task, log, log_failure
 
 _POLL = 0.5
+_REST = 5.0
 _LINGER = 1.0  # How long a webhook that has caught up keeps its place, waiting for more.
 _LONGEST_WAIT = 3600
 _SEARCHES = 4  # for a child whose opening message may still have been on its way
@@ -45,13 +46,20 @@ class Dispatcher:
         self._outbox, self._settings = runtime.outbox, runtime.settings
         self.targets = Targets(runtime.settings.webhook_allow)
         self._hold = 2 * runtime.settings.delivery_timeout + _LINGER
-        self._active: set[asyncio.Task[None]] = set()
+        # Webhooks have places of their own, so that no receiver can hold up a cancel.
+        self._webhooks: set[asyncio.Task[None]] = set()
+        self._others: set[asyncio.Task[None]] = set()
+        self._lanes = Lanes(max(runtime.settings.max_deliveries // 4, 1))
         self._chore = Chore(self._claim, _POLL)
         self._stopped = False
         self.wake = self._chore.wake
 
+    @property
+    def _active(self) -> set[asyncio.Task[None]]:
+        return self._webhooks | self._others
+
     async def run(self) -> None:
-        async with open_http(self._settings) as http:
+        async with open_http(self._settings) as http, background(Chore(self._outbox.rest, _REST)()):
             self._poster = Poster(http, self.targets)
             try:
                 await self._chore()
@@ -67,17 +75,26 @@ class Dispatcher:
             await asyncio.wait(self._active, timeout=min(self._settings.grace, _LINGER))
 
     async def _claim(self) -> None:
-        free = self._settings.max_deliveries - len(self._active)
-        if free > 0 and not self._stopped:
-            for delivery in await self._outbox.claim(self._worker, free, self._hold):
-                task = asyncio.create_task(self._deliver(delivery), context=contextvars.Context())
-                self._active.add(task)
-                task.add_done_callback(self._done)
+        most = self._settings.max_deliveries
+        webhooks, others = most - len(self._webhooks), most - len(self._others)
+        free = min(webhooks or others, others or webhooks)
+        if not free or self._stopped:
+            return
+        claimed = await self._outbox.claim(
+            self._worker, free, self._hold, webhooks=webhooks > 0, others=others > 0
+        )
+        for delivery in claimed:
+            task = asyncio.create_task(self._deliver(delivery), context=contextvars.Context())
+            (self._webhooks if delivery.kind == WEBHOOK else self._others).add(task)
+            task.add_done_callback(self._done)
+        if len(claimed) == free:  # The other kind may still have places.
+            self.wake()
 
     def _done(self, task: asyncio.Task[None]) -> None:
-        if len(self._active) >= self._settings.max_deliveries:
+        places = self._webhooks if task in self._webhooks else self._others
+        if len(places) >= self._settings.max_deliveries:
             self.wake()
-        self._active.discard(task)
+        places.discard(task)
 
     async def _deliver(self, delivery: Delivery) -> None:
         current_task.set(delivery.task_id)
@@ -90,6 +107,8 @@ class Dispatcher:
                     await self._outbox.finish(delivery, *await self._reach_agent(delivery))
             except _Superseded:
                 raise
+            except Crowded:  # It was not tried, so no attempt is counted.
+                await self._outbox.update(delivery, backoff.delay(0, _REST, _REST))
             except A2AError as error:
                 await self._retry(delivery, str(error), isinstance(error, Retryable))
             except Exception as error:
@@ -152,7 +171,8 @@ class Dispatcher:
             }
             body = dumps(event) if task is None else webhook_body(webhook.version, event, task)
             try:
-                async with asyncio.timeout(self._settings.delivery_timeout):
+                lane = self._lanes.enter(webhook.config.url)
+                async with lane, asyncio.timeout(self._settings.delivery_timeout):
                     await self._poster.post(webhook.config, body, headers)
             except TimeoutError:
                 raise TimedOut("the webhook did not answer in time") from None
@@ -168,7 +188,7 @@ class Dispatcher:
             raise Unavailable("this agent is in no mesh")
         try:
             async with asyncio.timeout(self._settings.delivery_timeout):
-                if delivery.kind == CANCEL:
+                if delivery.kind in (CANCEL, WITHDRAWAL):
                     target = msgspec.json.decode(delivery.body, type=Target)
                     gone = await Child(peers, target, 0).cancel() is None
                     if gone and not target.task_id and delivery.attempts < _SEARCHES:

@@ -66,6 +66,7 @@ class Failure(msgspec.Struct, omit_defaults=True):
     types: list[str]
     args: list[Any]
     attributes: dict[str, Any] = {}
+    members: list["Failure"] = []  # of an ExceptionGroup
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
@@ -74,13 +75,19 @@ class Failure(msgspec.Struct, omit_defaults=True):
         for name, value in vars(error).items():
             with suppress(TypeError, ValueError, RecursionError):
                 attributes[name] = loads(dumps(value))
+        if isinstance(error, ExceptionGroup):
+            members = [cls.of(member) for member in error.exceptions]
+            return cls(types, [_plain(error.message)], attributes, members)
         return cls(types, [_plain(argument) for argument in error.args], attributes)
 
     def rebuild(self) -> Exception:
         """The nearest class that this process has loaded, so that the same `except` catches it."""
+        args = (
+            [*self.args, [each.rebuild() for each in self.members]] if self.members else self.args
+        )
         for name in self.types:
             with suppress(Exception):
-                error = _instance(_find(name), self.args)
+                error = _instance(_find(name), args)
                 vars(error).update(self.attributes)
                 return error
         return Exception(*self.args)
@@ -110,4 +117,7 @@ def _instance(kind: type[Exception], args: list[Any]) -> Exception:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        with suppress(TypeError, ValueError, RecursionError):
+            return loads(dumps(value))
     return value if isinstance(value, int | float | None) else encodable(str(value))

@@ -8,6 +8,7 @@ unchanged, which is safe even if the first try did reach the disk.
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, NoReturn
 
@@ -168,11 +169,20 @@ class Journal:
                     self.closed = True
                     break
         except Exception as error:
-            log_failure("a task's events could not be stored", error)
-            self.closed = True
+            await self._fail(log_failure("a task's events could not be stored", error))
         self._flusher = None
         if self.closed:
             self._end()
+
+    async def _fail(self, log_id: str) -> None:
+        """The store works, but refuses this. A rerun would repeat the work only to fail again."""
+        self.state, self.closed = TaskState.FAILED, True
+        reason = Part(text=f"The task's work could not be stored (log id {log_id})")
+        event, stamp = status_event(self.row, self.state, [reason])
+        self._events, self._encoded, self._statements = [event], [dumps(event)], []
+        self._status = Status(self.state, stamp, None)
+        with suppress(Exception):  # Then the task goes back to the queue.
+            await self._commit()
 
     async def _commit(self) -> bool:
         events, self._events = self._events, []

@@ -114,6 +114,8 @@ class _Tree:
         node = self.operation(key, record.began)
         node.end = moment_of(record.ended) if record.ended else None
         node.state, node.readable = ("failed", False) if record.failure else ("completed", True)
+        node.state = "canceled" if record.unfinished else node.state
+        node.readable &= not record.unfinished
         node.reason = _reason(record.failure) if record.failure else ""
         node.tokens = _spent(record.effects)
         if node.kind in _DELEGATING:

@@ -6,9 +6,13 @@ that contains it. Keys do not depend on timing, so results stay in place under `
 
 A *turn* is the stretch between two answers. Output is muted while a rerun retraces earlier turns,
 that is until it meets a record made in this turn, or work that it has not done before.
+
+An operation that the handler itself cancels (a time-out, a lost race) is recorded as *abandoned*.
+A rerun does not run it, but waits for the same cancel, and so takes the same path.
 """
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -21,19 +25,20 @@ import msgspec
 from moot.protocol.codec import digest, dumps
 from moot.protocol.types import Message, Part
 from moot.runtime.budget import Account, Usage
-from moot.runtime.failures import Failure
+from moot.runtime.failures import Exhausted, Failure
 from moot.runtime.journal import Journal, halt
 from moot.runtime.output import Output, plain
 from moot.store.paging import micros_now
 
 T = TypeVar("T")
 _EARLIER = -1
+_SLACK = 1.0  # seconds by which a rerun may be slower to abandon an operation
 
 
 class Effect(msgspec.Struct, omit_defaults=True):
     """Something that an operation did besides giving its result."""
 
-    kind: Literal["write", "artifact", "progress", "closing", "charge"]
+    kind: Literal["write", "artifact", "progress", "closing", "charge", "exhausted"]
     texts: list[str] = []
     parts: list[Part] = []
     name: str = ""
@@ -48,6 +53,8 @@ class Record(msgspec.Struct, omit_defaults=True):
     turn: int = 0
     began: int = 0  # in microseconds
     ended: int = 0
+    abandoned: float = 0  # after how many seconds of its run, if it was
+    unfinished: bool = False  # It has neither value nor failure.
 
 
 class Question(msgspec.Struct, omit_defaults=True):
@@ -94,10 +101,12 @@ class Replay:
         self._turn = len(answers)
         self._muted = bool(answers)
         self._root = Scope()
+        self._started = time.monotonic()
         self._active: set[Scope] = set()
         self._asking = asyncio.Lock()
         self._changed = asyncio.Event()
         self.output = Output(journal, self._turn)
+        self.exhausted: Exhausted | None = None  # It fails the task even if it was caught.
         self.leaving = False  # Start no new operation: the task is about to be handed over.
         # A side branch of a `gather` has no order against the question, so its output is matched
         # by content instead.
@@ -117,9 +126,7 @@ class Replay:
 
     def key(self, kind: str, name: str, arguments: Any) -> str:
         scope = self.scope
-        hashed = msgspec.to_builtins(
-            [name, arguments], str_keys=True, enc_hook=_stand_in, order="deterministic"
-        )
+        hashed = _as_json([name, arguments])
         label = "".join(c if c.isprintable() and c not in "/#" else "_" for c in name[:60])
         base = f"{kind}:{label}:{digest(hashed)}"
         scope.occurrences[base] = occurrence = scope.occurrences.get(base, 0) + 1
@@ -133,15 +140,32 @@ class Replay:
     async def run(self, key: str, perform: Callable[[], Awaitable[Any]], kind: type[T]) -> T:
         """Give the record under `key`, making it first if there is none."""
         record = self.noted(key, Record)
-        if record is None:
+        if record is not None and record.abandoned:
+            await self._expect_cancel(key, record)
+        if record is None or record.unfinished:
             record = await self._perform(key, perform)
         else:
-            self._muted &= record.turn != self._turn
-            for effect in record.effects:
-                self._apply(effect)
+            self._retrace(record)
             if record.failure is not None:
                 raise record.failure.rebuild()
         return msgspec.json.decode(record.value, type=kind)
+
+    def _retrace(self, record: Record) -> None:
+        self._muted &= record.turn != self._turn
+        for effect in record.effects:
+            self._apply(effect)
+
+    async def _expect_cancel(self, key: str, record: Record) -> None:
+        """Returns only if the handler outwaits any timer that its earlier run can have set."""
+        self._active.add(scope := Scope(key))
+        try:
+            await asyncio.sleep(record.abandoned + _SLACK)
+        except asyncio.CancelledError:
+            self._retrace(record)
+            raise
+        finally:
+            self._active.discard(scope)
+            self._changed.set()
 
     async def _perform(self, key: str, perform: Callable[[], Awaitable[Any]]) -> Record:
         parent = self.scope
@@ -153,13 +177,23 @@ class Replay:
         scope = Scope(key, parent)
         self._active.add(scope)
         token = _current.set(scope)
+        record = None
         try:
             try:
-                value = msgspec.Raw(dumps(plain(await perform())))
+                record = Record(msgspec.Raw(dumps(plain(await perform()))))
             except Exception as error:
-                await self._store(scope, Record(failure=Failure.of(error)))
+                self._store(scope, record := Record(failure=Failure.of(error)))
+                await self._journal.sync()
                 raise
-            return await self._store(scope, Record(value))
+            self._store(scope, record)
+            await self._journal.sync()
+            return record
+        except asyncio.CancelledError:
+            if not self._journal.closed:  # Otherwise the run is over, and it was merely cut off.
+                record = record or Record(unfinished=True)
+                record.abandoned = time.monotonic() - self._started or _SLACK
+                self._store(scope, record)
+            raise
         finally:
             _current.reset(token)
             if parent is not self._root:
@@ -167,12 +201,12 @@ class Replay:
             self._active.discard(scope)
             self._changed.set()
 
-    async def _store(self, scope: Scope, record: Record) -> Record:
+    def _store(self, scope: Scope, record: Record) -> None:
+        # A call whose answer was passed on before a crash ends without meeting its question again.
+        self._muted = False
         record.effects, record.turn = scope.effects, self._turn
         record.began, record.ended = scope.began, micros_now()
         self._journal.record(scope.key, record)
-        await self._journal.sync()
-        return record
 
     async def _wait_for_go(self) -> None:
         while self._asking.locked():
@@ -241,6 +275,8 @@ class Replay:
     def _apply(self, effect: Effect) -> None:
         if effect.usage is not None:
             self._account.charge(effect.usage)
+        elif effect.kind == "exhausted":
+            self.exhausted = Exhausted(effect.name)
         elif effect.kind == "closing":
             self.output.closing = effect.parts
         elif effect.turn == self._turn:
@@ -272,6 +308,17 @@ class Replay:
 
 def _is_ask(key: str) -> bool:
     return key.rpartition("/")[2].startswith("ask:")
+
+
+def _as_json(value: Any, depth: int = 0) -> Any:
+    try:
+        return msgspec.to_builtins(value, str_keys=True, enc_hook=_stand_in, order="deterministic")
+    except (TypeError, RecursionError):  # It holds keys that JSON cannot have or sort, or itself.
+        if depth > 5 or not isinstance(value, list | tuple | dict | set | frozenset):
+            return type(value).__qualname__
+        items = value.items() if isinstance(value, dict) else value
+        hashes = [digest(_as_json(item, depth + 1)) for item in items]
+        return hashes if isinstance(value, list | tuple) else sorted(hashes)
 
 
 def _stand_in(value: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from moot.client.reply import Reply
+from moot.protocol.codec import dumps
 from moot.protocol.extensions import BUDGET
 from moot.protocol.lifecycle import WAITING, Move, fold
 from moot.protocol.types import Event, Message, Part, Role, TaskState
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 
 class Origin(msgspec.Struct, omit_defaults=True):
-    """All that a rerun needs besides the log. Stored once, with the task."""
+    """All that a rerun needs besides the log. Stored with the task."""
 
     caller: Caller
     skill: str
@@ -52,7 +53,6 @@ class Run:
     def __init__(self, runner: "Runner", row: TaskRow, origin: Origin) -> None:
         self.runtime, self.row, self.origin = runner.runtime, row, origin
         self.account = Account(origin.budget)
-        self.exhausted: Exhausted | None = None
         self.recovered = False  # An earlier attempt at this turn was cut off.
         self.owes = False  # It has put something in the outbox.
         self._runner = runner
@@ -111,6 +111,9 @@ class Run:
         if self.origin.earlier:
             history = await patiently(lambda: conversation(tasks, self.origin.earlier))
         if self.journal.state is TaskState.SUBMITTED:
+            if self.origin.version != self.runtime.version:  # It was queued before an upgrade.
+                self.origin.version = self.runtime.version
+                self.journal.also(Tasks.origin(self.row.id, dumps(self.origin)))
             self.journal.move(Move.START)
             await self.journal.sync()
         self._set_deadline(log)
@@ -178,8 +181,8 @@ class Run:
             result = result.parts or None
         if result is not None:
             output.result(frozen_parts(result))
-        if self.exhausted is not None:
-            raise self.exhausted
+        if self.replay.exhausted is not None:
+            raise self.replay.exhausted
         output.end_stream()
         self._settle(Move.COMPLETE, output.closing)
 

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, get_type_hints
 
 import msgspec
@@ -77,8 +78,15 @@ async def run_any(function: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     """Call a function of either kind; a plain one in a thread, so that it may block."""
     if inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
-    result = await asyncio.to_thread(function, *args, **kwargs)
+    result = await asyncio.to_thread(_guarded, partial(function, *args, **kwargs))
     return await result if inspect.isawaitable(result) else result
+
+
+def _guarded(function: Callable[[], Any]) -> Any:
+    try:
+        return function()
+    except StopIteration as error:  # A future cannot carry it, and would never be done.
+        raise RuntimeError("the function raised StopIteration") from error
 
 
 def _is_context(parameter: inspect.Parameter) -> bool:

@@ -4,8 +4,11 @@ import asyncio
 import ipaddress
 import re
 import socket
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+from weakref import WeakValueDictionary
 
 import httpx
 
@@ -20,6 +23,7 @@ Resolver = Callable[[str, int], Awaitable[list[str]]]
 _HEADER_VALUE = re.compile(r"[ -~]{0,8192}")
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _LOCALHOST = ("127.0.0.1", "::1")
+_STALLED = 1.0  # seconds in which no post to a receiver could begin
 
 
 async def resolve(host: str, port: int) -> list[str]:
@@ -62,6 +66,42 @@ class Targets:
             raise invalid("url", _refusal(url))
         if not all(_HEADER_VALUE.fullmatch(value) for value in _credentials(config).values()):
             raise invalid("authentication", "credentials and token must be printable ASCII")
+
+
+class Crowded(Exception):
+    """A receiver has its share of posts under way, and is not answering them."""
+
+
+@dataclass
+class _Lane:
+    places: asyncio.Semaphore
+    moved: float
+
+
+class Lanes:
+    """Bounds the posts under way to one host and port, so that one that hangs delays no other."""
+
+    def __init__(self, width: int) -> None:
+        self._width = width
+        self._lanes: WeakValueDictionary[str, _Lane] = WeakValueDictionary()
+
+    @asynccontextmanager
+    async def enter(self, url: str) -> AsyncIterator[None]:
+        now, receiver = asyncio.get_running_loop().time, urlsplit(url).netloc.lower()
+        lane = self._lanes.setdefault(receiver, _Lane(asyncio.Semaphore(self._width), now()))
+        while True:
+            moved = lane.moved
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(moved + _STALLED):
+                    await lane.places.acquire()
+                break
+            if lane.moved == moved:
+                raise Crowded
+        lane.moved = now()
+        try:
+            yield
+        finally:
+            lane.places.release()
 
 
 class Poster:

@@ -8,6 +8,7 @@ import asyncio
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from importlib.resources import files
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -23,8 +24,10 @@ Statement: TypeAlias = tuple[str, dict[str, Any]]
 CHANGED: Rows = ((),)
 
 _GROUP = 256
+_PROBE = 0.5
 _MACROS = {
     "ended": "('COMPLETED', 'FAILED', 'CANCELED', 'REJECTED')",
+    "resting": str(2**62),  # the `due_at` of a delivery that waits for its task's caller
     "task": "id, owner, context_id, state, seq, fence, crashes, origin",
     "delivery": "task_id, kind, id, body, position, attempts, error, fence",
     "forwarded": "id, agent, owner, context_id, state, updated_at, route",
@@ -50,6 +53,8 @@ class Database(ABC):
         self._urgent = False  # Something in `_pending` is being waited for.
         self._timer: asyncio.TimerHandle | None = None
         self._committer: asyncio.Task[None] | None = None
+        self._prober: asyncio.Task[None] | None = None
+        self._closing = False
 
     @abstractmethod
     async def open(self) -> None:
@@ -91,6 +96,9 @@ class Database(ABC):
             self._committer = asyncio.create_task(self._commit_pending())
 
     async def aclose(self) -> None:
+        self._closing = True
+        if self._prober is not None:
+            self._prober.cancel()
         self._lose_patience()
         if self._committer is not None:
             await self._committer
@@ -126,7 +134,17 @@ class Database(ABC):
         if self.healthy:
             log.error("the store is unavailable: %s", str(cause) or type(cause).__name__)
         self.healthy = False
+        if not self._closing and (self._prober is None or self._prober.done()):
+            self._prober = asyncio.create_task(self._probe())
         return Unavailable("The store is unavailable for now; try again")
+
+    async def _probe(self) -> None:
+        """A service that is not ready is sent no requests, so none would show that it healed."""
+        values = {"space": "store", "key": "probe", "body": b"0", "replace": True, "ttl": 0}
+        while not self.healthy:
+            await asyncio.sleep(_PROBE)
+            with suppress(Exception):
+                await self.write(("put_document", values))
 
     def _worked(self) -> None:
         if not self.healthy:

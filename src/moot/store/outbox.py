@@ -10,7 +10,8 @@ from moot.protocol.types import PushConfig
 from moot.store.database import Database, Statement
 
 WEBHOOK = "webhook"
-CANCEL = "cancel"
+CANCEL = "cancel"  # once the task has ended
+WITHDRAWAL = "withdrawal"  # a cancel that is due at once
 MESSAGE = "message"
 
 
@@ -74,9 +75,17 @@ class Outbox:
             self.forgive(task_id, WEBHOOK, config_id),
         )
 
-    async def claim(self, worker: str, limit: int, hold: float) -> list[Delivery]:
+    async def claim(
+        self, worker: str, limit: int, hold: float, *, webhooks: bool = True, others: bool = True
+    ) -> list[Delivery]:
         values = {"agent": self._agent, "worker": worker, "limit": limit, "hold": int(hold * 1000)}
+        values.update(webhooks=webhooks, others=others)
         return [Delivery(*row) for row in await self._database.write(("claim_deliveries", values))]
+
+    async def rest(self) -> None:
+        """Set aside what waiting tasks do not yet owe, until they are answered or canceled."""
+        while await self._database.write(("rest_deliveries", {"agent": self._agent})):
+            pass
 
     async def update(
         self, delivery: Delivery, wait: float | None, worker: str | None = None

@@ -31,6 +31,11 @@ _OUTAGES = (
     asyncpg.InsufficientResourcesError,
     asyncpg.InvalidTransactionStateError,
     asyncpg.PostgresSystemError,
+    # A database that is closed, locked, being restored or having its password changed.
+    asyncpg.ObjectNotInPrerequisiteStateError,
+    asyncpg.InvalidCatalogNameError,
+    asyncpg.InvalidAuthorizationSpecificationError,
+    asyncpg.InsufficientPrivilegeError,
     asyncpg.TransactionRollbackError,
 )
 _MIGRATION_LOCK = 0x6D6F6F74

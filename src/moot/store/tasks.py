@@ -127,20 +127,24 @@ class Tasks:
             "worker": status.worker,
             "body": dumps(events),
         }
-        statements = ("answer_task", values), ("add_events", values), *also
+        statements = ("answer_task", values), ("add_events", values), ("rouse", values), *also
         rows = await self.database.write(*statements, task_id=task_id)
         return rows[0][0] if rows else None
 
     async def cancel(self, task_id: str, event: Event, updated_at: int) -> int | None:
         """End a task, whoever runs it. Gives the event's position, or None if it had ended."""
         values = {"id": task_id, "updated_at": updated_at, "body": dumps([event])}
-        statements = ("cancel_task", values), ("add_last_event", values)
+        statements = ("cancel_task", values), ("add_last_event", values), ("rouse", values)
         rows = await self.database.write(*statements, task_id=task_id)
         return rows[0][0] if rows else None
 
     @staticmethod
     def record(task_id: str, key: str, body: bytes) -> Statement:
         return "put_record", {"id": task_id, "key": key, "body": body}
+
+    @staticmethod
+    def origin(task_id: str, origin: bytes) -> Statement:
+        return "set_origin", {"id": task_id, "origin": origin}
 
     async def get(self, task_id: str) -> TaskRow | None:
         rows = await self.database.read("get_task", id=task_id, agent=self.agent)

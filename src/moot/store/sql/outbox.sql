@@ -27,7 +27,8 @@ DELETE FROM moot_outbox WHERE task_id = :task_id AND kind = :kind AND id = :id
 UPDATE moot_outbox SET worker = :worker, fence = fence + 1, due_at = {now} + :hold
 WHERE (task_id, kind, id) IN (
     SELECT task_id, kind, id FROM moot_outbox AS owed
-    WHERE agent = :agent AND due_at IS NOT NULL
+    WHERE agent = :agent AND due_at < {resting}
+      AND (kind = 'webhook' AND :webhooks OR kind <> 'webhook' AND :others)
       AND (due_at <= {now} OR worker <> :worker AND NOT EXISTS (
           SELECT 1 FROM moot_workers WHERE id = owed.worker AND expires_at > {now}
       ))
@@ -41,6 +42,21 @@ WHERE (task_id, kind, id) IN (
     ORDER BY due_at LIMIT :limit {skip_locked}
 )
 RETURNING {delivery}
+
+-- name: rest_deliveries
+-- Tasks may wait for their callers in any number, so what they do not yet owe is put out of the
+-- claim's way. The lock on the task keeps this from crossing an answer or a cancel.
+UPDATE moot_outbox SET due_at = {resting}
+WHERE worker IS NULL AND (task_id, kind, id) IN (
+    SELECT task_id, kind, owed.id FROM moot_outbox AS owed CROSS JOIN moot_tasks AS task
+    WHERE owed.agent = :agent AND due_at <= {now} AND owed.worker IS NULL AND task.id = task_id
+      AND state IN ('INPUT_REQUIRED', 'AUTH_REQUIRED')
+      AND (kind = 'cancel' OR kind = 'webhook' AND position >= seq)
+    LIMIT 2000 {skip_locked}
+)
+
+-- name: rouse
+UPDATE moot_outbox SET due_at = {now} WHERE task_id = :id AND due_at = {resting}
 
 -- name: update_delivery
 -- A NULL :wait gives the delivery up.
@@ -56,4 +72,4 @@ SELECT {delivery} FROM moot_outbox WHERE task_id = :task_id AND due_at IS NULL O
 
 -- name: count_deliveries
 SELECT count(*) FROM moot_outbox AS owed
-WHERE agent = :agent AND due_at IS NOT NULL AND (attempts > 0 OR worker IS NOT NULL)
+WHERE agent = :agent AND due_at < {resting} AND (attempts > 0 OR worker IS NOT NULL)

@@ -28,6 +28,9 @@ SET seq = seq + 1, state = 'CANCELED', updated_at = :updated_at, worker = NULL, 
 WHERE id = :id AND state NOT IN {ended}
 RETURNING seq
 
+-- name: set_origin
+UPDATE moot_tasks SET origin = :origin WHERE id = :id
+
 -- name: add_events
 INSERT INTO moot_events (task_id, seq, body) VALUES (:id, :seq, :body) ON CONFLICT DO NOTHING
 

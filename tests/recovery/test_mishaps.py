@@ -1,0 +1,117 @@
+"""What goes wrong around a task rather than in it: upgrades, receivers and the store."""
+
+import asyncio
+from collections import Counter
+from urllib.parse import urlsplit
+
+import httpx
+import pytest
+
+from moot import Agent, Context
+from moot import TaskState as S
+from moot.protocol.errors import Unavailable
+from moot.protocol.types import new_id
+from moot.store.connect import connect
+from moot.store.documents import Documents
+from moot.testing import serve
+from tests.support.postgres import run_sql
+from tests.support.subject import settled
+from tests.support.waiting import eventually
+from tests.support.webhook import receiver
+
+
+def versioned(version):
+    agent = Agent("versioned", version=version)
+
+    @agent.skill
+    async def work(ctx: Context):
+        if ctx.text == "hog":
+            await asyncio.Event().wait()
+        return (await ctx.ask("?")).text
+
+    return agent
+
+
+async def test_a_task_that_was_queued_before_an_upgrade_belongs_to_the_new_version(store_url):
+    async with serve(versioned("1"), store=store_url, max_running=1) as client:
+        await client.send("hog", wait=False)
+        queued = await client.send("ask", wait=False)
+    async with serve(versioned("2"), store=store_url) as client:
+        assert (await settled(client, queued.task_id)).status.state is S.INPUT_REQUIRED
+        assert (await client.send("yes", task_id=queued.task_id)).text == "yes"
+
+
+async def test_a_write_that_the_store_refuses_fails_the_task_instead_of_looping(postgres):
+    agent, ran = Agent("refused"), Counter()
+
+    @agent.skill
+    async def work(ctx: Context):
+        await ctx.write("kept")
+        await ctx.step("pay", ran.update, ["pay"])
+
+    async with serve(agent, store=postgres) as client:
+        await run_sql(postgres, "ALTER TABLE moot_records ADD CHECK (key NOT LIKE '%pay%')")
+        reply = await asyncio.wait_for(client.send("go"), 10)
+    assert (reply.state, ran) == (S.FAILED, {"pay": 1}) and "log id" in reply.text
+
+
+async def test_a_database_that_turns_connections_away_is_an_outage(postgres, postgres_server):
+    name, database = urlsplit(postgres).path[1:], await connect(postgres)
+    notes = Documents(database, "space", int)
+    await run_sql(postgres_server, f"ALTER DATABASE {name} ALLOW_CONNECTIONS false")
+    for attempt in (notes.put("key", 1), notes.get("key")):
+        with pytest.raises(Unavailable):
+            await attempt
+    await run_sql(postgres_server, f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
+    # A service that is not ready gets no requests, so it must notice the recovery by itself.
+    await eventually(lambda: database.healthy, timeout=5)
+    assert await notes.put("key", 1)
+    await database.aclose()
+
+
+async def test_a_receiver_that_hangs_holds_up_neither_cancels_nor_other_webhooks():
+    parent, child, seen = Agent("parent"), Agent("child"), Counter()
+
+    @parent.skill
+    async def delegate(ctx: Context):
+        if ctx.text == "call":
+            await ctx.call("x", agent="child")
+
+    @child.skill
+    async def hang(ctx: Context):
+        seen["hanging"] += 1
+        try:
+            await asyncio.Event().wait()
+        finally:
+            seen["stopped"] += 1
+
+    async def never_answer(reader, writer):
+        seen["posts"] += 1
+        await reader.read()
+        writer.close()
+
+    async def send(url):
+        message = {"messageId": new_id(), "role": "ROLE_USER", "parts": [{"text": "x"}]}
+        push = {"taskPushNotificationConfig": {"url": url}}
+        sent = await http.post(
+            "/rest/message:send", json={"message": message, "configuration": push}
+        )
+        sent.raise_for_status()
+
+    settings = {"webhook_allow": ["127.0.0.1"], "max_deliveries": 4, "delivery_timeout": 600}
+    async with (
+        await asyncio.start_server(never_answer, "127.0.0.1", 0) as silent,
+        receiver() as hook,
+        serve(parent, child, **settings) as client,
+        httpx.AsyncClient(timeout=60) as http,
+    ):
+        http.base_url = (await client.card()).supported_interfaces[0].url.removesuffix("/rpc")
+        for _ in range(8):
+            await send(f"http://127.0.0.1:{silent.sockets[0].getsockname()[1]}/")
+        await eventually(lambda: seen["posts"])
+        calling = await client.send("call", wait=False)
+        await eventually(lambda: seen["hanging"])
+        await client.cancel(calling.task_id)
+        await eventually(lambda: seen["stopped"], timeout=10, what="the cancel")
+        await send(hook.url)
+        await eventually(lambda: hook.has_state(S.COMPLETED), timeout=10, what="the other webhook")
