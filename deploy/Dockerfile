@@ -6,8 +6,7 @@ ARG EXTRAS=all
 WORKDIR /checkout
 COPY . .
 RUN python -m venv /opt/moot \
-    && /opt/moot/bin/pip install --no-cache-dir -c constraints.txt ".[${EXTRAS}]" \
-    && cp constraints.txt /opt/moot/
+    && /opt/moot/bin/pip install --no-cache-dir -c constraints.txt ".[${EXTRAS}]"
 
 FROM ${PYTHON_IMAGE}
 # curl is for health checks, git for mcp-server-git, and tini reaps what tools leave behind.

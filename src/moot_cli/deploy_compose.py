@@ -32,7 +32,7 @@ def files(stack: Stack, into: Path) -> dict[str, str]:
     for each in mounted:
         each["source"] = _secret_name(each["source"])
     document = {"name": stack.name, "services": services, "secrets": sources}
-    volumes = {"volumes": {POSTGRES: {}}} if stack.tenants else {}
+    volumes: dict[str, Any] = {"volumes": {POSTGRES: {}}} if stack.tenants else {}
     return {"compose.yaml": as_yaml({**document, **volumes})}
 
 

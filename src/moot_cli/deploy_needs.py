@@ -14,7 +14,11 @@ from moot.tools.config import read_servers_file
 from moot_cli import loader
 
 _PATH_KEYS = ("card", "cwd", "mcp", "schema")
-_FREE_FORM = ("arguments", "env", "headers", "extra", "data")  # Their keys are the user's own.
+_FREE_FORM = ("env", "headers")  # Their keys are the user's own.
+# Nothing is filled in under these, so a `${name}` there is only text.
+_VERBATIM = frozenset(
+    {"description", "examples", "instructions", "members", "skills", "policy", "schedules"}
+)
 _SECRET_KEY = re.compile(r"(key|token|secret|password|authorization|cookie)$", re.IGNORECASE)
 _SHORTEST_SECRET = 12  # Local servers are often given a key such as "none".
 _PASSWORD_IN_URL = re.compile(r"\w+://[^/@\s]*:[^/@\s]+@|^postgres.*[?&]password=")
@@ -34,9 +38,9 @@ class Needs:
         """Add what `table` needs. Raises UsageError at what cannot go into an image."""
         for place, value in _walk(table):
             name = ".".join(filter(None, (where, *place)))
-            if isinstance(value, str):
+            if isinstance(value, str) and not (place[0] in _VERBATIM or "arguments" in place[1:3]):
                 self._read_text(value, place, name)
-            if any(key in _FREE_FORM for key in place):
+            if any(key in (*_FREE_FORM, "arguments", "parameters", "policy") for key in place):
                 continue
             if isinstance(value, str):
                 self._read_path(value, place, name, folder)
@@ -52,7 +56,7 @@ class Needs:
                 self.variables[variable] = self.variables.get(variable, False) or default is None
         written = REFERENCE.sub(lambda found: found[3] or "", text)
         is_named = _SECRET_KEY.search(place[-1]) and (
-            {"env", "headers"} & set(place) or place[-2:] == ("model", "key")
+            set(_FREE_FORM) & set(place) or place[-2:] == ("model", "key")
         )
         is_secret = is_named and len(written.removeprefix("Bearer ")) >= _SHORTEST_SECRET
         if is_secret or _PASSWORD_IN_URL.match(written):
@@ -68,7 +72,7 @@ class Needs:
         elif place[-1] in _PATH_KEYS and not text.startswith(("$", "moot:")):
             inside(text, folder, name)
             if place[-1] == "mcp":
-                self.read(read_servers_file(folder / text), text, folder)
+                self.read({"mcp": read_servers_file(folder / text)}, text, folder)
         elif place[-1] in ("args", "command") and text.startswith(("/", "~", "../")):
             self.remarks.append(f"{name}: {text} is outside the mesh's folder, so it is not copied")
 

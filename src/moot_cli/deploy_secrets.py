@@ -5,6 +5,7 @@ there. Each service has a database and a password of its own: whoever can write 
 store can enrol keys.
 """
 
+import re
 import secrets
 from pathlib import Path
 
@@ -64,14 +65,15 @@ def make(stack: Stack, into: Path) -> list[str]:
     script = ""
     for service in stack.services:
         identity(state, service.name)
+        env = into / env_file(service)
+        write_once(env, b"# Variables for this service alone, as NAME=value. Add your own.\n")
         if not service.has_own_store:
             name = f"moot_{service.label}"
             password = _password(state / "postgres" / f"{service.name}.password")
             script += _TENANT.format(name=name, password=password)
-            store = f"postgresql://{name}:{password}@{POSTGRES}:5432/{name}"
-        head = "# Variables for this service alone, as NAME=value. Add your own.\n"
-        line = "" if service.has_own_store else f"MOOT_STORE={store}\n"
-        write_once(into / env_file(service), (head + line).encode())
+            if not _store_in(env):
+                line = f"MOOT_STORE=postgresql://{name}:{password}@{POSTGRES}:5432/{name}"
+                write_private(env, f"{read_text(env).rstrip()}\n{line}\n".encode())
         _copy_files(stack, service, into)
     if script:
         _password(into / POSTGRES_PASSWORD)
@@ -79,6 +81,11 @@ def make(stack: Stack, into: Path) -> list[str]:
     if stack.tls:
         tls.keep_ca(state, Authority(state).pem)
     return new
+
+
+def _store_in(env: Path) -> str:
+    found = re.search(r"^MOOT_STORE=(.*)", read_text(env), re.MULTILINE)
+    return found[1] if found else ""
 
 
 def _password(path: Path) -> str:
@@ -104,9 +111,8 @@ def remarks(stack: Stack, into: Path) -> list[str]:
     found = []
     for service in stack.services:
         env = into / env_file(service)
-        if service.has_own_store == ("MOOT_STORE=" in read_text(env)):
-            change = "remove MOOT_STORE from" if service.has_own_store else "delete, and run again:"
-            found.append(f"{service.name}'s store has changed in moot.toml; {change} {env}")
+        if service.has_own_store and f"@{POSTGRES}:" in _store_in(env):
+            found.append(f"{service.name} has its own store now; remove MOOT_STORE from {env}")
         for written in sorted(service.needs.files):
             source = stack.folder / Path(written).expanduser()
             copy = into / secret_file(file_name(written))

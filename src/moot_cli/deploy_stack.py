@@ -92,7 +92,7 @@ class Stack:
         return [each for each in self.services if not each.has_own_store]
 
     def postgres_arguments(self, replicas: int) -> list[str]:
-        processes = replicas * len(self.tenants)
+        processes = replicas * sum(each.settings.workers for each in self.tenants)
         return ["postgres", "-c", f"max_connections={max(100, 10 + processes * _CONNECTIONS)}"]
 
 

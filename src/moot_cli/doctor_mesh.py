@@ -33,7 +33,8 @@ async def check_mesh(
         advice = "start a mesh with `moot up`, or give --state or --gateway"
         report.problem("reachable", access.state, "nothing is running from this folder", advice)
         return
-    chosen = access.settings(url or next(iter(local.values())))
+    shown = access.settings(url or next(iter(local.values())))  # It has a client certificate.
+    chosen = replace(settings, tls_cert=shown.tls_cert, tls_key=shown.tls_key)
     context = tls.client_context(chosen)
     context.trust(tls.mesh_ca(access.state))
     async with open_http(chosen, tls=context) as http:

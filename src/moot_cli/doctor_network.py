@@ -1,4 +1,4 @@
-"""Checks of one service over the network. They send no credential but a client certificate."""
+"""Checks of one service over the network. No token goes to an address that a card names."""
 
 import asyncio
 import ssl
@@ -14,6 +14,7 @@ from moot.client.credentials import Credentials
 from moot.client.directory import Directory
 from moot.client.http import HTTP_ERRORS, failure
 from moot.protocol.card import GRPC
+from moot.protocol.card_reader import read_card
 from moot.protocol.errors import MootError
 from moot.server.address import is_loopback
 from moot.settings import Settings
@@ -45,7 +46,9 @@ class Network:
                 status = await self._readiness(subject, url)
                 keys = await self._keys(url) if status in (200, 503) else set()
             except HTTP_ERRORS as error:
-                reason = str(failure(error, "it")) if str(error) else "it did not answer in time"
+                reason = (
+                    str(failure(error, "the server")) if str(error) else "it did not answer in time"
+                )
                 advice = _BLOCKED if advertised else "start it, or check the URL and the firewall"
                 report.problem(check, subject, reason, _UNTRUSTED if "trust" in reason else advice)
                 return set()
@@ -97,17 +100,19 @@ class Network:
                 got = await fetch_card(
                     self._http, url, settings=self._settings, credentials=credentials
                 )
+            assert got is not None
+            interfaces = read_card(got.document)[0].supported_interfaces
         except (MootError, TimeoutError) as error:
             detail = f"its card cannot be read: {str(error) or 'no answer in time'}"
             report.warning("address", name, detail, "give --token, or read its log")
             return
-        interfaces = got.card.supported_interfaces
         bases = {
             each.url.rpartition("/")[0] for each in interfaces if each.protocol_binding != GRPC
         }
         for base in sorted(bases):
             await self._check_base(name, url, base, keys)
-        for place in sorted({each.url for each in interfaces if each.protocol_binding == GRPC}):
+        places = (each.url for each in interfaces if each.protocol_binding == GRPC)
+        for place in sorted({each.rpartition("://")[2] for each in places}):
             await self._check_grpc(name, url, place)
 
     def is_misplaced(self, name: str, address: str, seen_at: str) -> bool:
@@ -133,7 +138,7 @@ class Network:
         if self.is_misplaced(name, place, url):
             return
         try:
-            port = urlsplit(place if "://" in place else f"//{place}").port or 443
+            port = urlsplit(f"//{place}").port or 443
             async with asyncio.timeout(self._timeout):
                 _, writer = await asyncio.open_connection(_host(place), port)
         except (OSError, ValueError):
