@@ -1,14 +1,18 @@
 """What goes wrong around a task rather than in it: upgrades, receivers and the store."""
 
 import asyncio
+import socket
 from collections import Counter
 from urllib.parse import urlsplit
 
 import httpx
 import pytest
+from msgspec.structs import replace
 
 from moot import Agent, Context
 from moot import TaskState as S
+from moot.client.directory import Instance
+from moot.client.peers import Peers
 from moot.protocol.errors import Unavailable
 from moot.protocol.types import new_id
 from moot.store.connect import connect
@@ -115,3 +119,22 @@ async def test_a_receiver_that_hangs_holds_up_neither_cancels_nor_other_webhooks
         await eventually(lambda: seen["stopped"], timeout=10, what="the cancel")
         await send(hook.url)
         await eventually(lambda: hook.has_state(S.COMPLETED), timeout=10, what="the other webhook")
+
+
+async def test_a_call_turns_from_a_dead_replica_to_a_live_one(monkeypatch):
+    caller, callee, connect_to = Agent("caller"), versioned("1"), Peers.connect
+
+    @caller.skill
+    async def ask(ctx: Context):
+        await ctx.call("x", agent="versioned")
+
+    def with_a_dead_one(peers, listing, *others):
+        instances = [*listing.instances, *[Instance(dead, "test")] * 1000]
+        return connect_to(peers, replace(listing, instances=instances), *others)
+
+    monkeypatch.setattr(Peers, "connect", with_a_dead_one)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        dead = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        async with serve(caller, callee, reconnect_timeout=1) as client:
+            assert (await client.send("go")).state is S.INPUT_REQUIRED

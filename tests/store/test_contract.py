@@ -237,3 +237,21 @@ async def test_a_waiting_tasks_deliveries_rest_until_it_moves(tasks, database, e
         await tasks.cancel(task_id, said("cancel"), 3)
     due = {each.id for each in await outbox.claim("w", 10, 60)}
     assert due == ({"level"} if ending == "answer" else {"level", "c"})
+
+
+async def test_the_gateways_totals_follow_every_change(database):
+    ledger = Ledger(database)
+    states = [S.COMPLETED, S.WORKING, S.WORKING, S.FAILED, S.COMPLETED]
+    made = [Forwarded(str(n), "ab"[n % 2], "me", "c", s, n, Route()) for n, s in enumerate(states)]
+    for task in (*made, *made, made[1]._replace(state=S.FAILED), made[0]._replace(state=S.FAILED)):
+        await ledger.put(task)
+    await ledger.forget(made[4])
+    for agent, state, total in [
+        ("", S.UNSPECIFIED, 4),
+        ("a", S.UNSPECIFIED, 2),
+        ("", S.FAILED, 2),
+        ("a", S.WORKING, 1),
+        ("b", S.COMPLETED, 0),
+    ]:
+        page, _, counted = await ledger.page("me", agent, t.ListTasksRequest(status=state))
+        assert len(page) == counted == total

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+from collections import Counter
 
 import httpx
 from msgspec.structs import replace
@@ -82,13 +83,20 @@ class Peers:
         if len(self._found) > _MOST_CACHED:
             del self._found[next(iter(self._found))]
 
-    def connect(self, listing: Listing, store: str, user: str) -> Remote | None:
-        """A way to an instance that has `store`; to another vendor's agent, through the gateway."""
+    def connect(
+        self, listing: Listing, store: str, user: str, tried: Counter[str]
+    ) -> Remote | None:
+        """A way to an instance that has `store`; to another vendor's agent, through the gateway.
+
+        A dead instance stays listed for a while, so the one that was `tried` least is taken.
+        """
         if listing.instances:
             urls = [instance.url for instance in listing.instances if instance.store == store]
             if not urls:
                 return None
-            url, audience = random.choice(urls), listing.name
+            random.shuffle(urls)
+            url, audience = min(urls, key=tried.__getitem__), listing.name
+            tried[url] += 1
         else:
             url, audience = f"{self._directory.url}/agents/{listing.name}", GATEWAY
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from typing import Any, TypeVar
@@ -54,6 +55,7 @@ class Child:
         self._new = new  # No earlier run can have reached the agent.
         self._peers, self._patience = peers, patience
         self._heard = False
+        self._tried: Counter[str] = Counter()
 
     def request(
         self, parts: list[t.Part], metadata: dict[str, Any], budget: Budget
@@ -160,7 +162,7 @@ class Child:
     async def _connect(self, anew: bool) -> Remote:
         listing = await self._peers.named(self.target.agent, anew=anew)
         target = self.target
-        remote = self._peers.connect(listing, target.store, target.user) if listing else None
+        remote = listing and self._peers.connect(listing, target.store, target.user, self._tried)
         if remote is None:
             raise Absent("it is not running")
         return remote

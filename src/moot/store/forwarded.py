@@ -66,7 +66,8 @@ class Ledger:
         values = {"owner": owner, "agent": agent, **page_arguments(request)}
         where = "_in_context" if request.context_id else ""
         rows = await self._read(f"list_forwarded{where}", **values)
-        ((total,),) = await self._database.read(f"count_forwarded{where}", **values)
+        counted = where or ("_since" if values["since"] else "")
+        ((total,),) = await self._database.read(f"count_forwarded{counted}", **values)
         page = rows[: page_size(request)]
         more = len(rows) > len(page)
         return page, page_token(page[-1].updated_at, page[-1].id) if more else "", total

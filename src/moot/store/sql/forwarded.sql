@@ -17,6 +17,15 @@ WHERE owner = :owner AND :agent IN ('', agent) AND :state IN ('', state)
 ORDER BY updated_at DESC, id DESC LIMIT :limit
 
 -- name: count_forwarded
+SELECT CAST(sum(tasks) AS BIGINT) FROM (
+    SELECT tasks FROM moot_forwarded_ended
+    WHERE owner = :owner AND :agent IN ('', agent) AND :state IN ('', state)
+    UNION ALL
+    SELECT count(*) FROM moot_forwarded
+    WHERE owner = :owner AND state NOT IN {ended} AND :agent IN ('', agent) AND :state IN ('', state)
+) AS counts
+
+-- name: count_forwarded_since
 SELECT count(*) FROM moot_forwarded
 WHERE owner = :owner AND :agent IN ('', agent) AND :state IN ('', state) AND updated_at >= :since
 

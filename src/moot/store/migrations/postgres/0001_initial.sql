@@ -135,3 +135,35 @@ CREATE INDEX moot_forwarded_by_time ON moot_forwarded (updated_at, id);
 CREATE INDEX moot_forwarded_by_context ON moot_forwarded (context_id, owner);
 CREATE INDEX moot_forwarded_open ON moot_forwarded (owner, updated_at)
 WHERE state NOT IN ('COMPLETED', 'FAILED', 'CANCELED', 'REJECTED');
+
+-- As moot_ended, for the gateway's ListTasks.
+CREATE TABLE moot_forwarded_ended (
+    owner TEXT NOT NULL,
+    agent TEXT NOT NULL,
+    state TEXT NOT NULL,
+    shard INTEGER NOT NULL,
+    tasks BIGINT NOT NULL,
+    PRIMARY KEY (owner, agent, state, shard)
+);
+
+CREATE FUNCTION moot_count_forwarded() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO moot_forwarded_ended AS ended
+    VALUES (coalesce(NEW.owner, OLD.owner), coalesce(NEW.agent, OLD.agent),
+            coalesce(NEW.state, OLD.state), pg_backend_pid() % 61,
+            CASE TG_OP WHEN 'DELETE' THEN -1 ELSE 1 END)
+    ON CONFLICT (owner, agent, state, shard) DO UPDATE SET tasks = ended.tasks + excluded.tasks;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER moot_count_forwarded_added AFTER INSERT ON moot_forwarded FOR EACH ROW
+WHEN (NEW.state IN ('COMPLETED', 'FAILED', 'CANCELED', 'REJECTED'))
+EXECUTE FUNCTION moot_count_forwarded();
+
+CREATE TRIGGER moot_count_forwarded_ended AFTER UPDATE OF state ON moot_forwarded FOR EACH ROW
+WHEN (NEW.state <> OLD.state AND NEW.state IN ('COMPLETED', 'FAILED', 'CANCELED', 'REJECTED'))
+EXECUTE FUNCTION moot_count_forwarded();
+
+CREATE TRIGGER moot_count_forwarded_removed AFTER DELETE ON moot_forwarded FOR EACH ROW
+WHEN (OLD.state IN ('COMPLETED', 'FAILED', 'CANCELED', 'REJECTED'))
+EXECUTE FUNCTION moot_count_forwarded();

@@ -117,3 +117,31 @@ CREATE INDEX moot_forwarded_by_time ON moot_forwarded (updated_at);
 CREATE INDEX moot_forwarded_by_context ON moot_forwarded (context_id, owner);
 CREATE INDEX moot_forwarded_open ON moot_forwarded (owner, updated_at)
 WHERE state NOT IN ('COMPLETED', 'FAILED', 'CANCELED', 'REJECTED');
+
+CREATE TABLE moot_forwarded_ended (
+    owner TEXT NOT NULL,
+    agent TEXT NOT NULL,
+    state TEXT NOT NULL,
+    tasks INTEGER NOT NULL,
+    PRIMARY KEY (owner, agent, state)
+) WITHOUT ROWID;
+
+CREATE TRIGGER moot_count_forwarded_added AFTER INSERT ON moot_forwarded
+WHEN new.state IN ('COMPLETED', 'FAILED', 'CANCELED', 'REJECTED')
+BEGIN
+    INSERT INTO moot_forwarded_ended VALUES (new.owner, new.agent, new.state, 1)
+    ON CONFLICT (owner, agent, state) DO UPDATE SET tasks = tasks + 1;
+END;
+
+CREATE TRIGGER moot_count_forwarded_ended AFTER UPDATE OF state ON moot_forwarded
+WHEN new.state <> old.state AND new.state IN ('COMPLETED', 'FAILED', 'CANCELED', 'REJECTED')
+BEGIN
+    INSERT INTO moot_forwarded_ended VALUES (new.owner, new.agent, new.state, 1)
+    ON CONFLICT (owner, agent, state) DO UPDATE SET tasks = tasks + 1;
+END;
+
+CREATE TRIGGER moot_count_forwarded_removed AFTER DELETE ON moot_forwarded
+BEGIN
+    UPDATE moot_forwarded_ended SET tasks = tasks - 1
+    WHERE owner = old.owner AND agent = old.agent AND state = old.state;
+END;
