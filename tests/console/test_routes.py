@@ -15,7 +15,7 @@ from moot.store.connect import connect
 from moot.store.forwarded import Forwarded, Ledger, Route
 from moot.trust.callers import Caller
 from moot.trust.keyring import identity
-from moot.trust.tokens import Signer
+from moot.trust.tokens import Signer, issue
 from tests.cli.command import moot, refusal
 from tests.console import agents
 from tests.discovery.mesh import running_mesh
@@ -49,6 +49,7 @@ async def test_a_link_gives_its_token_once_and_the_store_cannot(mesh):
     [won] = [each for each in tries if each.status_code != 401]
     assert won.json() == {"token": token}
     assert won.headers["cache-control"] == "no-store" and "set-cookie" not in won.headers
+    assert (await mesh.get("/admin/audit", event="console-sign-in")).json()["entries"]
     assert (await mesh.post("/console/api/links", None, "caller-a")).status_code == 403
 
 
@@ -103,6 +104,15 @@ async def test_the_map_counts_direct_calls_and_a_caller_sees_only_its_own(mesh):
     assert await edges(mesh, "caller-a") == own
     assert set(await edges(mesh, around="fares")) == {("caller-a", "fares"), ("travel", "fares")}
     assert (await mesh.post("/registry/traffic", {"fares": [9, 9]})).status_code == 403
+
+
+async def test_a_narrow_token_lists_no_task_at_an_agent_beyond_its_scope(mesh):
+    await mesh.send("Rome", "travel", "reader", skill="quote")
+    await mesh.send("it", "clerk", "reader", skill="shred")
+    token = issue(mesh.folder, "reader", only=["clerk"], lifetime=3600)
+    headers = {"authorization": f"Bearer {token}"}
+    page = (await mesh.http.get(f"{mesh.url}/console/api/tasks", headers=headers)).json()
+    assert [task["agent"] for task in page["tasks"]] == ["clerk"]
 
 
 async def test_a_list_catches_up_with_a_task_that_nobody_watched(mesh):

@@ -15,6 +15,7 @@ from starlette.requests import Request
 
 from moot.protocol.errors import Forbidden, Unauthenticated
 from moot.server.endpoints import read_json
+from moot.server.http import http_call
 from moot.server.reception import Reception
 from moot.store.documents import Documents
 from moot.trust.callers import Caller
@@ -64,7 +65,9 @@ class SignIn:
         # Reading first keeps guesses from costing a commit each.
         link = await self._links.get(key)
         if link is None or not await self._links.delete(key, version=link.version):
-            raise Unauthenticated("This link has been used, or has expired")
+            error = Unauthenticated("This link has been used, or has expired")
+            self._front.refused(http_call(request), error, "console-sign-in")
+            raise error
         return {"token": seal.decrypt(link.value).decode()}
 
 

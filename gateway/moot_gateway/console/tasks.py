@@ -77,6 +77,8 @@ class Tasks:
         return page, page_token(page[-1].updated_at, page[-1].id) if more else "", total
 
     async def _row(self, caller: Caller, known: Forwarded) -> Row | None:
+        if not self._guard.allows(caller, known.agent):
+            return None
         mine = known.owner == caller.owner
         owner = caller if mine else replace(caller_from(known.owner), scopes=caller.scopes)
         row = Row(
@@ -90,7 +92,7 @@ class Tasks:
             moment_of(known.updated_at),
             stale=known.state not in ENDED,
         )
-        if row.stale and self._guard.allows(caller, known.agent):
+        if row.stale:
             try:
                 row.state, row.stale = await self._state(known, owner), False
             except TaskNotFound:
