@@ -8,6 +8,7 @@ from collections import Counter
 import httpx
 from msgspec.structs import replace
 
+from moot.client.credentials import static
 from moot.client.directory import Directory, Listing
 from moot.client.remote import Remote
 from moot.client.traffic import Traffic
@@ -72,10 +73,14 @@ class Peers:
     async def named(self, name: str, *, anew: bool = False) -> Listing | None:
         return next(iter(await self.find(name=name, limit=1, anew=anew)), None)
 
-    async def audience(self, tag: str) -> dict[str, list[str]]:
-        """The skills with a tag, by agent, those of agents that are down included."""
+    async def audience(self, tag: str, user: str = "") -> dict[str, list[str]]:
+        """The skills with a tag that `user` may call, by agent, even if it is down."""
+        directory = self._directory
+        if type(directory) is Directory:  # A stand-in has no policy, and no address.
+            as_user = static({"authorization": self._signer.header(GATEWAY, user=user)})
+            directory = Directory(self._http, directory.url, as_user)
         kind = dict[str, list[str]]
-        return await self._directory.request("POST", "/registry/audience", kind, {"tag": tag})
+        return await directory.request("POST", "/registry/audience", kind, {"tag": tag})
 
     def _keep(self, query: Query, listings: list[Listing]) -> None:
         self._found.pop(query, None)

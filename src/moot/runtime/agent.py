@@ -12,7 +12,7 @@ from moot.protocol.card import Capabilities, Card, Extension, Skill
 from moot.protocol.card_reader import read_texts
 from moot.protocol.errors import BadCard, UsageError
 from moot.protocol.extensions import AUCTION, BUDGET, DEDUPE, RESUME, SCHEMAS, TOPIC_TAG
-from moot.runtime.skills import Handler
+from moot.runtime.skills import REPLY, Handler
 from moot.settings import read_table, read_text, unknown_name
 from moot.telemetry import log
 from moot.tools.types import Tool
@@ -175,7 +175,7 @@ def describe(agent: Agent, *, extended: bool) -> Card:
     if schemas := {each.skill.id: _signable(each.schema) for each in handlers if each.schema}:
         extensions.append(Extension(SCHEMAS, "Each skill's input schema.", params=schemas))
     extensions += agent._extensions + agent._file.capabilities.extensions
-    whole = Skill("reply", agent.name, agent.description, ["reply"])
+    whole = Skill(REPLY, agent.name, agent.description, ["reply"])
     return replace(
         agent._file,
         name=agent.name,

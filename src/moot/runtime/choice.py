@@ -8,7 +8,7 @@ from moot.protocol.codec import invalid
 from moot.protocol.errors import ContentTypeNotSupported, Forbidden
 from moot.protocol.types import Message, Part
 from moot.runtime.runtime import Runtime
-from moot.runtime.skills import Handler
+from moot.runtime.skills import REPLY, Handler
 from moot.settings import unknown_name
 from moot.trust.callers import Caller
 
@@ -17,6 +17,8 @@ def choose(runtime: Runtime, caller: Caller, message: Message) -> Handler | None
     """Of the caller's skills: the one that the message names, else the best fit."""
     handlers = runtime.handlers
     if not handlers:
+        if not runtime.permits(caller, REPLY):
+            raise Forbidden(f"{caller} may not use this skill")
         return None
     candidates = [each for key, each in handlers.items() if runtime.permits(caller, key)]
     if wanted := message.metadata.get("skill"):

@@ -49,7 +49,8 @@ async def send(run: "Run", key: str, requests: list[Request]) -> None:
 
 async def publish(run: "Run", key: str, parts: list[Part], topic: str, tag: str) -> list[str]:
     peers = peers_of(run)
-    audience = await look_up(run, lambda: peers.audience(tag or TOPIC_TAG + topic))
+    user = run.origin.caller.user
+    audience = await look_up(run, lambda: peers.audience(tag or TOPIC_TAG + topic, user))
     if topic:
         receivers = [(name, skill) for name, skills in audience.items() for skill in skills]
     else:  # Each other agent once. One with several such skills chooses among them itself.

@@ -14,6 +14,8 @@ from moot.protocol.codec import explain, invalid
 from moot.protocol.errors import UsageError
 from moot.protocol.types import Message
 
+REPLY = "reply"  # the skill on the card of an agent that has only `@agent.reply`
+
 
 @dataclass
 class Handler:
