@@ -28,6 +28,7 @@ from moot.server.reception import Reception
 from moot.settings import read_table
 from moot.store.documents import store_id
 from moot.trust.callers import ANONYMOUS
+from moot.trust.guard import authorization
 from moot_gateway.catalog_entries import (
     AGENT_CARD,
     CATALOG,
@@ -138,7 +139,7 @@ class _Api:
 
     async def catalog(self, request: Request) -> Response:
         """A crawler needs no token, and is shown what is public."""
-        has_token = "authorization" in request.headers or bool(http_call(request).certificate)
+        has_token = bool(authorization(request.headers) or http_call(request).certificate)
         caller = await caller_of(self._front, request) if has_token else ANONYMOUS
         # One failed call should not take an agent out of everyone's copy.
         listed = self._search.listed(caller, Query(), failing=True)
@@ -150,7 +151,7 @@ class _Api:
         headers = {
             "etag": f'"{hashlib.sha256(body).hexdigest()[:32]}"',
             "cache-control": f"{'private' if has_token else 'public'}, max-age=10",
-            "vary": "authorization",
+            "vary": "authorization, x-api-key",
         }
         if headers["etag"] in request.headers.get("if-none-match", ""):
             return Response(status_code=304, headers=headers)

@@ -18,14 +18,12 @@ from msgspec.structs import replace
 from moot.client.cards import check_url, fetch_card
 from moot.client.credentials import Origin
 from moot.client.secrets import Outbound
-from moot.protocol.card import Card
-from moot.protocol.card_reader import read_card
 from moot.protocol.codec import digest
-from moot.protocol.errors import BadCard, Forbidden, MootError, NotFound
+from moot.protocol.errors import BadCard, MootError, NotFound
 from moot.telemetry import log
 from moot.trust.keys import slug
 from moot_gateway.catalog_entries import AGENT_CARD, CATALOG, WELL_KNOWN, Item
-from moot_gateway.foreign_upstream import Source
+from moot_gateway.foreign_upstream import Source, check_host
 from moot_gateway.registry import version_order
 from moot_gateway.state import Gateway
 
@@ -53,9 +51,11 @@ class Importer:
         """Raises UsageError if a secret is missing."""
         self._gateway, self._prefix, self._table, self._mesh = gateway, prefix, table, mesh
         self._home = Origin.of(table.url)
+        self._hosts = (self._home.host, *table.hosts)
         self._credentials = table.credentials.provider(gateway.http) if table.credentials else None
         patience = min(2 * gateway.settings.connect_timeout, gateway.settings.idle_timeout)
-        self._quick = replace(gateway.settings, idle_timeout=patience)
+        largest = gateway.settings.max_body
+        self._limits = replace(gateway.settings, idle_timeout=patience, max_card=largest)
         self._slots = asyncio.Semaphore(_AT_ONCE)
         self._problems: set[str] = set()
         self._reported: set[str] = set()
@@ -71,8 +71,7 @@ class Importer:
             n: each for n, each in (await foreign.sources()).items() if each.added_by == added_by
         }
         gone = held.keys() - wanted.keys() if is_whole else set()
-        strayed = {name for name in held if self._has_strayed(name)}
-        for name in gone | strayed:
+        for name in gone:
             with suppress(NotFound):  # Another replica was first.
                 await foreign.remove(name, added_by)
         await asyncio.gather(
@@ -96,9 +95,9 @@ class Importer:
         if base.endswith(".json"):
             first = second = str(given)
         try:
-            document, url = await self._fetch(first, catalog=True)
+            document, url = await self._fetch(first)
         except (NotFound, BadCard):
-            document, url = await self._fetch(second, catalog=True)
+            document, url = await self._fetch(second)
         return await self._read(document, url, found, {first, second, url}, 1)
 
     async def _read(
@@ -137,7 +136,7 @@ class Importer:
         if len(seen) > _MOST_CATALOGS:
             raise BadCard(f"no more than {_MOST_CATALOGS} nested catalogues are read")
         seen.add(url)
-        return await self._read(*await self._fetch(url, catalog=True), found, seen, depth)
+        return await self._read(*await self._fetch(url), found, seen, depth)
 
     def _sources(self, found: dict[str, tuple[Item, str]]) -> dict[str, Source]:
         table, sources = self._table, dict[str, Source]()
@@ -159,7 +158,7 @@ class Importer:
             credentials = table.credentials if self._home.covers(Origin.of(url)) else None
             added_by = ADDED_BY + self._prefix
             sources[name] = Source(
-                url, table.allow_unsigned, credentials, table.refresh, added_by, inline
+                url, table.allow_unsigned, credentials, table.refresh, added_by, inline, self._hosts
             )
         return sources
 
@@ -172,55 +171,30 @@ class Importer:
 
     async def _add(self, name: str, source: Source) -> None:
         async def add() -> bool:
-            document, url = (
-                (source.card, source.url)
-                if source.card is not None
-                else await self._fetch(source.url)
-            )
-            self._check_hosts(read_card(document, url)[0])
             await self._gateway.foreign.add(source, name)
             return True
 
         async with self._slots:
             await self._noting(name, add)
 
-    def _has_strayed(self, name: str) -> bool:
-        """Whether an agent's card has come to name a host that it may not."""
-        try:
-            if entry := self._gateway.registry.live(name):
-                self._check_hosts(entry.card)
-        except Forbidden as error:
-            self._problems.add(f"{name}: {error}")
-            return True
-        return False
-
-    async def _fetch(self, url: str, *, catalog: bool = False) -> tuple[Item, str]:
-        limits = replace(self._quick, max_card=self._quick.max_body) if catalog else self._quick
-        credentials = self._credentials if self._home.covers(Origin.of(url)) else None
-        got = await fetch_card(self._gateway.http, url, settings=limits, credentials=credentials)
+    async def _fetch(self, url: str) -> tuple[Item, str]:
+        got = await fetch_card(
+            self._gateway.http,
+            url,
+            settings=self._limits,
+            credentials=self._credentials if self._home.covers(Origin.of(url)) else None,
+            check_redirect=partial(check_host, self._hosts),
+        )
         assert got is not None
         return got.document, got.url
 
     def _address(self, url: Any, base: str) -> str:
         try:
             whole = str(check_url(str(httpx.URL(base).join(url)))) if isinstance(url, str) else ""
-            self._check_host(Origin.of(whole))
+            check_host(self._hosts, Origin.of(whole))
         except (httpx.InvalidURL, ValueError):
             raise BadCard("it has no usable url") from None
         return whole
-
-    def _check_hosts(self, card: Card) -> None:
-        for interface in card.supported_interfaces:
-            with suppress(ValueError):  # What is no address cannot be called either.
-                self._check_host(Origin.of(interface.url))
-
-    def _check_host(self, target: Origin) -> None:
-        """Others' text must not aim the gateway at hosts that the operator never named."""
-        home, hosts = self._home, (self._home.host, *self._table.hosts)
-        if "*" in hosts or (home.is_local and target.is_local):
-            return
-        if not any(f".{target.host}".endswith(f".{host.lower()}") for host in hosts):
-            raise Forbidden(f"{target.host[:100]} is not the catalogue's host; add it to `hosts`")
 
 
 def _age(item: Item) -> tuple[tuple[list[int], bool], str]:

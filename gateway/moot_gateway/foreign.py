@@ -109,5 +109,11 @@ class _Api:
 
     async def remove(self, request: Request) -> None:
         caller, name = await operator_of(self._front, request), request.path_params["name"]
-        await self._agents.remove(name)
+        entry = self._gateway.registry.entries.get(name)
+        if entry is None or entry.is_foreign or name in await self._agents.sources():
+            await self._agents.remove(name)
+        elif entry.is_live:
+            raise Forbidden(f"{name} is running, and would register again; stop it first")
+        else:  # One of Moot's own, gone for good.
+            await self._gateway.registry.forget(name)
         await self._gateway.keys.audit.change(caller, "unregister", agent=name)

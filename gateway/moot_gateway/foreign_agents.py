@@ -78,8 +78,7 @@ class ForeignAgents:
                     f"The name {name} belongs to the agent at {_shown(known.value)}; "
                     "remove that one first, or choose another name"
                 )
-            if name not in self._registry.entries and self._is_full():
-                raise Forbidden("The registry is full (max_agents)")
+            self._registry.check_room(name)
             if not await self._stored.put(name, source, version=known.version if known else 0):
                 raise Forbidden(f"The name {name} was taken just now; choose another")
             await self._stop(name)
@@ -94,9 +93,10 @@ class ForeignAgents:
         async with self._changing:
             known = await self._stored.get(name)
             if known is None or added_by not in (None, known.value.added_by):
-                raise NotFound(f"No agent of another vendor is named {name[:100]!r}")
+                raise NotFound(f"No agent is named {name[:100]!r}")
             await self._stored.delete(name)
             await self._drop(name)
+            await self._registry.forget(name)
 
     async def sources(self) -> dict[str, Source]:
         """Every agent by name, whether or not it is listed just now."""
@@ -129,6 +129,9 @@ class ForeignAgents:
             sources = await self.sources()
             for name in {*self._upstreams, *self._problems} - sources.keys():
                 await self._drop(name)
+            for entry in list(self._registry.entries.values()):
+                if entry.is_foreign and entry.name not in sources:  # Or it has left moot.toml.
+                    await self._registry.forget(entry.name)
             for name, source in sources.items():
                 if name not in self._upstreams or self._upstreams[name].source != source:
                     try:
@@ -227,9 +230,6 @@ class ForeignAgents:
         # One key signs all of a catalogue's cards, and is trusted under the catalogue's prefix.
         keys = self._keys.for_card(source.added_by.partition(":")[2] or name)
         return Trust(name, keys, exclusive=named)
-
-    def _is_full(self) -> bool:
-        return len(self._registry.entries) >= self._settings.max_agents
 
     def _report(self, name: str, error: MootError) -> None:
         if self._problems.get(name) != str(error):

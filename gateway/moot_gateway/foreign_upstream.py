@@ -1,6 +1,8 @@
 """One agent of another vendor: its card, whether that can be trusted, and the way to call it."""
 
 import asyncio
+from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any, NamedTuple
 
 import httpx
@@ -8,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from moot.client.cards import check_url, fetch_card
+from moot.client.credentials import LOOPBACK, Origin
 from moot.client.remote import Remote
 from moot.client.secrets import Outbound
 from moot.protocol import types as t
@@ -44,6 +47,7 @@ class Source(Table, frozen=True):
 
     added_by: str = ""  # Empty for an operator; otherwise whatever imported it.
     card: dict[str, Any] | None = None  # Stands in for the card at `url`, which is then not read.
+    hosts: tuple[str, ...] = ("*",)  # Those that its card may be on, or may name.
 
 
 class Vetted(NamedTuple):
@@ -78,6 +82,14 @@ def vet(raw: bytes, url: str, trust: Trust, allow_unsigned: bool) -> Vetted:
         return Vetted(card, False, warnings)
     card, warnings = read_card(signed, url)
     return Vetted(card, True, warnings)
+
+
+def check_host(hosts: tuple[str, ...], target: Origin) -> None:
+    """Others' text must not aim the gateway at hosts that the operator never named."""
+    if "*" in hosts or (target.is_local and hosts[0] in LOOPBACK):
+        return
+    if not any(f".{target.host}".endswith(f".{host.lower()}") for host in hosts):
+        raise BadCard(f"{target.host[:100]} is not the catalogue's host; add it to `hosts`")
 
 
 def fronted(card: Card) -> Card:
@@ -128,6 +140,7 @@ class Upstream:
                 settings=quick,
                 credentials=self._credentials,
                 etag=self._etag,
+                check_redirect=partial(check_host, self.source.hosts),
             )
         except Unavailable:
             raise
@@ -158,6 +171,9 @@ class Upstream:
     def _connect(self, card: Card) -> None:
         if self.remote is not None and self.remote.card == card:
             return
+        for interface in card.supported_interfaces:
+            with suppress(ValueError):  # What is no address cannot be called either.
+                check_host(self.source.hosts, Origin.of(interface.url))
         try:
             remote = Remote(
                 card,

@@ -97,6 +97,7 @@ class Registry:
         self._database, self._settings = database, settings
         self._instances = Documents(database, "instances", Presence)  # by NAME/INSTANCE
         self._cards = Documents(database, "cards", Card)  # by NAME/DIGEST: their histories
+        self._forgotten = Documents(database, "forgotten", bool)  # by name, for other gateways
         self._synced = 0
 
     def named(self, name: str) -> Entry | None:
@@ -125,6 +126,12 @@ class Registry:
         async for instance in self._instances.scan():
             await self._absorb(instance)
 
+    def check_room(self, name: str) -> None:
+        if name not in self.entries and len(self.entries) >= self._settings.max_agents:
+            raise Forbidden(
+                "The registry is full (max_agents); `moot register --remove NAME` makes room"
+            )
+
     async def join(
         self,
         name: str,
@@ -137,8 +144,7 @@ class Registry:
         tag: str,
     ) -> None:
         """Add an instance, or give it a new card, which has been verified or allowed without."""
-        if name not in self.entries and len(self.entries) >= self._settings.max_agents:
-            raise Forbidden("The registry is full (max_agents)")
+        self.check_room(name)
         card = replace(card, signatures=[])
         if store:
             card = replace(card, supported_interfaces=[])
@@ -163,11 +169,34 @@ class Registry:
         if member := self._member(name, instance):
             await self._put(name, instance, replace(member.presence, left=True))
 
+    async def forget(self, name: str) -> None:
+        """Take an agent out with its history, unless it is running. It may join again."""
+        entry = self.entries.get(name)
+        if entry is None or entry.is_live:
+            return
+        for key in list(entry.history):
+            await self._cards.delete(f"{name}/{key}")
+        await self._forgotten.put(name, True, ttl=STORE_MEMORY)
+        await self._drop_if_forgotten(name)
+
+    async def _drop_if_forgotten(self, name: str) -> None:
+        """Its cards decide, since it may have come and gone again since it was forgotten."""
+        entry = self.entries.get(name)
+        if entry is None or entry.is_live:
+            return
+        for key in list(entry.history):
+            if await self._cards.get(f"{name}/{key}"):
+                return
+        if not entry.is_live and self.entries.get(name) is entry:
+            del self.entries[name]
+
     async def sync(self) -> None:
         """Take in what other gateways have stored, and drop the instances that fell silent."""
         now = await clock(self._database)
         for instance in await self._instances.changed(self._synced - _OVERLAP):
             await self._absorb(instance)
+        for forgotten in await self._forgotten.changed(self._synced - _OVERLAP):
+            await self._drop_if_forgotten(forgotten.key)
         self._synced, moment = now, time.monotonic()
         silent = [
             (entry, member)

@@ -37,7 +37,10 @@ def register(
         ),
     ] = None,
     remove: Annotated[
-        str, typer.Option("--remove", metavar="NAME", help="Remove this agent instead.")
+        str,
+        typer.Option(
+            "--remove", metavar="NAME", help="Remove this agent instead, or a stopped one of yours."
+        ),
     ] = "",
     show: Annotated[
         bool, typer.Option("--list", help="Show these agents instead, and what ails them.")

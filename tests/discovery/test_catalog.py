@@ -3,6 +3,7 @@ import re
 import pytest
 
 from moot.protocol.errors import UsageError
+from moot.trust.keyring import API_KEY_PREFIX, api_key_hash
 from moot_gateway import config
 from tests.discovery.mesh import payroll, running_mesh, weather
 from tests.support.scripted import card, respond, scripted, silence
@@ -34,6 +35,14 @@ async def test_a_closed_mesh_shows_a_stranger_nothing(mesh):
     assert names((await mesh.http.get(f"{mesh.url}/.well-known/ard.json")).json()["entries"]) == []
     refused = await mesh.http.get(f"{mesh.url}/agents")
     assert (refused.status_code, refused.json()["errorCode"]) == (401, "UNAUTHENTICATED")
+
+
+async def test_an_api_key_opens_the_catalogue_as_a_token_does(mesh):
+    key = API_KEY_PREFIX + "k" * 40
+    await mesh.post("/admin/api-keys", {"name": "reader", "hash": api_key_hash(key)})
+    got = await mesh.http.get(f"{mesh.url}/.well-known/ard.json", headers={"x-api-key": key})
+    assert names(got.json()["entries"]) == ["payroll", "travel", "weather"]
+    assert "private" in got.headers["cache-control"] and "x-api-key" in got.headers["vary"]
 
 
 async def test_search_ranks_filters_and_pages(mesh):
@@ -116,6 +125,7 @@ async def test_two_gateways_import_each_other_without_a_loop(tmp_path):
 
 
 async def test_a_vendors_catalogue_is_read_by_this_gateways_rules(tmp_path, caplog):
+    caplog.set_level("INFO", "moot")
     pages = {}
 
     async def serve(peer):
@@ -140,12 +150,14 @@ async def test_a_vendors_catalogue_is_read_by_this_gateways_rules(tmp_path, capl
             entry("hangs", url="/hangs.json"),
             entry("elsewhere", url="http://other.invalid/card.json"),
             entry("aimed", data=card("http://other.invalid/rpc")),
+            entry("moved", url="/moved.json"),
             entry("dataset", "application/parquet", url="/data"),
         )
         pages["/.well-known/ai-catalog.json"] = respond(root)
         pages["/more.json"], pages["/card.json"] = respond(nested), respond(good)
         pages["/huge.json"] = respond({**good, "description": "x" * 20_000})
         pages["/hangs.json"] = silence
+        pages["/moved.json"] = respond(status=302, location="http://other.invalid/card.json")
         settings = importing(vendor=vendor.url, strict=vendor.url)
         del settings["catalog"]["imports"]["strict"]["allow_unsigned"]
         limits = {"max_card": 10_000, "connect_timeout": 0.5}
@@ -156,9 +168,16 @@ async def test_a_vendors_catalogue_is_read_by_this_gateways_rules(tmp_path, capl
                 "vendor.hangs: .* in time",
                 "elsewhere': other.invalid is not the catalogue's host",
                 "vendor.aimed: other.invalid is not the catalogue's host",
+                "vendor.moved: other.invalid is not the catalogue's host",
                 "strict.plain: .* not signed",
             ):
                 await eventually(lambda cause=cause: re.search(cause, caplog.text), what=cause)
+            for strayed in (pages["/moved.json"], respond(card("http://other.invalid/rpc"))):
+                caplog.clear()
+                pages["/card.json"] = strayed
+                await eventually(lambda: "plain cannot be listed: other.invalid is" in caplog.text)
+                pages["/card.json"] = respond(good)
+                await eventually(lambda: "vendor.plain is listed again" in caplog.text)
             pages["/.well-known/ai-catalog.json"] = respond(status=503)
             await eventually(
                 lambda: re.search("importing vendor: .*(HTTP 503|unavailable)", caplog.text)

@@ -154,6 +154,31 @@ async def test_refused_credentials_are_not_the_callers_fault(gateway_with):
                 await client.send("hi")
 
 
+async def test_a_key_that_the_agent_quotes_reaches_no_caller_or_log(
+    gateway_with, monkeypatch, caplog
+):
+    monkeypatch.setenv("VENDOR_TOKEN", "open-sesame")
+
+    async def serve(peer):
+        refusal = s.error(-32603, f"no quota for {peer.headers['authorization']}")
+        if peer.path.startswith("/locked"):
+            return await s.respond(refusal, status=401)(peer)
+        return await s.respond(s.card(agent.url) if peer.verb == "GET" else refusal)(peer)
+
+    options = {"allow_unsigned": True, "credentials": {"token": "${VENDOR_TOKEN}"}}
+    async with s.scripted(serve) as agent, gateway_with() as gateway:
+        await gateway.register(agent.url, **options)
+        async with gateway.client("scripted") as client:
+            for attempt in (
+                gateway.register(f"{agent.url}/locked", **options),
+                client.send("hi"),
+                anext(client.stream("hi")),
+            ):
+                with pytest.raises(errors.A2AError, match="no quota for") as raised:
+                    await attempt
+                assert "sesame" not in str(raised.value) + caplog.text
+
+
 async def test_only_a_trusted_key_verifies_a_card(gateway_with, tmp_path):
     key = Key()
     async with vendor() as agent, vendor() as other, gateway_with() as gateway:

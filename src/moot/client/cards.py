@@ -1,6 +1,7 @@
 """Finds and fetches an agent's card. Reading and verifying it are left to the caller."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import aclosing
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import httpx
 
 from moot.client.credentials import Credentials, Origin, withheld
 from moot.client.http import HTTP_ERRORS, failure, read_body, refusal, shown
+from moot.client.secrets import unquoted
 from moot.protocol.card import CARD_PATH, OLD_CARD_PATH
 from moot.protocol.card_json import decode
 from moot.protocol.errors import (
@@ -38,9 +40,11 @@ async def fetch_card(
     settings: Limits,
     credentials: Credentials | None = None,
     etag: str = "",
+    check_redirect: Callable[[Origin], None] | None = None,
 ) -> Fetched | None:
     """The card at an agent's base URL, or at its own. None if it still has this `etag`.
 
+    `check_redirect` may raise BadCard, and then nothing is sent to where a redirect points.
     Raises UsageError for a bad URL, BadCard for what is no card, and otherwise A2AError.
     """
     given = check_url(url)
@@ -49,7 +53,7 @@ async def fetch_card(
         async with asyncio.timeout(min(settings.idle_timeout, settings.total_timeout)):
             for place in _places(given):
                 try:
-                    return await _fetch(http, place, settings, credentials, etag)
+                    return await _fetch(http, place, settings, credentials, etag, check_redirect)
                 except (NotFound, BadCard) as problem:  # Some sites answer every path with a page.
                     problems.append(problem)
                 except A2AError:
@@ -68,9 +72,9 @@ def check_url(url: str) -> httpx.URL:
     except (httpx.InvalidURL, ValueError):
         parsed = httpx.URL()
     if parsed.scheme not in ("http", "https"):
-        raise UsageError("an agent's address must be an http:// or https:// URL")
+        raise UsageError("an address must be an http:// or https:// URL")
     if parsed.userinfo:
-        raise UsageError("an agent's address may not hold a password; give a token or a header")
+        raise UsageError("an address may not hold a password; give a token or a header")
     return parsed
 
 
@@ -94,6 +98,7 @@ async def _fetch(
     settings: Limits,
     credentials: Credentials | None,
     etag: str,
+    check_redirect: Callable[[Origin], None] | None,
 ) -> Fetched | None:
     home = here = Origin.of(str(url))
     for _ in range(_MAX_REDIRECTS + 1):
@@ -108,6 +113,8 @@ async def _fetch(
         if not response.has_redirect_location:
             break
         url, here = _redirected(url, response.headers["location"])
+        if check_redirect:
+            check_redirect(here)
     else:
         raise BadCard(f"the card at {shown(url)} redirects more than {_MAX_REDIRECTS} times")
     if response.status_code in (404, 410):
@@ -115,7 +122,8 @@ async def _fetch(
     error = refusal(response, body or b"", shown(url))
     if isinstance(error, Unauthenticated | Forbidden) and credentials and not home.covers(here):
         raise type(error)(f"{error} ({withheld(home, here)})")
-    raise error
+    with unquoted(credentials):
+        raise error
 
 
 async def _get(

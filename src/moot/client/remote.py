@@ -16,6 +16,7 @@ from moot.client.follower import FIRST_POLL, SLOWEST_POLL, Follower
 from moot.client.http_link import JsonRpcLink, RestLink
 from moot.client.link import Link, choose, reaches
 from moot.client.patience import Patience, never_ran
+from moot.client.secrets import unquoted
 from moot.protocol import types as t
 from moot.protocol.card import GRPC, REST, Card
 from moot.protocol.errors import (
@@ -83,10 +84,11 @@ class Remote:
         request = self._addressed(request)
         try:
             async with asyncio.timeout(self._settings.total_timeout):
-                response = await self._insist(operation, request, headers)
-                if operation is SEND and response.task is not None:
-                    return await self._settled(response, request, headers)
-                return response
+                with unquoted(self._credentials):
+                    response = await self._insist(operation, request, headers)
+                    if operation is SEND and response.task is not None:
+                        return await self._settled(response, request, headers)
+                    return response
         except TimeoutError:
             raise self._out_of_time() from None
         except (Unauthenticated, Forbidden) as error:
@@ -112,7 +114,8 @@ class Remote:
                 try:
                     # A time-out held across the yield would cancel the caller's own code.
                     async with asyncio.timeout_at(deadline):
-                        batch = await anext(frames, None)
+                        with unquoted(self._credentials):
+                            batch = await anext(frames, None)
                 except TimeoutError:
                     raise self._out_of_time() from None
                 except (Unauthenticated, Forbidden) as error:

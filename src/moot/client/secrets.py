@@ -5,8 +5,8 @@ import base64
 import os
 import re
 import time
-from collections.abc import Mapping
-from contextlib import aclosing
+from collections.abc import Iterator, Mapping
+from contextlib import aclosing, contextmanager
 from pathlib import Path
 from urllib.parse import quote_plus
 
@@ -15,7 +15,7 @@ import msgspec
 
 from moot.client.credentials import Credentials, Origin, static
 from moot.client.http import HTTP_ERRORS, failure, read_body, shown
-from moot.protocol.errors import Unauthenticated, Unreachable, UsageError
+from moot.protocol.errors import MootError, Unauthenticated, Unreachable, UsageError
 from moot.settings import read_text
 
 # ${NAME}, ${env:NAME}, ${NAME:-default} or ${file:PATH}
@@ -24,6 +24,7 @@ SECRET_NAME = re.compile(r"key|token|secret|pass|auth|credential|cookie", re.IGN
 
 _REREAD = 10  # seconds; a mounted secret can be replaced under a running process
 _AFTER_FAILURE = 1
+_SHORTEST_SECRET = 4
 _TIMEOUT = 15
 _LARGEST_ANSWER = 64 * 1024
 _ERROR_CODE = re.compile(r"[a-z_]{1,40}")
@@ -113,6 +114,15 @@ class _Provider:
             raise self._failure.with_traceback(None)
         return self._headers
 
+    def blank(self, text: str) -> str:
+        written = self._outbound.headers.items()
+        plain = {value for _, value in written if not REFERENCE.search(value)}
+        words = {value.rpartition(" ")[2] for value in self._headers.values() if value not in plain}
+        for secret in sorted(words, key=len, reverse=True):
+            if len(secret) >= _SHORTEST_SECRET:
+                text = text.replace(secret, "***")
+        return text
+
     async def _renew(self) -> None:
         began = time.monotonic()
         try:
@@ -185,6 +195,17 @@ class _Provider:
             return response.status_code, msgspec.json.decode(body, type=_Grant, strict=False)
         except (msgspec.DecodeError, RecursionError):
             return response.status_code, _Grant()
+
+
+@contextmanager
+def unquoted(credentials: Credentials | None) -> Iterator[None]:
+    """Some services quote, in an error, the very key that they were sent."""
+    try:
+        yield
+    except MootError as error:
+        if isinstance(credentials, _Provider):
+            error.args = (credentials.blank(str(error)),)
+        raise
 
 
 def _filled(text: str, key: str) -> str:
