@@ -62,7 +62,7 @@ def _project(here: Path) -> tuple[Path, Path]:
     mcp-server-git does not look upwards by itself.
     """
     way = [here, *here.parents]
-    top = next((each for each in way if os.path.exists(each / ".git")), here)
+    top = next((each for each in way if (each / ".git").exists()), here)
     inside = way[: way.index(top) + 1]
     return next((each for each in inside if any(each.glob(_README))), here), top
 

@@ -111,6 +111,15 @@ def test_a_folder_with_other_files_is_not_hidden_from_git(folder):
     assert not (folder / ".gitignore").exists()
 
 
+def test_the_sample_reads_the_nearest_readme_and_git_the_top(folder, monkeypatch):
+    (folder / ".git").write_text("gitdir: elsewhere")
+    (folder / "part" / "src").mkdir(parents=True)
+    (folder / "part" / "readme.rst").touch()
+    monkeypatch.chdir(folder / "part" / "src")
+    agents = plan.make(plan.SAMPLE, folder / "state").agents
+    assert (agents["librarian"].cwd, agents["git"].cwd) == (folder / "part", folder)
+
+
 def test_init_overwrites_nothing(folder):
     (folder / "greeter.py").write_text("mine")
     assert "greeter.py already exists" in refusal(moot(folder, "init"))

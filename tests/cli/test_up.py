@@ -103,15 +103,17 @@ def test_a_busy_port_gets_one_line(tmp_path):
         assert port in refusal(moot(tmp_path, "serve", "greeter.py", MOOT_PORT=port))
 
 
-def test_the_demo_briefs_on_the_current_folder_and_leaves_nothing(tmp_path):
+def test_the_demo_briefs_on_the_enclosing_repository_and_leaves_nothing(tmp_path):
     (tmp_path / "README.md").write_text("# Lantern\n\nThis project is a lamp for lighthouses.\n")
     (tmp_path / "random.py").write_text("raise SystemExit('a namesake of a module was run')\n")
     git = ["git", "-C", tmp_path, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "Light the lamp"]):
         subprocess.run([*git, *step], check=True)
-    done = moot(tmp_path, "demo")
+    (tmp_path / "src").mkdir()
+    done = moot(tmp_path / "src", "demo")
     assert done.returncode == 0, done.stderr
     assert "Light the lamp" in done.stdout and "lighthouses" in done.stdout
     progress = "\n".join(line for line in done.stderr.splitlines() if line.startswith("·"))
     assert "git" in progress and "librarian" in progress
-    assert {path.name for path in tmp_path.iterdir()} == {".git", "README.md", "random.py"}
+    assert {path.name for path in tmp_path.iterdir()} == {".git", "README.md", "random.py", "src"}
+    assert not any((tmp_path / "src").iterdir())

@@ -25,7 +25,7 @@ _TESTING = (
 )
 # mcp-server-git passes on GitPython's terse errors: for a folder that is no repository, its path.
 _REASONS = {
-    r"git_log: (/|[A-Z]:\\).*$": "this folder is not a git repository, or not the top of one",
+    r"git_log: (/|[A-Z]:\\).*$": "this folder is not a git repository",
     r"Reference at .* does not exist": "this git repository has no commits yet",
     r"has no documents": "this folder has no documents to read",
 }
