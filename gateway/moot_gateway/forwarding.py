@@ -216,6 +216,8 @@ async def list_tasks(
     call = copy(call)  # A list reaches no one agent.
 
     async def fetch(known: Forwarded, history: int | None) -> t.Task | None:
+        if not gateway.keys.guard.allows(call.caller, known.agent):
+            return None
         try:
             async with asyncio.timeout(_LOOK):
                 service = forwarder(gateway, gateway.registry.entries[known.agent])

@@ -6,7 +6,8 @@ so a retry reaches the same agent, whatever has joined the mesh since.
 
 import asyncio
 import copy
-from contextlib import aclosing, suppress
+from collections.abc import Iterator
+from contextlib import aclosing, contextmanager, suppress
 from importlib.metadata import version
 from typing import NamedTuple
 
@@ -20,10 +21,11 @@ from moot.protocol.errors import (
     A2AError,
     ExtendedCardNotConfigured,
     Forbidden,
+    InvalidParams,
     PushNotSupported,
     TaskNotFound,
 )
-from moot.protocol.extensions import DEDUPE, RESUME
+from moot.protocol.extensions import DEDUPE, RESUME, ROUTE
 from moot.protocol.lifecycle import ENDED
 from moot.server.checks import check_capabilities
 from moot.server.service import Call, Service
@@ -41,7 +43,7 @@ from moot_gateway.router_memory import (
     put_turn,
     said_in,
 )
-from moot_gateway.router_turn import ROUTE, Once, Passage, labelled, labelled_frame, with_past
+from moot_gateway.router_turn import Once, Passage, labelled, labelled_frame, with_past
 from moot_gateway.search import Query
 from moot_gateway.state import Gateway
 
@@ -79,13 +81,16 @@ class Router:
         leg = await self._route(call, request)
         if isinstance(leg, t.Message):
             return t.Event(message=leg)
-        return await leg.passage.reply(await leg.service.send(call, leg.request))
+        with _naming(call, leg.request):
+            event = await leg.service.send(call, leg.request)
+        return await leg.passage.reply(event)
 
     async def stream(self, call: Call, request: t.SendRequest) -> t.Stream:
         leg = await self._route(call, request)
         if isinstance(leg, t.Message):
             return _only(leg)
-        stream = leg.passage.relay(await leg.service.stream(call, leg.request))
+        with _naming(call, leg.request):
+            stream = leg.passage.relay(await leg.service.stream(call, leg.request))
         await anext(stream)
         return stream
 
@@ -207,7 +212,9 @@ class Router:
         return known.agent
 
     def _service(self, name: str) -> Service:
-        return forwarder(self._gateway, self._gateway.registry.entries[name])
+        if entry := self._gateway.registry.entries.get(name):
+            return forwarder(self._gateway, entry)
+        raise TaskNotFound
 
     async def _of_task(self, call: Call, task_id: str) -> Service:
         return self._service(await self._agent_of(call, task_id))
@@ -274,6 +281,17 @@ def _card(*, dedupes: bool) -> Card:
         _MODES,
         [Skill(_OWN_SKILL, "Route", "Say what you need; the right agent answers.", ["router"])],
     )
+
+
+@contextmanager
+def _naming(call: Call, request: t.SendRequest) -> Iterator[None]:
+    """The caller named no agent, so a complaint about its input must say whose that is."""
+    try:
+        yield
+    except InvalidParams as error:
+        skill = request.message.metadata.get("skill")
+        chosen = f"{call.reached}'s skill {skill}" if skill else call.reached
+        raise InvalidParams(f"{error} (sent to {chosen})", field=error.field) from None
 
 
 def _repeats(entry: Entry) -> bool:

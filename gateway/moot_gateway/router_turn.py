@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from moot.protocol import types as t
 from moot.protocol.codec import dumps
 from moot.protocol.errors import Retryable
-from moot.protocol.extensions import TRANSCRIPT
+from moot.protocol.extensions import ROUTE, TRANSCRIPT
 from moot.protocol.lifecycle import SETTLED, apply, settles
 from moot.server.service import Call, Service
 from moot_gateway.registry import Entry
@@ -30,7 +30,6 @@ from moot_gateway.router_memory import (
 R = TypeVar("R", t.Task, t.Message)
 
 # In a reply's metadata: who answered, and why.
-ROUTE = "urn:moot:ext:route:v1"
 
 
 def labelled(reply: R, agent: str, choice: Choice | None) -> R:

@@ -49,8 +49,14 @@ class Access:
         if self.gateway:
             _origin(self.gateway)
             return self.gateway.rstrip("/")
-        if local := listening(self.state).get(GATEWAY):
-            return local.url
+        local = listening(self.state)
+        if GATEWAY in local:
+            return local[GATEWAY].url
+        if alone := next(iter(local), None):
+            raise Unreachable(
+                f"no gateway is running from {self.state}; give --gateway URL, "
+                f"or call its agent with `moot send -a {alone}`"
+            )
         raise Unreachable(
             f"no mesh is running from {self.state}; start one with `moot up`, "
             "or give --state or --gateway"

@@ -19,7 +19,7 @@ run = "greeter.py"
 # An MCP server is an agent too, with no code:
 #
 # [agents.git]
-# mcp = { command = "mcp-server-git", args = ["--repository", "."], read_only = true }
+# mcp = { command = "mcp-server-git", arguments = { repo_path = "." }, read_only = true }
 """
 
 _AGENT = '''\

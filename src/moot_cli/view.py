@@ -10,6 +10,7 @@ from pathlib import Path
 
 from moot.protocol import lifecycle
 from moot.protocol.errors import InvalidAgentResponse, TimedOut
+from moot.protocol.extensions import ROUTE
 from moot.protocol.types import Artifact, Event, Message, Part, Role, Task, TaskState, TaskStatus
 from moot_cli import files
 from moot_cli.access import Access
@@ -160,6 +161,9 @@ class View:
             note(f'The task waits for {need}: {command} "..."', style="yellow")
         elif self.task and advise and state not in lifecycle.SETTLED:
             note(f"The task is {state.label}: {self.command('task subscribe')}", style="dim")
+        elif self.message and advise and _asks_whom(self.message):
+            options = shlex.join(["--context", self.message.context_id, *self._options])
+            note(f'To reply: moot send {options} "..."', style="yellow")
 
     def _offer_files(self, artifacts: list[Artifact]) -> None:
         for name, content in files.files_in(artifacts):
@@ -196,6 +200,11 @@ def _options(access: Access, agent: str | None) -> list[str]:
         "--state": None if access.state == DEFAULT_STATE else str(access.state),
     }
     return [word for flag, value in given.items() if value for word in (flag, value)]
+
+
+def _asks_whom(message: Message) -> bool:
+    route = message.metadata.get(ROUTE)
+    return isinstance(route, dict) and route.get("reason") == "unmatched"
 
 
 def _last_words(result: Task | Message) -> list[Part]:

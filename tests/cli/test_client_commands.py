@@ -199,6 +199,12 @@ def test_mistakes_get_one_line(moot, send):
         assert url in refusal(moot("send", "-a", url, "hi"), 3)
 
 
+def test_beside_an_agent_with_no_gateway_the_advice_is_to_name_it(moot, mesh, tmp_path):
+    (tmp_path / "run").mkdir()
+    shutil.copy(mesh.folder / ".moot" / "run" / "helper.json", tmp_path / "run")
+    assert "moot send -a helper" in refusal(moot("send", "hi", "--state", tmp_path), 3)
+
+
 def test_logs_are_kept_by_service_and_can_be_followed(moot, send, mesh):
     with background(mesh.folder, "logs", "-f", "-n", "0", "helper") as following:
         until(lambda: send("inspect", "x") and "inspecting" in following.output)

@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+from moot.protocol.extensions import ROUTE
 from moot.protocol.types import (
     Artifact,
     ArtifactUpdate,
@@ -56,6 +57,13 @@ def test_an_answer_in_a_bare_message_or_only_in_the_history_is_printed(capsys):
     answer = Message("m", Role.AGENT, [Part(text="hi"), Part(url="https://example.com/a")])
     assert shown(capsys, Event(message=answer)).out == "hi\nhttps://example.com/a\n"
     assert shown(capsys, ending(history=[answer])).out == "hi\nhttps://example.com/a\n"
+
+
+def test_the_routers_question_comes_with_the_command_that_answers_it(capsys):
+    metadata = {"agent": "router", ROUTE: {"reason": "unmatched"}}
+    asked = Message("m", Role.AGENT, [Part(text="Which?")], "c1", metadata=metadata)
+    out, err = shown(capsys, Event(message=asked))
+    assert (out, err) == ("Which?\n", 'To reply: moot send --context c1 "..."\n')
 
 
 def test_a_streamed_file_is_put_together_under_a_harmless_name():

@@ -5,6 +5,7 @@ import pytest
 from moot import Agent, Context, Part
 from moot.protocol.errors import InvalidParams, TaskNotFound, UnsupportedOperation, UsageError
 from moot.protocol.types import TaskState
+from moot.trust.tokens import issue
 from moot_gateway import config
 from tests.discovery.mesh import ROUTE, payroll, running_mesh, weather
 from tests.support.scripted import card, respond, result, scripted, task
@@ -88,6 +89,21 @@ async def test_a_named_skill_decides(mesh):
     assert why(await mesh.send("is snow forecast?", skill="route")) == ("weather", "match")
     with pytest.raises(InvalidParams, match="no running agent has the skill 'juggle'"):
         await mesh.send("is snow forecast?", skill="juggle")
+
+
+async def test_a_complaint_about_the_input_names_who_was_chosen(mesh):
+    with pytest.raises(InvalidParams, match=r"month.*\(sent to payroll's skill payslip\)"):
+        await mesh.send([Part(text="show my payslip"), Part(data={"month": "May"})])
+
+
+async def test_a_narrow_token_lists_only_the_tasks_in_its_scope(mesh):
+    await mesh.send("show my payslip", caller="clerk")
+    kept = await mesh.send("is snow forecast?", caller="clerk")
+    token = issue(mesh.folder, "clerk", only=["weather"], lifetime=600)
+    listed = await mesh.http.get(
+        f"{mesh.url}/rest/tasks", headers={"authorization": f"Bearer {token}"}
+    )
+    assert [each["id"] for each in listed.json()["tasks"]] == [kept.task_id]
 
 
 async def test_tasks_stay_reachable_at_the_router(mesh):

@@ -171,6 +171,12 @@ async def test_old_rest_lists_tasks_as_an_array(front):
     assert ([task["id"] for task in listed], front.request.page_size) == (["task-1"], 5)
 
 
+async def test_a_person_who_opens_the_address_is_pointed_to_the_card(front):
+    response = await front.http.get("/")
+    assert (response.status_code, response.headers["allow"]) == (405, "POST")
+    assert "/.well-known/agent-card.json" in response.text
+
+
 async def test_rest_paths_and_verbs(front):
     assert (await front.http.get("/rest/nothing")).status_code == 404
     response = await front.http.delete("/rest/tasks/a/pushNotificationConfigs")

@@ -10,6 +10,8 @@ BUDGET = "urn:moot:ext:budget:v1"
 SCHEMAS = "urn:moot:ext:schemas:v1"
 # In a request's metadata: the conversation so far, where it began with other agents.
 TRANSCRIPT = "urn:moot:ext:transcript:v1"
+# In a reply's metadata: which agent the router chose, and why.
+ROUTE = "urn:moot:ext:route:v1"
 # In a request's metadata, between Moot's agents: the id of the task that makes the call.
 PARENT = "urn:moot:ext:parent:v1"
 # In a message's metadata: its act in an auction, by the Contract Net protocol.

@@ -15,11 +15,12 @@ from jsonrpcserver.async_dispatcher import dispatch_request
 from jsonrpcserver.request import Request as RpcRequest
 from jsonrpcserver.result import ErrorResult
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from moot.protocol import faults
-from moot.protocol.card import JSONRPC
+from moot.protocol.card import CARD_PATH, JSONRPC
 from moot.protocol.codec import loads
 from moot.protocol.dialects import VERSIONS, dialect
 from moot.protocol.errors import A2AError, InvalidRequest, MethodNotFound, VersionNotSupported
@@ -34,12 +35,26 @@ _METHODS = {
     for version in VERSIONS
     for operation, name in dialect(JSONRPC, version).names.items()
 }
+_SIGNPOST = (
+    "This is an A2A agent, which takes JSON-RPC by POST. Try `moot send -a URL TEXT`.\n"
+    f"Its card is at {CARD_PATH}, under its base URL.\n"
+)
 
 
 def routes(front: Front, prefix: str = "") -> list[Route]:
     serve = _Binding(front).serve
     paths = dict.fromkeys((f"{prefix}/rpc", f"{prefix}/rpc/", prefix or "/", f"{prefix}/"))
-    return [Route(path, serve, methods=["POST"]) for path in paths]
+    return [_Endpoint(path, serve, methods=["POST"]) for path in paths]
+
+
+class _Endpoint(Route):
+    """A service's address is printed for people, who open it in a browser or with curl."""
+
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] == "POST":
+            await self.app(scope, receive, send)
+        else:
+            await PlainTextResponse(_SIGNPOST, 405, {"allow": "POST"})(scope, receive, send)
 
 
 class _Method:
