@@ -29,7 +29,7 @@ from moot.server.endpoints import endpoint
 from moot.server.http import JSON, http_call
 from moot.settings import GATEWAY
 from moot.trust.callers import ANONYMOUS, Caller
-from moot.trust.guard import API_KEY_HEADER, Guard
+from moot.trust.guard import API_KEY_HEADER, Guard, with_skills
 from moot.trust.keyring import jwks
 from moot.trust.keys import Key
 from moot.trust.signing import publish
@@ -64,9 +64,8 @@ class Cards:
         key = (id(card), address, agent, variable, *(key.kid for key in self.keys))
         if key not in self._published:
             whole = replace(
-                card,
+                with_skills(card, skills),
                 supported_interfaces=_interfaces(self._with_scheme(address), agent),
-                skills=skills,
                 security_schemes=schemes,
                 security_requirements=requirements,
                 signatures=[],

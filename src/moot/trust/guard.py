@@ -11,8 +11,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from moot.protocol.card import Card
+from moot.protocol.card import Card, Skill
 from moot.protocol.errors import Unauthenticated, Unavailable
+from moot.protocol.extensions import SCHEMAS
 from moot.settings import GATEWAY
 from moot.trust import authority
 from moot.trust.callers import NO_PROOF, OPERATOR, SCOPE, Caller, Proof
@@ -119,11 +120,6 @@ class Guard:
         is_known = self.local or not self.waiting
         return is_known and all(policy.is_public(agent, each) for each in skills)
 
-    def visible(self, caller: Caller, agent: str, card: Card) -> Card:
-        """The card, less the skills that this caller may not use."""
-        skills = [skill for skill in card.skills if self.allows(caller, agent, skill.id)]
-        return card if len(skills) == len(card.skills) else replace(card, skills=skills)
-
     def is_operator(self, caller: Caller) -> bool:
         """On an open service that only this machine can reach, everyone is."""
         return (self.local and not self.closed) or self.is_named_operator(caller)
@@ -207,6 +203,21 @@ def authorization(headers: Mapping[str, str]) -> str:
     if not header and API_KEY_HEADER in headers:
         return f"Bearer {headers[API_KEY_HEADER]}"
     return header
+
+
+def with_skills(card: Card, skills: list[Skill]) -> Card:
+    """The card with only these of its skills. The others' input schemas go with them."""
+    if len(skills) == len(card.skills):
+        return card
+    kept = {skill.id for skill in skills}
+    extensions = [
+        replace(each, params={key: schema for key, schema in each.params.items() if key in kept})
+        if each.uri == SCHEMAS
+        else each
+        for each in card.capabilities.extensions
+    ]
+    capabilities = replace(card.capabilities, extensions=extensions)
+    return replace(card, skills=skills, capabilities=capabilities)
 
 
 def _in_scope(caller: Caller, agent: str, skill: str, opaque: bool) -> bool:
