@@ -109,7 +109,9 @@ def serve(
         if not (name := found[2]):
             raise UsageError(f"name one agent, as in {found[1]}:NAME, or run all with `moot up`")
         os.environ.update(mesh.entry(name).environment())
-        settings = _settings(context, mesh.settings_of(name))
+        settings = _guarded(_settings(context, mesh.settings_of(name)), mesh)
+        if not settings.join:
+            _check_tables(mesh)
         rules = read_rules(mesh.document)
         load = partial(loader.from_config, mesh, name)
     else:
@@ -154,7 +156,7 @@ def gateway(
     from moot_gateway.app import serve_gateway
 
     mesh = config.read(file) if file else None
-    settings = _settings(context, mesh.settings_of(GATEWAY) if mesh else {})
+    settings = _guarded(_settings(context, mesh.settings_of(GATEWAY) if mesh else {}), mesh)
     watch_parent(settings.grace)
     prepare(state)
     serve_gateway(settings, mesh.document if mesh else {})
@@ -174,6 +176,24 @@ def _settings(context: typer.Context, from_file: dict[str, Any]) -> Settings:
     if given.get("host") is None and "host" not in from_file and _joins_afar(settings):
         return replace(settings, host="0.0.0.0")  # Off loopback, it always requires tokens.
     return settings
+
+
+def _guarded(settings: Settings, mesh: config.Config | None) -> Settings:
+    """A file with [auth] or [policy] turns authentication on."""
+    from moot.trust.rules import TABLES
+
+    has_rules = mesh is not None and any(table in mesh.document for table in TABLES)
+    return replace(settings, auth=True) if has_rules and not settings.open else settings
+
+
+def _check_tables(mesh: config.Config) -> None:
+    """With no gateway to read the file, a misspelt [policy] would leave the agent open."""
+    from moot.trust.rules import TABLES
+
+    if mesh.document.keys() - {"agents", "settings", *TABLES}:
+        from moot_gateway.config import read  # It is slow to import.
+
+        read(mesh.document)
 
 
 def _joins_afar(settings: Settings) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 import os
+import ssl
 import time
 import tomllib
 from contextlib import AsyncExitStack, asynccontextmanager, redirect_stderr, redirect_stdout
@@ -49,7 +50,7 @@ def agent(name):
         return f"{ctx.caller.name} for {ctx.caller.user}"
 
     @made.skill(tags=["money"], examples=["transfer wages into the bank"])
-    async def pay(ctx: Context) -> str:
+    async def pay(ctx: Context, account: str = "") -> str:
         """Transfer wages."""
         return "paid"
 
@@ -61,7 +62,8 @@ class Mesh(AsyncExitStack):
         super().__init__()
         self.folder, self.state = folder, folder / "state"
         self.hosts, self._running = {}, {}
-        self.http = httpx.AsyncClient(timeout=60)
+        no_roots = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # The system's are slow to load.
+        self.http = httpx.AsyncClient(timeout=60, verify=no_roots)
         self.push_async_callback(self.http.aclose)
         self.push_async_callback(self._stop_all)
 

@@ -2,6 +2,7 @@ import asyncio
 import json
 import sys
 import tomllib
+from contextlib import suppress
 
 import pytest
 
@@ -13,6 +14,7 @@ from moot.trust.keyring import Keyring, identity
 from moot.trust.rules import read_rules
 from moot.trust.tokens import Signer
 from tests.security.mesh import agent, bearer
+from tests.support.waiting import eventually
 
 CARD = "/.well-known/agent-card.json"
 TOOL = """
@@ -101,6 +103,13 @@ async def test_private_agents_and_skills_are_hidden(office):
     for url in places(office, "front"):
         assert [skill["id"] for skill in (await card(url)).json()["skills"]] == ["who"]
         assert len((await card(url, "clerk")).json()["skills"]) == 2
+        assert "account" in (await card(url, "clerk")).text  # in the input schema of `pay`
+        assert "account" not in (await card(url)).text
+        extended = await office.http.get(
+            f"{url}/rest/extendedAgentCard",
+            headers={"a2a-version": "1.0", **bearer(office.token("reader"))},
+        )
+        assert "account" not in extended.raise_for_status().text
     private, absent = [await card(office.fronted(name), "reader") for name in ("payroll", "absent")]
     assert private.status_code == 404
     assert private.text.replace("payroll", "absent") == absent.text
@@ -143,6 +152,43 @@ async def test_an_agent_with_no_word_from_its_gateway_lets_nobody_in(mesh):
     await mesh.lone(agent("front"), join=mesh.url())
     tried = (mesh.status(mesh.url("front"), token) for token in ("", mesh.token("reader")))
     assert await asyncio.gather(*tried) == [401, 503]
+
+
+async def test_a_misspelt_skill_opens_nothing(mesh):
+    toml = '[policy.agents.front]\nskills = { pya = ["clerk"], "*" = ["*"] }'
+    rules = read_rules(tomllib.loads(toml))
+    with pytest.raises(UsageError, match="unknown skill 'pya'"):
+        await mesh.lone(agent("front"), rules)
+    await mesh.gateway()
+    with pytest.raises(UsageError, match="--config"):  # The file's policy would not hold.
+        await mesh.lone(agent("front"), rules, join=mesh.url())
+    await mesh.join("front")
+    await mesh.stop("gateway")
+    await mesh.gateway(toml)
+
+    async def is_closed():
+        with suppress(Forbidden):
+            return not await mesh.say(mesh.url("front"), mesh.token("reader"), skill="pay")
+        return True
+
+    await eventually(is_closed, 30)
+    await mesh.stop("front")
+    with pytest.raises(UsageError, match="unknown skill 'pya'"):
+        await mesh.lone(agent("front"), join=mesh.url())
+
+
+async def test_a_lone_agents_file_is_checked_and_turns_authentication_on(mesh, monkeypatch):
+    served = []
+    monkeypatch.setattr("moot.server.agent_host.serve_agent", lambda *given: served.append(given))
+    monkeypatch.setattr("moot_cli.loader.from_config", lambda *_: None)
+    file, entry = mesh.folder / "moot.toml", '[agents.front]\nrun = "front.py"\n'
+    file.write_text(entry + "[polcy.agents.front]\ncallers = []")
+    with pytest.raises(UsageError, match="did you mean 'policy'"):
+        await mesh.moot("serve", f"{file}:front")
+    file.write_text(entry + "[policy.agents.front]\ncallers = []")
+    await mesh.moot("serve", f"{file}:front")
+    ((_, settings, _),) = served
+    assert settings.auth
 
 
 def guard(toml):
@@ -192,6 +238,7 @@ def test_another_vendors_agent_takes_the_right_to_all_its_skills():
         ('[policy.agents.a]\ncallers = ["* via *"]', "one agent's name"),
         ('[policy.agents.a]\ndelegates = ["agent:b"]', "neither an agent's name"),
         ('[agents.payroll]\n[policy.agents."*"]\n[policy.agents.payrol]', "did you mean 'payroll'"),
+        ('[agents.hr]\n[policy.agents."*"]\n[policy.agents.HR]', "unknown agent 'HR'"),
         ('[policy]\noperators = ["*"]', "everyone"),
         ('[auth.oidc.corp]\nissuer = "https://a.example"', "audience"),
         ('[auth.oidc.corp]\nissuer = "http://a.example"\naudience = "x"', "https"),

@@ -66,7 +66,8 @@ def rows_of(host):
         path = route.path.removeprefix("/agents/{agent}") or "/"
         for verb in sorted((route.methods or {"GET", "POST", "DELETE"}) - {"HEAD"}):
             row = f"* {path}" if f"* {path}" in table.ROWS else f"{verb} {path}"
-            yield row, verb, re.sub("{.*?}", "front", route.path)
+            name = "absent" if "/foreign/" in path else "front"  # A running one cannot be removed.
+            yield row, verb, re.sub("{.*?}", name, route.path)
 
 
 @pytest.fixture(scope="module")

@@ -101,6 +101,11 @@ async def running_agent(
         runner = Runner(runtime)
         cards = Cards(signer.keys, front.guard, host.addresses)
         service = AgentService(agent, runner, cards)
+        skills = {*agent._handlers, *(skill.id for skill in service.card.skills)}
+        if membership:
+            membership.check_policy(skills, rules)
+        elif mistake := front.guard.keyring.policy.misspelling(name, skills):
+            raise mistake
 
         routes = [*jsonrpc.routes(front), *rest.routes(front), *cards.routes(only_card), *routes]
         routes += await inspection.install(runner, front, stack)

@@ -1,7 +1,7 @@
 """An agent's place in a mesh: it registers, renews its lease, and keeps the mesh's keyring."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -22,7 +22,9 @@ from moot.trust import tls
 from moot.trust.guard import Guard
 from moot.trust.keyring import Keyring, enrolled
 from moot.trust.keys import Jwk, Key, key_path, write_private
+from moot.trust.policy import Policy
 from moot.trust.rotation import Rotation
+from moot.trust.rules import Rules
 from moot.trust.tokens import Signer
 
 _RETRY = 1.0
@@ -46,6 +48,8 @@ class Membership:
         self._complaint = ""
         self._fetching = asyncio.Lock()
         self._keyring: Keyring | None = None
+        self._is_fresh = False  # The keyring is from the gateway, and not only from the disk.
+        self._skills: Collection[str] = ()
         with suppress(OSError, msgspec.DecodeError):
             self._keyring = msgspec.json.decode(self._path.read_bytes(), type=Keyring)
         self.apply()
@@ -58,8 +62,32 @@ class Membership:
         roots = keyring.client_ca + tls.client_roots(settings)
         exposed = not (is_loopback(settings.host) or settings.open)
         is_closed = keyring.auth or settings.auth or exposed or bool(roots)
-        self._guard.use(msgspec.structs.replace(keyring, auth=is_closed, client_ca=roots))
+        policy = self._checked(keyring.policy)
+        own = msgspec.structs.replace(keyring, auth=is_closed, client_ca=roots, policy=policy)
+        self._guard.use(own)
         self._guard.waiting = self._keyring is None and is_closed
+
+    def check_policy(self, skills: Collection[str], written: Rules | None) -> None:
+        """Stop the start if the gateway's policy leaves open what was meant to be closed."""
+        self._skills = skills
+        if self._keyring and self._is_fresh:
+            policy = self._keyring.policy
+            if mistake := policy.misspelling(self._signer.name, skills):
+                raise mistake
+            if written and written.policy != policy and policy == Policy():
+                raise UsageError(
+                    "moot.toml has a [policy], but it is the gateway's that holds, and that has "
+                    "none; start the gateway with --config"
+                )
+        self.apply()
+
+    def _checked(self, policy: Policy) -> Policy:
+        """A mistake that arrives while the agent runs is too late to stop its start."""
+        name = self._signer.name
+        if mistake := policy.misspelling(name, self._skills):
+            log.error("closing the skills that the policy does not name: %s", mistake)
+            return policy.closing_unnamed_skills(name)
+        return policy
 
     async def refresh(self, issuer: str | None = None) -> None:
         """Given an issuer (empty for Moot's own), the gateway first refreshes its own keys."""
@@ -77,6 +105,7 @@ class Membership:
                     "the gateway's key is not the one that this agent trusts, or a clock is far "
                     "out; if the key was replaced, join again with a new invite"
                 )
+            self._is_fresh = True
             if keyring != self._keyring:
                 self._keyring = keyring
                 self.apply()

@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from moot.protocol.errors import UsageError
 from moot.settings import read_table, unknown_name
@@ -52,6 +53,19 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True):
 
     def named_skills(self, agent: str) -> Collection[str]:
         return self._rule(agent).skills.keys()
+
+    def misspelling(self, agent: str, skills: Collection[str]) -> UsageError | None:
+        """A rule for a skill that the agent lacks may be meant for one that "*" now lets in."""
+        named = self._rule(agent).skills
+        unknown, unnamed = sorted(named.keys() - {ANY, *skills}), set(skills) - named.keys()
+        if unknown and unnamed and named.get(ANY):
+            return _mistake(f"agents.{agent}.skills", unknown_name("skill", unknown[0], unnamed))
+        return None
+
+    def closing_unnamed_skills(self, agent: str) -> "Policy":
+        rule = self._rule(agent)
+        closed = replace(rule, skills={**rule.skills, ANY: []})
+        return replace(self, agents={**self.agents, agent: closed})
 
     def _rule(self, agent: str) -> Rule:
         return self.agents.get(agent) or self.agents.get(ANY) or _CLOSED
@@ -130,7 +144,8 @@ class _Reader:
         self._check_agent(name, "agents")
         # Agents may join that the file does not list, so only a near miss can be told.
         unruled = set(self._agents) - self._written.agents.keys()
-        if name not in self._agents and difflib.get_close_matches(name, unruled, cutoff=0.75):
+        near = difflib.get_close_matches(name.lower(), map(str.lower, unruled), cutoff=0.75)
+        if near and name not in self._agents:
             raise _mistake("agents", unknown_name("agent", name, unruled))
         for callee in rule.delegates or ():
             self._check_agent(callee, f"{where}.delegates")
