@@ -136,27 +136,29 @@ def revoke(
     state: State = DEFAULT_STATE,
 ) -> None:
     """Revoke one credential, or all that an agent, a vendor or a caller has had until now."""
-    asked = admin.Revocation(_without_secret(what.strip()))
+    # It may have been pasted with its header's name, or over several lines.
+    found = keyring.CREDENTIAL.search("".join(what.split()))
+    asked = admin.Revocation(_id_of(found[0]) if found else what.strip())
     access = Access(state, gateway, token)
     ended = _ask(access, "POST", "/admin/revocations", list[admin.Held], asked)[0]
+    if found and found[0].startswith(keyring.API_KEY_PREFIX) and not ended:
+        raise UsageError("no such API key is in force; copy all of it, or see `moot keys list`")
     for each in ended:
         say(f"revoked {each.name}'s {each.kind} {each.id}")
     if all(each.id != asked.what for each in ended):
         say(f"revoked every token so far with the name or id {asked.what}")
 
 
-def _without_secret(what: str) -> str:
-    if what.startswith(keyring.API_KEY_PREFIX):
-        return keyring.api_key_id(keyring.api_key_hash(what))
-    if what.startswith("moot_invite_"):
+def _id_of(credential: str) -> str:
+    if credential.startswith(keyring.API_KEY_PREFIX):
+        return keyring.api_key_id(keyring.api_key_hash(credential))
+    if credential.startswith("moot_invite_"):
         from moot.trust.invites import Invite
 
-        return Invite.read(what).key.kid
-    if what.startswith("eyJ") and what.count(".") == 2:
-        if id := tokens.unchecked(what)[1].get("jti"):
-            return str(id)
-        raise UsageError("this token has no id; revoke its holder by name")
-    return what
+        return Invite.read(credential).key.kid
+    if id := tokens.unchecked(credential)[1].get("jti"):
+        return str(id)
+    raise UsageError("this token has no id; revoke its holder by name")
 
 
 @app.command("api-key")

@@ -6,13 +6,13 @@ import time
 import jwt
 import pytest
 
-from moot import Client
+from moot import Agent, Client, Context
 from moot.client.http import open_http
-from moot.client.secrets import Outbound
+from moot.client.secrets import Outbound, unquoted
 from moot.protocol.errors import Unauthenticated, Unreachable, UsageError
 from moot.settings import Settings, read_table
 from moot.trust.rules import read_rules
-from tests.security.mesh import agent, provider
+from tests.security.mesh import agent, bearer, provider
 from tests.support.waiting import eventually
 
 
@@ -69,6 +69,49 @@ async def test_a_lone_agent_takes_every_kind_of_caller_and_can_revoke_them(mesh)
             assert await mesh.status(url, credential) == 401
         assert await mesh.status(url, mesh.token("reader")) == 200
         assert len(await mesh.rows("audit", "--event", "revoke")) == 3
+
+
+async def test_a_credential_pasted_with_its_header_is_revoked_and_not_kept(office):
+    key = await office.moot("keys", "api-key", "careless")
+    with pytest.raises(UsageError, match="no such API key"):
+        await office.moot("keys", "revoke", key[:-1])
+    refused = await office.http.post(
+        f"{office.url()}/admin/revocations",
+        json={"what": key},
+        headers=bearer(office.token("operator", operator=True)),
+    )
+    assert refused.status_code == 400
+    await office.moot("keys", "revoke", f"Authorization: Bearer {key}")
+    with pytest.raises(Unauthenticated, match="has been revoked"):
+        await office.say(office.fronted("front"), key)
+    assert key[:-1] not in await office.moot("audit", "-ojsonl")
+
+
+async def test_a_blocking_send_gives_no_result_to_a_caller_revoked_meanwhile(mesh):
+    made, token = Agent("alone", "Outlasts its caller."), mesh.token("leaver")
+
+    @made.skill()
+    async def who(ctx: Context) -> str:
+        """Have the caller revoked."""
+        await mesh.moot("keys", "revoke", "leaver")
+        return "confidential"
+
+    await mesh.lone(made, auth=True)
+    message = {"messageId": "1", "role": "ROLE_USER", "parts": [{"text": "hello"}]}
+    answer = await mesh.http.post(
+        f"{mesh.url('alone')}/rest/message:send",
+        json={"message": message},
+        headers={"a2a-version": "1.0", **bearer(token)},
+    )
+    assert answer.status_code == 401
+
+
+async def test_a_secret_that_its_service_quotes_is_blanked(monkeypatch):
+    monkeypatch.setenv("VENDOR_TOKEN", "open-sesame")
+    give = Outbound(token="${VENDOR_TOKEN}", headers={"x-plan": "basic"}).provider(None)
+    with pytest.raises(Unauthenticated) as refusal, unquoted(give):
+        raise Unauthenticated(f"basic plan refuses {(await give())['authorization']}")
+    assert str(refusal.value) == "basic plan refuses Bearer ***"
 
 
 async def test_a_web_page_cannot_drive_an_open_service(mesh):

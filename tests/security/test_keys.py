@@ -107,6 +107,7 @@ async def test_a_revocation_reaches_replicas_and_agents_and_outlasts_the_gateway
             async for _ in events:
                 pass
     assert await mesh.status(url, mesh.token("leaver")) == 200
+    await eventually(lambda: mesh.rows("audit", "--caller", "leaver", "--outcome", "refused"))
     await asyncio.gather(*map(mesh.stop, ("gateway", "replica", "front")))
     await mesh.lone(agent("front"), join=mesh.url("replica"), state=str(mesh.folder / "front"))
     assert [await mesh.status(mesh.url("front"), token) for token in (kept, lost)] == [200, 401]
@@ -124,6 +125,10 @@ async def test_a_revoked_caller_and_a_revoked_agent_can_be_let_in_again(mesh):
 
     await mesh.stop("front")
     await mesh.moot("keys", "revoke", "front")
+    (key,) = read_keys(key_path(mesh.folder / "front", "front"))
+    own = Signer("front", key).header("gateway").removeprefix("Bearer ")
+    with pytest.raises(Unauthenticated, match=f"{key.kid} has been revoked"):
+        await mesh.say(mesh.url(), own)
     with pytest.raises(UsageError, match="moot keys rotate"):
         await invited(mesh, "front")
     await mesh.moot("keys", "rotate", "front", state=mesh.folder / "front")

@@ -66,6 +66,9 @@ async def test_a_certificate_can_be_revoked(mutual):
     await mutual.moot("keys", "revoke", "leaver")
     with pytest.raises(Unauthenticated, match="revoked"):
         await mutual.say(mutual.fronted("front"), None, binding="grpc", **shown)
+    (mutual.folder / "leaver.pem").unlink()
+    await certificate(mutual, "leaver")  # most often within the second of the revocation
+    assert (await mutual.say(mutual.fronted("front"), None, **shown)).text == "leaver for leaver"
 
 
 async def test_an_agent_gets_a_certificate_only_for_hosts_that_it_was_granted(mutual):

@@ -26,6 +26,7 @@ from moot.server.reception import Reception
 from moot.settings import GATEWAY, Seconds
 from moot.trust import authority, tls
 from moot.trust.callers import Caller, check_name
+from moot.trust.keyring import CREDENTIAL
 from moot.trust.keys import NAME, Jwk, key_id, public_jwk, signing_jwk, thumbprint
 from moot.trust.rules import Rules
 from moot.trust.tokens import scopes_for
@@ -233,6 +234,8 @@ class _Api:
         what = (await read_json(request, Revocation, self._limit)).what
         if not (0 < len(what) <= 400 and what.isprintable()):
             raise invalid("what", "it must be a name or an id")
+        if CREDENTIAL.search(what):  # It would revoke nothing, and be handed to every agent.
+            raise invalid("what", "give the credential's id, or use `moot keys revoke`")
         ended = await self._keeper.revoke(what)
         detail = " ".join(dict.fromkeys([what, *(each.short_id for each in ended)]))
         await self._audit.change(caller, "revoke", detail=detail)

@@ -130,19 +130,30 @@ class Reception:
             raise Forbidden(f"{call.caller} may not call {agent[:100]!r}")
 
     def _check_again(self, call: Call) -> None:
-        """A stream outlives the check at its start, but not a revocation or a change of policy."""
+        """A request outlives the check at its start, but not a revocation or a new policy."""
         if self.guard.keyring.revokes(call.proof):
             raise Unauthenticated("The credentials have been revoked")
         self._authorise(call)
+
+    def _check_stream(self, call: Call, opening: Entry) -> None:
+        try:
+            self._check_again(call)
+        except A2AError as error:
+            self.refused(call, error, opening.event)
+            raise
 
     async def _run(self, call: Call, operation: Operation, request: Any, entry: Entry) -> Any:
         self._authorise(call)
         check_request(call, request, self.settings.max_id_length)
         service = await self._resolve(call)
         check_capabilities(call, operation, request, service.card)
-        if not operation.streams:
-            return await getattr(service, operation.method)(call, request)
-        return await self._open(getattr(service, operation.method), call, request, entry)
+        method, keyring = getattr(service, operation.method), self.guard.keyring
+        if operation.streams:
+            return await self._open(method, call, request, entry)
+        response = await method(call, request)
+        if self.guard.keyring is not keyring:  # A blocking send can last as long as its task.
+            self._check_again(call)
+        return response
 
     async def _open(self, method: Opener, call: Call, request: Any, entry: Entry) -> Stream:
         if self.streams >= self.settings.max_streams:
@@ -162,7 +173,7 @@ class Reception:
                     async for frames in stream:
                         if self.guard.keyring is not keyring:
                             keyring = self.guard.keyring
-                            self._check_again(call)
+                            self._check_stream(call, entry)
                         if not entry.task and frames and (task := frames[0].event.task):
                             entry.task = clip(task.id)  # Entries wait a moment to be stored.
                         yield frames

@@ -175,7 +175,8 @@ def prove(der: bytes, mesh_ca: str) -> Proof:
     if is_issued_by(certificate, mesh_ca):
         is_service = certificate.subject == _name(name, _SERVICE)
         caller = Caller("agent" if is_service else "moot", name, scopes=(SCOPE,))
-        issued += _BACKDATED
+        # Rounded up, so that one made just after its name was revoked is good.
+        issued += _BACKDATED + timedelta(seconds=1)
     else:
         caller = Caller("cert", f"cert:{name}", scopes=(SCOPE,))
     expires = certificate.not_valid_after_utc.timestamp()

@@ -1,6 +1,7 @@
 """All that a service needs in order to tell who is calling and what they may do."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,8 @@ from moot.trust.oidc import Issuer
 from moot.trust.policy import Policy
 
 API_KEY_PREFIX = "moot_key_"
+# An API key, an invite or a JWT, or the start of one.
+CREDENTIAL = re.compile(r"moot_(?:key|invite)_[\w-]+|eyJ[\w-]+\.eyJ[\w.-]+")
 
 
 class ApiKey(Struct, frozen=True):

@@ -37,6 +37,8 @@ def prove(header: str, keyring: Keyring, audience: str) -> Proof:
 def _api_key(token: str, keyring: Keyring) -> Proof:
     hashed = api_key_hash(token)
     key = keyring.api_keys.get(hashed)
+    if api_key_id(hashed) in keyring.revoked:
+        raise Unauthenticated(f"The API key {api_key_id(hashed)} has been revoked")
     if key is None:
         raise Stale("The API key is not valid")
     caller = Caller("moot", key.name, scopes=key.scopes)

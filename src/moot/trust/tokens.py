@@ -139,7 +139,10 @@ def verified_claims(token: str, keyring: Keyring, audiences: list[str]) -> dict[
     # The same keys sign cards, whose signatures must never pass for tokens.
     if header.get("alg") != "ES256" or header.get("typ") != "JWT":
         raise Unauthenticated("The token's algorithm or type is not accepted")
-    key = keyring.find(str(claims.get("iss")), str(header.get("kid")))
+    kid = str(header.get("kid"))
+    key = keyring.find(str(claims.get("iss")), kid)
+    if key is None and kid in keyring.revoked:
+        raise Unauthenticated(f"The key {kid} has been revoked")
     if key is None:
         raise UnknownKey
     with refusing():
