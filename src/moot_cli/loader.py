@@ -31,6 +31,8 @@ def from_config(config: Config, name: str) -> Agent:
     else:
         from moot_agents import from_entry
 
+        if "command" in kind:  # A program inherits no database credential that `env` leaves out.
+            kind = {**kind, "env": config.entry(name).process.env}
         agent = from_entry(name, kind, config.folder)
     agent.name = name
     return agent

@@ -9,6 +9,7 @@ from moot.protocol.errors import UsageError
 
 SCOPE = "a2a"  # Narrower ones are `a2a:AGENT` and `a2a:AGENT/SKILL`.
 OPERATOR = "operator"
+SCHEDULER = "scheduler"  # The gateway sends schedules under this name, and every room admits it.
 
 
 class Caller(Struct, frozen=True, omit_defaults=True):
@@ -64,4 +65,6 @@ def check_name(name: str) -> str:
         raise UsageError("a caller's name must be 1 to 128 printable characters")
     if ":" in name or "*" in name or name == ANONYMOUS.subject:
         raise UsageError(f"a caller's name may not hold ':' or '*', or be {ANONYMOUS.subject!r}")
+    if name == SCHEDULER:
+        raise UsageError(f"the name {name!r} is kept for the schedules in moot.toml; pick another")
     return name
