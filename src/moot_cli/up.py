@@ -32,6 +32,8 @@ def up(
     own, and `moot token` makes one for any other client. --port and --host are the gateway's.
     """
     from moot_cli import plan
+    from moot_cli.access import Access
+    from moot_cli.console import welcome_link
     from moot_cli.mesh import Mesh, supervise
     from moot_cli.reload import Reloader
 
@@ -45,18 +47,19 @@ def up(
     async def run(mesh: Mesh) -> int:
         reloader = Reloader(mesh, make_plan) if reload else None
         await mesh.start(strict=not reload)
-        _welcome(mesh.rows, state)
+        _welcome(mesh.rows, state, await welcome_link(Access(state)))
         await (reloader.run() if reloader else asyncio.Event().wait())
         return 0
 
     supervise(make_plan(), state, run, echo=True)
 
 
-def _welcome(rows: list[roster.Row], state: Path) -> None:
+def _welcome(rows: list[roster.Row], state: Path, link: str) -> None:
     option = "" if state == DEFAULT_STATE else f" --state {shlex.quote(str(state))}"
     say()
     roster.show(rows)
     say(f"\nThe mesh is up at {rows[0].url}. Ctrl-C stops it.", style="green")
+    say(f"  Open the console: {link}")
     if len(rows) > 1:
         say(f"  See its agents:   moot agents{option}")
         say(f"  Talk to one:      moot chat -a {rows[1].name}{option}")
