@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALLED := .venv/.installed
 READY := .venv/.ready
 
 .PHONY: demo test lint format interop chaos bench
 
-demo: $(READY)
+demo: $(INSTALLED)
 	@$(BIN)/moot demo
 
 # The tests start hundreds of processes, which should not each compile the source. They also wait
@@ -34,8 +35,15 @@ format: $(READY)
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-$(READY): pyproject.toml constraints.txt
-	@test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	@echo "Installing into .venv"
-	@$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+$(INSTALLED): pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing Moot into .venv"
+	@$(BIN)/python -m pip install -q -c constraints.txt -e .
 	@touch $@
+
+$(READY): pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing Moot, its extras and the development tools into .venv"
+	@$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
+	@touch $(INSTALLED) $@
