@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from moot.client.credentials import Credentials, bearer, static
@@ -22,6 +23,12 @@ from moot_cli.doctor_network import Network
 from moot_cli.state import listening
 
 
+class _Foreign(Struct):
+    name: str
+    listed: bool
+    problem: str = ""
+
+
 async def check_mesh(
     report: Report, access: Access, settings: Settings, keys: dict[str, Key]
 ) -> None:
@@ -37,6 +44,10 @@ async def check_mesh(
     chosen = replace(settings, tls_cert=shown.tls_cert, tls_key=shown.tls_key)
     context = tls.client_context(chosen)
     context.trust(tls.mesh_ca(access.state))
+    issued = (tls.Issued(access.state, name) for name in keys.keys() - {GATEWAY})
+    # On an agent's host, mutual TLS is passed with the agent's own certificate.
+    if not context.pair and (own := next((e for e in issued if e.serves((), margin=0)), None)):
+        context.show(tls.Pair(own.path, own.path))
     async with open_http(chosen, tls=context) as http:
         mesh = _Mesh(report, Network(report, http, context, chosen), access, local, keys)
         # An agent's token goes to no gateway but its own.
@@ -99,8 +110,9 @@ class _Mesh:
             level("enrolment", GATEWAY, f"its agents were not checked: {error}", advice)
             return
         held = None
-        with suppress(MootError):  # It is for operators.
+        with suppress(MootError):  # These are for operators.
             held = await directory.request("GET", "/admin/keys", list[Held])
+            self._check_foreign(await directory.request("GET", "/registry/foreign", list[_Foreign]))
         await asyncio.gather(*(self._check_agent(url, each, held) for each in listed.values()))
         if held is not None:  # Anyone else sees only the agents that the policy shows them.
             self._check_absent(listed, held)
@@ -139,6 +151,16 @@ class _Mesh:
             if keys and its_own and not keys & its_own:
                 detail = "it advertises this address, where another service answers"
                 report.problem("address", f"{name} at {url}", detail, "fix its --public-url")
+
+    def _check_foreign(self, agents: list[_Foreign]) -> None:
+        """The gateway holds their credentials, so its word on them is taken."""
+        for each in agents:
+            if each.listed:
+                self._report.ok("reachable", each.name, "the gateway reaches it")
+            else:
+                advice = "check its URL and its key, or ask its vendor"
+                detail = f"the gateway does not list it: {each.problem or 'no answer yet'}"
+                self._report.problem("reachable", each.name, detail, advice)
 
     def _check_absent(self, listed: dict[str, Listing], held: list[Held]) -> None:
         for name in (self._members & self._agents.keys()) - listed.keys():

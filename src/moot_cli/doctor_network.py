@@ -17,7 +17,7 @@ from moot.protocol.card import GRPC
 from moot.protocol.card_reader import read_card
 from moot.protocol.errors import MootError
 from moot.server.address import is_loopback
-from moot.settings import Settings
+from moot.settings import GATEWAY, Settings
 from moot.trust.keys import key_id
 from moot_cli.doctor_findings import Report
 
@@ -120,7 +120,10 @@ class Network:
         if is_loopback(_host(address)) and not is_loopback(_host(seen_at)):
             detail = "it advertises loopback, which only its own machine can reach"
             advice = "start it with --host 0.0.0.0, or set --public-url"
-            self._report.problem("address", f"{name} at {address}", detail, advice)
+            # Agents reach the gateway by the URL that they joined, and not by its card.
+            is_harmless = name == GATEWAY and self._settings.join
+            level = self._report.warning if is_harmless else self._report.problem
+            level("address", f"{name} at {address}", detail, advice)
             return True
         return False
 

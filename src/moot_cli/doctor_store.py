@@ -16,6 +16,7 @@ from moot.store.database import migrations_after
 from moot_cli.doctor_findings import Report
 
 _LOW_SPACE = 256 * MIB
+_FEW_CONNECTIONS = 10
 _LONGEST_SCAN = 10  # seconds
 _FACTS = """
 SELECT extract(epoch FROM clock_timestamp())::float AS now,
@@ -112,7 +113,7 @@ async def _check_postgres(report: Report, url: str, timeout: float) -> None:
     elif not facts["syncs"]:
         advice = "turn fsync and synchronous_commit on"
         report.warning("store", where, "a crash can lose tasks that were acknowledged", advice)
-    elif facts["spare"] < 10:
+    if facts["spare"] < _FEW_CONNECTIONS:
         advice = "raise max_connections; each process takes five"
         report.warning("store", where, f"only {facts['spare']} connections are free", advice)
     if _check_format(report, version or 0, "postgres", where) and facts["writes"]:

@@ -2,21 +2,24 @@
 
 import asyncio
 import json
+import os
 import shutil
 import socket
 import sqlite3
 import time
 from contextlib import closing
+from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from moot.protocol.card import JWKS_PATH
 from moot.settings import Settings
 from moot.store.connect import connect
 from moot.trust import authority, tls
-from moot.trust.keys import own_key
+from moot.trust.keys import Key, own_key
 from moot_cli import doctor_findings, doctor_network, doctor_store
 from moot_cli.access import Access
 from moot_cli.doctor import examine
@@ -104,6 +107,12 @@ async def test_a_certificate_on_disk(tmp_path, monkeypatch, lifetime, finding):
     assert has(await doctor(tmp_path), finding, "desk.pem: expire")
 
 
+async def test_a_certificate_from_the_future(tmp_path, monkeypatch):
+    monkeypatch.setattr(authority, "_BACKDATED", timedelta(days=-1))
+    tls.keep_ca(tmp_path, authority.Authority(tmp_path).pem)
+    assert has(await doctor(tmp_path), "problem certificate", "not valid yet", "clock")
+
+
 async def test_certificates_from_afar(mesh, tmp_path, monkeypatch):
     monkeypatch.setattr(authority, "SERVICE_LIFETIME", 86_400)
     await mesh.gateway(tls=True)
@@ -115,6 +124,13 @@ async def test_certificates_from_afar(mesh, tmp_path, monkeypatch):
     assert has(found, "warning certificate reader", "moot keys certificate")
 
 
+async def test_on_an_agents_host_under_mutual_tls(mesh, tmp_path):
+    await mesh.gateway(mtls=True)
+    away = tmp_path / "away"
+    await mesh.join("desk", state=str(away), invite=await mesh.moot("invite", "desk"))
+    assert await doctor(away, mesh.url()) == ""
+
+
 async def test_a_gateway_that_is_not_there(tmp_path, nowhere):
     assert has(await doctor(tmp_path, nowhere), "problem reachable", "connection refused")
     async with TestServer(web.Application()) as other:
@@ -122,6 +138,16 @@ async def test_a_gateway_that_is_not_there(tmp_path, nowhere):
     with socket.create_server(("127.0.0.1", 0)) as mute:
         url = f"http://127.0.0.1:{mute.getsockname()[1]}"
         assert has(await doctor(tmp_path, url, connect_timeout=0.1), "problem reachable")
+
+
+async def test_a_proxy_that_drops_the_card(tmp_path):
+    async def keys(request):
+        return web.json_response({"keys": [Key().jwk]})
+
+    proxy = web.Application()
+    proxy.add_routes([web.get("/readyz", keys), web.get(JWKS_PATH, keys)])
+    async with TestServer(proxy) as server:
+        assert has(await doctor(tmp_path, str(server.make_url(""))), "card cannot be read")
 
 
 async def test_advertised_addresses(mesh, nowhere):
@@ -182,10 +208,12 @@ async def test_enrolment(mesh, tmp_path):
     assert has(await doctor(away, mesh.url()), "problem enrolment stranger", "moot invite stranger")
 
 
-async def test_a_guest_and_another_gateway(mesh, tmp_path, nowhere):
-    await mesh.gateway(auth=False)
+async def test_a_guest_a_vendor_and_another_gateway(mesh, tmp_path, nowhere):
+    await mesh.gateway(f'[agents.vendor]\nurl = "{nowhere}"', auth=False)
     await mesh.join("guest", state=str(tmp_path / "away"))
-    assert has(await doctor(mesh.state), "warning enrolment guest", "unverified")
+    found = await doctor(mesh.state)
+    assert has(found, "warning enrolment guest", "unverified")
+    assert has(found, "problem reachable vendor", "does not list it")
     assert has(await doctor(tmp_path / "away", nowhere), "guest: its gateway was not checked")
 
 
@@ -218,6 +246,9 @@ async def test_sqlite(tmp_path, monkeypatch):
     assert has(await store(url), "problem", "format 999", "upgrade Moot")
     monkeypatch.setattr(doctor_store, "_LOW_SPACE", shutil.disk_usage(tmp_path).total + 1)
     assert has(await store(url), "store", "MiB free")
+    path.chmod(0o400)
+    if not os.access(path, os.W_OK):  # Root may write regardless.
+        assert has(await store(url), "problem store", "read-only")
 
 
 async def test_postgres(postgres, nowhere, monkeypatch):
@@ -227,6 +258,9 @@ async def test_postgres(postgres, nowhere, monkeypatch):
     assert has(await store(f"{postgres}_gone"), "problem store", "does not exist")
     assert has(await store(f"{postgres}?synchronous_commit=off"), "warning", "can lose tasks")
     assert has(await store(f"{postgres}?default_transaction_read_only=on"), "problem", "read-only")
+    assert has(await store(f"{postgres}?search_path=none"), "problem", "cannot make tables")
+    monkeypatch.setattr(doctor_store, "_FEW_CONNECTIONS", 1_000_000)
+    assert has(await store(postgres), "warning store", "connections are free")
     assert await run_sql(postgres, "SELECT FROM pg_tables WHERE tablename = 'moot_format'") == []
 
     await (await connect(postgres)).aclose()
