@@ -10,18 +10,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
-from msgspec.structs import replace
-
 from moot.client.directory import Query
 from moot.match.index import Index, Match
-from moot.protocol.card import Card, Skill
+from moot.protocol.card import Card
 from moot.protocol.codec import invalid
 from moot.protocol.errors import UsageError
-from moot.protocol.extensions import SCHEMAS
 from moot.settings import Settings
 from moot.telemetry import log
 from moot.trust.callers import Caller
-from moot.trust.guard import Guard
+from moot.trust.guard import Guard, with_skills
 from moot_gateway.registry import Entry, Registry
 from moot_gateway.search_filters import Key, keys_of, keys_wanted, skill_passes
 
@@ -117,7 +114,7 @@ class Search:
         skills = [skill for skill in card.skills if self._guard.allows(caller, name, skill.id)]
         if len(skills) == len(card.skills):
             return card
-        return _with_skills(card, skills) if skills else None
+        return with_skills(card, skills) if skills else None
 
     def _check(self, query: Query) -> None:
         if len(query.text) > self._settings.max_query:
@@ -190,19 +187,6 @@ class Search:
 def _passes(query: Query, entry: Entry, failing: bool) -> bool:
     healthy = entry.is_live if failing or query.name else entry.is_healthy
     return healthy and query.verified in (None, entry.verified)
-
-
-def _with_skills(card: Card, skills: list[Skill]) -> Card:
-    """A skill's input schema goes with it."""
-    kept = {skill.id for skill in skills}
-    extensions = [
-        replace(each, params={key: schema for key, schema in each.params.items() if key in kept})
-        if each.uri == SCHEMAS
-        else each
-        for each in card.capabilities.extensions
-    ]
-    capabilities = replace(card.capabilities, extensions=extensions)
-    return replace(card, skills=skills, capabilities=capabilities)
 
 
 async def _on(thread: ThreadPoolExecutor, work: Callable[..., T], *args: Any, **kwargs: Any) -> T:
