@@ -161,8 +161,8 @@ class Child:
 
     async def _connect(self, anew: bool) -> Remote:
         listing = await self._peers.named(self.target.agent, anew=anew)
-        target = self.target
-        remote = listing and self._peers.connect(listing, target.store, target.user, self._tried)
+        store, user = self.target.store, self.target.user
+        remote = self._peers.connect(listing, store, user, self._tried) if listing else None
         if remote is None:
             raise Absent("it is not running")
         return remote
