@@ -109,6 +109,7 @@ def serve(
         if not (name := found[2]):
             raise UsageError(f"name one agent, as in {found[1]}:NAME, or run all with `moot up`")
         os.environ.update(mesh.entry(name).environment())
+        _withhold_gateways_secrets(mesh, name)
         settings = _guarded(_settings(context, mesh.settings_of(name)), mesh)
         if not settings.join:
             _check_tables(mesh)
@@ -184,6 +185,21 @@ def _guarded(settings: Settings, mesh: config.Config | None) -> Settings:
 
     has_rules = mesh is not None and any(table in mesh.document for table in TABLES)
     return replace(settings, auth=True) if has_rules and not settings.open else settings
+
+
+def _withhold_gateways_secrets(mesh: config.Config, name: str) -> None:
+    """Other vendors' credentials are not for this agent, or for the programs that it starts."""
+    agents = mesh.document["agents"]
+    vendors = [table for key, table in agents.items() if key not in mesh.entries]
+    own = _variables(agents[name]) | mesh.entry(name).process.env.keys()
+    for variable in _variables([vendors, mesh.document.get("catalog")]) - own:
+        os.environ.pop(variable, None)
+
+
+def _variables(tables: object) -> set[str]:
+    from moot.client.secrets import REFERENCE
+
+    return {name for _, name, _ in REFERENCE.findall(str(tables)) if name}
 
 
 def _check_tables(mesh: config.Config) -> None:

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 import sys
 import tomllib
 from contextlib import suppress
@@ -177,10 +178,30 @@ async def test_a_misspelt_skill_opens_nothing(mesh):
         await mesh.lone(agent("front"), join=mesh.url())
 
 
-async def test_a_lone_agents_file_is_checked_and_turns_authentication_on(mesh, monkeypatch):
+@pytest.fixture
+def served(monkeypatch):
+    """What `moot serve` would run."""
     served = []
     monkeypatch.setattr("moot.server.agent_host.serve_agent", lambda *given: served.append(given))
     monkeypatch.setattr("moot_cli.loader.from_config", lambda *_: None)
+    return served
+
+
+async def test_an_agent_is_not_left_the_gateways_secrets(mesh, served, monkeypatch):
+    monkeypatch.setenv("VENDOR_TOKEN", "sesame")
+    monkeypatch.setenv("SHARED_KEY", "sesame")
+    (file := mesh.folder / "moot.toml").write_text("""
+        [agents.front]
+        command = ["lookup", "${SHARED_KEY}"]
+        [agents.vendor]
+        url = "https://vendor.invalid"
+        credentials = { token = "${VENDOR_TOKEN}", headers = { x-key = "${SHARED_KEY}" } }
+    """)
+    await mesh.moot("serve", f"{file}:front")
+    assert os.environ.keys() & {"VENDOR_TOKEN", "SHARED_KEY"} == {"SHARED_KEY"}
+
+
+async def test_a_lone_agents_file_is_checked_and_turns_authentication_on(mesh, served):
     file, entry = mesh.folder / "moot.toml", '[agents.front]\nrun = "front.py"\n'
     file.write_text(entry + "[polcy.agents.front]\ncallers = []")
     with pytest.raises(UsageError, match="did you mean 'policy'"):
