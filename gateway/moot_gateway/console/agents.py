@@ -86,9 +86,6 @@ class Agents:
     async def _visible(self, caller: Caller) -> list[Entry]:
         """By name, with those that are down last."""
         entries = list(self._gateway.registry.entries.values())
-        if any(entry.is_foreign and not entry.is_live for entry in entries):
-            kept = await self._gateway.foreign.sources()  # The registry remembers removed ones too.
-            entries = [e for e in entries if e.is_live or not e.is_foreign or e.name in kept]
         entries.sort(key=lambda entry: (not entry.is_live, entry.name))
         return [seen for entry in entries if (seen := self._search.visible(caller, entry))]
 
