@@ -72,10 +72,13 @@ async def test_an_agent_that_is_removed_makes_room(tmp_path):
         (await remove(mesh, "a")).raise_for_status()
         (await mesh.post("/registry/foreign", {**asked, "name": "b"})).raise_for_status()
 
+        paid = await mesh.send("show my payslip")
         assert "stop it first" in (await remove(mesh, "payroll")).text
         await ours.aclose()
         (await remove(mesh, "payroll")).raise_for_status()
         assert (await remove(mesh, "payroll")).status_code == 404
+        (last_seen,) = (await mesh.get("/rest/tasks", caller="caller-a")).json()["tasks"]
+        assert (last_seen["id"], last_seen["metadata"]["agent"]) == (paid.task_id, "payroll")
         await mesh.restart()
         for name in ("a", "payroll"):
             await forgets(mesh, name)
