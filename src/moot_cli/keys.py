@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperGroup
 
 from moot.protocol.errors import UsageError
 from moot.server import administration as admin
@@ -35,7 +36,14 @@ T = TypeVar("T")
 Name = Annotated[str, Argument(metavar="NAME", help="An agent's name, or `gateway`.")]
 CallerName = Annotated[str, Argument(metavar="NAME", help="Who the caller is.")]
 
-app = typer.Typer(help="List, trust, rotate or revoke keys.", no_args_is_help=True)
+
+class _ListsByDefault(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        is_bare = not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names)
+        return super().parse_args(ctx, ["list", *args] if is_bare else args)
+
+
+app = typer.Typer(help="List, trust, rotate or revoke keys.", cls=_ListsByDefault)
 
 
 def _ask(access: Access, method: str, path: str, kind: type[T], body: Any = None) -> list[T]:

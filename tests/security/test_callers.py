@@ -85,6 +85,9 @@ async def test_a_credential_pasted_with_its_header_is_revoked_and_not_kept(offic
     with pytest.raises(Unauthenticated, match="has been revoked"):
         await office.say(office.fronted("front"), key)
     assert key[:-1] not in await office.moot("audit", "-ojsonl")
+    assert [r["status"] for r in await office.rows("keys") if r["name"] == "careless"] == [
+        "revoked"
+    ]
 
 
 async def test_a_blocking_send_gives_no_result_to_a_caller_revoked_meanwhile(mesh):
@@ -148,7 +151,8 @@ async def test_an_open_gateway_neither_makes_strangers_operators_nor_opens_a_clo
 
 
 @pytest.mark.parametrize("in_body", [False, True])
-async def test_client_credentials_are_fetched_once_and_renewed(tmp_path, in_body):
+async def test_client_credentials_are_fetched_once_and_renewed(tmp_path, monkeypatch, in_body):
+    monkeypatch.setattr("moot.client.secrets._AFTER_REFUSAL", 0)
     (secret := tmp_path / "secret").write_text("open-sesame\n")
     async with provider() as issuer, open_http(Settings()) as http:
         issuer.in_body, issuer.lifetime = in_body, 3600 if in_body else 2
@@ -165,8 +169,10 @@ async def test_client_credentials_are_fetched_once_and_renewed(tmp_path, in_body
         async def is_renewed():
             return await give() != given[0]
 
-        if not in_body:
-            await eventually(is_renewed)
+        if in_body:  # This token has an hour left, but its service no longer takes it.
+            with pytest.raises(Unauthenticated), unquoted(give):
+                raise Unauthenticated
+        await eventually(is_renewed, 30)
         secret.write_text("wrong-sesame")
         with pytest.raises(Unauthenticated, match="invalid_client") as refusal:
             await outbound.provider(http)()

@@ -73,6 +73,32 @@ async def test_a_reused_context_id_shares_no_history(office):
         assert other.text == "said: "
 
 
+async def test_no_feature_shows_a_task_to_another_caller_or_to_a_narrower_token(office):
+    owner = office.token("clerk")
+    task = (await office.say(office.fronted("payroll"), owner, "hushed words")).task_id
+    paths = [
+        "/rest/tasks",
+        f"/rest/tasks/{task}",
+        f"/agents/payroll@1.0.0/rest/tasks/{task}",
+        f"/traces/{task}/events",
+        "/console/api/tasks",
+    ]
+    asked = {"name": "get_task", "arguments": {"task_id": task}}
+
+    async def sightings(token):
+        accepted = "application/json, text/event-stream"
+        headers = {"a2a-version": "1.0", "accept": accepted, **bearer(token)}
+        answers = [await office.http.get(office.url() + path, headers=headers) for path in paths]
+        call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": asked}
+        answers.append(await office.http.post(f"{office.url()}/mcp", json=call, headers=headers))
+        return [task in answer.text for answer in answers]
+
+    assert all(await sightings(owner))
+    assert not any(await sightings(office.corp.token("colleague@finance.example")))
+    assert not any(await sightings(office.token("clerk", only=["front"])))
+    assert not any(await sightings(office.token("clerk", metrics=True)))
+
+
 async def test_skill_policy_holds_however_the_skill_is_chosen(office):
     text, reader = "transfer wages into the bank", office.token("reader")
     for url in places(office, "front"):

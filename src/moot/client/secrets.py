@@ -24,6 +24,7 @@ SECRET_NAME = re.compile(r"key|token|secret|pass|auth|credential|cookie", re.IGN
 
 _REREAD = 10  # seconds; a mounted secret can be replaced under a running process
 _AFTER_FAILURE = 1
+_AFTER_REFUSAL = 5  # the least age at which a token that was refused is replaced
 _SHORTEST_SECRET = 4
 _TIMEOUT = 15
 _LARGEST_ANSWER = 64 * 1024
@@ -97,7 +98,7 @@ class _Provider:
         self._outbound, self._http = outbound, http
         self._lock = asyncio.Lock()
         self._headers: Mapping[str, str] = {}
-        self._renew_at = self._expires = 0.0
+        self._renew_at = self._expires = self._made = 0.0
         self._failure: Exception = Unreachable()
         self._in_body = False
         self._written()
@@ -113,6 +114,10 @@ class _Provider:
         if time.monotonic() >= self._expires:
             raise self._failure.with_traceback(None)
         return self._headers
+
+    def doubt(self) -> None:
+        """An issuer can end a token early, as when it restarts."""
+        self._renew_at = min(self._renew_at, self._made + _AFTER_REFUSAL)
 
     def blank(self, text: str) -> str:
         written = self._outbound.headers.items()
@@ -136,6 +141,7 @@ class _Provider:
             self._renew_at = time.monotonic() + _AFTER_FAILURE
         else:
             self._headers, self._renew_at, self._expires = headers, began + renew, began + lasts
+            self._made = began
 
     def _written(self) -> Credentials:
         headers = {name: _filled(value, name) for name, value in self._outbound.headers.items()}
@@ -199,12 +205,17 @@ class _Provider:
 
 @contextmanager
 def unquoted(credentials: Credentials | None) -> Iterator[None]:
-    """Some services quote, in an error, the very key that they were sent."""
+    """Goes around each use of credentials, since an error may quote the key that was sent.
+
+    Credentials that were refused are also fetched anew for the next request.
+    """
     try:
         yield
     except MootError as error:
         if isinstance(credentials, _Provider):
             error.args = (credentials.blank(str(error)),)
+            if isinstance(error, Unauthenticated):
+                credentials.doubt()
         raise
 
 
