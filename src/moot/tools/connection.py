@@ -63,7 +63,7 @@ class Connection:
         self._tokens: set[str] = set()
         self._settings = settings
         self._credentials = credentials
-        self._switchboard = Switchboard(settings)
+        self._switchboard = Switchboard(settings, self._renew)
         self._fixed: dict[str, dict[str, Any]] = {}
         self._session: _Session | None = None
         self._problem = "it has not answered yet"
@@ -202,6 +202,11 @@ class Connection:
             return self._session
         raise ToolError(f"MCP server {self.name!r} is down: {self._problem}")
 
+    def _renew(self) -> None:
+        if self._session:
+            self._session.link.renewed = True
+            self._session.link.ended.set()
+
     def _is_up(self) -> bool:
         return self._session is not None and not self._session.link.ended.is_set()
 
@@ -211,6 +216,9 @@ class Connection:
             began = time.monotonic()
             try:
                 await self._serve(link)
+                if link.renewed:
+                    log.info("MCP server %r: starting afresh, to be rid of a call", self.name)
+                    continue
                 self._problem = self._clean(link.trouble()) or "the connection was lost"
             except Exception as error:
                 if self._owner.cancelling():
@@ -247,6 +255,7 @@ class Connection:
 
     async def _serve(self, link: Link) -> None:
         """Connect, and stay until the link ends."""
+        self._switchboard.new_session()
         client = Client(
             link.open(),
             mode=self._mode,

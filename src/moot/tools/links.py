@@ -40,6 +40,7 @@ class Link(ABC):
         self.server = server
         self.settings = settings
         self.was_up = False
+        self.renewed = False  # We ended it, and nothing is wrong.
         self.ended = asyncio.Event()
 
     @abstractmethod

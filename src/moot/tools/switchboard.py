@@ -4,14 +4,16 @@ The request has to stay open for the answer, but a task that asks is stopped. So
 in an asyncio task of its own, which is *held* here until the answer comes or nobody wants it.
 
 Over stdio a question does not say which call it is for, and it must never reach the wrong person.
-It is placed only once a single call is left that can have asked it. Tools that are known to ask
-take turns, so that this is soon.
+So it is put only if the server has exactly one call that could ask. A held call counts, and so does
+any that was cancelled in this session, since nothing tells when the server has stopped it. To make
+that the usual case, a tool that is known to ask gets the server to itself.
 """
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from moot.protocol.types import Part, new_id
@@ -23,13 +25,14 @@ Request = Callable[[Report], Coroutine[Any, Any, list[Part]]]
 Wanted = Callable[[], Awaitable[bool]]
 
 _ONLY = "question"
-_CHECK_EVERY = 1.0
+_MOMENT = 1.0  # between looks at a held call, and the longest that one call defers to another
 
 
 class _Call:
     def __init__(self, tool: Tool, request: Request, report: Report) -> None:
         self.tool, self.report = tool, report
-        self.confused = self.abandoned = False
+        self.confused = False  # A question was refused, and it may have been this call's.
+        self.dismissed = False
         self.asking = asyncio.Lock()
         self.question: asyncio.Future[Question] = asyncio.Future()
         self.answer: asyncio.Future[Answer] = asyncio.Future()
@@ -46,14 +49,20 @@ _current: ContextVar[_Call | None] = ContextVar("tool_call", default=None)
 
 
 class Switchboard:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    """`renew` ends the session with the server, and with it whatever was cancelled there."""
+
+    def __init__(self, settings: Settings, renew: Callable[[], None]) -> None:
+        self._settings, self._renew = settings, renew
+        self._open: set[_Call] = set()  # running or held
         self._running: set[_Call] = set()
         self._held: dict[str, tuple[_Call, asyncio.Task[None]]] = {}
         self._askers: set[str] = set()
-        self._turn = asyncio.Lock()
-        self._unplaced: list[set[_Call]] = []
+        self._queued = 0  # calls that wait to have the server to themselves
+        self._strays = False
         self._changed = asyncio.Event()
+
+    def new_session(self) -> None:
+        self._strays = False
 
     async def start(
         self, tool: Tool, request: Request, report: Report, wanted: Wanted | None
@@ -61,63 +70,95 @@ class Switchboard:
         """The request's result. Raises InputNeeded, and holds the call while it is `wanted`."""
         may_repeat = tool.read_only or tool.idempotent
         while True:
-            async with self._turn_of(tool):
-                call = _Call(tool, request, report)
-                try:
-                    return await self._follow(call, wanted)
-                except ToolError as error:
-                    if isinstance(error, InputNeeded) or not call.confused:
-                        raise
+            await self._turn(tool)
+            if self._strays and tool.name in self._askers:
+                self._renew()
+            call = _Call(tool, request, report)
+            self._open.add(call)
+            call.task.add_done_callback(partial(self._close, call))
+            try:
+                return await self._follow(call, wanted)
+            except ToolError as error:
+                if isinstance(error, InputNeeded) or not call.confused:
+                    raise
+            self._askers.add(tool.name)
             if not may_repeat:
                 raise ToolError(
-                    f"{tool.name} and another call each asked a question at the same moment, and "
-                    "the server does not say which is whose; call it again"
+                    f"{tool.name} failed after a question was refused, because the server does "
+                    "not say which of its calls is asking; call it again, and it will run alone"
                 )
             may_repeat = False
 
     async def resume(
         self, tool: Tool, resume: Resume, report: Report, wanted: Wanted | None
     ) -> list[Part]:
-        async with self._turn_of(tool):
-            call, keeper = self._held.pop(resume.pause.held, (None, None))
-            if keeper:
-                keeper.cancel()
-            if call is None or call.task.done() or call.answer.done():
-                raise Expired(f"the call to {tool.name} is no longer open")
-            call.report, call.question = report, asyncio.Future()
-            call.answer.set_result(resume.answers[_ONLY])
-            return await self._follow(call, wanted)
+        expired = Expired(f"the call to {tool.name} is no longer open")
+        call, keeper = self._held.pop(resume.pause.held, (None, None))
+        if call is None or keeper is None:
+            raise expired
+        keeper.cancel()
+        try:
+            await self._turn(tool, call)
+        except asyncio.CancelledError:
+            call.task.cancel()
+            raise
+        if call.task.done() or call.answer.done():
+            call.task.cancel()
+            raise expired
+        call.report, call.question = report, asyncio.Future()
+        call.answer.set_result(resume.answers[_ONLY])
+        return await self._follow(call, wanted)
 
     async def ask(self, question: Question) -> Answer | None:
         """Wait for the answer to a server's question. None if it cannot be put to anyone."""
-        call = _current.get()
-        if call is None:
-            call = await self._asker()
+        call = _current.get() or self._only_call()
         if call is None or call.task.done():
             return None
         async with call.asking:
-            call.answer = asyncio.Future()
+            if call.dismissed:
+                return Answer("cancel")
             if call.question.done():
                 return None
+            call.answer = asyncio.Future()
             call.question.set_result(question)
             await _either(call.answer, call.task)
         return call.answer.result() if call.answer.done() else Answer("cancel")
 
     async def aclose(self) -> None:
-        tasks = [task for call, keeper in self._held.values() for task in (call.task, keeper)]
+        tasks = [*(call.task for call in self._open), *(each for _, each in self._held.values())]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _turn_of(self, tool: Tool) -> asyncio.Lock | nullcontext[None]:
-        return self._turn if tool.name in self._askers else nullcontext()
+    def _only_call(self) -> _Call | None:
+        if len(self._open) == 1 and not self._strays:
+            (call,) = self._open
+            self._askers.add(call.tool.name)
+            return call
+        for call in self._open:
+            call.confused = True
+        return None
+
+    async def _turn(self, tool: Tool, own: _Call | None = None) -> None:
+        """Wait until this tool may run. The caller must then begin without awaiting."""
+        if tool.name not in self._askers:
+            with suppress(TimeoutError):  # Or a stream of short calls would starve the others.
+                async with asyncio.timeout(_MOMENT):
+                    await self._until(lambda: not self._queued)
+            await self._until(lambda: self._askers.isdisjoint(c.tool.name for c in self._running))
+        if tool.name in self._askers:
+            self._queued += 1
+            try:
+                await self._until(lambda: self._open <= {own} or bool(own and own.task.done()))
+            finally:
+                self._queued -= 1
+                self._wake()
 
     async def _follow(self, call: _Call, wanted: Wanted | None) -> list[Part]:
         self._running.add(call)
         try:
             await _either(call.task, call.question)
         except asyncio.CancelledError:
-            call.abandoned = True
             call.task.cancel()
             await asyncio.wait([call.task])
             raise
@@ -131,41 +172,31 @@ class Switchboard:
         raise InputNeeded(call.tool.name, Pause({_ONLY: call.question.result()}, held=ticket))
 
     async def _keep(self, ticket: str, call: _Call, wanted: Wanted | None) -> None:
+        """Hold a call until it is unwanted or in another's way; a late answer starts it again."""
+        in_the_way = False
         with suppress(TimeoutError):
             async with asyncio.timeout(self._settings.tool_timeout):
                 room = len(self._held) <= self._settings.max_running
                 while room and not call.task.done() and (wanted is None or await wanted()):
-                    await asyncio.wait([call.task], timeout=_CHECK_EVERY)
+                    await asyncio.wait([call.task], timeout=_MOMENT)
+                    if in_the_way := self._queued > 0 and not self._running:
+                        break
         del self._held[ticket]
+        if in_the_way and not call.answer.done():
+            # If it then ends by itself, the session need not be renewed.
+            call.dismissed = True
+            call.answer.set_result(Answer("cancel"))
+            await asyncio.wait([call.task], timeout=_MOMENT)
         call.task.cancel()
 
-    async def _asker(self) -> _Call | None:
-        """The one call, of those under way now, that is still there when the others are done."""
-        suspects = set(self._running)
-        self._unplaced.append(suspects)
-        try:
-            if len(self._unplaced) > 1:
-                self._give_up()
-            while not any(call.abandoned for call in suspects):
-                suspects &= self._running
-                if len(suspects) < 2:
-                    self._askers.update(call.tool.name for call in suspects)
-                    return next(iter(suspects), None)
-                await self._changed.wait()
-            for call in suspects:
-                call.confused = True
-            return None
-        finally:
-            self._unplaced = [each for each in self._unplaced if each is not suspects]
-
-    def _give_up(self) -> None:
-        """Two calls are asking, so neither will end and show which question is the other's."""
-        for suspects in self._unplaced:
-            for call in suspects & self._running:
-                call.confused = True
-                self._askers.add(call.tool.name)
-            suspects.clear()
+    def _close(self, call: _Call, task: asyncio.Task[Any]) -> None:
+        self._open.discard(call)
+        self._strays |= task.cancelled()
         self._wake()
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._changed.wait()
 
     def _wake(self) -> None:
         self._changed.set()
