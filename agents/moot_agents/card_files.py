@@ -14,8 +14,10 @@ def ready_made(name: str) -> Path:
     return (packaged if packaged.is_dir() else _HERE.parents[1] / "cards") / f"{name}.json"
 
 
-def named(card: str, folder: Path, where: str) -> Path:
+def named(card: str, folder: Path, where: str) -> Path | None:
     """The file for an entry's `card`: a path from `folder`, or `moot:NAME` for a ready-made one."""
+    if not card:
+        return None
     is_ours = card.startswith(_READY_MADE)
     path = ready_made(card.removeprefix(_READY_MADE)) if is_ours else folder / card
     if not path.is_file():

@@ -6,14 +6,14 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from moot import Agent, Context, MootError, Part
+from moot import Agent, Context, Part
 from moot.protocol.codec import dumps
 from moot.protocol.errors import UsageError
 from moot.settings import MIB, Count, read_table, unknown_name
 from moot_agents import card_files
 from moot_agents.command.lines import converse
 from moot_agents.command.program import Program
-from moot_agents.wrapping import wrap
+from moot_agents.wrapping import blaming, wrap
 
 _FORMATS = ("text", "jsonl")
 
@@ -22,6 +22,7 @@ class _Entry(Struct, forbid_unknown_fields=True):
     command: Annotated[list[str], Meta(min_length=1)]
     format: str = "text"
     cwd: str = ""
+    env: dict[str, str] = {}
     resume: bool = False  # What a program did is not recorded, so a second run may do it twice.
     max_output: Count = 16 * MIB
     description: str = ""
@@ -41,7 +42,7 @@ def build(name: str, table: Mapping[str, Any], folder: Path) -> Agent:
     if entry.format not in _FORMATS:
         raise UsageError(f"{where}: {unknown_name('format', entry.format, _FORMATS)}")
     cwd = (folder / Path(entry.cwd).expanduser()).absolute()
-    program = Program.find(entry.command, cwd, entry.max_output, where)
+    program = Program.find(entry.command, entry.env, cwd, entry.max_output, where)
 
     async def run(ctx: Context) -> None:
         if entry.format == "jsonl":
@@ -49,8 +50,8 @@ def build(name: str, table: Mapping[str, Any], folder: Path) -> Agent:
         else:
             await program.run(b"\n".join(map(_as_input, ctx.message.parts)), ctx.write)
 
-    card = card_files.named(entry.card, folder, where) if entry.card else None
-    try:
+    card = card_files.named(entry.card, folder, where)
+    with blaming(where):
         return wrap(
             run,
             name,
@@ -60,8 +61,6 @@ def build(name: str, table: Mapping[str, Any], folder: Path) -> Agent:
             card=card,
             resume=entry.resume,
         )
-    except MootError as error:
-        raise UsageError(f"{where}: {error}") from None
 
 
 def _as_input(part: Part) -> bytes:

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from moot import Agent, Context, MootError, Rejected, Reply
+from moot import Agent, Context, Rejected, Reply
 from moot.protocol.errors import UsageError
 from moot.settings import read_table
 from moot.tools.types import Tool
@@ -15,6 +15,7 @@ from moot_agents import card_files
 from moot_agents.approval import check_patterns, needs_approval, refusal
 from moot_agents.arguments import gather_arguments
 from moot_agents.servers import read_servers
+from moot_agents.wrapping import blaming
 
 
 class _Entry(Struct, forbid_unknown_fields=True):
@@ -30,11 +31,9 @@ def build(name: str, table: Mapping[str, Any], folder: Path) -> Agent:
     entry = read_table(table, _Entry, where)
     servers = read_servers(name, entry.mcp, folder)
     description = entry.description or f"Tools over MCP: {', '.join(servers)}."
-    card = card_files.named(entry.card, folder, where) if entry.card else None
-    try:
+    card = card_files.named(entry.card, folder, where)
+    with blaming(where):
         agent = Agent(name, description, card=card, mcp=servers)
-    except MootError as error:
-        raise UsageError(f"{where}: {error}") from None
 
     @agent.startup
     async def add_skills(tools: list[Tool]) -> None:

@@ -7,7 +7,7 @@ from moot import CallFailed, Context, Exhausted, Failed, Part, Reply
 from moot.protocol.codec import dumps
 from moot.protocol.extensions import SCHEMAS
 from moot.runtime.tool_calls import OutcomeUnknown
-from moot_agents.model.prompt import as_text
+from moot_agents.model.prompt import in_words
 
 _MOST_FOUND, _MOST_SEARCHED = 5, 50
 _MOST_SKILLS, _LONGEST_DESCRIPTION = 10, 300
@@ -32,7 +32,7 @@ def mesh_tools(only: Sequence[str] | None = None, own: str = "") -> list[MeshToo
         return await _find(ctx, arguments.get("query", ""), only, own)
 
     async def call(ctx: Context, arguments: dict[str, Any]) -> str:
-        return as_text((await _call(ctx, arguments, only)).parts)
+        return in_words((await _call(ctx, arguments, only)).parts)
 
     query = {"type": "string", "description": "The job to be done, in a few words"}
     return [
@@ -60,7 +60,7 @@ def hand_over_tool(only: Sequence[str] | None = None) -> MeshTool:
         if reply.parts:
             await ctx.artifact(reply.parts, name="result")
         await ctx.status(f"Answered by {reply.agent}", final=True)
-        return as_text(reply.parts)
+        return in_words(reply.parts)
 
     about = "Hand the request over to another agent. Its answer goes to the user, and you are done."
     return MeshTool("hand_over", about, _call_schema(only), run)

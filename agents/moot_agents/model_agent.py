@@ -7,8 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from moot import Agent, Context, MootError, Part
-from moot.protocol.errors import UsageError
+from moot import Agent, Context, Part
 from moot.settings import Count, read_table
 from moot.tools.types import Tool
 from moot_agents import card_files
@@ -17,6 +16,7 @@ from moot_agents.model import Model
 from moot_agents.model.loop import Job, as_tool, work
 from moot_agents.model.schemas import check_schema
 from moot_agents.servers import read_servers
+from moot_agents.wrapping import blaming, skills_on_card
 
 _MAX_TURNS = 20
 
@@ -72,15 +72,13 @@ class ModelAgent(Agent):
         card: str | os.PathLike[str] | None = None,
     ) -> None:
         where = f"agents.{name}"
-        try:
+        with blaming(where):
             super().__init__(name, description, card=card, mcp=mcp)
-        except MootError as error:
-            raise UsageError(f"{where}: {error}") from None
         given: dict[str, Any] = {"instructions": instructions, "skills": skills or {}, "tags": tags}
         given |= {"approve": approve, "agents": agents, "output": output, "max_turns": max_turns}
         behaviour = read_table(given, _Behaviour, where)
         connected = Model.from_entry(model, f"{where}.model")
-        on_card = {skill.id: _Skill() for skill in self._file.skills}
+        on_card = {id: _Skill() for id in skills_on_card(self)}
         jobs = [
             self._add(id, skill, behaviour, connected)
             for id, skill in ({**on_card, **behaviour.skills} or {name: _Skill()}).items()
@@ -123,7 +121,7 @@ def build(name: str, table: Mapping[str, Any], folder: Path) -> Agent:
     entry = read_table(table, _Entry, where)
     found = {
         "mcp": None if entry.mcp is None else read_servers(name, entry.mcp, folder),
-        "card": card_files.named(entry.card, folder, where) if entry.card else None,
+        "card": card_files.named(entry.card, folder, where),
     }
     keys: dict[str, Any] = {**table, **found}
     return ModelAgent(name, **keys)

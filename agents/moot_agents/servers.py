@@ -31,4 +31,4 @@ def _anchored(server: dict[str, Any], folder: Path) -> dict[str, Any]:
     cwd = server.get("cwd", "")
     if not cwd or cwd.startswith(("~", "$")):
         return server
-    return {**server, "cwd": str((folder / cwd).absolute())}
+    return type(server)(server, cwd=str((folder / cwd).absolute()))

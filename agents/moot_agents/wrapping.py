@@ -1,13 +1,26 @@
-"""Makes an Agent of something that has one way in: a program, a graph, another kind of agent."""
+"""Makes an Agent of something that has one way in: a program, a graph, a team."""
 
 import os
-from collections.abc import Awaitable, Callable, Sequence
-from pathlib import Path
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from moot import Agent, Context
-from moot.protocol.card_reader import read_texts
-from moot.settings import read_text
+from moot import Agent, Context, MootError
+from moot.protocol.errors import UsageError
+
+
+@contextmanager
+def blaming(where: str) -> Iterator[None]:
+    """Say which entry a mistake is in."""
+    try:
+        yield
+    except MootError as error:
+        raise UsageError(f"{where}: {error}") from None
+
+
+def skills_on_card(agent: Agent) -> list[str]:
+    """The ids of the skills in its card file, if it has one."""
+    return [skill.id for skill in agent._file.skills]
 
 
 def wrap(
@@ -23,8 +36,7 @@ def wrap(
 ) -> Agent:
     """One skill named after the agent, or the card file's skills, all served by `handler`."""
     agent = Agent(name, description, card=card, **options)
-    written = read_texts(read_text(Path(card)).encode())[0].skills if card else []
-    for skill in [each.id for each in written] or [agent.name]:
+    for skill in skills_on_card(agent) or [agent.name]:
         agent.skill(
             id=skill, description=agent.description, tags=tags, examples=examples, resume=resume
         )(handler)

@@ -26,7 +26,10 @@ async def text():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MOOT_TOKEN", "for-moot-alone")
         patch.setenv("SERVICE_KEY", SECRET)
-        built = agent(max_output=200_000)
+        for name in ("PGPASSWORD", "PGUSER", "POSTGRES_PASSWORD", "APP_DATABASE_URL"):
+            patch.setenv(name, "for-the-store")
+        patch.setenv("LEDGER", "postgresql://moot:for-the-store@localhost/moot")
+        built = agent(max_output=200_000, env={"PGHOST": "${SERVICE_KEY}", "MOOT_STORE": "x"})
     async with serve(built) as client:
         yield client
 
@@ -86,9 +89,10 @@ sys.exit(3)
     assert killed.text.startswith("The program was ended by signal SIGKILL")
 
 
-async def test_moots_own_variables_are_withheld(text):
+async def test_moots_own_variables_and_database_credentials_are_withheld(text):
     env = json.loads((await text.send("import os; say(**os.environ)")).text)
-    assert env["SERVICE_KEY"] == SECRET
+    assert env["SERVICE_KEY"] == env["PGHOST"] == SECRET
+    assert "for-the-store" not in json.dumps(env)
     assert not [name for name in env if name.startswith("MOOT_")]
 
 

@@ -243,6 +243,7 @@ async def test_an_endless_loop_stops_at_a_limit(settings, config, reason):
             reply = await client.send("go")
     assert (reply.state, reply.text) == (TaskState.FAILED, reason)
     assert len(server.requests) == 2
+    assert reply.metadata[BUDGET]["exhausted"] is True
 
 
 async def test_an_endpoints_trouble_is_named_without_its_words(caplog):

@@ -11,6 +11,7 @@ from aiohttp.test_utils import RawTestServer
 from moot import Message, MootError, Part, TaskState
 from moot.protocol.types import Role
 from moot.testing import serve
+from moot.tools import switchboard
 from moot.tools.elicitation import elicit
 from moot.tools.types import Answer, Question
 from moot_agents import from_entry
@@ -32,8 +33,10 @@ async def client(office_url):
         "old": {"url": office_url, "protocol": "legacy"},
         "piped": {"command": sys.executable, "args": [office.__file__]},
     }
-    async with serve(clerk(servers, approve=["new.p*"])) as started:
-        yield started
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(switchboard, "_MOMENT", 0.4)
+        async with serve(clerk(servers, approve=["new.p*"])) as started:
+            yield started
 
 
 async def events(client, skill, label):
@@ -104,8 +107,7 @@ async def test_a_question_is_not_put_to_whoever_else_has_a_call_under_way(client
         return (await client.get(other.task_id)).status.state is TaskState.WORKING
 
     await eventually(under_way)
-    asking = asyncio.create_task(client.send("mine", skill="piped.book"))
-    await eventually(lambda: events(client, "piped.book", "mine"))
+    asking = asyncio.create_task(client.send("mine", skill="piped.quote"))
     await client.send("second", skill="piped.meet")
     assert "Which seat for mine?" in question(await asking)
     assert (await eventually(lambda: outputs(client, other.task_id)))[0].text == "met other"
@@ -117,7 +119,7 @@ async def test_a_page_to_visit(client):
     assert result(await answer(client, reply, "yes")) == "signed"
 
 
-@pytest.mark.parametrize("skill", ["new.nap", "old.nap", "piped.nap", "piped.book"])
+@pytest.mark.parametrize("skill", ["new.nap", "old.nap", "piped.book", "piped.nap"])
 async def test_cancel_reaches_the_call(client, skill):
     label = f"cancel-{skill}"
     reply = await client.send(label, skill=skill, wait=skill.endswith("book"))
@@ -162,6 +164,7 @@ def form(required=True, **field):
         (form(type="boolean"), "no", Answer("accept", {"x": False})),
         (form(type="boolean"), "decline", Answer("decline")),
         (form(type="string"), "No Name Ltd", Answer("accept", {"x": "No Name Ltd"})),
+        (form(type="string", pattern=r"^\p{L}+$"), "Zoë", Answer("accept", {"x": "Zoë"})),
         (form(type="string"), "cancel", Answer("cancel")),
         (form(enum=["keep", "cancel"]), "cancel", Answer("accept", {"x": "cancel"})),
         (form(False, type="integer"), "yes", Answer("accept", {})),

@@ -1,4 +1,4 @@
-from moot import Failed
+from moot import Failed, Part
 from moot.testing import serve
 from tests.support.model_server import ModelServer
 from tests.teams.mesh import member, outcome, step, team
@@ -60,3 +60,12 @@ async def test_a_model_is_the_judge_where_no_agent_is():
         debate = team("debate", ["a", "b"], model=model.entry())
         _, record = await outcome([debate, member("a"), member("b")])
     assert (record["winner"], record["reason"]) == ("b", "It cites more.")
+
+
+async def test_the_same_words_with_other_data_are_dissent_and_silence_is_no_answer():
+    a, b = (member(n, [Part(text="See attached."), Part(data={"by": n})]) for n in "ab")
+    debate = team("debate", ["mute", "a", "b"], rounds=0)
+    reply, record = await outcome([debate, member("mute", lambda ctx: None), a, b])
+    assert (record["winner"], record["dissent"]) == ("a", {"b": 'See attached.\n{"by":"b"}'})
+    assert "mute gave an empty answer" in reply.text
+    assert a.heard[1].parts[0].text.endswith('{"by":"b"}\n\n')

@@ -1,12 +1,21 @@
-"""Mistakes in moot.toml are refused before anything starts."""
+"""Mistakes in moot.toml are refused before anything starts, and the rest is taken as written."""
 
+import json
+import re
 import tomllib
 
 import pytest
 
 from moot.protocol.errors import UsageError
+from moot.protocol.extensions import AUCTION
+from moot.testing import serve
+from moot.trust.tokens import issue
 from moot_agents import from_entry
+from moot_agents.teams import auction
 from moot_gateway import config
+from moot_gateway.schedules import SCHEDULER
+from tests.support.services import ROOT
+from tests.teams.mesh import member, team
 
 
 @pytest.mark.parametrize(
@@ -75,3 +84,24 @@ def test_a_bad_schedule_is_refused(keys, complaint):
 def test_a_bad_topic_is_refused(line):
     with pytest.raises(UsageError, match=r"topics\.t: "):
         config.read(tomllib.loads(f"[topics]\n{line}"))
+
+
+async def test_a_card_file_s_skills_all_go_to_the_team(tmp_path):
+    skill = {"id": "review", "name": "Review", "description": "Reviews.", "tags": ["text"]}
+    card = tmp_path / "card.json"
+    card.write_text(json.dumps({"name": "t", "description": "A team.", "skills": [skill]}))
+    async with serve(team("pipeline", ["a"], card=str(card)), member("a")) as client:
+        assert (await client.send("go", skill="review")).text == "a was here"
+
+
+def test_the_kinds_take_only_public_names_from_moot():
+    inner = re.compile(r"^\s*(from|import) moot\.", re.MULTILINE)
+    files = (ROOT / "agents/moot_agents/teams").glob("*.py")
+    # Only the reader of moot.toml may; a copy of a kind has no need of it.
+    assert [file.name for file in files if inner.search(file.read_text())] == ["entry.py"]
+    assert auction.AUCTION == AUCTION
+
+
+def test_nobody_can_be_given_the_name_that_rooms_admit_for_schedules(tmp_path):
+    with pytest.raises(UsageError, match="schedules"):
+        issue(tmp_path, SCHEDULER.name, lifetime=60)

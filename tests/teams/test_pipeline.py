@@ -1,6 +1,7 @@
 import pytest
 
-from moot import Failed, Part, Rejected, TaskState
+from moot import Exhausted, Failed, Part, Rejected, TaskState
+from moot.protocol.extensions import BUDGET
 from moot.testing import serve
 from tests.support.model_server import ModelServer, Refuses
 from tests.teams.mesh import member, outcome, raising, step, team
@@ -92,3 +93,30 @@ async def test_a_model_checks_criteria_and_its_failure_approves_nothing():
             assert (await client.send("go")).text == "2"
             assert "could not be checked" in (await client.send("go")).text
     assert "Rhyme!" in writer.heard[1].text
+
+
+@pytest.mark.parametrize("kind", ["pipeline", "auction"])
+async def test_two_texts_stay_two_in_the_result(kind):
+    async def both(ctx):
+        await ctx.artifact("Title")
+        return "Body"
+
+    reply, _ = await outcome([team(kind, ["a"]), member("a", both)])
+    assert reply.parts == [Part(text="Title"), Part(text="Body")]
+
+
+async def test_a_model_checks_the_files_and_data_as_well_as_the_words():
+    work = [Part(text="See attached."), Part(bytes=b"x = 1", filename="a.py"), Part(data={"n": 7})]
+    async with ModelServer({"approved": True, "feedback": ""}) as model:
+        stages = [{"agent": "a", "criteria": "It is right."}]
+        await outcome([team("pipeline", stages, model=model.entry()), member("a", work)])
+    shown = model.requests[0]["messages"][-1]["content"]
+    assert "x = 1" in shown and '{"n":7}' in shown
+
+
+@pytest.mark.parametrize("kind", ["pipeline", "lead"])
+async def test_a_member_s_limit_reaches_the_caller_as_a_limit(kind):
+    capped = member("capped", raising(Exhausted.of("max_turns", 2)))
+    reply, _ = await outcome([team(kind, ["capped"]), capped])
+    assert "The max_turns limit (2) was reached" in reply.text
+    assert reply.metadata[BUDGET]["exhausted"] is True

@@ -4,10 +4,12 @@ import tomllib
 from contextlib import aclosing
 from datetime import UTC, datetime
 
+import httpx
 import pytest
 
 from moot.store.connect import connect
 from moot.store.documents import Documents
+from moot.trust.tokens import issue
 from moot_gateway.app import running_gateway
 from moot_gateway.schedules import Progress, Schedule, Timer
 from tests.support.waiting import eventually
@@ -51,8 +53,10 @@ async def test_two_gateways_send_each_tick_once_and_the_tasks_can_be_found(tmp_p
     twin = running_gateway(settings_for(tmp_path, store=store_url), tomllib.loads(toml))
     async with mesh_of(tmp_path, a, toml=toml, store=store_url) as mesh, twin:
         await eventually(lambda: len(a.heard) >= 2)
-        found = {task.id async for task in mesh.client(caller="scheduler").tasks()}
-        assert a.heard[0].task_id in found
+        token = issue(tmp_path, "tester", operator=True, lifetime=3600)
+        operator = {"authorization": f"Bearer {token}"}
+        async with httpx.AsyncClient(headers=operator, timeout=60) as http:
+            assert (await http.get(f"{mesh.url}/traces/{a.heard[0].task_id}")).status_code == 200
     assert len(ticks(a)) == len(set(ticks(a)))
 
 

@@ -1,6 +1,7 @@
 """An agent made from an `mcp` entry, as its callers see it."""
 
 import json
+import socket
 
 import pytest
 
@@ -109,3 +110,26 @@ async def test_a_tools_error_fails_the_task_with_its_reason(client):
 def test_a_mistake_names_the_agent_and_the_key(entry, problem, tmp_path):
     with pytest.raises(UsageError, match=f"^agents.shop{problem}"):
         from_entry("shop", entry, tmp_path)
+
+
+async def test_broken_servers_in_a_hosts_file_are_named_and_left_out(tmp_path, caplog):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        broken = {
+            "absent": {"command": "no-such-server", "cwd": "."},
+            "dying": rough("only-if", "absent"),
+            "keyless": rough(env={"KEY": "${NOT_SET_ANYWHERE}"}),
+            "prompting": {"command": "${input:key}"},
+            "remote": {"url": f"http://127.0.0.1:{closed.getsockname()[1]}/mcp"},
+        }
+        file = tmp_path / "mcp.json"
+        file.write_text(json.dumps({"mcpServers": {**broken, "good": rough(tools=["pids"])}}))
+        async with serve(from_entry("desk", {"mcp": "mcp.json"}, tmp_path)) as client:
+            assert (await client.send("go")).data["pids"]
+    assert [name for name in broken if name not in caplog.text] == []
+
+    file.write_text(json.dumps({"mcpServers": {"absent": broken["absent"]}}))
+    for mcp in ("mcp.json", {"absent": broken["absent"], "good": rough()}):
+        with pytest.raises(UsageError, match="'absent' did not start"):
+            async with serve(from_entry("desk", {"mcp": mcp}, tmp_path)):
+                pass

@@ -3,19 +3,25 @@
 from collections.abc import Sequence
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from moot import Context, Failed
 from moot.protocol.types import Role
 from moot_agents.mesh_tools import MeshTool, ends_task, mesh_tools
-from moot_agents.model.prompt import as_text
+from moot_agents.model.prompt import in_words
 from moot_agents.model.schemas import Misfit, read_json
 
 
 def chat(ctx: Context) -> list[Any]:
     """The conversation so far and the task's message, in the form that both frameworks take."""
     return [
-        {"role": "user" if each.role is Role.USER else "assistant", "content": as_text(each.parts)}
+        {"role": "user" if each.role is Role.USER else "assistant", "content": in_words(each.parts)}
         for each in (*ctx.history, ctx.message)
     ]
+
+
+def as_json(value: Any) -> Any:
+    return to_jsonable_python(value, bytes_mode="base64", fallback=str)
 
 
 def offered(only: Sequence[str] | None) -> list[MeshTool]:

@@ -11,12 +11,11 @@ from langchain_core.runnables.config import merge_configs
 from langgraph.errors import GraphRecursionError
 from langgraph.pregel import Pregel
 from langgraph.types import Command, StateSnapshot
-from pydantic_core import to_jsonable_python
 
-from moot import Context, Failed, Message, Part
+from moot import Context, Exhausted, Failed, Message, Part
 from moot.protocol.codec import digest, dumps
 from moot.tools.form import confirm, yes_or_no
-from moot_agents.adapters.conversation import endpoint_failure
+from moot_agents.adapters.conversation import as_json, endpoint_failure
 from moot_agents.adapters.graph_ledger import Called, Ledger, Paused, Question, Spent, Wrote
 from moot_agents.adapters.graph_models import Listener
 from moot_agents.adapters.graph_saver import Saver
@@ -100,7 +99,7 @@ class GraphRun:
                     elif mode == "values" and not namespace:
                         output = value
         except GraphRecursionError:
-            raise Failed("The graph's recursion_limit was reached") from None
+            raise Exhausted("The graph's recursion_limit was reached") from None
         except Exception as error:
             if error in self.listener.errors and (failure := endpoint_failure(error)):
                 raise failure from None
@@ -173,7 +172,3 @@ def _fitting(answer: Message, schema: dict[str, Any]) -> Any:
 
 def _checkpoint(state: StateSnapshot) -> str:
     return str(state.config["configurable"]["checkpoint_id"])
-
-
-def as_json(value: Any) -> Any:
-    return to_jsonable_python(value, bytes_mode="base64", fallback=str)

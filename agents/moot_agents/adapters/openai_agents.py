@@ -11,11 +11,11 @@ import openai
 from agents.tool_context import ToolContext
 
 import agents as sdk
-from moot import Agent, Context, Failed, MootError, Rejected
+from moot import Agent, Context, Exhausted, Failed, MootError, Rejected
 from moot.protocol.codec import loads
 from moot.protocol.errors import UsageError
-from moot_agents.adapters.conversation import chat, endpoint_failure, offered, use
-from moot_agents.adapters.openai_records import Recorder, as_json
+from moot_agents.adapters.conversation import as_json, chat, endpoint_failure, offered, use
+from moot_agents.adapters.openai_records import Recorder
 from moot_agents.approval import refusal
 from moot_agents.mesh_tools import MeshTool
 from moot_agents.wrapping import wrap
@@ -105,7 +105,7 @@ def _explained(error: BaseException | None, max_turns: int) -> Exception | None:
         case None | Failed() | Rejected():
             return error
         case sdk.MaxTurnsExceeded():
-            return Failed(f"The max_turns limit ({max_turns}) was reached")
+            return Exhausted.of("max_turns", max_turns)
         case sdk.InputGuardrailTripwireTriggered():
             guardrail = error.guardrail_result.guardrail.get_name()
             return Rejected(f"The guardrail {guardrail} refused the request")

@@ -11,11 +11,11 @@ from typing import Any
 
 from agents.tool_context import ToolContext
 from openai.types.responses import ResponseCompletedEvent
-from pydantic_core import to_jsonable_python
 
 import agents as sdk
 from moot import Context, Failed
 from moot.protocol.codec import dumps
+from moot_agents.adapters.conversation import as_json
 
 _CUT_SHORT = "The model's reply was cut short"
 _CHARACTERS_PER_TOKEN = 4
@@ -122,7 +122,9 @@ class _Recorded(sdk.Model):
                 # Not recorded: it may quote the key, and the SDK's retries need the real one.
                 trouble.append(error)
                 return None
-            record = as_json(event)
+            record = event.model_dump(
+                mode="json", by_alias=True, exclude_unset=True, warnings=False
+            )
             usage = event.response.usage
             size = len(dumps([as_json(args[:2]), record["response"]["output"]]))
             reported = usage.total_tokens if usage else 0
@@ -149,9 +151,3 @@ class _Recorded(sdk.Model):
         if last is None:
             raise Failed(_CUT_SHORT)
         return last
-
-
-def as_json(value: Any) -> Any:
-    if isinstance(value, ResponseCompletedEvent):
-        return value.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
-    return to_jsonable_python(value, bytes_mode="base64", fallback=str)

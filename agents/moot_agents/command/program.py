@@ -19,6 +19,9 @@ from moot.tools.variables import Variables, scrub
 
 # Moot's settings hold its tokens and the store's password; the collector's headers hold a key.
 _WITHHELD = re.compile(r"MOOT_.*|OTEL_EXPORTER_\w*HEADERS")
+# Any of these may open the agent's store, so a program gets only those that its entry names.
+_DATABASE = re.compile(r"PG[A-Z]+|POSTGRES(QL)?_\w+|(\w+_)?(DATABASE_\w+|DB_(PASS\w*|URL))")
+_DATABASE_URL = re.compile(r"\bpostgres(ql)?(\+\w+)?://", re.IGNORECASE)
 # Writing to a pipe, Python would hold its output back, and use the locale's encoding.
 _DEFAULTS = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
 _READ = 64 * 1024
@@ -34,11 +37,14 @@ class Program:
     max_output: int
 
     @classmethod
-    def find(cls, command: list[str], folder: Path, max_output: int, where: str) -> "Program":
+    def find(
+        cls, command: list[str], own: dict[str, str], folder: Path, max_output: int, where: str
+    ) -> "Program":
         """Fill in the command's variables, and make sure that it can be run."""
         variables = Variables(where)
         command = [variables.fill(word) for word in command]
-        env = {name: text for name, text in os.environ.items() if not _WITHHELD.fullmatch(name)}
+        given = _inherited() | variables.fill_table(own)
+        env = {name: text for name, text in given.items() if not _WITHHELD.fullmatch(name)}
         secrets = variables.secrets | {
             text for name, text in env.items() if SECRET_NAME.search(name) and len(text) >= 8
         }
@@ -103,6 +109,14 @@ class Program:
     def remark(self, text: str) -> None:
         if text.strip():
             log.debug("the program said: %s", scrub(text, self.secrets)[:_KEPT_REMARKS])
+
+
+def _inherited() -> dict[str, str]:
+    return {
+        name: text
+        for name, text in os.environ.items()
+        if not (_DATABASE.fullmatch(name) or _DATABASE_URL.search(text))
+    }
 
 
 async def _feed(pipe: asyncio.StreamWriter, given: bytes) -> None:

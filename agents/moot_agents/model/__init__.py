@@ -2,5 +2,6 @@
 
 from moot_agents.model.completion import Completion, ToolCall
 from moot_agents.model.model import Model
+from moot_agents.model.prompt import in_words
 
-__all__ = ["Completion", "Model", "ToolCall"]
+__all__ = ["Completion", "Model", "ToolCall", "in_words"]

@@ -20,7 +20,7 @@ from moot_agents.approval import needs_approval, refusal
 from moot_agents.mesh_tools import MeshTool, ends_task, hand_over_tool, mesh_tools
 from moot_agents.model.completion import ToolCall, estimate_tokens
 from moot_agents.model.model import Model
-from moot_agents.model.prompt import Prompt, as_text
+from moot_agents.model.prompt import Prompt, in_words
 from moot_agents.model.schemas import Misfit, read_json
 
 HAND_OVER = "hand_over"
@@ -100,7 +100,7 @@ async def _offers(ctx: Context, job: Job) -> dict[str, _Offer]:
     """By the name that the model knows. The list is recorded, so a rerun makes the same prompt."""
 
     async def call(tool: Tool, arguments: dict[str, Any]) -> str:
-        return as_text((await ctx.tool(f"{tool.server}.{tool.name}", arguments)).parts)
+        return in_words((await ctx.tool(f"{tool.server}.{tool.name}", arguments)).parts)
 
     offers = {each.name: _Offer(as_tool(each), partial(each.run, ctx)) for each in job.mesh_tools()}
     served = msgspec.convert(await ctx.step("tools", ctx.tools), list[Tool])

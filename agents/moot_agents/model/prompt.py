@@ -17,7 +17,7 @@ _CUT = "\n[The rest is left out: it does not fit.]"
 _SHORTEST_RESULT = 200  # characters
 
 
-def as_text(parts: Sequence[Part]) -> str:
+def in_words(parts: Sequence[Part]) -> str:
     """Content in words. A file that is not text is only named, and a URL is never fetched."""
     # MCP servers give structured content twice: as data, and as its JSON in text.
     texts = {"".join(part.text.split()) for part in parts if part.text}
@@ -44,13 +44,13 @@ def _say(part: Part) -> str:
 
 def _turn(role: Role, parts: list[Part]) -> dict[str, Any]:
     if role is Role.AGENT:
-        return {"role": "assistant", "content": as_text(parts)}
+        return {"role": "assistant", "content": in_words(parts)}
     images = [
         {"type": "image_url", "image_url": {"url": _data_url(part.media_type, part.bytes)}}
         for part in parts
         if part.bytes and part.media_type in _IMAGES
     ]
-    text = as_text(parts)
+    text = in_words(parts)
     return {
         "role": "user",
         "content": [{"type": "text", "text": text}, *images] if images else text,

@@ -5,20 +5,18 @@ from contextlib import suppress
 from typing import Any
 
 from moot import CallFailed, Reply
-from moot.protocol.extensions import AUCTION
-from moot.runtime.bidding import usual_bid
-from moot.settings import Seconds
 from moot_agents.teams import options
-from moot_agents.teams.meeting import Meeting, Seat, as_text, quoted, shape
+from moot_agents.teams.meeting import Meeting, Seat, as_text, quoted, shape, spelt_out
 
 SUMMARY = "Gives a task to whichever of {} bids highest for it."
+AUCTION = "urn:moot:ext:auction:v1"
 
 
 class Options(options.Options):
-    bid_timeout: Seconds = 5
+    bid_timeout: options.Seconds = 5
 
 
-async def run(team: Meeting, rules: Options) -> Reply:
+async def run(team: Meeting, rules: Options) -> None:
     seats = await team.seats(rules.members)
     fits = await _fits(team, seats)
     offers = await asyncio.gather(
@@ -45,7 +43,7 @@ async def run(team: Meeting, rules: Options) -> Reply:
             await asyncio.gather(*(_turn_down(team, seat, rules.bid_timeout) for seat in queue))
             acts += [{"member": seat.name, "act": "reject-proposal"} for seat in queue]
             await team.close(f"Done by {winner.name}.", winner=winner.name, acts=acts)
-            return reply
+            return await team.deliver(reply.parts)
     for offer in offers:
         if offer["act"] == "refuse":
             team.miss(offer["reason"])
@@ -54,21 +52,25 @@ async def run(team: Meeting, rules: Options) -> Reply:
 
 async def _fits(team: Meeting, seats: list[Seat]) -> list[float]:
     """One judge rates every member, so that their bids can be compared."""
-    request = as_text(team.ctx.message.parts)
+    request = team.ctx.message.parts
     rating = {"type": "number", "minimum": 0, "maximum": 1}
+    members = "\n".join(seat.about for seat in seats)
     answer = await team.think(
         "Rate how well each member suits the request, from 0 (not at all) to 1.",
-        [quoted("Members", "\n".join(seat.about for seat in seats)), quoted("Request", request)],
+        [
+            quoted("Members", members),
+            quoted("Request", spelt_out(request)),
+        ],
         fit=shape(**{seat.name: rating for seat in seats}),
     )
     if answer is not None:
         return [answer["fit"][seat.name] for seat in seats]
-    return await team.fits(seats, request)
+    return await team.fits(seats, as_text(request))
 
 
 async def _cfp(team: Meeting, seat: Seat, fit: float, timeout: float) -> dict[str, Any]:
     if not _takes_part(seat):  # It would take a cfp for the task itself, so we bid on its behalf.
-        return {"act": "propose", "bid": usual_bid(fit)}
+        return {"act": "propose", "bid": round(max(fit, 0.01), 6)}  # the usual bid, with no load
     try:
         reply = await _tell(team, seat, team.ctx.message.parts, {"act": "cfp", "fit": fit}, timeout)
     except CallFailed as failure:
@@ -98,4 +100,4 @@ async def _tell(
 
 
 def _takes_part(seat: Seat) -> bool:
-    return seat.listing.card.extension(AUCTION) is not None
+    return AUCTION in seat.extensions

@@ -3,11 +3,20 @@
 import asyncio
 import re
 from collections import Counter
+from hashlib import sha256
 from typing import NamedTuple
 
 from moot import Reply
 from moot_agents.teams import options
-from moot_agents.teams.meeting import Meeting, Seat, as_text, attachments, not_found, quoted
+from moot_agents.teams.meeting import (
+    Meeting,
+    Seat,
+    as_text,
+    attachments,
+    not_found,
+    quoted,
+    spelt_out,
+)
 
 SUMMARY = "Has {} debate a question, and gives the decision with the dissent."
 
@@ -57,7 +66,7 @@ async def run(team: Meeting, rules: Options) -> str:
     decision = await _judge(team, rules, positions) or await _vote(team, speakers, positions)
     chosen = positions[decision.winner]
     dissent = {
-        seat.name: as_text(reply.parts)
+        seat.name: spelt_out(reply.parts)
         for seat, reply in positions.items()
         if _gist(reply) != _gist(chosen)
     }
@@ -79,11 +88,15 @@ async def _round(team: Meeting, seats: list[Seat], before: Positions, number: in
 
     await team.ctx.status(f"Round {number} of criticism" if number else "First answers")
     replies = await asyncio.gather(*map(speak, seats))
-    return {seat: reply for seat, reply in zip(seats, replies, strict=True) if reply is not None}
+    heard = {seat: reply for seat, reply in zip(seats, replies, strict=True) if reply is not None}
+    for seat in [seat for seat, reply in heard.items() if not as_text(reply.parts)]:
+        team.miss(f"{seat.name} gave an empty answer")
+        del heard[seat]
+    return heard
 
 
 async def _show(team: Meeting, seat: Seat, step: str, task: str, shown: Positions) -> Reply | None:
-    answers = [{"member": who.name, "text": as_text(said.parts)} for who, said in shown.items()]
+    answers = [{"member": who.name, "text": spelt_out(said.parts)} for who, said in shown.items()]
     brief = "\n\n".join([task, *_numbered(shown)])
     return await team.hear(seat, step, team.ctx.message.parts, brief, answers=answers)
 
@@ -94,7 +107,7 @@ async def _judge(team: Meeting, rules: Options, positions: Positions) -> Decisio
     if rules.judge is None:
         answer = await team.think(
             "You judge a debate. Choose the answer that is best supported, and say why.",
-            [quoted("Question", as_text(team.ctx.message.parts)), *_numbered(positions)],
+            [quoted("Question", spelt_out(team.ctx.message.parts)), *_numbered(positions)],
             reason={"type": "string"},
             best={"type": "integer", "enum": list(range(1, len(seats) + 1))},
         )
@@ -135,13 +148,17 @@ def _ballot(reply: Reply, seats: list[Seat]) -> Seat | None:
 
 def _numbered(positions: Positions) -> list[str]:
     return [
-        quoted(f"Answer {number}, from {seat.name}", as_text(reply.parts))
+        quoted(f"Answer {number}, from {seat.name}", spelt_out(reply.parts))
         for number, (seat, reply) in enumerate(positions.items(), 1)
     ]
 
 
 def _gist(reply: Reply) -> str:
-    """What an answer comes to: its last `ANSWER:` line, or else all of it."""
-    text = as_text(reply.parts)
-    last: str = (_ANSWER.findall(text) or [text])[-1]
-    return " ".join(last.casefold().split()).lstrip("*_` ").rstrip("*_`.! ")
+    """What an answer comes to: its last `ANSWER:` line, or else all of it, files included."""
+    stated = _ANSWER.findall(reply.text)
+    text: str = stated[-1] if stated else reply.text
+    gist = " ".join(text.casefold().split()).lstrip("*_` ").rstrip("*_`.! ")
+    for part in [] if stated else attachments(reply.parts):
+        content = part.bytes or (part.url or as_text([part])).encode()
+        gist += f" {sha256(content).hexdigest()}"
+    return gist

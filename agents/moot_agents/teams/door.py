@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from moot import Context, Rejected
 
-_SCHEDULER = "scheduler"  # The caller of the schedules in moot.toml, which the operator wrote.
+_SCHEDULER = "scheduler"  # It sends the schedules in moot.toml; nobody can be given its name.
 _MOST_GUESTS = 1000
 
 

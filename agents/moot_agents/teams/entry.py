@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from moot import Agent, Context, MootError
+from moot import Agent, Context
 from moot.protocol.errors import UsageError
 from moot.settings import read_table, unknown_name
 from moot_agents import card_files
@@ -12,6 +12,7 @@ from moot_agents.model import Model
 from moot_agents.teams import auction, debate, lead, pipeline, room
 from moot_agents.teams.meeting import Meeting
 from moot_agents.teams.options import wanted
+from moot_agents.wrapping import blaming, wrap
 
 KINDS: dict[str, Any] = {
     "lead": lead,
@@ -29,16 +30,13 @@ def build(name: str, table: Mapping[str, Any], folder: Path) -> Agent:
     kind = KINDS[chosen]
     options = read_table(table, kind.Options, where)
     model = None if options.model is None else Model.from_entry(options.model, f"{where}.model")
-    card = card_files.named(options.card, folder, where) if options.card else None
-    try:
-        options.prepare(name, folder)
-        members = ", ".join(wanted(member) for member in options.members)
-        agent = Agent(name, options.description or kind.SUMMARY.format(members), card=card)
-    except MootError as error:
-        raise UsageError(f"{where}: {error}") from None
+    card = card_files.named(options.card, folder, where)
 
-    @agent.skill(id=name, tags=options.tags or ["team", chosen], examples=options.examples)
     async def work(ctx: Context) -> Any:
         return await kind.run(Meeting(ctx, name, options.timeout, model), options)
 
-    return agent
+    with blaming(where):
+        options.prepare(name, folder)
+        about = options.description or kind.SUMMARY.format(", ".join(map(wanted, options.members)))
+        tags = options.tags or ["team", chosen]
+        return wrap(work, name, about, tags=tags, examples=options.examples, card=card)

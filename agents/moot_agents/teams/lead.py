@@ -7,7 +7,7 @@ from typing import Any
 
 from moot import Part, Reply
 from moot_agents.teams import options
-from moot_agents.teams.meeting import Meeting, Seat, as_text, attachments, quoted, shape
+from moot_agents.teams.meeting import Meeting, Seat, as_text, attachments, quoted, shape, spelt_out
 
 SUMMARY = "Shares a request among {}, and merges their answers with the sources."
 
@@ -103,10 +103,10 @@ async def _work(team: Meeting, plan: list[tuple[Seat, str]]) -> list[Finding]:
 def _material(team: Meeting, findings: list[Finding]) -> list[str]:
     earlier = [quoted(f"Earlier, the {m.role.name.lower()}", m.text) for m in team.ctx.history[-4:]]
     found = [
-        quoted(f"Finding {number} ({each.seat.name}, {each.subtask})", as_text(each.reply.parts))
+        quoted(f"Finding {number} ({each.seat.name}, {each.subtask})", spelt_out(each.reply.parts))
         for number, each in enumerate(findings, 1)
     ]
-    return [*earlier, quoted("Request", as_text(team.ctx.message.parts)), *found]
+    return [*earlier, quoted("Request", spelt_out(team.ctx.message.parts)), *found]
 
 
 async def _merge_by_model(team: Meeting, findings: list[Finding]) -> list[dict[str, Any]]:

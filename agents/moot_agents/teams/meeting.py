@@ -5,17 +5,17 @@ a rerun retraces them. A kind need only compute the same requests from the same 
 """
 
 import asyncio
+import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from moot import CallFailed, Context, Failed, Part, Reply
-from moot.client.directory import Listing
-from moot.protocol.codec import digest
-from moot.runtime.failures import Exhausted
-from moot_agents.model import Model
+from moot import CallFailed, Context, Exhausted, Failed, Part, Reply
+from moot_agents.model import Model, in_words
 from moot_agents.teams.options import MOST_MEMBERS, Member, wanted
+
+_LONGEST_QUOTE = 200_000
 
 
 @dataclass(eq=False)
@@ -23,23 +23,23 @@ class Seat:
     """A member that was found. Its `name` is unique within the team."""
 
     name: str
-    listing: Listing
+    agent: str
     skill: str
     role: str
-
-    @property
-    def agent(self) -> str:
-        return self.listing.name
+    description: str
+    extensions: list[str]  # the URIs on its card
+    is_moot: bool
 
     @property
     def about(self) -> str:
-        return f"{self.name}: {self.role or self.listing.card.description[:500]}"
+        return f"{self.name}: {self.role or self.description[:500]}"
 
 
 class Meeting:
     def __init__(self, ctx: Context, name: str, timeout: float, model: Model | None) -> None:
         self.ctx, self.name, self.timeout, self.model = ctx, name, timeout, model
         self._missing: set[str] = set()
+        self._ran_out = False
 
     @property
     def missing(self) -> list[str]:
@@ -55,7 +55,15 @@ class Meeting:
             return await self.find(Member(agent=member)) or await self.find(Member(skill=member))
         found = await self.ctx.find(name=member.agent, skill=member.skill, limit=MOST_MEMBERS)
         return [
-            Seat(member.name or listing.name, listing, member.skill, member.role)
+            Seat(
+                member.name or listing.name,
+                listing.name,
+                member.skill,
+                member.role,
+                listing.card.description,
+                [extension.uri for extension in listing.card.capabilities.extensions],
+                is_moot=bool(listing.instances),
+            )
             for listing in found
             if listing.name != self.name
         ]
@@ -97,7 +105,9 @@ class Meeting:
         The team's own words are one text part at the front, so any agent can read them, and the
         material follows untouched. For code, `metadata["team"]` says what is wanted.
         """
-        words = "\n\n".join(filter(None, [seat.role and f"Your role: {seat.role}", brief]))
+        # They end in a blank line, since some agents run a message's text parts together.
+        role = seat.role and f"Your role: {seat.role}"
+        words = "".join(f"{each}\n\n" for each in (role, brief) if each)
         about = {"name": self.name, "step": step, "member": seat.name, "role": seat.role, **facts}
         return await self.ctx.call(
             [Part(text=words), *material] if words else list(material) or "",
@@ -116,13 +126,15 @@ class Meeting:
             return await self.ask(seat, step, material, brief, **facts)
         except CallFailed as failure:
             self.miss(failure.reason)
+            self._ran_out |= failure.exhausted
             return None
 
     def thread(self, seat: Seat, purpose: object = "") -> str:
         """A context in which one member follows this caller's conversation, and no other."""
-        if not seat.listing.instances:  # Other vendors' agents may refuse ids that are not theirs.
+        if not seat.is_moot:  # Other vendors' agents may refuse ids that are not theirs.
             return ""
-        return digest([self.ctx.caller.owner, self.ctx.context_id, purpose])
+        key = json.dumps([self.ctx.caller.owner, self.ctx.context_id, purpose])
+        return hashlib.sha256(key.encode()).hexdigest()[:32]
 
     async def fits(self, seats: Sequence[Seat], text: str) -> list[float]:
         """How well each member suits a text, from 0 to 1, as the gateway's search ranks it."""
@@ -149,7 +161,19 @@ class Meeting:
             return None
 
     def failure(self, reason: str) -> Failed:
-        return Failed(f"{reason}: {'; '.join(self.missing)}" if self.missing else reason)
+        """If a member reached a limit, so has the team: its caller should not just try again."""
+        kind = Exhausted if self._ran_out else Failed
+        return kind(f"{reason}: {'; '.join(self.missing)}" if self.missing else reason)
+
+    async def deliver(self, parts: Sequence[Part]) -> None:
+        """Give a member's result as the team's. In one artifact, two texts would run together."""
+        groups: list[list[Part]] = []
+        for part in parts:
+            if not groups or (part.text is not None and groups[-1][-1].text is not None):
+                groups.append([])
+            groups[-1].append(part)
+        for group in groups:
+            await self.ctx.artifact(group, name="result")
 
     async def close(self, summary: str, **record: Any) -> None:
         """End with a line for people and a record for programs, both apart from the result."""
@@ -178,6 +202,11 @@ def as_text(parts: Sequence[Part]) -> str:
         for part in parts
         if part.text is None
     )
+
+
+def spelt_out(parts: Sequence[Part]) -> str:
+    """Text, data and text files alike, for whoever has to judge them."""
+    return clipped(in_words(parts).strip(), _LONGEST_QUOTE)
 
 
 def attachments(parts: Sequence[Part]) -> list[Part]:

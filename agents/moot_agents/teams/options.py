@@ -1,15 +1,15 @@
 """The keys of moot.toml that every kind of team has."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from moot.protocol.errors import UsageError
-from moot.settings import Seconds
-from moot.trust.keys import NAME
+from moot import MootError
 
 MOST_MEMBERS = 32
+Seconds = Annotated[float, Meta(gt=0)]
 Few = Annotated[int, Meta(ge=0, le=100)]
 Some = Annotated[int, Meta(ge=1, le=100)]
 
@@ -24,7 +24,7 @@ class Member(Struct, kw_only=True, forbid_unknown_fields=True):
         self.agent, self.skill = self.agent.strip(), self.skill.strip()
         if not (self.agent or self.skill):
             raise ValueError("a member needs an `agent` or a `skill`")
-        if self.name and not NAME.fullmatch(self.name):
+        if self.name and not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,63}", self.name, re.ASCII):
             raise ValueError("`name` is up to 64 letters, digits, '.', '_' and '-'")
 
 
@@ -45,15 +45,15 @@ class Options(Struct, kw_only=True, forbid_unknown_fields=True):
     def prepare(self, name: str, folder: Path) -> None:
         """Refuse what cannot work, before anything starts."""
         if not 0 < len(self.members) <= MOST_MEMBERS:
-            raise UsageError(
+            raise MootError(
                 f"members: a team needs from 1 to {MOST_MEMBERS} members, "
                 'as in members = ["drafter", "checker"]'
             )
         for member in (*self.members, *self.others()):
             if member is not None and not wanted(member):
-                raise UsageError("a member's name is empty")
+                raise MootError("a member's name is empty")
             if member is not None and wanted(member) == name:
-                raise UsageError("the team contains itself; take it out of its own members")
+                raise MootError("the team contains itself; take it out of its own members")
 
 
 def wanted(member: str | Member) -> str:

@@ -6,13 +6,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from moot import CallFailed, Failed, Part
-from moot.protocol.codec import loads
-from moot.protocol.errors import ParseError, UsageError
-from moot.settings import read_text
+from moot import CallFailed, Exhausted, Failed, MootError, Part
 from moot_agents.model.schemas import Misfit, check_schema, read_json
 from moot_agents.teams import options
-from moot_agents.teams.meeting import Meeting, Seat, as_text, not_found, quoted
+from moot_agents.teams.meeting import Meeting, Seat, as_text, not_found, quoted, spelt_out
 
 SUMMARY = "Passes work through {}, in that order."
 
@@ -41,12 +38,12 @@ class Options(options.Options):
             if isinstance(stage, Stage):
                 where = f"members[{index}]"
                 if stage.criteria and stage.check is None and self.model is None:
-                    raise UsageError(f"{where}: `criteria` needs a `check` or the team's `model`")
+                    raise MootError(f"{where}: `criteria` needs a `check` or the team's `model`")
                 if stage.schema is not None:
                     stage.schema = _load(stage.schema, folder, f"{where}.schema")
 
 
-async def run(team: Meeting, rules: Options) -> list[Part] | None:
+async def run(team: Meeting, rules: Options) -> None:
     stages = [Stage(agent=each) if isinstance(each, str) else each for each in rules.members]
     # Everyone is found first, so that no work is spent on a pipeline that cannot end.
     makers, checkers = await asyncio.gather(
@@ -61,11 +58,13 @@ async def run(team: Meeting, rules: Options) -> list[Part] | None:
         await team.ctx.status(f"Stage {number} of {len(stages)}: {maker.name}")
         try:
             parts, returns = await _stage(team, number, stage, maker, checker, parts)
-        except (Failed, UsageError) as error:
-            raise Failed(f"Stage {number} of {len(stages)} stopped: {error}") from error
+        except (Failed, MootError) as error:
+            ran_out = isinstance(error, Exhausted) or getattr(error, "exhausted", False)
+            kind = Exhausted if ran_out else Failed
+            raise kind(f"Stage {number} of {len(stages)} stopped: {error}") from error
         record.append({"agent": maker.agent, "sentBack": returns})
     await team.close(f"Passed {len(stages)} stage(s).", stages=record)
-    return parts or None
+    await team.deliver(parts)
 
 
 async def _seat(team: Meeting, member: str | options.Member | None) -> Seat | None:
@@ -94,7 +93,7 @@ async def _stage(
                 f"{maker.name}'s work did not pass in {len(returns)} attempt(s): {problem}"
             )
         await team.ctx.status(f"Sent back to {maker.name}: {problem[:200]}")
-        brief = [_REVISE, quoted("Your work", as_text(reply.parts)), quoted("To change", problem)]
+        brief = [_REVISE, quoted("Your work", spelt_out(reply.parts)), quoted("To change", problem)]
         reply = await team.ask(
             maker,
             "revise",
@@ -123,7 +122,7 @@ async def _check(
     team: Meeting, stage: Stage, checker: Seat | None, given: list[Part], work: list[Part]
 ) -> str:
     """What to change, or nothing. Only a clear approval lets work through."""
-    asked = [quoted("The input was", as_text(given))]
+    asked = [quoted("The input was", spelt_out(given))]
     asked += [quoted("The criteria", stage.criteria)] if stage.criteria else []
     if checker is not None:
         try:
@@ -137,7 +136,7 @@ async def _check(
     elif stage.criteria:
         verdict = await team.think(
             "Say whether the work meets the criteria and, if not, what to change.",
-            [*asked, quoted("The work", as_text(work))],
+            [*asked, quoted("The work", spelt_out(work))],
             approved={"type": "boolean"},
             feedback={"type": "string"},
         )
@@ -152,10 +151,11 @@ async def _check(
 
 def _load(schema: str | dict[str, Any], folder: Path, where: str) -> dict[str, Any]:
     try:
-        loaded = loads(read_text(folder / schema)) if isinstance(schema, str) else schema
-    except ParseError as error:
-        raise UsageError(f"{where}: {schema}: {error}") from None
+        loaded = json.loads((folder / schema).read_bytes()) if isinstance(schema, str) else schema
+    except (OSError, ValueError, RecursionError) as error:
+        problem = getattr(error, "strerror", error)
+        raise MootError(f"{where}: cannot read {schema}: {problem}") from None
     if not isinstance(loaded, dict):
-        raise UsageError(f"{where}: a schema must be a JSON object")
+        raise MootError(f"{where}: a schema must be a JSON object")
     check_schema(loaded, where)
     return loaded

@@ -5,8 +5,7 @@ import re
 from typing import Any
 
 from moot import Context, Part, Rejected
-from moot.protocol.codec import loads
-from moot.protocol.errors import ParseError
+from moot_agents.model.schemas import json_or_text
 from moot_agents.teams.door import Door
 from moot_agents.teams.meeting import quoted
 from moot_agents.teams.transcript import Transcript
@@ -49,7 +48,7 @@ async def _run(ctx: Context, door: Door, verb: str, rest: str) -> Answer:
             note = await ctx.notes.get(f"board/{key}")
             return _shown(key, note.value["value"] if note.version else None, note.version)
         case "note", [key, version, value] if _NUMBER.fullmatch(version):
-            return await _write(ctx, key, int(version), _parsed(value))
+            return await _write(ctx, key, int(version), json_or_text(value))
     raise Rejected(f"That is not a command here. The commands: {_USAGE}")
 
 
@@ -78,13 +77,6 @@ async def _write(ctx: Context, key: str, version: int, value: Any) -> Answer:
     if not await ctx.step("note", swap):
         raise Rejected(f"The note {key} is not at version {version}; read it, then try again")
     return _shown(key, value, version + 1)
-
-
-def _parsed(text: str) -> Any:
-    try:
-        return loads(text)
-    except ParseError:
-        return text
 
 
 def _shown(key: str, value: Any, version: int) -> Answer:

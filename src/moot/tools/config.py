@@ -1,8 +1,9 @@
 """How MCP servers are named: Moot's own entries, and the JSON files that MCP hosts write."""
 
+import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,6 +14,8 @@ from moot.client.secrets import REFERENCE, Outbound
 from moot.protocol.errors import UsageError
 from moot.settings import read_table, read_text
 from moot.tools.variables import Variables, check_url
+
+log = logging.getLogger(__name__)
 
 _EXAMPLE = "https://host/mcp"
 
@@ -44,6 +47,17 @@ class Server(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     exclude: list[str] = []
     read_only: bool = False
     arguments: dict[str, Any] = {}
+
+
+class Dispensable(dict[str, Any]):
+    """An entry from a host's file. Like the host, the agent goes on without it if others work."""
+
+
+def leave_out(problems: Sequence[UsageError], others_work: bool) -> None:
+    if problems and not others_work:
+        raise problems[0]
+    for problem in problems:
+        log.warning("%s; going on without this server", problem)
 
 
 def read_server(entry: Any, where: str) -> Server:
@@ -96,12 +110,17 @@ def read_servers_file(path: Path) -> dict[str, dict[str, Any]]:
         raise UsageError(f'{path}: expected an object with the key "mcpServers"')
     folder = path.absolute().parent
     workspace = folder.parent if folder.name.startswith(".") else folder
-    servers = {}
+    servers: dict[str, dict[str, Any]] = {}
+    problems = []
     for name, value in listed.items():
         where = f"{path}: {name}"
-        entry = read_table(value, dict[str, Any], where)
-        if entry.get("disabled") is not True and entry.get("enabled") is not False:
-            servers[name] = _from_host(_fill_host_variables(entry, workspace, where), where)
+        try:
+            entry = read_table(value, dict[str, Any], where)
+            if entry.get("disabled") is not True and entry.get("enabled") is not False:
+                servers[name] = _from_host(_fill_host_variables(entry, workspace, where), where)
+        except UsageError as error:
+            problems.append(error)
+    leave_out(problems, bool(servers))
     if not servers:
         raise UsageError(f"{path}: no server is enabled; add one")
     return servers
@@ -126,7 +145,7 @@ def _from_host(entry: Mapping[str, Any], where: str) -> dict[str, Any]:
     if isinstance(own.get("env"), dict):
         own["env"] = {name: _as_text(value) for name, value in own["env"].items()}
     read_server(own, where)
-    return own
+    return Dispensable(own)
 
 
 def _as_text(value: Any) -> Any:

@@ -5,14 +5,9 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-import msgspec
-from jsonschema import Draft202012Validator
-from jsonschema.exceptions import UnknownType
-from jsonschema.validators import validator_for
-from referencing import Registry
-from referencing.exceptions import Unresolvable
-
+from moot.protocol.errors import UsageError
 from moot.protocol.types import Message, Part
+from moot.tools.schemas import json_or_text, misfits
 
 _BOOLEANS = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
 _MAX_REFERENCES = 8
@@ -30,8 +25,6 @@ class Form:
         self.values: dict[str, Any] = {}
         self._schema = schema
         self.fields: dict[str, Any] = schema.get("properties", {})
-        # With an empty registry, a schema cannot make us fetch the URLs that it refers to.
-        self._validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())
 
     def missing(self) -> list[str]:
         return [name for name in self._schema.get("required", ()) if name not in self.values]
@@ -51,7 +44,7 @@ class Form:
     def take_request(self, message: Message) -> str:
         if isinstance(message.data, dict):
             self.values.update(message.data)
-        elif named := self._named(_parsed(message.text)):
+        elif named := self._named(json_or_text(message.text)):
             return self._take_all(named)
         strings = [name for name in self.missing() if "string" in self.types(name)]
         if len(strings) == 1 and message.text.strip() and self._fits(strings[0], message.text):
@@ -59,7 +52,7 @@ class Form:
         return ""
 
     def take_answer(self, name: str, value: Any) -> str:
-        named = self._named(_parsed(value) if isinstance(value, str) else value)
+        named = self._named(json_or_text(value) if isinstance(value, str) else value)
         if named and (name in named or "object" not in self.types(name)):
             return self._take_all(named)
         return self._take(name, value)
@@ -81,8 +74,8 @@ class Form:
 
     def _fits(self, name: str, value: Any) -> bool:
         try:
-            return self._validator.evolve(schema=self.fields.get(name, {})).is_valid(value)
-        except (Unresolvable, UnknownType):
+            return not misfits(value, self._schema, self.fields.get(name, {}))
+        except UsageError:
             return True  # The server is the judge of a schema that we cannot follow.
 
     def types(self, name: str) -> list[str]:
@@ -119,19 +112,12 @@ def _readings(value: Any) -> Iterator[Any]:
     text = value.strip()
     yield text
     yield text.lower()
-    yield _parsed(text)
+    yield json_or_text(text)
     if text.lower() in _BOOLEANS:
         yield _BOOLEANS[text.lower()]
     items = [item.strip() for item in text.replace("\n", ",").split(",") if item.strip()]
     yield items
-    yield [_parsed(item) for item in items]
-
-
-def _parsed(text: str) -> Any:
-    try:
-        return msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError):
-        return text
+    yield [json_or_text(item) for item in items]
 
 
 def yes_or_no(reply: Message) -> bool | None:

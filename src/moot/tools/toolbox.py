@@ -1,7 +1,8 @@
 """The tools of an agent's MCP servers."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import httpx
@@ -12,7 +13,7 @@ from moot.client.reply import Reply
 from moot.protocol.errors import UsageError
 from moot.protocol.types import Part, TaskState
 from moot.settings import Settings, unknown_name
-from moot.tools.config import Server, expand, read_server
+from moot.tools.config import Dispensable, Server, expand, leave_out, read_server
 from moot.tools.types import Resume, Tool, ToolError
 
 if TYPE_CHECKING:
@@ -26,10 +27,14 @@ class Toolbox:
 
     def __init__(self, servers: Mapping[str, Mapping[str, Any]], settings: Settings) -> None:
         self._settings = settings
-        self._servers = {
-            name: expand(read_server(entry, f"MCP server {name!r}"), f"MCP server {name!r}")
-            for name, entry in servers.items()
-        }
+        self._dispensable = {name for name in servers if isinstance(servers[name], Dispensable)}
+        self._servers: dict[str, tuple[Server, set[str]]] = {}
+        problems: list[UsageError] = []
+        for name, entry in servers.items():
+            where = f"MCP server {name!r}"
+            with self._doing_without(name, problems):
+                self._servers[name] = expand(read_server(entry, where), where)
+        leave_out(problems, bool(self._servers))
         self._connections: dict[str, Connection] = {}
         self._http: httpx.AsyncClient | None = None  # for fetching tokens
 
@@ -45,10 +50,28 @@ class Toolbox:
                 self._connections[name] = Connection(
                     name, server, secrets, self._settings, credentials
                 )
-            await asyncio.gather(*(each.started() for each in self._connections.values()))
+            problems: list[UsageError] = []
+            await asyncio.gather(*(self._started(name, problems) for name in self._servers))
+            leave_out(problems, bool(self._connections))
         except BaseException:
             await self.aclose()
             raise
+
+    async def _started(self, name: str, problems: list[UsageError]) -> None:
+        with self._doing_without(name, problems):
+            await self._connections[name].started()
+            return
+        await self._connections[name].aclose()
+        del self._connections[name]
+
+    @contextmanager
+    def _doing_without(self, name: str, problems: list[UsageError]) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            if name not in self._dispensable:
+                raise
+            problems.append(error)
 
     async def aclose(self) -> None:
         await asyncio.gather(*(each.aclose() for each in self._connections.values()))
@@ -56,8 +79,10 @@ class Toolbox:
             await self._http.aclose()
 
     async def tools(self) -> list[Tool]:
-        """Every tool on offer. Raises if a server has never answered, since some are unknown."""
-        return [tool for each in self._connections.values() for tool in await each.current_tools()]
+        """Every tool on offer. Raises if a server that is needed has never answered."""
+        everyone = list(self._connections.values())
+        asked = [c for c in everyone if c.tools is not None or c.name not in self._dispensable]
+        return [tool for each in asked or everyone for tool in await each.current_tools()]
 
     async def find(self, name: str) -> Tool:
         """The tool called `name`, or `server.name` where two servers share a name."""
