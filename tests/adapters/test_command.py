@@ -96,7 +96,9 @@ async def test_moots_own_variables_and_database_credentials_are_withheld(text):
     assert not [name for name in env if name.startswith("MOOT_")]
 
 
-async def test_cancel_and_the_deadline_end_the_whole_group(text):
+async def test_cancel_and_the_deadline_end_the_whole_group(text, monkeypatch):
+    monkeypatch.setattr("moot.tools.process._GRACE", 0.1)
+
     async def cancel():
         task_id, pids = await first_output(text, FAMILY)
         assert (await text.cancel(task_id)).status.state is TaskState.CANCELED

@@ -13,7 +13,8 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.shared.exceptions import UrlElicitationRequiredError
 from pydantic import BaseModel
 
-server = MCPServer("office", log_level="CRITICAL")
+# The library sets the root logger's level, which would silence the tests that import this.
+server = MCPServer("office", log_level="CRITICAL" if __name__ == "__main__" else "WARNING")
 seen = defaultdict(list)  # what has happened, by the label that a test gave its call
 meeting = asyncio.Barrier(2)
 

@@ -9,6 +9,8 @@ import pytest
 from moot import Reply
 from moot.protocol.extensions import BUDGET
 from moot.protocol.lifecycle import SETTLED
+from moot.settings import Settings
+from moot_gateway.app import running_gateway
 from tests.models import office
 from tests.models.talking import answer, question, reason, result
 from tests.support.model_server import Calls, ModelServer, Says, results
@@ -70,11 +72,12 @@ class Mesh:
 @pytest.fixture(scope="module")
 async def mesh(shared_services, office_url):
     mesh, services = Mesh(), shared_services
-    async with ModelServer(otherwise=mesh.respond) as mesh.server:
+    own = Settings(state=str(services.state), port=0, grace=0, search_model="none")
+    async with ModelServer(otherwise=mesh.respond) as mesh.server, running_gateway(own, {}) as host:
         paths = {"python": json.dumps(sys.executable), "script": json.dumps(office.__file__)}
         text = CONFIG.format(model=mesh.server.url, office=office_url, **paths)
         (services.folder / "moot.toml").write_text(text)
-        gateway = await services.gateway()
+        gateway = host.addresses.local
         agents = await asyncio.gather(
             *(services.agent(f"moot.toml:{n}", join=gateway, lease=2) for n in ("front", "clerk"))
         )

@@ -16,6 +16,11 @@ from tests.support.waiting import eventually
 from tests.teams.mesh import member, mesh_of, settings_for, team
 
 
+@pytest.fixture(autouse=True)
+def brisk(monkeypatch):
+    monkeypatch.setattr("moot_gateway.schedules._POLL", 0.1)
+
+
 def table(agent="a", name="s", **keys):
     lines = [
         f"{key} = {value!r}" for key, value in {"agent": agent, "message": "m", **keys}.items()
@@ -102,13 +107,13 @@ async def test_of_ticks_missed_while_down_the_latest_is_sent_if_it_is_recent(tmp
 
 async def test_a_quiet_room_is_nudged_once_for_each_quiet_stretch(tmp_path):
     a, room = member("a"), team("room", ["a"], "room", gate="mention", people=["caller-a"])
-    toml = table("room", idle=0.5, message="@a wake up")
+    toml = table("room", idle=0.3, message="@a wake up")
     async with mesh_of(tmp_path, a, room, toml=toml) as mesh:
         await eventually(lambda: a.heard)
-        await asyncio.sleep(1.2)  # Long enough for a wrong second nudge.
+        await asyncio.sleep(0.7)  # Long enough for a wrong second nudge.
         assert len(a.heard) == 1
         spoken = time.time()
         await mesh.send("room", "I am here")
         await eventually(lambda: len(a.heard) == 2)
-        assert time.time() - spoken >= 0.5
+        assert time.time() - spoken >= 0.3
     assert "scheduler: @a wake up" in a.heard[1].text

@@ -2,7 +2,8 @@
 
 import asyncio
 import inspect
-import socket
+import os
+import signal
 import subprocess
 import sys
 from contextlib import asynccontextmanager
@@ -37,15 +38,26 @@ class HttpWorkshop:
 
     port = 0
 
+    def __enter__(self):
+        command, pipe = [WORKSHOP["command"], *WORKSHOP["args"], "http"], subprocess.PIPE
+        self._parent = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
+        self.start()
+        return self
+
+    def __exit__(self, *error):
+        self.kill()
+        with self._parent:
+            self._parent.kill()
+
     def start(self):
-        with socket.create_server(("127.0.0.1", self.port)) as listener:
-            self.port, fd = listener.getsockname()[1], listener.fileno()
-            command = [WORKSHOP["command"], *WORKSHOP["args"], str(fd)]
-            self.process = subprocess.Popen(command, pass_fds=[fd])
+        print(self.port, file=self._parent.stdin, flush=True)
+        self._pid, self.port = map(int, self._parent.stdout.readline().split())
 
     def kill(self):
-        self.process.kill()
-        self.process.wait()
+        if self._pid:
+            os.kill(self._pid, signal.SIGKILL)
+            self._parent.stdout.readline()
+        self._pid = 0
 
     def entry(self, path="/mcp", **keys):
         return {"url": f"http://127.0.0.1:{self.port}{path}", "headers": KEY, **keys}

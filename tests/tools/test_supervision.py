@@ -160,7 +160,8 @@ async def test_a_server_that_never_answers_times_out():
             pass
 
 
-async def test_closing_ends_a_stubborn_server_and_its_child():
+async def test_closing_ends_a_stubborn_server_and_its_child(monkeypatch):
+    monkeypatch.setattr("moot.tools.process._GRACE", 0.2)
     async with opened({"s": rough("stubborn")}) as box:
         started = await pids(box)
     assert gone(started[0])

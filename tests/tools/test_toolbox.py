@@ -11,10 +11,8 @@ from tests.tools.servers import WORKSHOP, HttpWorkshop, opened, until
 
 @pytest.fixture(scope="module")
 def http():
-    server = HttpWorkshop()
-    server.start()
-    yield server
-    server.kill()
+    with HttpWorkshop() as server:
+        yield server
 
 
 @pytest.fixture(scope="module", params=["stdio", "http", "sse"])

@@ -1,4 +1,4 @@
-"""An MCP server on the official library: over stdio, or over HTTP on a listening socket's fd."""
+"""An MCP server on the official library: over stdio or, given an argument, over HTTP."""
 
 import asyncio
 import os
@@ -85,7 +85,7 @@ def state(ctx: Context) -> dict[str, object]:
     return {**naps, "pid": os.getpid(), "user": (ctx.request_context.meta or {}).get("user")}
 
 
-def serve_http(fd):
+def serve_http(listener):
     streamable, sse = server.streamable_http_app(), server.sse_app()
 
     async def app(scope, receive, send):
@@ -96,8 +96,20 @@ def serve_http(fd):
         chosen = sse if scope["path"].startswith(("/sse", "/messages")) else streamable
         return await chosen(scope, receive, send)
 
-    uvicorn.Server(uvicorn.Config(app, log_level="critical")).run([socket.socket(fileno=fd)])
+    uvicorn.Server(uvicorn.Config(app, log_level="critical")).run([listener])
+
+
+def serve_on_request():
+    """For each port on stdin, a server process; forked, so that the imports are paid for once."""
+    for line in sys.stdin:
+        with socket.create_server(("127.0.0.1", int(line))) as listener:
+            if not (child := os.fork()):
+                serve_http(listener)
+                os._exit(0)
+            print(child, listener.getsockname()[1], flush=True)
+        os.waitpid(child, 0)
+        print("ended", flush=True)
 
 
 if __name__ == "__main__":
-    serve_http(int(sys.argv[1])) if sys.argv[1:] else server.run()
+    serve_on_request() if sys.argv[1:] else server.run()
