@@ -1,0 +1,77 @@
+"""A mesh's keys and stores as the first release left them. Every later version must open them.
+
+The files in format1/ are never made again. Their keys and tokens guard nothing but this sample.
+"""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import httpx
+import pytest
+
+from moot import Part
+from moot import TaskState as S
+from moot.protocol.errors import TaskNotFound, Unauthenticated
+from moot.store.connect import sqlite_path
+from tests.support.postgres import run_sql
+from tests.support.subject import settled
+
+SAMPLE = Path(__file__).with_name("format1")
+
+
+async def restore(store_url):
+    """Load the sample into an empty store, and give what is known of it."""
+    path = sqlite_path(store_url)
+    kind = "sqlite" if path else "postgres"
+    script = (SAMPLE / f"{kind}.sql").read_text("utf-8")
+    if path:
+        with closing(sqlite3.connect(path)) as store:
+            store.executescript(script)
+    else:
+        await run_sql(store_url, f"DO $sample$ BEGIN EXECUTE $dump${script}$dump$; END $sample$")
+    return json.loads((SAMPLE / f"{kind}.json").read_text())
+
+
+async def test_format_1_opens_whole(services, store_url):
+    shutil.copytree(SAMPLE / "state", services.state)
+    known = await restore(store_url)
+    gateway = await services.gateway("--auth", store=store_url)
+    await services.agent(SAMPLE / "archivist.py", join=gateway, store=store_url, ERA="now")
+    replayed = ["then", "then", "then", "then", "now"]
+
+    async with gateway.client("archivist", token=known["token"]) as client:
+        assert {task.id async for task in client.tasks()} == set(known["tasks"].values())
+        again = await client.send("keep this", skill="keep", message_id="first")
+        assert again.task_id == known["tasks"]["kept"]
+        assert again.parts == [
+            Part(data={"era": "then", "note": "then", "big": 2**70, "history": 0}),
+            Part(bytes=b"\x00\xff", filename="raw.bin"),
+        ]
+        later = await client.send("and this", skill="keep", context_id=again.context_id)
+        assert later.data == {"era": "now", "note": "then", "big": 2**70, "history": 2}
+
+        answered = await client.send("yes", task_id=known["tasks"]["waiting"])
+        assert (answered.text, answered.data) == ("wrote then;", [*replayed, "yes"])
+        crashed = await settled(client, known["tasks"]["crashed"])
+        assert crashed.status.state is S.COMPLETED
+        assert [artifact.text or artifact.parts[0].data for artifact in crashed.artifacts] == [
+            "wrote then;",
+            replayed,
+        ]
+
+    async with gateway.client("archivist", token=known["api_key"]) as other:
+        with pytest.raises(TaskNotFound):
+            await other.get(known["tasks"]["kept"])
+    async with gateway.client("archivist", token=known["revoked"]) as revoked:
+        with pytest.raises(Unauthenticated, match="revoked"):
+            await revoked.get(known["tasks"]["kept"])
+
+    async with httpx.AsyncClient(base_url=gateway.url, timeout=60) as http:
+        http.headers["authorization"] = f"Bearer {known['token']}"
+        path = f"/agents/archivist/rest/tasks/{known['tasks']['kept']}/pushNotificationConfigs"
+        (config,) = (await http.get(path)).json()["configs"]
+        assert (config["id"], config["token"]) == ("hook", "shared")
+        assert (await http.get(f"/traces/{known['tasks']['waiting']}")).text.count("keep") == 1
