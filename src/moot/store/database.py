@@ -6,6 +6,7 @@ database spells its own way.
 
 import asyncio
 import re
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
@@ -24,6 +25,8 @@ Statement: TypeAlias = tuple[str, dict[str, Any]]
 CHANGED: Rows = ((),)
 
 _GROUP = 256
+_CROWD = 4  # writes in one commit
+_SPACING = 0.002
 _PROBE = 0.5
 _MACROS = {
     "ended": "('COMPLETED', 'FAILED', 'CANCELED', 'REJECTED')",
@@ -55,6 +58,7 @@ class Database(ABC):
         self._committer: asyncio.Task[None] | None = None
         self._prober: asyncio.Task[None] | None = None
         self._closing = False
+        self._not_before = 0.0
 
     @abstractmethod
     async def open(self) -> None:
@@ -108,8 +112,14 @@ class Database(ABC):
         # Whatever arrives during one commit shares the next, and so its sync.
         try:
             while self._pending and self._urgent:
+                if (wait := self._not_before - time.monotonic()) > 0:
+                    await asyncio.sleep(wait)
                 group, self._pending = self._pending[:_GROUP], self._pending[_GROUP:]
                 self._urgent = bool(self._pending)
+                # Under load, spacing commits out lets more writes share each. A few callers, whose
+                # writes seldom meet, never wait.
+                crowded = len(group) > _CROWD and not self._urgent
+                self._not_before = time.monotonic() + _SPACING if crowded else 0
                 await self._settle(group)
         finally:
             self._committer = None
