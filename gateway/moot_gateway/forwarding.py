@@ -23,7 +23,7 @@ from moot.server.service import CALLER_VERSION, Call
 from moot.store.forwarded import Forwarded, Route
 from moot.store.paging import micros, moment_of, page_size
 from moot.telemetry import current_span, trace_headers
-from moot_gateway.registry import Entry
+from moot_gateway.registry import Entry, marked
 from moot_gateway.state import Gateway
 
 _MOST_REFRESHED = 100
@@ -133,6 +133,7 @@ class Forwarder:
 
     async def extended_card(self, call: Call, request: t.ExtendedCardRequest) -> Card:
         card, _ = await self._call(call, None, op.EXTENDED_CARD, request)
+        card = marked(card, verified=self._entry.verified)
         return self._gateway.cards.signed(card, self._entry.name, caller=call.caller)
 
     async def _call(

@@ -17,9 +17,10 @@ import msgspec
 from msgspec.structs import replace
 
 from moot.client.remote import Remote
-from moot.protocol.card import Card
+from moot.protocol.card import Card, Extension
 from moot.protocol.codec import digest
 from moot.protocol.errors import Forbidden
+from moot.protocol.extensions import UNVERIFIED
 from moot.settings import Settings
 from moot.store.database import Database
 from moot.store.documents import Document, Documents, clock
@@ -27,6 +28,7 @@ from moot.telemetry import log
 
 _OVERLAP = 2000  # ms; a commit can become visible after one that was stamped later
 _MOST_CARDS = 50  # in an agent's history
+_TRUST_CLAIM = re.compile(r"\s*urn:moot:ext:(un)?verified\b", re.IGNORECASE)
 STORE_MEMORY = 86_400  # seconds for which a store that has gone is still reckoned with
 
 
@@ -145,7 +147,7 @@ class Registry:
     ) -> None:
         """Add an instance, or give it a new card, which has been verified or allowed without."""
         self.check_room(name)
-        card = replace(card, signatures=[])
+        card = marked(replace(card, signatures=[]), verified=verified)
         if store:
             card = replace(card, supported_interfaces=[])
         key = digest(card)
@@ -254,6 +256,15 @@ class Registry:
             entry.verified = all(member.presence.verified for member in entry.members.values())
         for watcher in self.watchers:
             await watcher(entry)
+
+
+def marked(card: Card, *, verified: bool) -> Card:
+    """The card with the gateway's word on its trust, in place of any that the agent gave."""
+    extensions = [each for each in card.capabilities.extensions if not _TRUST_CLAIM.match(each.uri)]
+    if not verified:
+        about = "Unverified: no key that this gateway trusts signed the agent's own card."
+        extensions.append(Extension(UNVERIFIED, about))
+    return replace(card, capabilities=replace(card.capabilities, extensions=extensions))
 
 
 def _foremost(members: dict[str, Member]) -> Member:

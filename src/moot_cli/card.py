@@ -15,6 +15,7 @@ from moot.protocol.card import JWKS_PATH, Card
 from moot.protocol.card_json import decode, load_document
 from moot.protocol.card_reader import read_card
 from moot.protocol.errors import BadCard, MootError, UsageError
+from moot.protocol.extensions import UNVERIFIED
 from moot.trust import signing
 from moot.trust.keyring import identity
 from moot.trust.keys import NAME, Key, slug, thumbprint
@@ -36,6 +37,8 @@ TrustedKeys = Annotated[
     list[str] | None,
     typer.Option("--key", metavar="FILE|URL", help="A JWKS or PEM key to trust. Repeatable."),
 ]
+
+_UNVERIFIED = "unverified: no key that its gateway trusts signed its own card"
 
 
 class Obtained(NamedTuple):
@@ -123,10 +126,21 @@ def verify(
     unsigned = signing.uncovered(document, verified)
     if unsigned:
         _warn([f"the signature does not cover, so Moot does not trust: {', '.join(unsigned)}"])
-    if output is Format.TEXT:
-        say(one_line(f"The card is verified: signed by the key {verified.kid} of {holder}"))
+    signer, vouched = f"the key {verified.kid} of {holder}", not _is_marked(found)
+    if output is not Format.TEXT:
+        result = {"verified": vouched, "kid": verified.kid, "key": holder, "unsigned": unsigned}
+        emit(result, output)
+    elif vouched:
+        say(one_line(f"The card is verified: signed by {signer}"))
     else:
-        emit({"verified": True, "kid": verified.kid, "key": holder, "unsigned": unsigned}, output)
+        say(one_line(f"The agent is {_UNVERIFIED}. The gateway's copy is signed by {signer}"))
+
+
+def _is_marked(found: Obtained) -> bool:
+    try:
+        return read_card(*found)[0].extension(UNVERIFIED) is not None
+    except BadCard:  # A signature can be good on a card that no gateway would front.
+        return False
 
 
 def _kids(keys: list[dict[str, Any]]) -> Iterator[str]:
@@ -204,6 +218,8 @@ def _warn(warnings: Iterable[str]) -> None:
 def _describe(card: Card) -> None:
     say(one_line(f"{card.name} {card.version}"), style="bold")
     say(one_line(card.description))
+    if card.extension(UNVERIFIED):
+        say(f"This agent is {_UNVERIFIED}.", style="yellow")
     ways = (" and ".join(each.get("schemes") or ["none"]) for each in card.security_requirements)
     offered = f"not stated, but it offers {', '.join(card.security_schemes)}"
     fallback = offered if card.security_schemes else "none declared"

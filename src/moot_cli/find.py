@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from moot.client.directory import Found, Query, Revision
+from moot.client.directory import Found, Listing, Query, Revision
 from moot.protocol.errors import UsageError
 from moot_cli.access import Access
 from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token
@@ -68,7 +68,7 @@ def agents(
             (
                 (
                     each.name,
-                    "verified" if each.verified else "unverified",
+                    _trust(each),
                     _some([skill.id for skill in each.card.skills]),
                     each.card.description,
                 )
@@ -102,6 +102,10 @@ def _show_history(revisions: list[Revision], output: Format) -> None:
     )
 
 
+def _trust(agent: Listing) -> str:
+    return "verified" if agent.verified else "unverified"
+
+
 def _some(names: list[str]) -> str:
     return ", ".join(names[:2]) + (f" +{len(names) - 2}" if len(names) > 2 else "")
 
@@ -133,7 +137,9 @@ def search(
         rows = []
         for each in found.agents:
             about = next((s for s in each.card.skills if s.id == each.skill), each.card)
-            rows.append((each.name, each.skill, f"{each.score:.2f}", about.description))
-        table(("AGENT", "SKILL", "SCORE", "DESCRIPTION"), rows)
+            rows.append(
+                (each.name, each.skill, f"{each.score:.2f}", _trust(each), about.description)
+            )
+        table(("AGENT", "SKILL", "SCORE", "CARD", "DESCRIPTION"), rows)
         doubt = "" if found.agents[0].confident else " None is a sure match."
         note(f"Ranked by {found.method} search.{doubt}", style="dim")

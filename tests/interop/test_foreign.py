@@ -10,9 +10,12 @@ import pytest
 
 from moot import TaskState
 from moot.protocol import errors
+from moot.protocol.card import CARD_PATH, JWKS_PATH
+from moot.protocol.extensions import UNVERIFIED
 from moot.trust.keyring import jwks
 from moot.trust.keys import Key, write_private
-from moot.trust.signing import sign_card
+from moot.trust.signing import sign_card, verify_card
+from tests.cli.command import moot
 from tests.support import scripted as s
 from tests.support.sdk_agent import sdk_agent
 from tests.support.services import environment
@@ -177,6 +180,71 @@ async def test_a_key_that_the_agent_quotes_reaches_no_caller_or_log(
                 with pytest.raises(errors.A2AError, match="no quota for") as raised:
                     await attempt
                 assert "sesame" not in str(raised.value) + caplog.text
+
+
+@pytest.mark.parametrize("streaming", [True, False])
+async def test_a_key_that_a_status_message_quotes_is_blanked(gateway_with, monkeypatch, streaming):
+    monkeypatch.setenv("VENDOR_TOKEN", "open-sesame")
+
+    async def serve(peer):
+        if peer.verb == "GET":
+            return await s.respond(s.card(agent.url, streaming=streaming))(peer)
+        said = s.said(f"no quota for {peer.headers['authorization']}") | {"messageId": "m"}
+        status = {"state": "TASK_STATE_FAILED", "message": said}
+        if peer.method == "SendStreamingMessage":
+            update = {"statusUpdate": {"taskId": "t1", "contextId": "c1", "status": status}}
+            return await s.stream(s.snapshot("WORKING"), update)(peer)
+        task = s.task("FAILED", status=status, history=[said])
+        return await s.result(task if peer.method == "GetTask" else {"task": task})(peer)
+
+    async with s.scripted(serve) as agent, gateway_with() as gateway:
+        credentials = {"token": "${VENDOR_TOKEN}"}
+        await gateway.register(agent.url, allow_unsigned=True, credentials=credentials)
+        async with gateway.client("scripted") as client:
+            events = [event async for event in client.stream("hi")]
+            for shown in map(repr, (events, await client.get("t1"))):
+                assert "no quota for Bearer ***" in shown and "sesame" not in shown
+
+
+async def test_an_unsigned_agent_is_marked_everywhere(gateway_with, tmp_path):
+    key, claims = Key(), [{"uri": UNVERIFIED}, {"uri": "urn:moot:ext:verified:v1"}]
+    async with (
+        vendor(capabilities={"extensions": claims}) as agent,
+        vendor() as known,
+        gateway_with() as gateway,
+    ):
+        known.card = sign_card(agent.card, [key])
+        trust(tmp_path, "known", key)
+        await gateway.register(known.url, name="known")
+        await gateway.register(agent.url, allow_unsigned=True)
+        headers = {"authorization": f"Bearer {gateway.token('operator')}"}
+
+        async def get(path):
+            return (await gateway.http.get(gateway.url + path, headers=headers)).json()
+
+        keys = (await get(JWKS_PATH))["keys"]
+        assert not (await get(f"/agents/known{CARD_PATH}"))["capabilities"].get("extensions")
+        card = await get(f"/agents/scripted{CARD_PATH}")
+        signed = verify_card(card, keys).document
+        assert [each["uri"] for each in signed["capabilities"]["extensions"]] == [UNVERIFIED]
+        del card["capabilities"]["extensions"]
+        with pytest.raises(errors.BadCard):
+            verify_card(card, keys)
+
+        for path in ("/.well-known/ard.json", "/.well-known/ai-catalog.json"):
+            items = (await get(path))["entries"][:2]
+            assert [each["metadata"]["verified"] for each in items] == [True, False]
+        params = {"name": "find_agents", "arguments": {}}
+        request = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+        headers["accept"] = "application/json, text/event-stream"
+        found = await gateway.http.post(f"{gateway.url}/mcp", json=request, headers=headers)
+        assert found.text.index('"verified":true') < found.text.index('"verified":false')
+
+        options = ("--state", tmp_path, "--gateway", gateway.url)
+        token, skill = gateway.token("operator"), card["skills"][0]["description"]
+        for command in (["card", "verify", "scripted"], ["agents"], ["search", skill]):
+            done = await asyncio.to_thread(moot, tmp_path, *command, *options, MOOT_TOKEN=token)
+            assert (done.returncode, done.stdout.count("unverified")) == (0, 1), done
 
 
 async def test_only_a_trusted_key_verifies_a_card(gateway_with, tmp_path):

@@ -16,7 +16,7 @@ from moot.client.follower import FIRST_POLL, SLOWEST_POLL, Follower
 from moot.client.http_link import JsonRpcLink, RestLink
 from moot.client.link import Link, choose, reaches
 from moot.client.patience import Patience, never_ran
-from moot.client.secrets import unquoted
+from moot.client.secrets import blanked, unquoted
 from moot.protocol import types as t
 from moot.protocol.card import GRPC, REST, Card
 from moot.protocol.errors import (
@@ -87,8 +87,8 @@ class Remote:
                 with unquoted(self._credentials):
                     response = await self._insist(operation, request, headers)
                     if operation is SEND and response.task is not None:
-                        return await self._settled(response, request, headers)
-                    return response
+                        response = await self._settled(response, request, headers)
+                    return blanked(self._credentials, response)
         except TimeoutError:
             raise self._out_of_time() from None
         except (Unauthenticated, Forbidden) as error:
@@ -122,7 +122,7 @@ class Remote:
                     raise self._explained(error) from None
                 if batch is None:
                     return
-                yield batch
+                yield [t.Frame(at, blanked(self._credentials, event)) for at, event in batch]
 
     async def aclose(self) -> None:
         """Close what this Remote opened. The HTTP pool stays with its owner."""

@@ -8,13 +8,16 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote_plus
 
 import httpx
 import msgspec
+from msgspec.structs import replace
 
 from moot.client.credentials import Credentials, Origin, static
 from moot.client.http import HTTP_ERRORS, failure, read_body, shown
+from moot.protocol import types as t
 from moot.protocol.errors import MootError, Unauthenticated, Unreachable, UsageError
 from moot.settings import read_text
 
@@ -217,6 +220,30 @@ def unquoted(credentials: Credentials | None) -> Iterator[None]:
             if isinstance(error, Unauthenticated):
                 credentials.doubt()
         raise
+
+
+def blanked(credentials: Credentials | None, value: Any) -> Any:
+    """A response in which no status message quotes the key that was sent.
+
+    A task's history holds its earlier status messages. Results are left as the agent wrote them.
+    """
+    if not isinstance(credentials, _Provider):
+        return value
+
+    def clean(message: t.Message) -> t.Message:
+        if message.role is t.Role.USER:
+            return message
+        parts = [replace(p, text=credentials.blank(p.text)) if p.text else p for p in message.parts]
+        return replace(message, parts=parts)
+
+    if isinstance(value, t.Event):
+        task, update = blanked(credentials, value.task), blanked(credentials, value.status_update)
+        return replace(value, task=task, status_update=update)
+    if isinstance(value, t.Task):
+        value = replace(value, history=[clean(each) for each in value.history])
+    if isinstance(value, t.Task | t.StatusUpdate) and value.status.message:
+        return replace(value, status=replace(value.status, message=clean(value.status.message)))
+    return value
 
 
 def _filled(text: str, key: str) -> str:

@@ -16,6 +16,8 @@ ROUTE = "urn:moot:ext:route:v1"
 PARENT = "urn:moot:ext:parent:v1"
 # In a message's metadata: its act in an auction, by the Contract Net protocol.
 AUCTION = "urn:moot:ext:auction:v1"
+# In a card that the gateway fronts: no key that its operator trusts signed the agent's own card.
+UNVERIFIED = "urn:moot:ext:unverified:v1"
 
 # A skill with this tag, followed by a topic's name, subscribes to the topic.
 TOPIC_TAG = "topic:"
