@@ -1,5 +1,6 @@
 """Keys, invites, policy and the audit trail, as a feature of the gateway."""
 
+import time
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from functools import partial
@@ -62,6 +63,7 @@ async def _receive(gateway: Gateway, front: Reception, request: Request) -> None
         raise invalid("entries", f"a parcel has an id and at most {BATCH} entries")
     for entry in parcel.entries:
         entry.service = entry.agent = name
+        entry.time = min(entry.time, time.time())  # One from the future would hold up pruning.
     receipt = {"space": "audit-parcels", "key": f"{name}/{parcel.id}", "body": b"null"}
     # The entries are added only if the receipt is new, and in the same commit.
     await gateway.database.write(

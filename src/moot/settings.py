@@ -57,6 +57,7 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_attempts: Count = 3
     grace: Span = 5
     retention: Span = 0
+    audit_retention: Span = 0
     registration_lease: Seconds = 10
     trust_refresh: Seconds = 10
 

@@ -1,4 +1,5 @@
 import asyncio
+import time
 from contextlib import aclosing
 
 import pytest
@@ -8,6 +9,7 @@ from moot.protocol.errors import TaskNotFound
 from moot.server.audit import Audit, Entry
 from moot.store.connect import connect
 from moot.store.documents import Documents
+from tests.discovery.mesh import running_mesh
 from tests.support.waiting import eventually
 
 
@@ -92,3 +94,27 @@ async def test_a_flood_is_counted_and_hides_nothing_else(tmp_path):
     assert len(entries) < 1020
     assert sum(entry.count for entry in entries) == 40_001
     assert "PERMISSION_DENIED" in [entry.outcome for entry in entries if entry.caller]
+
+
+async def test_pruning_takes_only_the_oldest_and_is_recorded_once(store_url):
+    async with aclosing(await connect(store_url)) as database:
+        audit, replica, other = (Audit(name, database) for name in ("gateway", "gateway", "other"))
+        await other.trail.append([Entry(1, "other", "kept", "ok")])
+        for moment, event in [*[(1, "old")] * 30, (time.time(), "new"), (1, "late")]:
+            await audit.trail.append([Entry(moment, "gateway", event, "ok")])
+        await asyncio.gather(audit.prune(3600), replica.prune(3600))
+        left = [entry for _, batch in await audit.trail.after() for entry in batch]
+        assert [entry.event for entry in left] == ["new", "late", "prune"]
+        assert left[-1].detail.startswith("entries removed: 30,")
+        assert len(await other.trail.after()) == 1
+
+
+async def test_audit_retention_prunes_a_running_gateways_trail(tmp_path):
+    async with running_mesh(tmp_path, auth=True, audit_retention=1) as mesh:
+        assert (await mesh.get("/admin/keys", "reader")).status_code == 403
+
+        async def only_the_record_is_left():
+            entries = (await mesh.get("/admin/audit")).json()["entries"]
+            return {entry["event"] for entry in entries} == {"prune"}
+
+        await eventually(only_the_record_is_left)

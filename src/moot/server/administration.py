@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Annotated
 
 import httpx
@@ -121,6 +122,9 @@ async def administering(
         Chore(keeper.fetch_key_sets, period)(),
         Chore(keeper.rotation.step, min(period, 1))(),
     ]
+    if retention := keeper.settings.audit_retention:
+        prune = partial(keeper.audit.prune, retention)
+        chores.append(Chore(prune, min(max(retention / 4, 0.25), 3600))())
     async with keeper.audit.running(), background(*chores):
         yield [
             Route("/admin/keys", endpoint(api.list_keys)),

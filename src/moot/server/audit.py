@@ -9,6 +9,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime
 from typing import Annotated
 
 import msgspec
@@ -30,6 +31,7 @@ _MOST_WAITING = 100_000
 # Of each kind of refusal, this many are kept singly at once, then one each so many seconds.
 _BURST, _REFILL = 1000, 5
 _SUMMARY_PERIOD = 60
+_PRUNED_AT_ONCE, _PRUNE_PAGE = 5000, 20  # rows in one commit, and in one read
 
 Text = Annotated[str, Meta(max_length=_LONGEST)]
 
@@ -108,6 +110,26 @@ class Audit:
             await self._database.write(("get_time", {}))  # Any write commits all that is queued.
         async with self._flushing:
             await self.flush()
+
+    async def prune(self, retention: float) -> None:
+        """Remove the oldest entries, up to the first that is within `retention`, and say so."""
+        cutoff = time.time() - retention
+        while expired := await self._expired(cutoff):
+            until = datetime.fromtimestamp(cutoff, UTC).isoformat(timespec="seconds")
+            detail = f"entries removed: {sum(expired.values())}, all from before {until}"
+            record = Entry(time.time(), self.service, "prune", OK, detail=detail)
+            await self.trail.prune(min(expired), max(expired), [record])
+
+    async def _expired(self, cutoff: float) -> dict[int, int]:
+        """The number and size of each batch at the trail's start that is wholly before `cutoff`."""
+        sizes: dict[int, int] = {}
+        last = 0
+        while len(sizes) < _PRUNED_AT_ONCE and (rows := await self.trail.after(last, _PRUNE_PAGE)):
+            for number, batch in rows:
+                if any(entry.time >= cutoff for entry in batch):
+                    return sizes
+                sizes[number], last = len(batch), number
+        return sizes
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

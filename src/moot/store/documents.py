@@ -70,7 +70,7 @@ class Documents(Generic[T]):
 
 
 class Trail(Generic[T]):
-    """Entries can be added and read; no statement changes or removes one."""
+    """Entries can be added and read. None is ever changed, and only the oldest can be removed."""
 
     def __init__(self, database: Database, space: str, kind: type[T]) -> None:
         self._database = database
@@ -80,6 +80,15 @@ class Trail(Generic[T]):
     async def append(self, entry: T, *, patience: float = 0) -> None:
         values = {"space": self._space, "body": dumps(entry)}
         await self._database.write(("append_log", values), patience=patience)
+
+    async def prune(self, first: int, through: int, record: T) -> None:
+        """Remove the entries up to `through` and add `record`, unless `first` has gone already."""
+        await self._database.write(
+            ("hold_log_entry", {"space": self._space, "seq": first}),
+            # Added first: SQLite would give out the numbers of an emptied table again.
+            ("append_log", {"space": self._space, "body": dumps(record)}),
+            ("prune_log", {"space": self._space, "through": through}),
+        )
 
     async def after(self, seq: int = 0, limit: int = _PAGE) -> list[tuple[int, T]]:
         """Numbered entries, oldest first."""

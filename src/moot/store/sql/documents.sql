@@ -49,3 +49,10 @@ SELECT seq, body FROM moot_logs WHERE space = :space AND seq > :after ORDER BY s
 
 -- name: read_log_backwards
 SELECT seq, body FROM moot_logs WHERE space = :space AND seq < :before ORDER BY seq DESC LIMIT :limit
+
+-- name: hold_log_entry
+-- Changes nothing. Of two replicas that prune at once, the second finds the row gone.
+UPDATE moot_logs SET space = space WHERE space = :space AND seq = :seq
+
+-- name: prune_log
+DELETE FROM moot_logs WHERE space = :space AND seq <= :through
