@@ -4,8 +4,10 @@ The operator's token is made from the state folder, and goes only to a live serv
 started from that folder.
 """
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import math
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -17,11 +19,13 @@ from moot.client.client import Client
 from moot.client.credentials import Origin, bearer
 from moot.client.directory import Directory, Found
 from moot.client.http import open_http
+from moot.client.patience import on_wait
 from moot.protocol.card import JSONRPC, Card, Interface
 from moot.protocol.errors import NotFound, Retryable, TimedOut, Unreachable, UsageError
 from moot.settings import GATEWAY, Settings, load, unknown_name
 from moot.trust import tls
 from moot.trust.tokens import issue
+from moot_cli.output import note, one_line
 from moot_cli.state import listening
 
 OPERATOR = "operator"
@@ -131,11 +135,31 @@ class Access:
             raise NotFound(unknown_name("agent", agent, names)) from None
         kind = _LocalClient if agent != url and self._is_local(url) else Client
         async with kind(url, token=token, ca=chosen.tls_ca, cert=chosen.tls_cert) as client:
-            yield client
+            with _explaining_waits(chosen.reconnect_timeout):
+                yield client
 
     async def find(self, text: str = "", *, skill: str = "", tag: str = "", limit: int) -> Found:
         async with self.directory() as directory:
             return await directory.find(text, skill=skill, tag=tag, limit=limit)
+
+
+@contextmanager
+def _explaining_waits(outage: float) -> Iterator[None]:
+    """Say why the client is waiting: once, or in a long command once for each outage."""
+    quiet_until = 0.0
+
+    def tell(error: Retryable, left: float) -> None:
+        nonlocal quiet_until
+        if time.monotonic() >= quiet_until:
+            quiet_until = time.monotonic() + outage
+            reason = one_line(str(error), 300).rstrip(".")
+            note(f"Waiting: {reason}. Trying again for up to {math.ceil(left)} s.", style="yellow")
+
+    before = on_wait.set(tell)
+    try:
+        yield
+    finally:
+        on_wait.reset(before)
 
 
 async def _knock(url: str, token: str | None, limits: Settings) -> None:

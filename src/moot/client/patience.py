@@ -1,6 +1,8 @@
 """When a failed request is made again, and for how long."""
 
 import asyncio
+from collections.abc import Callable
+from contextvars import ContextVar
 from time import monotonic
 
 from moot.backoff import delay
@@ -9,6 +11,9 @@ from moot.settings import Limits
 
 # An address that has never answered is more likely wrong than restarting.
 _DEAD_ADDRESS = 2.0
+
+# Told before each wait: why, and for how many more seconds the request may be tried.
+on_wait: ContextVar[Callable[[Retryable, float], None] | None] = ContextVar("on_wait", default=None)
 
 
 class Cut(Unavailable):
@@ -43,6 +48,9 @@ class Patience:
                 # True of this attempt only. Whoever believed it might run the task a second time.
                 raise Unavailable(str(error), retry_after=error.retry_after) from error
             raise error
+        # A lone cut is mended at once, and is no news.
+        if (tell := on_wait.get()) and (self._failures or not isinstance(error, Cut)):
+            tell(error, left)
         self._failures += 1
         await asyncio.sleep(min(asked + delay(self._failures - 1, 0.05, 1), left))
 
