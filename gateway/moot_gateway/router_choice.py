@@ -19,6 +19,9 @@ from moot_gateway.state import Gateway
 
 _CONSIDERED = 4
 _OFFERED = 3
+_INTRODUCED = 10  # agents, where none is near
+_NOISE = {"lexical": 0.08, "semantic": 0.19}  # what an unrelated text can score by chance
+_SMALL_TALK = COMMON | {"hello", "hey", "hi"}
 _LOYALTY = 0.05  # how far another agent must outscore the one that has the conversation
 _PLAIN_MATCH = 0.4
 _FILLERS = {"ask", "number", "one", "option", "please", "the", "use"}
@@ -41,7 +44,7 @@ class Chooser:
     async def choose(
         self, caller: Caller, message: Message, talk: Conversation
     ) -> Decision | list[Candidate]:
-        """Where the message goes; or, if the caller should be asked, the nearest skills."""
+        """Where the message goes; or, if the caller should be asked, what to offer."""
         last = talk.turns[-1] if talk.turns else None
         if last is not None and not self._gateway.keys.guard.allows(caller, last.agent, last.skill):
             last = None
@@ -70,7 +73,7 @@ class Chooser:
             return Decision(chosen(pick, "match", ranked))
         if default := self._default(caller, last, ranked):
             return Decision(chosen(*default, ranked))
-        return self._nearest(caller, ranked)
+        return self._options(caller, self._near(message, ranked))
 
     async def _rank(
         self, caller: Caller, message: Message, skill: str
@@ -123,16 +126,21 @@ class Chooser:
             return scored(some[0].name), "only-agent"
         return None
 
-    def _nearest(self, caller: Caller, ranked: list[Candidate]) -> list[Candidate]:
-        if not (some := self._some(caller, _OFFERED)):
+    def _near(self, message: Message, ranked: list[Candidate]) -> list[Candidate]:
+        if _SMALL_TALK.issuperset(words(message.text[:200])):
+            return []
+        return [each for each in ranked if each.score >= _NOISE[self._search.method]][:_OFFERED]
+
+    def _options(self, caller: Caller, near: list[Candidate]) -> list[Candidate]:
+        """The near skills; or with none, whole agents, which show what the mesh can do."""
+        if not (some := self._some(caller, _INTRODUCED)):
             raise UnsupportedOperation("No agent that you may use is running")
         if self._config.unmatched == "refuse":
-            near = ", ".join(f"{each.agent} ({each.skill})" for each in ranked[:_OFFERED])
+            names = ", ".join(f"{each.agent} ({each.skill})" for each in near)
             raise UnsupportedOperation(
-                "No agent fits this message" + (f"; the nearest are {near}" if near else "")
+                "No agent fits this message" + (f"; the nearest are {names}" if near else "")
             )
-        rest = [Candidate(e.name) for e in some if all(c.agent != e.name for c in ranked)]
-        return [*ranked, *rest][:_OFFERED]
+        return near or [Candidate(entry.name) for entry in some]
 
     def _usable(self, caller: Caller, name: str) -> Entry | None:
         entry = self._gateway.registry.live(name)
@@ -144,6 +152,9 @@ class Chooser:
     def wording(self, options: list[Candidate]) -> str:
         """The question that offers these."""
         lines = ["I am not sure which agent should take that. The nearest are:"]
+        if not any(option.skill for option in options):
+            some = "some of " if len(options) == _INTRODUCED else ""
+            lines = [f"I pass each message to the agent that fits it. Here is {some}what they do:"]
         for number, option in enumerate(options, 1):
             card = self._gateway.registry.entries[option.agent].card
             about = next((each for each in card.skills if each.id == option.skill), card)
@@ -163,7 +174,8 @@ def _picked(question: Question, message: Message) -> Candidate | None:
     found = [word.rstrip(".") for word in re.findall(r"\w[\w.-]*", message.text[:200].lower())]
     said = " ".join(word for word in found if word not in _FILLERS)
     for number, option in enumerate(question.options, 1):
-        names = (str(number), _ORDINALS[number - 1], option.agent.lower(), option.skill.lower())
+        ordinal = _ORDINALS[number - 1 : number]
+        names = (str(number), *ordinal, option.agent.lower(), option.skill.lower())
         if said and said in names:
             return option
     return None

@@ -83,6 +83,29 @@ async def test_with_no_match_it_asks_and_passes_the_first_message_on(mesh):
     assert (why(reply), reply.data["text"]) == (("payroll", "picked"), "bake a cake")
 
 
+@pytest.mark.parametrize("text", ["hello", "help", "what can you do?", "bake a cake"])
+async def test_with_nothing_near_it_says_what_the_mesh_can_do(mesh, text):
+    said = (await mesh.send(text)).text
+    assert "nearest" not in said
+    assert all(f". {name}: " in said for name in ("payroll", "travel", "weather"))
+
+
+async def test_any_agent_that_was_introduced_can_be_picked(tmp_path):
+    async with running_mesh(tmp_path, *map(echo, "abcd")) as mesh:
+        asked = await mesh.send("hello")
+        assert why(await mesh.send("4", context_id=asked.context_id)) == ("d", "picked")
+
+
+def echo(name):
+    agent = Agent(name, "Repeats a text.")
+
+    @agent.reply
+    async def reply(ctx: Context):
+        return ctx.text
+
+    return agent
+
+
 async def test_a_named_skill_decides(mesh):
     reply = await mesh.send({"month": 3}, skill="payslip")
     assert (why(reply), reply.data["month"]) == (("payroll", "named-skill"), 3)

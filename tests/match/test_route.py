@@ -1,9 +1,12 @@
+import io
 import json
 import socket
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from moot_cli import route
 from tests.cli.command import moot, refusal
 
 MESH = Path(__file__).parent / "small_mesh.json"
@@ -48,3 +51,17 @@ def test_words_take_over_when_the_download_fails(tmp_path):
         done = moot(tmp_path, *arguments, stdin="git status", **hub)
     assert done.stdout.startswith("git/git_status")
     assert "cannot download the search model" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        "will it snow?\r\na refund\r\n".encode("utf-16"),
+        "\ufeffwill it snow?\na refund".encode("utf-16-be"),
+        b"\xff\xfewill it snow?\n\xfe\xffa refund\n",
+        b"will it snow?\n" + "a refund".encode("utf-16"),
+    ],
+)
+def test_a_utf16_mark_costs_no_line(raw, monkeypatch):
+    monkeypatch.setattr("sys.stdin", SimpleNamespace(buffer=io.BufferedReader(io.BytesIO(raw))))
+    assert list(route._lines(100)) == ["will it snow?", "a refund"]

@@ -49,6 +49,15 @@ def test_a_bad_request_names_its_field(change, field):
     assert caught.value.field == field
 
 
+@pytest.mark.parametrize("wrong", ["robot", 99])
+def test_a_bad_enum_lists_the_valid_values(wrong):
+    message = {"messageId": "m", "role": wrong, "parts": [{"text": "a"}]}
+    with pytest.raises(e.InvalidParams, match=r"message.role: .*use one of ROLE_USER, ROLE_AGENT$"):
+        CURRENT.read_request(op.SEND, {"message": message})
+    with pytest.raises(e.InvalidParams, match=r"status: .*use one of .*TASK_STATE_AUTH_REQUIRED$"):
+        CURRENT.read_request(op.LIST_TASKS, {"status": wrong})
+
+
 @pytest.mark.parametrize("length", [2**31, 1.5, "many", True])
 def test_integers_are_int32(length):
     with pytest.raises(e.InvalidParams, match="historyLength"):

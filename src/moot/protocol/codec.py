@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from typing import Any, TypeVar
+from enum import EnumType
+from typing import Any, TypeVar, get_args
 
 import msgspec
 
@@ -58,7 +59,19 @@ def convert(value: Any, kind: type[T], *, strict: bool = True) -> T:
         return msgspec.convert(value, kind, strict=strict)
     except msgspec.ValidationError as error:
         path, problem = explain(error)
+        if choices := _choices(kind, path):
+            problem += f"; use one of {', '.join(choices)}"
         raise invalid(path or "params", problem) from None
+
+
+def _choices(kind: Any, path: str) -> list[str]:
+    """The values that the field at `path` takes, if it is an enum."""
+    for name in re.findall(r"\w+", re.sub(r"\[.*?\]", "", path)):
+        fields = msgspec.structs.fields(kind) if hasattr(kind, "__struct_fields__") else ()
+        kind = next((each.type for each in fields if each.encode_name == name), None)
+        while inner := get_args(kind):  # An optional field, or a list.
+            kind = inner[0]
+    return list(map(str, kind)) if isinstance(kind, EnumType) else []
 
 
 def explain(error: msgspec.ValidationError) -> tuple[str, str]:
