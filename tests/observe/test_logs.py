@@ -33,10 +33,12 @@ async def logged():
     for handler, formatter in zip(handlers, [JsonLines(), Readable(colour=False)], strict=True):
         handler.setFormatter(formatter)
         log.addHandler(handler)
+    log.propagate = False  # pytest's workers could not report the lone surrogate.
     try:
         async with serve(agent) as client:
             task = await client.get((await client.send(HOSTILE)).task_id)
     finally:
+        log.propagate = True
         for handler in handlers:
             log.removeHandler(handler)
     return task.id, task.artifacts[0].parts[0].text, *(h.stream.getvalue() for h in handlers)
