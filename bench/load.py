@@ -83,9 +83,9 @@ class Caller:
         assert "result" in reply, reply
         return reply["result"]
 
-    async def send(self):
-        task = (await self.rpc("SendMessage", request(TEXT)))["task"]
-        assert task["status"]["state"] == DONE and task["artifacts"][0]["parts"][0]["text"] == TEXT
+    async def send(self, text=TEXT):
+        task = (await self.rpc("SendMessage", request(text)))["task"]
+        assert task["status"]["state"] == DONE and task["artifacts"][0]["parts"][0]["text"] == text
         return 1
 
     async def send_grpc(self):

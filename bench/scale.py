@@ -28,6 +28,7 @@ from moot.trust.keyring import identity
 from moot.trust.signing import publish
 from moot.trust.tokens import Signer
 from tests.support.postgres import local_server, new_database
+from tests.support.waiting import eventually
 
 
 async def _store_sizes(target):
@@ -159,9 +160,22 @@ async def start(bench):
     print(f"moot --help {ours:.2f} s; importing the SDK's server {theirs:.2f} s")
 
 
+async def workers(bench):
+    """Throughput of a handler that needs 2 ms of CPU, by worker processes"""
+    sides = {}
+    for count in (1, 2):
+        agent = await bench.services.agent(
+            ECHO, "--workers", count, state=bench.folder / str(count)
+        )
+        await eventually(lambda agent=agent, count=count: agent.log.count("is listening") == count)
+        sides[count] = (Target.of(agent), partial(Caller.send, text="spin 0.002"))
+    for count, got in (await interleaved(sides, 3)).items():
+        print(f"{count} worker(s): {got.rate:,.0f} a second")
+
+
 CASES = {
     case.__name__: case
-    for case in (tasks, tasks_postgres, streams, connections, agents, idle, start)
+    for case in (tasks, tasks_postgres, streams, connections, agents, idle, start, workers)
 }
 
 

@@ -201,7 +201,7 @@ class Pools:
     def _remote(self, member: Member) -> Remote:
         if member.remote is None:
             card = at(member.card, member.presence.url)
-            member.remote = Remote(card, self._http, self._impatient, patient=False)
+            member.remote = Remote(card, self._http, self._impatient, patient=False, exact=True)
         return member.remote
 
 

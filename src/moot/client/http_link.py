@@ -15,7 +15,7 @@ from moot.client.link import bad_header, method_name
 from moot.client.sse import Sse, SseReader
 from moot.protocol import codec, faults, rest
 from moot.protocol.card import REST, Interface
-from moot.protocol.dialects import dialect
+from moot.protocol.dialects import dialect, exact_dialect
 from moot.protocol.errors import (
     A2AError,
     InvalidAgentResponse,
@@ -41,7 +41,9 @@ _WRAPPING = 8
 
 
 class _HttpLink(ABC):
-    def __init__(self, interface: Interface, http: httpx.AsyncClient, settings: Limits) -> None:
+    def __init__(
+        self, interface: Interface, http: httpx.AsyncClient, settings: Limits, exact: bool = False
+    ) -> None:
         try:
             self._url = httpx.URL(interface.url).copy_with(username=None, password=None)
         except (httpx.InvalidURL, ValueError):
@@ -50,7 +52,9 @@ class _HttpLink(ABC):
         self._http = http
         self._by_path = interface.protocol_binding == REST
         self._version = interface.protocol_version
-        self._dialect = dialect(interface.protocol_binding, self._version)
+        self._dialect = (
+            exact_dialect() if exact else dialect(interface.protocol_binding, self._version)
+        )
         self._limit = settings.max_task_size
         self._depth = settings.max_nesting + _WRAPPING
         connect = {"connect": settings.connect_timeout}

@@ -109,4 +109,6 @@ class Peers:
             return {"authorization": self._signer.header(audience, user=user)}
 
         card = at(listing.card, url)
-        return Remote(card, self._http, self._settings, credentials=credentials, patient=False)
+        return Remote(
+            card, self._http, self._settings, credentials=credentials, patient=False, exact=True
+        )

@@ -41,6 +41,7 @@ class Remote:
 
     `credentials` go only to `origin`, or to the chosen interface if none is given. Unless
     `patient`, a failure before the agent has accepted the request is raised with no retry.
+    `exact` is for one of Moot's own services on A2A 1.0, whose answers need no repair.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class Remote:
         version: str | None = None,
         tls: ssl.SSLContext | None = None,
         patient: bool = True,
+        exact: bool = False,
     ) -> None:
         try:
             home = Origin.of(origin) if origin and credentials else None
@@ -67,15 +69,15 @@ class Remote:
         if home and not reaches(home, self.interface):
             self._credentials = None
             self._withheld = withheld(home, Origin.of(self.interface.url))
-        self._link = self._connect(http, tls)
+        self._link = self._connect(http, tls, exact)
 
-    def _connect(self, http: httpx.AsyncClient, tls: ssl.SSLContext | None) -> Link:
+    def _connect(self, http: httpx.AsyncClient, tls: ssl.SSLContext | None, exact: bool) -> Link:
         if self.interface.protocol_binding == GRPC:
             from moot.client.grpc_link import GrpcLink  # Slow to import, and seldom needed.
 
             return GrpcLink(self.interface, self._settings, tls)
         link = RestLink if self.interface.protocol_binding == REST else JsonRpcLink
-        return link(self.interface, http, self._settings)
+        return link(self.interface, http, self._settings, exact)
 
     async def call(
         self, operation: Operation, request: Any, *, headers: Headers | None = None

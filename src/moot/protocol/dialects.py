@@ -10,7 +10,7 @@ from moot.protocol import types as t
 from moot.protocol.card import GRPC, JSONRPC, REST
 from moot.protocol.card_reader import read_card
 from moot.protocol.card_v03 import to_v03
-from moot.protocol.codec import dumps, invalid_response
+from moot.protocol.codec import convert, dumps, invalid_response
 from moot.protocol.errors import BadCard, InvalidParams, VersionNotSupported
 from moot.protocol.operations import Dialect, Operation
 from moot.protocol.reading import Reader, Repairs
@@ -90,6 +90,20 @@ class _Json03(_Json):
 
     def write_response(self, operation: Operation, response: Any) -> Any:
         return to_v03(response) if operation is op.EXTENDED_CARD else self._form.response(response)
+
+
+class _Exact(_Json):
+    """For what Moot's own services answer, which needs no repair and so costs less to read."""
+
+    def _read_response(self, operation: Operation, payload: Any) -> Any:
+        if operation.response is t.Event and (event := convert(payload, t.Event)) != _NO_EVENT:
+            return event
+        return super()._read_response(operation, payload)
+
+
+@cache
+def exact_dialect() -> Dialect:
+    return _Exact(_NAMES, Reader(), v03_reading.REPAIRS)
 
 
 @cache

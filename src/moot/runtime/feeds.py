@@ -15,6 +15,7 @@ from moot.store.tasks import Tasks
 
 _TAIL = 4  # commits
 _POLL = 0.1
+_IDLE = 1.0
 _POLLED_PER_SECOND = 1000
 
 
@@ -87,6 +88,7 @@ class Feeds:
         try:
             if not feed.runs and feed.head <= position:
                 await self._look((task_id,))
+                self._wanted.set()
             while True:
                 if feed.head > position:
                     events = feed.after(position) or await self._tasks.events(task_id, position)
@@ -116,7 +118,9 @@ class Feeds:
             if watched:
                 with suppress(Unavailable):
                     await self._look(watched)
-            timer = loop.call_at(max(due, loop.time() + 0.01), self._wanted.set)
+            # With no feeds there is nothing to watch. A new follower looks for itself first.
+            wake_at = max(due, loop.time() + (0.01 if self._feeds else _IDLE))
+            timer = loop.call_at(wake_at, self._wanted.set)
             await self._wanted.wait()
             timer.cancel()
 

@@ -179,14 +179,22 @@ class _Uvicorn(uvicorn.Server):
                 timeout_graceful_shutdown=_CLOSING,
             )
         )
+        self._stopping = asyncio.Event()
         self._serving = asyncio.create_task(self.serve([listener]))
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
 
+    async def main_loop(self) -> None:
+        """uvicorn's own wakes ten times a second. The Date header needs only one."""
+        while not await self.on_tick(0):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), 1)
+
     async def stop(self) -> None:
         self.should_exit = True
+        self._stopping.set()
         await self._serving
 
 

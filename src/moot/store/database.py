@@ -25,8 +25,7 @@ Statement: TypeAlias = tuple[str, dict[str, Any]]
 CHANGED: Rows = ((),)
 
 _GROUP = 256
-_CROWD = 4  # writes in one commit
-_SPACING = 0.002
+_SPACING, _MOST_SPACING = 0.001, 0.004
 _PROBE = 0.5
 _MACROS = {
     "ended": "('COMPLETED', 'FAILED', 'CANCELED', 'REJECTED')",
@@ -116,10 +115,10 @@ class Database(ABC):
                     await asyncio.sleep(wait)
                 group, self._pending = self._pending[:_GROUP], self._pending[_GROUP:]
                 self._urgent = bool(self._pending)
-                # Under load, spacing commits out lets more writes share each. A few callers, whose
-                # writes seldom meet, never wait.
-                crowded = len(group) > _CROWD and not self._urgent
-                self._not_before = time.monotonic() + _SPACING if crowded else 0
+                # The more writes met in this commit, the longer the next waits to gather more. A
+                # lone caller never waits, and neither does a backlog.
+                spacing = min(_SPACING * (len(group) - 1), _MOST_SPACING)
+                self._not_before = 0 if self._urgent else time.monotonic() + spacing
                 await self._settle(group)
         finally:
             self._committer = None
