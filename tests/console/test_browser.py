@@ -233,7 +233,7 @@ async def test_a_caller_sees_less_and_an_agent_that_is_down_leaves_a_gap(page, m
     await expect(page.locator(".inspector")).to_contain_text("89 EUR")
     await go(page, "#/try")
     await say(page, "xylophone")
-    await expect(answer(page)).to_contain_text("no sure match")
+    await expect(answer(page)).to_contain_text("No sure match")
     choice = answer(page).get_by_role("button").first
     name = await choice.text_content()
     await choice.click()
