@@ -234,10 +234,8 @@ async def test_a_caller_sees_less_and_an_agent_that_is_down_leaves_a_gap(page, m
     await go(page, "#/try")
     await say(page, "xylophone")
     await expect(answer(page)).to_contain_text("No sure match")
-    choice = answer(page).get_by_role("button").first
-    name = await choice.text_content()
-    await choice.click()
-    await expect(answer(page).locator("strong").first).to_have_text(name)
+    await answer(page).get_by_role("button", name="travel").click()
+    await expect(answer(page).locator("strong").first).to_have_text("travel")
     await go(page, "#/audit")
     await expect(page.get_by_role("alert")).to_contain_text("Not allowed")
     forgive(page, "403")
