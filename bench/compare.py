@@ -54,7 +54,8 @@ async def send(bench):
 
 async def grpc(bench):
     """SendMessage over gRPC"""
-    return doing(Caller.send_grpc, {"Moot": await bench.moot(), **bench.sdks()})
+    targets = {"Moot": await bench.moot(), **bench.sdks()}
+    return doing(Caller.send_grpc, {**targets, "bare gRPC method": bench.peer("floor")})
 
 
 async def burst(bench):
@@ -121,7 +122,7 @@ async def run(case, rounds, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="|".join(CASES), type=CASES.__getitem__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=3)
     options = parser.parse_args()
     print(f"Python {platform.python_version()}, {platform.machine()}, {psutil.cpu_count()} cores")

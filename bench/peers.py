@@ -1,4 +1,4 @@
-"""The other sides of the comparison: the same agent on a2a-sdk, and a bare Starlette route.
+"""The other sides of the comparison: the same agent on a2a-sdk, and servers that do no work.
 
 The SDK gets its best settings: uvloop, httptools, tracing off, no store copying, SQLite in WAL.
 Run as `python -m bench.peers floor|default|legacy [STORE_URL]`; it prints where it listens.
@@ -16,6 +16,8 @@ import uvloop
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse
 from starlette.routing import Route
+
+GRPC_OPTIONS = [("grpc.enable_channelz", 0)]
 
 
 def executor():
@@ -78,23 +80,45 @@ async def sdk(kind, store_url=""):
     card = types.AgentCard(name="echo", capabilities=types.AgentCapabilities(streaming=True))
     make = getattr(request_handlers, f"{kind.title()}RequestHandler")
     handler = make(executor(), await task_store(store_url), card)
-    rpc = grpc.aio.server()
+    rpc = grpc.aio.server(options=GRPC_OPTIONS)
     a2a_pb2_grpc.add_A2AServiceServicer_to_server(request_handlers.GrpcHandler(handler), rpc)
     port = rpc.add_insecure_port("127.0.0.1:0")
     await rpc.start()
     return routes.create_jsonrpc_routes(handler, "/rpc"), rpc, port
 
 
-async def floor(request):
+async def bare_route(request):
     body = await request.json()
     artifact = {"artifactId": "a", "parts": body["params"]["message"]["parts"]}
     task = {"id": "t", "status": {"state": "TASK_STATE_COMPLETED"}, "artifacts": [artifact]}
     return JSONResponse({"jsonrpc": "2.0", "id": body["id"], "result": {"task": task}})
 
 
+async def floor():
+    import grpc
+    from a2a import types
+
+    async def bare_method(request, context):
+        status = types.TaskStatus(state=types.TaskState.TASK_STATE_COMPLETED)
+        artifact = types.Artifact(artifact_id="a", parts=request.message.parts)
+        return types.SendMessageResponse(
+            task=types.Task(id="t", status=status, artifacts=[artifact])
+        )
+
+    send = grpc.unary_unary_rpc_method_handler(
+        bare_method,
+        types.SendMessageRequest.FromString,
+        types.SendMessageResponse.SerializeToString,
+    )
+    service = grpc.method_handlers_generic_handler("lf.a2a.v1.A2AService", {"SendMessage": send})
+    rpc = grpc.aio.server(handlers=[service], options=GRPC_OPTIONS)
+    port = rpc.add_insecure_port("127.0.0.1:0")
+    await rpc.start()
+    return [Route("/rpc", bare_route, methods=["POST"])], rpc, port
+
+
 async def main(kind, *store):
-    bare = [Route("/rpc", floor, methods=["POST"])], None, 0
-    routes, _rpc, grpc_port = bare if kind == "floor" else await sdk(kind, *store)
+    routes, _rpc, grpc_port = await (floor() if kind == "floor" else sdk(kind, *store))
     listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
     where = {
         "url": f"http://127.0.0.1:{listener.getsockname()[1]}",

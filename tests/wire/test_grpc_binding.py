@@ -124,7 +124,7 @@ async def test_the_client_certificate_reaches_the_call(front):
     )
     public = certificate.public_bytes(ser.Encoding.PEM)
     private = key.private_bytes(ser.Encoding.PEM, ser.PrivateFormat.PKCS8, ser.NoEncryption())
-    server = create_server(front, bool)
+    server = create_server(front, bool, tls=True)
     mutual = grpc.ssl_server_credentials([(private, public)], public, require_client_auth=True)
     address = f"127.0.0.1:{server.add_secure_port('127.0.0.1:0', mutual)}"
     await server.start()

@@ -27,7 +27,7 @@ _HEALTH_POLL = 0.5
 
 
 def create_server(
-    front: Front, ready: Callable[[], bool], *, reuse_port: bool = False
+    front: Front, ready: Callable[[], bool], *, reuse_port: bool = False, tls: bool = False
 ) -> grpc.aio.Server:
     """A server that is not yet bound or started."""
     settings = front.settings
@@ -40,11 +40,12 @@ def create_server(
             ("grpc.keepalive_time_ms", int(settings.idle_timeout * 1000)),
             ("grpc.http2.min_ping_interval_without_data_ms", 1000),
             ("grpc.keepalive_permit_without_calls", 1),
+            ("grpc.enable_channelz", 0),  # It counts each call, for a service that is not offered.
         ]
     )
     for version, service in protobuf.SERVICES.items():
         handlers = {
-            name: _Method(front, operation, version).handler()
+            name: _Method(front, operation, version, tls).handler()
             for operation, name in dialect(GRPC, version).names.items()
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
@@ -56,8 +57,8 @@ def create_server(
 class _Method:
     """One operation in one version. It takes and gives bytes."""
 
-    def __init__(self, front: Front, operation: Operation, version: str) -> None:
-        self._front, self._operation, self._version = front, operation, version
+    def __init__(self, front: Front, operation: Operation, version: str, tls: bool) -> None:
+        self._front, self._operation, self._version, self._tls = front, operation, version, tls
         self._dialect = cast(protobuf.ProtobufDialect, dialect(GRPC, version))
 
     def handler(self) -> Any:
@@ -86,7 +87,8 @@ class _Method:
     async def _invoke(self, payload: bytes, context: Any) -> tuple[Call, Any]:
         operation, front = self._operation, self._front
         tenant = self._dialect.tenant(operation, payload)
-        call = Call(GRPC, _headers(context), self._version, tenant, _certificate(context))
+        certificate = _certificate(context) if self._tls else None
+        call = Call(GRPC, _headers(context), self._version, tenant, certificate)
         call.peer = context.peer()
         await front.admit(call)
         named = call.headers.get("a2a-version")

@@ -80,7 +80,9 @@ class Host:
         if guard.closed and not (context or is_fronted or is_loopback(settings.host)):
             log.warning("tokens will cross the network unencrypted; add --tls at the gateway")
         self.routes = [*routes, Route("/healthz", _alive), Route("/readyz", self._readiness)]
-        rpc = grpc.create_server(front, lambda: self.ready(), reuse_port=self._shared)
+        rpc = grpc.create_server(
+            front, lambda: self.ready(), reuse_port=self._shared, tls=credentials is not None
+        )
         wanted = self.settings.grpc_port or 0
         try:
             if wanted and not self._shared:  # gRPC would print its own long complaint first.
