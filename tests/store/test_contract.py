@@ -64,6 +64,19 @@ async def test_the_log_is_read_back_exactly_from_any_position(tasks):
     assert await tasks.heads([task_id, "none"]) == {task_id: 10}
 
 
+async def test_a_page_of_logs_keeps_its_order_whatever_their_sizes(tasks):
+    ids, logs = [], []
+    for size in (1, 100_000, 2):
+        ids.append(await create(tasks))
+        update = t.ArtifactUpdate(ids[-1], "c", t.Artifact("a", [t.Part(text="x" * size)]))
+        logs.append([said("first"), t.Event(artifact_update=update), said(str(size))])
+        assert await tasks.append(ids[-1], 1, 3, None, dumps(logs[-1][1:]))
+    wanted = [ids[2], "gone", ids[1], ids[0]]
+    assert [log async for log in tasks.logs(wanted, artifacts=True)] == logs[::-1]
+    outlines = [log async for log in tasks.logs(ids, artifacts=False)]
+    assert outlines == [log[::2] for log in logs]
+
+
 async def test_a_write_can_be_repeated(tasks):
     task_id = await create(tasks)
     for _ in range(2):

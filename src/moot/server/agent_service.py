@@ -97,10 +97,8 @@ class AgentService:
     async def list_tasks(self, call: Call, request: t.ListTasksRequest) -> t.TaskPage:
         store = self._runtime.tasks
         listed = await store.page(call.caller.owner, request)
-        read, tasks = store.log if request.include_artifacts else store.outline, []
-        for task_id in listed.ids:
-            if log := await read(task_id):
-                tasks.append(with_history(fold(log), request.history_length))
+        logs = store.logs(listed.ids, artifacts=bool(request.include_artifacts))
+        tasks = [with_history(fold(log), request.history_length) async for log in logs]
         return t.TaskPage(tasks, listed.next_page_token, page_size(request), listed.total)
 
     async def cancel(self, call: Call, request: t.CancelRequest) -> t.Task:

@@ -1,6 +1,6 @@
 """One agent's tasks: each an append-only log of events, numbered from 1."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -28,6 +28,15 @@ class _Outline(Model):
 _decode_outline = msgspec.json.Decoder(list[_Outline]).decode
 _decode_events = msgspec.json.Decoder(list[Event]).decode
 _PAGE_BYTES = 64 * 1024
+
+
+def _without_artifacts(body: bytes) -> list[Event]:
+    """They are most of a long log, so they are not even decoded."""
+    return [
+        Event(each.task, each.message, each.status_update)
+        for each in _decode_outline(body)
+        if each.task or each.message or each.status_update
+    ]
 
 
 class TaskRow(NamedTuple):
@@ -159,15 +168,18 @@ class Tasks:
         rows = await self.database.read("get_log", id=task_id)
         return [event for (body,) in rows for event in _decode_events(body)]
 
-    async def outline(self, task_id: str) -> list[Event]:
-        """The same without the artifacts, which are most of a long log."""
-        rows = await self.database.read("get_log", id=task_id)
-        return [
-            Event(each.task, each.message, each.status_update)
-            for (body,) in rows
-            for each in _decode_outline(body)
-            if each.task or each.message or each.status_update
-        ]
+    async def logs(self, task_ids: list[str], *, artifacts: bool) -> AsyncIterator[list[Event]]:
+        """The logs of those tasks that exist. Short ones share a read; long ones come singly."""
+        decode = _decode_events if artifacts else _without_artifacts
+        ids, short = dumps(task_ids).decode(), dict[str, list[bytes]]()
+        for task_id, body in await self.database.read("get_short_logs", ids=ids, size=_PAGE_BYTES):
+            short.setdefault(task_id, []).append(body)
+        for task_id in task_ids:
+            bodies = short.get(task_id) or [
+                body for (body,) in await self.database.read("get_log", id=task_id)
+            ]
+            if bodies:
+                yield [event for body in bodies for event in decode(body)]
 
     async def events(self, task_id: str, after: int) -> list[Event]:
         """The next events after a position: a page of bounded size."""

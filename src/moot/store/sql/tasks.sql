@@ -50,6 +50,13 @@ SELECT {task} FROM moot_tasks WHERE message_key = :message_key
 -- name: get_log
 SELECT body FROM moot_events WHERE task_id = :id ORDER BY seq
 
+-- name: get_short_logs
+SELECT task_id, body FROM moot_events WHERE task_id IN (
+    SELECT task_id FROM moot_events WHERE task_id IN ({ids})
+    GROUP BY task_id HAVING sum(length(body)) <= :size
+)
+ORDER BY task_id, seq
+
 -- name: get_events
 -- The rows after a position, up to the first that reaches :size bytes.
 SELECT seq, body FROM moot_events
