@@ -9,14 +9,16 @@ import httpx
 import pytest
 from msgspec.structs import replace
 
-from moot import Agent, Context
+from moot import Agent, Client, Context
 from moot import TaskState as S
 from moot.client.directory import Instance
 from moot.client.peers import Peers
 from moot.protocol.errors import Unavailable
 from moot.protocol.types import new_id
+from moot.server.agent_service import AgentService
 from moot.store.connect import connect
 from moot.store.documents import Documents
+from moot.store.tasks import Tasks
 from moot.testing import serve
 from tests.support.postgres import run_sql
 from tests.support.subject import settled
@@ -43,6 +45,40 @@ async def test_a_task_that_was_queued_before_an_upgrade_belongs_to_the_new_versi
     async with serve(versioned("2"), store=store_url) as client:
         assert (await settled(client, queued.task_id)).status.state is S.INPUT_REQUIRED
         assert (await client.send("yes", task_id=queued.task_id)).text == "yes"
+
+
+@pytest.mark.parametrize("commit", ["create", "answer"])
+async def test_a_caller_that_hangs_up_during_the_commit_is_no_crash(commit, monkeypatch):
+    agent, requests, stored, gone = Agent("fragile"), [], asyncio.Event(), asyncio.Event()
+    send, store = AgentService.send, getattr(Tasks, commit)
+
+    @agent.skill(resume=False)
+    async def work(ctx: Context):
+        return (await ctx.ask("?")).text if commit == "answer" else ctx.text
+
+    async def noted(*arguments):
+        requests.append(asyncio.current_task())
+        return await send(*arguments)
+
+    async def slow(*arguments):
+        result = await store(*arguments)
+        stored.set()
+        await gone.wait()
+        return result
+
+    monkeypatch.setattr(AgentService, "send", noted)
+    monkeypatch.setattr(Tasks, commit, slow)
+    async with serve(agent) as client:
+        url = (await client.card()).supported_interfaces[0].url.removesuffix("/rpc")
+        task_id = (await client.send("ask")).task_id if commit == "answer" else ""
+        async with Client(url, binding="grpc") as hasty:
+            sending = asyncio.create_task(hasty.send("done", task_id=task_id))
+            await stored.wait()
+            sending.cancel()
+            await eventually(lambda: requests[-1].done(), what="the request to be dropped")
+        gone.set()
+        (task,) = [task async for task in client.tasks()]
+        assert (await settled(client, task.id)).status.state is S.COMPLETED
 
 
 async def test_a_write_that_the_store_refuses_fails_the_task_instead_of_looping(postgres):

@@ -70,9 +70,13 @@ class Intake:
     async def accept(
         self, caller: Caller, request: t.SendRequest, version: str
     ) -> Snapshot | t.Message:
-        """Store a message, and give its task as it then was; or the agent's bare reply."""
+        """Store a message, and give its task as it then was; or the agent's bare reply.
+
+        If the caller hangs up during the commit, the task is stored but not started, and is taken
+        up as after a crash. A skill that cannot resume would fail, hence the shields.
+        """
         if request.message.task_id:
-            return await self._answer(caller, request, version)
+            return await asyncio.shield(self._answer(caller, request, version))
         handler = choose(self._runtime, caller, request.message)
         self._check_media(request.message, handler)
         if act := await negotiate(self._runner, self._agent._bid, caller, request.message, handler):
@@ -98,7 +102,8 @@ class Intake:
             carried,
             _parent(caller, request),
         )
-        return await self._open(request, origin, version)
+        opening = self._open(request, origin, version)
+        return await (opening if handler.resume else asyncio.shield(opening))
 
     async def _open(self, request: t.SendRequest, origin: Origin, version: str) -> Snapshot:
         runner, message, owner = self._runner, request.message, origin.caller.owner
