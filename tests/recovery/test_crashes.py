@@ -172,6 +172,26 @@ async def test_a_rerun_attaches_to_the_same_child(services, tmp_path):
         await eventually(lambda: orphan.marks == ["began", "stopped"])
 
 
+async def test_known_peers_are_called_after_a_restart_without_the_gateway(services, tmp_path):
+    gateway = await services.gateway("--auth")
+    quick = {"lease": 1, "reconnect_timeout": 3}
+    parent = await services.agent(SUBJECT, join=gateway, AGENT_NAME="parent", **quick)
+    await services.agent(SUBJECT, join=gateway, AGENT_NAME="child")
+    job, later = Job(tmp_path), Job(tmp_path)
+    async with parent.client(token=services.token("reader")) as client:
+        reply = await client.send(
+            job.parts(to=["child"], skill="steps"), skill="delegate", wait=False
+        )
+        await eventually(lambda: "b" in job.marks)
+        gateway.kill()
+        await parent.crash_and_restart()
+        job.open()
+        assert output(await settled(client, reply.task_id)) == STEPS
+        later.open()
+        reply = await client.send(later.parts(to=["child"], skill="steps"), skill="delegate")
+        assert reply.text == STEPS
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="--workers needs Linux")
 async def test_workers_share_a_port_and_take_up_each_others_tasks(services, tmp_path):
     agent, job = await services.agent(SUBJECT, "--workers", 2, lease=1), Job(tmp_path)

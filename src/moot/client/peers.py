@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import time
 from collections import Counter
 
 import httpx
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 
 from moot.client.credentials import static
 from moot.client.directory import Directory, Listing
+from moot.client.lookups import Lookup, Lookups
 from moot.client.remote import Remote
 from moot.client.traffic import Traffic
 from moot.protocol.card import JSONRPC, Card, Interface
@@ -17,11 +17,7 @@ from moot.protocol.errors import Retryable
 from moot.settings import GATEWAY, Settings
 from moot.trust.tokens import Signer
 
-_FRESH = 2.0
 _PATIENCE = 1.0  # with the gateway, when there is an older answer to fall back on
-_MOST_CACHED = 1000
-
-Query = tuple[str, str, str, str, int]
 
 
 def at(card: Card, url: str) -> Card:
@@ -30,15 +26,18 @@ def at(card: Card, url: str) -> Card:
 
 
 class Peers:
-    """Look-ups are kept, so that known peers can still be called while the gateway is down."""
-
     def __init__(
-        self, directory: Directory, http: httpx.AsyncClient, signer: Signer, settings: Settings
+        self,
+        directory: Directory,
+        http: httpx.AsyncClient,
+        signer: Signer,
+        settings: Settings,
+        lookups: Lookups,
     ) -> None:
         self._directory, self._http, self._signer = directory, http, signer
         # A cut stream is taken up by the caller, which can turn to another instance.
         self._settings = replace(settings, reconnect_timeout=0)
-        self._found: dict[Query, tuple[float, list[Listing]]] = {}
+        self._lookups = lookups
         self.traffic = Traffic(directory)
 
     async def find(
@@ -51,23 +50,20 @@ class Peers:
         *,
         anew: bool = False,
     ) -> list[Listing]:
-        query = (text[: self._settings.max_query], name, skill, tag, limit)
-        stale_at, known = self._found.get(query, (0.0, []))
-        if known and not anew and time.monotonic() < stale_at:
+        lookup = Lookup(text[: self._settings.max_query], name, skill, tag, limit)
+        known, is_fresh = self._lookups.remembered(lookup)
+        if known and is_fresh and not anew:
             return known
         try:
             async with asyncio.timeout(_PATIENCE if known else None):
                 found = await self._directory.find(
-                    query[0], name=name, skill=skill, tag=tag, limit=limit
+                    lookup.text, name=name, skill=skill, tag=tag, limit=limit
                 )
         except (Retryable, TimeoutError):
-            if not known:
-                raise
-            self._keep(query, known)
-            return known
-        self._keep(query, found.agents)
-        for listing in found.agents[:10]:
-            self._keep(("", listing.name, "", "", 1), [listing])
+            if known := await self._lookups.fall_back(lookup):
+                return known
+            raise
+        await self._lookups.keep(lookup, found.agents)
         return found.agents
 
     async def named(self, name: str, *, anew: bool = False) -> Listing | None:
@@ -81,12 +77,6 @@ class Peers:
             directory = Directory(self._http, directory.url, as_user)
         kind = dict[str, list[str]]
         return await directory.request("POST", "/registry/audience", kind, {"tag": tag})
-
-    def _keep(self, query: Query, listings: list[Listing]) -> None:
-        self._found.pop(query, None)
-        self._found[query] = time.monotonic() + _FRESH, listings
-        if len(self._found) > _MOST_CACHED:
-            del self._found[next(iter(self._found))]
 
     def connect(
         self, listing: Listing, store: str, user: str, tried: Counter[str]

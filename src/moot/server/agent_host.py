@@ -12,6 +12,7 @@ from moot.chore import Chore, background
 from moot.client import traffic
 from moot.client.directory import Directory
 from moot.client.http import open_http
+from moot.client.lookups import Lookups
 from moot.client.peers import Peers
 from moot.protocol.card import Card
 from moot.protocol.errors import UsageError
@@ -89,7 +90,8 @@ async def running_agent(
             keeper = Keeper(settings, database, signer)
             front = Reception(settings, keeper.guard, only_service)
             routes += await stack.enter_async_context(administering(keeper, front, rules, http))
-        peers = Peers(directory, http, signer, settings) if directory else None
+        lookups = Lookups(database, name)
+        peers = Peers(directory, http, signer, settings, lookups) if directory else None
 
         toolbox = await stack.enter_async_context(aclosing(Toolbox(agent._mcp, settings)))
         await toolbox.start()
