@@ -52,6 +52,12 @@ async def send(bench):
     return doing(Caller.send, {**targets, "bare Starlette route": bench.peer("floor")})
 
 
+async def alone(bench):
+    """SendMessage over JSON-RPC, on one connection, so that no commit is shared"""
+    targets = {"Moot": await bench.moot(), **bench.sdks(), **bench.sdks("SQLite")}
+    return doing(Caller.send, targets, connections=1)
+
+
 async def grpc(bench):
     """SendMessage over gRPC"""
     targets = {"Moot": await bench.moot(), **bench.sdks()}
@@ -99,7 +105,7 @@ async def postgres(bench):
     return doing(Caller.send, targets)
 
 
-CASES = {case.__name__: case for case in (send, grpc, burst, paced, gateway, postgres)}
+CASES = {case.__name__: case for case in (send, alone, grpc, burst, paced, gateway, postgres)}
 
 
 async def run(case, rounds, seconds):
