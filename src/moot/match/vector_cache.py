@@ -37,7 +37,9 @@ class VectorCache:
         if path:
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                database = sqlite3.connect(path, 1, isolation_level=None, check_same_thread=False)
+                database = sqlite3.connect(
+                    path, timeout=1, isolation_level=None, check_same_thread=False
+                )
                 weakref.finalize(self, database.close)
                 database.executescript(_SET_UP)
                 self._database = database

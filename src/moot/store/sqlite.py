@@ -85,7 +85,9 @@ class Sqlite(Database):
         self._reader = self._connect(timeout=_LOCK_WAIT)
 
     def _connect(self, timeout: float) -> sqlite3.Connection:
-        return sqlite3.connect(self.path, timeout, isolation_level=None, check_same_thread=False)
+        return sqlite3.connect(
+            self.path, timeout=timeout, isolation_level=None, check_same_thread=False
+        )
 
     def _migrate(self) -> None:
         writer = self._writer
@@ -171,7 +173,7 @@ def back_up(source: Path, target: Path) -> None:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         target.touch(mode=0o600)
-        with closing(sqlite3.connect(source, _LOCK_WAIT)) as store:
+        with closing(sqlite3.connect(source, timeout=_LOCK_WAIT)) as store:
             store.execute("VACUUM INTO ?", (str(target),))
     except (OSError, sqlite3.Error) as error:
         with suppress(OSError):
