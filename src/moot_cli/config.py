@@ -52,10 +52,7 @@ class Config:
     path: Path
     document: dict[str, Any]
     entries: dict[str, Entry]  # without the `url` entries, which are the gateway's
-
-    @property
-    def folder(self) -> Path:
-        return self.path.absolute().parent
+    folder: Path  # absolute
 
     def entry(self, name: str) -> Entry:
         if name in self.entries:
@@ -87,7 +84,7 @@ def read(path: Path) -> Config:
             raise UsageError(f'{where} must be a table with a line such as run = "{name}.py"')
         if "url" not in table:
             entries[name] = _entry(name, table, where)
-    return Config(path, document, entries)
+    return Config(path, document, entries, path.absolute().parent)
 
 
 def _parse(path: Path) -> dict[str, Any]:

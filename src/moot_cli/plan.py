@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -44,8 +44,9 @@ def make(path: Path, state: Path, *, port: int | None = None, host: str | None =
     agents = {}
     inherited = {key: text for key, text in os.environ.items() if key not in _ADDRESS_VARIABLES}
     for name, entry in file.entries.items():
-        env = inherited | entry.environment()
-        with _naming(path, f"agents.{name}"), _environment(env):
+        with chdir(cwd):
+            env = inherited | entry.environment()
+        with _naming(path, f"agents.{name}"), _environment(env), chdir(cwd):
             loader.check(file, name)
             settings = config.load_settings(file.settings_of(name))
             for wanted in filter(None, (settings.port, settings.grpc_port)):

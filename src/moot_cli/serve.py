@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import chdir
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -55,6 +56,7 @@ Grace = Annotated[
     Option(parser=seconds, metavar="TIME", help="How long running work may take on a stop."),
 ]
 
+_PATHS = ("state", "tls_cert", "tls_key", "tls_ca", "client_ca")
 _LISTS = {
     "webhook_allow": "webhook_allow",
     "trusted_proxy": "trusted_proxies",
@@ -104,11 +106,13 @@ def serve(
     from moot_cli import loader
     from moot_cli.workers import is_worker, supervise
 
+    mesh: config.Config | None
     if found := re.fullmatch(r"(.*\.toml)(?::(.*))?", target):
         mesh = config.read(Path(found[1]))
         if not (name := found[2]):
             raise UsageError(f"name one agent, as in {found[1]}:NAME, or run all with `moot up`")
-        os.environ.update(mesh.entry(name).environment())
+        with chdir(mesh.folder):
+            os.environ.update(mesh.entry(name).environment())
         _withhold_gateways_secrets(mesh, name)
         settings = _guarded(_settings(context, mesh.settings_of(name)), mesh)
         if not settings.join:
@@ -116,13 +120,15 @@ def serve(
         rules = read_rules(mesh.document)
         load = partial(loader.from_config, mesh, name)
     else:
-        settings, rules = _settings(context, {}), None
+        settings, rules, mesh = _settings(context, {}), None, None
         load = partial(loader.from_python, target, Path())
     watch_parent(settings.grace)
     if settings.workers > 1 and not is_worker():
         raise typer.Exit(supervise(settings))
+    if mesh:
+        settings = _enter(mesh, name, settings)
     agent = load()
-    prepare(state)
+    prepare(settings.folder)
     serve_agent(agent, settings, rules)
 
 
@@ -160,6 +166,7 @@ def gateway(
     settings = _guarded(_settings(context, mesh.settings_of(GATEWAY) if mesh else {}), mesh)
     watch_parent(settings.grace)
     prepare(state)
+    settings = _enter(mesh, GATEWAY, settings) if mesh else settings
     serve_gateway(settings, mesh.document if mesh else {})
 
 
@@ -177,6 +184,27 @@ def _settings(context: typer.Context, from_file: dict[str, Any]) -> Settings:
     if given.get("host") is None and "host" not in from_file and _joins_afar(settings):
         return replace(settings, host="0.0.0.0")  # Off loopback, it always requires tokens.
     return settings
+
+
+def _enter(mesh: config.Config, name: str, settings: Settings) -> Settings:
+    """Go to the file's folder, where its paths start. Flags and variables keep their meaning."""
+    if mesh.folder == Path.cwd():
+        return settings
+    from moot.store.connect import sqlite_path
+    from moot_cli.plan import SAMPLE
+
+    if mesh.path == SAMPLE:  # It works on the folder that it is started in.
+        return settings
+    paths = {key: text for key in _PATHS if (text := getattr(settings, key))}
+    if Path(settings.search_model).is_dir():
+        paths["search_model"] = settings.search_model
+    fixed = {key: str(Path(text).expanduser().absolute()) for key, text in paths.items()}
+    if store := sqlite_path(settings.store):
+        fixed["store"] = f"sqlite:///{store.absolute()}"
+    written = mesh.settings_of(name)
+    given = {key: fixed[key] for key in fixed if written.get(key) != getattr(settings, key)}
+    os.chdir(mesh.folder)
+    return replace(settings, **given)
 
 
 def _guarded(settings: Settings, mesh: config.Config | None) -> Settings:
