@@ -25,7 +25,7 @@ def say(**line):
 
 async def main(request):
     model = OpenAIChatCompletionClient(
-        model=os.environ.get("MODEL", "gpt-4.1-mini"),
+        model=os.environ["MODEL"],
         model_info={"family": "unknown", **ABILITIES},
         stream_options={"include_usage": True},
     )

@@ -16,9 +16,9 @@ def say(**line):
 
 def member(role, goal):
     llm = LLM(
-        model=os.environ.get("MODEL", "gpt-4.1-mini"),
+        model=os.environ["MODEL"],
         provider="openai",
-        base_url=os.environ.get("OPENAI_BASE_URL"),
+        base_url=os.environ["OPENAI_BASE_URL"],
     )
     return Agent(role=role, goal=goal, backstory=f"A careful {role}.", llm=llm)
 

@@ -85,9 +85,15 @@ def remarks(stack: Stack) -> list[str]:
             return (stack.folder / program).is_file() and "node_modules" not in program
         return bool(_IN_IMAGE.fullmatch(program))
 
-    return [
+    lacking = [
         f"the image may lack {posixpath.normpath(program)}; "
         "install it in requirements.txt or the Dockerfile"
         for program in _programs(stack)
         if not is_there(program)
+    ]
+    return lacking + [
+        f"{each.name} will find no git repository, since .git stays out of the image; "
+        f"mount one that user {USER} owns"
+        for each in stack.services
+        if each.needs.programs & {"git", "mcp-server-git"}
     ]

@@ -34,7 +34,6 @@ _CONFINED = {
     "readOnlyRootFilesystem": True,
     "capabilities": {"drop": ["ALL"]},
 }
-_RESOURCES = {"requests": {"cpu": "250m", "memory": "256Mi"}, "limits": {"memory": "1Gi"}}
 
 
 def files(stack: Stack, into: Path) -> dict[str, str]:
@@ -116,9 +115,17 @@ class _Volumes:
         self.mounts.append({"name": name, "mountPath": place, **part, "readOnly": True})
 
 
-def _pod(stack: Stack, user: int, container: Json, volumes: _Volumes, **spec: Any) -> Json:
+def _resources(processes: int) -> Json:
+    requests = {"cpu": f"{250 * processes}m", "memory": f"{256 * processes}Mi"}
+    return {"requests": requests, "limits": {"memory": f"{processes}Gi"}}
+
+
+def _pod(
+    stack: Stack, user: int, container: Json, volumes: _Volumes, processes: int = 1, **spec: Any
+) -> Json:
     volumes.scratch("tmp", "/tmp")
-    rest = {"resources": _RESOURCES, "securityContext": _CONFINED, "volumeMounts": volumes.mounts}
+    resources = _resources(processes)
+    rest = {"resources": resources, "securityContext": _CONFINED, "volumeMounts": volumes.mounts}
     return {
         "metadata": {"labels": {_NAME: container["name"], _PART: stack.name}},
         "spec": {
@@ -190,7 +197,7 @@ def _moot_pod(stack: Stack, service: Service) -> Json:
         container["lifecycle"] = {"preStop": {"exec": {"command": ["sleep", str(_UNLISTING)]}}}
         spec["terminationGracePeriodSeconds"] += _UNLISTING
         spec["hostname"] = service.label  # Its certificate has its host name.
-    return _pod(stack, USER, container, _volumes(stack, service), **spec)
+    return _pod(stack, USER, container, _volumes(stack, service), service.processes, **spec)
 
 
 def _service(stack: Stack, service: Service) -> list[Json]:

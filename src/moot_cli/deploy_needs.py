@@ -10,9 +10,12 @@ from typing import Any
 
 from moot.client.secrets import REFERENCE
 from moot.protocol.errors import UsageError
+from moot.settings import read_text
 from moot.tools.config import read_servers_file
 from moot_cli import loader
 
+_MESH_FOLDER = "${PWD}"
+_ELSEWHERE = ("/", "~", "../", "${HOME}", "${env:HOME}")
 _PATH_KEYS = ("card", "cwd", "mcp", "schema")
 _FREE_FORM = ("env", "headers")  # Their keys are the user's own.
 # Nothing is filled in under these, so a `${name}` there is only text.
@@ -72,22 +75,46 @@ class Needs:
         elif place[-1] in _PATH_KEYS and not text.startswith(("$", "moot:")):
             inside(text, folder, name)
             if place[-1] == "mcp":
-                self.read({"mcp": read_servers_file(folder / text)}, text, folder)
-        elif place[-1] in ("args", "command") and text.startswith(("/", "~", "../")):
+                self.read({"mcp": _servers(folder / text, folder)}, text, folder)
+        elif place[-1] in ("args", "command") and text.startswith(_ELSEWHERE):
             self.remarks.append(f"{name}: {text} is outside the mesh's folder, so it is not copied")
 
     def _read_program(self, table: Mapping[str, Any]) -> None:
         command = table.get("command")
         program = command[0] if command and isinstance(command, list) else command
-        if isinstance(program, str) and not program.startswith(("$", "/", "~")):
-            is_path = "/" in program
-            cwd = str(table.get("cwd", "")) or "."
-            self.programs.add(posixpath.join(cwd, program) if is_path else program)
+        if isinstance(program, str) and (found := _located(program, str(table.get("cwd", "")))):
+            self.programs.add(found)
         model = table.get("model")
         if isinstance(model, dict | str) and not (isinstance(model, dict) and model.get("url")):
             self.variables.setdefault("OPENAI_BASE_URL", False)
             if isinstance(model, str) or not model.get("key"):
                 self.variables["OPENAI_API_KEY"] = True
+
+
+def _located(program: str, cwd: str) -> str:
+    """A bare name, or a path from the mesh's folder in one spelling. Empty if it is neither."""
+    if program.startswith(f"{_MESH_FOLDER}/"):
+        program, cwd = program.replace(_MESH_FOLDER, ".", 1), ""
+    if program.startswith(("$", "/", "~")):
+        return ""
+    path = posixpath.normpath(posixpath.join(cwd.replace(_MESH_FOLDER, ".", 1), program))
+    return f"./{path}" if "/" in program else program
+
+
+def _servers(path: Path, folder: Path) -> Any:
+    """`${workspaceFolder}` moves with the mesh, as a path that is written out does not."""
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: moved(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [moved(each) for each in value]
+        if isinstance(value, str) and f"{value}/".startswith(f"{folder}/") and value not in written:
+            return _MESH_FOLDER + value.removeprefix(str(folder))
+        return value
+
+    written = read_text(path)
+    return moved(read_servers_file(path))
 
 
 def _walk(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:

@@ -6,6 +6,7 @@ import os
 import posixpath
 import re
 import shutil
+from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,10 @@ DATABASES = "databases"  # The job that gives each service its database.
 
 _CONNECTIONS = 6  # for each process, with one to spare
 _DECIDED_HERE = ("host", "port", "grpc_port", "state", "store", "join", "auth", "tls")
+_SET_HERE = frozenset(f"MOOT_{key.upper()}" for key in _DECIDED_HERE)
+# A container has its own of these. With this machine's PATH, it would not even find `moot`.
+_CONTAINERS_OWN = _SET_HERE | {"PATH", "HOME", "HOSTNAME"}
+_PLACES = {"PWD": WORKDIR, "TMPDIR": "/tmp"}  # Likewise, but nothing sets them there.
 _UNSUITABLE = {
     "tls_cert": "containers take theirs from the private CA (tls = true); give yours to a proxy",
     "invite": "the keys are enrolled ahead of time; remove it",
@@ -65,6 +70,10 @@ class Service:
         return math.ceil(self.settings.grace) + MARGIN
 
     @property
+    def processes(self) -> int:
+        return 1 if self.is_gateway else self.settings.workers
+
+    @property
     def has_own_store(self) -> bool:
         return self.settings.store.startswith(("postgresql://", "postgres://"))
 
@@ -92,7 +101,7 @@ class Stack:
         return [each for each in self.services if not each.has_own_store]
 
     def postgres_arguments(self, replicas: int) -> list[str]:
-        processes = replicas * sum(each.settings.workers for each in self.tenants)
+        processes = replicas * sum(each.processes for each in self.tenants)
         return ["postgres", "-c", f"max_connections={max(100, 10 + processes * _CONNECTIONS)}"]
 
 
@@ -148,6 +157,14 @@ def _needs(table: dict[str, Any], where: str, settings: Settings, folder: Path) 
     return needs
 
 
+def _keep_local(needs: Needs) -> dict[str, str]:
+    """Take out the variables that describe a machine, and give those that must then be set."""
+    places = {name: place for name, place in _PLACES.items() if name in needs.variables}
+    for name in (*_CONTAINERS_OWN, *places):
+        needs.variables.pop(name, None)
+    return places
+
+
 def _gateway(file: config.Config, settings: Settings, tls: bool, public_url: str) -> Service:
     foreign = {k: v for k, v in file.document["agents"].items() if k not in file.entries}
     needs = _needs({**file.document, "agents": foreign}, "", settings, file.folder)
@@ -160,14 +177,14 @@ def _gateway(file: config.Config, settings: Settings, tls: bool, public_url: str
     if tls:
         env["MOOT_TLS"] = "true"
     arguments = ["gateway", f"--config={file.path.name}"]
-    return Service(GATEWAY, GATEWAY, arguments, env, settings, needs)
+    return Service(GATEWAY, GATEWAY, arguments, env | _keep_local(needs), settings, needs)
 
 
 def _agent(file: config.Config, name: str, settings: Settings, join: str) -> Service:
     where, own = f"agents.{name}", file.entry(name).process.env
     if settings.public_url or settings.public_grpc:
         raise UsageError(f"{where}: each replica announces its own address; remove the public one")
-    if clash := sorted(own.keys() & {f"MOOT_{key.upper()}" for key in _DECIDED_HERE}):
+    if clash := sorted(own.keys() & _SET_HERE):
         raise UsageError(f"{where}: env: the deployment sets {clash[0]}; remove it")
     needs = _needs(file.document["agents"][name], where, settings, file.folder)
     for variable, text in own.items():
@@ -177,7 +194,7 @@ def _agent(file: config.Config, name: str, settings: Settings, join: str) -> Ser
     env = _listening(AGENT_PORT) | {"MOOT_GRPC_PORT": str(GRPC_PORT), "MOOT_JOIN": join}
     arguments = ["serve", posixpath.join(".", f"{file.path.name}:{name}")]
     taken = (POSTGRES, DATABASES, "localhost")
-    return Service(name, label(name, taken), arguments, env, settings, needs)
+    return Service(name, label(name, taken), arguments, env | _keep_local(needs), settings, needs)
 
 
 def _listening(port: int) -> dict[str, str]:
@@ -187,12 +204,13 @@ def _listening(port: int) -> dict[str, str]:
 def _check(file: config.Config, name: str, needs: Needs) -> None:
     """A mistake stops the command, unless it may come of something that only the container has."""
     try:
-        loader.check(file, name)
+        with chdir(file.folder):
+            loader.check(file, name)
     except UsageError as error:
         programs = (str(file.folder / each) if "/" in each else each for each in needs.programs)
         is_all_here = (
             all(each in os.environ for each, needed in needs.variables.items() if needed)
-            and all(Path(each).expanduser().exists() for each in needs.files)
+            and all((file.folder / Path(each).expanduser()).exists() for each in needs.files)
             and all(map(shutil.which, programs))
         )
         run = file.entry(name).kind.get("run")

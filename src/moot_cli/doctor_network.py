@@ -49,8 +49,7 @@ class Network:
                 reason = (
                     str(failure(error, "the server")) if str(error) else "it did not answer in time"
                 )
-                advice = _BLOCKED if advertised else "start it, or check the URL and the firewall"
-                report.problem(check, subject, reason, _UNTRUSTED if "trust" in reason else advice)
+                report.problem(check, subject, reason, _advice(url, reason, advertised))
                 return set()
             if not keys:
                 advice = "check the URL, and any proxy in front of it"
@@ -150,6 +149,14 @@ class Network:
         else:
             writer.close()
             self._report.ok("address", subject, "its gRPC port is open")
+
+
+def _advice(url: str, reason: str, advertised: bool) -> str:
+    if "trust" in reason:
+        return _UNTRUSTED
+    if url.startswith("http:") and "was cut" in reason:
+        return "if it serves TLS, write its URL with https://; if not, read its log"
+    return _BLOCKED if advertised else "start it, or check the URL and the firewall"
 
 
 def _host(address: str) -> str:

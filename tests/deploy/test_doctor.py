@@ -119,6 +119,8 @@ async def test_certificates_from_afar(mesh, tmp_path, monkeypatch):
     await mesh.moot("keys", "certificate", "reader", tmp_path / "reader.pem", "--expires", "1d")
     away, token = tmp_path / "away", mesh.token("root", operator=True)
     assert has(await doctor(away, mesh.url(), token), "cannot trust", "MOOT_TLS_CA")
+    plain = mesh.url().replace("https:", "http:")
+    assert has(await doctor(away, plain), "problem reachable", "write its URL with https://")
     found = await doctor(away, mesh.url(), token, tls_ca=str(tls.ca_path(mesh.state)))
     assert has(found, "warning certificate gateway at https://", "expires on")
     assert has(found, "warning certificate reader", "moot keys certificate")

@@ -233,6 +233,63 @@ def test_a_rotated_key_is_enrolled_and_can_be_mounted(deploy, project):
 RUN = '[agents.a]\nrun = "desk.py:counter"\n'
 
 
+def test_a_container_keeps_its_own_paths(deploy, project):
+    env = 'env = { PATH = "${PATH}:bin", A = "${HOME}/a", B = "${PWD}", C = "${MOOT_STORE}" }'
+    (project / "moot.toml").write_text(RUN + env)
+    for platform in PLATFORMS:
+        assert "Note" not in deploy(platform, project)
+    cluster = Cluster(project / "deploy/kubernetes")
+    for given in (
+        compose(project / "deploy/compose", PWD="/here")["services"]["a"]["environment"],
+        cluster.env(cluster.all("Deployment")["a"]["spec"]["template"]["spec"]),
+    ):
+        assert not given.keys() & {"PATH", "HOME"}
+        assert given["PWD"] == "/srv/mesh" and "@postgres:" in given["MOOT_STORE"]
+
+
+def test_paths_in_an_mcp_hosts_file(deploy, project):
+    def written(**server):
+        (project / "mcp.json").write_text(json.dumps({"mcpServers": {"own": server}}))
+        return deploy("compose", project)
+
+    (project / "moot.toml").write_text('[agents.a]\nmcp = "mcp.json"')
+    here = "${workspaceFolder}"
+    assert "Note" not in written(command="python", args=[f"{here}/desk.py"], cwd=here)
+    assert "may lack bin/gone" in written(command=f"{here}/bin/gone")
+    for path in (f"{project}/desk.py", "${HOME}/notes"):
+        assert f"{path} is outside the mesh's folder" in written(command="python", args=[path])
+
+
+@pytest.mark.parametrize("folder", ["", "./", "${PWD}/"])
+def test_a_programs_requirements_stay_out_of_moots_environment(deploy, project, folder):
+    (project / "requirements.txt").write_text("mcp<2\n")
+    (project / "moot.toml").write_text(f'[agents.a]\ncommand = ["{folder}.venv/bin/python"]')
+    deploy("compose", project)
+    installs = re.findall(r'"(\S*pip)"', (project / "deploy/compose/Dockerfile").read_text())
+    assert installs == ["./.venv/bin/pip"]
+
+
+def test_a_git_agent_is_told_that_the_image_has_no_repository(deploy, project):
+    (project / "moot.toml").write_text('[agents.log]\nmcp = { command = "mcp-server-git" }')
+    assert "log will find no git repository" in deploy("compose", project)
+
+
+@pytest.mark.parametrize("name", ["autogen", "crewai"])
+def test_an_example_gets_its_models_key(deploy, tmp_path, name):
+    said = deploy("compose", ROOT / "examples" / name, "--into", tmp_path)
+    assert "set OPENAI_API_KEY in the shell" in said
+
+
+def test_a_pod_has_room_for_each_worker(deploy, project):
+    (project / "moot.toml").write_text(RUN + "[settings]\nworkers = 12")
+    deploy("kubernetes", project)
+    limits = {
+        name: each["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"]["memory"]
+        for name, each in Cluster(project / "deploy/kubernetes").all("Deployment").items()
+    }
+    assert limits == {"gateway": "1Gi", "a": "12Gi"}
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -267,11 +324,14 @@ def test_a_bad_option(deploy, project, monkeypatch, option):
         deploy("compose", *option)
 
 
-def test_systemd_accepts_the_units(tmp_path):
+def test_systemd_accepts_the_units_and_gives_each_a_user(tmp_path):
     # It checks that the program exists.
     for unit in (ROOT / "deploy/systemd").iterdir():
         text = unit.read_text().replace("/opt/moot/bin/moot", shutil.which("true"))
-        (tmp_path / unit.name.replace("@", "@editor")).write_text(text)
+        for agent in ("editor", "counter"):
+            (tmp_path / unit.name.replace("@", f"@{agent}")).write_text(text)
     command = [tool("systemd-analyze"), "verify", *tmp_path.iterdir()]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, re.findall(".*moot.*", done.stdout + done.stderr)) == (0, [])
+    users = re.findall(r"\sUser: (moot.*)", output(*command, SYSTEMD_LOG_LEVEL="debug"))
+    assert sorted(users) == ["moot-counter", "moot-editor", "moot-gateway"]
