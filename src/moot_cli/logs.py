@@ -12,7 +12,7 @@ from moot.protocol.errors import UsageError
 from moot.settings import unknown_name
 from moot_cli import journal
 from moot_cli.options import DEFAULT_STATE, Format, Output, State
-from moot_cli.output import emit
+from moot_cli.output import emit, note
 
 
 def logs(
@@ -41,12 +41,16 @@ def logs(
         services.add(record["service"])
         if is_wanted(record):
             latest.append(record)
-    if not follow and (unknown := set(names or ()) - services):
-        raise UsageError(unknown_name("service", min(unknown), services))
+    if unknown := set(names or ()) - services:
+        problem = unknown_name("service", min(unknown), services)
+        if not follow:
+            raise UsageError(problem)
+        note(f"Waiting for its first line: {problem}")  # It may be about to start.
     if output is Format.JSON and not follow:
         emit(list(latest), output)
         return
-    width = max(map(len, names or services), default=0)
+    shown = (names or services) if follow else {record["service"] for record in latest}
+    width = max(map(len, shown), default=0)
     for record in chain(latest, filter(is_wanted, filter(None, records))):
         if output is Format.TEXT:
             print(journal.render(record, width, sys.stdout), end="", flush=True)

@@ -113,7 +113,7 @@ def sources(file: Config, name: str) -> list[Path]:
     roots = {file.folder, *(path.parent for path in found)}
     for path in found:  # grows as it is read
         if path.suffix == ".py":
-            found += [each for each in dict.fromkeys(_imported(path, roots)) if each not in found]
+            found += sorted(set(_imported(path, roots)).difference(found))
     return found
 
 
@@ -144,6 +144,12 @@ def _imported(path: Path, roots: set[Path]) -> Iterator[Path]:
 
 
 def _modules(root: Path, dotted: str) -> Iterator[Path]:
+    """Where a module is or would be, since an import is often written before its file."""
     for part in filter(None, dotted.split(".")):
         root /= part
-        yield from filter(Path.is_file, (root.with_name(f"{part}.py"), root / "__init__.py"))
+        yield root.with_name(f"{part}.py")
+        if not root.is_dir():
+            if not root.exists():
+                yield root
+            return
+        yield root / "__init__.py"
