@@ -6,10 +6,10 @@ export function parseJson(text) {
   );
 }
 
-/** JSON with escapes for the characters that cannot be seen, or that a terminal would act on. */
-export function visible(json) {
+/** JSON, or a name, with escapes for characters that cannot be seen or that act on a terminal. */
+export function visible(text) {
   const escape = (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`;
-  return json.replace(/(?!\n)[\p{C}\u2028\u2029]/gu, (found) =>
+  return text.replace(/(?!\n)[\p{C}\u2028\u2029]/gu, (found) =>
     found.split("").map(escape).join(""),
   );
 }

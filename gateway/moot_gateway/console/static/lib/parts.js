@@ -29,7 +29,7 @@ export function showArtifact(artifact, { downloads = false, plain = false } = {}
   if (!downloads && (!artifact.name || name === "result")) return showParts(parts, { plain });
   const saved = parts.filter((part) => !isFile(part)).slice(0, 5);
   const buttons = saved.map((part) => downloadButton(part, name));
-  const head = h("header.row", h("strong.grow.clip", name), buttons);
+  const head = h("header.row", h("strong.grow.clip", visible(name)), buttons);
   return h("section.artifact", head, h(".stack.tight", showParts(parts, { plain })));
 }
 
@@ -72,15 +72,24 @@ function bounded(part, text, show) {
 
 function showFile(part) {
   const bytes = part.raw == null ? null : Math.floor((part.raw.replace(/==?$/, "").length * 3) / 4);
-  const about = [part.mediaType, bytes != null && size(bytes)].filter(Boolean).join(" · ");
-  const name = part.filename || "file";
-  const words = h(".grow", h(".clip", { title: name }, name), h(".muted.small.clip", about));
-  const action = part.url == null ? downloadButton(part, name) : outLink(part.url, "Open link");
-  const picture = part.raw && PICTURES.includes(part.mediaType);
+  const details = [part.mediaType, bytes != null && size(bytes), part.url].filter(Boolean);
+  // A mark that turns text around would make "fdp.exe" read as a PDF.
+  const [name, about] = [part.filename || "file", details.join(" · ")].map(visible);
+  const words = h(
+    ".grow",
+    h(".clip", { title: name }, name),
+    h(".muted.small.clip", { title: about }, about),
+  );
+  const action = part.url == null ? downloadButton(part, "file") : outLink(part.url, "Open link");
   return [
-    picture && h("img.picture", { src: `data:${part.mediaType};base64,${part.raw}`, alt: name }),
-    h(".file", icon("file"), words, action),
+    part.raw && PICTURES.includes(part.mediaType) && picture(part, name),
+    h(".file", icon("file"), words, action.matches("a, button") && action),
   ];
+}
+
+function picture({ mediaType, raw }, alt) {
+  const onerror = ({ target }) => (target.hidden = true);
+  return h("img.picture", { src: `data:${mediaType};base64,${raw}`, alt, onerror });
 }
 
 function downloadButton(part, name) {

@@ -2,6 +2,7 @@
 
 import { fill, h } from "../lib/dom.js";
 import { clip, count, duration, number } from "../lib/format.js";
+import { visible } from "../lib/json.js";
 import { isSettled, stateLabel, stateOf } from "../lib/lifecycle.js";
 import { showArtifact, showJson, showParts, textOf } from "../lib/parts.js";
 import { iconButton, stateName, status, toneOf } from "../lib/widgets.js";
@@ -96,8 +97,9 @@ function reveal(list, item) {
 
 function entry(event, index, origin, go) {
   const [title, parts, tone] = describe(event);
+  const name = parts?.[0]?.filename || event.artifactUpdate?.artifact.name || "";
   const elapsed = Date.parse(event.statusUpdate?.status.timestamp) - origin;
-  const words = textOf(parts) || parts?.[0]?.filename || (parts?.length ? "data" : "");
+  const words = textOf(parts) || visible(name) || (parts?.length ? "data" : "");
   return h(
     `li.${tone}`,
     { onclick: () => go(index) }, // The slider and its buttons are the keyboard's way.

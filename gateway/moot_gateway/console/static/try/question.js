@@ -1,6 +1,7 @@
 // What a waiting task asks: a plain question, leave to use a tool, or a tool's own form.
 
 import { h, outLink } from "../lib/dom.js";
+import { visible } from "../lib/json.js";
 import { showJson, showParts } from "../lib/parts.js";
 import { button } from "../lib/widgets.js";
 import { fieldsOf } from "./schema.js";
@@ -18,7 +19,7 @@ export function showQuestion(words, answer) {
   if (approval) {
     // What is approved is shown letter for letter, never as Markdown.
     content = [
-      h("p", "May it use ", h("code", String(approval.tool)), " with these arguments?"),
+      h("p", "May it use ", h("code", visible(String(approval.tool))), " with these arguments?"),
       showJson(approval.arguments ?? {}),
     ];
     buttons = [say("Approve", "check", "yes", "primary"), say("Deny", "close", "no")];
