@@ -5,13 +5,17 @@ import { toneOf } from "../lib/widgets.js";
 import { edgeId, layOut, NODE } from "./layout.js";
 
 const HALF = NODE.width / 2;
+const LETTER = { width: 6, height: 15 }; // of a label, roughly
 const MOST_LABELLED = 16; // With more lines, a count shows only while its line is pointed at.
 
 /** `lively` holds the ids of the edges that had calls just now. */
 export function graph(edges, health, lively, linkTo) {
   const { nodes, links, width, height } = layOut(edges);
   const most = Math.max(...edges.map((edge) => edge.calls));
-  const lines = links.map((link) => line(link, most, lively.has(edgeId(link.edge))));
+  const rise = ({ from, to }) => Math.abs(to.y - from.y);
+  links.sort((a, b) => rise(a) - rise(b)); // A level line has the fewest places for its label.
+  const labels = [];
+  const lines = links.map((link) => line(link, most, lively.has(edgeId(link.edge)), labels));
   const light = (node) => {
     picture.classList.toggle("picking", Boolean(node));
     links.forEach(({ from, to }, n) =>
@@ -27,7 +31,7 @@ export function graph(edges, health, lively, linkTo) {
       role: "group",
       "aria-label": "Who calls whom",
     },
-    lines,
+    lines.toSorted((a, b) => a.matches(".failing") - b.matches(".failing")), // Those lie on top.
     boxes,
   );
   return h(".panel.scroll.canvas", picture);
@@ -56,16 +60,18 @@ function box(node, links, health, linkTo, light) {
     node.outside
       ? svg("g.icon", { transform: "translate(11 13) scale(0.9)" }, iconPath("person"))
       : svg("circle", { cx: 19, cy: 22, r: 4 }),
-    svg("text.name", { x: 34, y: 19 }, clip(node.name, 17)),
+    svg("text.name", { x: 34, y: 19 }, clip(node.name, 15)),
     svg("text.about", { x: 34, y: 34 }, about),
   );
 }
 
-function line({ edge, points, back }, most, lively) {
-  const { d, tip, label } = points.length === 1 ? loop(points[0]) : curve(points, back);
+function line({ edge, points, back }, most, lively, labels) {
+  const { d, tip, spots } = points.length === 1 ? loop(points[0]) : curve(points, back);
   const weight = 1.25 + 2.75 * Math.sqrt(edge.calls / most);
-  const failed =
-    edge.failed > 0 && svg("tspan.failed", { x: label.x, dy: 15 }, `${number(edge.failed)} failed`);
+  const calls = number(edge.calls);
+  const failed = edge.failed ? ` (${number(edge.failed)} failed)` : "";
+  const size = { width: (calls + failed).length * LETTER.width + 4, height: LETTER.height };
+  const label = freeSpot(spots, size.width, labels);
   return svg(
     `g.edge.${edge.failed ? "failing" : ""}.${lively ? "lively" : ""}`,
     { vars: { weight } },
@@ -73,8 +79,19 @@ function line({ edge, points, back }, most, lively) {
     svg("path.wire", { d }),
     svg("path.flow", { d }),
     svg("path.tip", { d: "M0 0l-9-4.5v9z", transform: tip }),
-    svg("text", label, number(edge.calls), failed),
+    svg("rect", { ...size, x: label.x - size.width / 2, y: label.y - size.height / 2, rx: 7 }),
+    svg("text", label, calls, failed && svg("tspan.failed", failed)),
   );
+}
+
+/** The first of the spots where a label would cover none of those in `taken`, which it joins. */
+function freeSpot(spots, width, taken) {
+  const covers = (spot, other) =>
+    Math.abs(spot.y - other.y) < LETTER.height &&
+    Math.abs(spot.x - other.x) < (width + other.width) / 2;
+  const spot = spots.find((each) => !taken.some((other) => covers(each, other))) ?? spots[0];
+  taken.push({ ...spot, width });
+  return spot;
 }
 
 /** A call that runs back is drawn lower, so that it does not hide the one that runs forth. */
@@ -93,10 +110,13 @@ function curve(points, back) {
     ? `translate(${first.x + HALF} ${y(first)}) rotate(180)`
     : `translate(${last.x - HALF} ${y(last)})`;
   const lane = points.length > 2 && points[1];
-  const label = lane
-    ? { x: lane.x, y: lane.y }
-    : { x: (first.x + last.x) / 2, y: (y(first) + y(last)) / 2 };
-  return { d, tip, label };
+  const [left, across] = [first.x + HALF, last.x - first.x - NODE.width];
+  const along = (t) => ({
+    x: left + across * (1.5 * t * (1 - t) + t ** 3),
+    y: y(first) + (y(last) - y(first)) * t * t * (3 - 2 * t),
+  });
+  const spots = lane ? [{ x: lane.x, y: lane.y }] : [0.5, 0.68, 0.32, 0.8, 0.2].map(along);
+  return { d, tip, spots };
 }
 
 function loop({ x, y }) {
@@ -104,6 +124,6 @@ function loop({ x, y }) {
   return {
     d: `M${x + 24} ${top}c0-20 36-20 36-7`,
     tip: `translate(${x + 60} ${top}) rotate(90)`,
-    label: { x: x - 10, y: top - 10 },
+    spots: [{ x: x - 24, y: top - 10 }],
   };
 }

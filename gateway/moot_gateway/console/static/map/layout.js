@@ -1,7 +1,7 @@
 // Places a graph in columns, so that calls run from left to right.
 
 export const NODE = { width: 164, height: 44 };
-const GAP = { across: 96, down: 22 };
+const GAP = { across: 124, down: 22 };
 const LANE = 14; // the room for a call that passes through a column
 const MARGIN = 32;
 
