@@ -86,6 +86,25 @@ def clerk():
         """Open the safe."""
         return f"{len((await ctx.ask('The combination?', auth=True)).text)} letters"
 
+    @agent.skill(schema={"type": "object"})
+    async def tidy(ctx: Context):
+        """Tidy up, as a tool with no arguments would."""
+        return "Tidied"
+
+    @agent.skill()
+    async def label(ctx: Context, town: str):
+        """Label an envelope."""
+        return f"To [{town}]"
+
+    @agent.skill()
+    async def enclose(ctx: Context):
+        """Enclose misleading documents."""
+        return [
+            Part(bytes=b"MZ", filename="bill\u202efdp.exe"),
+            Part(bytes=b"no picture", filename="a.png", media_type="image/png"),
+            Part(url="https://example.org/elsewhere", filename="bill.pdf"),
+        ]
+
     @agent.skill()
     async def wait(ctx: Context):
         """Wait for good."""

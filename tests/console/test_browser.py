@@ -12,42 +12,13 @@ from playwright.async_api import expect
 
 from tests.console import agents
 from tests.console.agents import MARKUP
+from tests.console.steps import answer, forgive, go, press, say, sign_in
 from tests.discovery.mesh import running_mesh
 
 FAULTS = """({
     elements: document.querySelectorAll("main :is(img, script, [href^=javascript])").length,
     overflows: document.documentElement.scrollWidth > innerWidth,
 })"""
-
-
-async def sign_in(page, mesh, place="", caller="operator"):
-    await page.goto(f"{mesh.url}/console{place}")
-    await page.get_by_label("Or paste a token").fill(mesh.token(caller))
-    await page.keyboard.press("Enter")
-    await expect(page.get_by_role("navigation")).to_be_visible()
-
-
-async def go(page, place):
-    await page.evaluate("place => { location.hash = place }", place)
-
-
-async def say(page, text):
-    await expect(page.get_by_role("button", name="Send")).to_be_enabled()
-    await page.get_by_label("Message").fill(text)
-    await page.keyboard.press("Enter")
-
-
-async def press(page, name, role="button"):
-    await page.get_by_role(role, name=name, exact=True).last.click()
-
-
-def answer(page):
-    return page.locator(".answer").last
-
-
-def forgive(page, *failures):
-    """The browser logs each request that fails, even where the page deals with it."""
-    page.problems[:] = [each for each in page.problems if not any(f in each for f in failures)]
 
 
 async def test_from_the_link_through_a_chat_to_its_trace(page, mesh):

@@ -1,11 +1,12 @@
 import { get } from "./lib/api.js";
 import { h } from "./lib/dom.js";
 import { capital, number } from "./lib/format.js";
-import { remember, to } from "./lib/routes.js";
+import { remember, to, turnedPages } from "./lib/routes.js";
 import { watch } from "./lib/watch.js";
 import { dialog, empty, facts, heading, pager, searchBox, select, table } from "./lib/widgets.js";
 
 const PAGE = 50;
+const COLUMNS = ["Time.wide", "Event.name.fill", "Caller.name.wide", "Agent.name.wide", "Outcome"];
 const OUTCOMES = [
   ["", "Any outcome"],
   ["ok", "Done"],
@@ -19,14 +20,15 @@ export function auditPage({ query, signal }) {
     event: query.event,
     outcome: query.outcome,
   };
-  let pages = [];
+  let pages = turnedPages();
   const turnTo = (marks) => {
     pages = marks;
+    remember(to.audit(wanted), pages);
     list.reload();
     scrollTo(0, 0);
   };
   const filter = (name) => (value) => {
-    remember(to.audit(Object.assign(wanted, { [name]: value })));
+    wanted[name] = value;
     turnTo([]);
   };
   const list = watch({
@@ -65,7 +67,7 @@ function draw({ entries, next }, pages, turnTo) {
     : "A name must be given in full.";
   return [
     entries.length
-      ? table(["Time.wide", "Event.fill", "Caller.wide", "Agent.wide", "Outcome"], entries.map(row))
+      ? table(COLUMNS, entries.map(row))
       : empty("audit", "No entries match", advice),
     pager(
       (pages.length > 0 || next) && `Page ${pages.length + 1}`,
@@ -102,6 +104,7 @@ function row(entry) {
         entry.count > 1 && h("span.muted", ` ×${number(entry.count)}`),
       ),
       h(".narrow.muted.small.clip", [callerOf(entry), entry.agent].filter(Boolean).join(" → ")),
+      h(".narrow.muted.small.clip", timeOf(entry)),
     ],
     callerOf(entry),
     entry.agent,

@@ -96,7 +96,7 @@ function skillItem(agent, card, skill) {
       skill.id !== skill.name && h("code.muted", skill.id),
       h(
         ".chips.grow",
-        skill.tags.map((tag) => h("span.chip", tag)),
+        skill.tags.filter((tag) => tag !== skill.id).map((tag) => h("span.chip", tag)),
       ),
     ),
     linkButton("Try", "", trying(), "small.try"),
@@ -133,7 +133,14 @@ function instanceTable(instances) {
     when(each.since * 1000),
     each.inFlight,
   ]);
-  return table(["Address", "Health", "Version", "Joined", "Open requests.right"], rows);
+  const columns = [
+    "Address.main",
+    "Health",
+    "Version.name.wide",
+    "Joined.wide",
+    "Open requests.right.wide",
+  ];
+  return table(columns, rows);
 }
 
 /** The gateway serves a signed card only for an agent that is running. */

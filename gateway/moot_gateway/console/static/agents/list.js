@@ -21,8 +21,14 @@ export function agentsPage({ query, signal }) {
     list.reload();
     scrollTo(0, 0);
   };
+  async function load(signal) {
+    const page = await get("console/api/agents", { ...wanted, limit: PAGE }, signal);
+    if (page.agents.length || !wanted.offset) return page;
+    remember(to.agents(Object.assign(wanted, { offset: 0 }))); // The list has become shorter.
+    return load(signal);
+  }
   const list = watch({
-    load: (signal) => get("console/api/agents", { ...wanted, limit: PAGE }, signal),
+    load,
     draw: (page) => draw(page, wanted, change),
     period: 4000,
     signal,

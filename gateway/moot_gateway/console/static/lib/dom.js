@@ -23,29 +23,6 @@ export function fill(element, ...children) {
   return element;
 }
 
-/** Like `fill`, but focus and scrolling stay with the elements that take their place. */
-export function refill(element, ...children) {
-  const active = element.contains(document.activeElement) && identity(document.activeElement);
-  const scrolled = [...element.querySelectorAll(".scroll")].map((each) => [
-    each.scrollLeft,
-    each.scrollTop,
-  ]);
-  fill(element, children);
-  if (scrolled.flat().some(Boolean)) {
-    element
-      .querySelectorAll(".scroll")
-      .forEach((each, n) => each.scrollTo(...(scrolled[n] ?? [0, 0])));
-  }
-  if (active) {
-    const candidates = [...element.querySelectorAll("[data-key], a, button, summary")];
-    candidates.find((each) => identity(each) === active)?.focus({ preventScroll: true });
-  }
-}
-
-function identity(element) {
-  return element.dataset.key ?? element.getAttribute("href") ?? element.textContent;
-}
-
 function build(element, classes, rest) {
   element.classList.add(...classes.filter(Boolean));
   const attributes = rest[0]?.constructor === Object ? rest.shift() : {};

@@ -23,6 +23,9 @@ export function currentRoute() {
 }
 
 /** Note a change of filters in the address, without drawing the page anew. */
-export function remember(address) {
-  history.replaceState(null, "", address);
+export function remember(address, pages = []) {
+  history.replaceState({ pages }, "", address);
 }
+
+/** The pages of a list that had been turned, for when Back or a reload returns to it. */
+export const turnedPages = () => history.state?.pages ?? [];

@@ -1,5 +1,8 @@
-import { fill, h, refill } from "./dom.js";
+import { fill, h } from "./dom.js";
+import { refill } from "./refill.js";
 import { button, empty, notice } from "./widgets.js";
+
+const RETRY = 2000; // ms, for what is otherwise loaded only once
 
 /**
  * An element that shows what `load` gives, drawn by `draw`, and loads it again every `period` ms
@@ -16,7 +19,7 @@ export function watch({ load, draw, signal, period = 0, until = () => false }) {
     clearTimeout(timer);
     current?.abort();
     if (signal.aborted) return;
-    if (document.hidden && !asked) return later();
+    if (document.hidden && !asked) return later(period || RETRY);
     const attempt = (current = new AbortController());
     const wanted = AbortSignal.any([signal, attempt.signal]);
     element.setAttribute("aria-busy", asked);
@@ -32,13 +35,13 @@ export function watch({ load, draw, signal, period = 0, until = () => false }) {
     } catch (error) {
       if (wanted.aborted) return;
       fail(error, asked);
-      if (error.passing) later();
+      if (error.passing || error.status >= 500) later(period || RETRY);
     }
     element.setAttribute("aria-busy", false);
   }
 
-  function later() {
-    if (period) timer = setTimeout(update, period, false);
+  function later(wait = period) {
+    if (wait) timer = setTimeout(update, wait, false);
   }
 
   function fail(error, asked) {

@@ -1,6 +1,7 @@
 import { fill, h } from "./dom.js";
 import { ago, capital } from "./format.js";
 import { icon } from "./icons.js";
+import { markFocus } from "./refill.js";
 
 const TONES = new Map(
   Object.entries({
@@ -53,9 +54,12 @@ export function button(label, symbol, onclick, kind = "") {
   return h(`button.button.${kind}`, { type: "button", onclick }, symbol && icon(symbol), label);
 }
 
-export function iconButton(label, symbol, onclick, disabled = false) {
+/** With no `onclick` it is disabled; only in name if it replaces the one that has the focus. */
+export function iconButton(label, symbol, onclick) {
   const attributes = { type: "button", "aria-label": label, title: label, "data-key": label };
-  return h("button.button.plain.square", { ...attributes, onclick, disabled }, icon(symbol));
+  const off = document.activeElement?.dataset.key === label ? "aria-disabled" : "disabled";
+  const action = onclick ? { onclick } : { [off]: true };
+  return h("button.button.plain.square", { ...attributes, ...action }, icon(symbol));
 }
 
 export function linkButton(label, symbol, href, kind = "") {
@@ -97,8 +101,8 @@ export function table(columns, rows) {
 
 export function pager(summary, previous, next) {
   const buttons = [
-    iconButton("Previous page", "left", previous, !previous),
-    iconButton("Next page", "right", next, !next),
+    iconButton("Previous page", "left", previous),
+    iconButton("Next page", "right", next),
   ];
   return h(
     ".pager",
@@ -173,7 +177,12 @@ export function code(text) {
 
 export function dialog(title, ...content) {
   const close = iconButton("Close", "close", () => box.close());
-  const attributes = { "aria-label": title, onclose: () => box.remove() };
+  const refocus = markFocus(document.body); // What opened it may be drawn anew meanwhile.
+  const onclose = () => {
+    box.remove();
+    if (document.activeElement === document.body) refocus?.();
+  };
+  const attributes = { "aria-label": title, onclose };
   const box = h("dialog", attributes, h(".row", h("h2.grow", title), close), content);
   document.body.append(box);
   box.showModal();

@@ -60,7 +60,7 @@ function draw({ edges, total, health, cut, lively }, { minutes }) {
   return [
     graph(drawn, health, new Set(lively), (around) => to.map({ around, minutes })),
     notes.length > 0 && h("p.muted", notes),
-    table(["Caller", "Agent", "Calls.right", "Failed.right"], edges.map(row)),
+    table(["Caller.half", "Agent.half", "Calls.right", "Failed.right"], edges.map(row)),
   ];
 }
 

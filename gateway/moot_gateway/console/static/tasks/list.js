@@ -2,7 +2,7 @@ import { get } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { count, number } from "../lib/format.js";
 import { stateLabel, STATES, wireState } from "../lib/lifecycle.js";
-import { remember, to } from "../lib/routes.js";
+import { remember, to, turnedPages } from "../lib/routes.js";
 import { session } from "../lib/session.js";
 import { watch } from "../lib/watch.js";
 import {
@@ -21,14 +21,15 @@ const PAGE = 25;
 
 export function tasksPage({ query, signal }) {
   const wanted = { id: query.id, agent: query.agent, state: query.state, mine: query.mine };
-  let pages = []; // The tokens that led here.
+  let pages = turnedPages(); // The tokens that led here.
   const turnTo = (tokens) => {
     pages = tokens;
+    remember(to.tasks(wanted), pages);
     list.reload();
     scrollTo(0, 0);
   };
   const filter = (name) => (value) => {
-    remember(to.tasks(Object.assign(wanted, { [name]: value })));
+    wanted[name] = value;
     turnTo([]);
   };
   const list = watch({
@@ -98,7 +99,7 @@ function draw({ tasks, next, total }, filtered, pages, turnTo) {
     total > tasks.length ? `${number(before + 1)}–${number(before + tasks.length)} of ` : "";
   return [
     table(
-      ["Task.main", "Agent.wide", "Caller.wide", "State", "Updated.right.wide"],
+      ["Task.main", "Agent.name.wide", "Caller.name.wide", "State", "Updated.right.wide"],
       tasks.map(row),
     ),
     pager(

@@ -88,7 +88,8 @@ function item(row, origin, span, choose) {
     { ...attributes, vars: { depth: Math.min(depth, 10) }, onclick: () => choose(row, element) },
     h(
       "span.label",
-      isTask ? [h("span.dot"), h("strong", node.agent)] : h("span.kind", node.kind),
+      { title: [isTask ? node.agent : node.kind, node.name].join(" ") },
+      isTask ? [h("span.dot"), h("strong.clip", node.agent)] : h("span.kind", node.kind),
       h(`span.clip.${isTask || !node.name ? "muted" : ""}`, node.name || UNNAMED.get(node.kind)),
       node.attempts > 1 && h("span.flag.warn", `${node.attempts} attempts`),
       !node.gap && h(`span.${tone === "good" ? "unseen" : `flag.${tone}`}`, stateName(node.state)),

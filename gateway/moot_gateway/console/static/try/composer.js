@@ -14,7 +14,8 @@ const MOST_BYTES = 100e6;
 export function composer(talk, chosenSkill, draft) {
   let skillForm, form, question;
   let files = [];
-  const text = h("textarea", { "aria-label": "Message", rows: 1, onkeydown, onpaste }, draft);
+  let takesNothing = false; // The skill's schema has no fields, as with many tools.
+  const text = h("textarea", { "aria-label": "Message", rows: 1, onpaste }, draft);
   const secret = h("input", {
     type: "password",
     "aria-label": "Credential",
@@ -32,7 +33,7 @@ export function composer(talk, chosenSkill, draft) {
   const cancel = button("Cancel task", "", () => talk.cancel());
   const element = h(
     "form.composer.panel",
-    { onsubmit, novalidate: true, ondragover: (event) => event.preventDefault(), ondrop },
+    { onsubmit, onkeydown, novalidate: true, ondragover: (e) => e.preventDefault(), ondrop },
     trouble,
     fields,
     attached,
@@ -50,6 +51,7 @@ export function composer(talk, chosenSkill, draft) {
 
   function onkeydown(event) {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    if (!event.target.matches("textarea:not(.lines)")) return;
     event.preventDefault();
     element.requestSubmit();
   }
@@ -115,7 +117,7 @@ export function composer(talk, chosenSkill, draft) {
 
   function compose(words) {
     const parts = [...(words ? [{ text: words }] : []), ...files.map((each) => each.part)];
-    if (!form) return parts;
+    if (!form) return takesNothing && !question && !parts.length ? [{ data: {} }] : parts;
     const data = form.read(!words); // With words to go on, the agent may work out the rest.
     return data && (Object.keys(data).length || !parts.length ? [...parts, { data }] : parts);
   }
@@ -134,7 +136,7 @@ export function composer(talk, chosenSkill, draft) {
     }
     text.placeholder = waiting
       ? "Your answer"
-      : form
+      : form || takesNothing
         ? "Add a message, if you like"
         : "Say what you need";
     send.disabled = Boolean(last?.busy);
@@ -153,6 +155,7 @@ export function composer(talk, chosenSkill, draft) {
     focus: () => (text.hidden ? secret : text).focus({ preventScroll: true }),
     useSchema(schema) {
       skillForm = schemaForm(schema);
+      takesNothing = Boolean(schema) && !skillForm;
       question = undefined;
       update();
     },

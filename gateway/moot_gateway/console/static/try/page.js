@@ -1,6 +1,7 @@
 import { get, path } from "../lib/api.js";
-import { fill, h, refill } from "../lib/dom.js";
+import { fill, h } from "../lib/dom.js";
 import { stateOf } from "../lib/lifecycle.js";
+import { refill } from "../lib/refill.js";
 import { remember, to } from "../lib/routes.js";
 import { watch } from "../lib/watch.js";
 import { avatar, button, heading, select, stateName } from "../lib/widgets.js";
@@ -13,6 +14,7 @@ const MOST_LISTED = 200;
 const ROUTER = "The router passes each message to the agent that fits it best, and shows you why.";
 const conversations = new Map(); // by agent; the router's under ""
 let lastAgent = "";
+let browsing = false; // Arrow keys on the agent picker open each agent in turn.
 
 export function tryPage({ query, signal }) {
   const agent = (lastAgent = query.agent ?? (query.router ? "" : lastAgent));
@@ -54,10 +56,13 @@ function chat(agent, { listed, card }, query, signal) {
 
   useSkill(skill);
   if (query.task) talk.open(query.task);
-  if (matchMedia("(pointer: fine)").matches) queueMicrotask(box.focus); // No keyboard pops up.
+  const picker = agentPicker(agent, listed);
+  if (browsing) queueMicrotask(() => picker.focus());
+  else if (matchMedia("(pointer: fine)").matches) queueMicrotask(box.focus); // No keyboard pops up.
+  browsing = false;
   const options = [["", "Any skill"], ...skills.map((each) => [each.id, each.name])];
   const controls = [
-    agentPicker(agent, listed),
+    picker,
     skills.length > 1 && select("Skill", options, skill, useSkill),
     button("New conversation", "", restart),
   ];
@@ -75,13 +80,15 @@ function agentPicker(agent, { agents, total }) {
   const running = agents.filter((each) => each.health !== "down").map((each) => each.name);
   const names = [...new Set([agent, ...running])].filter(Boolean).sort();
   const options = [["", "Router"], ...names.map((name) => [name, name])];
-  if (total > agents.length) options.splice(1, 0, ["?", "Search all agents…"]);
-  return select(
-    "Agent",
-    options,
-    agent,
-    (name) => (location.hash = name === "?" ? to.agents() : address(name)),
-  );
+  if (total > agents.length) options.unshift(["?", "Search all agents…"]);
+  let byKey = false;
+  const picker = select("Agent", options, agent, (name) => {
+    browsing = byKey && name !== "?";
+    location.hash = name === "?" ? to.agents() : address(name);
+  });
+  picker.addEventListener("keydown", () => (byKey = true));
+  picker.addEventListener("pointerdown", () => (byKey = false));
+  return picker;
 }
 
 function welcome(agent, card, skill, box) {

@@ -80,8 +80,11 @@ function control(field) {
     const input = h("input", { type: "number", step, placeholder: usual, ...limits });
     return { input, value: (text) => (/^-?[1-9]\d*$/.test(text) ? parseJson(text) : Number(text)) };
   }
-  const area = (placeholder) => h("textarea", { rows: 1, placeholder });
-  if (field.type === "string") return { input: area(usual), value: String };
+  if (field.type === "string") {
+    return { input: h("textarea", { rows: 1, placeholder: usual }), value: String };
+  }
+  // In these, Enter starts a line and does not send.
+  const area = (placeholder) => h("textarea.lines", { rows: 1, placeholder });
   if (field.type === "array" && field.items?.type === "string") {
     return { input: area("One to a line"), value: (text) => text.split("\n").filter(Boolean) };
   }

@@ -4,6 +4,7 @@ import { h } from "../lib/dom.js";
 import { isSettled, stateOf, WAITING } from "../lib/lifecycle.js";
 import { showArtifact, showParts, textOf } from "../lib/parts.js";
 import { to } from "../lib/routes.js";
+import { session } from "../lib/session.js";
 import { avatar, button, code, dialog, linkButton, notice, status } from "../lib/widgets.js";
 import { newId } from "./conversation.js";
 import { curl } from "./curl.js";
@@ -104,9 +105,11 @@ function failure(turn, talk) {
 
 function showCurl({ address, message }) {
   const command = curl(address, { message: { ...message, messageId: newId() } });
+  // Only the same caller can go on with a task or a conversation.
+  const caller = /^\w[\w.@-]*$/.test(session.me.name) ? session.me.name : "NAME";
   const advice = command.includes('Bearer $MOOT_TOKEN"') && [
     "First: ",
-    h("code", "export MOOT_TOKEN=$(moot token NAME)"),
+    h("code", `export MOOT_TOKEN=$(moot token ${caller})`),
   ];
   dialog("Copy as curl", code(command), advice && h("p.muted.small", advice));
 }
