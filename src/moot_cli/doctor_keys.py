@@ -5,6 +5,7 @@ import shlex
 import stat
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from cryptography import x509
@@ -36,11 +37,22 @@ def check_keys(report: Report, state: Path) -> dict[str, Key]:
     for path in (authority_path(state), *sorted((state / "tls").glob("[!.]*.pem"))):
         if path.exists():
             _check_private(report, path)
+    for path in (*(state / "keys").glob("[!.]*"), *(state / "trusted").glob("[!.]*.json")):
+        _check_owner(report, path, state)
     try:
         enrolled(state)
     except UsageError as error:
         report.problem("key", state / "trusted", str(error), "restore that file, or delete it")
     return keys
+
+
+def _check_owner(report: Report, path: Path, state: Path) -> None:
+    """Root can read a file that the service, which owns the state folder, cannot."""
+    with suppress(OSError):  # That is reported where the file is read.
+        owner, found = state.stat().st_uid, path.stat()
+        if owner not in (0, found.st_uid) and not found.st_mode & (stat.S_IRGRP | stat.S_IROTH):
+            advice = f"chown {owner} {shlex.quote(str(path))}"
+            report.problem("key", path, "the state folder's owner cannot read it", advice)
 
 
 def _check_private(report: Report, path: Path) -> bool:

@@ -98,6 +98,15 @@ async def test_a_state_folder_on_its_own(tmp_path):
     assert has(found, "problem store", "not a database")
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")
+async def test_a_key_that_root_left_in_a_services_folder(tmp_path):
+    own_key(tmp_path, "desk")
+    os.chown(tmp_path, 10001, 10001)
+    assert has(await doctor(tmp_path), "problem key", "owner cannot read it", "chown 10001")
+    os.chown(tmp_path / "keys/desk.pem", 10001, 10001)
+    assert not has(await doctor(tmp_path), "problem key")
+
+
 @pytest.mark.parametrize(
     ("lifetime", "finding"), [(-1, "problem certificate"), (86_400, "warning certificate")]
 )
