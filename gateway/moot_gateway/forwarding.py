@@ -174,7 +174,7 @@ class Forwarder:
         ):
             raise InvalidAgentResponse(f"{self._entry.name} gave a task an id that cannot be used")
         span = current_span.get()
-        title = task.history[0].text[:120] if task.history else ""
+        title = _title(task.history[0])[:120] if task.history else ""
         route = Route(store, span.trace_id if span else "", title)
         owner, state = call.caller.owner, task.status.state
         noted = Forwarded(task.id, self._entry.name, owner, task.context_id, state, 0, route)
@@ -242,6 +242,14 @@ async def list_tasks(
     fetched = await asyncio.gather(*(fetch(known, request.history_length) for known in page))
     tasks = [task for task in fetched if task is not None]
     return t.TaskPage(tasks, token, page_size(request), total - len(page) + len(tasks))
+
+
+def _title(message: t.Message) -> str:
+    """A form or a file has no text to be listed by."""
+    if message.text:
+        return message.text
+    names = [message.metadata.get("skill"), *(part.filename for part in message.parts)]
+    return ", ".join(name for name in names if name and isinstance(name, str))
 
 
 def _seen(known: Forwarded, status: t.TaskStatus) -> Forwarded:

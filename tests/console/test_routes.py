@@ -7,6 +7,7 @@ from contextlib import aclosing
 import jwt
 import pytest
 
+from moot import Part
 from moot.client.directory import Directory
 from moot.client.traffic import Traffic
 from moot.protocol.types import TaskState
@@ -113,6 +114,13 @@ async def test_a_narrow_token_lists_no_task_at_an_agent_beyond_its_scope(mesh):
     headers = {"authorization": f"Bearer {token}"}
     page = (await mesh.http.get(f"{mesh.url}/console/api/tasks", headers=headers)).json()
     assert [task["agent"] for task in page["tasks"]] == ["clerk"]
+
+
+async def test_a_task_without_text_is_listed_by_its_skill_and_files(mesh):
+    file = Part(bytes=b"x", filename="fares.csv")
+    begun = await mesh.send([file], "fares", "operator", skill="price")
+    [task] = (await read(mesh, "tasks", id=begun.task_id))["tasks"]
+    assert task["title"] == "price, fares.csv"
 
 
 async def test_a_list_catches_up_with_a_task_that_nobody_watched(mesh):
