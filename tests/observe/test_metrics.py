@@ -4,7 +4,7 @@ import httpx
 import pytest
 from msgspec.structs import replace
 
-from moot import Client, MootError
+from moot import Agent, Client, MootError
 from moot.protocol.errors import Unavailable
 from moot.server.agent_host import running_agent
 from moot.telemetry.metrics import MOST_SERIES, Metrics
@@ -43,6 +43,24 @@ async def test_each_service_counts_its_own_work(mesh):
     assert other("moot_tasks_total", skill="refuse", state="failed") == 1
     assert other("moot_tokens_total") == 20
     await reaches(mesh, mesh.urls["manager"], moot_outbox_backlog=1)
+
+
+async def test_tokens_spent_before_a_question_are_counted_once():
+    agent = Agent("spender")
+
+    @agent.skill
+    async def spend(ctx):
+        for tokens in (1, 10):
+            await ctx.spend(tokens=tokens)
+            await ctx.ask("More?")
+        await ctx.spend(tokens=100)
+
+    async with serve(agent) as client, httpx.AsyncClient() as http:
+        task_id = (await client.send("go")).task_id
+        for _ in range(2):
+            await client.send("yes", task_id=task_id)
+        scraped = (await http.get(f"{client.url}/metrics")).text
+    assert 'moot_tokens_total{skill="spend"} 111.0' in scraped
 
 
 async def reaches(mesh, url, **wanted):

@@ -105,7 +105,8 @@ class Context:
             raise ValueError("tokens cannot be negative")
         run = self._run
         await self._emit(Effect("charge", usage=Usage(tokens=int(tokens))))
-        run.runtime.meters.tokens.add((self.skill,), int(tokens))
+        if not run.replay.retracing:
+            run.runtime.meters.tokens.add((self.skill,), int(tokens))
         try:
             run.account.check_tokens()
         except Exhausted as error:

@@ -121,6 +121,11 @@ class Replay:
         return _current.get() or self._root
 
     @property
+    def retracing(self) -> bool:
+        """Whether the handler is still going over what it did before the latest answer."""
+        return self._muted
+
+    @property
     def under_way(self) -> list[Scope]:
         return list(self._active)
 
