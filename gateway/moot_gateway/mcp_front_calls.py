@@ -59,6 +59,7 @@ class _Calls:
             check_depth(given, self._gateway.settings.max_nesting)
             asked = convert(given, tools.ARGUMENTS[params.name])
             call = copy.copy(context.request.scope["moot.call"])
+            call.headers = {**call.headers, **tools.trace_of(params)}
             return await self._run(call, asked, progress)
         except Exception as error:
             return tools.refusal(str(presentable(error)))

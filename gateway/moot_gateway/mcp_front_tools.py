@@ -135,3 +135,12 @@ def _content(part: Part) -> mcp.ContentBlock:
     return mcp.EmbeddedResource(
         resource=mcp.BlobResourceContents(uri=uri, blob=encoded, mime_type=kind)
     )
+
+
+def trace_of(params: mcp.CallToolRequestParams) -> dict[str, str]:
+    """MCP carries its trace context in `_meta`, since stdio has no headers."""
+    meta: dict[str, Any] = dict(params.meta or {})
+    if not isinstance(parent := meta.get("traceparent"), str):
+        return {}
+    state = meta.get("tracestate")
+    return {"traceparent": parent, "tracestate": state if isinstance(state, str) else ""}

@@ -52,6 +52,18 @@ async def test_questions_and_progress_survive(mesh, mode):
         await books_a_flight(client)
 
 
+async def joins_the_hosts_trace(mesh, client):
+    meta = {"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"}
+    sent = await client.call_tool("send_message", {"text": "book a flight to Rome"}, meta=meta)
+    tree = await mesh.get(f"/traces/{sent.structured_content['task_id']}")
+    assert tree.json()["traceId"] == "ab" * 16
+
+
+async def test_a_call_joins_the_hosts_trace(mesh):
+    async with host(mesh) as client:
+        await joins_the_hosts_trace(mesh, client)
+
+
 async def test_a_host_finds_an_agent_and_sends_it_data(mesh):
     async with host(mesh) as client:
         best = (await call(client, "find_agents", query="when is my salary paid?"))["agents"][0]
