@@ -1,6 +1,7 @@
 """Joining, rotating and revoking. Each agent has a state folder of its own, as on another host."""
 
 import asyncio
+import os
 import shutil
 
 import pytest
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 from moot import Client
 from moot.protocol.errors import Forbidden, MootError, Unauthenticated, UsageError
 from moot.trust.invites import Invite
-from moot.trust.keys import Key, key_path, read_keys, write_private
+from moot.trust.keys import Key, key_path, own_key, read_keys, rotate, write_private
 from moot.trust.signing import sign_card
 from moot.trust.tokens import Signer
 from tests.security.mesh import agent, provider
@@ -192,3 +193,13 @@ async def test_a_vendors_keys_verify_cards_and_do_nothing_else(mesh):
     assert await mesh.status(mesh.url(), token) == 401
     await mesh.moot("keys", "trust", "vendor", file, "--agent")
     assert await mesh.status(mesh.url(), token) == 200
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+@pytest.mark.parametrize(("mode", "owner"), [(0o700, 10001), (0o777, 0)])
+def test_a_key_that_root_rotates_goes_to_the_owner_of_a_private_folder(tmp_path, mode, owner):
+    own_key(tmp_path, "desk")
+    os.chown(tmp_path / "keys", 10001, 10001)
+    (tmp_path / "keys").chmod(mode)
+    rotate(tmp_path, "desk")
+    assert key_path(tmp_path, "desk").stat().st_uid == owner

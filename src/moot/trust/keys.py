@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -160,9 +161,18 @@ def _drafted(path: Path, content: bytes) -> Iterator[Path]:
         raise UsageError(f"cannot write {path}: {error.strerror}; check --state") from None
     try:
         with os.fdopen(descriptor, "wb") as file:
+            _give_to_owner(descriptor, path.parent)
             file.write(content)
             file.flush()
             os.fsync(descriptor)
         yield Path(name)
     finally:
         Path(name).unlink(missing_ok=True)
+
+
+def _give_to_owner(descriptor: int, folder: Path) -> None:
+    """What root writes in a service's private folder must stay readable by that service."""
+    about = folder.stat()
+    if sys.platform != "win32" and os.geteuid() == 0 and not about.st_mode & 0o077:
+        with suppress(OSError):  # A container may withhold the right.
+            os.fchown(descriptor, about.st_uid, about.st_gid)
