@@ -1,7 +1,7 @@
 """`moot mcp`: the gateway's /mcp, for a host that starts its servers as commands."""
 
 import asyncio
-from typing import Any
+from typing import Any, cast
 
 import httpx2
 from mcp import Client, types
@@ -62,7 +62,10 @@ async def _pass_on(
     try:
         async with http, Client(link) as client:
             progress = context.session.report_progress
-            return await client.call_tool(params.name, params.arguments, progress_callback=progress)
+            meta = cast(types.RequestParamsMeta, tools.trace_of(params))
+            return await client.call_tool(
+                params.name, params.arguments, progress_callback=progress, meta=meta
+            )
     except Exception:  # The library raises groups of its own errors and its HTTP client's.
         where = f"the gateway at {shown(check_url(url))}"
         if not refused:

@@ -108,6 +108,7 @@ async def test_the_command_serves_the_same_over_stdio(mesh):
         names = [tool.name for tool in (await client.list_tools()).tools]
         assert names == ["find_agents", "send_message", "get_task", "cancel_task"]
         await books_a_flight(client)
+        await joins_the_hosts_trace(mesh, client)
 
 
 def test_files_keep_their_kind_and_a_failure_is_an_error():
