@@ -1,7 +1,10 @@
 """What an author declares, and what callers then see."""
 
 import json
-from typing import Annotated, Literal
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import jsonschema
 import msgspec
@@ -15,6 +18,9 @@ from moot import Agent, Context, MootError, Part
 from moot.protocol import errors
 from moot.protocol.extensions import SCHEMAS
 from moot.testing import serve
+
+if TYPE_CHECKING:
+    from moot import Reply
 
 
 def test_the_public_names():
@@ -58,7 +64,7 @@ async def test_typed_skills_publish_their_schema_and_refuse_bad_input():
             ({"seats": "two"}, "seats"),
             ({"seats": 0}, "seats"),
             ({"kind": "c"}, "kind"),
-            ({"place": {}}, "place"),
+            ({"place": {}}, r"data\.place\.city: field required"),
             ({"sets": 1}, "sets"),
         ]:
             assert not jsonschema.Draft202012Validator(schema).is_valid({**good, **bad})
@@ -67,6 +73,56 @@ async def test_typed_skills_publish_their_schema_and_refuse_bad_input():
         with pytest.raises(errors.InvalidParams, match=r"data\.name"):
             await client.send({"seats": 1})
     assert ran == ["x", "plain text"]
+
+
+async def test_integers_may_be_written_as_protobuf_clients_write_them():
+    agent = Agent("typed")
+
+    @agent.skill
+    def add(a: int, more: list[int], pick: Literal[1, 2], scale: float):
+        return repr((a, more, pick, scale))
+
+    async with serve(agent) as client:
+        given = {"a": 1.0, "more": [2.0], "pick": 2.0, "scale": 3.0}
+        assert (await client.send(given)).text == "(1, [2], 2, 3.0)"
+        for inexact in (1.5, 2.0**60):
+            with pytest.raises(errors.InvalidParams, match=r"data\.a"):
+                await client.send({**given, "a": inexact})
+
+
+@dataclass
+class Span:
+    most: float = math.inf
+
+
+async def test_any_default_and_any_form_of_signature_will_do():
+    agent, unset = Agent("signatures"), object()
+
+    @agent.skill
+    def defaults(
+        tags: list[str] = ["a"],  # noqa: B006
+        span: Span = Span(),  # noqa: B008
+        place: Place = Place(city="Oslo"),  # noqa: B008
+        most: float = math.inf,
+        properties: int = 0,
+        anything=unset,
+    ):
+        tags.append("b")
+        return [tags, span.most == most, place, anything is unset]
+
+    @agent.skill
+    async def unresolved(ctx: Context, n: "int", /) -> "Reply":
+        return n
+
+    agent.skill(id="bound")(partial(lambda first, *, ctx, n=0: first + n, 10))
+    async with serve(agent) as client:
+        for _ in range(2):
+            reply = await client.send("go", skill="defaults")
+            assert reply.data == [["a", "b"], True, {"city": "Oslo"}, True]
+        assert (await client.send({"n": 1}, skill="unresolved")).data == 1
+        assert (await client.send({"n": 1}, skill="bound")).data == 11
+        shown = (await client.card()).extension(SCHEMAS).params["defaults"]["properties"]
+    assert [shown[name]["default"] for name in ("tags", "properties")] == [["a"], 0]
 
 
 async def test_a_skill_is_chosen_by_name_by_data_or_by_text():
@@ -131,3 +187,5 @@ async def test_mistakes_in_an_agent_are_named():
     agent.skill(id="same")(lambda ctx: 1)
     with pytest.raises(MootError, match="two skills"):
         agent.skill(id="same")(lambda ctx: 2)
+    with pytest.raises(MootError, match="not `yield`"):
+        agent.skill(id="streams")(lambda ctx: (yield "a"))

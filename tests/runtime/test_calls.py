@@ -71,6 +71,21 @@ async def fan_out(ctx: Context):
     await asyncio.gather(*(ctx.call(str(n), skill="translate") for n in range(int(ctx.text))))
 
 
+@leaf.skill
+async def allowance(ctx: Context):
+    seen.append(ctx.remaining.tokens)
+    await eventually(lambda: len(seen) == 8)
+
+
+@a.skill
+async def staggered(ctx: Context):
+    async def branch(n):
+        await ctx.step(str(n), eventually, lambda: len(seen) >= n)
+        await ctx.call(str(n), skill="allowance")
+
+    await asyncio.gather(*map(branch, range(8)))
+
+
 @a.skill
 async def by_meaning(ctx: Context):
     return await ctx.call(ctx.text)
@@ -186,6 +201,11 @@ async def test_a_fan_out_stops_at_the_calls_limit_and_keeps_its_output(client):
 async def test_a_fan_out_within_its_limits_shares_them_evenly(client):
     task = await within(client, "fan_out", "50", calls=50, tokens=600)
     assert (task.status.state, task.metadata[BUDGET]) == (S.COMPLETED, {"calls": 50, "tokens": 500})
+
+
+async def test_branches_that_reach_their_calls_one_by_one_share_evenly_too(client):
+    task = await within(client, "staggered", tokens=8000, seconds=5)
+    assert task.status.state is S.COMPLETED and min(seen) > 900
 
 
 async def test_catching_an_exhausted_budget_keeps_the_result_but_fails_the_task(client):

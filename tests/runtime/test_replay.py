@@ -1,9 +1,12 @@
 """A rerun repeats no recorded work. An answer reruns a handler just as a crash does."""
 
 import asyncio
+import subprocess
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
+import pydantic
 import pytest
 
 from moot import Agent, Context, Failed
@@ -88,6 +91,51 @@ async def failing(ctx: Context):
 async def test_a_failure_is_recorded_and_raised_again(client):
     reply, _ = await converse(client, "failing", "ok")
     assert (reply.data, ran) == (["boom1", "code boom1"], {"boom": 1})
+
+
+class Size(pydantic.BaseModel):
+    metres: int
+
+
+MISHAPS = {
+    "file": (Path("/no/such/é").read_text, FileNotFoundError, lambda e: e.filename),
+    "process": (
+        lambda: subprocess.run("echo no; exit 1", shell=True, capture_output=True, check=True),
+        subprocess.CalledProcessError,
+        lambda e: e.stdout.decode(),
+    ),
+    "decoding": (b"\xff".decode, UnicodeDecodeError, lambda e: e.reason),
+    "key": (lambda: {}[1, 2], KeyError, lambda e: type(e).__name__),
+    "model": (lambda: Size(metres="x"), pydantic.ValidationError, lambda e: e.errors()[0]["loc"]),
+}
+
+
+@agent.skill
+async def quoting(ctx: Context):
+    function, kind, detail = MISHAPS[ctx.text]
+    try:
+        await ctx.step("try", function)
+    except kind as error:
+        return (await ctx.ask(f"{error} ({detail(error)}). Go on?")).text
+
+
+@pytest.mark.parametrize("mishap", MISHAPS)
+async def test_a_question_that_quotes_a_failure_keeps_its_answer(client, mishap):
+    asked = await client.send(mishap, skill="quoting")
+    reply = await client.send("yes", task_id=asked.task_id)
+    assert (reply.state, reply.text) == (S.COMPLETED, "yes")
+
+
+@agent.skill
+async def models(ctx: Context):
+    sizes = await ctx.step("measure", lambda: [Size(metres=1)])
+    await ctx.notes.put("sizes", [Size(metres=2)])
+    return [*sizes, *(await ctx.notes.get("sizes"))[0], Size(metres=3)]
+
+
+async def test_pydantic_models_count_as_json_at_any_depth(client):
+    reply, _ = await converse(client, "models")
+    assert reply.data == [{"metres": n} for n in (1, 2, 3)]
 
 
 @agent.skill

@@ -48,6 +48,11 @@ async def test_data_gives_the_arguments(client, content):
     assert (await client.send(content, skill="add")).data == {"total": 5}
 
 
+async def test_a_tool_gets_whole_numbers_as_integers(client):
+    given = {"text": "a", "folder": "b", "counts": [3.0, 0.5]}
+    assert repr((await client.send(given, skill="a.echo")).data["counts"]) == "[3, 0.5]"
+
+
 @pytest.mark.parametrize("text", ["hello", "12", '{"x": 1}'])
 async def test_text_fills_the_one_required_string(client, text):
     assert (await client.send(text, skill="shout")).text == text.upper()

@@ -53,6 +53,19 @@ def _too_deep(max_depth: int) -> ParseError:
     return ParseError(f"Invalid JSON payload: it is nested more than {max_depth} levels deep")
 
 
+def whole_numbers(value: Any) -> Any:
+    """JSON with 3.0 as 3. Clients built on protobuf, the official ones too, write only the former.
+
+    Beyond 2^53 a double may have been rounded, so it does not pose as an integer.
+    """
+    if isinstance(value, dict):
+        return {key: whole_numbers(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [whole_numbers(each) for each in value]
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
+    return int(value) if is_whole else value
+
+
 def convert(value: Any, kind: type[T], *, strict: bool = True) -> T:
     """Build `kind` from decoded JSON, or raise InvalidParams."""
     try:

@@ -1,6 +1,7 @@
 """An agent as its author writes it: a name, skills and tools."""
 
 import inspect
+import math
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
@@ -188,14 +189,19 @@ def describe(agent: Agent, *, extended: bool) -> Card:
     )
 
 
-def _signable(value: Any, key: str = "") -> Any:
-    """Cards lose their empty values when signed, and RFC 8785 has no integers beyond 2^53."""
+def _signable(value: Any, names: bool = False) -> Any:
+    """Cards lose their empty values when signed, and RFC 8785 has only finite doubles.
+
+    `names` is for the value of `properties`, whose keys are not keywords.
+    """
+    if isinstance(value, dict) and names:  # `true` is JSON Schema's other way to say "anything".
+        return {name: True if each == {} else _signable(each) for name, each in value.items()}
     if isinstance(value, dict):
-        inner = {name: _signable(each, name) for name, each in value.items()}
-        # `true` is JSON Schema's other way of saying "anything".
-        return {n: each or True for n, each in inner.items()} if key == "properties" else inner
+        return {key: _signable(each, key == "properties") for key, each in value.items()}
     if isinstance(value, list):
         return [_signable(each) for each in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
     return float(value) if isinstance(value, int) and abs(value) >= 2**53 else value
 
 

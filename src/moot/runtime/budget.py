@@ -15,6 +15,7 @@ from moot.settings import Allowance, Limits
 
 # How much of a callee's share its caller keeps back, for calls of its own that start later.
 _KEPT = 1 / 3
+_MOST_EXPECTED = 16  # so that a call beside hundreds of steps still gets a useful share
 
 
 class Budget(Struct, frozen=True):
@@ -96,8 +97,13 @@ class Account:
         if self.tokens > self.budget.tokens:
             raise Exhausted.of("tokens", self.budget.tokens)
 
-    async def reserve(self, idle: Callable[[], AbstractContextManager[None]]) -> Usage:
-        """Set aside one call and a share of what is left. Calls made together get equal shares."""
+    async def reserve(
+        self, idle: Callable[[], AbstractContextManager[None]], beside: Callable[[], int] = int
+    ) -> Usage:
+        """Set aside one call and a share of what is left. Calls made together get equal shares.
+
+        `beside` counts the other branches that are at work, each of which may call next.
+        """
         if self.budget.depth < 1:
             raise Exhausted("The depth limit was reached: this task may call no further agent")
         self.check_tokens()
@@ -110,7 +116,8 @@ class Account:
                 self._returned = self._returned or asyncio.Event()
                 with idle():
                     await self._returned.wait()
-            ways, spare = self._asking + _KEPT, max(free.calls - self._asking, 0)
+            calling = self._asking + min(beside(), _MOST_EXPECTED)
+            ways, spare = calling + _KEPT, max(free.calls - calling, 0)
             share = Usage(1 + round(spare / ways), int(free.tokens / ways))
         finally:
             self._asking -= 1

@@ -62,7 +62,7 @@ async def call(run: "Run", key: str, request: Request, timeout: float | None) ->
     intent = run.replay.noted(f"{key}#call", Intent)
     new = intent is None
     if intent is None:
-        share = await account.reserve(run.replay.idle)
+        share = await account.reserve(run.replay.idle, run.replay.branches_at_work)
     else:
         account.lend(share := intent.share)
     used, child = Usage(), None

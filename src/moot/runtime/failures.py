@@ -1,6 +1,8 @@
 """The exceptions that end a task with a reason, and how any exception is kept for a rerun."""
 
+import inspect
 import sys
+from base64 import b64decode
 from contextlib import suppress
 from functools import reduce
 from typing import Any
@@ -67,30 +69,96 @@ class Failure(msgspec.Struct, omit_defaults=True):
     args: list[Any]
     attributes: dict[str, Any] = {}
     members: list["Failure"] = []  # of an ExceptionGroup
+    binary: list[str] = []  # the attributes that are bytes, stored as base64
+    text: str | None = None  # `str(error)`, unless that is its one argument
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
         types = [_name(kind) for kind in type(error).__mro__ if issubclass(kind, Exception)]
-        attributes = {}
-        for name, value in vars(error).items():
+        failure = cls(types, [_plain(argument) for argument in error.args])
+        for name, value in {**_slots(error), **vars(error)}.items():
             with suppress(TypeError, ValueError, RecursionError):
-                attributes[name] = loads(dumps(value))
+                failure.attributes[name] = loads(dumps(value))
+                failure.binary += [name] if isinstance(value, bytes) else []
         if isinstance(error, ExceptionGroup):
-            members = [cls.of(member) for member in error.exceptions]
-            return cls(types, [_plain(error.message)], attributes, members)
-        return cls(types, [_plain(argument) for argument in error.args], attributes)
+            failure.args = [_plain(error.message)]
+            failure.members = [cls.of(member) for member in error.exceptions]
+        with suppress(Exception):  # This runs the error's own code.
+            if _is_pydantic(type(error)):
+                failure.args = _pydantic_arguments(error)
+            if error.args != (text := encodable(str(error)),):
+                failure.text = text
+        return failure
 
     def rebuild(self) -> Exception:
-        """The nearest class that this process has loaded, so that the same `except` catches it."""
-        args = (
-            [*self.args, [each.rebuild() for each in self.members]] if self.members else self.args
-        )
+        """The nearest class that this process has loaded, so that the same `except` catches it.
+
+        It reads the same too: a question or a step made from its text must keep its key.
+        """
         for name in self.types:
             with suppress(Exception):
-                error = _instance(_find(name), args)
-                vars(error).update(self.attributes)
+                error = self._as(kind := _find(name))
+                with suppress(Exception):
+                    if self.text is not None and not _reads(error, self.text):
+                        return self._as(_reading(kind, self.text))
                 return error
         return Exception(*self.args)
+
+    def _as(self, kind: type[Exception]) -> Exception:
+        members = [[each.rebuild() for each in self.members]] if self.members else []
+        error = _instance(kind, [*self.args, *members])
+        for name, stored in self.attributes.items():
+            value = b64decode(stored) if name in self.binary else stored
+            if inspect.ismemberdescriptor(getattr(kind, name, None)):
+                with suppress(AttributeError, TypeError):
+                    setattr(error, name, value)
+            else:
+                vars(error)[name] = value
+        return error
+
+
+def _slots(error: Exception) -> dict[str, Any]:
+    """The attributes that `vars` leaves out, such as an OSError's `filename`."""
+    return {
+        name: value
+        for kind in type(error).__mro__
+        if issubclass(kind, Exception)
+        for name, member in vars(kind).items()
+        # `obj` and `object` are whatever was being worked on, which may be large or secret.
+        if inspect.ismemberdescriptor(member) and name not in ("obj", "object")
+        if (value := getattr(error, name, None)) is not None
+    }
+
+
+def _reads(error: Exception, text: str) -> bool:
+    with suppress(Exception):  # Its `__str__` may need an attribute that was not JSON.
+        return str(error) == text
+    return False
+
+
+def _reading(kind: type[Exception], text: str) -> type[Exception]:
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    return type(kind.__name__, (kind,), {**names, "__str__": lambda self: text})
+
+
+def _is_pydantic(kind: type) -> bool:
+    """Its ValidationError keeps everything out of `args` and `vars`."""
+    return hasattr(kind, "from_exception_data")
+
+
+def _pydantic_arguments(error: Any) -> list[Any]:
+    return [error.title, loads(error.json(include_url=False, include_context=False))]
+
+
+def _pydantic_error(kind: Any, title: str, errors: list[Any]) -> Exception:
+    from pydantic_core import PydanticCustomError
+
+    lines = [
+        {**each, "type": PydanticCustomError(each["type"], each["msg"]), "loc": tuple(each["loc"])}
+        for each in errors
+    ]
+    error: Exception = kind.from_exception_data(title, lines)
+    return error
 
 
 def _name(kind: type) -> str:
@@ -108,6 +176,8 @@ def _find(name: str) -> type[Exception]:
 
 
 def _instance(kind: type[Exception], args: list[Any]) -> Exception:
+    if _is_pydantic(kind):
+        return _pydantic_error(kind, *args)
     try:
         error = kind(*args)
     except Exception:  # Its constructor takes something other than its `args`.

@@ -2,9 +2,11 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from moot.protocol.codec import digest, dumps
+from msgspec import Raw
+
+from moot.protocol.codec import digest
 from moot.runtime.failures import Failed
-from moot.runtime.output import plain
+from moot.runtime.output import as_json
 from moot.store.database import patiently
 
 if TYPE_CHECKING:
@@ -34,11 +36,11 @@ class Notes:
 
         With `version`, store it only if the note is still at that version, and say whether it was.
         """
-        value, limit = plain(value), self._run.runtime.settings.max_body
-        if len(dumps(value)) > limit:
+        body, limit = as_json(value), self._run.runtime.settings.max_body
+        if len(body) > limit:
             raise Failed(f"A note may hold at most {limit} bytes (max_body)")
         await self._run.before_new_work()
         stored = await patiently(
-            lambda: self._documents.put(digest(key), value, version=version, ttl=ttl)
+            lambda: self._documents.put(digest(key), Raw(body), version=version, ttl=ttl)
         )
         return stored is not None

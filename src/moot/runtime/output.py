@@ -6,7 +6,6 @@ from typing import Any
 
 import msgspec
 
-from moot.protocol.codec import dumps
 from moot.protocol.lifecycle import Move
 from moot.protocol.types import Artifact, ArtifactUpdate, Event, Part, to_parts
 from moot.runtime.journal import Journal
@@ -18,12 +17,17 @@ def frozen_parts(content: Any) -> list[Part]:
     """Content as parts that equal their stored form, whatever the handler does to it later."""
     if isinstance(content, str):
         return [Part(text=content)]
-    return _decode_parts(dumps(to_parts(plain(content))))
+    return _decode_parts(as_json(to_parts(content)))
 
 
-def plain(value: Any) -> Any:
-    """Pydantic models are common enough to be taken wherever JSON is."""
-    return value.model_dump(mode="json") if hasattr(value, "model_dump") else value
+def _dump_model(value: Any) -> Any:
+    if not hasattr(value, "model_dump"):
+        raise TypeError(f"a value of type {type(value).__qualname__} is not JSON")
+    return value.model_dump(mode="json")
+
+
+# Pydantic models are common enough to be taken wherever JSON is, at any depth.
+as_json = msgspec.json.Encoder(enc_hook=_dump_model).encode
 
 
 class Output:

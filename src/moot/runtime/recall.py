@@ -19,7 +19,7 @@ from moot.runtime.calls import Intent
 from moot.runtime.child import Target
 from moot.runtime.failures import Failure
 from moot.runtime.posting import Posted
-from moot.runtime.replay import Effect, Question, Record
+from moot.runtime.replay import Effect, Question, Record, kind_of
 from moot.runtime.run import Run, read_origin
 from moot.runtime.runner import Runner
 from moot.runtime.tree import FOREIGN, MOST_NODES, Node, Parent, Recalled, Result, left_out
@@ -56,7 +56,7 @@ async def result(runner: Runner, task_id: str, key: str) -> Result:
     """What an operation gave, by the key that its node shows."""
     database = runner.runtime.database
     for (stored,) in await database.read("get_record_keys", id=task_id):
-        if _short(stored) == key and "#" not in stored and _kind(stored) != "ask":
+        if _short(stored) == key and "#" not in stored and kind_of(stored) != "ask":
             for (body,) in await database.read("get_record", id=task_id, key=stored):
                 return Result(decode(body, type=Record).value)
     raise NotFound("The task has no such result")
@@ -80,7 +80,7 @@ class _Tree:
     def operation(self, key: str, began: int = 0) -> Node:
         node = self._operations.get(key)
         if node is None:
-            kind, name = _kind(key), key.rpartition("/")[2].partition(":")[2].rsplit(":", 2)[0]
+            kind, name = kind_of(key), key.rpartition("/")[2].partition(":")[2].rsplit(":", 2)[0]
             if kind == "step" and name.partition(" ")[0] == "model":
                 kind, name = "model", name.partition(" ")[2]
             root = self._root
@@ -103,7 +103,7 @@ class _Tree:
                 self._add_task(key, intent.target)
             case "sent":
                 self._add_task(key, decode(body, type=Target))
-            case "" if _kind(key) == "ask":
+            case "" if kind_of(key) == "ask":
                 self._add_question(self.operation(key), decode(body, type=Question))
             case "":
                 self._add_ending(key, decode(body, type=Record))
@@ -236,15 +236,11 @@ def _spent(effects: list[Effect]) -> int:
 
 
 def _reason(failure: Failure) -> str:
-    text = ", ".join(map(str, failure.args))
+    text = failure.text or ", ".join(map(str, failure.args))
     module, _, name = failure.types[0].partition(":")
     if module != "moot":
         text = f"{name}: {text}" if text else name
     return text[:_LONGEST_REASON]
-
-
-def _kind(key: str) -> str:
-    return key.rpartition("/")[2].partition(":")[0]
 
 
 def _short(key: str) -> str:

@@ -22,12 +22,12 @@ from typing import Any, Literal, Protocol, TypeVar
 
 import msgspec
 
-from moot.protocol.codec import digest, dumps
+from moot.protocol.codec import digest
 from moot.protocol.types import Message, Part
 from moot.runtime.budget import Account, Usage
 from moot.runtime.failures import Exhausted, Failure
 from moot.runtime.journal import Journal, halt
-from moot.runtime.output import Output, plain
+from moot.runtime.output import Output, as_json
 from moot.store.paging import micros_now
 
 T = TypeVar("T")
@@ -129,9 +129,14 @@ class Replay:
     def under_way(self) -> list[Scope]:
         return list(self._active)
 
+    def branches_at_work(self) -> int:
+        """How many operations are under way that are not calls, and contain no other."""
+        innermost = self._active - {scope.parent for scope in self._active}
+        return sum(kind_of(scope.key) != "call" for scope in innermost)
+
     def key(self, kind: str, name: str, arguments: Any) -> str:
         scope = self.scope
-        hashed = _as_json([name, arguments])
+        hashed = _hashable([name, arguments])
         label = "".join(c if c.isprintable() and c not in "/#" else "_" for c in name[:60])
         base = f"{kind}:{label}:{digest(hashed)}"
         scope.occurrences[base] = occurrence = scope.occurrences.get(base, 0) + 1
@@ -185,7 +190,7 @@ class Replay:
         record = None
         try:
             try:
-                record = Record(msgspec.Raw(dumps(plain(await perform()))))
+                record = Record(msgspec.Raw(as_json(await perform())))
             except Exception as error:
                 self._store(scope, record := Record(failure=Failure.of(error)))
                 await self._journal.sync()
@@ -311,18 +316,22 @@ class Replay:
                 scope.task.cancel()
 
 
+def kind_of(key: str) -> str:
+    return key.rpartition("/")[2].partition(":")[0]
+
+
 def _is_ask(key: str) -> bool:
-    return key.rpartition("/")[2].startswith("ask:")
+    return kind_of(key) == "ask"
 
 
-def _as_json(value: Any, depth: int = 0) -> Any:
+def _hashable(value: Any, depth: int = 0) -> Any:
     try:
         return msgspec.to_builtins(value, str_keys=True, enc_hook=_stand_in, order="deterministic")
     except (TypeError, RecursionError):  # It holds keys that JSON cannot have or sort, or itself.
         if depth > 5 or not isinstance(value, list | tuple | dict | set | frozenset):
             return type(value).__qualname__
         items = value.items() if isinstance(value, dict) else value
-        hashes = [digest(_as_json(item, depth + 1)) for item in items]
+        hashes = [digest(_hashable(item, depth + 1)) for item in items]
         return hashes if isinstance(value, list | tuple) else sorted(hashes)
 
 
@@ -330,5 +339,6 @@ def _stand_in(value: Any) -> Any:
     """An argument that is not JSON counts by its type alone."""
     if isinstance(value, PurePath):
         return str(value)
-    dumped = plain(value)
-    return type(value).__qualname__ if dumped is value else dumped
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json")
+    return type(value).__qualname__

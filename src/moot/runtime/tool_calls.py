@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from moot.client.reply import Reply
-from moot.protocol.codec import digest
+from moot.protocol.codec import digest, whole_numbers
 from moot.protocol.lifecycle import ENDED
 from moot.protocol.types import Message, Part
 from moot.runtime.failures import Failed
@@ -43,7 +43,7 @@ async def call_tool(
 ) -> Reply:
     """Runs inside the recorded operation `key`. Raises Failed or ToolError."""
     tool = await run.runtime.toolbox.find(name)
-    return await _ToolCall(run, key, tool, arguments, progress).finish()
+    return await _ToolCall(run, key, tool, whole_numbers(arguments), progress).finish()
 
 
 class _ToolCall:
