@@ -6,6 +6,7 @@ that the gateway signs, and another vendor's sees only the gateway.
 """
 
 import asyncio
+import time
 from contextlib import suppress
 from copy import copy
 from datetime import UTC, datetime
@@ -14,11 +15,12 @@ from typing import Any, cast
 
 from msgspec.structs import replace
 
+from moot import backoff
 from moot.protocol import operations as op
 from moot.protocol import types as t
 from moot.protocol.card import Card
 from moot.protocol.errors import A2AError, InvalidAgentResponse, Retryable, TaskNotFound
-from moot.protocol.lifecycle import settles
+from moot.protocol.lifecycle import SETTLED, settles
 from moot.server.service import CALLER_VERSION, Call
 from moot.store.forwarded import Forwarded, Route
 from moot.store.paging import micros, moment_of, page_size
@@ -26,6 +28,7 @@ from moot.telemetry import current_span, trace_headers
 from moot_gateway.registry import Entry, marked
 from moot_gateway.state import Gateway
 
+_BLOCKING = t.SendConfiguration()
 _MOST_REFRESHED = 100
 _LOOK = 3  # seconds that a list waits for any one agent
 
@@ -47,7 +50,28 @@ class Forwarder:
         event, store = await self._call(call, store, op.SEND, request)
         if event.task is not None:
             await self._note(call, event.task, store)
+            how = request.configuration or _BLOCKING
+            if not (how.return_immediately or settles(event) or self._entry.is_foreign):
+                return t.Event(await self._outwait_stop(call, event.task, how.history_length))
         return cast(t.Event, event)
+
+    async def _outwait_stop(self, call: Call, task: t.Task, history: int | None) -> t.Task:
+        """A stopping agent gives a task as it stands. Follow it to whoever takes it up; if nobody
+        does, the caller at least gets its id.
+        """
+        settings, waits = self._gateway.settings, backoff.delays(0.05, 1)
+        heard = time.monotonic()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(settings.total_timeout):
+                while task.status.state not in SETTLED:
+                    await asyncio.sleep(next(waits))
+                    try:
+                        task = await self.get_task(call, t.GetTaskRequest(task.id, history))
+                        heard = time.monotonic()
+                    except Retryable:
+                        if time.monotonic() > heard + settings.reconnect_timeout:
+                            break
+        return task
 
     async def stream(self, call: Call, request: t.SendRequest) -> t.Stream:
         store = await self._store_for(call, request.message)
@@ -165,7 +189,15 @@ class Forwarder:
         return known.route.store if known else None
 
     async def _store_for(self, call: Call, message: t.Message) -> str | None:
+        for task_id in message.reference_task_ids:
+            await self._check_reference(call, task_id)
         return await self._store_of(call, message.task_id) if message.task_id else None
+
+    async def _check_reference(self, call: Call, task_id: str) -> None:
+        """A task that is unknown here may have been begun directly."""
+        owners = {each.owner for each in await self._ledger.get(task_id)}
+        if owners and call.caller.owner not in owners:
+            raise TaskNotFound("A task in referenceTaskIds was not found")
 
     async def _note(self, call: Call, task: t.Task, store: str) -> Forwarded:
         longest = self._gateway.settings.max_id_length

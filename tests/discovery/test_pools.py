@@ -169,3 +169,27 @@ async def test_versions_have_a_history_and_can_be_pinned(empty):
 def test_versions_are_ordered_by_their_numbers():
     ordered = ["latest", "1.9", "v1.10", "2.0.0-beta", "2.0.0"]
     assert all(version_order(a) < version_order(b) for a, b in pairwise(ordered))
+
+
+@pytest.mark.parametrize("returns", [True, False])
+async def test_a_blocking_send_outlasts_its_agents_stop(tmp_path, returns):
+    runs, gate = [], asyncio.Event()
+    async with running_mesh(tmp_path, reconnect_timeout=30 if returns else 0.2) as mesh:
+        old = await mesh.add(worker("old", runs, gate))
+        sending = asyncio.create_task(post(mesh, "m", parts=[{"text": "hold"}]))
+        await eventually(lambda: runs)
+        await old.aclose()
+        if returns:
+            gate.set()
+            await mesh.add(worker("new", runs, gate))
+        got = (await sending).raise_for_status().json()["task"]
+        assert got["status"]["state"].endswith("COMPLETED" if returns else "WORKING")
+        listed = (await mesh.get("/agents/worker/rest/tasks", "caller-a")).json()["tasks"]
+        assert [each["id"] for each in listed] == [got["id"]]
+
+
+async def test_a_message_cannot_refer_to_another_callers_task(empty):
+    await empty.add(worker("a"))
+    own, other = [await empty.send("go", "worker", each) for each in ("caller-a", "caller-b")]
+    assert (await post(empty, "m", referenceTaskIds=[own.task_id])).status_code == 200
+    assert (await post(empty, "n", referenceTaskIds=[other.task_id])).status_code == 404

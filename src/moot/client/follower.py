@@ -45,6 +45,7 @@ class Follower:
         request: Any,
         headers: Callable[[], Awaitable[Mapping[str, str]]],
         may_retry: Callable[[Retryable], bool],
+        replaying: bool,
     ) -> None:
         self._link, self._headers, self._may_retry = link, headers, may_retry
         self._operation, self._request = operation, request
@@ -57,6 +58,7 @@ class Follower:
         self._seen = Tracker(
             resumable=card.extension(RESUME) is not None,
             subscribing=self._subscribing,
+            replaying=replaying and self._subscribing,
             task_id=request.id if self._subscribing else request.message.task_id,
             limit=settings.max_task_size,
         )

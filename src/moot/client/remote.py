@@ -41,7 +41,8 @@ class Remote:
 
     `credentials` go only to `origin`, or to the chosen interface if none is given. Unless
     `patient`, a failure before the agent has accepted the request is raised with no retry.
-    `exact` is for one of Moot's own services on A2A 1.0, whose answers need no repair.
+    `exact` is for one of Moot's own services on A2A 1.0, whose answers need no repair. Its
+    blocking send is cut short only by a stop, and is left for the caller to follow elsewhere.
     """
 
     def __init__(
@@ -65,7 +66,7 @@ class Remote:
         self.card = card
         self.interface = choose(card, binding, version, home)
         self._settings, self._patient, self._credentials = settings, patient, credentials
-        self._withheld = ""
+        self._exact, self._withheld = exact, ""
         if home and not reaches(home, self.interface):
             self._credentials = None
             self._withheld = withheld(home, Origin.of(self.interface.url))
@@ -88,7 +89,7 @@ class Remote:
             async with asyncio.timeout(self._settings.total_timeout):
                 with unquoted(self._credentials):
                     response = await self._insist(operation, request, headers)
-                    if operation is SEND and response.task is not None:
+                    if operation is SEND and response.task is not None and not self._exact:
                         response = await self._settled(response, request, headers)
                     return blanked(self._credentials, response)
         except TimeoutError:
@@ -109,6 +110,7 @@ class Remote:
             request,
             partial(self._headers, headers),
             partial(self._may_retry, operation, request),
+            replaying="last-event-id" in (headers or ()),
         )
         deadline = asyncio.get_running_loop().time() + self._settings.total_timeout
         async with aclosing(follower.frames()) as frames:

@@ -12,7 +12,13 @@ from moot.protocol.types import Event, Frame, Role, Task, TaskState, TaskStatus
 
 
 class Tracker:
-    def __init__(self, *, resumable: bool, subscribing: bool, task_id: str, limit: int) -> None:
+    """`replaying` is for a subscription from an earlier position. That may pass questions which
+    have been answered since, so only the agent can say which one ends it.
+    """
+
+    def __init__(
+        self, *, resumable: bool, subscribing: bool, replaying: bool, task_id: str, limit: int
+    ) -> None:
         self.task_id = task_id  # Known from the start for a subscription or a follow-up.
         self.position = ""
         self.started = False
@@ -22,6 +28,7 @@ class Tracker:
         # This connection's events cannot be lined up with what was shown. Poll instead.
         self.astray = False
         self._resumable, self._subscribing, self._limit = resumable, subscribing, limit
+        self._replaying = replaying
         self._task: Task | None = None
         self._size = 0
         self._expect_snapshot = subscribing
@@ -82,6 +89,9 @@ class Tracker:
             return []
         self.position = frame.position or self.position
         self._note(frame.event)
+        if self._replaying and (status := frame.event.status) is not None:
+            self._signed_off = status.state in WAITING
+            self.done &= not self._signed_off
         return [frame]
 
     def _by_content(self, task: Task, event: Event) -> list[Frame]:
