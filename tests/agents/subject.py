@@ -6,6 +6,7 @@ must be caught midway waits for a file to appear.
 
 import asyncio
 import os
+import sys
 from pathlib import Path
 
 from moot import Agent, CallFailed, Context, Failed, Part, Rejected
@@ -78,6 +79,12 @@ async def interview(ctx: Context):
 async def end_badly(ctx: Context):
     """Fail, reject or raise."""
     raise {"fail": Failed, "reject": Rejected, "raise": ValueError}[ctx.text]("secret or reason")
+
+
+@agent.skill
+async def exits(ctx: Context):
+    """Call sys.exit in a branch, as argparse would."""
+    await asyncio.gather(ctx.step("parse", sys.exit, 2))
 
 
 @agent.skill

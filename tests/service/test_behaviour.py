@@ -117,6 +117,12 @@ async def test_bad_endings_give_a_reason_and_never_an_exception(client):
     assert "log id" in raised.text and "secret" not in raised.text
 
 
+async def test_an_exit_in_a_branch_fails_its_task_and_spares_the_process(mesh, token):
+    async with mesh["direct"](token=token) as client:
+        reply = await client.send("go", skill="exits")
+    assert reply.state is S.FAILED and "log id" in reply.text
+
+
 async def test_cancel_stops_the_work_and_ends_every_stream(client, tmp_path):
     job = Job(tmp_path)
     task_id = await start(client, job, "halves", until="19,")
@@ -271,3 +277,14 @@ async def test_refusals_name_their_cause(client, remote):
             await remote.call(op.SEND, t.SendRequest(sent))
     with pytest.raises(errors.UnsupportedOperation):
         await anext(remote.stream(op.SUBSCRIBE, t.SubscribeRequest(ended.task_id)))
+
+
+async def test_a_resumed_stream_goes_past_questions_that_were_answered(client, remote):
+    stream = remote.stream(op.STREAM, t.SendRequest(message(skill="interview")))
+    first, *_ = [frame async for frames in stream for frame in frames]
+    request, headers = t.SubscribeRequest(first.event.task.id), {"last-event-id": first.position}
+    for ending in (S.AUTH_REQUIRED, S.COMPLETED):
+        assert (await client.send("yes", task_id=request.id)).state is ending
+        stream = remote.stream(op.SUBSCRIBE, request, headers=headers)
+        events = [event async for frames in stream for _, event in frames]
+        assert events[-1].status.state is ending

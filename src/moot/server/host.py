@@ -206,7 +206,12 @@ def run_until_stopped(service: AbstractAsyncContextManager[Host], settings: Sett
     _raise_file_limit()
     loop = _new_loop()
     loop.set_default_executor(ThreadPoolExecutor(_THREADS))
-    loop.run_until_complete(_serve(service, settings))
+    main = loop.create_task(_serve(service, settings))
+    while not main.done():
+        # `sys.exit` in a branch that a handler started stops the loop. It must fail only that task.
+        with suppress(SystemExit):
+            loop.run_until_complete(main)
+    main.result()
     # A step's thread cannot be interrupted. Its task has been handed over, so do not wait long.
     last_resort = threading.Timer(_CLOSING, os._exit, [0])
     last_resort.daemon = True
