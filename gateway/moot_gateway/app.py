@@ -16,7 +16,6 @@ from moot.protocol.errors import NotFound
 from moot.server import jsonrpc, rest
 from moot.server.cards import Cards
 from moot.server.host import Host, run_until_stopped
-from moot.server.reception import Reception
 from moot.server.service import Call, Service
 from moot.settings import GATEWAY, GATEWAY_PORT, Settings
 from moot.store.connect import connect
@@ -25,6 +24,7 @@ from moot.store.forwarded import Ledger
 from moot.trust.keyring import identity
 from moot.trust.tokens import Signer
 from moot_gateway import config, registration
+from moot_gateway.drain import DrainingReception
 from moot_gateway.features import features
 from moot_gateway.forwarding import forwarder
 from moot_gateway.keys import Keys
@@ -46,7 +46,7 @@ async def running_gateway(settings: Settings, document: Mapping[str, Any]) -> As
         host = Host(GATEWAY, settings, GATEWAY_PORT)
         stack.callback(host.close)
         gateway = await _assemble(stack, host, config.read(document))
-        front = Reception(settings, gateway.keys.guard, partial(_service, gateway))
+        front = DrainingReception(settings, gateway.keys.guard, partial(_service, gateway))
         find_card = partial(_card, gateway)
         routes: list[BaseRoute] = []
         for prefix in (FRONTED, ""):
@@ -55,7 +55,7 @@ async def running_gateway(settings: Settings, document: Mapping[str, Any]) -> As
         routes += registration.routes(gateway, front)
         for feature in features():
             routes += await feature.install(gateway, front, stack)
-        host.ready = lambda: gateway.database.healthy
+        host.ready = lambda: gateway.database.healthy and not front.draining
         await stack.enter_async_context(host.serving(front, routes))
         await stack.enter_async_context(
             background(
@@ -64,7 +64,7 @@ async def running_gateway(settings: Settings, document: Mapping[str, Any]) -> As
                 gateway.search.add_meaning(),
             )
         )
-        stack.callback(setattr, host, "ready", lambda: False)
+        stack.push_async_callback(front.drain)
         yield host
 
 

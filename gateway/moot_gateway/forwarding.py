@@ -7,6 +7,7 @@ that the gateway signs, and another vendor's sees only the gateway.
 
 import asyncio
 import time
+from collections import defaultdict
 from contextlib import suppress
 from copy import copy
 from datetime import UTC, datetime
@@ -19,12 +20,13 @@ from moot import backoff
 from moot.protocol import operations as op
 from moot.protocol import types as t
 from moot.protocol.card import Card
-from moot.protocol.errors import A2AError, InvalidAgentResponse, Retryable, TaskNotFound
+from moot.protocol.errors import A2AError, InvalidAgentResponse, Retryable, TaskNotFound, TooLarge
 from moot.protocol.lifecycle import SETTLED, settles
 from moot.server.service import CALLER_VERSION, Call
 from moot.store.forwarded import Forwarded, Route
 from moot.store.paging import micros, moment_of, page_size
 from moot.telemetry import current_span, trace_headers
+from moot_gateway.pool_places import place_of
 from moot_gateway.registry import Entry, marked
 from moot_gateway.state import Gateway
 
@@ -47,7 +49,14 @@ class Forwarder:
 
     async def send(self, call: Call, request: t.SendRequest) -> t.Event:
         store = await self._store_for(call, request.message)
-        event, store = await self._call(call, store, op.SEND, request)
+        sending, ticket = self._gateway.sending, object()
+        sending[ticket] = call.caller.owner, self._entry.name, request.message.message_id
+        try:
+            event, store = await self._call(call, store, op.SEND, request)
+        except TooLarge as error:
+            raise _grown(error, self._entry) from None
+        finally:
+            del sending[ticket]
         if event.task is not None:
             await self._note(call, event.task, store)
             how = request.configuration or _BLOCKING
@@ -75,7 +84,10 @@ class Forwarder:
 
     async def stream(self, call: Call, request: t.SendRequest) -> t.Stream:
         store = await self._store_for(call, request.message)
-        return await _begun(self._relay(call, store, op.STREAM, request))
+        try:
+            return await _begun(self._relay(call, store, op.STREAM, request))
+        except TooLarge as error:
+            raise _grown(error, self._entry) from None
 
     async def subscribe(self, call: Call, request: t.SubscribeRequest) -> t.Stream:
         store = await self._store_of(call, request.id)
@@ -133,6 +145,15 @@ class Forwarder:
 
     async def list_tasks(self, call: Call, request: t.ListTasksRequest) -> t.TaskPage:
         return await list_tasks(self._gateway, call, self._entry.name, request)
+
+    async def note_unanswered(self, call: Call, message_ids: set[str]) -> None:
+        """A blocking send tells its task's id only at the end. Until then, ask the agent."""
+        for place in {place_of(member) for member in self._entry.members.values()}:
+            for state in (t.TaskState.SUBMITTED, t.TaskState.WORKING):
+                request = t.ListTasksRequest(status=state, page_size=_MOST_REFRESHED)
+                page, _ = await self._call(call, place, op.LIST_TASKS, request)
+                opened = [each for each in page.tasks if each.history[0].message_id in message_ids]
+                await asyncio.gather(*(self._note(call, task, place) for task in opened))
 
     async def create_push(self, call: Call, request: t.PushConfig) -> t.PushConfig:
         config: t.PushConfig = await self._about_task(call, op.CREATE_PUSH, request)
@@ -268,12 +289,35 @@ async def list_tasks(
 
     # A task goes on when its caller stops watching, so what was last seen of it may be old.
     if not request.page_token:
+        await _note_unanswered(gateway, call, agent)
         unfinished = await gateway.ledger.unfinished(owner, agent, _MOST_REFRESHED)
         await asyncio.gather(*(fetch(known, 0) for known in unfinished))
     page, token, total = await gateway.ledger.page(owner, agent, request)
     fetched = await asyncio.gather(*(fetch(known, request.history_length) for known in page))
     tasks = [task for task in fetched if task is not None]
     return t.TaskPage(tasks, token, page_size(request), total - len(page) + len(tasks))
+
+
+async def _note_unanswered(gateway: Gateway, call: Call, agent: str) -> None:
+    owner, waiting = call.caller.owner, defaultdict(set)
+    for sender, name, message_id in gateway.sending.values():
+        if sender == owner and agent in ("", name):
+            waiting[name].add(message_id)
+
+    async def note(entry: Entry) -> None:
+        with suppress(A2AError, TimeoutError):
+            async with asyncio.timeout(_LOOK):
+                await Forwarder(gateway, entry).note_unanswered(call, waiting[entry.name])
+
+    entries = filter(None, map(gateway.registry.entries.get, waiting))
+    await asyncio.gather(*(note(entry) for entry in entries if not entry.is_foreign))
+
+
+def _grown(error: TooLarge, entry: Entry) -> TooLarge:
+    """The gateway has just accepted the same request, so the bare refusal would puzzle."""
+    return TooLarge(
+        f"{error}, as {entry.name} is sent it: in JSON, with bytes in base64 and any transcript"
+    )
 
 
 def _title(message: t.Message) -> str:

@@ -36,6 +36,8 @@ class Gateway:
     search: Search
     ledger: Ledger
     pools: Pools
+    # The sends that await their reply, each as (owner, agent, messageId).
+    sending: dict[object, tuple[str, str, str]] = field(default_factory=dict)
     # Set by the features that make them.
     router: Service = field(init=False)
     foreign: "ForeignAgents" = field(init=False)

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import pytest
 
-from moot import Agent, Client, Context
-from moot.protocol.errors import NotFound
+from moot import Agent, Client, Context, TaskState
+from moot.protocol.errors import NotFound, TooLarge
 from moot.protocol.types import new_id
 from moot_gateway.registry import version_order
 from tests.discovery.mesh import running_mesh
@@ -193,3 +193,49 @@ async def test_a_message_cannot_refer_to_another_callers_task(empty):
     own, other = [await empty.send("go", "worker", each) for each in ("caller-a", "caller-b")]
     assert (await post(empty, "m", referenceTaskIds=[own.task_id])).status_code == 200
     assert (await post(empty, "n", referenceTaskIds=[other.task_id])).status_code == 404
+
+
+async def test_a_task_can_be_listed_and_canceled_while_its_send_blocks(empty):
+    runs = []
+    await empty.add(worker("a", runs, asyncio.Event()))
+    sending = asyncio.create_task(empty.send("hold", "worker"))
+    await eventually(lambda: runs)
+    async with empty.client() as router, empty.client(caller="caller-b") as other:
+        assert not [each async for each in other.tasks()]
+        (listed,) = [each async for each in router.tasks()]
+        await router.cancel(listed.id)
+    assert (await sending).state is TaskState.CANCELED
+
+
+@pytest.mark.parametrize("finishes", [True, False])
+async def test_a_stopping_gateway_lets_sends_finish_or_says_to_try_again(tmp_path, finishes):
+    runs, gate = [], asyncio.Event()
+    async with running_mesh(tmp_path, grace=30 if finishes else 0) as mesh:
+        await mesh.add(worker("a", runs, gate))
+        message = {"messageId": "s", "role": "ROLE_USER", "parts": [{"text": "hold"}]}
+        streaming = mesh.post("/agents/worker/rest/message:stream", {"message": message})
+        replies = asyncio.gather(post(mesh, "m", parts=message["parts"]), streaming)
+        await eventually(lambda: len(runs) == 2)
+        restarting = asyncio.create_task(mesh.restart())
+        if finishes:
+
+            async def is_draining():
+                return (await mesh.get("/readyz")).status_code == 503
+
+            await eventually(is_draining)
+            assert "shutting down" in (await post(mesh, "late")).text
+            gate.set()
+        sent, streamed = await replies
+        await restarting
+    assert sent.status_code == (200 if finishes else 503)
+    for reply in (sent, streamed):
+        assert ("COMPLETED" if finishes else "gateway is shutting down") in reply.text
+
+
+async def test_a_request_that_grows_too_large_on_its_way_says_so(tmp_path):
+    async with (
+        running_mesh(tmp_path, worker("a"), max_body=20_000) as mesh,
+        mesh.client("worker", binding="GRPC") as client,
+    ):
+        with pytest.raises(TooLarge, match="bytes in base64"):
+            await client.send(bytes(18_000))
