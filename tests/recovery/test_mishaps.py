@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections import Counter
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 import httpx
 import pytest
@@ -174,3 +174,23 @@ async def test_a_call_turns_from_a_dead_replica_to_a_live_one(monkeypatch):
         dead = f"http://127.0.0.1:{closed.getsockname()[1]}"
         async with serve(caller, callee, reconnect_timeout=1) as client:
             assert (await client.send("go")).state is S.INPUT_REQUIRED
+
+
+@pytest.mark.parametrize(("grace", "status", "text"), [(30, 200, "in time"), (0, 503, "shutting")])
+async def test_a_bare_reply_under_way_gets_the_grace_of_a_stop(grace, status, text):
+    agent, begun = Agent("slow"), asyncio.Event()
+
+    @agent.reply
+    async def reply(ctx: Context):
+        begun.set()
+        await asyncio.sleep(1.5)  # Longer than the server itself waits for open requests.
+        return "in time"
+
+    message = {"messageId": "m", "role": "ROLE_USER", "parts": [{"text": "go"}]}
+    async with httpx.AsyncClient(timeout=30) as http:
+        async with serve(agent, grace=grace) as client:
+            url = urljoin((await client.card()).supported_interfaces[0].url, "/rest/message:send")
+            sending = asyncio.create_task(http.post(url, json={"message": message}))
+            await begun.wait()
+        answer = await sending
+    assert answer.status_code == status and text in answer.text

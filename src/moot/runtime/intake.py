@@ -241,7 +241,7 @@ class Intake:
             parameter.annotation in (t.Message, "Message") or parameter.name == "message"
         )
         try:
-            async with asyncio.timeout(self._settings.deadline):
+            async with self._runner.replying():
                 content = await run_any(function, message if wants_message else context)
         except (Failed, Rejected) as error:
             raise UnsupportedOperation(error.reason) from None

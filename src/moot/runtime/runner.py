@@ -6,12 +6,12 @@ a cancel on another replica, a lost lease and a commit of unknown outcome all he
 
 import asyncio
 import time
-from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 from moot.chore import Chore
-from moot.protocol.errors import Busy, Unavailable
+from moot.protocol.errors import Busy, TimedOut, Unavailable
 from moot.protocol.types import Event
 from moot.runtime.dispatcher import Dispatcher
 from moot.runtime.run import Origin, Run, read_origin
@@ -35,6 +35,7 @@ class Runner:
         self.worker = self._leases.worker
         self.dispatcher = Dispatcher(runtime, self.worker)
         self._arriving: list[str] = []  # being stored as ours, and not yet in `runs`
+        self._replies: set[asyncio.Timeout] = set()
         self._renewed = self._valid_until = self._lenient_until = 0.0
         self._confirmed = asyncio.Event()
         self._taking = asyncio.Lock()
@@ -86,6 +87,23 @@ class Runner:
             yield
         finally:
             self._arriving.remove(task_id)
+
+    @asynccontextmanager
+    async def replying(self) -> AsyncIterator[None]:
+        """A bare reply has no task, but gets a task's deadline, and its grace on a stop."""
+        self._check_accepting()
+        limit = asyncio.timeout(deadline := self._settings.deadline)
+        try:
+            async with limit:
+                self._replies.add(limit)
+                yield
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            self._check_accepting()
+            raise TimedOut(f"The deadline ({deadline:.10g} s) was reached") from None
+        finally:
+            self._replies.discard(limit)
 
     def run(self, row: TaskRow, origin: Origin, log: list[Event] | None) -> Run:
         if earlier := self.runs.get(row.id):
@@ -173,6 +191,9 @@ class Runner:
         await self._until_idle(self._settings.grace / 2)
         for run in self.runs.values():
             run.leave()
+        for limit in self._replies:
+            if not limit.expired():
+                limit.reschedule(0)
         await self._until_idle(2)
         for run in list(self.runs.values()):
             run.journal.abandon()
@@ -183,7 +204,7 @@ class Runner:
 
     async def _until_idle(self, seconds: float) -> None:
         end = time.monotonic() + seconds
-        while (self.runs or self._arriving) and time.monotonic() < end:
+        while (self.runs or self._arriving or self._replies) and time.monotonic() < end:
             await asyncio.sleep(0.02)
 
     async def end_lease(self) -> None:
