@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from moot import TaskState
+from moot import Agent, Context, TaskState
 from moot.protocol import errors
 from moot.protocol.card import CARD_PATH, JWKS_PATH
 from moot.protocol.extensions import UNVERIFIED
@@ -16,6 +16,7 @@ from moot.trust.keyring import jwks
 from moot.trust.keys import Key, write_private
 from moot.trust.signing import sign_card, verify_card
 from tests.cli.command import moot
+from tests.discovery.mesh import running_mesh
 from tests.support import scripted as s
 from tests.support.sdk_agent import sdk_agent
 from tests.support.services import environment
@@ -94,6 +95,25 @@ async def test_any_binding_and_version_streams_from_an_old_agent(gateway_with, m
                     assert (await client.cancel(working.task_id)).status.state is TaskState.CANCELED
             with pytest.raises(errors.InvalidParams, match="it needs credentials"):
                 await gateway.register(old.url, allow_unsigned=True)
+
+
+async def test_each_of_a_vendors_questions_is_passed_up_once(tmp_path):
+    parent = Agent("parent")
+
+    @parent.skill
+    async def delegate(ctx: Context):
+        return await ctx.call("ask", agent="sdk-echo")
+
+    with sdk_agent(bindings=["JSONRPC"], versions=["1.0"]) as child:
+        async with running_mesh(tmp_path, parent) as mesh:
+            body = {"url": child.url, "allow_unsigned": True}
+            (await mesh.post("/registry/foreign", body)).raise_for_status()
+            for answers in (["this one"], ["ask", "this one"]):  # "ask" makes it ask again.
+                reply = await mesh.send("go", "parent")
+                for answer in answers:
+                    assert (reply.state, reply.text) == (TaskState.INPUT_REQUIRED, "Which one?")
+                    reply = await mesh.send(answer, "parent", task_id=reply.task_id)
+                assert (reply.state, reply.text) == (TaskState.COMPLETED, "this one")
 
 
 async def test_an_agent_that_cannot_stream_is_polled(gateway_with):

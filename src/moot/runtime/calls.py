@@ -198,15 +198,31 @@ async def _converse(
             f"The call to {target.agent} was cut off by a restart, so its outcome is unknown",
             target.agent,
         )
+    turn = 0
+    while run.replay.noted(f"{key}#answered:{turn}", bool):
+        turn += 1
     while isinstance(answer, t.Task) and answer.status.state in WAITING:
-        answer = await child.send(await _relay_question(run, key, answer), remember)
+        status = answer.status
+        if target.store:
+            follow_up = await _relay_question(
+                run, key, answer, [status.message, status.timestamp, len(answer.history)]
+            )
+        else:
+            # Another vendor's ids, times and history may differ between a stream and a later look,
+            # so its questions are counted here. Counting first means that a crash can make us ask
+            # again, but never give one question's answer to the next.
+            parts = status.message and status.message.parts
+            follow_up = await _relay_question(run, key, answer, [turn, parts])
+            run.journal.record(f"{key}#answered:{turn}", True)
+            await run.journal.sync()
+            turn += 1
+        answer = await child.send(follow_up, remember)
     return answer
 
 
-async def _relay_question(run: "Run", key: str, task: t.Task) -> t.SendRequest:
+async def _relay_question(run: "Run", key: str, task: t.Task, identity: Any) -> t.SendRequest:
     """Put the child's question to this task's caller, and address the answer to the child."""
-    question = task.status.message
-    asked = f"{key}/ask::{digest([question, task.status.timestamp, len(task.history)])}:1"
+    question, asked = task.status.message, f"{key}/ask::{digest(identity)}:1"
     parts = (
         question.parts if question and question.parts else [t.Part(text="More input is needed.")]
     )
