@@ -139,6 +139,17 @@ async def test_pydantic_models_count_as_json_at_any_depth(client):
 
 
 @agent.skill
+async def meddling(ctx: Context):
+    (await ctx.ask("?")).parts.clear()
+
+
+async def test_a_handler_cannot_change_the_answer_that_its_caller_is_shown(client):
+    asked = await client.send("go", skill="meddling")
+    events = [event async for event in client.stream("yes", task_id=asked.task_id)]
+    assert events[0].task.history[-1].text == "yes"
+
+
+@agent.skill
 async def nested(ctx: Context):
     async def outer():
         return await ctx.step("work", count, "n")

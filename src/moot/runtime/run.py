@@ -103,7 +103,7 @@ class Run:
             self.runtime.meters.recoveries.add()
             self.journal.record(f"#rerun:{self.row.fence}", micros_now())
             await self.journal.sync()
-        answers = [event.message for event in log if event.message is not None]
+        answers = [_copy(event.message) for event in log if event.message is not None]
         records = {}
         if answers or self.recovered:
             records = await patiently(lambda: tasks.records(self.row.id))
@@ -121,8 +121,7 @@ class Run:
         self.replay = Replay(weakref.proxy(self), self.journal, self.account, records, answers)
         self._begun = True
         assert log[0].task is not None
-        # A copy, since the stored message is shared with those who follow the task.
-        message = msgspec.json.decode(msgspec.json.encode(log[0].task.history[0]), type=Message)
+        message = _copy(log[0].task.history[0])
         context = Context(message, self.origin.caller, self.origin.skill, history, self)
         return await handler(context, message)
 
@@ -241,6 +240,11 @@ class Run:
         self.feed.runs -= 1
         self.runtime.feeds.release(self.row.id)
         self._runner.release(self)
+
+
+def _copy(message: Message) -> Message:
+    """For a handler, since a stored message is shared with those who follow the task."""
+    return msgspec.json.decode(msgspec.json.encode(message), type=Message)
 
 
 async def conversation(tasks: Tasks, task_ids: list[str]) -> list[Message]:
