@@ -7,9 +7,7 @@ that the gateway signs, and another vendor's sees only the gateway.
 
 import asyncio
 import time
-from collections import defaultdict
 from contextlib import suppress
-from copy import copy
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, cast
@@ -20,19 +18,18 @@ from moot import backoff
 from moot.protocol import operations as op
 from moot.protocol import types as t
 from moot.protocol.card import Card
-from moot.protocol.errors import A2AError, InvalidAgentResponse, Retryable, TaskNotFound, TooLarge
+from moot.protocol.errors import InvalidAgentResponse, Retryable, TaskNotFound, TooLarge
 from moot.protocol.lifecycle import SETTLED, settles
 from moot.server.service import CALLER_VERSION, Call
 from moot.store.forwarded import Forwarded, Route
-from moot.store.paging import micros, moment_of, page_size
+from moot.store.paging import micros
 from moot.telemetry import current_span, trace_headers
 from moot_gateway.pool_places import place_of
 from moot_gateway.registry import Entry, marked
 from moot_gateway.state import Gateway
+from moot_gateway.task_list import MOST_REFRESHED, list_tasks
 
 _BLOCKING = t.SendConfiguration()
-_MOST_REFRESHED = 100
-_LOOK = 3  # seconds that a list waits for any one agent
 
 # A stream's first frames, the rest of it, and the store that serves it.
 Opened = tuple[list[t.Frame], t.Stream, str]
@@ -144,13 +141,13 @@ class Forwarder:
         return cast(t.Task, task)
 
     async def list_tasks(self, call: Call, request: t.ListTasksRequest) -> t.TaskPage:
-        return await list_tasks(self._gateway, call, self._entry.name, request)
+        return await list_tasks(self._gateway, forwarder, call, self._entry.name, request)
 
     async def note_unanswered(self, call: Call, message_ids: set[str]) -> None:
         """A blocking send tells its task's id only at the end. Until then, ask the agent."""
         for place in {place_of(member) for member in self._entry.members.values()}:
             for state in (t.TaskState.SUBMITTED, t.TaskState.WORKING):
-                request = t.ListTasksRequest(status=state, page_size=_MOST_REFRESHED)
+                request = t.ListTasksRequest(status=state, page_size=MOST_REFRESHED)
                 page, _ = await self._call(call, place, op.LIST_TASKS, request)
                 opened = [each for each in page.tasks if each.history[0].message_id in message_ids]
                 await asyncio.gather(*(self._note(call, task, place) for task in opened))
@@ -260,57 +257,6 @@ def forwarder(gateway: Gateway, entry: Entry) -> Forwarder:
 
         return ForeignForwarder(gateway, entry)
     return Forwarder(gateway, entry)
-
-
-async def list_tasks(
-    gateway: Gateway, call: Call, agent: str, request: t.ListTasksRequest
-) -> t.TaskPage:
-    """The caller's tasks at one agent or, with an empty name, at all of them."""
-    owner = call.caller.owner
-    call = copy(call)  # A list reaches no one agent.
-
-    async def fetch(known: Forwarded, history: int | None) -> t.Task | None:
-        if not gateway.keys.guard.allows(call.caller, known.agent):
-            return None
-        try:
-            async with asyncio.timeout(_LOOK):
-                service = forwarder(gateway, gateway.registry.entries[known.agent])
-                task = await service.get_task(call, t.GetTaskRequest(known.id, history))
-        except TaskNotFound:
-            return None
-        except (A2AError, TimeoutError, KeyError):  # The agent is down: say what was last seen.
-            status = t.TaskStatus(known.state, None, moment_of(known.updated_at))
-            task = t.Task(id=known.id, context_id=known.context_id, status=status)
-        if not request.include_artifacts:
-            task.artifacts = []
-        if not agent:
-            task.metadata["agent"] = known.agent
-        return task
-
-    # A task goes on when its caller stops watching, so what was last seen of it may be old.
-    if not request.page_token:
-        await _note_unanswered(gateway, call, agent)
-        unfinished = await gateway.ledger.unfinished(owner, agent, _MOST_REFRESHED)
-        await asyncio.gather(*(fetch(known, 0) for known in unfinished))
-    page, token, total = await gateway.ledger.page(owner, agent, request)
-    fetched = await asyncio.gather(*(fetch(known, request.history_length) for known in page))
-    tasks = [task for task in fetched if task is not None]
-    return t.TaskPage(tasks, token, page_size(request), total - len(page) + len(tasks))
-
-
-async def _note_unanswered(gateway: Gateway, call: Call, agent: str) -> None:
-    owner, waiting = call.caller.owner, defaultdict(set)
-    for sender, name, message_id in gateway.sending.values():
-        if sender == owner and agent in ("", name):
-            waiting[name].add(message_id)
-
-    async def note(entry: Entry) -> None:
-        with suppress(A2AError, TimeoutError):
-            async with asyncio.timeout(_LOOK):
-                await Forwarder(gateway, entry).note_unanswered(call, waiting[entry.name])
-
-    entries = filter(None, map(gateway.registry.entries.get, waiting))
-    await asyncio.gather(*(note(entry) for entry in entries if not entry.is_foreign))
 
 
 def _grown(error: TooLarge, entry: Entry) -> TooLarge:

@@ -29,7 +29,7 @@ from moot.protocol.extensions import DEDUPE, RESUME, ROUTE
 from moot.protocol.lifecycle import ENDED
 from moot.server.checks import check_capabilities
 from moot.server.service import Call, Service
-from moot_gateway.forwarding import forwarder, list_tasks
+from moot_gateway.forwarding import forwarder
 from moot_gateway.registry import Entry
 from moot_gateway.router_choice import Chooser, Config
 from moot_gateway.router_memory import (
@@ -46,6 +46,7 @@ from moot_gateway.router_memory import (
 from moot_gateway.router_turn import Once, Passage, labelled, labelled_frame, with_past
 from moot_gateway.search import Query
 from moot_gateway.state import Gateway
+from moot_gateway.task_list import list_tasks
 
 _MODES = ["text/plain", "application/json", "*/*"]
 _OWN_SKILL = "route"
@@ -231,7 +232,7 @@ class Router:
         return await self._labelled(call, name, await self._service(name).cancel(call, request))
 
     async def list_tasks(self, call: Call, request: t.ListTasksRequest) -> t.TaskPage:
-        page = await list_tasks(self._gateway, call, "", request)
+        page = await list_tasks(self._gateway, forwarder, call, "", request)
         tasks = (self._labelled(call, task.metadata["agent"], task) for task in page.tasks)
         return replace(page, tasks=list(await asyncio.gather(*tasks)))
 
