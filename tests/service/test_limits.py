@@ -1,6 +1,7 @@
 """Everything is bounded, and a refusal says which bound."""
 
 import asyncio
+import json
 import re
 import socket
 import sqlite3
@@ -112,6 +113,18 @@ async def test_a_task_cannot_grow_without_bound():
 
     async with serve(agent, max_task_size=100_000) as client:
         assert "max_task_size" in (await client.send("go")).text
+
+
+async def test_a_result_is_either_readable_or_refused_for_its_depth():
+    agent = Agent("deep")
+
+    @agent.skill
+    async def nest(ctx: Context):
+        return json.loads("[" * int(ctx.text) + "]" * int(ctx.text))
+
+    async with serve(agent) as client:
+        assert dumps((await client.send("64")).data).count(b"[") == 64
+        assert "max_nesting" in (await client.send("65")).text
 
 
 async def test_a_subscriber_that_stops_reading_costs_little_and_catches_up(services):

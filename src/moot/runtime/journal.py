@@ -12,7 +12,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, NoReturn
 
-from moot.protocol.codec import dumps
+from moot.protocol.codec import dumps, loads
+from moot.protocol.errors import ParseError
 from moot.protocol.lifecycle import SETTLED, Move, after
 from moot.protocol.types import (
     Event,
@@ -33,6 +34,7 @@ from moot.store.tasks import Status, TaskRow, Tasks
 from moot.telemetry import log_failure
 
 _BREATH = 0.002
+_AROUND_DATA = 5  # levels of an event around a part's data
 
 
 def status_event(
@@ -84,6 +86,7 @@ class Journal:
             return
         encoded = dumps(event)
         if not last:
+            self._check_depth(encoded)
             self._count(len(encoded))
         self._events.append(event)
         self._encoded.append(encoded)
@@ -151,6 +154,15 @@ class Journal:
         if self._flusher is not None:
             self._flusher.cancel()
         self._end()
+
+    def _check_depth(self, encoded: bytes) -> None:
+        """What is nested too deeply could be stored, but no gateway or client would read it."""
+        deepest = self._limits.max_nesting + _AROUND_DATA
+        if encoded.count(b"{") + encoded.count(b"[") > deepest:
+            try:
+                loads(encoded, deepest)
+            except ParseError:
+                raise Exhausted.of("max_nesting", self._limits.max_nesting) from None
 
     def _count(self, size: int) -> None:
         self._size += size
