@@ -172,6 +172,21 @@ async def test_a_rerun_attaches_to_the_same_child(services, tmp_path):
         await eventually(lambda: orphan.marks == ["began", "stopped"])
 
 
+async def test_an_agent_is_ready_once_it_has_registered_or_failed_to(services):
+    async def is_ready(agent):
+        return (await http.get(f"{agent.url}/readyz")).is_success
+
+    gateway = await services.gateway("--auth")
+    async with httpx.AsyncClient(timeout=60) as http:
+        agent = await services.start("serve", SUBJECT, "--join", gateway.url)
+        await eventually(lambda: is_ready(agent))
+        assert list(await services.listed(gateway)) == [agent.name]
+        gateway.pause()
+        await agent.crash_and_restart(connect_timeout=2)
+        await eventually(lambda: is_ready(agent))
+        assert "cannot register" in agent.log
+
+
 async def test_known_peers_are_called_after_a_restart_without_the_gateway(services, tmp_path):
     gateway = await services.gateway("--auth")
     quick = {"lease": 1, "reconnect_timeout": 3}

@@ -80,6 +80,11 @@ async def running_agent(
             address = host.addresses.advertised(settings.join)
             return address.url, cards.published(service.card, address)
 
+        def is_ready() -> bool:
+            """Whoever waits for this will call through the gateway next, unless that is down."""
+            is_joining = membership is not None and not membership.has_tried
+            return database.healthy and not (runner.draining or is_joining)
+
         directory, membership = stand_in, None
         routes: list[BaseRoute] = []
         if settings.join:
@@ -111,7 +116,7 @@ async def running_agent(
 
         routes = [*jsonrpc.routes(front), *rest.routes(front), *cards.routes(only_card), *routes]
         routes += await inspection.install(runner, front, stack)
-        host.ready = lambda: database.healthy and not runner.draining
+        host.ready = is_ready
         await stack.enter_async_context(host.serving(front, routes))
         stack.push_async_callback(runner.end_lease)
         await stack.enter_async_context(background(*await runner.start()))

@@ -46,6 +46,7 @@ class Membership:
         self._path = keyring_path(settings, signer.name)
         self._instance = new_id()
         self._complaint = ""
+        self.has_tried = False  # to register; it may have failed
         self._fetching = asyncio.Lock()
         self._keyring: Keyring | None = None
         self._is_fresh = False  # The keyring is from the gateway, and not only from the disk.
@@ -164,6 +165,7 @@ class Membership:
                 self._complain(error)
                 if not isinstance(error, Retryable | TimeoutError):
                     await self.refresh()  # Revocations matter even to an agent that is not listed.
+            self.has_tried = True
             await asyncio.sleep(wait)
 
     def _complain(self, error: Exception) -> None:
