@@ -277,3 +277,32 @@ def test_mistakes_in_an_entry(value, expected):
     with pytest.raises(MootError, match=r"^agents\.a\.model: ") as raised:
         Model.from_entry(value, "agents.a.model")
     assert expected in str(raised.value)
+
+
+@pytest.mark.parametrize("finish", ["model_length", "abort"])
+async def test_other_words_for_an_unfinished_reply_fail_too(client, server, finish):
+    server.script = [Says("Half of", finish=finish)]
+    assert "cut short" in reason(await client.send(asking(server.entry())))
+
+
+async def test_calls_with_neither_index_nor_id_are_told_apart(client, server):
+    pieces = [("add", '{"a":'), ("add", "1}"), ("add", '{"a":2}'), ("now", ""), ("day", "")]
+    calls = [{"id": "", "function": {"name": name, "arguments": text}} for name, text in pieces]
+    server.script = [Chunks([chunk("stop", tool_calls=calls)])]
+    made = (await client.send(asking(server.entry()))).data["tool_calls"]
+    assert [tuple(call["function"].values()) for call in made] == [
+        ("add", '{"a":1}'),
+        ("add", '{"a":2}'),
+        ("now", "{}"),
+        ("day", "{}"),
+    ]
+
+
+async def test_thoughts_before_a_checked_answer_are_passed_over(client, server):
+    server.script = ['<think>Is it ```{"n": 2}```?</think>\n{"n": 3}']
+    assert (await client.send(asking(server.entry(), schema=COUNT))).data == {"n": 3}
+
+
+async def test_a_refused_field_is_named(client, server):
+    server.script = [Refuses(422, {"detail": [{"loc": ["body", "seed"], "msg": "Not permitted"}]})]
+    assert "(body.seed: Not permitted)" in reason(await client.send(asking(server.entry())))

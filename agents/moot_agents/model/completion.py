@@ -38,13 +38,17 @@ class Completion(Struct, omit_defaults=True):
         return message
 
 
+def _is_object(text: str) -> bool:
+    try:
+        msgspec.json.decode(_mended(text), type=dict[str, msgspec.Raw])
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True
+
+
 def _echo(call: ToolCall) -> dict[str, Any]:
     # Endpoints refuse a conversation that holds broken arguments, even their own model's.
-    try:
-        msgspec.json.decode(call.arguments, type=dict[str, msgspec.Raw])
-        arguments = call.arguments
-    except (msgspec.DecodeError, RecursionError):
-        arguments = "{}"
+    arguments = call.arguments if _is_object(call.arguments) else "{}"
     function = {"name": call.name, "arguments": arguments}
     extra = {} if call.extra is None else {"extra_content": call.extra}
     return {"id": call.id, "type": "function", "function": function, **extra}
@@ -149,8 +153,7 @@ class Draft:
     def _add_call(self, piece: _CallPiece, whole: bool) -> None:
         function = piece.function or _Function()
         call = self._open.get(piece.index)
-        # Some endpoints give every call the same index, or none: a new id then tells them apart.
-        if call is None or whole or (function.name and piece.id and call.id not in ("", piece.id)):
+        if call is None or whole or _is_another(call, piece.id, function):
             self._open[piece.index] = call = ToolCall("", "", "")
             self._calls.append(call)
         arguments = function.arguments
@@ -174,6 +177,17 @@ class Draft:
             call.arguments = _mended(call.arguments)
         reasoning = _mended("".join(self._reasoning)) if self._calls else ""
         return Completion("".join(self._texts).lstrip(), self._calls, reasoning=reasoning)
+
+
+def _is_another(call: ToolCall, id: str | None, function: _Function) -> bool:
+    """Some endpoints give every call the same index, or none; and some give no id either."""
+    if not function.name:
+        return False
+    if id and call.id:
+        return id != call.id
+    if call.name and function.name != call.name:
+        return True
+    return bool(function.arguments) and _is_object(call.arguments)
 
 
 def _mended(text: str) -> str:

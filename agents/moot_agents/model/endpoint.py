@@ -144,7 +144,9 @@ def _words(body: object) -> object:
     if isinstance(body, list) and body:
         return _words(body[0])
     if isinstance(body, dict):
-        return _words(body.get("message") or body.get("error") or body.get("detail"))
+        if isinstance(body.get("loc"), list) and "msg" in body:  # FastAPI's, for a refused field
+            return f"{'.'.join(map(str, body['loc']))}: {body['msg']}"
+        return _words(next(filter(None, map(body.get, ("message", "error", "detail", "msg"))), ""))
     return "" if str(body).lstrip().startswith("<") else body
 
 

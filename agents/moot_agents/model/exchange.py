@@ -25,10 +25,13 @@ _START_AGAIN = (
     "Your reply was cut off. Write it again from its start, the same word for word "
     "as far as it got, and then finish it. Add no remark about this."
 )
+_AT_LIMIT = "its reply was cut short by the limit on its output or its context"
+_BY_ERROR = "its reply was cut short by an error at the endpoint"
+# OpenAI's words for an unfinished reply, and those that other endpoints add.
 _ENDINGS = {
-    "length": "its reply was cut short by the limit on its output or its context",
     "content_filter": "its reply was cut short by the endpoint's content filter",
-    "error": "its reply was cut short by an error at the endpoint",
+    **dict.fromkeys(("length", "model_length", "max_tokens"), _AT_LIMIT),
+    **dict.fromkeys(("error", "abort", "insufficient_system_resource"), _BY_ERROR),
 }
 
 

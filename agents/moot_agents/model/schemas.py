@@ -11,6 +11,8 @@ from moot.tools.schemas import check_schema, json_or_text, misfits
 __all__ = ["Misfit", "check_schema", "json_or_text", "read_json"]
 
 _FENCED = re.compile(r"```(?:json)?\s*(.*)```", re.DOTALL | re.IGNORECASE)
+# An endpoint with no parser for its model's reasoning leaves that at the front of the answer.
+_THOUGHTS = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
 
 
 class Misfit(ValueError):
@@ -19,6 +21,7 @@ class Misfit(ValueError):
 
 def read_json(text: str, schema: Mapping[str, Any]) -> Any:
     """The value that `text` holds, perhaps in a code fence. Raises Misfit."""
+    text = _THOUGHTS.sub("", text)
     try:
         value = loads(text)
     except ParseError as error:
