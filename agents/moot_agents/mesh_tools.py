@@ -8,6 +8,7 @@ from moot.protocol.codec import dumps
 from moot.protocol.extensions import SCHEMAS
 from moot.runtime.tool_calls import OutcomeUnknown
 from moot_agents.model.prompt import in_words
+from moot_agents.relay import relay
 
 _MOST_FOUND, _MOST_SEARCHED = 5, 50
 _MOST_SKILLS, _LONGEST_DESCRIPTION = 10, 300
@@ -57,8 +58,7 @@ def hand_over_tool(only: Sequence[str] | None = None) -> MeshTool:
     async def run(ctx: Context, arguments: dict[str, Any]) -> str:
         files = [part for part in ctx.message.parts if part.bytes is not None or part.url]
         reply = await _call(ctx, arguments, only, files)
-        if reply.parts:
-            await ctx.artifact(reply.parts, name="result")
+        await relay(ctx, reply.parts)
         await ctx.status(f"Answered by {reply.agent}", final=True)
         return in_words(reply.parts)
 

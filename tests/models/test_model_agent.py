@@ -238,3 +238,16 @@ def test_mistakes_in_an_entry(keys, expected):
     with pytest.raises(MootError, match=r"^agents\.a") as raised:
         from_entry("a", entry, Path())
     assert expected in str(raised.value)
+
+
+async def test_two_texts_that_are_handed_over_stay_apart(server):
+    other = Agent("other")
+
+    @other.skill
+    async def work(ctx: Context):
+        await ctx.write("one")
+        return "two"
+
+    server.script = [Calls(("hand_over", {"agent": "other", "message": "Go"}))]
+    async with serve(driven(server), other) as client:
+        assert result(await client.send("Hello")) == "one\ntwo"

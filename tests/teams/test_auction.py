@@ -111,3 +111,10 @@ async def test_another_vendor_s_agent_is_sent_nothing_but_an_award(tmp_path):
             assert (await client.send("echo this")).text == "echo this"
             async with Client(foreign.url) as direct:
                 assert [task.history[0].text async for task in direct.tasks()] == ["echo this"]
+
+
+async def test_turning_the_losers_down_cannot_use_up_the_budget():
+    agents = [team("auction", ["a", "b"]), bidder("a", 2), bidder("b", 1)]
+    reply, record = await outcome(agents, max_calls=3)
+    assert (reply.state, reply.text) == (TaskState.COMPLETED, "a was here")
+    assert acts(record)[-1] == "a inform"

@@ -103,3 +103,11 @@ async def test_a_question_travels_up_through_nested_teams_and_a_cancel_down():
         await eventually(lambda: stopped)
         await client.cancel(asked.task_id)
         await eventually(lambda: stopped == [False, True])
+
+
+async def test_a_lead_that_runs_out_of_calls_keeps_the_answers_so_far():
+    async with serve(team("lead", list("abc")), *map(member, "abc"), max_calls=2) as client:
+        reply = await client.send("go")
+        task = await client.get(reply.task_id)
+    assert (reply.state, reply.text) == (TaskState.FAILED, "The calls limit (2) was reached")
+    assert task.artifacts[0].parts[0].text.count("was here") == 2

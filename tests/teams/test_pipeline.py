@@ -120,3 +120,18 @@ async def test_a_member_s_limit_reaches_the_caller_as_a_limit(kind):
     reply, _ = await outcome([team(kind, ["capped"]), capped])
     assert "The max_turns limit (2) was reached" in reply.text
     assert reply.metadata[BUDGET]["exhausted"] is True
+
+
+@pytest.mark.parametrize(
+    "verdict",
+    [
+        {"problems": ["too long"]},
+        {"approved": False, "reason": "too long"},
+        [Part(text="It is too long."), Part(data={"approved": False})],
+    ],
+)
+async def test_a_checker_s_reason_goes_back_in_whatever_form_it_came(verdict):
+    writer = member("writer")
+    pipeline = team("pipeline", [{"agent": "writer", "check": "checker", "retries": 1}])
+    await outcome([pipeline, writer, member("checker", verdict)])
+    assert "too long" in writer.heard[1].metadata["team"]["feedback"]

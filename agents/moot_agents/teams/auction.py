@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from moot import CallFailed, Reply
+from moot_agents.relay import relay
 from moot_agents.teams import options
 from moot_agents.teams.meeting import Meeting, Seat, as_text, quoted, shape, spelt_out
 
@@ -40,10 +41,11 @@ async def run(team: Meeting, rules: Options) -> None:
         for act in ("accept-proposal", "failure" if reply is None else "inform"):
             acts.append({"member": winner.name, "act": act})
         if reply is not None:
-            await asyncio.gather(*(_turn_down(team, seat, rules.bid_timeout) for seat in queue))
-            acts += [{"member": seat.name, "act": "reject-proposal"} for seat in queue]
-            await team.close(f"Done by {winner.name}.", winner=winner.name, acts=acts)
-            return await team.deliver(reply.parts)
+            await relay(team.ctx, reply.parts)
+            losers = queue[: team.ctx.remaining.calls]  # A courtesy must not fail finished work.
+            await asyncio.gather(*(_turn_down(team, seat, rules.bid_timeout) for seat in losers))
+            acts += [{"member": seat.name, "act": "reject-proposal"} for seat in losers]
+            return await team.close(f"Done by {winner.name}.", winner=winner.name, acts=acts)
     for offer in offers:
         if offer["act"] == "refuse":
             team.miss(offer["reason"])

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from moot import Part, Reply
+from moot import Exhausted, Part, Reply
 from moot_agents.teams import options
 from moot_agents.teams.meeting import Meeting, Seat, as_text, attachments, quoted, shape, spelt_out
 
@@ -36,30 +36,46 @@ class Finding:
 
 
 async def run(team: Meeting, rules: Options) -> str:
-    seats = await team.seats(rules.members)
     findings: list[Finding] = []
-    tried: set[tuple[str, str]] = set()
-    for _ in range(rules.rounds):
-        plan = await _plan(team, seats, findings, tried, rules.max_subtasks)
-        if not plan and not tried:  # With no plan, each member gets the whole request.
-            findings = await _work(team, [(seat, "") for seat in seats])
-        if not plan:
-            break
-        tried |= {(seat.name, _plain(subtask)) for seat, subtask in plan}
-        findings += await _work(team, plan)
-    if not findings:
-        raise team.failure("No worker gave an answer")
-
-    claims = await _merge_by_model(team, findings) or _merge(findings)
+    try:
+        await _research(team, rules, findings)
+        claims = await _merge_by_model(team, findings) or _merge(findings)
+    except Exhausted as limit:
+        if findings:  # The task fails, but keeps what has been paid for.
+            team.miss(limit.reason)
+            await _attach(team, findings)
+            report = _report(_merge(findings), findings, team.missing)
+            await team.ctx.artifact(report, name="result")
+        raise
     sources = [
         {"agent": each.seat.agent, "taskId": each.reply.task_id, "subtask": each.subtask}
         for each in findings
     ]
     await team.close(f"Merged {len(findings)} answer(s).", claims=claims, sources=sources)
+    await _attach(team, findings)
+    return _report(claims, findings, team.missing)
+
+
+async def _research(team: Meeting, rules: Options, findings: list[Finding]) -> None:
+    """Add to `findings`, round by round. Fails if there are none."""
+    seats = await team.seats(rules.members)
+    tried: set[tuple[str, str]] = set()
+    for _ in range(rules.rounds):
+        plan = await _plan(team, seats, findings, tried, rules.max_subtasks)
+        if not plan and not tried:  # With no plan, each member gets the whole request.
+            await _work(team, [(seat, "") for seat in seats], findings)
+        if not plan:
+            break
+        tried |= {(seat.name, _plain(subtask)) for seat, subtask in plan}
+        await _work(team, plan, findings)
+    if not findings:
+        raise team.failure("No worker gave an answer")
+
+
+async def _attach(team: Meeting, findings: list[Finding]) -> None:
     for finding in findings:
         if files := attachments(finding.reply.parts):
             await team.ctx.artifact(files, name=finding.seat.name)
-    return _report(claims, findings, team.missing)
 
 
 async def _plan(
@@ -86,18 +102,25 @@ async def _plan(
     return list(plan.values())[:most]
 
 
-async def _work(team: Meeting, plan: list[tuple[Seat, str]]) -> list[Finding]:
+async def _work(team: Meeting, plan: list[tuple[Seat, str]], findings: list[Finding]) -> None:
     request = team.ctx.message.parts
+    limits: list[Exhausted] = []
 
     async def work(seat: Seat, subtask: str) -> Finding | None:
         parts = [Part(text=subtask), *attachments(request)] if subtask else request
-        reply = await team.hear(seat, "work", parts)
+        try:
+            reply = await team.hear(seat, "work", parts)
+        except Exhausted as limit:  # Those who were called are still heard.
+            limits.append(limit)
+            return None
         if reply is None and subtask:
             team.miss(f"{seat.name} left undone: {subtask}")
         return None if reply is None else Finding(seat, subtask, reply)
 
     await team.ctx.status(f"Asking {', '.join(seat.name for seat, _ in plan)}")
-    return [found for found in await asyncio.gather(*(work(*job) for job in plan)) if found]
+    findings += filter(None, await asyncio.gather(*(work(*job) for job in plan)))
+    if limits:
+        raise limits[0]
 
 
 def _material(team: Meeting, findings: list[Finding]) -> list[str]:

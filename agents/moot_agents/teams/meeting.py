@@ -125,7 +125,8 @@ class Meeting:
         try:
             return await self.ask(seat, step, material, brief, **facts)
         except CallFailed as failure:
-            self.miss(failure.reason)
+            # The reason names the agent, which may be playing several members.
+            self.miss(("" if seat.name == seat.agent else f"{seat.name}: ") + failure.reason)
             self._ran_out |= failure.exhausted
             return None
 
@@ -164,16 +165,6 @@ class Meeting:
         """If a member reached a limit, so has the team: its caller should not just try again."""
         kind = Exhausted if self._ran_out else Failed
         return kind(f"{reason}: {'; '.join(self.missing)}" if self.missing else reason)
-
-    async def deliver(self, parts: Sequence[Part]) -> None:
-        """Give a member's result as the team's. In one artifact, two texts would run together."""
-        groups: list[list[Part]] = []
-        for part in parts:
-            if not groups or (part.text is not None and groups[-1][-1].text is not None):
-                groups.append([])
-            groups[-1].append(part)
-        for group in groups:
-            await self.ctx.artifact(group, name="result")
 
     async def close(self, summary: str, **record: Any) -> None:
         """End with a line for people and a record for programs, both apart from the result."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from moot import CallFailed, Exhausted, Failed, MootError, Part
 from moot_agents.model.schemas import Misfit, check_schema, read_json
+from moot_agents.relay import relay
 from moot_agents.teams import options
 from moot_agents.teams.meeting import Meeting, Seat, as_text, not_found, quoted, spelt_out
 
@@ -64,7 +65,7 @@ async def run(team: Meeting, rules: Options) -> None:
             raise kind(f"Stage {number} of {len(stages)} stopped: {error}") from error
         record.append({"agent": maker.agent, "sentBack": returns})
     await team.close(f"Passed {len(stages)} stage(s).", stages=record)
-    await team.deliver(parts)
+    await relay(team.ctx, parts)
 
 
 async def _seat(team: Meeting, member: str | options.Member | None) -> Seat | None:
@@ -132,7 +133,11 @@ async def _check(
                 return failure.reason
             raise
         if not (isinstance(verdict := reply.data, dict) and "approved" in verdict):
-            verdict = {"approved": bool(_APPROVAL.match(reply.text)), "feedback": reply.text}
+            approved = bool(_APPROVAL.match(reply.text))
+            verdict = {"approved": approved, "feedback": spelt_out(reply.parts)}
+        elif not verdict.get("feedback"):  # The reason may be beside it, or under another key.
+            said = spelt_out(reply.parts) if reply.text or len(verdict) > 1 else ""
+            verdict = {**verdict, "feedback": said}
     elif stage.criteria:
         verdict = await team.think(
             "Say whether the work meets the criteria and, if not, what to change.",
