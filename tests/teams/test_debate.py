@@ -69,3 +69,25 @@ async def test_the_same_words_with_other_data_are_dissent_and_silence_is_no_answ
     assert (record["winner"], record["dissent"]) == ("a", {"b": 'See attached.\n{"by":"b"}'})
     assert "mute gave an empty answer" in reply.text
     assert a.heard[1].parts[0].text.endswith('{"by":"b"}\n\n')
+
+
+async def test_the_dissent_of_an_inner_debate_is_not_taken_for_its_answer():
+    said = {"a": "So.\nANSWER: x\nVOTE: 2", "b": "So.\nANSWER: x", "c": "No.\nANSWER: y\nVOTE: 1"}
+    outer = team("debate", ["c", "jury", "b"], rounds=0, judge="jury")
+    jury = team("debate", list(said), name="jury", rounds=0)
+    _, record = await outcome([outer, jury, *(member(*each) for each in said.items())])
+    assert (record["winner"], list(record["dissent"])) == ("jury", ["c"])
+
+
+async def test_whole_numbers_agree_however_they_are_written():
+    said = {"a": {"n": 3, "v": "1"}, "b": {"v": "1", "n": 3.0}, "c": {"n": 3, "v": "1.0"}}
+    debate = team("debate", list(said), rounds=0)
+    _, record = await outcome([debate, *(member(*each) for each in said.items())])
+    assert list(record["dissent"]) == ["c"]
+
+
+async def test_the_role_that_failed_is_named():
+    sides = ["a", {"agent": "b", "name": "attack"}]
+    b = debater("b", answer=Failed("gone"))
+    _, record = await outcome([team("debate", sides), member("a"), b])
+    assert record["missing"] == ["attack: b failed: gone"]

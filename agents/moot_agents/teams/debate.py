@@ -33,6 +33,9 @@ _ANSWER = re.compile(r"^[^\w\n]{0,8}answer[*_ ]{0,3}:(.+)$", re.IGNORECASE | re.
 _VOTE = re.compile(
     r"\bvote\W{0,3}:\W{0,4}(?:answer )?(\d{1,3})\b|\A\W*(\d{1,3})\W*\Z", re.IGNORECASE
 )
+_WHOLE = re.compile(r'("(?:[^"\\]|\\.)*")|\.0(?![\de])')  # a JSON string, or a `.0` outside one
+# A member or judge may itself be a debate. From this line on, it quotes what it did not choose.
+_VERDICT = re.compile(r"\n\nThe answer of .+ was chosen by ")
 
 Positions = dict[Seat, Reply]
 
@@ -142,7 +145,8 @@ def _ballot(reply: Reply, seats: list[Seat]) -> Seat | None:
     if isinstance(reply.data, dict) and "vote" in reply.data:
         choice = str(reply.data["vote"]).removesuffix(".0")  # as protobuf gives numbers
     else:
-        choice = "".join(found[-1]) if (found := _VOTE.findall(as_text(reply.parts))) else ""
+        found = _VOTE.findall(_own(as_text(reply.parts)))
+        choice = "".join(found[-1]) if found else ""
     return next((s for n, s in enumerate(seats, 1) if choice in (str(n), s.name)), None)
 
 
@@ -155,10 +159,16 @@ def _numbered(positions: Positions) -> list[str]:
 
 def _gist(reply: Reply) -> str:
     """What an answer comes to: its last `ANSWER:` line, or else all of it, files included."""
-    stated = _ANSWER.findall(reply.text)
-    text: str = stated[-1] if stated else reply.text
+    said = _own(reply.text)
+    stated = _ANSWER.findall(said)
+    text: str = stated[-1] if stated else said
     gist = " ".join(text.casefold().split()).lstrip("*_` ").rstrip("*_`.! ")
     for part in [] if stated else attachments(reply.parts):
-        content = part.bytes or (part.url or as_text([part])).encode()
-        gist += f" {sha256(content).hexdigest()}"
+        # Agents built on protobuf write 3 as 3.0.
+        text = as_text([part]) if part.data is None else _WHOLE.sub(r"\1", as_text([part]))
+        gist += f" {sha256(part.bytes or (part.url or text).encode()).hexdigest()}"
     return gist
+
+
+def _own(text: str) -> str:
+    return _VERDICT.split(text, maxsplit=1)[0]
