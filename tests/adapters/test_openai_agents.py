@@ -226,6 +226,8 @@ async def test_an_endpoints_trouble_is_named_without_the_key(caplog, monkeypatch
         "does not know the model": Refuses(404),
         "answered HTTP 429": Refuses(429),
         "cut short": Says("one two three", cut=2),
+        "declined to answer": Says(finish="content_filter"),
+        "the limit on its output": Says(finish="length"),
     }
     async with ModelServer(*troubles.values()) as server:
         agent = from_openai_agent(assistant(server))

@@ -20,6 +20,7 @@ from moot_agents.approval import refusal
 from moot_agents.mesh_tools import MeshTool
 from moot_agents.wrapping import wrap
 
+_LONGEST_QUOTE = 300
 _current: ContextVar[Context] = ContextVar("task")
 
 
@@ -112,6 +113,10 @@ def _explained(error: BaseException | None, max_turns: int) -> Exception | None:
         case sdk.OutputGuardrailTripwireTriggered():
             guardrail = error.guardrail_result.guardrail.get_name()
             return Failed(f"The guardrail {guardrail} refused the answer")
+        case sdk.ModelRefusalError():
+            return Failed(f"The model declined to answer ({error.refusal[:_LONGEST_QUOTE]})")
+        case sdk.ModelBehaviorError() if "finish_reason='length'" in str(error):
+            return Failed("The model's reply was cut short by the limit on its output")
         case sdk.ModelBehaviorError():
             return Failed("The model named an unknown tool, or gave output of the wrong form")
         case openai.APIError():
