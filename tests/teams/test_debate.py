@@ -91,3 +91,12 @@ async def test_the_role_that_failed_is_named():
     b = debater("b", answer=Failed("gone"))
     _, record = await outcome([team("debate", sides), member("a"), b])
     assert record["missing"] == ["attack: b failed: gone"]
+
+
+async def test_a_debate_that_runs_out_of_calls_keeps_its_last_whole_round():
+    members = debater("a", answer="x"), debater("b", answer="y")
+    async with serve(team("debate", ["a", "b"]), *members, max_calls=2) as client:
+        reply = await client.send("go")
+        kept = (await client.get(reply.task_id)).artifacts
+    assert "calls limit" in reply.text
+    assert [(each.name, each.text) for each in kept] == [("a", "x"), ("b", "y")]

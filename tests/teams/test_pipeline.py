@@ -135,3 +135,12 @@ async def test_a_checker_s_reason_goes_back_in_whatever_form_it_came(verdict):
     pipeline = team("pipeline", [{"agent": "writer", "check": "checker", "retries": 1}])
     await outcome([pipeline, writer, member("checker", verdict)])
     assert "too long" in writer.heard[1].metadata["team"]["feedback"]
+
+
+async def test_a_pipeline_that_runs_out_of_calls_keeps_its_last_finished_stage():
+    members = drafts("a draft"), member("editor")
+    async with serve(team("pipeline", ["writer", "editor"]), *members, max_calls=1) as client:
+        reply = await client.send("go")
+        [kept] = (await client.get(reply.task_id)).artifacts
+    assert reply.state is TaskState.FAILED and "calls limit" in reply.text
+    assert (kept.name, kept.text) == ("stage 1", "a draft")

@@ -6,7 +6,7 @@ from collections import Counter
 from hashlib import sha256
 from typing import NamedTuple
 
-from moot import Reply
+from moot import Exhausted, Reply
 from moot_agents.teams import options
 from moot_agents.teams.meeting import (
     Meeting,
@@ -55,18 +55,13 @@ class Decision(NamedTuple):
 
 
 async def run(team: Meeting, rules: Options) -> str:
-    positions = await _round(team, await team.seats(rules.members), {}, 0)
-    if not positions:
-        raise team.failure("No member gave an answer")
-    speakers = list(positions)
-    for number in range(1, rules.rounds + 1):
-        if len(speakers) < 2 or (number > 1 and len(set(map(_gist, positions.values()))) == 1):
-            break
-        answers = await _round(team, speakers, positions, number)
-        positions |= answers  # One who drops out keeps its last position, and is asked no more.
-        speakers = list(answers)
-
-    decision = await _judge(team, rules, positions) or await _vote(team, speakers, positions)
+    positions: Positions = {}
+    try:
+        decision = await _argue(team, rules, positions)
+    except Exhausted:
+        for seat, reply in positions.items():  # The task fails, but keeps what has been paid for.
+            await team.ctx.artifact(reply.parts, name=seat.name)
+        raise
     chosen = positions[decision.winner]
     dissent = {
         seat.name: spelt_out(reply.parts)
@@ -81,6 +76,21 @@ async def run(team: Meeting, rules: Options) -> str:
     blocks += [quoted(f"Dissent from {name}", text) for name, text in dissent.items()]
     blocks += [quoted("Missing", reason) for reason in team.missing]
     return "\n\n".join(blocks)
+
+
+async def _argue(team: Meeting, rules: Options, positions: Positions) -> Decision:
+    """Fill `positions` round by round, then decide."""
+    positions |= await _round(team, await team.seats(rules.members), {}, 0)
+    if not positions:
+        raise team.failure("No member gave an answer")
+    speakers = list(positions)
+    for number in range(1, rules.rounds + 1):
+        if len(speakers) < 2 or (number > 1 and len(set(map(_gist, positions.values()))) == 1):
+            break
+        answers = await _round(team, speakers, positions, number)
+        positions |= answers  # One who drops out keeps its last position, and is asked no more.
+        speakers = list(answers)
+    return await _judge(team, rules, positions) or await _vote(team, speakers, positions)
 
 
 async def _round(team: Meeting, seats: list[Seat], before: Positions, number: int) -> Positions:
