@@ -13,11 +13,10 @@ from typing import Any, TypeAlias
 from google.protobuf.descriptor import FieldDescriptor
 from msgspec import to_builtins
 
-from moot.protocol.codec import invalid
+from moot.protocol.codec import invalid, whole_numbers
 from moot.protocol.reading import Json
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_EXACT = 2**53  # Past this a double may have been rounded, so it does not pose as an integer.
 
 Read: TypeAlias = Callable[[Any], Any]
 Fill: TypeAlias = Callable[[Any, Any], None]
@@ -157,7 +156,7 @@ def _read_value(value: Any) -> Any:
             number = value.number_value
             if not math.isfinite(number):
                 raise _Unfit("NaN and infinity are not JSON numbers")
-            return int(number) if number.is_integer() and abs(number) <= _EXACT else number
+            return whole_numbers(number)
         case "bool_value":
             return value.bool_value
         case "struct_value":
