@@ -118,6 +118,22 @@ async def endless(ctx: Context):
 
 
 @a.skill
+async def essay(ctx: Context, then: str):
+    async def revise():
+        for number in range(3):
+            await ctx.draft(f"version {number}", name="essay")
+
+    await ctx.step("revise", revise)
+    await ctx.draft("an outline", name="outline")
+    if then == "fail":
+        raise Failed("No")
+    if then == "ask":
+        await ctx.ask("More?")
+    if then != "finish":
+        await ctx.spend(tokens=10**12)
+
+
+@a.skill
 async def announce(ctx: Context):
     await ctx.send("news", agent="leaf", skill="translate")
     await ctx.ask("?")
@@ -223,6 +239,30 @@ async def test_the_deadline_ends_the_whole_tree(client):
     task = await within(client, "chain", chain("hang"), seconds=1)
     assert task.status.state is S.FAILED and "deadline" in task.status.message.text
     await eventually(lambda: seen.count("hanging") == seen.count("leaf stopped"))
+
+
+async def test_drafts_are_kept_only_when_a_limit_ends_the_task(client):
+    async def kept(then):
+        reply = await client.send({"then": then}, skill="essay")
+        if then == "ask":
+            await client.send("yes", task_id=reply.task_id)
+        return [(each.name, each.text) for each in (await client.get(reply.task_id)).artifacts]
+
+    latest = [("essay", "version 2"), ("outline", "an outline")]
+    assert await kept("overspend") == await kept("ask") == latest
+    assert await kept("finish") == await kept("fail") == []
+
+
+async def test_a_draft_too_large_to_store_does_not_keep_its_task_from_ending():
+    agent = Agent("verbose")
+
+    @agent.skill
+    async def ramble(ctx: Context):
+        await ctx.draft("x" * 200_000)
+        await ctx.spend(tokens=10**12)
+
+    async with serve(agent, max_task_size=100_000) as client:
+        assert "tokens limit" in (await client.send("go")).text
 
 
 async def test_the_deadline_stands_still_while_a_person_is_asked(client):

@@ -93,10 +93,10 @@ async def test_the_role_that_failed_is_named():
     assert record["missing"] == ["attack: b failed: gone"]
 
 
-async def test_a_debate_that_runs_out_of_calls_keeps_its_last_whole_round():
+async def test_a_debate_that_runs_out_of_calls_keeps_the_last_answers():
     members = debater("a", answer="x"), debater("b", answer="y")
     async with serve(team("debate", ["a", "b"]), *members, max_calls=2) as client:
         reply = await client.send("go")
         kept = (await client.get(reply.task_id)).artifacts
     assert "calls limit" in reply.text
-    assert [(each.name, each.text) for each in kept] == [("a", "x"), ("b", "y")]
+    assert sorted((each.name, each.text) for each in kept) == [("a", "x"), ("b", "y")]

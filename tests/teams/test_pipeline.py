@@ -137,7 +137,7 @@ async def test_a_checker_s_reason_goes_back_in_whatever_form_it_came(verdict):
     assert "too long" in writer.heard[1].metadata["team"]["feedback"]
 
 
-async def test_a_pipeline_that_runs_out_of_calls_keeps_its_last_finished_stage():
+async def test_a_pipeline_that_runs_out_of_calls_keeps_its_finished_stages():
     members = drafts("a draft"), member("editor")
     async with serve(team("pipeline", ["writer", "editor"]), *members, max_calls=1) as client:
         reply = await client.send("go")

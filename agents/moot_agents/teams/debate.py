@@ -6,7 +6,7 @@ from collections import Counter
 from hashlib import sha256
 from typing import NamedTuple
 
-from moot import Exhausted, Reply
+from moot import Reply
 from moot_agents.teams import options
 from moot_agents.teams.meeting import (
     Meeting,
@@ -55,13 +55,8 @@ class Decision(NamedTuple):
 
 
 async def run(team: Meeting, rules: Options) -> str:
-    positions: Positions = {}
-    try:
-        decision = await _argue(team, rules, positions)
-    except Exhausted:
-        for seat, reply in positions.items():  # The task fails, but keeps what has been paid for.
-            await team.ctx.artifact(reply.parts, name=seat.name)
-        raise
+    positions, speakers = await _argue(team, rules)
+    decision = await _judge(team, rules, positions) or await _vote(team, speakers, positions)
     chosen = positions[decision.winner]
     dissent = {
         seat.name: spelt_out(reply.parts)
@@ -78,9 +73,9 @@ async def run(team: Meeting, rules: Options) -> str:
     return "\n\n".join(blocks)
 
 
-async def _argue(team: Meeting, rules: Options, positions: Positions) -> Decision:
-    """Fill `positions` round by round, then decide."""
-    positions |= await _round(team, await team.seats(rules.members), {}, 0)
+async def _argue(team: Meeting, rules: Options) -> tuple[Positions, list[Seat]]:
+    """Each member's last answer, and those who stayed to the end."""
+    positions = await _round(team, await team.seats(rules.members), {}, 0)
     if not positions:
         raise team.failure("No member gave an answer")
     speakers = list(positions)
@@ -90,22 +85,26 @@ async def _argue(team: Meeting, rules: Options, positions: Positions) -> Decisio
         answers = await _round(team, speakers, positions, number)
         positions |= answers  # One who drops out keeps its last position, and is asked no more.
         speakers = list(answers)
-    return await _judge(team, rules, positions) or await _vote(team, speakers, positions)
+    return positions, speakers
 
 
 async def _round(team: Meeting, seats: list[Seat], before: Positions, number: int) -> Positions:
     async def speak(seat: Seat) -> Reply | None:
-        if not before:
-            return await team.hear(seat, "answer", team.ctx.message.parts)
-        return await _show(team, seat, "criticise", _CRITICISE.format(name=seat.name), before)
+        if before:
+            reply = await _show(team, seat, "criticise", _CRITICISE.format(name=seat.name), before)
+        else:
+            reply = await team.hear(seat, "answer", team.ctx.message.parts)
+        if reply is None:
+            return None
+        if not as_text(reply.parts):
+            team.miss(f"{seat.name} gave an empty answer")
+            return None
+        await team.ctx.draft(reply.parts, name=seat.name)
+        return reply
 
     await team.ctx.status(f"Round {number} of criticism" if number else "First answers")
     replies = await asyncio.gather(*map(speak, seats))
-    heard = {seat: reply for seat, reply in zip(seats, replies, strict=True) if reply is not None}
-    for seat in [seat for seat, reply in heard.items() if not as_text(reply.parts)]:
-        team.miss(f"{seat.name} gave an empty answer")
-        del heard[seat]
-    return heard
+    return {seat: reply for seat, reply in zip(seats, replies, strict=True) if reply is not None}
 
 
 async def _show(team: Meeting, seat: Seat, step: str, task: str, shown: Positions) -> Reply | None:

@@ -21,6 +21,7 @@ _MERGE = (
     "Answer the request from the numbered findings alone, as a list of claims in reading order. "
     "With each claim give the numbers of the findings that support it. Say where they disagree."
 )
+_UNFINISHED = "Whatever was still to come when a limit ended the work"
 
 
 class Options(options.Options):
@@ -36,46 +37,35 @@ class Finding:
 
 
 async def run(team: Meeting, rules: Options) -> str:
-    findings: list[Finding] = []
-    try:
-        await _research(team, rules, findings)
-        claims = await _merge_by_model(team, findings) or _merge(findings)
-    except Exhausted as limit:
-        if findings:  # The task fails, but keeps what has been paid for.
-            team.miss(limit.reason)
-            await _attach(team, findings)
-            report = _report(_merge(findings), findings, team.missing)
-            await team.ctx.artifact(report, name="result")
-        raise
+    findings = await _research(team, rules)
+    claims = await _merge_by_model(team, findings) or _merge(findings)
     sources = [
         {"agent": each.seat.agent, "taskId": each.reply.task_id, "subtask": each.subtask}
         for each in findings
     ]
     await team.close(f"Merged {len(findings)} answer(s).", claims=claims, sources=sources)
-    await _attach(team, findings)
+    for finding in findings:
+        if files := attachments(finding.reply.parts):
+            await team.ctx.artifact(files, name=finding.seat.name)
     return _report(claims, findings, team.missing)
 
 
-async def _research(team: Meeting, rules: Options, findings: list[Finding]) -> None:
-    """Add to `findings`, round by round. Fails if there are none."""
+async def _research(team: Meeting, rules: Options) -> list[Finding]:
+    """Gather findings, round by round. Fails if there are none."""
     seats = await team.seats(rules.members)
+    findings: list[Finding] = []
     tried: set[tuple[str, str]] = set()
     for _ in range(rules.rounds):
         plan = await _plan(team, seats, findings, tried, rules.max_subtasks)
         if not plan and not tried:  # With no plan, each member gets the whole request.
-            await _work(team, [(seat, "") for seat in seats], findings)
+            findings += await _work(team, [(seat, "") for seat in seats], findings)
         if not plan:
             break
         tried |= {(seat.name, _plain(subtask)) for seat, subtask in plan}
-        await _work(team, plan, findings)
+        findings += await _work(team, plan, findings)
     if not findings:
         raise team.failure("No worker gave an answer")
-
-
-async def _attach(team: Meeting, findings: list[Finding]) -> None:
-    for finding in findings:
-        if files := attachments(finding.reply.parts):
-            await team.ctx.artifact(files, name=finding.seat.name)
+    return findings
 
 
 async def _plan(
@@ -102,25 +92,37 @@ async def _plan(
     return list(plan.values())[:most]
 
 
-async def _work(team: Meeting, plan: list[tuple[Seat, str]], findings: list[Finding]) -> None:
+async def _work(
+    team: Meeting, plan: list[tuple[Seat, str]], earlier: list[Finding]
+) -> list[Finding]:
     request = team.ctx.message.parts
     limits: list[Exhausted] = []
+    found: list[Finding | None] = [None] * len(plan)  # in the plan's order, whoever ends first
 
-    async def work(seat: Seat, subtask: str) -> Finding | None:
+    async def work(place: int, seat: Seat, subtask: str) -> None:
         parts = [Part(text=subtask), *attachments(request)] if subtask else request
         try:
             reply = await team.hear(seat, "work", parts)
         except Exhausted as limit:  # Those who were called are still heard.
             limits.append(limit)
-            return None
-        if reply is None and subtask:
+            return
+        if reply is not None:
+            found[place] = Finding(seat, subtask, reply)
+            await _draft(team, [*earlier, *filter(None, found)])
+        elif subtask:
             team.miss(f"{seat.name} left undone: {subtask}")
-        return None if reply is None else Finding(seat, subtask, reply)
 
     await team.ctx.status(f"Asking {', '.join(seat.name for seat, _ in plan)}")
-    findings += filter(None, await asyncio.gather(*(work(*job) for job in plan)))
+    await asyncio.gather(*(work(place, *job) for place, job in enumerate(plan)))
     if limits:
         raise limits[0]
+    return list(filter(None, found))
+
+
+async def _draft(team: Meeting, findings: list[Finding]) -> None:
+    report = _report(_merge(findings), findings, [*team.missing, _UNFINISHED])
+    files = [part for finding in findings for part in attachments(finding.reply.parts)]
+    await team.ctx.draft([Part(text=report), *files], name="result")
 
 
 def _material(team: Meeting, findings: list[Finding]) -> list[str]:

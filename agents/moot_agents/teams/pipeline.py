@@ -61,10 +61,10 @@ async def run(team: Meeting, rules: Options) -> None:
             parts, returns = await _stage(team, number, stage, maker, checker, parts)
         except (Failed, MootError) as error:
             ran_out = isinstance(error, Exhausted) or getattr(error, "exhausted", False)
-            if ran_out and record and parts:  # The task fails, but keeps what has been paid for.
-                await team.ctx.artifact(parts, name=f"stage {number - 1}")
             kind = Exhausted if ran_out else Failed
             raise kind(f"Stage {number} of {len(stages)} stopped: {error}") from error
+        if parts:
+            await team.ctx.draft(parts, name=f"stage {number}")
         record.append({"agent": maker.agent, "sentBack": returns})
     await team.close(f"Passed {len(stages)} stage(s).", stages=record)
     await relay(team.ctx, parts)

@@ -99,6 +99,13 @@ class Context:
         """Add a further output: text, JSON, bytes or Parts."""
         await self._emit(Effect("artifact", parts=frozen_parts(content), name=name))
 
+    async def draft(self, content: Any, name: str = "") -> None:
+        """Set aside an artifact that is added only if a limit ends the task.
+
+        It replaces the earlier draft of that name.
+        """
+        await self._emit(Effect("draft", parts=frozen_parts(content), name=name))
+
     async def spend(self, *, tokens: int) -> None:
         """Charge this tree's budget. Raises, and fails the task, when it is used up."""
         if tokens < 0:

@@ -2,12 +2,14 @@
 so after a crash the first chunk replaces what the last attempt left, and is never spliced to it.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from moot.protocol.lifecycle import Move
 from moot.protocol.types import Artifact, ArtifactUpdate, Event, Part, to_parts
+from moot.runtime.failures import Exhausted
 from moot.runtime.journal import Journal
 
 _decode_parts = msgspec.json.Decoder(list[Part]).decode
@@ -38,6 +40,7 @@ class Output:
         self._streaming = False
         self._artifacts = 0
         self.closing: list[Part] | None = None
+        self.drafts: dict[str, list[Part]] = {}
 
     def write(self, text: str) -> None:
         name = "" if self._streaming else "result"
@@ -55,7 +58,13 @@ class Output:
         if self._streaming:
             self._journal.mark_last_chunk(self._stream_id)
 
+    def keep_drafts(self) -> None:
+        for name, parts in self.drafts.items():
+            with suppress(Exhausted):  # The task must end even if a draft is too large to store.
+                self.artifact(parts, name)
+
     def result(self, parts: list[Part]) -> None:
+        self.drafts.clear()
         self.end_stream()
         self._add(Artifact("result", parts, "result"), False, True)
 

@@ -38,7 +38,7 @@ _SLACK = 1.0  # seconds by which a rerun may be slower to abandon an operation
 class Effect(msgspec.Struct, omit_defaults=True):
     """Something that an operation did besides giving its result."""
 
-    kind: Literal["write", "artifact", "progress", "closing", "charge", "exhausted"]
+    kind: Literal["write", "artifact", "progress", "draft", "closing", "charge", "exhausted"]
     texts: list[str] = []
     parts: list[Part] = []
     name: str = ""
@@ -265,11 +265,8 @@ class Replay:
         """Do something now, and remember it as part of the current operation."""
         scope = self.scope
         repeated = self._muted
-        if (
-            scope is self._root
-            and effect.usage is None
-            and asyncio.current_task() is not scope.task
-        ):
+        is_aside = scope is self._root and asyncio.current_task() is not scope.task
+        if is_aside and effect.kind in ("write", "artifact", "progress"):
             repeated = self._repeats_aside(digest(effect))
         effect.turn = _EARLIER if repeated else self._turn
         self._apply(effect)
@@ -289,6 +286,8 @@ class Replay:
             self.exhausted = Exhausted(effect.name)
         elif effect.kind == "closing":
             self.output.closing = effect.parts
+        elif effect.kind == "draft":
+            self.output.drafts[effect.name] = effect.parts
         elif effect.turn == self._turn:
             self._show(effect)
         scope = self.scope
@@ -298,6 +297,9 @@ class Replay:
         if last and last.kind == effect.kind == "write" and last.turn == effect.turn:
             last.texts += effect.texts
         else:
+            if effect.kind == "draft":  # A step that drafts often must not record them all.
+                same = ("draft", effect.name)
+                scope.effects = [each for each in scope.effects if (each.kind, each.name) != same]
             scope.effects.append(effect)
 
     def _show(self, effect: Effect) -> None:

@@ -200,6 +200,8 @@ class Run:
         ran_out = isinstance(cause, Exhausted) or (
             isinstance(cause, CallFailed) and cause.exhausted
         )
+        if ran_out and self._begun:
+            self.replay.output.keep_drafts()
         self._settle(move, [Part(text=reason)], ran_out)
 
     def _abort(self, error: Exhausted) -> None:
