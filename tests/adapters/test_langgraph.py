@@ -256,6 +256,25 @@ async def test_an_endpoints_trouble_is_named_without_its_words(caplog):
     assert "sk-not-real" not in caplog.text
 
 
+async def test_a_graph_may_go_on_after_an_unfinished_reply_but_not_end_on_one():
+    cut = Says("The answer is", finish="length")
+    refusal = Says(finish="refusal")
+    async with ModelServer(cut, refusal, cut, "Whole.", "Whole.", cut) as server:
+
+        async def first(state):
+            return {"log": [(await model(server).ainvoke("go")).text]}
+
+        async def second(state):
+            return await first(state)
+
+        async with serve(looping(server, stream=False)) as client:
+            assert "cut short by the limit on its output" in (await client.send("go")).text
+            assert (await client.send("go")).text == "The model declined to answer"
+        async with serve(from_langgraph(chain(first, second), "twice")) as client:
+            assert (await client.send("go")).state is TaskState.COMPLETED
+            assert "cut short by the limit on its output" in (await client.send("go")).text
+
+
 def test_mistakes_are_named():
     def draft(state):
         pass

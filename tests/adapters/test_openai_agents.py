@@ -129,9 +129,14 @@ async def test_the_responses_api_is_replayed_as_it_came():
 
     def answer(request):
         usage = {"input_tokens": 6, "output_tokens": 1, "total_tokens": 7}
-        response = {"id": "x", "output": outputs[len(requests)], "usage": usage}
+        response, kind = (
+            {"id": "x", "output": outputs[len(requests) % 2], "usage": usage},
+            "completed",
+        )
+        if len(requests) == 2:
+            response["incomplete_details"], kind = {"reason": "max_output_tokens"}, "incomplete"
         requests.append(json.loads(request.content))
-        event = json.dumps({"type": "response.completed", "response": response})
+        event = json.dumps({"type": f"response.{kind}", "response": response})
         return httpx2.Response(200, text=f"data: {event}\n\n")
 
     http = httpx2.AsyncClient(transport=httpx2.MockTransport(answer))
@@ -140,6 +145,7 @@ async def test_the_responses_api_is_replayed_as_it_came():
     agent = from_openai_agent(sdk.Agent("a", model="stand-in", tools=[pay]), run_config=config)
     async with serve(agent) as client:
         reply = await client.send("yes", task_id=(await client.send("go")).task_id)
+        assert "cut short by the limit on its output" in (await client.send("again")).text
     assert (reply.text, reply.metadata[BUDGET]["tokens"]) == ("Paid.", 14)
     assert requests[1]["input"][1:3] == [thought, call]
 
@@ -228,6 +234,8 @@ async def test_an_endpoints_trouble_is_named_without_the_key(caplog, monkeypatch
         "cut short": Says("one two three", cut=2),
         "declined to answer": Says(finish="content_filter"),
         "the limit on its output": Says(finish="length"),
+        "its output or its context": Says("The answer is", finish="length"),
+        "content filter": Says("The answer is", finish="content_filter"),
     }
     async with ModelServer(*troubles.values()) as server:
         agent = from_openai_agent(assistant(server))

@@ -10,6 +10,7 @@ from moot.protocol.types import Role
 from moot_agents.mesh_tools import MeshTool, ends_task, mesh_tools
 from moot_agents.model.prompt import in_words
 from moot_agents.model.schemas import Misfit, read_json
+from moot_agents.model.trouble import cut_by
 
 
 def chat(ctx: Context) -> list[Any]:
@@ -38,6 +39,12 @@ async def use(ctx: Context, tool: MeshTool, arguments: str) -> str:
         if ends_task(error):
             raise
         return f"Error: {error.reason}"
+
+
+def cut_short(*endings: object) -> Failed | None:
+    """The failure, if one of these words for how a reply ended means that it is unfinished."""
+    cause = next(filter(None, map(cut_by, endings)), "")
+    return Failed(f"The model's reply was cut short by {cause}") if cause else None
 
 
 def endpoint_failure(error: BaseException) -> Failed | None:

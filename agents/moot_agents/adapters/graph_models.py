@@ -11,7 +11,8 @@ from langchain_core.messages.utils import count_tokens_approximately
 from langchain_core.outputs import ChatGeneration, LLMResult
 from langgraph.constants import TAG_NOSTREAM
 
-from moot import Context
+from moot import Context, Failed
+from moot_agents.adapters.conversation import cut_short
 from moot_agents.adapters.graph_ledger import Ledger, Spent
 
 
@@ -37,6 +38,7 @@ class Listener(AsyncCallbackHandler):
         self._spoke = False
         self.said: list[str] = []
         self.errors: list[BaseException] = []
+        self.last_flaw: Failed | None = None  # of the latest reply that was shown
 
     def said_by(self, task: str) -> list[str]:
         own = [each for each in self._unsaved if task in each[0]]
@@ -104,6 +106,7 @@ class Listener(AsyncCallbackHandler):
     async def _end(self, reply: _Reply, message: BaseMessage) -> None:
         if reply.shown and (text := str(message.text)):
             self._unsaved.append((reply.place, text))
+            self.last_flaw = flaw(message)
             if self._speaker is reply:
                 self.said.append(text)
             else:
@@ -122,3 +125,12 @@ class Listener(AsyncCallbackHandler):
     async def _give_way(self, reply: _Reply) -> None:
         if self._speaker is reply:
             await self.clear_floor()
+
+
+def flaw(message: BaseMessage) -> Failed | None:
+    """Why a model's message is no whole answer, if it is not. Each vendor has a key of its own."""
+    about = message.response_metadata
+    endings = [about.get(key) for key in ("finish_reason", "stop_reason", "done_reason")]
+    if message.additional_kwargs.get("refusal") or "refusal" in endings:
+        return Failed("The model declined to answer")
+    return cut_short(*endings, (about.get("incomplete_details") or {}).get("reason"))

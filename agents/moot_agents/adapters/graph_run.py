@@ -6,6 +6,7 @@ from contextlib import aclosing, suppress
 from contextvars import ContextVar
 from typing import Any, TypeAlias, cast
 
+from langchain_core.messages import AIMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import merge_configs
 from langgraph.errors import GraphRecursionError
@@ -17,7 +18,7 @@ from moot.protocol.codec import digest, dumps
 from moot.tools.form import confirm, yes_or_no
 from moot_agents.adapters.conversation import as_json, endpoint_failure
 from moot_agents.adapters.graph_ledger import Called, Ledger, Paused, Question, Spent, Wrote
-from moot_agents.adapters.graph_models import Listener
+from moot_agents.adapters.graph_models import Listener, flaw
 from moot_agents.adapters.graph_saver import Saver
 from moot_agents.model.schemas import Misfit, read_json
 
@@ -51,9 +52,17 @@ class GraphRun:
             output = await self._stream(given)
             state = await self._graph.aget_state(self._config)
             if not (state.next or state.interrupts):
+                self._check_ending(output)
                 return output
             await self._pause(state)
             given = Command(resume=self._answers) if self._answers else None
+
+    def _check_ending(self, output: Any) -> None:
+        """A graph may cap a reply on purpose, or go on after one. It may not end on one."""
+        messages = output.get("messages") if isinstance(output, dict) else None
+        last = messages[-1] if isinstance(messages, list) and messages else None
+        if failure := flaw(last) if isinstance(last, AIMessage) else self.listener.last_flaw:
+            raise failure
 
     async def _retrace(self) -> None:
         async for entry in self.ledger.read():

@@ -10,15 +10,17 @@ from dataclasses import replace
 from typing import Any
 
 from agents.tool_context import ToolContext
-from openai.types.responses import ResponseCompletedEvent
+from openai.types.responses import ResponseCompletedEvent, ResponseIncompleteEvent
 
 import agents as sdk
 from moot import Context, Failed
 from moot.protocol.codec import dumps
-from moot_agents.adapters.conversation import as_json
+from moot_agents.adapters.conversation import as_json, cut_short
+from moot_agents.adapters.openai_endings import noting_endings
 
 _CUT_SHORT = "The model's reply was cut short"
 _CHARACTERS_PER_TOKEN = 4
+_End = ResponseCompletedEvent | ResponseIncompleteEvent
 
 
 class Recorder:
@@ -112,8 +114,10 @@ class _Recorded(sdk.Model):
 
         async def attempt() -> dict[str, Any] | None:
             said: list[str] = []
+            endings: list[str] = []
+            events = noting_endings(self._model, endings).stream_response(*args, **kwargs)
             try:
-                event = await self._listen(self._model.stream_response(*args, **kwargs), said)
+                event = await self._listen(events, said)
             except Failed:
                 raise
             except Exception as error:
@@ -129,6 +133,12 @@ class _Recorded(sdk.Model):
             size = len(dumps([as_json(args[:2]), record["response"]["output"]]))
             reported = usage.total_tokens if usage else 0
             await recorder.ctx.spend(tokens=reported or size // _CHARACTERS_PER_TOKEN)
+            if isinstance(event, ResponseIncompleteEvent):
+                details = event.response.incomplete_details
+                raise cut_short(details and details.reason) or Failed(_CUT_SHORT)
+            # A reply with no text is the SDK's to judge: it may be a refusal, or a tool call.
+            if _has_text(event) and (failure := cut_short(*endings)):
+                raise failure
             return {"event": record, "said": "".join(said), "tokens": reported}
 
         while (record := await recorder.ctx.step("model", attempt)) is None:
@@ -138,7 +148,7 @@ class _Recorded(sdk.Model):
         recorder.counted += record["tokens"]
         yield ResponseCompletedEvent.construct(**record["event"])
 
-    async def _listen(self, events: Any, said: list[str]) -> ResponseCompletedEvent:
+    async def _listen(self, events: Any, said: list[str]) -> _End:
         last = None
         async with aclosing(events):
             async for event in events:
@@ -146,8 +156,14 @@ class _Recorded(sdk.Model):
                     gap = "\n\n" if self._recorder.said and not said else ""
                     said.append(event.delta)
                     await self._recorder.ctx.write(gap + event.delta)
+                elif isinstance(event, ResponseIncompleteEvent):
+                    return event
                 elif isinstance(event, ResponseCompletedEvent):
                     last = event
         if last is None:
             raise Failed(_CUT_SHORT)
         return last
+
+
+def _has_text(event: ResponseCompletedEvent) -> bool:
+    return any(map(sdk.ItemHelpers.extract_text, event.response.output))

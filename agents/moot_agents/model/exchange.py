@@ -13,7 +13,7 @@ import msgspec
 
 from moot import Context, Exhausted, backoff
 from moot_agents.model.completion import Completion, Draft, estimate_tokens
-from moot_agents.model.trouble import Trouble
+from moot_agents.model.trouble import Trouble, cut_by
 
 if TYPE_CHECKING:
     from moot_agents.model.endpoint import Endpoint
@@ -25,14 +25,6 @@ _START_AGAIN = (
     "Your reply was cut off. Write it again from its start, the same word for word "
     "as far as it got, and then finish it. Add no remark about this."
 )
-_AT_LIMIT = "its reply was cut short by the limit on its output or its context"
-_BY_ERROR = "its reply was cut short by an error at the endpoint"
-# OpenAI's words for an unfinished reply, and those that other endpoints add.
-_ENDINGS = {
-    "content_filter": "its reply was cut short by the endpoint's content filter",
-    **dict.fromkeys(("length", "model_length", "max_tokens"), _AT_LIMIT),
-    **dict.fromkeys(("error", "abort", "insufficient_system_resource"), _BY_ERROR),
-}
 
 
 class Exchange:
@@ -88,8 +80,8 @@ class Exchange:
             await self._ctx.spend(tokens=draft.tokens)
         if draft.refusal:
             raise Trouble(f"it declined to answer{self._endpoint.quote(draft.refusal)}")
-        if draft.finish in _ENDINGS:
-            raise Trouble(_ENDINGS[draft.finish])
+        if cause := cut_by(draft.finish):
+            raise Trouble(f"its reply was cut short by {cause}")
         if self._owed.strip():
             raise _differs()
         return draft.completion()

@@ -8,3 +8,19 @@ class Trouble(Exception):
         super().__init__(reason)
         self.passing = passing
         self.wait = wait
+
+
+# OpenAI's words for an unfinished reply, and those that other endpoints add.
+_ENDINGS = {
+    "content_filter": "the endpoint's content filter",
+    **dict.fromkeys(
+        ("length", "model_length", "max_tokens", "max_output_tokens"),
+        "the limit on its output or its context",
+    ),
+    **dict.fromkeys(("error", "abort", "insufficient_system_resource"), "an error at the endpoint"),
+}
+
+
+def cut_by(ending: object) -> str:
+    """What cut a reply short, given the endpoint's word for how it ended. Empty if nothing did."""
+    return _ENDINGS.get(str(ending).lower(), "")
