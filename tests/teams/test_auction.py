@@ -68,6 +68,12 @@ async def test_the_next_bidder_stands_in_and_late_bids_are_ignored():
     assert "within 2 s" in record["acts"][0]["reason"]
 
 
+async def test_work_that_gives_no_result_is_not_awarded_again():
+    quiet, spare = bidder("quiet", 2, lambda ctx: None), bidder("spare", 1)
+    reply, _ = await outcome([team("auction", ["quiet", "spare"]), quiet, spare])
+    assert (reply.state, reply.text, spare.heard) == (TaskState.COMPLETED, "Done by quiet.", [])
+
+
 async def test_when_nobody_bids_each_reason_is_given():
     bidders = [bidder("busy", raising(Rejected("on holiday"))), bidder("odd", "high")]
     reply, _ = await outcome([team("auction", ["busy", "odd", "ghost"]), *bidders])

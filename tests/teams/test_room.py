@@ -49,6 +49,17 @@ async def test_turn_order_goes_on_across_posts_and_past_a_failure():
         assert "Post 7 is in the transcript" in reply.text and "hoarse" in reply.text
 
 
+async def test_an_empty_answer_is_no_post_and_only_the_gate_s_choice_is_replaced():
+    members = [member("mute", " \n"), member("b"), member("c")]
+    room = team("room", ["mute", "b", "c"], gate="turns", max_turns=2)
+    async with serve(room, *members) as client:
+        assert (await client.send("next")).text == "b: b was here\n\nc: c was here"
+        assert (await client.send("@b @mute")).text == "b: b was here"
+        reply = await client.send("@mute?")
+        assert (reply.state, "mute gave an empty answer" in reply.text) == (TaskState.FAILED, True)
+        assert not any(post.startswith("mute") for post in await transcript(client))
+
+
 async def test_an_absent_member_fails_only_the_posts_that_need_it():
     async with serve(team("room", ["a", "ghost"]), member("a")) as client:
         assert (await client.send("@reader hello")).state is TaskState.COMPLETED
@@ -61,6 +72,9 @@ async def test_a_model_is_the_gate():
         room = team("room", ["a", "b"], model=model.entry())
         async with serve(room, member("a"), member("b")) as client:
             assert (await client.send("hello")).text == "b: b was here"
+        async with serve(team("room", ["a"], model=model.entry()), member("a")) as client:
+            assert (await client.send("hello")).text == "a: a was here"
+    assert len(model.requests) == 1  # With one member, there is nothing to choose.
 
 
 async def test_replicas_agree_on_one_order_and_one_winner(tmp_path, store_url):

@@ -59,20 +59,21 @@ async def _discuss(
     answers: list[Post] = []
     caller = team.ctx.caller
     others = [seat for seat in seats if not (caller.is_agent and seat.agent == caller.subject)]
+    addressed = bool(_mentioned(seats, opening.text))  # Then only mentions give turns.
     post, queue = opening, await _gate(team, rules, transcript, others, opening)
     while queue and post.streak < rules.max_turns and len(answers) < rules.max_turns:
         seat = queue.pop(0)
         said = await _speak(team, rules, transcript, seats, seat, post)
         if said is None:  # It is asked no more, and the gate chooses again without it.
             others = [each for each in others if each is not seat]
-            if not _mentioned([seat], post.text) and not queue:
+            if not (queue or addressed or _mentioned([seat], post.text)):
                 queue = await _gate(team, rules, transcript, others, post)
             continue
         turn = f"{team.ctx.task_id}/{len(answers)}"
         post = await transcript.append(Post(turn, seat.name, said, by_agent=True, seated=True))
         await team.ctx.write(("\n\n" if answers else "") + quoted(seat.name, said))
         answers.append(post)
-        if _mentioned(others, said) or not (queue or _mentioned(seats, opening.text)):
+        if _mentioned(others, said) or not (queue or addressed):
             following = await _gate(team, rules, transcript, others, post)
             queue += [each for each in following if each not in queue]
     return answers
@@ -90,6 +91,8 @@ async def _gate(
         return [seats[after % len(seats)]]
     if post.seated or _MENTION.match(post.text):  # It answers, or it is meant for a person.
         return []
+    if len(able) == 1:
+        return able
     recent = await transcript.between(post.number - 5, post.number)
     choice = await team.think(
         "Choose the member who should answer the last message.",
@@ -125,9 +128,12 @@ async def _speak(
     reply = await team.hear(seat, "speak", material, "\n\n".join(brief), posts=posts)
     if reply is None:
         return None
+    if not (said := as_text(reply.parts)):
+        team.miss(f"{seat.name} gave an empty answer")
+        return None
     if files := attachments(reply.parts):
         await team.ctx.artifact(files, name=seat.name)
-    return clipped(as_text(reply.parts), _LONGEST_POST)
+    return clipped(said, _LONGEST_POST)
 
 
 def _needs_absent(rules: Options, seats: list[Seat], text: str) -> bool:
