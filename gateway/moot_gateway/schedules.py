@@ -23,11 +23,12 @@ from moot.protocol.codec import digest
 from moot.protocol.errors import A2AError, Busy, NotFound, Retryable, Unreachable, UsageError
 from moot.protocol.extensions import DEDUPE
 from moot.server.service import Call
-from moot.settings import read_table
+from moot.settings import read_table, unknown_name
 from moot.store.documents import Documents, clock
 from moot.telemetry import log
 from moot.trust.callers import SCOPE, Caller
 from moot.trust.keys import NAME
+from moot_gateway.topics import warn_if_unknown
 
 if TYPE_CHECKING:
     from starlette.routing import BaseRoute
@@ -78,6 +79,8 @@ class Schedule(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise UsageError(
                 f"timezone: {self.timezone!r} is unknown; give a name such as Europe/Paris"
             ) from None
+        if (word := self.cron.strip()).startswith("@") and word not in _SHORTHANDS:
+            raise UsageError(f"cron: {unknown_name('shorthand', word, _SHORTHANDS)}")
         try:
             if self.cron:
                 next(self._ticks(datetime.now(UTC).timestamp()))
@@ -102,6 +105,8 @@ def check(document: Mapping[str, Any]) -> dict[str, Schedule]:
         where = f"moot.toml: schedules.{name}"
         if not NAME.fullmatch(name):
             raise UsageError(f"{where}: a name is up to 64 letters, digits, '.', '_' and '-'")
+        if not isinstance(table, dict):
+            raise UsageError(f"{where}: each schedule is a table of its own, [schedules.NAME]")
         schedules[name] = read_table(table, Schedule, where)
         try:
             schedules[name].check()
@@ -113,7 +118,10 @@ def check(document: Mapping[str, Any]) -> dict[str, Schedule]:
 async def install(
     gateway: "Gateway", front: "Reception", stack: AsyncExitStack
 ) -> "list[BaseRoute]":
-    timers = [Timer(gateway, front, *each) for each in check(gateway.config).items()]
+    timers = []
+    for name, rule in check(gateway.config).items():
+        warn_if_unknown(gateway, f"schedules.{name}", rule.agent)
+        timers.append(Timer(gateway, front, name, rule))
     await stack.enter_async_context(background(*(Chore(each.look, _POLL)() for each in timers)))
     return []
 
@@ -152,6 +160,13 @@ class Timer:
         if idle is None:
             return self._rule.latest_tick(progress.done, now)
         if now < self._quiet_until:
+            return None
+        # A blocking send's task is not in the ledger until the reply comes.
+        if any(
+            agent == self._rule.agent and owner != SCHEDULER.owner
+            for owner, agent, _ in self._gateway.sending.values()
+        ):
+            self._quiet_until = now + idle
             return None
         ((latest,),) = await self._gateway.database.read(
             "get_last_activity",

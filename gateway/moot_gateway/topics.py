@@ -13,7 +13,8 @@ from msgspec import Struct
 
 from moot.protocol.errors import UsageError
 from moot.protocol.extensions import TOPIC_TAG
-from moot.settings import read_table
+from moot.settings import read_table, unknown_name
+from moot.telemetry import log
 from moot.trust.callers import Caller
 from moot.trust.keys import NAME
 
@@ -57,9 +58,20 @@ def check(document: Mapping[str, Any]) -> dict[str, list[_Subscriber]]:
     return found
 
 
+def warn_if_unknown(gateway: "Gateway", where: str, agent: str) -> None:
+    """Most likely a slip, but it cannot be refused: the agent may yet join from elsewhere."""
+    known = {*gateway.config.get("agents", ()), *gateway.registry.entries}
+    if agent not in known:
+        problem = unknown_name("agent", agent, known)
+        log.warning("moot.toml: %s waits for an %s", where, problem)
+
+
 class Audiences:
     def __init__(self, gateway: "Gateway") -> None:
         self._gateway, self._listed = gateway, check(gateway.config)
+        for tag, subscribers in self._listed.items():
+            for each in subscribers:
+                warn_if_unknown(gateway, f"topics.{tag.removeprefix(TOPIC_TAG)}", each.agent)
         # Only a shortlist: an agent stays under a tag that its card has since dropped.
         self._tagged: defaultdict[str, set[str]] = defaultdict(set)
         self._changed: dict[str, float] = {}
@@ -77,7 +89,8 @@ class Audiences:
             entry = self._gateway.registry.entries.get(name)
             if entry and (entry.is_live or time.monotonic() - self._changed[name] < _REMEMBERED):
                 found[name] = [skill.id for skill in entry.card.skills if tag in skill.tags]
-        for each in self._listed.get(tag, ()):
+        # Named skills first, so that a bare name beside them adds no second task.
+        for each in sorted(self._listed.get(tag, ()), key=lambda each: not each.skill):
             skills = found.setdefault(each.agent, [])
             if not skills or each.skill not in ("", *skills):
                 skills.append(each.skill)

@@ -15,7 +15,7 @@ from moot_agents.teams import auction
 from moot_gateway import config
 from moot_gateway.schedules import SCHEDULER
 from tests.support.services import ROOT
-from tests.teams.mesh import member, team
+from tests.teams.mesh import member, mesh_of, team
 
 
 @pytest.mark.parametrize(
@@ -66,6 +66,7 @@ def test_teams_may_nest_but_not_in_a_ring():
         ('cron = "* * * * *"\nidle = 5', "either cron"),
         ('cron = "61 * * * *"', "bad minute"),
         ('cron = "daily"', "wrong number of fields"),
+        ('cron = "@dayly"', "did you mean '@daily'"),
         ('cron = "0 0 30 2 *"', "bad day-of-month"),
         ('cron = "@daily"\ntimezone = "Mars/Olympus"', "timezone"),
         ('cron = "@daily"\ntimezone = "../x"', "timezone"),
@@ -78,6 +79,24 @@ def test_teams_may_nest_but_not_in_a_ring():
 def test_a_bad_schedule_is_refused(keys, complaint):
     with pytest.raises(UsageError, match=f"schedules.s: .*{complaint}"):
         config.read(tomllib.loads(f'[schedules.s]\nagent = "a"\nmessage = "m"\n{keys}'))
+
+
+def test_a_schedule_without_a_name_is_refused():
+    with pytest.raises(UsageError, match=r"\[schedules\.NAME\]"):
+        config.read(tomllib.loads('[schedules]\nagent = "a"'))
+
+
+async def test_an_unknown_receiver_is_warned_of_at_start(tmp_path, caplog):
+    toml = """
+    agents.greeter.run = "greeter.py"
+    topics.t = ["greeter", "greter"]
+    schedules.s = {agent = "greter", message = "m", cron = "@yearly"}
+    """
+    async with mesh_of(tmp_path, toml=toml):
+        assert [line for line in caplog.messages if "unknown agent" in line] == [
+            f"moot.toml: {where} waits for an unknown agent 'greter'; did you mean 'greeter'?"
+            for where in ("topics.t", "schedules.s")
+        ]
 
 
 @pytest.mark.parametrize("line", ['t = "a"', 't.u = ["a"]', 't = ["a b"]', 't = [{skill = "s"}]'])

@@ -106,7 +106,13 @@ async def test_of_ticks_missed_while_down_the_latest_is_sent_if_it_is_recent(tmp
 
 
 async def test_a_quiet_room_is_nudged_once_for_each_quiet_stretch(tmp_path):
-    a, room = member("a"), team("room", ["a"], "room", gate="mention", people=["caller-a"])
+    async def answer(ctx):
+        if ctx.text.endswith("take your time"):
+            await asyncio.sleep(0.7)  # Long enough for a nudge in the middle of it.
+        return "yes"
+
+    a = member("a", answer)
+    room = team("room", ["a"], "room", gate="mention", people=["caller-a"])
     toml = table("room", idle=0.3, message="@a wake up")
     async with mesh_of(tmp_path, a, room, toml=toml) as mesh:
         await eventually(lambda: a.heard)
@@ -116,4 +122,7 @@ async def test_a_quiet_room_is_nudged_once_for_each_quiet_stretch(tmp_path):
         await mesh.send("room", "I am here")
         await eventually(lambda: len(a.heard) == 2)
         assert time.time() - spoken >= 0.3
+        await mesh.send("room", "I am still here")
+        await mesh.send("room", "@a take your time")
+        assert a.heard[-1].text.endswith("take your time")
     assert "scheduler: @a wake up" in a.heard[1].text

@@ -18,7 +18,7 @@ async def test_each_subscriber_gets_one_task_even_if_it_is_down(tmp_path):
 
     coded, away = (member(name, topics=["orders"]) for name in ("coded", "away"))
     listed, unborn, other = member("listed"), member("unborn"), member("other", topics=["news"])
-    toml = 'topics.orders = ["coded", "listed", {agent = "unborn", skill = "work"}]'
+    toml = 'topics.orders = ["coded", "listed", "unborn", {agent = "unborn", skill = "work"}]'
     agents = member("shop", publish_then_ask), coded, listed, other
     async with mesh_of(tmp_path, *agents, toml=toml, later=["away", "unborn"]) as mesh:
         await (await mesh.start(away)).aclose()
