@@ -106,6 +106,7 @@ async def running_agent(
         runtime.permits = lambda caller, skill: front.guard.allows(caller, name, skill)
         front.telemetry = runtime.telemetry
         runner = Runner(runtime)
+        runner.dispatcher.revoked_at = lambda caller: front.guard.keyring.revoked_at(caller)
         cards = Cards(signer.keys, front.guard, host.addresses)
         service = AgentService(agent, runner, cards)
         skills = {*agent._handlers, *(skill.id for skill in service.card.skills)}

@@ -12,7 +12,7 @@ from msgspec import Struct
 from moot.protocol.codec import dumps
 from moot.protocol.errors import UsageError
 from moot.settings import read_text
-from moot.trust.callers import Proof
+from moot.trust.callers import Caller, Proof
 from moot.trust.keys import Jwk, Key, key_id, own_key, public_jwk, write_private
 from moot.trust.oidc import Issuer
 from moot.trust.policy import Policy
@@ -52,6 +52,10 @@ class Keyring(Struct, frozen=True):
             return True
         # The gateway has checked the token of a caller whom it forwards, and reuses its own.
         return not proof.forwarded and proof.issued <= self.revoked.get(proof.caller.name, -1)
+
+    def revoked_at(self, caller: Caller) -> float:
+        """When the caller's name was last revoked, or 0. An agent's may have had no prefix."""
+        return max(self.revoked.get(name, 0) for name in (caller.name, caller.subject))
 
 
 class Jwks(Struct):
