@@ -7,6 +7,7 @@ import jwt
 from msgspec import Meta, Struct
 
 from moot.protocol.errors import Unauthenticated
+from moot.settings import GATEWAY
 from moot.trust.callers import SCOPE, Caller, Proof
 from moot.trust.keys import Jwk
 
@@ -39,6 +40,12 @@ class Issuer(Struct, frozen=True, forbid_unknown_fields=True):
         if not is_safe(self.jwks_url or self.issuer):
             key = "jwks_url" if self.jwks_url else "issuer"
             raise ValueError(f"{key} must be an https address, or on loopback")
+        if "/.well-known/" in self.issuer:
+            raise ValueError("issuer must be the tokens' `iss`, without /.well-known/…")
+        if self.issuer == GATEWAY:
+            raise ValueError(f"issuer cannot be {GATEWAY!r}, which issues Moot's own tokens")
+        if any(each.split() != [each] for each in self.scopes):
+            raise ValueError('scopes must be one word each, as in ["read", "write"]')
 
     @property
     def discovery_url(self) -> str:

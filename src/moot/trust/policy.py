@@ -5,20 +5,23 @@ callee, and the user must be among the callee's callers. The agent's own rights 
 """
 
 import difflib
+import re
 from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from moot.protocol.errors import UsageError
-from moot.settings import read_table, unknown_name
+from moot.settings import GATEWAY, read_table, unknown_name
 from moot.trust.callers import Caller
 from moot.trust.keys import NAME
 
+T = TypeVar("T")
 ANY = "*"
 _VIA = " via "
+_DIGITS = re.compile(r"\d+")
 
 
 class Rule(Struct, frozen=True, forbid_unknown_fields=True):
@@ -121,10 +124,16 @@ def _issuer(name: str) -> str:
 
 def read_policy(table: Any, issuers: Collection[str], agents: Collection[str]) -> Policy:
     """Check moot.toml's [policy], and put each group's members in its place."""
-    written = read_table(table, Policy, "moot.toml: policy")
+    # Each level is read by itself, so that a mistake names its table and that table's keys.
+    top = read_table(table, _Written, "moot.toml: policy")
+    written = Policy(
+        top.operators,
+        {name: _read(each, list[str], f"groups.{name}") for name, each in top.groups.items()},
+        {name: _read(each, Rule, f"agents.{name}") for name, each in top.agents.items()},
+    )
     reader = _Reader(written, issuers, agents)
     operators = reader.callers(written.operators, "operators")
-    if any(each == ANY or _issuer(each) == "agent" or _VIA in each for each in operators):
+    if any(not each.strip(ANY) or _issuer(each) == "agent" or _VIA in each for each in operators):
         raise _mistake("operators", "neither everyone nor an agent can be an operator")
     for name, members in written.groups.items():
         if any(_issuer(member) == "group" for member in members):
@@ -132,6 +141,16 @@ def read_policy(table: Any, issuers: Collection[str], agents: Collection[str]) -
         reader.callers(members, f"groups.{name}")
     rules = {name: reader.rule(name, rule) for name, rule in written.agents.items()}
     return Policy(operators, {}, rules)
+
+
+class _Written(Struct, forbid_unknown_fields=True):
+    operators: list[str] = []
+    groups: dict[str, Any] = {}
+    agents: dict[str, Any] = field(default_factory=lambda: {ANY: {}})
+
+
+def _read(value: Any, kind: type[T], where: str) -> T:
+    return read_table(value, kind, f"moot.toml: policy.{where}")
 
 
 class _Reader:
@@ -142,13 +161,14 @@ class _Reader:
     def rule(self, name: str, rule: Rule) -> Rule:
         where = f"agents.{name}"
         self._check_agent(name, "agents")
-        # Agents may join that the file does not list, so only a near miss can be told.
+        if name.lower() == GATEWAY:
+            raise _mistake(where, 'the gateway has no table; the one for every agent is "*"')
         unruled = set(self._agents) - self._written.agents.keys()
-        near = difflib.get_close_matches(name.lower(), map(str.lower, unruled), cutoff=0.75)
-        if near and name not in self._agents:
+        if name not in self._agents and _is_near(name, unruled):
             raise _mistake("agents", unknown_name("agent", name, unruled))
         for callee in rule.delegates or ():
             self._check_agent(callee, f"{where}.delegates")
+            self._check_spelling(callee, f"{where}.delegates")
         if name == ANY and rule.skills:
             raise _mistake(where, "skills go in the table of the agent that has them")
         return Rule(
@@ -162,13 +182,23 @@ class _Reader:
         found = []
         for pattern in patterns:
             who, via, agent = pattern.partition(_VIA)
-            if via and not NAME.fullmatch(agent):
+            if (via and not NAME.fullmatch(agent)) or who.endswith(_VIA.rstrip()):
                 raise _mistake(where, f"{pattern!r} must end with one agent's name")
             if not who.isprintable() or who != who.strip() or who[-1:] in ("", ":"):
                 raise _mistake(where, f"{pattern!r} names nobody")
             if _issuer(who) not in self._prefixes:
                 raise _mistake(where, unknown_name("prefix", _issuer(who), self._prefixes - {""}))
-            found += [member + via + agent for member in self._members(who, where)]
+            if who.startswith("!"):
+                raise _mistake(where, f"{pattern!r} shuts nobody out; name only those who may")
+            if who in self._written.groups and who not in self._written.groups[who]:
+                raise _mistake(where, f"{who!r} is a group's name; write 'group:{who}'")
+            self._check_spelling(agent, where)
+            if _issuer(who) == "agent":
+                self._check_spelling(who.removeprefix("agent:"), where)
+            members = self._members(who, where)
+            if via and any(_VIA in member for member in members):
+                raise _mistake(where, f"{who!r} has a member with a `via` of its own")
+            found += [member + via + agent for member in members]
         return found
 
     def _members(self, who: str, where: str) -> list[str]:
@@ -182,6 +212,19 @@ class _Reader:
     def _check_agent(self, name: str, where: str) -> None:
         if name != ANY and not NAME.fullmatch(name):
             raise _mistake(where, f'{name!r} is neither an agent\'s name nor "*"')
+
+    def _check_spelling(self, name: str, where: str) -> None:
+        known = {*self._agents, *self._written.agents}
+        # One of a numbered series may well join from elsewhere.
+        others = [each for each in known if _DIGITS.sub("", each) != _DIGITS.sub("", name)]
+        if NAME.fullmatch(name) and name not in known and _is_near(name, others):
+            advice = f"(if it joins from elsewhere, add [policy.agents.{name}])"
+            raise _mistake(where, f"{unknown_name('agent', name, others)} {advice}")
+
+
+def _is_near(name: str, names: Iterable[str]) -> bool:
+    """Agents may join that the file does not list, so only a near miss can be told."""
+    return bool(difflib.get_close_matches(name.lower(), map(str.lower, names), cutoff=0.75))
 
 
 def _mistake(where: str, problem: str) -> UsageError:
