@@ -17,6 +17,7 @@ from moot_cli import loader
 _MESH_FOLDER = "${PWD}"
 _ELSEWHERE = ("/", "~", "../", "${HOME}", "${env:HOME}")
 _PATH_KEYS = ("card", "cwd", "mcp", "schema")
+_URL_KEYS = ("url", "issuer", "jwks_url", "token_url")
 _FREE_FORM = ("env", "headers")  # Their keys are the user's own.
 # Nothing is filled in under these, so a `${name}` there is only text.
 _VERBATIM = frozenset(
@@ -66,7 +67,7 @@ class Needs:
             raise UsageError(
                 f"{name} holds a secret, which would be built into the image; move it to a variable"
             )
-        if place[-1] == "url" and _LOOPBACK_URL.search(written):
+        if place[-1] in _URL_KEYS and _LOOPBACK_URL.search(written):
             self.remarks.append(f"{name} is on loopback, which in a container is that container")
 
     def _read_path(self, text: str, place: Place, name: str, folder: Path) -> None:

@@ -171,6 +171,8 @@ def _gateway(file: config.Config, settings: Settings, tls: bool, public_url: str
     port, public = settings.port or GATEWAY_PORT, public_url or settings.public_url
     local = f"{'https' if tls else 'http'}://localhost:{port}"
     env = _listening(port) | {"MOOT_PUBLIC_URL": check_url(public or local, "--public-url")}
+    if tls and env["MOOT_PUBLIC_URL"].lower().startswith("http:"):
+        raise UsageError("--public-url must begin with https://, since this mesh uses TLS")
     # Behind a public URL, gRPC goes into the card only if the user says that it gets through.
     if settings.grpc_port or settings.public_grpc or not public:
         env["MOOT_GRPC_PORT"] = str(settings.grpc_port or GRPC_PORT + (port == GRPC_PORT))

@@ -5,8 +5,11 @@ from collections import Counter
 
 import typer
 
-from moot.protocol.errors import UsageError
+from moot.client.http import open_http
+from moot.client.key_sets import KeySets
+from moot.protocol.errors import Unavailable, UsageError
 from moot.settings import GATEWAY, Settings
+from moot.trust.rules import read_rules
 from moot_cli import config, doctor_keys
 from moot_cli.access import Access
 from moot_cli.doctor_findings import Finding, Level, Report
@@ -31,9 +34,10 @@ def doctor(
     Each finding says what to do. The exit code is 1 if there is a problem; warnings leave it 0.
     """
     file = config.DEFAULT_FILE
-    written = config.read(file).settings_of(GATEWAY) if file.exists() else {}
+    mesh = config.read(file) if file.exists() else None
+    written = mesh.settings_of(GATEWAY) if mesh else {}
     settings = config.load_settings(written, state=str(state), store=store)
-    findings = asyncio.run(examine(Access(state, gateway, token), settings))
+    findings = asyncio.run(examine(Access(state, gateway, token), settings, mesh))
     if output is Format.TEXT:
         _show(findings)
     else:
@@ -42,7 +46,9 @@ def doctor(
         raise typer.Exit(1)
 
 
-async def examine(access: Access, settings: Settings) -> list[Finding]:
+async def examine(
+    access: Access, settings: Settings, mesh: config.Config | None = None
+) -> list[Finding]:
     """The findings, with the gravest last."""
     report = Report()
     keys = doctor_keys.check_keys(report, access.state)
@@ -50,11 +56,36 @@ async def examine(access: Access, settings: Settings) -> list[Finding]:
     doctor_keys.check_processes(report, access.state)
     await check_store(report, settings)
     try:
+        if mesh and not (access.gateway or settings.join):  # Only a gateway reads these.
+            await _check_rules(report, mesh, settings)
         await check_mesh(report, access, settings, keys)
     except UsageError as error:
         report.problem("reachable", "the mesh", f"not checked: {error}", "fix that, and run again")
     order = list(Level)
     return sorted(set(report.findings), key=lambda e: (order.index(e.level), e.check, e.subject))
+
+
+async def _check_rules(report: Report, mesh: config.Config, settings: Settings) -> None:
+    try:
+        rules = read_rules(mesh.document)
+    except UsageError as error:
+        detail = str(error).removeprefix("moot.toml: ")
+        report.problem("policy", mesh.path, detail, "fix it; until then, no gateway starts from it")
+        return
+    if not (rules and rules.issuers):
+        return
+    async with open_http(settings) as http:
+        for name, issuer in rules.issuers.items():
+            subject, advice = f"the issuer {name}", f"start it, or fix [auth.oidc.{name}]"
+            try:
+                keys = await KeySets(http, settings).fetch(issuer)
+            except Unavailable as error:
+                report.problem("reachable", subject, str(error), advice)
+                continue
+            if keys:
+                report.ok("reachable", subject, "its keys can be fetched")
+            else:
+                report.problem("reachable", subject, "it lists no key that Moot can use", advice)
 
 
 def _show(findings: list[Finding]) -> None:

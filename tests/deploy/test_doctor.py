@@ -20,12 +20,12 @@ from moot.settings import Settings
 from moot.store.connect import connect
 from moot.trust import authority, tls
 from moot.trust.keys import Key, own_key
-from moot_cli import doctor_findings, doctor_network, doctor_store
+from moot_cli import config, doctor_findings, doctor_network, doctor_store
 from moot_cli.access import Access
 from moot_cli.doctor import examine
 from moot_cli.doctor_findings import Report
 from tests.cli.command import moot, url_of
-from tests.security.mesh import Mesh, agent
+from tests.security.mesh import Mesh, agent, provider
 from tests.support.postgres import run_sql
 from tests.support.waiting import eventually
 
@@ -75,6 +75,22 @@ async def test_the_command(mesh):
     assert ill.returncode == 1
     assert has(ill.stdout, "problem", "desk.pem: other users can read it")
     assert has(ill.stdout, "-> chmod 600") and has(ill.stdout, "problem: 1")
+
+
+async def test_the_policy_and_the_issuers_in_the_file(tmp_path):
+    async def found(toml):
+        (file := tmp_path / "moot.toml").write_text(toml)
+        return faults(
+            await examine(Access(tmp_path), Settings(state=str(tmp_path)), config.read(file))
+        )
+
+    assert has(await found("[policy]\noperator = []"), "problem policy", "'operators'")
+    async with provider() as corp:
+        assert not has(await found(corp.table()), "corp")
+        slashed = corp.table().replace(corp.url, f"{corp.url}/")
+        assert has(await found(slashed), "problem reachable the issuer corp", "is about the issuer")
+        corp.keys = []
+        assert has(await found(corp.table()), "problem reachable the issuer corp", "no key")
 
 
 async def test_a_state_folder_on_its_own(tmp_path):

@@ -274,6 +274,12 @@ def test_a_git_agent_is_told_that_the_image_has_no_repository(deploy, project):
     assert "log will find no git repository" in deploy("compose", project)
 
 
+def test_an_issuer_on_loopback_is_remarked_on(deploy, project):
+    issuer = '[auth.oidc.corp]\nissuer = "http://localhost:9000"\naudience = "mesh"'
+    (project / "moot.toml").write_text(RUN + issuer)
+    assert "auth.oidc.corp.issuer is on loopback" in deploy("compose", project)
+
+
 @pytest.mark.parametrize("name", ["autogen", "crewai"])
 def test_an_example_gets_its_models_key(deploy, tmp_path, name):
     said = deploy("compose", ROOT / "examples" / name, "--into", tmp_path)
@@ -304,6 +310,7 @@ def test_a_pod_has_room_for_each_worker(deploy, project):
         (RUN + '[settings]\nstore = "postgresql://a:sk-0123@db/a"', "store holds a secret"),
         (RUN + "[settings]\nopen = true", "requires tokens"),
         (RUN + '[settings]\ntls_cert = "a.pem"', "private CA"),
+        (RUN + '[settings]\ntls = true\npublic_url = "http://hub:8710"', "begin with https"),
         (RUN + "[polcy]", "did you mean 'policy'"),
     ],
 )
