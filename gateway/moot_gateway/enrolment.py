@@ -10,19 +10,18 @@ from starlette.routing import Route
 
 from moot.protocol.codec import invalid
 from moot.protocol.errors import Forbidden, Unauthenticated
-from moot.server.administration import Certificate, authority_of
+from moot.server.administration import Certificate, authority_of, check_agent_name
 from moot.server.endpoints import agent_of, as_invalid, endpoint, operator_of, read_json
 from moot.server.enrolment import Application, CertificateRequest, SignedKeyring, Successor
 from moot.server.http import http_call
 from moot.server.keeper import Record
 from moot.server.reception import Reception
 from moot.server.secure import LOOPBACK
-from moot.settings import GATEWAY
 from moot.store.documents import Documents
 from moot.trust import authority, invites, tokens
 from moot.trust.callers import Caller
 from moot.trust.keyring import Keyring
-from moot.trust.keys import NAME, Jwk, Key, signing_jwk
+from moot.trust.keys import Jwk, Key, signing_jwk
 from moot_gateway.state import Gateway
 
 _LARGEST = 16 * 1024
@@ -67,8 +66,7 @@ class _Api:
     async def invite(self, request: Request) -> Invitation:
         caller = await operator_of(self._front, request, named=True)
         asked, key = await read_json(request, NewInvite, _LARGEST), Key()
-        if not NAME.fullmatch(asked.name) or asked.name.lower() == GATEWAY:
-            raise invalid("name", "it must be 1 to 64 letters, digits, dots, dashes or underscores")
+        check_agent_name(asked.name)
         hosts = [host.lower() for host in asked.hosts]
         if not all(map(_HOST.fullmatch, hosts)):
             raise invalid("hosts", "each must be a host name or an IP address")

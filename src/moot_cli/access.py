@@ -6,7 +6,7 @@ started from that folder.
 
 import math
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,14 +19,14 @@ from moot.client.client import Client
 from moot.client.credentials import Origin, bearer
 from moot.client.directory import Directory, Found
 from moot.client.http import open_http
-from moot.client.patience import on_wait
+from moot.client.patience import Cut, on_wait
 from moot.protocol.card import JSONRPC, Card, Interface
 from moot.protocol.errors import NotFound, Retryable, TimedOut, Unreachable, UsageError
 from moot.settings import GATEWAY, Settings, load, unknown_name
 from moot.trust import tls
 from moot.trust.tokens import issue
 from moot_cli.output import note, one_line
-from moot_cli.state import listening
+from moot_cli.state import joined, joined_elsewhere, listening
 
 OPERATOR = "operator"
 _DAY = 86_400
@@ -56,6 +56,11 @@ class Access:
         local = listening(self.state)
         if GATEWAY in local:
             return local[GATEWAY].url
+        if joined_elsewhere(self.state) & local.keys():
+            raise Unreachable(
+                f"no gateway is running from {self.state}; run this on the gateway's host, "
+                "or give --gateway URL and --token"
+            )
         if alone := next(iter(local), None):
             raise Unreachable(
                 f"no gateway is running from {self.state}; give --gateway URL, "
@@ -71,10 +76,8 @@ class Access:
         local = listening(self.state)
         if self.gateway or GATEWAY in local or not local:
             return [self.gateway_url()]
-        joined = {path.stem.rpartition("-")[0] for path in (self.state / "joined").glob("*.json")}
-        return [each.url for name, each in local.items() if name not in joined] or [
-            self.gateway_url()
-        ]
+        alone = local.keys() - joined(self.state)
+        return [local[name].url for name in sorted(alone)] or [self.gateway_url()]
 
     def url_of(self, agent: str | None) -> str:
         """The URL of an agent given by name or URL; with neither, the router's."""
@@ -93,7 +96,7 @@ class Access:
             if not (self.token.isascii() and self.token.strip().isprintable()):
                 raise UsageError("the token holds characters that no token has; copy it again")
             return self.token.strip()
-        if self._is_local(url):
+        if self._is_local(url, but=joined_elsewhere(self.state)):
             return issue(self.state, OPERATOR, operator=True, lifetime=_DAY)
         return None
 
@@ -119,8 +122,9 @@ class Access:
         async with open_http(self.settings(url)) as http:
             yield Directory(http, url, bearer(token) if token else None)
 
-    def _is_local(self, url: str) -> bool:
-        return _origin(url) in {_origin(each.url) for each in listening(self.state).values()}
+    def _is_local(self, url: str, but: Collection[str] = ()) -> bool:
+        local = listening(self.state)
+        return _origin(url) in {_origin(local[name].url) for name in local if name not in but}
 
     @asynccontextmanager
     async def connect(self, agent: str | None) -> AsyncIterator[Client]:
@@ -171,6 +175,11 @@ async def _knock(url: str, token: str | None, limits: Settings) -> None:
             )
         except (Unreachable, TimedOut):
             raise
+        except Cut:  # TLS refuses a caller without a word.
+            if _origin(url).secure and limits.tls_cert:
+                note("The server may not accept the certificate in MOOT_TLS_CERT.", style="yellow")
+            elif not _origin(url).secure:
+                note("If the server uses TLS, write its URL with https://.", style="yellow")
         except Retryable:
             pass
 

@@ -63,6 +63,8 @@ async def _show(access: Access, query: dict[str, Any], most: int | None, output:
     elif entries:
         header = "TIME (UTC)", "CALLER", "FOR", "EVENT", "AGENT", "OUTCOME", "DETAIL"
         table(header, map(_row, entries))
+    elif query["outcome"].lower() not in ("", "ok", "refused"):
+        note("No entry matches. An outcome is ok, refused, or a reason such as PERMISSION_DENIED.")
     else:
         note("No entry matches.")
 

@@ -43,8 +43,10 @@ def explain(error: Exception) -> Exit:
             code = Exit.TIMEOUT
         case errors.Unavailable():
             code = Exit.IO
+            if text.startswith("cannot trust") and "issuer certificate" in text:
+                text += "; set MOOT_TLS_CA to its CA, which for a mesh is the gateway's tls/ca.crt"
         case errors.Unauthenticated():
-            code, text = Exit.PROTOCOL, f"{text}; give --token (`moot token NAME` makes one)"
+            code, text = Exit.PROTOCOL, _with_remedy(text)
         case errors.MootError():
             code = Exit.PROTOCOL
         case OSError():
@@ -55,3 +57,11 @@ def explain(error: Exception) -> Exit:
             raise error
     note(PREFIX + one_line(text), style="red")
     return code
+
+
+def _with_remedy(refusal: str) -> str:
+    if "client certificate" in refusal:
+        return f"{refusal}; set MOOT_TLS_CERT (`moot keys certificate NAME FILE` makes one)"
+    if "`moot token" in refusal:
+        return f"{refusal}; give --token"
+    return f"{refusal}; give --token (`moot token NAME` makes one)"

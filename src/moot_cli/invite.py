@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from moot.protocol.errors import UsageError
 from moot_cli.access import Access
 from moot_cli.options import DEFAULT_STATE, Gateway, State, Token, seconds
 from moot_cli.output import note, say
@@ -25,6 +26,8 @@ def invite(
     state: State = DEFAULT_STATE,
 ) -> None:
     """Print a token with which one agent can join from another host, once."""
+    if expires is not None and not 0 < expires <= seconds("7d"):
+        raise UsageError("--expires must be more than 0, and at most 7d")
     asked = {"name": name, "hosts": hostname or [], "lifetime": 900 if expires is None else expires}
 
     async def ask() -> dict[str, str]:

@@ -1,19 +1,22 @@
 """`moot keys`."""
 
 import asyncio
+import os
+import re
 import secrets
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
+from cryptography import x509
 from typer import Argument, Option
 from typer.core import TyperGroup
 
-from moot.protocol.errors import UsageError
+from moot.protocol.errors import Unauthenticated, UsageError
 from moot.server import administration as admin
 from moot.trust import keyring, tls, tokens
-from moot.trust.authority import Authority, signing_request
+from moot.trust.authority import Authority, serial, signing_request
 from moot.trust.keys import NAME, Key, key_path, write_private
 from moot.trust.keys import rotate as rotate_key
 from moot_cli.access import Access
@@ -27,6 +30,7 @@ from moot_cli.options import (
     Scopes,
     State,
     Token,
+    check_life,
     seconds,
 )
 from moot_cli.output import emit_each, note, say, table
@@ -138,7 +142,10 @@ def _check(name: str) -> None:
 # An id may begin with a dash.
 @app.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
 def revoke(
-    what: Annotated[str, Argument(metavar="NAME|ID", help="Or the token or API key itself.")],
+    what: Annotated[
+        str,
+        Argument(metavar="NAME|ID", help="Or the token, the API key or the certificate's file."),
+    ],
     gateway: Gateway = None,
     token: Token = None,
     state: State = DEFAULT_STATE,
@@ -146,7 +153,7 @@ def revoke(
     """Revoke one credential, or all that an agent, a vendor or a caller has had until now."""
     # It may have been pasted with its header's name, or over several lines.
     found = keyring.CREDENTIAL.search("".join(what.split()))
-    asked = admin.Revocation(_id_of(found[0]) if found else what.strip())
+    asked = admin.Revocation(_id_of(found[0]) if found else _as_listed(what.strip()))
     access = Access(state, gateway, token)
     ended = _ask(access, "POST", "/admin/revocations", list[admin.Held], asked)[0]
     if found and found[0].startswith(keyring.API_KEY_PREFIX) and not ended:
@@ -155,6 +162,25 @@ def revoke(
         say(f"revoked {each.name}'s {each.kind} {each.id}")
     if all(each.id != asked.what for each in ended):
         say(f"revoked every token so far with the name or id {asked.what}")
+    if not (ended or found):
+        note(
+            "No key or certificate that is in force here has that name or id. If it is a caller's, "
+            "check it against `moot audit`: an outside caller's has a prefix, such as cert:NAME.",
+            style="yellow",
+        )
+
+
+def _as_listed(what: str) -> str:
+    """Any text can be revoked, so one that was meant as something else would seem to work."""
+    if re.fullmatch(r"--[a-z-]{1,20}(=.*)?", what):
+        raise UsageError(f"no such option: {what.partition('=')[0]}; give a name or an id")
+    if what.endswith((".pem", ".crt")):
+        return serial(x509.load_pem_x509_certificate(tls.read_roots(Path(what)).encode()))
+    # As OpenSSL and browsers show a serial number.
+    digits = what.removeprefix("serial=").replace(":", "")
+    if re.fullmatch("[0-9A-F]{17,40}" if ":" not in what else "[0-9A-Fa-f]{16,40}", digits):
+        return digits.lower().lstrip("0")
+    return what
 
 
 def _id_of(credential: str) -> str:
@@ -164,7 +190,11 @@ def _id_of(credential: str) -> str:
         from moot.trust.invites import Invite
 
         return Invite.read(credential).key.kid
-    if id := tokens.unchecked(credential)[1].get("jti"):
+    try:
+        claims = tokens.unchecked(credential)[1]
+    except Unauthenticated:
+        raise UsageError("the token is damaged; copy all of it, or revoke its holder") from None
+    if id := claims.get("jti"):
         return str(id)
     raise UsageError("this token has no id; revoke its holder by name")
 
@@ -183,6 +213,7 @@ def api_key(
     state: State = DEFAULT_STATE,
 ) -> None:
     """Print a new API key, and nothing else. Only its hash is kept, so it is shown once."""
+    check_life(expires)
     key = keyring.API_KEY_PREFIX + secrets.token_hex(32)
     asked = admin.NewApiKey(name, keyring.api_key_hash(key), scope or [], operator, expires)
     _ask(Access(state, gateway, token), "POST", "/admin/api-keys", str, asked)
@@ -202,8 +233,11 @@ def certificate(
     state: State = DEFAULT_STATE,
 ) -> None:
     """Make a caller's client certificate, signed by the mesh's private CA."""
+    check_life(expires)
     if file.exists():
         raise UsageError(f"{file} already exists; choose another name")
+    if not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):  # before one is issued
+        raise UsageError(f"cannot write {file}; choose a folder that exists and is yours")
     key, access = Key(), Access(state, gateway, token)
     lifetime = seconds("90d") if expires is None else expires
     asked = admin.NewCertificate(name, signing_request(key), lifetime)

@@ -26,6 +26,11 @@ def seconds(text: str | float) -> float:
     return span
 
 
+def check_life(expires: float | None) -> None:
+    if expires is not None and expires < 1:
+        raise typer.BadParameter("it must be at least 1s", param_hint="'--expires'")
+
+
 def _folder(path: Path) -> Path:
     return path.expanduser()
 

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from moot.protocol.errors import UsageError
+from moot.settings import GATEWAY
 
 _OWN = {"keys", "trusted", "joined", "data", "run", "logs", "tls"}
 
@@ -51,6 +52,18 @@ def address(state: Path, name: str) -> Address | None:
     except (OSError, ValueError, msgspec.DecodeError):
         return None
     return found
+
+
+def joined_elsewhere(state: Path) -> set[str]:
+    """The agents here that joined a gateway whose key is elsewhere.
+
+    No gateway key may be made in their folder: it would be taken for the one that they pinned.
+    """
+    return set() if (state / "keys" / f"{GATEWAY}.pem").exists() else joined(state)
+
+
+def joined(state: Path) -> set[str]:
+    return {path.stem.rpartition("-")[0] for path in (state / "joined").glob("*.json")}
 
 
 def _check_alive(pid: int) -> None:

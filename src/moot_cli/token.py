@@ -8,9 +8,9 @@ from moot.protocol.errors import UsageError
 from moot.settings import GATEWAY
 from moot.trust.keys import key_path
 from moot.trust.tokens import issue
-from moot_cli.options import DEFAULT_STATE, AsOperator, Scopes, State, seconds
+from moot_cli.options import DEFAULT_STATE, AsOperator, Scopes, State, check_life, seconds
 from moot_cli.output import note, say
-from moot_cli.state import prepare
+from moot_cli.state import joined_elsewhere, prepare
 
 
 def token(
@@ -27,8 +27,12 @@ def token(
     state: State = DEFAULT_STATE,
 ) -> None:
     """Print a bearer token for a caller, and nothing else. The mesh need not be running."""
-    if expires is not None and expires < 1:
-        raise UsageError("--expires must be at least 1s")
+    check_life(expires)
+    if joined_elsewhere(state):
+        raise UsageError(
+            f"{state} is the folder of an agent that joined a gateway; run this on that gateway's "
+            "host, or give --state (to start a mesh here, first run `moot keys new gateway`)"
+        )
     is_new = not key_path(state, GATEWAY).exists()
     prepare(state)
     lifetime = expires or seconds("30d")

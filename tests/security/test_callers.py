@@ -10,7 +10,7 @@ import pytest
 from moot import Agent, Client, Context
 from moot.client.http import open_http
 from moot.client.secrets import Outbound, unquoted
-from moot.protocol.errors import Unauthenticated, Unreachable, UsageError
+from moot.protocol.errors import Forbidden, MootError, Unauthenticated, Unreachable, UsageError
 from moot.settings import Settings, read_table
 from moot.trust.rules import read_rules
 from tests.security.mesh import agent, bearer, provider
@@ -45,6 +45,11 @@ async def test_outside_tokens_are_checked(office):
         jwt.encode(claims, b"\0" * 32, "HS256", {"kid": corp.kid}),
     ]
     assert await asyncio.gather(*(office.status(url, each) for each in bad)) == [401] * len(bad)
+    for changes, cause in [({"iss": f"{corp.url}/"}, "issuer"), ({"nbf": 2**32}, "clocks")]:
+        with pytest.raises(Unauthenticated, match=cause):
+            await office.say(url, corp.token("reader", **changes))
+    with pytest.raises(Forbidden, match="with the scopes a2a:payroll"):
+        await office.say(url, office.token("clerk", only=["payroll"]))
     posing = corp.token("operator", scope="a2a operator")
     assert await office.status(office.url("unnamed"), posing) == 403
 
@@ -90,6 +95,21 @@ async def test_a_credential_pasted_with_its_header_is_revoked_and_not_kept(offic
     assert [r["status"] for r in await office.rows("keys") if r["name"] == "careless"] == [
         "revoked"
     ]
+
+
+async def test_a_command_that_would_only_seem_to_work_is_refused(office):
+    for line, cause in [
+        (["keys", "revoke", "corp:*"], "wildcard"),
+        (["keys", "revoke", "--all"], "no such option"),
+        (["keys", "revoke", "absent.pem"], "cannot read"),
+        (["keys", "revoke", office.token("reader")[:200]], "damaged"),
+        (["keys", "certificate", "reader", office.folder / "absent/a.pem"], "cannot write"),
+        (["token", "guest via front"], "' via '"),
+        (["invite", "gateway"], "gateway's own"),
+        (["invite", "late", "--expires", "8d"], "at most 7d"),
+    ]:
+        with pytest.raises(MootError, match=cause):
+            await office.moot(*line)
 
 
 async def test_a_blocking_send_gives_no_result_to_a_caller_revoked_meanwhile(mesh):

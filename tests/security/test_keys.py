@@ -29,6 +29,12 @@ async def test_an_invite_enrols_one_key_once(mesh):
     invite, thief = await invited(mesh, "front"), str(mesh.folder / "other")
     assert (await mesh.say(mesh.fronted("front"), mesh.token("reader"))).text == "reader for reader"
     assert not key_path(mesh.state, "front").exists()
+    own = mesh.folder / "front"
+    with pytest.raises(UsageError, match="that gateway's host"):
+        await mesh.moot("token", "reader", state=own)
+    with pytest.raises(Unauthenticated):
+        await mesh.moot("send", "-a", "front", "hello", state=own)
+    assert not key_path(own, "gateway").exists()  # It would count as the key that was pinned.
     await mesh.stop("front")
 
     async def refused(cause, invite, name="front"):
@@ -176,6 +182,9 @@ async def test_a_vendors_keys_verify_cards_and_do_nothing_else(mesh):
         card.update(sign_card(scripted.card(vendor.url), [key]))
         with pytest.raises(MootError, match="not trusted"):
             await mesh.moot("register", vendor.url, "--name", "outside")
+        site.keys = []
+        with pytest.raises(MootError, match="no public key"):
+            await mesh.moot("keys", "trust", "vendor", f"{site.url}/keys")
         site.keys = [key.jwk]
         assert key.kid in await mesh.moot("keys", "trust", "vendor", f"{site.url}/keys")
         await mesh.moot("register", vendor.url, "--name", "outside")

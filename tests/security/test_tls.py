@@ -71,6 +71,15 @@ async def test_a_certificate_can_be_revoked(mutual):
     assert (await mutual.say(mutual.fronted("front"), None, **shown)).text == "leaver for leaver"
 
 
+async def test_a_certificate_is_revoked_by_its_file_or_its_serial_as_openssl_shows_it(mutual):
+    file = await certificate(mutual, "by-file")
+    assert "by-file's certificate" in await mutual.moot("keys", "revoke", file)
+    await certificate(mutual, "by-serial")
+    (id,) = [row["id"] for row in await mutual.rows("keys") if row["name"] == "by-serial"]
+    shown = f"serial={id.upper().zfill(40)}"
+    assert "by-serial's certificate" in await mutual.moot("keys", "revoke", shown)
+
+
 async def test_an_agent_gets_a_certificate_only_for_hosts_that_it_was_granted(mutual):
     own = {"state": str(mutual.folder / "far"), "public_url": "https://far.example"}
     invite = await mutual.moot("invite", "far")
@@ -104,6 +113,9 @@ async def test_the_operators_own_certificates_and_client_ca(mesh):
     own = {"tls_cert": str(files / "server.pem"), "client_ca": str(files / "ca.pem")}
     with pytest.raises(UsageError, match="with its unencrypted key"):
         await mesh.lone(agent("alone"), **own)
+    (files / "other.pem").write_bytes(Key().pem())
+    with pytest.raises(UsageError, match="is not that of"):
+        await mesh.lone(agent("alone"), tls_key=str(files / "other.pem"), **own)
     await mesh.lone(agent("alone"), tls_key=str(files / "key.pem"), **own)
     shown = {"ca": files / "ca.pem", "cert": files / "client.pem"}
     for binding in BINDINGS:

@@ -173,8 +173,7 @@ class _Api:
 
     async def trust(self, request: Request) -> list[str]:
         caller, asked = await self._changer(request), await read_json(request, Trust, self._limit)
-        if not NAME.fullmatch(asked.name) or asked.name.lower() == GATEWAY:
-            raise invalid("name", "it must be 1 to 64 letters, digits, dots, dashes or underscores")
+        check_agent_name(asked.name)
         if bool(asked.url) == bool(asked.keys) or (asked.url and asked.agent):
             raise invalid("keys", "give either keys or, for a vendor, the URL of a key set")
         with as_invalid("keys"):
@@ -199,6 +198,8 @@ class _Api:
             keys = await self._sets.fetch(url)
         except Unavailable as error:
             raise invalid("url", str(error)) from None
+        if not keys:
+            raise invalid("url", "it lists no public key that can verify a card")
         # The id is new each time, so that a URL can be trusted again after it was revoked.
         await self._keeper.add(Record("vendor", digest([url, time.time()])[:16], name, url=url))
         await self._keeper.fetch_key_sets(0)
@@ -238,6 +239,8 @@ class _Api:
         what = (await read_json(request, Revocation, self._limit)).what
         if not (0 < len(what) <= 400 and what.isprintable()):
             raise invalid("what", "it must be a name or an id")
+        if "*" in what:
+            raise invalid("what", "a wildcard would revoke nothing; give one name or id")
         if CREDENTIAL.search(what):  # It would revoke nothing, and be handed to every agent.
             raise invalid("what", "give the credential's id, or use `moot keys revoke`")
         ended = await self._keeper.revoke(what)
@@ -255,6 +258,13 @@ class _Api:
             rows = await trail.after(query.after, _ROWS)
         entries = [entry for _, batch in sorted(rows) for entry in batch if query.takes(entry)]
         return AuditPage(entries, rows[-1][0] if len(rows) == _ROWS else None)
+
+
+def check_agent_name(name: str) -> None:
+    if not NAME.fullmatch(name):
+        raise invalid("name", "it must be 1 to 64 letters, digits, dots, dashes or underscores")
+    if name.lower() == GATEWAY:
+        raise invalid("name", "that is the gateway's own; choose another")
 
 
 def authority_of(keeper: Keeper) -> authority.Authority:

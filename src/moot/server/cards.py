@@ -23,13 +23,13 @@ from moot.protocol.card import (
 )
 from moot.protocol.card_reader import read_card
 from moot.protocol.codec import dumps
-from moot.protocol.errors import Forbidden, NotFound, Unauthenticated
+from moot.protocol.errors import NotFound, Unauthenticated
 from moot.server.address import Address, Addresses
 from moot.server.endpoints import endpoint
 from moot.server.http import JSON, http_call
 from moot.settings import GATEWAY
 from moot.trust.callers import ANONYMOUS, Caller
-from moot.trust.guard import API_KEY_HEADER, Guard, with_skills
+from moot.trust.guard import API_KEY_HEADER, Guard, forbidden, with_skills
 from moot.trust.keyring import jwks
 from moot.trust.keys import Key
 from moot.trust.signing import publish
@@ -112,7 +112,7 @@ class Cards:
         if call.agent:
             raise _unknown(call.agent)
         if caller.issuer:
-            raise Forbidden(f"{caller} may not see this agent")
+            raise forbidden(caller, "see this agent")
         raise refusal or Unauthenticated("This agent's card is private; give a token")
 
     def routes(self, find: Callable[[Request], Awaitable[Card]], prefix: str = "") -> list[Route]:

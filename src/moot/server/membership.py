@@ -172,6 +172,8 @@ class Membership:
         reason = str(error) or "it did not answer in time"
         if isinstance(error, Unauthenticated):
             reason = f"this agent's key is not enrolled there; see `moot invite` ({reason})"
+        elif "cannot trust" in reason:
+            reason += "; join with --invite, or give its CA as --tls-ca"
         if reason != self._complaint:
             log.warning("cannot register with the gateway, and will keep trying: %s", reason)
         self._complaint = reason

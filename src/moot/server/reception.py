@@ -14,7 +14,7 @@ from moot.server.checks import check_capabilities, check_request
 from moot.server.service import Call, Service
 from moot.settings import GATEWAY, Settings
 from moot.telemetry import Telemetry, prolonged
-from moot.trust.guard import Guard, authorization
+from moot.trust.guard import Guard, authorization, forbidden
 
 Resolver = Callable[[Call], Awaitable[Service]]
 Opener = Callable[[Call, Any], Awaitable[Stream]]
@@ -127,7 +127,7 @@ class Reception:
 
     def _authorise(self, call: Call) -> None:
         if (agent := self._agent(call)) and not self.guard.allows(call.caller, agent):
-            raise Forbidden(f"{call.caller} may not call {agent[:100]!r}")
+            raise forbidden(call.caller, f"call {agent[:100]!r}")
 
     def _check_again(self, call: Call) -> None:
         """A request outlives the check at its start, but not a revocation or a new policy."""

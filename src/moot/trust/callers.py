@@ -65,6 +65,8 @@ def check_name(name: str) -> str:
         raise UsageError("a caller's name must be 1 to 128 printable characters")
     if ":" in name or "*" in name or name == ANONYMOUS.subject:
         raise UsageError(f"a caller's name may not hold ':' or '*', or be {ANONYMOUS.subject!r}")
+    if name != name.strip() or " via " in name:  # No policy could name such a caller.
+        raise UsageError("a caller's name may not begin or end with a space, or hold ' via '")
     if name == SCHEDULER:
         raise UsageError(f"the name {name!r} is kept for the schedules in moot.toml; pick another")
     return name

@@ -12,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from moot.protocol.card import Card, Skill
-from moot.protocol.errors import Unauthenticated, Unavailable
+from moot.protocol.errors import Forbidden, Unauthenticated, Unavailable
 from moot.protocol.extensions import SCHEMAS
 from moot.settings import GATEWAY
 from moot.trust import authority
@@ -203,6 +203,13 @@ def authorization(headers: Mapping[str, str]) -> str:
     if not header and API_KEY_HEADER in headers:
         return f"Bearer {headers[API_KEY_HEADER]}"
     return header
+
+
+def forbidden(caller: Caller, deed: str) -> Forbidden:
+    """A narrowed credential's scopes are named, since the policy may well allow its holder."""
+    is_narrowed = caller.scopes and SCOPE not in caller.scopes
+    how = f" with the scopes {' '.join(caller.scopes)[:200]}" if is_narrowed else ""
+    return Forbidden(f"{caller} may not {deed}{how}")
 
 
 def with_skills(card: Card, skills: list[Skill]) -> Card:

@@ -26,12 +26,12 @@ def prove(header: str, keyring: Keyring, audience: str) -> Proof:
     signer = claims.get("iss")
     if names := [name for name, each in keyring.issuers.items() if each.issuer == signer]:
         return _outside(token, jose, names, keyring)
+    if not NAME.fullmatch(str(signer)):
+        raise Unauthenticated("The token's issuer (iss) is not exactly one that is trusted here")
     try:
         return tokens.verify(token, keyring, audience)
     except oidc.UnknownKey as error:
-        if NAME.fullmatch(str(signer)):
-            raise Stale(str(error)) from None
-        raise
+        raise Stale(str(error)) from None
 
 
 def _api_key(token: str, keyring: Keyring) -> Proof:

@@ -31,7 +31,9 @@ class Pair(NamedTuple):
         self.read()  # This says which file is missing.
         try:
             context.load_cert_chain(self.chain, self.key, password="")
-        except OSError:
+        except OSError as error:
+            if "MISMATCH" in str(error) or "NO_CERTIFICATE_ASSIGNED" in str(error):
+                raise UsageError(f"the key in {self.key} is not that of {self.chain}") from None
             raise UsageError(
                 f"{self.chain} must be a certificate in PEM form, with its unencrypted key "
                 "in the same file or in tls_key"

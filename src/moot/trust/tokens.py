@@ -112,6 +112,8 @@ def refusing() -> Iterator[None]:
         yield
     except jwt.ExpiredSignatureError:
         raise Unauthenticated("The token has expired") from None
+    except jwt.ImmatureSignatureError:
+        raise Unauthenticated("The token is not valid yet; check the clocks") from None
     except jwt.InvalidAudienceError:
         raise Unauthenticated("The token was made for another service") from None
     except (jwt.PyJWTError, ValueError, TypeError, OverflowError, RecursionError):
