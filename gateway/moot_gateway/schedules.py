@@ -92,7 +92,7 @@ class Schedule(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class Progress(Struct, omit_defaults=True):
-    began: float
+    began: float  # No quiet stretch starts before this.
     done: float  # Every tick up to this one has been sent or given up.
     sending: float = 0  # The tick that a gateway has claimed,
     claimed: float = 0  # and when.
@@ -144,6 +144,12 @@ class Timer:
         progress = stored.value
         if progress.sending and now < progress.claimed + self._gateway.settings.lease:
             return
+        if self._rule.idle and not progress.sending and self._is_awaited():
+            if now > progress.began + self._rule.idle / 4:  # So that other gateways know too.
+                await self._stored.put(
+                    self._key, replace(progress, began=now), version=stored.version
+                )
+            return
         tick = progress.sending or await self._due(progress, now)
         if not tick:
             return
@@ -155,18 +161,18 @@ class Timer:
             outcome = await self._fire(claim, again=bool(progress.sending))
             await self._stored.put(self._key, outcome, version=version)
 
+    def _is_awaited(self) -> bool:
+        """A blocking send's task is not in the ledger until the reply comes."""
+        return any(
+            agent == self._rule.agent and owner != SCHEDULER.owner
+            for owner, agent, _ in self._gateway.sending.values()
+        )
+
     async def _due(self, progress: Progress, now: float) -> float | None:
         idle = self._rule.idle
         if idle is None:
             return self._rule.latest_tick(progress.done, now)
         if now < self._quiet_until:
-            return None
-        # A blocking send's task is not in the ledger until the reply comes.
-        if any(
-            agent == self._rule.agent and owner != SCHEDULER.owner
-            for owner, agent, _ in self._gateway.sending.values()
-        ):
-            self._quiet_until = now + idle
             return None
         ((latest,),) = await self._gateway.database.read(
             "get_last_activity",

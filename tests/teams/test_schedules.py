@@ -126,3 +126,6 @@ async def test_a_quiet_room_is_nudged_once_for_each_quiet_stretch(tmp_path):
         await mesh.send("room", "@a take your time")
         assert a.heard[-1].text.endswith("take your time")
     assert "scheduler: @a wake up" in a.heard[1].text
+    async with aclosing(await connect(settings_for(tmp_path).store_url("gateway"))) as database:
+        [stored] = [each async for each in Documents(database, "schedules", Progress).scan()]
+    assert stored.value.began > spoken + 0.3  # which holds other gateways back as well
