@@ -162,11 +162,11 @@ def revoke(
         say(f"revoked {each.name}'s {each.kind} {each.id}")
     if all(each.id != asked.what for each in ended):
         say(f"revoked every token so far with the name or id {asked.what}")
-    if not (ended or found):
+    if not ended and asked.what == what.strip():
         note(
-            "No key or certificate that is in force here has that name or id. If it is a caller's, "
-            "check it against `moot audit`: an outside caller's has a prefix, such as cert:NAME.",
-            style="yellow",
+            "Tokens are not listed anywhere, so check the spelling against `moot audit`. "
+            "An outside caller's name has a prefix, as in cert:NAME.",
+            style="dim",
         )
 
 

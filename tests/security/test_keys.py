@@ -130,8 +130,9 @@ async def test_a_revoked_caller_and_a_revoked_agent_can_be_let_in_again(mesh):
     await mesh.until_status(mesh.url("front"), before, 401)
     assert (await mesh.say(url, mesh.token("reader"))).text == "reader for reader"
 
-    await mesh.stop("front")
     await mesh.moot("keys", "revoke", "front")
+    await mesh.until_status(mesh.url("front"), mesh.token("reader"), 503)  # Its keyring is stale.
+    await mesh.stop("front")
     (key,) = read_keys(key_path(mesh.folder / "front", "front"))
     own = Signer("front", key).header("gateway").removeprefix("Bearer ")
     with pytest.raises(Unauthenticated, match=f"{key.kid} has been revoked"):
@@ -140,6 +141,7 @@ async def test_a_revoked_caller_and_a_revoked_agent_can_be_let_in_again(mesh):
         await invited(mesh, "front")
     await mesh.moot("keys", "rotate", "front", state=mesh.folder / "front")
     await invited(mesh, "front")
+    assert await mesh.status(mesh.url("front"), mesh.token("reader")) == 200
 
 
 async def test_mounted_keys_work_until_they_are_revoked(mesh):

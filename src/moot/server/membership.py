@@ -106,7 +106,7 @@ class Membership:
                     "the gateway's key is not the one that this agent trusts, or a clock is far "
                     "out; if the key was replaced, join again with a new invite"
                 )
-            self._is_fresh = True
+            self._is_fresh, self._guard.expelled = True, False
             if keyring != self._keyring:
                 self._keyring = keyring
                 self.apply()
@@ -117,13 +117,15 @@ class Membership:
         """After a rotation while this agent was stopped, the gateway knows only its older key."""
         try:
             return await self.directory.request("GET", path, SignedKeyring)
-        except Unauthenticated:
+        except Unauthenticated as refusal:
             for key in self._rotation.held():
                 if key.kid != self._signer.key.kid:
                     with suppress(Unauthenticated):
                         signed = await self._as(key).request("GET", path, SignedKeyring)
                         self._signer.use(key)
                         return signed
+            # It would hear of no later revocation, and so go on serving callers who are shut out.
+            self._guard.expelled |= "been revoked" in str(refusal)
             raise
 
     async def _gateway_keys(self) -> list[Jwk]:
@@ -153,7 +155,8 @@ class Membership:
                     lease = await self.directory.register(
                         self._signer.name, self._instance, registration
                     )
-                    if self._keyring is None or lease.keyring != digest(self._keyring):
+                    is_same = self._keyring is not None and lease.keyring == digest(self._keyring)
+                    if self._guard.expelled or not is_same:
                         await self._fetch_keyring()
                 if lease.seconds and (self._complaint or not registered):
                     log.info("registered with the gateway at %s", self.directory.url)

@@ -54,6 +54,7 @@ class Guard:
         self.is_opaque: Callable[[str], bool] = lambda agent: False
         self.local = False  # Only this machine can connect.
         self.waiting = False  # This agent has never had its mesh's keyring, and so its policy.
+        self.expelled = False  # This agent's key is revoked, so it gets no newer keyring.
         self.insists = False  # It refuses a caller whom an open gateway did not identify.
         self._proofs: dict[str | bytes, Proof] = {}
         self._answers: dict[tuple[Caller, str, str, bool], bool] = {}
@@ -134,6 +135,8 @@ class Guard:
 
     async def prove(self, headers: Mapping[str, str], certificate: bytes | None = None) -> Proof:
         """A token or an API key names the caller; failing those, a client certificate does."""
+        if self.expelled:
+            raise Unavailable("This agent's key has been revoked, so it takes no more calls")
         shown = self._certified(certificate) if self.keyring.client_ca else None
         header = authorization(headers)
         if shown and not header and not shown.caller.is_agent:
