@@ -2,7 +2,7 @@ import asyncio
 
 from moot import Failed, Part, TaskState
 from moot.testing import serve
-from tests.support.model_server import ModelServer, Refuses
+from tests.support.model_server import Calls, ModelServer, Refuses
 from tests.support.waiting import eventually
 from tests.teams.mesh import member, outcome, raising, team
 
@@ -72,11 +72,34 @@ async def test_a_model_plans_within_the_cap_goes_another_round_and_merges():
     assert "on speed" in model.requests[1]["messages"][-1]["content"]
 
 
+async def test_empty_answers_and_subtasks_beyond_the_last_cap_are_missing_and_claims_are_tidied():
+    jobs = [("a", "cost"), ("mute", "speed"), ("a", "risk")]
+    claims = [("Cheap.", [1.0, 1]), (" ", [1]), ("cheap.", [1])]
+    async with ModelServer(
+        {"subtasks": [{"member": who, "task": task} for who, task in jobs]},
+        {"claims": [{"text": text, "sources": sources} for text, sources in claims]},
+    ) as model:
+        lead = team("lead", ["a", "mute"], model=model.entry(), max_subtasks=2, rounds=1)
+        reply, record = await outcome([lead, member("a"), member("mute", " ")])
+    assert reply.text.startswith("Cheap. [1]\n\nSources:\n[1] a: cost\n\n")
+    assert record["missing"] == [
+        "Left undone (max_subtasks): risk",
+        "mute gave an empty answer",
+        "mute left undone: speed",
+    ]
+
+
 async def test_when_the_model_fails_the_plain_rules_take_over():
-    async with ModelServer(otherwise=Refuses(400, "no such model")) as model:
+    async with ModelServer(Refuses(400, "no such model"), Calls(("f", {}))) as model:
         reply, _ = await outcome([team("lead", ["a"], model=model.entry()), member("a")])
     assert reply.text.startswith("a was here [1]")
-    assert "no such model" in reply.text
+    assert "no such model" in reply.text and "it called a tool" in reply.text
+
+
+async def test_a_merge_without_words_does_not_lose_the_answers():
+    async with ModelServer({"subtasks": []}, {"claims": [{"text": "", "sources": [1]}]}) as model:
+        reply, _ = await outcome([team("lead", ["a"], model=model.entry()), member("a")])
+    assert reply.text.startswith("a was here [1]") and "no claims" in reply.text
 
 
 async def test_a_question_travels_up_through_nested_teams_and_a_cancel_down():

@@ -107,9 +107,10 @@ async def test_two_texts_stay_two_in_the_result(kind):
 
 async def test_a_model_checks_the_files_and_data_as_well_as_the_words():
     work = [Part(text="See attached."), Part(bytes=b"x = 1", filename="a.py"), Part(data={"n": 7})]
-    async with ModelServer({"approved": True, "feedback": ""}) as model:
-        stages = [{"agent": "a", "criteria": "It is right."}]
-        await outcome([team("pipeline", stages, model=model.entry()), member("a", work)])
+    async with ModelServer({"approved": False, "feedback": " "}) as model:
+        stages = [{"agent": "a", "criteria": "It is right.", "retries": 0}]
+        reply, _ = await outcome([team("pipeline", stages, model=model.entry()), member("a", work)])
+    assert reply.text.endswith("it was not approved")
     shown = model.requests[0]["messages"][-1]["content"]
     assert "x = 1" in shown and '{"n":7}' in shown
 

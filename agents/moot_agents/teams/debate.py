@@ -94,10 +94,7 @@ async def _round(team: Meeting, seats: list[Seat], before: Positions, number: in
             reply = await _show(team, seat, "criticise", _CRITICISE.format(name=seat.name), before)
         else:
             reply = await team.hear(seat, "answer", team.ctx.message.parts)
-        if reply is None:
-            return None
-        if not as_text(reply.parts):
-            team.miss(f"{seat.name} gave an empty answer")
+        if reply is None or not team.words(seat, reply):
             return None
         await team.ctx.draft(reply.parts, name=seat.name)
         return reply

@@ -55,8 +55,11 @@ async def _research(team: Meeting, rules: Options) -> list[Finding]:
     seats = await team.seats(rules.members)
     findings: list[Finding] = []
     tried: set[tuple[str, str]] = set()
-    for _ in range(rules.rounds):
+    for number in range(1, rules.rounds + 1):
         plan = await _plan(team, seats, findings, tried, rules.max_subtasks)
+        plan, beyond = plan[: rules.max_subtasks], plan[rules.max_subtasks :]
+        if beyond and number == rules.rounds:  # Before that, the model can ask for them again.
+            team.miss("Left undone (max_subtasks): " + "; ".join(task for _, task in beyond))
         if not plan and not tried:  # With no plan, each member gets the whole request.
             findings += await _work(team, [(seat, "") for seat in seats], findings)
         if not plan:
@@ -82,14 +85,14 @@ async def _plan(
         ],
         subtasks={"type": "array", "items": subtask},
     )
-    # Distinctness and the cap are held here, whatever the model says.
+    # Distinctness is held here, whatever the model says.
     done = {_plain(finding.subtask) for finding in findings}
     plan: dict[str, tuple[Seat, str]] = {}
     for each in answer["subtasks"] if answer else ():
         key = _plain(each["task"])
         if key and key not in done and (each["member"], key) not in tried:
             plan.setdefault(key, (by_name[each["member"]], each["task"]))
-    return list(plan.values())[:most]
+    return list(plan.values())
 
 
 async def _work(
@@ -106,7 +109,7 @@ async def _work(
         except Exhausted as limit:  # Those who were called are still heard.
             limits.append(limit)
             return
-        if reply is not None:
+        if reply is not None and team.words(seat, reply):
             found[place] = Finding(seat, subtask, reply)
             await _draft(team, [*earlier, *filter(None, found)])
         elif subtask:
@@ -142,7 +145,17 @@ async def _merge_by_model(team: Meeting, findings: list[Finding]) -> list[dict[s
     answer = await team.think(
         _MERGE, _material(team, findings), claims={"type": "array", "items": claim}
     )
-    return list(answer["claims"]) if answer else []
+    if answer is None:
+        return []
+    claims: dict[str, dict[str, Any]] = {}
+    for each in answer["claims"]:
+        if text := each["text"].strip():
+            same = claims.setdefault(_plain(text), {"text": text, "sources": []})
+            # The schema lets 1.0 pass for 1.
+            same["sources"] = sorted({*same["sources"], *map(int, each["sources"])})
+    if not claims:
+        team.miss("The model wrote no claims, so the answers were merged without it")
+    return list(claims.values())
 
 
 def _merge(findings: list[Finding]) -> list[dict[str, Any]]:

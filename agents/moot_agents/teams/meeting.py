@@ -130,6 +130,12 @@ class Meeting:
             self._ran_out |= failure.exhausted
             return None
 
+    def words(self, seat: Seat, reply: Reply) -> str:
+        """What a member said. If that is nothing at all, it is noted as missing."""
+        if not (said := as_text(reply.parts)):
+            self.miss(f"{seat.name} gave an empty answer")
+        return said
+
     def thread(self, seat: Seat, purpose: object = "") -> str:
         """A context in which one member follows this caller's conversation, and no other."""
         if not seat.is_moot:  # Other vendors' agents may refuse ids that are not theirs.
@@ -154,12 +160,15 @@ class Meeting:
         text = "\n\n".join(clipped(section, room) for section in sections)
         messages = [{"role": "system", "content": task}, {"role": "user", "content": text}]
         try:
-            return (await self.model.complete(self.ctx, messages, schema=shape(**fields))).data
+            answer = await self.model.complete(self.ctx, messages, schema=shape(**fields))
         except Exhausted:
             raise
         except Failed as failure:
             self.miss(failure.reason)
             return None
+        if answer.calls:
+            self.miss(f"The model {self.model.options.name} failed: it called a tool, but has none")
+        return answer.data
 
     def failure(self, reason: str) -> Failed:
         """If a member reached a limit, so has the team: its caller should not just try again."""

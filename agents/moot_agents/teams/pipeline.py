@@ -153,7 +153,7 @@ async def _check(
         return ""
     if verdict["approved"] is True:
         return ""
-    return str(verdict.get("feedback") or "it was not approved")
+    return str(verdict.get("feedback") or "").strip() or "it was not approved"
 
 
 def _load(schema: str | dict[str, Any], folder: Path, where: str) -> dict[str, Any]:

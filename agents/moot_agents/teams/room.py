@@ -126,10 +126,7 @@ async def _speak(
     ]
     material = [Part(text=post.text), *attachments(team.ctx.message.parts)]
     reply = await team.hear(seat, "speak", material, "\n\n".join(brief), posts=posts)
-    if reply is None:
-        return None
-    if not (said := as_text(reply.parts)):
-        team.miss(f"{seat.name} gave an empty answer")
+    if reply is None or not (said := team.words(seat, reply)):
         return None
     if files := attachments(reply.parts):
         await team.ctx.artifact(files, name=seat.name)
