@@ -1,4 +1,4 @@
-from moot import TaskState
+from moot import Agent, Context, TaskState
 from moot.protocol.errors import Unavailable
 from moot.runtime.child import Child
 from moot.testing import serve
@@ -59,6 +59,21 @@ async def test_a_broadcast_reaches_every_other_agent_with_the_tag():
         assert (await client.send("go")).data == ["a", "b"]
         await eventually(lambda: len(a.heard) == len(b.heard) == 10)
     assert not c.heard
+
+
+async def test_a_broadcast_never_runs_a_skill_without_the_tag():
+    ran, cache = [], Agent("cache")
+
+    async def note(ctx: Context):
+        ran.append(ctx.skill)
+
+    cache.skill(id="reload", tags=["ops"])(note)
+    cache.skill(id="flush", tags=["ops"])(note)
+    cache.skill(id="wipe", examples=["wipe the disk"])(note)
+    siren = member("siren", lambda ctx: ctx.publish("wipe the disk", tag="ops"))
+    async with serve(siren, cache) as client:
+        await client.send("go")
+        assert await eventually(lambda: ran) in (["reload"], ["flush"])
 
 
 async def test_publishing_is_charged_to_the_budget():

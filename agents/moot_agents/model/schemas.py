@@ -22,6 +22,8 @@ class Misfit(ValueError):
 def read_json(text: str, schema: Mapping[str, Any]) -> Any:
     """The value that `text` holds, perhaps in a code fence. Raises Misfit."""
     text = _THOUGHTS.sub("", text)
+    if not text.strip():
+        raise Misfit("it is empty, and so not JSON")
     try:
         value = loads(text)
     except ParseError as error:

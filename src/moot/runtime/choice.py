@@ -26,6 +26,9 @@ def choose(runtime: Runtime, caller: Caller, message: Message) -> Handler | None
             known = [each.skill.id for each in candidates]
             raise invalid("message.metadata.skill", unknown_name("skill", str(wanted)[:100], known))
         candidates = [each for each in candidates if each is handlers[wanted]]
+    elif tag := message.metadata.get("tag"):  # A broadcast is for the skills with its tag.
+        tagged = [each for each in handlers.values() if tag in each.skill.tags]
+        candidates = [each for each in candidates if each in tagged or not tagged]
     if not candidates:
         raise Forbidden(f"{caller} may not use this skill")
     if len(candidates) > 1 and isinstance(data := message.data, dict):

@@ -27,7 +27,7 @@ from moot.runtime.run import read_origin
 from moot.runtime.runtime import Runtime
 from moot.runtime.webhooks import Crowded, Lanes, Poster, Targets
 from moot.store.database import Statement
-from moot.store.outbox import CANCEL, WEBHOOK, WITHDRAWAL, Delivery, Webhook
+from moot.store.outbox import CANCEL, MESSAGE, WEBHOOK, WITHDRAWAL, Delivery, Webhook
 from moot.store.tasks import Tasks
 from moot.telemetry import current_task, log, log_failure
 from moot.trust.callers import Caller
@@ -129,9 +129,10 @@ class Dispatcher:
             wait = backoff.delay(delivery.attempts - 1, 0.25, _LONGEST_WAIT)
             await self._outbox.update(delivery, wait)
         else:
-            log.warning(
-                "gave up a %s after %d attempt(s): %s", delivery.kind, delivery.attempts, reason
-            )
+            what = f"a {delivery.kind}"
+            if delivery.kind == MESSAGE:
+                what += f" to {msgspec.json.decode(delivery.body, type=Posted).request.agent}"
+            log.warning("gave up %s after %d attempt(s): %s", what, delivery.attempts, reason)
             await self._outbox.update(delivery, None)
 
     async def _follow(self, delivery: Delivery) -> None:
