@@ -57,9 +57,11 @@ async def test_a_task_that_keeps_crashing_fails_with_the_reason(services, tmp_pa
     async with httpx.AsyncClient() as http:
         with pytest.raises(httpx.TransportError):
             await http.post(f"{agent.url}/rest/message:send", json={"message": message}, timeout=60)
-    for _ in range(3):
+    for _ in range(2):
+        agent.kill()
+        agent.launch()  # It may crash again before it is seen to listen.
         await eventually(lambda: agent.process.poll() is not None)
-        await agent.crash_and_restart()
+    await agent.crash_and_restart()
     async with agent.client() as client:
         reply = await client.send(job.text, skill="poison", message_id="m")
     assert reply.state is S.FAILED and "3 attempts" in reply.text

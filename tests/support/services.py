@@ -38,6 +38,11 @@ class Service:
 
     async def start(self, **settings):
         self.settings.update(settings)
+        self.launch()
+        await eventually(self._listening, what=f"{self.arguments} to listen")
+        return self
+
+    def launch(self):
         port = urlsplit(self.url).port or 0
         command = [sys.executable, "-m", "moot_cli", *map(str, self.arguments), "--port", str(port)]
         with self.log_path.open("ab") as log:
@@ -49,8 +54,6 @@ class Service:
                 stdout=log,
                 stderr=log,
             )
-        await eventually(self._listening, what=f"{self.arguments} to listen")
-        return self
 
     def _listening(self):
         assert self.process.poll() is None, self.log
