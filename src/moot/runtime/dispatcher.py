@@ -7,7 +7,6 @@ order and the task never waits for it.
 import asyncio
 import contextvars
 import time
-from collections.abc import Callable
 from contextlib import aclosing, suppress
 
 import msgspec
@@ -36,7 +35,6 @@ _POLL = 0.5
 _REST = 5.0
 _LINGER = 1.0  # How long a webhook that has caught up keeps its place, waiting for more.
 _LONGEST_WAIT = 3600
-_MOST_OPENINGS = 10_000
 _SEARCHES = 4  # for a child whose opening message may still have been on its way
 
 
@@ -49,15 +47,12 @@ class Dispatcher:
         self._runtime, self._worker = runtime, worker
         self._outbox, self._settings = runtime.outbox, runtime.settings
         self.targets = Targets(runtime.settings.webhook_allow)
-        # When a caller's name was last revoked; 0 if it never was.
-        self.revoked_at: Callable[[Caller], float] = lambda caller: 0
         self._hold = 2 * runtime.settings.delivery_timeout + _LINGER
         # Webhooks have places of their own, so that no receiver can hold up a cancel.
         self._webhooks: set[asyncio.Task[None]] = set()
         self._others: set[asyncio.Task[None]] = set()
         self._lanes = Lanes(max(runtime.settings.max_deliveries // 4, 1))
         self._chore = Chore(self._claim, _POLL)
-        self._openings: dict[str, float] = {}  # by task; finding one takes a read of its whole log
         self._stopped = False
         self.wake = self._chore.wake
 
@@ -141,7 +136,7 @@ class Dispatcher:
         row = await self._runtime.tasks.get(delivery.task_id)
         if row is None or (row.state in ENDED and row.seq <= delivery.position):
             return await self._outbox.finish(delivery)
-        caller = read_origin(row.origin).caller
+        caller, cleared = read_origin(row.origin).caller, 0.0
         events = self._runtime.feeds.follow(delivery.task_id, delivery.position)
         until = time.monotonic() + self._hold
         async with aclosing(events):
@@ -153,7 +148,7 @@ class Dispatcher:
                     break
                 for event in batch:
                     task = apply(task, event) if webhook.version != "1.0" else None
-                    await self._check_caller(caller, delivery.task_id)
+                    cleared = await self._check_caller(caller, delivery.task_id, cleared)
                     await self._post(delivery, webhook, event, task)
                     if event.status is not None and event.status.state in ENDED:
                         return await self._outbox.finish(delivery)
@@ -168,22 +163,23 @@ class Dispatcher:
             return None
         return fold((await self._runtime.tasks.log(delivery.task_id))[: delivery.position])
 
-    async def _check_caller(self, caller: Caller, task_id: str) -> None:
-        """Like a stream, a webhook does not outlive a revocation or a new policy."""
+    async def _check_caller(self, caller: Caller, task_id: str, cleared: float) -> float:
+        """Like a stream, a webhook does not outlive a revocation or a new policy.
+
+        Gives the time of a revocation that came before the task, to be passed back as `cleared`.
+        """
         if not self._runtime.permits(caller, ""):
             raise Forbidden(f"{caller} may no longer call this agent")
         # A name can be let in again, so only the tasks that it had by then are cut off.
-        if (revoked := self.revoked_at(caller)) and revoked >= await self._opened(task_id):
+        revoked = self._runtime.revoked_at(caller)
+        if revoked > cleared and revoked >= await self._opened(task_id):
             raise Forbidden(f"{caller.name} was revoked after it opened this task")
+        return revoked
 
     async def _opened(self, task_id: str) -> float:
-        if task_id not in self._openings:
-            events = await self._runtime.tasks.log(task_id)
-            moment = fold(events[:1]).status.timestamp if events else None
-            if len(self._openings) >= _MOST_OPENINGS:
-                self._openings.clear()
-            self._openings[task_id] = moment.timestamp() if moment else 0
-        return self._openings[task_id]
+        events = await self._runtime.tasks.events(task_id, 0)
+        moment = fold(events[:1]).status.timestamp if events else None
+        return moment.timestamp() if moment else 0
 
     async def _post(
         self, delivery: Delivery, webhook: Webhook, event: Event, task: Task | None

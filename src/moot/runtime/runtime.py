@@ -38,3 +38,5 @@ class Runtime:
         self.meters = Meters(self.telemetry.metrics)
         # Whether a caller may use a skill, given its id.
         self.permits: Callable[[Caller, str], bool] = lambda caller, skill: True
+        # When a caller's name was last revoked; 0 if it never was.
+        self.revoked_at: Callable[[Caller], float] = lambda caller: 0

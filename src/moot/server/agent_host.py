@@ -104,9 +104,9 @@ async def running_agent(
             await startup(await toolbox.tools())
         runtime = Runtime(name, agent.version, agent._handlers, settings, database, toolbox, peers)
         runtime.permits = lambda caller, skill: front.guard.allows(caller, name, skill)
+        runtime.revoked_at = lambda caller: front.guard.keyring.revoked_at(caller)
         front.telemetry = runtime.telemetry
         runner = Runner(runtime)
-        runner.dispatcher.revoked_at = lambda caller: front.guard.keyring.revoked_at(caller)
         cards = Cards(signer.keys, front.guard, host.addresses)
         service = AgentService(agent, runner, cards)
         skills = {*agent._handlers, *(skill.id for skill in service.card.skills)}
