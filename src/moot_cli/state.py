@@ -59,6 +59,7 @@ def joined_elsewhere(state: Path) -> set[str]:
 
     No gateway key may be made in their folder: it would be taken for the one that they pinned.
     """
+    # Not `key_path`, whose module would slow the start of `moot status`.
     return set() if (state / "keys" / f"{GATEWAY}.pem").exists() else joined(state)
 
 

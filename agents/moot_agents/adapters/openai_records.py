@@ -115,9 +115,9 @@ class _Recorded(sdk.Model):
         async def attempt() -> dict[str, Any] | None:
             said: list[str] = []
             endings: list[str] = []
-            events = noting_endings(self._model, endings).stream_response(*args, **kwargs)
+            model = noting_endings(self._model, endings)
             try:
-                event = await self._listen(events, said)
+                event = await self._listen(model.stream_response(*args, **kwargs), said)
             except Failed:
                 raise
             except Exception as error:

@@ -53,7 +53,7 @@ async def run(team: Meeting, rules: Options) -> None:
     )
     if team.missing:
         raise team.failure("The pipeline cannot start")
-    parts, record = team.ctx.message.parts, list[dict[str, Any]]()
+    parts, record = team.ctx.message.parts, []
     for number, (stage, maker, checker) in enumerate(zip(stages, makers, checkers, strict=True), 1):
         assert maker is not None
         await team.ctx.status(f"Stage {number} of {len(stages)}: {maker.name}")
