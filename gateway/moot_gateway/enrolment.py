@@ -146,4 +146,4 @@ class _Api:
         with as_invalid("key"):
             key = signing_jwk((await read_json(request, Successor, _LARGEST)).key)
         await self._keys.reload()
-        await self._keys.succeed(call.caller.subject, call.proof.ids[0], key)
+        await self._keys.succeed(call.caller.subject, call.proof.credential, key)

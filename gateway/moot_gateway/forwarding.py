@@ -247,7 +247,9 @@ class Forwarder:
 
     def _identity(self, call: Call) -> dict[str, str]:
         """The headers that tell the agent who is calling."""
-        token = self._gateway.signer.header(self._entry.name, caller=call.caller)
+        token = self._gateway.signer.header(
+            self._entry.name, caller=call.caller, credential=call.proof.credential
+        )
         return {"authorization": token, CALLER_VERSION: call.version}
 
 

@@ -43,7 +43,7 @@ def explain(error: Exception) -> Exit:
             code = Exit.TIMEOUT
         case errors.Unavailable():
             code = Exit.IO
-            if text.startswith("cannot trust") and "issuer certificate" in text:
+            if isinstance(error, errors.Untrusted) and "issuer certificate" in text:
                 text += "; set MOOT_TLS_CA to its CA, which for a mesh is the gateway's tls/ca.crt"
         case errors.Unauthenticated():
             code, text = Exit.PROTOCOL, _with_remedy(text)

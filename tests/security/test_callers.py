@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from contextlib import suppress
 
 import jwt
 import pytest
@@ -15,7 +14,6 @@ from moot.settings import Settings, read_table
 from moot.trust.rules import read_rules
 from tests.security.mesh import agent, bearer, provider
 from tests.support.waiting import eventually
-from tests.support.webhook import receiver
 
 
 async def test_an_api_key_is_the_same_caller_as_a_token_and_is_not_stored(office):
@@ -104,6 +102,7 @@ async def test_a_command_that_would_only_seem_to_work_is_refused(office):
         (["keys", "revoke", "absent.pem"], "cannot read"),
         (["keys", "revoke", office.token("reader")[:200]], "damaged"),
         (["keys", "certificate", "reader", office.folder / "absent/a.pem"], "cannot write"),
+        (["token", "clerk, guest"], "','"),
         (["token", "guest via front"], "' via '"),
         (["invite", "gateway"], "gateway's own"),
         (["invite", "late", "--expires", "8d"], "at most 7d"),
@@ -129,42 +128,6 @@ async def test_a_blocking_send_gives_no_result_to_a_caller_revoked_meanwhile(mes
         headers={"a2a-version": "1.0", **bearer(token)},
     )
     assert answer.status_code == 401
-
-
-async def test_a_revoked_callers_webhooks_stop_and_its_later_tasks_have_theirs(mesh):
-    made = Agent("alone", "Outlasts its caller.")
-
-    @made.skill()
-    async def who(ctx: Context) -> str:
-        """Have the caller revoked, if asked to."""
-        if ctx.text == "revoke":
-            await eventually(lambda: hook.received)
-            await mesh.moot("keys", "revoke", "leaver")
-        return f"result of {ctx.text}"
-
-    async def send(text):
-        message = {"messageId": text, "role": "ROLE_USER", "parts": [{"text": text}]}
-        asked = {"returnImmediately": True, "taskPushNotificationConfig": {"url": hook.url}}
-        answer = await mesh.http.post(
-            f"{mesh.url('alone')}/rest/message:send",
-            json={"message": message, "configuration": asked},
-            headers={"a2a-version": "1.0", **bearer(mesh.token("leaver"))},
-        )
-        return answer.json()["task"]["id"]
-
-    async def given_up():
-        async with Client(mesh.url("alone"), token=mesh.token("leaver")) as client:
-            with suppress(Unauthenticated):  # This token was made just before the revocation.
-                return (await client.get(task)).metadata.get("undelivered")
-
-    async with receiver() as hook:
-        mesh.token("leaver")  # It makes the key that the agent is to trust.
-        await mesh.lone(made, auth=True, webhook_allow=("127.0.0.1",))
-        task = await send("revoke")
-        assert "was revoked" in (await eventually(given_up))[0]["error"]
-        await send("again")
-        await eventually(lambda: "result of again" in str(hook.bodies))
-        assert "result of revoke" not in str(hook.bodies)
 
 
 async def test_a_secret_that_its_service_quotes_is_blanked(monkeypatch):

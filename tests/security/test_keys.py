@@ -132,7 +132,11 @@ async def test_a_revoked_caller_and_a_revoked_agent_can_be_let_in_again(mesh):
 
     await mesh.moot("keys", "revoke", "front")
     await mesh.until_status(mesh.url("front"), mesh.token("reader"), 503)  # Its keyring is stale.
+    await asyncio.gather(*map(mesh.stop, ("gateway", "front")))
+    await mesh.lone(agent("front"), join=mesh.url(), state=str(mesh.folder / "front"))
+    assert await mesh.status(mesh.url("front"), mesh.token("reader")) == 503
     await mesh.stop("front")
+    await mesh.gateway()
     (key,) = read_keys(key_path(mesh.folder / "front", "front"))
     own = Signer("front", key).header("gateway").removeprefix("Bearer ")
     with pytest.raises(Unauthenticated, match=f"{key.kid} has been revoked"):
@@ -141,6 +145,9 @@ async def test_a_revoked_caller_and_a_revoked_agent_can_be_let_in_again(mesh):
         await invited(mesh, "front")
     await mesh.moot("keys", "rotate", "front", state=mesh.folder / "front")
     await invited(mesh, "front")
+    assert await mesh.status(mesh.url("front"), mesh.token("reader")) == 200
+    await asyncio.gather(*map(mesh.stop, ("gateway", "front")))
+    await mesh.lone(agent("front"), join=mesh.url(), state=str(mesh.folder / "front"))
     assert await mesh.status(mesh.url("front"), mesh.token("reader")) == 200
 
 

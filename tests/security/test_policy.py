@@ -280,6 +280,8 @@ def test_another_vendors_agent_takes_the_right_to_all_its_skills():
         ("[policy.agents.a]\ncaller = []", "agents.a: unknown key 'caller'; did you mean"),
         ("[policy]\ncallers = []", "known: agents, groups, operators"),
         ('[policy.agents.a]\ncallers = ["*", "!guest"]', "shuts nobody out"),
+        ('[policy.agents.a]\ncallers = ["clerk, guest"]', "quote each name"),
+        ('[policy]\ngroups.g = ["agent:a,agent:b"]', "quote each name"),
         ('[policy.agents.a]\ncallers = ["guest via"]', "one agent's name"),
         ('[policy]\ngroups.g = ["a"]\noperators = ["g"]', "write 'group:g'"),
         ('[policy]\ngroups.g = ["a via b"]\nagents.c.callers = ["group:g via d"]', "of its own"),

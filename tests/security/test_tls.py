@@ -153,3 +153,9 @@ async def test_joining_takes_two_commands(services, tmp_path):
         (listed,) = await mesh.rows("agents")
     assert listed["verified"]
     assert listed["instances"][0]["url"].startswith("https://")
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+async def test_a_plain_public_url_for_a_tls_service_is_pointed_out(mesh, caplog, scheme):
+    await mesh.gateway(tls=True, public_url=f"{scheme}://localhost:9")
+    assert ("--public-url does not begin with https" in caplog.text) == (scheme == "http")

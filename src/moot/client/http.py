@@ -17,7 +17,14 @@ from httpx_aiohttp import AiohttpTransport
 from moot.client.credentials import LOOPBACK
 from moot.client.patience import Cut
 from moot.protocol import faults
-from moot.protocol.errors import A2AError, InvalidAgentResponse, TimedOut, Unreachable, UsageError
+from moot.protocol.errors import (
+    A2AError,
+    InvalidAgentResponse,
+    TimedOut,
+    Unreachable,
+    Untrusted,
+    UsageError,
+)
 from moot.settings import Limits, Settings
 
 # All that a request can raise: the transport lets some of aiohttp's own errors through.
@@ -122,7 +129,7 @@ def failure(error: BaseException, where: str) -> A2AError:
             return Unreachable(f"cannot connect to {where}: the proxy is down or refused")
         case aiohttp.ClientConnectorCertificateError():
             why = getattr(cause.certificate_error, "verify_message", "it does not verify")
-            return Unreachable(f"cannot trust the certificate of {where}: {why}")
+            return Untrusted(f"cannot trust the certificate of {where}: {why}")
         case aiohttp.ClientSSLError():
             return Unreachable(f"cannot connect to {where}: the TLS handshake failed")
         case aiohttp.ClientConnectorError():

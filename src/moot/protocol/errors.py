@@ -9,7 +9,9 @@ MootError               its text is one line, fit to show to a person
     └── Retryable       nothing was acknowledged; the same request may work later
         ├── Busy
         └── Unavailable
-            └── Unreachable, TimedOut
+            ├── Unreachable
+            │   └── Untrusted
+            └── TimedOut
 """
 
 from typing import Any, ClassVar
@@ -188,6 +190,10 @@ class Unavailable(Retryable):
 
 class Unreachable(Unavailable):
     """No connection could be made, so nothing was sent"""
+
+
+class Untrusted(Unreachable):
+    """The server's certificate does not verify, so nothing was sent"""
 
 
 class TimedOut(Unavailable):

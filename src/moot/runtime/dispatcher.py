@@ -148,6 +148,8 @@ class Dispatcher:
                     break
                 for event in batch:
                     task = apply(task, event) if webhook.version != "1.0" else None
+                    if self._runtime.is_revoked(webhook.credential):
+                        raise Forbidden("the credential that set this webhook up was revoked")
                     cleared = await self._check_caller(caller, delivery.task_id, cleared)
                     await self._post(delivery, webhook, event, task)
                     if event.status is not None and event.status.state in ENDED:

@@ -45,6 +45,13 @@ class Snapshot(NamedTuple):
     position: int
 
 
+class Subscriber(NamedTuple):
+    """What a webhook keeps of the request that sets it up."""
+
+    version: str
+    credential: str
+
+
 class Intake:
     def __init__(self, agent: Agent, runner: Runner) -> None:
         self._agent, self._runner = agent, runner
@@ -68,7 +75,7 @@ class Intake:
         return Snapshot(fold(log), len(log))
 
     async def accept(
-        self, caller: Caller, request: t.SendRequest, version: str
+        self, caller: Caller, request: t.SendRequest, subscriber: Subscriber
     ) -> Snapshot | t.Message:
         """Store a message, and give its task as it then was; or the agent's bare reply.
 
@@ -76,7 +83,7 @@ class Intake:
         up as after a crash. A skill that cannot resume would fail, hence the shields.
         """
         if request.message.task_id:
-            return await asyncio.shield(self._answer(caller, request, version))
+            return await asyncio.shield(self._answer(caller, request, subscriber))
         handler = choose(self._runtime, caller, request.message)
         self._check_media(request.message, handler)
         if act := await negotiate(self._runner, self._agent._bid, caller, request.message, handler):
@@ -102,10 +109,12 @@ class Intake:
             carried,
             _parent(caller, request),
         )
-        opening = self._open(request, origin, version)
+        opening = self._open(request, origin, subscriber)
         return await (opening if handler.resume else asyncio.shield(opening))
 
-    async def _open(self, request: t.SendRequest, origin: Origin, version: str) -> Snapshot:
+    async def _open(
+        self, request: t.SendRequest, origin: Origin, subscriber: Subscriber
+    ) -> Snapshot:
         runner, message, owner = self._runner, request.message, origin.caller.owner
         key = digest([self._runtime.name, owner, message.message_id]) if origin.digest else None
         try:
@@ -127,12 +136,14 @@ class Intake:
             log.append(t.Event(status_update=update))
         row = TaskRow(task_id, owner, context_id, state, len(log), 1, 0, dumps(origin))
         status = Status(state, micros(now), runner.worker if starts else "")
-        webhook = await self._webhook(request, version, task_id, 0)
+        webhook = await self._webhook(request, subscriber, task_id, 0)
         runner.queued += not starts
         with runner.arriving(task_id):
             created = await self._tasks.create(row, key, status, dumps(log), webhook)
         if not created:
-            return await self._repeated(key, origin) or await self._open(request, origin, version)
+            return await self._repeated(key, origin) or await self._open(
+                request, origin, subscriber
+            )
         if starts:
             runner.run(row, origin, log).feed.publish(row.seq, log)
         else:
@@ -149,7 +160,9 @@ class Intake:
             raise _reused()
         return await self.snapshot(row.id)
 
-    async def _answer(self, caller: Caller, request: t.SendRequest, version: str) -> Snapshot:
+    async def _answer(
+        self, caller: Caller, request: t.SendRequest, subscriber: Subscriber
+    ) -> Snapshot:
         runner, row = self._runner, await self.row(caller, request.message.task_id)
         if request.message.context_id not in ("", row.context_id):
             raise invalid("message.contextId", "it is not the context of this task")
@@ -173,7 +186,7 @@ class Intake:
             runner.check_room_for_answer()
             working, stamp = status_event(row, state)
             events = [t.Event(message=message), working]
-            webhook = await self._webhook(request, version, row.id, len(log))
+            webhook = await self._webhook(request, subscriber, row.id, len(log))
             with runner.arriving(row.id):
                 status = Status(state, stamp, runner.worker)
                 fence = await self._tasks.answer(row.id, len(log), events, status, webhook)
@@ -200,7 +213,7 @@ class Intake:
         state = (await self.row(caller, task_id)).state
         raise TaskNotCancelable(f"The task has already ended as {state.label}")
 
-    async def check_webhook(self, config: t.PushConfig, version: str) -> Webhook:
+    async def check_webhook(self, config: t.PushConfig, subscriber: Subscriber) -> Webhook:
         self._runner.dispatcher.targets.check(config)
         config = replace(config, id=config.id or t.new_id(), tenant="")
         others = [
@@ -208,17 +221,19 @@ class Intake:
         ]
         if len(others) >= self._settings.max_push_configs:
             raise invalid("id", f"a task may have {len(others)} push configs (max_push_configs)")
-        return Webhook(config, version)
+        return Webhook(config, subscriber.version, subscriber.credential)
 
     async def _webhook(
-        self, request: t.SendRequest, version: str, task_id: str, position: int
+        self, request: t.SendRequest, subscriber: Subscriber, task_id: str, position: int
     ) -> list[Statement]:
         config = request.configuration and request.configuration.task_push_notification_config
         if not config:
             return []
         # Clients repeat their config with each turn; without an id it would be added each time.
         config = replace(config, task_id=task_id, id=config.id or task_id)
-        return self._runtime.outbox.subscribe(await self.check_webhook(config, version), position)
+        return self._runtime.outbox.subscribe(
+            await self.check_webhook(config, subscriber), position
+        )
 
     def _check_media(self, message: t.Message, handler: Handler | None) -> None:
         check_media(message, (handler and handler.skill.input_modes) or self._agent._input_modes)

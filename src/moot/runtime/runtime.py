@@ -40,3 +40,5 @@ class Runtime:
         self.permits: Callable[[Caller, str], bool] = lambda caller, skill: True
         # When a caller's name was last revoked; 0 if it never was.
         self.revoked_at: Callable[[Caller], float] = lambda caller: 0
+        # Whether a credential is revoked, given its id.
+        self.is_revoked: Callable[[str], bool] = lambda credential: False

@@ -105,6 +105,7 @@ async def running_agent(
         runtime = Runtime(name, agent.version, agent._handlers, settings, database, toolbox, peers)
         runtime.permits = lambda caller, skill: front.guard.allows(caller, name, skill)
         runtime.revoked_at = lambda caller: front.guard.keyring.revoked_at(caller)
+        runtime.is_revoked = lambda credential: credential in front.guard.keyring.revoked
         front.telemetry = runtime.telemetry
         runner = Runner(runtime)
         cards = Cards(signer.keys, front.guard, host.addresses)

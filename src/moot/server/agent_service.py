@@ -9,7 +9,7 @@ from moot.protocol.codec import invalid
 from moot.protocol.errors import TaskNotFound, Unavailable, UnsupportedOperation
 from moot.protocol.lifecycle import ENDED, SETTLED, apply, fold, settles, with_history
 from moot.runtime.agent import Agent, describe
-from moot.runtime.intake import Intake, Snapshot
+from moot.runtime.intake import Intake, Snapshot, Subscriber
 from moot.runtime.runner import Runner
 from moot.server.cards import Cards
 from moot.server.service import Call
@@ -25,7 +25,7 @@ class AgentService:
         self._runtime = runner.runtime
 
     async def send(self, call: Call, request: t.SendRequest) -> t.Event:
-        accepted = await self._intake.accept(call.caller, request, call.first_version)
+        accepted = await self._intake.accept(call.caller, request, _subscriber(call))
         if isinstance(accepted, t.Message):
             return t.Event(message=accepted)
         configuration = request.configuration or _BLOCKING
@@ -46,7 +46,7 @@ class AgentService:
         return task
 
     async def stream(self, call: Call, request: t.SendRequest) -> t.Stream:
-        accepted = await self._intake.accept(call.caller, request, call.first_version)
+        accepted = await self._intake.accept(call.caller, request, _subscriber(call))
         if isinstance(accepted, t.Message):
             return _only(t.Frame("", t.Event(message=accepted)))
         task = with_history(accepted.task, (request.configuration or _BLOCKING).history_length)
@@ -106,7 +106,7 @@ class AgentService:
 
     async def create_push(self, call: Call, request: t.PushConfig) -> t.PushConfig:
         row = await self._intake.row(call.caller, request.task_id)
-        webhook = await self._intake.check_webhook(request, call.first_version)
+        webhook = await self._intake.check_webhook(request, _subscriber(call))
         if not await self._runtime.outbox.add_config(webhook, row.seq):
             raise TaskNotFound
         self._runner.dispatcher.wake()
@@ -139,6 +139,10 @@ class AgentService:
 
 
 _BLOCKING = t.SendConfiguration()
+
+
+def _subscriber(call: Call) -> Subscriber:
+    return Subscriber(call.first_version, call.proof.credential)
 
 
 async def _only(frame: t.Frame) -> AsyncGenerator[list[t.Frame], None]:

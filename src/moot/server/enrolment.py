@@ -15,7 +15,7 @@ from moot.client.credentials import static
 from moot.client.directory import Directory
 from moot.client.http import open_http
 from moot.protocol.codec import digest
-from moot.protocol.errors import A2AError, Retryable, Unauthenticated, UsageError
+from moot.protocol.errors import A2AError, Retryable, Unauthenticated, Untrusted, UsageError
 from moot.server.address import check_url
 from moot.server.administration import Certificate
 from moot.settings import GATEWAY, Settings
@@ -121,7 +121,7 @@ async def _insist(attempt: Callable[[], Awaitable[T]], failure: str, settings: S
         try:
             return await attempt()
         except A2AError as error:
-            is_lasting = not isinstance(error, Retryable) or "cannot trust" in str(error)
+            is_lasting = not isinstance(error, Retryable) or isinstance(error, Untrusted)
             if is_lasting or loop.time() > give_up:
                 raise UsageError(f"{failure}: {error}") from None
         await asyncio.sleep(next(waits))

@@ -64,6 +64,8 @@ class Host:
         except UsageError:
             self.close()
             raise
+        if scheme == "https" and settings.public_url.lower().startswith("http:"):
+            log.warning("this service speaks TLS, but its --public-url does not begin with https")
         self.pid = os.getppid() if self._shared else os.getpid()  # the one to signal
         self.ready: Callable[[], bool] = lambda: True
         self.routes: list[BaseRoute] = []

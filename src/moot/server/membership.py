@@ -11,7 +11,14 @@ import msgspec
 from moot.client.credentials import static
 from moot.client.directory import Directory, Registration
 from moot.protocol.codec import digest, dumps, loads
-from moot.protocol.errors import A2AError, MootError, Retryable, Unauthenticated, UsageError
+from moot.protocol.errors import (
+    A2AError,
+    MootError,
+    Retryable,
+    Unauthenticated,
+    Untrusted,
+    UsageError,
+)
 from moot.protocol.types import new_id
 from moot.server.address import check_url, is_loopback
 from moot.server.cards import Published
@@ -44,6 +51,7 @@ class Membership:
         self._http, self._settings = http, settings
         self._rotation = Rotation(signer, guard, settings, self._announce)
         self._path = keyring_path(settings, signer.name)
+        self._expulsion = self._path.with_suffix(".revoked")
         self._instance = new_id()
         self._complaint = ""
         self.has_tried = False  # to register; it may have failed
@@ -53,6 +61,7 @@ class Membership:
         self._skills: Collection[str] = ()
         with suppress(OSError, msgspec.DecodeError):
             self._keyring = msgspec.json.decode(self._path.read_bytes(), type=Keyring)
+            guard.expelled = self._expulsion.exists()
         self.apply()
         guard.refresh, guard.insists = self.refresh, settings.auth
 
@@ -106,12 +115,16 @@ class Membership:
                     "the gateway's key is not the one that this agent trusts, or a clock is far "
                     "out; if the key was replaced, join again with a new invite"
                 )
-            self._is_fresh, self._guard.expelled = True, False
+            self._is_fresh = True
             if keyring != self._keyring:
                 self._keyring = keyring
                 self.apply()
                 with suppress(OSError, UsageError):
                     await asyncio.to_thread(write_private, self._path, dumps(keyring))
+            if self._guard.expelled:
+                self._guard.expelled = False
+                with suppress(OSError):
+                    self._expulsion.unlink()
 
     async def _ask(self, path: str) -> SignedKeyring:
         """After a rotation while this agent was stopped, the gateway knows only its older key."""
@@ -124,9 +137,15 @@ class Membership:
                         signed = await self._as(key).request("GET", path, SignedKeyring)
                         self._signer.use(key)
                         return signed
-            # It would hear of no later revocation, and so go on serving callers who are shut out.
-            self._guard.expelled |= "been revoked" in str(refusal)
+            if "been revoked" in str(refusal) and not self._guard.expelled:
+                self._expel()
             raise
+
+    def _expel(self) -> None:
+        """It would hear of no later revocation, and so go on serving callers who are shut out."""
+        self._guard.expelled = True
+        with suppress(OSError, UsageError):  # The gateway may be down at the next start.
+            write_private(self._expulsion, b"")
 
     async def _gateway_keys(self) -> list[Jwk]:
         folder, last = self._settings.folder, self._keyring
@@ -175,7 +194,7 @@ class Membership:
         reason = str(error) or "it did not answer in time"
         if isinstance(error, Unauthenticated):
             reason = f"this agent's key is not enrolled there; see `moot invite` ({reason})"
-        elif "cannot trust" in reason:
+        elif isinstance(error, Untrusted):
             reason += "; join with --invite, or give its CA as --tls-ca"
         if reason != self._complaint:
             log.warning("cannot register with the gateway, and will keep trying: %s", reason)

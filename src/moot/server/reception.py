@@ -106,7 +106,7 @@ class Reception:
             self.audit.add(entry)
 
     def _entry(self, call: Call, event: str, outcome: str) -> Entry:
-        caller, ids = call.caller, call.proof.ids
+        caller = call.caller
         return Entry(
             time.time(),
             self.guard.audience,
@@ -115,7 +115,7 @@ class Reception:
             caller.name if caller.issuer else "",
             caller.on_behalf_of,
             clip(self._agent(call)),
-            credential=clip(ids[0]) if ids else "",
+            credential=clip(call.proof.credential),
             peer=call.peer,
         )
 

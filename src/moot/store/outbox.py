@@ -34,6 +34,7 @@ class Delivery(msgspec.Struct):
 class Webhook(msgspec.Struct):
     config: PushConfig
     version: str  # of A2A, which decides the form of the body
+    credential: str = ""  # the id of the one that it was set up with
 
 
 class Outbox:

@@ -55,6 +55,11 @@ class Proof(NamedTuple):
     ids: tuple[str, ...] = ()  # its own id, if it has one, then that of the key that signed it
     forwarded: bool = False
 
+    @property
+    def credential(self) -> str:
+        """The id that revokes this credential alone, if it has one."""
+        return self.ids[0] if self.ids else ""
+
 
 NO_PROOF = Proof(ANONYMOUS, float("inf"))
 
@@ -63,8 +68,8 @@ def check_name(name: str) -> str:
     """A name that the operator gives a caller. None can pass for an agent or an outside user."""
     if not 0 < len(name) <= 128 or not name.isprintable():
         raise UsageError("a caller's name must be 1 to 128 printable characters")
-    if ":" in name or "*" in name or name == ANONYMOUS.subject:
-        raise UsageError(f"a caller's name may not hold ':' or '*', or be {ANONYMOUS.subject!r}")
+    if any(sign in name for sign in ":*,") or name == ANONYMOUS.subject:
+        raise UsageError("a caller's name may not hold ':', '*' or ',', or be 'anonymous'")
     if name != name.strip() or " via " in name:  # No policy could name such a caller.
         raise UsageError("a caller's name may not begin or end with a space, or hold ' via '")
     if name == SCHEDULER:

@@ -188,6 +188,9 @@ class _Reader:
                 raise _mistake(where, f"{pattern!r} names nobody")
             if _issuer(who) not in self._prefixes:
                 raise _mistake(where, unknown_name("prefix", _issuer(who), self._prefixes - {""}))
+            # An outside issuer's or a certificate's names may hold commas.
+            if "," in who and _issuer(who) in ("", "agent"):
+                raise _mistake(where, f"{pattern!r} holds a comma; quote each name by itself")
             if who.startswith("!"):
                 raise _mistake(where, f"{pattern!r} shuts nobody out; name only those who may")
             if who in self._written.groups and who not in self._written.groups[who]:

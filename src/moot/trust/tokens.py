@@ -2,7 +2,8 @@
 
 A caller's token     signed by the gateway; good anywhere in the mesh, unless its scopes narrow it
 An agent's token     signed by the agent for one callee; `for` names the user it works for
-A forwarded token    signed by the gateway for one callee; `caller` is who really called
+A forwarded token    signed by the gateway for one callee; `caller` is who really called,
+                     and `credential` the id of what they showed
 """
 
 import time
@@ -82,26 +83,28 @@ class Signer:
         self.name = name
         self.key = key
         self.keys = [key]  # All of its keys that count; two during a rotation. Changed in place.
-        self._made: dict[tuple[str, str, Caller | None], tuple[str, float]] = {}
+        self._made: dict[tuple[str, str, Caller | None, str], tuple[str, float]] = {}
 
     def use(self, key: Key) -> None:
         self.key, self._made = key, {}
 
-    def header(self, audience: str, *, user: str = "", caller: Caller | None = None) -> str:
+    def header(
+        self, audience: str, *, user: str = "", caller: Caller | None = None, credential: str = ""
+    ) -> str:
         """An Authorization header for `audience`."""
-        now = time.time()
-        made = self._made.get((audience, user, caller))
+        now, asked = time.time(), (audience, user, caller, credential)
+        made = self._made.get(asked)
         if made is None or made[1] < now:
             claims: dict[str, Any] = {"iss": self.name, "sub": self.name, "aud": audience}
             claims.update(iat=now, exp=int(now) + _LIFETIME)
             if caller is not None:
-                claims["caller"] = msgspec.to_builtins(caller)
+                claims.update(caller=msgspec.to_builtins(caller), credential=credential)
             elif user not in ("", ANONYMOUS.subject):
                 claims["for"] = user
             if len(self._made) >= _MOST_CACHED:
                 self._made.clear()
             made = f"Bearer {sign(self.key, claims)}", now + _LIFETIME - 2 * _CLOCK_SKEW
-            self._made[audience, user, caller] = made
+            self._made[asked] = made
         return made[0]
 
 
@@ -165,7 +168,8 @@ def verify(token: str, keyring: Keyring, audience: str) -> Proof:
         if claims["iss"] != GATEWAY:
             return Proof(_agent(claims, audience), expires, issued, (kid,))
         if "caller" in claims:
-            return Proof(msgspec.convert(claims["caller"], Caller), expires, issued, (kid,), True)
+            ids = str(claims.get("credential", "")), kid
+            return Proof(msgspec.convert(claims["caller"], Caller), expires, issued, ids, True)
         caller = Caller("moot", claims["sub"], scopes=tuple(str(claims.get("scope", "")).split()))
         return Proof(caller, expires, issued, (str(claims.get("jti", "")), kid))
 
