@@ -120,6 +120,12 @@ def load(**given: Any) -> Settings:
     return read_table(values, Settings, "settings", strict=False)
 
 
+_NO_NUMBER = {
+    "expected `float`, got `str`": "expected a number with no quotes or unit; times are in seconds",
+    "expected `int`, got `str`": "expected a whole number with no quotes or unit",
+}
+
+
 def read_table(value: Any, kind: type[T], where: str, *, strict: bool = True) -> T:
     """Check what a user wrote against `kind`. A mistake raises UsageError, naming `where`."""
     try:
@@ -128,6 +134,8 @@ def read_table(value: Any, kind: type[T], where: str, *, strict: bool = True) ->
         path, problem = explain(error)
         if unknown := re.fullmatch(r"object contains unknown field `(.*)`", problem):
             problem = unknown_name("key", unknown[1], _keys(msgspec.json.schema(kind)))
+        problem = problem.replace(" | null`", "`")  # A key that is left out; TOML has no null.
+        problem = _NO_NUMBER.get(problem, problem)
         raise UsageError(f"{where}: {path}: {problem}" if path else f"{where}: {problem}") from None
 
 

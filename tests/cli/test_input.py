@@ -44,6 +44,8 @@ def write(text, **how):
         ('[agents.a]\nrun = "absent"\n', "no module 'absent'"),
         (ENTRY + "prot = 1\n", "did you mean 'port'"),
         (ENTRY + "port = 70000\n", "port: .*65535"),
+        (ENTRY + 'port = "80"\n', "port: expected a whole number with no quotes"),
+        (ENTRY + '[settings]\ngrace = "5m"\n', "grace: .*times are in seconds"),
         (ENTRY + "env = { N = 1 }\n", "env.*expected `str`"),
         (ENTRY + "settings = { max_runing = 1 }\n", "did you mean 'max_running'"),
         (ENTRY + "port = 9\n[settings]\nport = 9\n", "port 9 is gateway's too"),
