@@ -9,17 +9,26 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import asyncpg
 import httpx
 import pytest
 
 from moot import Part
 from moot import TaskState as S
+from moot.client.patience import Cut
 from moot.protocol.errors import TaskNotFound, Unauthenticated
+from moot.runtime.child import Absent
+from moot.runtime.tool_calls import OutcomeUnknown
 from moot.store.connect import sqlite_path
+from moot.tools.types import CutOff
+from moot_agents.model.schemas import Misfit
+from moot_agents.model.trouble import Trouble
 from tests.support.postgres import run_sql
 from tests.support.subject import settled
 
 SAMPLE = Path(__file__).with_name("format1")
+# What the exceptions that historian.py raised are called today.
+RECORDED = [OutcomeUnknown, Absent, Cut, Trouble, Misfit, CutOff]
 
 
 async def restore(store_url):
@@ -75,3 +84,47 @@ async def test_format_1_opens_whole(services, store_url):
         (config,) = (await http.get(path)).json()["configs"]
         assert (config["id"], config["token"]) == ("hook", "shared")
         assert (await http.get(f"/traces/{known['tasks']['waiting']}")).text.count("keep") == 1
+
+
+async def insert(store_url, table, rows):
+    columns = list(rows[0])
+    values = [
+        [row[name].encode() if name in ("body", "origin") else row[name] for name in columns]
+        for row in rows
+    ]
+    marks = ", ".join(f"${number + 1}" for number in range(len(columns)))
+    statement = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({marks})"
+    if path := sqlite_path(store_url):
+        with closing(sqlite3.connect(path)) as store, store:
+            store.executemany(statement.replace("$", "?"), values)
+    else:
+        connection = await asyncpg.connect(store_url)
+        await connection.executemany(statement, values)
+        await connection.close()
+
+
+async def test_unfinished_tasks_finish_with_no_step_repeated(services, store_url):
+    await restore(store_url)
+    sample = json.loads((SAMPLE / "unfinished.json").read_text())
+    for table, rows in sample["rows"].items():
+        await insert(store_url, table, rows)
+    historian = await services.agent(SAMPLE / "historian.py", store=store_url, ERA="now")
+    tasks = sample["tasks"]
+    shapes = [
+        [["then a", "then a"], ["then b", "then b"]],
+        ["then 1", "then 1"],
+        ["then", "then"],
+        ["then 0", "then 1", "then 2"],
+        "timed out",
+    ]
+
+    async with historian.client() as client:
+        parallel = await client.send("yes", task_id=tasks["parallel"])
+        assert parallel.data == [*shapes, "yes", "now"]
+        twice = await client.send("two", task_id=tasks["twice"])
+        assert (twice.text, twice.data) == ("one;\ntwo;\nthree;", ["one", "then", "two"])
+        running = await settled(client, tasks["running"])
+        assert running.artifacts[0].parts[0].data == [*shapes, ["now cut", "then whole"]]
+
+        caught = await client.send("yes", task_id=tasks["exceptions"])
+        assert caught.data == [[kind.__module__, kind.__name__, "then"] for kind in RECORDED]
