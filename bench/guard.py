@@ -13,10 +13,10 @@ from contextlib import aclosing
 from pathlib import Path
 
 from moot.protocol import types as t
-from moot.protocol.card import Capabilities, Card
+from moot.protocol.cards.model import Capabilities, Card
 from moot.protocol.operations import CANCEL
 from moot.server.audit import Audit
-from moot.server.reception import Reception
+from moot.server.pipeline import Reception
 from moot.server.service import Call
 from moot.settings import Settings
 from moot.store.connect import connect

@@ -17,8 +17,8 @@ import psutil
 from moot.protocol import operations as op
 from moot.protocol import types as t
 from moot.protocol.codec import dumps, loads
-from moot.protocol.dialects import dialect
-from moot.protocol.protobuf import method_path
+from moot.protocol.wire.dialects import dialect
+from moot.protocol.wire.protobuf import method_path
 from tests.support.services import ROOT
 
 ECHO = Path(__file__).with_name("echo.py")

@@ -22,7 +22,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from moot.protocol.card import Capabilities, Card, Skill
+from moot.protocol.cards.model import Capabilities, Card, Skill
 from moot.settings import GATEWAY, Settings
 from moot.store.connect import connect
 from moot_cli.state import listening

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from moot.match.embedder import load
 from moot.match.index import Index, Match
-from moot.protocol.card_reader import read_texts
+from moot.protocol.cards.reader import read_texts
 from moot.protocol.errors import UsageError
 from moot.settings import Settings, read_text
 

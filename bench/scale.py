@@ -18,9 +18,9 @@ import uvloop
 
 from bench.compare import Bench
 from bench.load import ECHO, Caller, Target, calling, envelope, interleaved, measure, request
-from moot.client.directory import Directory, Registration
-from moot.client.http import open_http
-from moot.protocol.card import JSONRPC, Capabilities, Card, Interface, Skill
+from moot.client.transports.pool import open_http
+from moot.mesh.registry_client import Directory, Registration
+from moot.protocol.cards.model import JSONRPC, Capabilities, Card, Interface, Skill
 from moot.protocol.codec import loads
 from moot.protocol.types import new_id
 from moot.settings import GATEWAY, Settings

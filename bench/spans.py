@@ -4,7 +4,7 @@ import statistics
 import time
 
 from moot.protocol.types import TaskState
-from moot.runtime.meters import Meters
+from moot.runtime.metrics import Meters
 from moot.telemetry import Telemetry, trace_headers
 
 LOOPS, REQUESTS = 7, 10_000

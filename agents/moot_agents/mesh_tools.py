@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from moot import CallFailed, Context, Exhausted, Failed, Part, Reply
 from moot.protocol.codec import dumps
 from moot.protocol.extensions import SCHEMAS
-from moot.runtime.tool_calls import OutcomeUnknown
+from moot.runtime.operations.tool import OutcomeUnknown
 from moot_agents.model.prompt import in_words
 from moot_agents.relay import relay
 

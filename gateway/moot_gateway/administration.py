@@ -10,11 +10,11 @@ from starlette.requests import Request
 from starlette.routing import BaseRoute, Route
 
 from moot.protocol.codec import dumps, invalid
-from moot.server import courier
-from moot.server.administration import administering
+from moot.server.admin import audit_forwarder
+from moot.server.admin.routes import administering
 from moot.server.audit import BATCH
 from moot.server.endpoints import agent_of, endpoint, read_json
-from moot.server.reception import Reception
+from moot.server.pipeline import Reception
 from moot.settings import GATEWAY
 from moot.telemetry import log
 from moot.trust import rules
@@ -44,7 +44,7 @@ async def install(gateway: Gateway, front: Reception, stack: AsyncExitStack) -> 
     return [
         *routes,
         *enrolment.routes(gateway, front),
-        Route(courier.PATH, endpoint(partial(_receive, gateway, front)), methods=["POST"]),
+        Route(audit_forwarder.PATH, endpoint(partial(_receive, gateway, front)), methods=["POST"]),
     ]
 
 
@@ -58,7 +58,7 @@ async def _compare_skills(gateway: Gateway, entry: Entry) -> None:
 async def _receive(gateway: Gateway, front: Reception, request: Request) -> None:
     """Add an agent's entries to the trail. It can write only under its own name."""
     name = (await agent_of(front, request)).caller.subject
-    parcel = await read_json(request, courier.Parcel, gateway.settings.max_body)
+    parcel = await read_json(request, audit_forwarder.Parcel, gateway.settings.max_body)
     if not NAME.fullmatch(parcel.id) or len(parcel.entries) > BATCH:
         raise invalid("entries", f"a parcel has an id and at most {BATCH} entries")
     for entry in parcel.entries:

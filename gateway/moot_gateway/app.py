@@ -9,11 +9,11 @@ from typing import Any
 from starlette.requests import Request
 from starlette.routing import BaseRoute
 
-from moot.chore import Chore, background
-from moot.client.http import open_http
-from moot.protocol.card import Card
+from moot._utils.periodic import Chore, background
+from moot.client.transports.pool import open_http
+from moot.protocol.cards.model import Card
 from moot.protocol.errors import NotFound
-from moot.server import jsonrpc, rest
+from moot.server.bindings import jsonrpc, rest
 from moot.server.cards import Cards
 from moot.server.host import Host, run_until_stopped
 from moot.server.service import Call, Service

@@ -14,17 +14,17 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
-from moot.chore import Chore, background
+from moot._utils.periodic import Chore, background
 from moot.client.cards import check_url
-from moot.client.directory import Revision
-from moot.client.peers import at
-from moot.protocol import faults
+from moot.mesh.peers import at
+from moot.mesh.registry_client import Revision
 from moot.protocol.codec import convert, digest, dumps, invalid
 from moot.protocol.errors import Busy, NotFound, UsageError
+from moot.protocol.wire import error_mapping
 from moot.server.binding import presentable
+from moot.server.bindings.http import JSON, http_call, json_response
 from moot.server.endpoints import Endpoint, caller_of, endpoint, read_json
-from moot.server.http import JSON, http_call, json_response
-from moot.server.reception import Reception
+from moot.server.pipeline import Reception
 from moot.settings import read_table
 from moot.store.documents import store_id
 from moot.trust.callers import ANONYMOUS
@@ -245,7 +245,7 @@ def _ard(function: Callable[[Request], Awaitable[Item | Response]]) -> Endpoint:
             code, code
         )
         body = {"errorCode": code, "message": str(error)}
-        return json_response(body, error.http_status, faults.http_headers(error))
+        return json_response(body, error.http_status, error_mapping.http_headers(error))
 
     return endpoint(serve)
 

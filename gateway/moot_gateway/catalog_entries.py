@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from moot.protocol.card import CARD_PATH
+from moot.protocol.cards.model import CARD_PATH
 from moot.protocol.codec import invalid
 from moot_gateway.registry import Entry
 from moot_gateway.search_filters import bindings_of

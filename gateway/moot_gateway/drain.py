@@ -10,7 +10,7 @@ from moot.protocol.errors import Unavailable
 from moot.protocol.operations import SUBSCRIBE, Operation
 from moot.protocol.types import SendRequest, Stream
 from moot.server.audit import Entry
-from moot.server.reception import Reception, Resolver
+from moot.server.pipeline import Reception, Resolver
 from moot.server.service import Call
 from moot.settings import Settings
 from moot.trust.guard import Guard

@@ -10,13 +10,13 @@ from starlette.routing import Route
 
 from moot.protocol.codec import invalid
 from moot.protocol.errors import Forbidden, Unauthenticated
-from moot.server.administration import Certificate, authority_of, check_agent_name
+from moot.server.admin.enrolment import Application, CertificateRequest, SignedKeyring, Successor
+from moot.server.admin.keyring_manager import Record
+from moot.server.admin.routes import Certificate, authority_of, check_agent_name
+from moot.server.bindings.http import http_call
 from moot.server.endpoints import agent_of, as_invalid, endpoint, operator_of, read_json
-from moot.server.enrolment import Application, CertificateRequest, SignedKeyring, Successor
-from moot.server.http import http_call
-from moot.server.keeper import Record
-from moot.server.reception import Reception
-from moot.server.secure import LOOPBACK
+from moot.server.pipeline import Reception
+from moot.server.tls import LOOPBACK
 from moot.store.documents import Documents
 from moot.trust import authority, invites, tokens
 from moot.trust.callers import Caller

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 if TYPE_CHECKING:
     from starlette.routing import BaseRoute
 
-    from moot.server.reception import Reception
+    from moot.server.pipeline import Reception
     from moot_gateway.state import Gateway
 
 _MODULES = (

@@ -7,11 +7,11 @@ from typing import Any
 from starlette.requests import Request
 from starlette.routing import BaseRoute, Route
 
-from moot.chore import Chore, background
+from moot._utils.periodic import Chore, background
 from moot.client.cards import check_url
 from moot.protocol.errors import BadCard, Forbidden, InvalidParams, UsageError
 from moot.server.endpoints import endpoint, operator_of, read_json
-from moot.server.reception import Reception
+from moot.server.pipeline import Reception
 from moot.settings import read_table
 from moot_gateway.foreign_agents import ForeignAgents, check_name
 from moot_gateway.foreign_upstream import Source, Table, Upstream

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import httpx
 
-from moot import backoff
-from moot.client.http import shown
+from moot._utils import backoff
+from moot.client.transports.pool import shown
 from moot.protocol.codec import digest
 from moot.protocol.errors import BadCard, Forbidden, MootError, NotFound, Unreachable, UsageError
 from moot.settings import GATEWAY, Settings

@@ -14,9 +14,9 @@ from moot.client.credentials import LOOPBACK, Origin
 from moot.client.remote import Remote
 from moot.client.secrets import Outbound
 from moot.protocol import types as t
-from moot.protocol.card import Capabilities, Card
-from moot.protocol.card_json import load_document
-from moot.protocol.card_reader import read_card
+from moot.protocol.cards.fields import load_document
+from moot.protocol.cards.model import Capabilities, Card
+from moot.protocol.cards.reader import read_card
 from moot.protocol.codec import dumps
 from moot.protocol.errors import (
     A2AError,

@@ -14,15 +14,15 @@ from typing import Any, cast
 
 from msgspec.structs import replace
 
-from moot import backoff
+from moot._utils import backoff
+from moot._utils.clock import micros
 from moot.protocol import operations as op
 from moot.protocol import types as t
-from moot.protocol.card import Card
+from moot.protocol.cards.model import Card
 from moot.protocol.errors import InvalidAgentResponse, Retryable, TaskNotFound, TooLarge
 from moot.protocol.lifecycle import SETTLED, settles
 from moot.server.service import CALLER_VERSION, Call
 from moot.store.forwarded import Forwarded, Route
-from moot.store.paging import micros
 from moot.telemetry import current_span, trace_headers
 from moot_gateway.pool_places import place_of
 from moot_gateway.registry import Entry, marked

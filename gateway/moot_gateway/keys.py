@@ -4,8 +4,8 @@ import time
 
 import msgspec
 
-from moot.server.enrolment import KEYRING_AUDIENCE, SignedKeyring
-from moot.server.keeper import Keeper, Record
+from moot.server.admin.enrolment import KEYRING_AUDIENCE, SignedKeyring
+from moot.server.admin.keyring_manager import Keeper, Record
 from moot.settings import GATEWAY
 from moot.trust.keys import Jwk
 from moot.trust.tokens import sign

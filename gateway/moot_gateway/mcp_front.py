@@ -10,10 +10,10 @@ from starlette.requests import Request
 from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from moot.chore import background
+from moot._utils.periodic import background
 from moot.server.binding import presentable
-from moot.server.http import error_response, http_call
-from moot.server.reception import Reception
+from moot.server.bindings.http import error_response, http_call
+from moot.server.pipeline import Reception
 from moot_gateway.state import Gateway
 
 TABLES: tuple[str, ...] = ()

@@ -19,10 +19,10 @@ from typing import Any, TypeVar
 import httpx
 from msgspec.structs import replace
 
-from moot import backoff
-from moot.client.patience import never_ran
-from moot.client.peers import at
+from moot._utils import backoff
 from moot.client.remote import Remote
+from moot.client.retry import never_ran
+from moot.mesh.peers import at
 from moot.protocol import types as t
 from moot.protocol.errors import Busy, Retryable, TaskNotFound, TimedOut, Unavailable, Unreachable
 from moot.protocol.extensions import DEDUPE

@@ -4,15 +4,15 @@ from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.routing import Route
 
-from moot.client.directory import Found, Instance, Lease, Listing, Registration
-from moot.protocol.card import JSONRPC, REST, Interface
-from moot.protocol.card_reader import read_card
+from moot.mesh.registry_client import Found, Instance, Lease, Listing, Registration
+from moot.protocol.cards.model import JSONRPC, REST, Interface
+from moot.protocol.cards.reader import read_card
 from moot.protocol.codec import invalid
 from moot.protocol.errors import BadCard, Forbidden, Unauthenticated, UsageError
 from moot.server.address import check_url
+from moot.server.admin.enrolment import SignedKeyring
 from moot.server.endpoints import as_invalid, caller_of, endpoint, read_json
-from moot.server.enrolment import SignedKeyring
-from moot.server.reception import Reception
+from moot.server.pipeline import Reception
 from moot.settings import GATEWAY
 from moot.trust import tokens
 from moot.trust.callers import Caller

@@ -17,7 +17,7 @@ import msgspec
 from msgspec.structs import replace
 
 from moot.client.remote import Remote
-from moot.protocol.card import Card, Extension
+from moot.protocol.cards.model import Card, Extension
 from moot.protocol.codec import digest
 from moot.protocol.errors import Forbidden
 from moot.protocol.extensions import UNVERIFIED

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from moot.protocol import operations as op
 from moot.protocol import types as t
-from moot.protocol.card import Capabilities, Card, Extension, Skill
+from moot.protocol.cards.model import Capabilities, Card, Extension, Skill
 from moot.protocol.codec import digest, dumps, invalid
 from moot.protocol.errors import (
     A2AError,

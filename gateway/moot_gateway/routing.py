@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.routing import BaseRoute
 
-from moot.server.reception import Reception
+from moot.server.pipeline import Reception
 from moot.settings import read_table
 from moot_gateway.router import Router
 from moot_gateway.router_choice import Config

@@ -16,7 +16,7 @@ from cronsim import CronSim, CronSimError
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from moot.chore import Chore, background
+from moot._utils.periodic import Chore, background
 from moot.protocol import operations as op
 from moot.protocol import types as t
 from moot.protocol.codec import digest
@@ -33,7 +33,7 @@ from moot_gateway.topics import warn_if_unknown
 if TYPE_CHECKING:
     from starlette.routing import BaseRoute
 
-    from moot.server.reception import Reception
+    from moot.server.pipeline import Reception
     from moot_gateway.state import Gateway
 
 TABLES = ("schedules",)

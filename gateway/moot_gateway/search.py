@@ -10,9 +10,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
-from moot.client.directory import Query
 from moot.match.index import Index, Match
-from moot.protocol.card import Card
+from moot.mesh.registry_client import Query
+from moot.protocol.cards.model import Card
 from moot.protocol.codec import invalid
 from moot.protocol.errors import UsageError
 from moot.settings import Settings

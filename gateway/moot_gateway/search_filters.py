@@ -1,7 +1,7 @@
 """What a search can be narrowed by."""
 
-from moot.client.directory import Query
-from moot.protocol.card import GRPC, JSONRPC, REST, Card, Skill
+from moot.mesh.registry_client import Query
+from moot.protocol.cards.model import GRPC, JSONRPC, REST, Card, Skill
 
 # Agents are looked up by these, so that a filter costs no more in a large mesh.
 Key = tuple[str, str]

@@ -7,11 +7,12 @@ from contextlib import suppress
 from copy import copy
 from typing import TYPE_CHECKING
 
+from moot._utils.clock import moment_of
 from moot.protocol import types as t
 from moot.protocol.errors import A2AError, TaskNotFound
 from moot.server.service import Call
 from moot.store.forwarded import Forwarded
-from moot.store.paging import moment_of, page_size
+from moot.store.paging import page_size
 from moot_gateway.registry import Entry
 from moot_gateway.state import Gateway
 

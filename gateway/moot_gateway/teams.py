@@ -10,7 +10,7 @@ from moot.protocol.errors import UsageError
 if TYPE_CHECKING:
     from starlette.routing import BaseRoute
 
-    from moot.server.reception import Reception
+    from moot.server.pipeline import Reception
     from moot_gateway.state import Gateway
 
 TABLES: tuple[str, ...] = ()

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from starlette.requests import Request
     from starlette.routing import BaseRoute
 
-    from moot.server.reception import Reception
+    from moot.server.pipeline import Reception
     from moot_gateway.registry import Entry
     from moot_gateway.state import Gateway
 

@@ -13,7 +13,7 @@ from starlette.routing import BaseRoute, Route
 from moot.protocol import types as t
 from moot.protocol.codec import invalid, loads
 from moot.protocol.errors import A2AError, NotFound, TaskNotFound, Unavailable
-from moot.runtime.tree import (
+from moot.runtime.inspection.models import (
     FOREIGN,
     Events,
     Node,
@@ -24,7 +24,7 @@ from moot.runtime.tree import (
 from moot.server import inspection
 from moot.server.endpoints import caller_of, endpoint, operator_of
 from moot.server.inspection import TRACE
-from moot.server.reception import Reception
+from moot.server.pipeline import Reception
 from moot.server.service import Call
 from moot.settings import GATEWAY
 from moot.store.forwarded import Forwarded

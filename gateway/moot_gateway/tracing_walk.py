@@ -9,11 +9,12 @@ from urllib.parse import quote
 
 import msgspec
 
-from moot.client.directory import Directory
+from moot._utils.clock import moment_of
+from moot.mesh.registry_client import Directory
 from moot.protocol.codec import loads
 from moot.protocol.errors import A2AError, NotFound, TaskNotFound, Unavailable
 from moot.protocol.lifecycle import ENDED
-from moot.runtime.tree import (
+from moot.runtime.inspection.models import (
     MOST_NODES,
     Gap,
     Node,
@@ -23,7 +24,6 @@ from moot.runtime.tree import (
 )
 from moot.settings import GATEWAY
 from moot.store.forwarded import Forwarded
-from moot.store.paging import moment_of
 from moot.trust.callers import OPERATOR, SCOPE, Caller
 from moot_gateway.registry import Entry, Member
 from moot_gateway.state import Gateway

@@ -2,15 +2,15 @@
 
 from typing import TYPE_CHECKING
 
-from moot.lazy import importer
+from moot._utils.lazy import importer
 
 if TYPE_CHECKING:
+    from moot.agent import Agent
     from moot.client.client import Client
     from moot.client.reply import Reply
+    from moot.context import Context
     from moot.protocol.errors import MootError
     from moot.protocol.types import Message, Part, TaskState
-    from moot.runtime.agent import Agent
-    from moot.runtime.context import Context
     from moot.runtime.failures import CallFailed, Exhausted, Failed, Rejected
 
 __all__ = [
@@ -29,10 +29,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Agent": "runtime.agent",
+    "Agent": "agent",
     "CallFailed": "runtime.failures",
     "Client": "client.client",
-    "Context": "runtime.context",
+    "Context": "context",
     "Exhausted": "runtime.failures",
     "Failed": "runtime.failures",
     "Message": "protocol.types",

@@ -8,11 +8,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from moot.agent import Agent, describe
 from moot.client.client import Client
-from moot.client.directory import Directory, Found, Instance, Listing
 from moot.match.index import Index
-from moot.runtime.agent import Agent, describe
-from moot.server.agent_host import running_agent
+from moot.mesh.registry_client import Directory, Found, Instance, Listing
+from moot.server.agent_app import running_agent
 from moot.settings import Settings, read_table
 
 __all__ = ["serve"]

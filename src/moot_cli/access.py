@@ -17,10 +17,10 @@ from msgspec.structs import replace
 from moot.client.cards import check_url, fetch_card
 from moot.client.client import Client
 from moot.client.credentials import Origin, bearer
-from moot.client.directory import Directory, Found
-from moot.client.http import open_http
-from moot.client.patience import Cut, on_wait
-from moot.protocol.card import JSONRPC, Card, Interface
+from moot.client.retry import Cut, on_wait
+from moot.client.transports.pool import open_http
+from moot.mesh.registry_client import Directory, Found
+from moot.protocol.cards.model import JSONRPC, Card, Interface
 from moot.protocol.errors import NotFound, Retryable, TimedOut, Unreachable, UsageError
 from moot.settings import GATEWAY, Settings, load, unknown_name
 from moot.trust import tls

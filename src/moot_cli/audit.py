@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 import msgspec
 from typer import Option
 
-from moot.server.administration import AuditPage
+from moot.server.admin.routes import AuditPage
 from moot.server.audit import Entry
 from moot_cli.access import Access
 from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token, seconds

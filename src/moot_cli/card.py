@@ -11,9 +11,9 @@ from urllib.parse import urljoin
 import typer
 
 from moot import settings
-from moot.protocol.card import JWKS_PATH, Card
-from moot.protocol.card_json import decode, load_document
-from moot.protocol.card_reader import read_card
+from moot.protocol.cards.fields import decode, load_document
+from moot.protocol.cards.model import JWKS_PATH, Card
+from moot.protocol.cards.reader import read_card
 from moot.protocol.errors import BadCard, MootError, UsageError
 from moot.protocol.extensions import UNVERIFIED
 from moot.trust import signing
@@ -193,7 +193,7 @@ async def _fetch(source: str, state: Path, gateway: str | None, token: str | Non
     # Imported here: a card in a file needs no HTTP client, and starts faster without.
     from moot.client.cards import fetch_card
     from moot.client.credentials import bearer
-    from moot.client.http import open_http
+    from moot.client.transports.pool import open_http
     from moot_cli.access import Access
 
     access = Access(state, gateway, token)

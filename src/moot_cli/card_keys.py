@@ -14,7 +14,7 @@ from jwt.algorithms import ECAlgorithm, OKPAlgorithm, RSAAlgorithm
 
 from moot import settings
 from moot.client.cards import check_url
-from moot.client.http import HTTP_ERRORS, failure, open_http, read_body, shown
+from moot.client.transports.pool import HTTP_ERRORS, failure, open_http, read_body, shown
 from moot.protocol.codec import loads
 from moot.protocol.errors import ParseError, TimedOut, Unavailable, UsageError
 from moot.trust.keyring import enrolled

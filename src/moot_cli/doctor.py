@@ -5,8 +5,8 @@ from collections import Counter
 
 import typer
 
-from moot.client.http import open_http
 from moot.client.key_sets import KeySets
+from moot.client.transports.pool import open_http
 from moot.protocol.errors import Unavailable, UsageError
 from moot.settings import GATEWAY, Settings
 from moot.trust.rules import read_rules

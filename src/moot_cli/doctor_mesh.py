@@ -7,12 +7,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from moot.client.credentials import Credentials, bearer, static
-from moot.client.directory import Listing
-from moot.client.http import open_http
+from moot.client.transports.pool import open_http
+from moot.mesh.registry_client import Listing
 from moot.protocol.errors import Forbidden, MootError, Unauthenticated
 from moot.server.address import check_url
-from moot.server.administration import Held
-from moot.server.enrolment import keyring_path
+from moot.server.admin.enrolment import keyring_path
+from moot.server.admin.routes import Held
 from moot.settings import GATEWAY, Settings
 from moot.trust import tls
 from moot.trust.keys import Key, key_path, read_keys

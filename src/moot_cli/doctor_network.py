@@ -11,10 +11,10 @@ import httpx
 
 from moot.client.cards import fetch_card
 from moot.client.credentials import Credentials
-from moot.client.directory import Directory
-from moot.client.http import HTTP_ERRORS, failure
-from moot.protocol.card import GRPC
-from moot.protocol.card_reader import read_card
+from moot.client.transports.pool import HTTP_ERRORS, failure
+from moot.mesh.registry_client import Directory
+from moot.protocol.cards.model import GRPC
+from moot.protocol.cards.reader import read_card
 from moot.protocol.errors import MootError
 from moot.server.address import is_loopback
 from moot.settings import GATEWAY, Settings

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from moot.client.directory import Found, Listing, Query, Revision
+from moot.mesh.registry_client import Found, Listing, Query, Revision
 from moot.protocol.errors import UsageError
 from moot_cli.access import Access
 from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token

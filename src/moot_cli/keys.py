@@ -14,7 +14,7 @@ from typer import Argument, Option
 from typer.core import TyperGroup
 
 from moot.protocol.errors import Unauthenticated, UsageError
-from moot.server import administration as admin
+from moot.server.admin import routes as admin
 from moot.trust import keyring, tls, tokens
 from moot.trust.authority import Authority, serial, signing_request
 from moot.trust.keys import NAME, Key, key_path, write_private

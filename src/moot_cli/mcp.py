@@ -10,7 +10,7 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.stdio import stdio_server
 
 from moot.client.cards import check_url
-from moot.client.http import configured_tls, shown
+from moot.client.transports.pool import configured_tls, shown
 from moot.protocol.errors import MootError
 from moot_cli.access import Access
 from moot_cli.options import DEFAULT_STATE, Gateway, State, Token

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from moot import backoff
+from moot._utils import backoff
 from moot_cli import journal
 from moot_cli.exits import PREFIX, Exit
 from moot_cli.lifeline import MARGIN

@@ -12,9 +12,9 @@ import typer
 from moot import settings
 from moot.match.index import Index, Match
 from moot.match.review import Finding, review
-from moot.protocol.card import Card
-from moot.protocol.card_json import decode
-from moot.protocol.card_reader import read_texts
+from moot.protocol.cards.fields import decode
+from moot.protocol.cards.model import Card
+from moot.protocol.cards.reader import read_texts
 from moot.protocol.errors import BadCard, UsageError
 from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token
 from moot_cli.output import emit, emit_each, note, one_line, say

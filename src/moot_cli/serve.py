@@ -101,7 +101,7 @@ def serve(
     state: State = DEFAULT_STATE,
 ) -> None:
     """Run one agent as an A2A service, over JSON-RPC, REST and gRPC."""
-    from moot.server.agent_host import serve_agent
+    from moot.server.agent_app import serve_agent
     from moot.trust.rules import read_rules
     from moot_cli import loader
     from moot_cli.workers import is_worker, supervise

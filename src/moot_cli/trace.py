@@ -10,7 +10,7 @@ import typer
 from rich.cells import cell_len, set_cell_size
 
 from moot.protocol.errors import A2AError, NotFound, TaskNotFound, TimedOut, UsageError
-from moot.runtime.tree import Node
+from moot.runtime.inspection.models import Node
 from moot.settings import GATEWAY
 from moot_cli.access import Access
 from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token

@@ -12,7 +12,7 @@ import sys
 import time
 from contextlib import ExitStack, closing, suppress
 
-from moot import backoff
+from moot._utils import backoff
 from moot.protocol.errors import UsageError
 from moot.server.address import listen
 from moot.settings import AGENT_PORT, WORKER, Settings

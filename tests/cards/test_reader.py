@@ -7,8 +7,8 @@ from a2a.compat.v0_3.types import AgentCard as OldCard
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from moot.protocol.card_reader import read_card, read_texts
-from moot.protocol.card_v03 import to_v03, with_v03_fields
+from moot.protocol.cards.reader import read_card, read_texts
+from moot.protocol.cards.v03 import to_v03, with_v03_fields
 from moot.protocol.errors import BadCard
 from moot.trust.keys import Key
 from moot.trust.signing import publish, verify_card

@@ -12,9 +12,9 @@ from google.protobuf.json_format import ParseDict
 from jwt import PyJWK, api_jws, get_algorithm_by_name
 from jwt.utils import base64url_encode
 
-from moot.protocol.card_forms import FIELDS, as_served, prune, pruned, specified
-from moot.protocol.card_json import load_document
-from moot.protocol.card_reader import read_card
+from moot.protocol.cards.fields import load_document
+from moot.protocol.cards.reader import read_card
+from moot.protocol.cards.signed_forms import FIELDS, as_served, prune, pruned, specified
 from moot.protocol.errors import BadCard
 from moot.trust.keys import Key
 from moot.trust.signing import (

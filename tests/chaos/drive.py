@@ -20,12 +20,12 @@ from urllib.parse import urlsplit
 
 from moot.client.cards import fetch_card
 from moot.client.credentials import bearer
-from moot.client.http import open_http
-from moot.client.peers import at
 from moot.client.remote import Remote
+from moot.client.transports.pool import open_http
+from moot.mesh.peers import at
 from moot.protocol import operations as op
 from moot.protocol import types as t
-from moot.protocol.card_reader import read_card
+from moot.protocol.cards.reader import read_card
 from moot.protocol.codec import convert
 from moot.protocol.errors import A2AError
 from moot.protocol.lifecycle import fold

@@ -3,11 +3,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from moot.client.http import open_http
 from moot.client.remote import Remote
+from moot.client.transports.pool import open_http
 from moot.protocol import operations
 from moot.protocol import types as t
-from moot.protocol.card import Card
+from moot.protocol.cards.model import Card
 from moot.protocol.codec import convert
 from moot.settings import Settings
 from tests.support import scripted

@@ -8,11 +8,11 @@ import tracemalloc
 
 import pytest
 
-from moot.client.link import choose
 from moot.client.reply import Reply
+from moot.client.transports.base import choose
 from moot.protocol import errors
 from moot.protocol import types as t
-from moot.protocol.card import Card, Interface
+from moot.protocol.cards.model import Card, Interface
 from moot.protocol.codec import convert, dumps, loads
 from moot.protocol.extensions import DEDUPE
 from moot.protocol.operations import GET_TASK

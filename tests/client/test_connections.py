@@ -7,16 +7,16 @@ import pytest
 
 from moot.client.cards import fetch_card
 from moot.client.credentials import bearer
-from moot.client.http import open_http
 from moot.client.remote import Remote
+from moot.client.transports.pool import open_http
 from moot.protocol import errors
 from moot.protocol import types as t
-from moot.protocol.card import GRPC, Card
+from moot.protocol.cards.model import GRPC, Card
 from moot.protocol.codec import convert
-from moot.protocol.dialects import dialect
 from moot.protocol.extensions import RESUME
 from moot.protocol.operations import SUBSCRIBE
-from moot.protocol.protobuf import SERVICES, with_position
+from moot.protocol.wire.dialects import dialect
+from moot.protocol.wire.protobuf import SERVICES, with_position
 from moot.settings import Settings
 from tests.support.scripted import card, chunk, respond, scripted, snapshot, status
 from tests.support.self_signed import self_signed

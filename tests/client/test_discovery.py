@@ -9,7 +9,7 @@ from moot.client.cards import fetch_card
 from moot.client.client import Client
 from moot.client.credentials import Origin, bearer
 from moot.protocol import errors
-from moot.protocol.card import CARD_PATH, OLD_CARD_PATH
+from moot.protocol.cards.model import CARD_PATH, OLD_CARD_PATH
 from moot.settings import Settings
 from tests.support.scripted import card, respond, result, scripted, silence, snapshot
 

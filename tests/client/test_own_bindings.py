@@ -9,7 +9,7 @@ from moot.client.remote import Remote
 from moot.protocol import errors
 from moot.protocol import operations as op
 from moot.protocol import types as t
-from moot.protocol.card import GRPC, JSONRPC, REST, Capabilities, Extension, Interface
+from moot.protocol.cards.model import GRPC, JSONRPC, REST, Capabilities, Extension, Interface
 from moot.protocol.extensions import RESUME
 from moot.settings import Settings
 from tests.wire import stub

@@ -3,7 +3,7 @@ import re
 from contextlib import suppress
 from itertools import pairwise
 
-from moot.client.sse import Sse, SseReader
+from moot.client.transports.sse import Sse, SseReader
 from moot.protocol.errors import InvalidAgentResponse
 
 BOM = b"\xef\xbb\xbf"

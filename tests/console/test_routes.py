@@ -8,8 +8,8 @@ import jwt
 import pytest
 
 from moot import Part
-from moot.client.directory import Directory
-from moot.client.traffic import Traffic
+from moot.mesh.registry_client import Directory
+from moot.mesh.traffic import Traffic
 from moot.protocol.types import TaskState
 from moot.settings import GATEWAY
 from moot.store.connect import connect

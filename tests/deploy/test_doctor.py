@@ -15,7 +15,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from moot.protocol.card import JWKS_PATH
+from moot.protocol.cards.model import JWKS_PATH
 from moot.settings import Settings
 from moot.store.connect import connect
 from moot.trust import authority, tls

@@ -7,12 +7,12 @@ import httpx
 from msgspec.structs import replace
 
 from moot import Agent, Client, Context
-from moot.client.directory import Directory, Registration
-from moot.client.peers import at
+from moot.agent import describe
+from moot.mesh.peers import at
+from moot.mesh.registry_client import Directory, Registration
 from moot.protocol.codec import loads
 from moot.protocol.types import new_id
-from moot.runtime.agent import describe
-from moot.server.agent_host import running_agent
+from moot.server.agent_app import running_agent
 from moot.settings import GATEWAY, Settings
 from moot.trust.keyring import identity
 from moot.trust.signing import publish

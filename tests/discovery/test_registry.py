@@ -6,7 +6,7 @@ import time
 import pytest
 
 from moot.match.embedder import load
-from moot.protocol.card import Provider, Skill
+from moot.protocol.cards.model import Provider, Skill
 from moot.protocol.errors import Forbidden, TooLarge, UsageError
 from moot.settings import Settings
 from tests.discovery.mesh import ROUTE, payroll, running_mesh, travel, weather

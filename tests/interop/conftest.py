@@ -9,9 +9,9 @@ import pytest
 
 from moot import Client
 from moot.client.credentials import bearer
-from moot.client.directory import Directory
-from moot.client.http import open_http
-from moot.protocol.card import JWKS_PATH
+from moot.client.transports.pool import open_http
+from moot.mesh.registry_client import Directory
+from moot.protocol.cards.model import JWKS_PATH
 from moot.settings import load
 from moot.trust.tokens import issue
 from moot_gateway.app import running_gateway

@@ -10,7 +10,7 @@ import pytest
 
 from moot import Agent, Context, TaskState
 from moot.protocol import errors
-from moot.protocol.card import CARD_PATH, JWKS_PATH
+from moot.protocol.cards.model import CARD_PATH, JWKS_PATH
 from moot.protocol.extensions import UNVERIFIED
 from moot.trust.keyring import jwks
 from moot.trust.keys import Key, write_private

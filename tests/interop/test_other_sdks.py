@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from moot import Client, TaskState
-from moot.protocol.card import CARD_PATH, HTTP_CARD_PATH
+from moot.protocol.cards.model import CARD_PATH, HTTP_CARD_PATH
 from moot.protocol.errors import BadCard
 from moot.trust.keys import write_private
 from moot.trust.signing import verify_card

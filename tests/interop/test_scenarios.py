@@ -11,16 +11,16 @@ from msgspec.structs import replace
 
 from moot import Client
 from moot.client.credentials import bearer
-from moot.client.http import open_http
 from moot.client.remote import Remote
 from moot.client.reply import Reply
+from moot.client.transports.pool import open_http
 from moot.protocol import types as t
-from moot.protocol.card import CARD_PATH, GRPC, OLD_CARD_PATH
-from moot.protocol.card_reader import read_card
+from moot.protocol.cards.model import CARD_PATH, GRPC, OLD_CARD_PATH
+from moot.protocol.cards.reader import read_card
 from moot.protocol.errors import TimedOut, UsageError
 from moot.protocol.lifecycle import fold
 from moot.protocol.operations import SEND, STREAM
-from moot.server.agent_host import running_agent
+from moot.server.agent_app import running_agent
 from moot.settings import load
 from moot.testing import serve
 from moot.trust.signing import verify_card

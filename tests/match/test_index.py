@@ -9,7 +9,7 @@ import pytest
 
 from moot.match.index import Index, best_skill
 from moot.match.lexical import Lexical
-from moot.protocol.card_reader import read_texts
+from moot.protocol.cards.reader import read_texts
 
 MESH = json.loads((Path(__file__).parent / "small_mesh.json").read_bytes())
 CARDS = [read_texts(card)[0] for card in MESH["cards"]]

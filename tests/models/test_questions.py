@@ -11,7 +11,7 @@ from aiohttp.test_utils import RawTestServer
 from moot import Message, MootError, Part, TaskState
 from moot.protocol.types import Role
 from moot.testing import serve
-from moot.tools import switchboard
+from moot.tools import pending_calls
 from moot.tools.elicitation import elicit
 from moot.tools.types import Answer, Question
 from moot_agents import from_entry
@@ -34,7 +34,7 @@ async def client(office_url):
         "piped": {"command": sys.executable, "args": [office.__file__]},
     }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(switchboard, "_MOMENT", 0.4)
+        patch.setattr(pending_calls, "_MOMENT", 0.4)
         async with serve(clerk(servers, approve=["new.p*"])) as started:
             yield started
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from moot import Agent, Client, MootError
 from moot.protocol.errors import Unavailable
-from moot.server.agent_host import running_agent
+from moot.server.agent_app import running_agent
 from moot.telemetry.metrics import MOST_SERIES, Metrics
 from moot.testing import serve
 from moot.trust.tokens import issue

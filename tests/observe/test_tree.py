@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from moot import Client
-from moot.server.agent_host import running_agent
+from moot.server.agent_app import running_agent
 from moot_cli.trace import trace
 from tests.cli.command import moot
 from tests.discovery.mesh import running_mesh
@@ -219,7 +219,7 @@ async def test_a_large_tree_is_cut_with_a_mark(mesh, monkeypatch):
     task_id = await delegate(mesh, "clerk count")
     monkeypatch.setattr("moot_gateway.tracing_walk.MOST_NODES", 3)
     assert outline(await tree(mesh, task_id))[-1] == "    task clerk count completed more"
-    monkeypatch.setattr("moot.runtime.recall.MOST_NODES", 2)
+    monkeypatch.setattr("moot.runtime.inspection.call_tree.MOST_NODES", 2)
     assert outline(await tree(mesh, task_id)) == [*DELEGATED[:3], "  task unknown more"]
 
 

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from moot import Agent, Client, Context
 from moot import TaskState as S
-from moot.client.directory import Instance
-from moot.client.peers import Peers
+from moot.mesh.peers import Peers
+from moot.mesh.registry_client import Instance
 from moot.protocol.errors import Unavailable
 from moot.protocol.types import new_id
 from moot.server.agent_service import AgentService

@@ -8,7 +8,7 @@ import pytest
 from moot import Agent, Context, Failed
 from moot import TaskState as S
 from moot.protocol.extensions import BUDGET
-from moot.runtime.runner import Runner
+from moot.runtime.worker import Runner
 from moot.testing import serve
 from tests.support.subject import output, settled
 from tests.support.waiting import eventually

@@ -4,10 +4,10 @@ import httpx
 import pytest
 
 from moot import TaskState as S
-from moot.client.http import open_http
+from moot.client.transports.pool import open_http
 from moot.protocol import errors
 from moot.protocol.types import PushConfig, new_id
-from moot.runtime.webhooks import Poster, Targets
+from moot.runtime.outbox.webhook_client import Poster, Targets
 from moot.settings import Settings
 from tests.support.subject import SUBJECT
 from tests.support.waiting import eventually

@@ -17,7 +17,7 @@ from jwt.algorithms import RSAAlgorithm
 
 from moot import Agent, Client, Context
 from moot.protocol.types import new_id
-from moot.server.agent_host import running_agent
+from moot.server.agent_app import running_agent
 from moot.settings import Settings
 from moot.trust.keys import write_private
 from moot.trust.tokens import issue

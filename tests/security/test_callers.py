@@ -7,8 +7,8 @@ import jwt
 import pytest
 
 from moot import Agent, Client, Context
-from moot.client.http import open_http
 from moot.client.secrets import Outbound, unquoted
+from moot.client.transports.pool import open_http
 from moot.protocol.errors import Forbidden, MootError, Unauthenticated, Unreachable, UsageError
 from moot.settings import Settings, read_table
 from moot.trust.rules import read_rules

@@ -208,7 +208,7 @@ async def test_a_misspelt_skill_opens_nothing(mesh):
 def served(monkeypatch):
     """What `moot serve` would run."""
     served = []
-    monkeypatch.setattr("moot.server.agent_host.serve_agent", lambda *given: served.append(given))
+    monkeypatch.setattr("moot.server.agent_app.serve_agent", lambda *given: served.append(given))
     monkeypatch.setattr("moot_cli.loader.from_config", lambda *_: None)
     return served
 

@@ -8,11 +8,11 @@ from contextlib import aclosing
 import jwt
 import pytest
 
-from moot.client.http import open_http
 from moot.client.remote import Remote
+from moot.client.transports.pool import open_http
 from moot.protocol import operations as op
 from moot.protocol import types as t
-from moot.protocol.card_reader import read_card
+from moot.protocol.cards.reader import read_card
 from moot.protocol.errors import A2AError, Forbidden, TaskNotFound, Unauthenticated
 from moot.settings import Settings
 from moot.trust.keyring import identity

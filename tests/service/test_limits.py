@@ -14,8 +14,8 @@ import pytest
 
 from moot import Agent, Context
 from moot import TaskState as S
-from moot.client.http import open_http
 from moot.client.remote import Remote
+from moot.client.transports.pool import open_http
 from moot.protocol import errors
 from moot.protocol import operations as op
 from moot.protocol import types as t

@@ -15,10 +15,10 @@ import pytest
 
 from moot import Part
 from moot import TaskState as S
-from moot.client.patience import Cut
+from moot.client.retry import Cut
 from moot.protocol.errors import TaskNotFound, Unauthenticated
-from moot.runtime.child import Absent
-from moot.runtime.tool_calls import OutcomeUnknown
+from moot.runtime.operations.child import Absent
+from moot.runtime.operations.tool import OutcomeUnknown
 from moot.store.connect import sqlite_path
 from moot.tools.types import CutOff
 from moot_agents.model.schemas import Misfit

@@ -7,7 +7,7 @@ import asyncio
 import sys
 from contextlib import AsyncExitStack
 
-from moot.server.agent_host import running_agent
+from moot.server.agent_app import running_agent
 from tests.teams.mesh import member, settings_for, team
 
 KINDS = {

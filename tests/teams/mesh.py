@@ -7,9 +7,9 @@ from pathlib import Path
 
 from moot import Agent, Client, Context
 from moot.client.credentials import bearer
-from moot.client.directory import Directory
-from moot.client.http import open_http
-from moot.server.agent_host import running_agent
+from moot.client.transports.pool import open_http
+from moot.mesh.registry_client import Directory
+from moot.server.agent_app import running_agent
 from moot.settings import Settings
 from moot.testing import serve
 from moot.trust.keyring import identity

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from moot import Context, Failed, TaskState
-from moot.runtime.notes import Notes
+from moot.runtime.operations.notes import Notes
 from moot.testing import serve
 from tests.support.model_server import ModelServer
 from tests.teams.mesh import member, mesh_of, raising, team

@@ -1,6 +1,6 @@
 from moot import Agent, Context, TaskState
 from moot.protocol.errors import Unavailable
-from moot.runtime.child import Child
+from moot.runtime.operations.child import Child
 from moot.testing import serve
 from tests.support.waiting import eventually
 from tests.teams.mesh import member, mesh_of

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from moot.tools import switchboard
+from moot.tools import pending_calls
 from moot.tools.types import Answer, Expired, InputNeeded, Resume, ToolError
 from tests.support.waiting import eventually
 from tests.tools.servers import HERE, opened
@@ -45,7 +45,7 @@ class Nosy:
 
 @pytest.fixture
 async def nosy(tmp_path, monkeypatch):
-    monkeypatch.setattr(switchboard, "_MOMENT", 0.05, raising=False)
+    monkeypatch.setattr(pending_calls, "_MOMENT", 0.05, raising=False)
     (log := tmp_path / "log").touch()
     entry = {"command": sys.executable, "args": ["-S", str(HERE / "nosy.py"), str(log)]}
     async with opened({"s": entry}) as box:

@@ -10,11 +10,11 @@ import httpx
 import uvicorn
 from starlette.applications import Starlette
 
-from moot.protocol import card as c
 from moot.protocol import operations as op
 from moot.protocol import types as t
-from moot.server import grpc as grpc_binding
-from moot.server import jsonrpc, rest
+from moot.protocol.cards import model as c
+from moot.server.bindings import grpc as grpc_binding
+from moot.server.bindings import jsonrpc, rest
 from moot.settings import Settings
 
 NOW = datetime(2030, 1, 2, 3, 4, 5, 678000, tzinfo=UTC)

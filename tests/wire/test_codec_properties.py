@@ -8,13 +8,13 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from msgspec.structs import replace
 
-from moot.protocol import faults, rest
 from moot.protocol import operations as op
 from moot.protocol import types as t
-from moot.protocol.card import GRPC, JSONRPC, REST
+from moot.protocol.cards.model import GRPC, JSONRPC, REST
 from moot.protocol.codec import dumps, loads
-from moot.protocol.dialects import VERSIONS, dialect
 from moot.protocol.errors import A2AError, InvalidAgentResponse, InvalidParams, ParseError
+from moot.protocol.wire import error_mapping, rest
+from moot.protocol.wire.dialects import VERSIONS, dialect
 from tests.wire.stub import CARD
 
 FORMS = [(binding, version) for binding in (JSONRPC, REST, GRPC) for version in VERSIONS]
@@ -249,14 +249,14 @@ def test_damaged_json_raises_only_parse_errors():
 
 def test_damaged_errors_are_still_errors():
     maker, error = Maker(REST, "1.0"), InvalidParams("no", field="id")
-    code, message, details = faults.to_grpc(error)
+    code, message, details = error_mapping.to_grpc(error)
     for _ in range(500):
-        trailers = [(faults.GRPC_DETAILS, maker.damage(details))]
+        trailers = [(error_mapping.GRPC_DETAILS, maker.damage(details))]
         wait = {"retry-after": str(maker.random.choice(ODD))}
         for read in (
-            faults.from_jsonrpc(maker.damage(faults.to_jsonrpc(error))),
-            faults.from_http(503, wait, maker.damage(faults.to_rest(error))),
-            faults.from_grpc(code, message, trailers),
+            error_mapping.from_jsonrpc(maker.damage(error_mapping.to_jsonrpc(error))),
+            error_mapping.from_http(503, wait, maker.damage(error_mapping.to_rest(error))),
+            error_mapping.from_grpc(code, message, trailers),
         ):
             assert isinstance(read, A2AError)
             assert str(read)

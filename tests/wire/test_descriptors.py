@@ -6,7 +6,7 @@ import pytest
 from a2a.compat.v0_3 import a2a_v0_3_pb2
 from a2a.types import a2a_pb2
 
-from moot.protocol.protobuf import POOL, SERVICES
+from moot.protocol.wire.protobuf import POOL, SERVICES
 
 
 def describe_field(field):

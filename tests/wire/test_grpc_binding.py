@@ -12,8 +12,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from moot.protocol import errors as e
-from moot.protocol import faults, protobuf
-from moot.server.grpc import create_server
+from moot.protocol.wire import error_mapping, protobuf
+from moot.server.bindings.grpc import create_server
 
 
 def request(text="a", data=None, tenant=""):
@@ -36,7 +36,7 @@ async def refusal(front, payload, **metadata):
     with pytest.raises(grpc.aio.AioRpcError) as caught:
         await send(front.channel, payload, **metadata)
     error = caught.value
-    return faults.from_grpc(error.code().name, error.details(), error.trailing_metadata())
+    return error_mapping.from_grpc(error.code().name, error.details(), error.trailing_metadata())
 
 
 async def test_tenant_metadata_and_extensions(front):

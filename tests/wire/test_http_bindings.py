@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 from moot.protocol import errors as e
-from moot.protocol import faults
 from moot.protocol import types as t
 from moot.protocol.codec import dumps
-from moot.protocol.rest import MEDIA_TYPE
+from moot.protocol.wire import error_mapping
+from moot.protocol.wire.rest import MEDIA_TYPE
 
 JSON = "application/json"
 MESSAGE = {"messageId": "m", "role": "ROLE_USER", "parts": [{"data": "HERE"}]}
@@ -30,7 +30,7 @@ def send_body(path, data=b"1"):
 
 
 def error_of(response):
-    return faults.from_http(response.status_code, response.headers, response.content)
+    return error_mapping.from_http(response.status_code, response.headers, response.content)
 
 
 @pytest.mark.parametrize(("prefix", "agent"), [("", ""), ("/agents/x", "x")])

@@ -5,12 +5,12 @@ from datetime import UTC, datetime
 import pytest
 
 from moot.protocol import errors as e
-from moot.protocol import faults, rest
 from moot.protocol import operations as op
 from moot.protocol import types as t
-from moot.protocol.card import GRPC, JSONRPC, REST
+from moot.protocol.cards.model import GRPC, JSONRPC, REST
 from moot.protocol.codec import dumps, loads
-from moot.protocol.dialects import VERSIONS, dialect, parse_version, webhook_body
+from moot.protocol.wire import error_mapping, rest
+from moot.protocol.wire.dialects import VERSIONS, dialect, parse_version, webhook_body
 from tests.wire.stub import events, task
 
 CURRENT, OLD = dialect(JSONRPC, "1.0"), dialect(JSONRPC, "0.3")
@@ -158,12 +158,12 @@ def test_every_error_survives_every_binding(kind):
     error = kind("why", field="a.b")
     if isinstance(error, e.Retryable):
         error.retry_after = 2.5
-    code, message, details = faults.to_grpc(error)
-    bodies = [dumps(faults.to_rest(error, version)) for version in VERSIONS]
+    code, message, details = error_mapping.to_grpc(error)
+    bodies = [dumps(error_mapping.to_rest(error, version)) for version in VERSIONS]
     for read in (
-        faults.from_jsonrpc(faults.to_jsonrpc(error)),
-        faults.from_grpc(code, message, [(faults.GRPC_DETAILS, details)]),
-        *(faults.from_http(status, {}, body) for body in bodies for status in (200, 500)),
+        error_mapping.from_jsonrpc(error_mapping.to_jsonrpc(error)),
+        error_mapping.from_grpc(code, message, [(error_mapping.GRPC_DETAILS, details)]),
+        *(error_mapping.from_http(status, {}, body) for body in bodies for status in (200, 500)),
     ):
         assert (type(read), str(read), vars(read)) == (kind, "why", vars(error))
 
@@ -171,18 +171,24 @@ def test_every_error_survives_every_binding(kind):
 @pytest.mark.parametrize(
     ("read", "kind"),
     [
-        (faults.from_jsonrpc({"code": -32001}), e.TaskNotFound),
-        (faults.from_jsonrpc({"code": 17, "message": "odd"}), e.A2AError),
-        (faults.from_http(404, {}, b'{"message": "Task not found"}'), e.TaskNotFound),
-        (faults.from_http(404, {}, b'{"detail": "Not Found"}'), e.NotFound),
-        (faults.from_http(400, {}, {"type": "TaskNotCancelableError"}), e.TaskNotCancelable),
-        (faults.from_http(401, {}, {"error": {"code": -32603}}), e.Unauthenticated),
-        (faults.from_http(401, {}, {"error": {"code": -32600}}), e.Unauthenticated),
-        (faults.from_http(429, {}, {"error": {"code": -32004}}), e.Busy),
-        (faults.from_http(502, {}, b"<html>Bad gateway</html>"), e.Unavailable),
-        (faults.from_grpc("UNIMPLEMENTED", "TaskNotCancelableError: no"), e.TaskNotCancelable),
-        (faults.from_grpc("RESOURCE_EXHAUSTED", "Received message larger than max"), e.TooLarge),
-        (faults.from_grpc("DEADLINE_EXCEEDED", None), e.TimedOut),
+        (error_mapping.from_jsonrpc({"code": -32001}), e.TaskNotFound),
+        (error_mapping.from_jsonrpc({"code": 17, "message": "odd"}), e.A2AError),
+        (error_mapping.from_http(404, {}, b'{"message": "Task not found"}'), e.TaskNotFound),
+        (error_mapping.from_http(404, {}, b'{"detail": "Not Found"}'), e.NotFound),
+        (error_mapping.from_http(400, {}, {"type": "TaskNotCancelableError"}), e.TaskNotCancelable),
+        (error_mapping.from_http(401, {}, {"error": {"code": -32603}}), e.Unauthenticated),
+        (error_mapping.from_http(401, {}, {"error": {"code": -32600}}), e.Unauthenticated),
+        (error_mapping.from_http(429, {}, {"error": {"code": -32004}}), e.Busy),
+        (error_mapping.from_http(502, {}, b"<html>Bad gateway</html>"), e.Unavailable),
+        (
+            error_mapping.from_grpc("UNIMPLEMENTED", "TaskNotCancelableError: no"),
+            e.TaskNotCancelable,
+        ),
+        (
+            error_mapping.from_grpc("RESOURCE_EXHAUSTED", "Received message larger than max"),
+            e.TooLarge,
+        ),
+        (error_mapping.from_grpc("DEADLINE_EXCEEDED", None), e.TimedOut),
     ],
 )
 def test_other_vendors_errors(read, kind):
@@ -194,4 +200,4 @@ def test_other_vendors_errors(read, kind):
     ("header", "wait"), [("7", 7), ("Wed, 21 Oct 2015 07:28:00 GMT", 0), ("soon", 1), ("inf", 3600)]
 )
 def test_retry_after(header, wait):
-    assert faults.from_http(429, {"retry-after": header}, b"").retry_after == wait
+    assert error_mapping.from_http(429, {"retry-after": header}, b"").retry_after == wait

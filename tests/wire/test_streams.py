@@ -8,12 +8,12 @@ import pytest
 from sse_starlette.sse import AppStatus
 
 from moot.protocol import errors as e
-from moot.protocol import faults, protobuf
 from moot.protocol import operations as op
 from moot.protocol import types as t
-from moot.protocol.card import GRPC
+from moot.protocol.cards.model import GRPC
 from moot.protocol.codec import loads
-from moot.protocol.dialects import VERSIONS, dialect
+from moot.protocol.wire import error_mapping, protobuf
+from moot.protocol.wire.dialects import VERSIONS, dialect
 from tests.wire.stub import chunk, events, serving
 
 SUBSCRIBE = {"jsonrpc": "2.0", "id": 1, "method": "SubscribeToTask", "params": {"id": "a"}}
@@ -79,7 +79,7 @@ async def test_an_error_is_the_last_event(front, subscribe):
     front.script = script
     async with subscribe(front) as response:
         last = (await response.aread()).rpartition(b"data: ")[2].splitlines()[0]
-    error = faults.from_http(200, {}, last)
+    error = error_mapping.from_http(200, {}, last)
     assert (type(error), error.retry_after) == (e.Unavailable, 2)
 
 
@@ -127,4 +127,4 @@ async def test_a_stalled_grpc_reader_gets_no_clean_end():
         with pytest.raises(grpc.aio.AioRpcError) as caught:
             async for _ in call:
                 pass
-    assert isinstance(faults.from_grpc(caught.value.code().name, ""), e.Retryable)
+    assert isinstance(error_mapping.from_grpc(caught.value.code().name, ""), e.Retryable)

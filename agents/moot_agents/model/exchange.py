@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from moot import Context, Exhausted, backoff
+from moot import Context, Exhausted
+from moot._utils import backoff
 from moot_agents.model.completion import Completion, Draft, estimate_tokens
 from moot_agents.model.trouble import Trouble, cut_by
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from starlette.routing import BaseRoute, Route
 
-from moot.client import traffic
-from moot.server.reception import Reception
+from moot.mesh import traffic
+from moot.server.pipeline import Reception
 from moot_gateway.console import files
 from moot_gateway.console.agents import Agents
 from moot_gateway.console.routes import route

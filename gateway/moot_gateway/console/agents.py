@@ -8,9 +8,9 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 from starlette.requests import Request
 
-from moot.client.directory import Query
 from moot.match.index import Match
-from moot.protocol.card import Card
+from moot.mesh.registry_client import Query
+from moot.protocol.cards.model import Card
 from moot.protocol.errors import NotFound
 from moot.trust.callers import Caller
 from moot_gateway.console.routes import read_query

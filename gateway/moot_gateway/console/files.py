@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from moot.protocol.errors import NotFound
-from moot.server.http import error_response
+from moot.server.bindings.http import error_response
 from moot.trust.guard import Guard
 
 _FOLDER = Path(__file__).parent / "static"

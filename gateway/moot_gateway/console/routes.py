@@ -11,9 +11,9 @@ from starlette.routing import Route
 
 from moot.protocol.codec import invalid
 from moot.server import endpoints
+from moot.server.bindings.http import json_response
 from moot.server.endpoints import caller_of, endpoint
-from moot.server.http import json_response
-from moot.server.reception import Reception
+from moot.server.pipeline import Reception
 from moot.trust.callers import ANONYMOUS, Caller
 
 T = TypeVar("T")

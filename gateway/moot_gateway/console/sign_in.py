@@ -14,9 +14,9 @@ from msgspec import Struct
 from starlette.requests import Request
 
 from moot.protocol.errors import Forbidden, Unauthenticated
+from moot.server.bindings.http import http_call
 from moot.server.endpoints import read_json
-from moot.server.http import http_call
-from moot.server.reception import Reception
+from moot.server.pipeline import Reception
 from moot.store.documents import Documents
 from moot.trust.callers import Caller
 from moot_gateway.state import Gateway

@@ -8,12 +8,13 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 from starlette.requests import Request
 
+from moot._utils.clock import moment_of
 from moot.protocol.errors import A2AError, TaskNotFound, Unavailable
 from moot.protocol.lifecycle import ENDED
 from moot.protocol.types import GetTaskRequest, ListTasksRequest, TaskState
 from moot.server.service import Call
 from moot.store.forwarded import Forwarded
-from moot.store.paging import moment_of, page_arguments, page_size, page_token
+from moot.store.paging import page_arguments, page_size, page_token
 from moot.trust.callers import Caller
 from moot_gateway.console.routes import caller_from, read_query
 from moot_gateway.forwarding import forwarder

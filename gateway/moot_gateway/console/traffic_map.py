@@ -11,7 +11,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from starlette.requests import Request
 
-from moot.client.traffic import MOST_CALLEES, MOST_CALLS, Tally
+from moot.mesh.traffic import MOST_CALLEES, MOST_CALLS, Tally
 from moot.protocol.errors import Busy, Forbidden
 from moot.server.endpoints import read_json
 from moot.store.documents import Documents

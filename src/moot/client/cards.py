@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import httpx
 
 from moot.client.credentials import Credentials, Origin, withheld
-from moot.client.http import HTTP_ERRORS, failure, read_body, refusal, shown
 from moot.client.secrets import unquoted
-from moot.protocol.card import CARD_PATH, OLD_CARD_PATH
-from moot.protocol.card_json import decode
+from moot.client.transports.pool import HTTP_ERRORS, failure, read_body, refusal, shown
+from moot.protocol.cards.fields import decode
+from moot.protocol.cards.model import CARD_PATH, OLD_CARD_PATH
 from moot.protocol.errors import (
     A2AError,
     BadCard,

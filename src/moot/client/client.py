@@ -11,16 +11,16 @@ from msgspec.structs import replace
 from moot import settings
 from moot.client.cards import check_url, fetch_card
 from moot.client.credentials import static
-from moot.client.http import open_http
-from moot.client.link import binding_named, version_named
-from moot.client.patience import Patience
 from moot.client.remote import Remote
 from moot.client.reply import Reply
+from moot.client.retry import Patience
+from moot.client.transports.base import binding_named, version_named
+from moot.client.transports.pool import open_http
 from moot.protocol import codec, operations
 from moot.protocol import types as t
-from moot.protocol.card import Card
-from moot.protocol.card_json import load_document
-from moot.protocol.card_reader import read_card
+from moot.protocol.cards.fields import load_document
+from moot.protocol.cards.model import Card
+from moot.protocol.cards.reader import read_card
 from moot.protocol.errors import (
     InvalidAgentResponse,
     InvalidParams,

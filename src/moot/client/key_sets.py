@@ -8,7 +8,7 @@ from typing import TypeVar
 import httpx
 import msgspec
 
-from moot.client.http import HTTP_ERRORS, failure, read_body, shown
+from moot.client.transports.pool import HTTP_ERRORS, failure, read_body, shown
 from moot.protocol.errors import A2AError, Unavailable, UsageError
 from moot.settings import Limits
 from moot.telemetry import log

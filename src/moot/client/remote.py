@@ -10,15 +10,15 @@ from typing import Any
 import httpx
 from msgspec.structs import replace
 
-from moot.backoff import delays
+from moot._utils.backoff import delays
 from moot.client.credentials import Credentials, Origin, withheld
-from moot.client.follower import FIRST_POLL, SLOWEST_POLL, Follower
-from moot.client.http_link import JsonRpcLink, RestLink
-from moot.client.link import Link, choose, reaches
-from moot.client.patience import Patience, never_ran
+from moot.client.retry import Patience, never_ran
 from moot.client.secrets import blanked, unquoted
+from moot.client.streams.follower import FIRST_POLL, SLOWEST_POLL, Follower
+from moot.client.transports.base import Link, choose, reaches
+from moot.client.transports.http import JsonRpcLink, RestLink
 from moot.protocol import types as t
-from moot.protocol.card import GRPC, REST, Card
+from moot.protocol.cards.model import GRPC, REST, Card
 from moot.protocol.errors import (
     A2AError,
     Forbidden,
@@ -74,7 +74,7 @@ class Remote:
 
     def _connect(self, http: httpx.AsyncClient, tls: ssl.SSLContext | None, exact: bool) -> Link:
         if self.interface.protocol_binding == GRPC:
-            from moot.client.grpc_link import GrpcLink  # Slow to import, and seldom needed.
+            from moot.client.transports.grpc import GrpcLink  # Slow to import, and seldom needed.
 
             return GrpcLink(self.interface, self._settings, tls)
         link = RestLink if self.interface.protocol_binding == REST else JsonRpcLink

@@ -16,7 +16,7 @@ import msgspec
 from msgspec.structs import replace
 
 from moot.client.credentials import Credentials, Origin, static
-from moot.client.http import HTTP_ERRORS, failure, read_body, shown
+from moot.client.transports.pool import HTTP_ERRORS, failure, read_body, shown
 from moot.protocol import types as t
 from moot.protocol.errors import MootError, Unauthenticated, Unreachable, UsageError
 from moot.settings import read_text

@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from moot.match.texts import MAX_TEXT, Texts, spaced
-from moot.protocol.card import Card, Skill
+from moot.protocol.cards.model import Card, Skill
 
 if TYPE_CHECKING:
     from moot.match.arrays import Floats

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from moot.match.index import Index, Match
 from moot.match.texts import Texts
-from moot.protocol.card import Card, Skill
+from moot.protocol.cards.model import Card, Skill
 
 _OVERLAP = {"lexical": 0.4, "semantic": 0.55}
 

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from typing import NamedTuple
 
-from moot.protocol.card import Skill
+from moot.protocol.cards.model import Skill
 
 MAX_TEXT = 2000  # Characters of each text that count.
 MAX_EXAMPLES = 32

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from moot.protocol import types as t
-from moot.protocol.card import Card
+from moot.protocol.cards.model import Card
 
 
 @dataclass(frozen=True, slots=True, eq=False)

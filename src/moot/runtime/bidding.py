@@ -12,15 +12,15 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, ValidationError, convert
 
+from moot.context import Context
 from moot.match.index import best_skill
 from moot.protocol import types as t
 from moot.protocol.codec import explain, invalid
 from moot.protocol.errors import A2AError
 from moot.protocol.extensions import AUCTION
-from moot.runtime.context import Context
 from moot.runtime.failures import Failed, Rejected
-from moot.runtime.runner import Runner
 from moot.runtime.skills import Handler, run_any
+from moot.runtime.worker import Runner
 from moot.trust.callers import Caller
 
 

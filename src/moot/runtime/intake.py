@@ -8,6 +8,9 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from moot._utils.clock import micros
+from moot.agent import Agent
+from moot.context import Context
 from moot.protocol import types as t
 from moot.protocol.codec import convert, digest, dumps, invalid
 from moot.protocol.errors import (
@@ -19,20 +22,17 @@ from moot.protocol.errors import (
 )
 from moot.protocol.extensions import PARENT, TRANSCRIPT
 from moot.protocol.lifecycle import ENDED, Move, after, fold
-from moot.runtime.agent import Agent
 from moot.runtime.bidding import negotiate
 from moot.runtime.budget import grant
-from moot.runtime.choice import check_media, choose
-from moot.runtime.context import Context
 from moot.runtime.failures import Failed, Rejected
 from moot.runtime.journal import status_event
 from moot.runtime.output import frozen_parts
 from moot.runtime.run import Origin, conversation, read_origin
-from moot.runtime.runner import Runner
+from moot.runtime.skill_selection import check_media, choose
 from moot.runtime.skills import Handler, run_any
+from moot.runtime.worker import Runner
 from moot.store.database import Statement
 from moot.store.outbox import Webhook
-from moot.store.paging import micros
 from moot.store.tasks import Status, TaskRow
 from moot.telemetry import trace_headers
 from moot.trust.callers import Caller

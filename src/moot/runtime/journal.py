@@ -12,6 +12,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, NoReturn
 
+from moot._utils.clock import micros
 from moot.protocol.codec import dumps, loads
 from moot.protocol.errors import ParseError
 from moot.protocol.lifecycle import SETTLED, Move, after
@@ -29,7 +30,6 @@ from moot.runtime.failures import Exhausted
 from moot.runtime.feeds import Feed
 from moot.settings import Limits
 from moot.store.database import Statement, patiently
-from moot.store.paging import micros
 from moot.store.tasks import Status, TaskRow, Tasks
 from moot.telemetry import log_failure
 

@@ -22,13 +22,13 @@ from typing import Any, Literal, Protocol, TypeVar
 
 import msgspec
 
+from moot._utils.clock import micros_now
 from moot.protocol.codec import digest
 from moot.protocol.types import Message, Part
 from moot.runtime.budget import Account, Usage
 from moot.runtime.failures import Exhausted, Failure
 from moot.runtime.journal import Journal, halt
 from moot.runtime.output import Output, as_json
-from moot.store.paging import micros_now
 
 T = TypeVar("T")
 _EARLIER = -1

@@ -8,26 +8,26 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from moot._utils.clock import micros_now
 from moot.client.reply import Reply
+from moot.context import Context
 from moot.protocol.codec import dumps
 from moot.protocol.extensions import BUDGET
 from moot.protocol.lifecycle import WAITING, Move, fold
 from moot.protocol.types import Event, Message, Part, Role, TaskState
 from moot.runtime.budget import Account, Budget
-from moot.runtime.context import Context
 from moot.runtime.failures import CallFailed, Exhausted, Failed, Rejected
 from moot.runtime.journal import Journal, halt
 from moot.runtime.output import frozen_parts
 from moot.runtime.replay import Replay
 from moot.runtime.skills import Handler
 from moot.store.database import patiently
-from moot.store.paging import micros_now
 from moot.store.tasks import TaskRow, Tasks
 from moot.telemetry import current_task, encodable, log_failure
 from moot.trust.callers import Caller
 
 if TYPE_CHECKING:
-    from moot.runtime.runner import Runner
+    from moot.runtime.worker import Runner
 
 
 class Origin(msgspec.Struct, omit_defaults=True):

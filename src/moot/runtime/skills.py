@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from moot.protocol.card import Skill
+from moot.protocol.cards.model import Skill
 from moot.protocol.errors import UsageError
 from moot.protocol.types import Message
 from moot.runtime.inputs import Inputs, check_schema

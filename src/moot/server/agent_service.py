@@ -3,14 +3,14 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 
+from moot.agent import Agent, describe
 from moot.protocol import types as t
-from moot.protocol.card import Card
+from moot.protocol.cards.model import Card
 from moot.protocol.codec import invalid
 from moot.protocol.errors import TaskNotFound, Unavailable, UnsupportedOperation
 from moot.protocol.lifecycle import ENDED, SETTLED, apply, fold, settles, with_history
-from moot.runtime.agent import Agent, describe
 from moot.runtime.intake import Intake, Snapshot, Subscriber
-from moot.runtime.runner import Runner
+from moot.runtime.worker import Runner
 from moot.server.cards import Cards
 from moot.server.service import Call
 from moot.store.paging import page_size

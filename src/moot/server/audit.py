@@ -15,7 +15,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from moot.chore import Chore, background
+from moot._utils.periodic import Chore, background
 from moot.protocol.errors import A2AError
 from moot.store.database import Database
 from moot.store.documents import Trail

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from moot.protocol.card import (
+from moot.protocol.cards.model import (
     CARD_PATH,
     GRPC,
     HTTP_CARD_PATH,
@@ -21,12 +21,12 @@ from moot.protocol.card import (
     Card,
     Interface,
 )
-from moot.protocol.card_reader import read_card
+from moot.protocol.cards.reader import read_card
 from moot.protocol.codec import dumps
 from moot.protocol.errors import NotFound, Unauthenticated
 from moot.server.address import Address, Addresses
+from moot.server.bindings.http import JSON, http_call
 from moot.server.endpoints import endpoint
-from moot.server.http import JSON, http_call
 from moot.settings import GATEWAY
 from moot.trust.callers import ANONYMOUS, Caller
 from moot.trust.guard import API_KEY_HEADER, Guard, forbidden, with_skills

@@ -4,7 +4,7 @@ from typing import Any
 
 from moot.protocol import operations as op
 from moot.protocol import types as t
-from moot.protocol.card import Card
+from moot.protocol.cards.model import Card
 from moot.protocol.codec import invalid
 from moot.protocol.errors import (
     ExtensionRequired,

@@ -11,9 +11,9 @@ from starlette.responses import Response
 
 from moot.protocol.codec import convert, explain, invalid, loads
 from moot.protocol.errors import Forbidden, Unauthenticated, UsageError
-from moot.server import http
 from moot.server.binding import presentable
-from moot.server.reception import Reception
+from moot.server.bindings import http
+from moot.server.pipeline import Reception
 from moot.server.service import Call
 from moot.trust.callers import Caller
 

@@ -20,16 +20,16 @@ from starlette.routing import BaseRoute, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
-from moot.chore import Chore, background
+from moot._utils.periodic import Chore, background
 from moot.protocol.codec import dumps
 from moot.protocol.errors import NotFound, UsageError
-from moot.server import grpc
 from moot.server.address import Addresses, authority, is_loopback, listen
-from moot.server.browsers import Browsers
-from moot.server.http import error_response
-from moot.server.reception import Reception
-from moot.server.secure import Tls
+from moot.server.bindings import grpc
+from moot.server.bindings.http import error_response
+from moot.server.origin_check import Browsers
+from moot.server.pipeline import Reception
 from moot.server.service import Call
+from moot.server.tls import Tls
 from moot.settings import GATEWAY, Settings
 from moot.telemetry import log, set_up_logging
 from moot.trust.keys import write_private

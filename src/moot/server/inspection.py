@@ -9,11 +9,11 @@ from starlette.routing import BaseRoute, Route
 
 from moot.protocol.codec import invalid
 from moot.protocol.errors import Forbidden, TaskNotFound
-from moot.runtime.recall import recall, result
-from moot.runtime.runner import Runner
-from moot.runtime.tree import Events, Node, Positioned, Recalled, Result, for_caller
+from moot.runtime.inspection.call_tree import recall, result
+from moot.runtime.inspection.models import Events, Node, Positioned, Recalled, Result, for_caller
+from moot.runtime.worker import Runner
 from moot.server.endpoints import caller_of, endpoint, operator_of
-from moot.server.reception import Reception
+from moot.server.pipeline import Reception
 from moot.store.tasks import TaskRow
 from moot.trust.callers import Caller
 from moot.trust.tokens import METRICS

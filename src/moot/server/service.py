@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from moot.protocol import types as t
-from moot.protocol.card import Card
+from moot.protocol.cards.model import Card
 from moot.protocol.operations import Operation
 from moot.settings import Settings
 from moot.trust.callers import ANONYMOUS, NO_PROOF, Caller, Proof

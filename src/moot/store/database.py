@@ -13,7 +13,7 @@ from contextlib import suppress
 from importlib.resources import files
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from moot import backoff
+from moot._utils import backoff
 from moot.protocol.errors import Unavailable, UsageError
 from moot.telemetry import log
 

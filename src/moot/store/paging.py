@@ -1,28 +1,13 @@
 """Pages of tasks, newest first, as the agent's and the gateway's ListTasks both give them."""
 
 import base64
-import time
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from moot._utils.clock import micros
 from moot.protocol.codec import invalid
 from moot.protocol.types import ListTasksRequest, TaskState
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MICROSECOND = timedelta(microseconds=1)
 _LATEST = 2**63 - 1
-
-
-def micros(moment: datetime) -> int:
-    return ((moment if moment.tzinfo else moment.replace(tzinfo=UTC)) - _EPOCH) // _MICROSECOND
-
-
-def micros_now() -> int:
-    return time.time_ns() // 1000
-
-
-def moment_of(stamp: int) -> datetime:
-    return _EPOCH + stamp * _MICROSECOND
 
 
 def page_size(request: ListTasksRequest) -> int:

@@ -17,7 +17,7 @@ from mcp import Client, MCPError
 from mcp import types as mcp
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
-from moot import backoff
+from moot._utils import backoff
 from moot.client.credentials import Credentials
 from moot.client.secrets import SECRET_NAME
 from moot.protocol.errors import MootError, UsageError
@@ -25,8 +25,8 @@ from moot.protocol.types import Part
 from moot.settings import Settings
 from moot.tools import convert
 from moot.tools.config import Server
-from moot.tools.links import HttpLink, Link, StdioLink
-from moot.tools.switchboard import Report, Switchboard, Wanted
+from moot.tools.pending_calls import Report, Switchboard, Wanted
+from moot.tools.transports import HttpLink, Link, StdioLink
 from moot.tools.types import CutOff, Expired, InputNeeded, Pause, Resume, Tool, ToolError
 from moot.tools.variables import scrub
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import httpx
 
 from moot.client.credentials import Credentials
-from moot.client.http import open_http
 from moot.client.reply import Reply
+from moot.client.transports.pool import open_http
 from moot.protocol.errors import UsageError
 from moot.protocol.types import Part, TaskState
 from moot.settings import Settings, unknown_name

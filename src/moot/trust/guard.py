@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from moot.protocol.card import Card, Skill
+from moot.protocol.cards.model import Card, Skill
 from moot.protocol.errors import Forbidden, Unauthenticated, Unavailable
 from moot.protocol.extensions import SCHEMAS
 from moot.settings import GATEWAY

@@ -13,11 +13,11 @@ from jwt import PyJWK, PyJWTError
 from jwt.algorithms import ECAlgorithm
 from jwt.utils import base64url_decode, base64url_encode
 
-from moot.protocol.card import Card
-from moot.protocol.card_forms import Json, as_served, prune, pruned, specified
-from moot.protocol.card_json import MAX_DEPTH, load_document, shown
-from moot.protocol.card_reader import complete
-from moot.protocol.card_v03 import v03_interfaces, with_v03_fields
+from moot.protocol.cards.fields import MAX_DEPTH, load_document, shown
+from moot.protocol.cards.model import Card
+from moot.protocol.cards.reader import complete
+from moot.protocol.cards.signed_forms import Json, as_served, prune, pruned, specified
+from moot.protocol.cards.v03 import v03_interfaces, with_v03_fields
 from moot.protocol.codec import check_depth, dumps
 from moot.protocol.errors import BadCard, ParseError
 from moot.trust.keys import Jwk, Key, thumbprint

@@ -1,0 +1,223 @@
+"""An agent as its author writes it: a name, skills and tools."""
+
+import inspect
+import math
+import os
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, overload
+
+from msgspec.structs import replace
+
+from moot.protocol.cards.model import Capabilities, Card, Extension, Skill
+from moot.protocol.cards.reader import read_texts
+from moot.protocol.errors import BadCard, UsageError
+from moot.protocol.extensions import AUCTION, BUDGET, DEDUPE, RESUME, SCHEMAS, TOPIC_TAG
+from moot.runtime.skills import REPLY, Handler
+from moot.settings import read_table, read_text, unknown_name
+from moot.telemetry import log
+from moot.tools.types import Tool
+
+F = TypeVar("F", bound=Callable[..., Any])
+Startup = Callable[[list[Tool]], Awaitable[None]]
+
+_MODES = ("text/plain", "application/json", "*/*")
+
+
+class Agent:
+    """An A2A agent. Give it skills with `@agent.skill`, and run it with `moot serve`.
+
+    `card` is a card file whose texts win over those in the code. `mcp` names the agent's MCP
+    servers. `dedupe=False` lets a repeated messageId open a new task. `extensions` are added to
+    the card, each as `{"uri": …, "required": …}`.
+    """
+
+    def __init__(
+        self,
+        name: str = "",
+        description: str = "",
+        *,
+        version: str = "1.0.0",
+        card: str | os.PathLike[str] | None = None,
+        mcp: Mapping[str, Mapping[str, Any]] | None = None,
+        dedupe: bool = True,
+        input_modes: Sequence[str] = _MODES,
+        output_modes: Sequence[str] = _MODES,
+        extensions: Sequence[Mapping[str, Any]] = (),
+    ) -> None:
+        self._file = file = _read_card(Path(card)) if card else _blank()
+        self.name = name or file.name
+        if not self.name.strip():
+            raise UsageError('an agent needs a name, as in Agent("greeter", "Says hello.")')
+        self.description = file.description or description or self.name
+        self.version = file.version or version
+        self._mcp = dict(mcp or {})
+        self._dedupe = dedupe
+        self._input_modes = file.default_input_modes or _texts(input_modes, "input_modes")
+        self._output_modes = file.default_output_modes or _texts(output_modes, "output_modes")
+        self._extensions = read_table(list(extensions), list[Extension], "extensions")
+        self._handlers: dict[str, Handler] = {}
+        self._startups: list[Startup] = []
+        self._reply: Callable[..., Any] | None = None
+        self._bid: Callable[..., Any] | None = None
+
+    @overload
+    def skill(self, function: F, /) -> F: ...
+
+    @overload
+    def skill(
+        self,
+        /,
+        *,
+        id: str = "",
+        name: str = "",
+        description: str = "",
+        tags: Sequence[str] = (),
+        examples: Sequence[str] = (),
+        topics: Sequence[str] = (),
+        schema: Mapping[str, Any] | None = None,
+        resume: bool = True,
+        listed: bool = True,
+    ) -> Callable[[F], F]: ...
+
+    def skill(
+        self,
+        function: F | None = None,
+        /,
+        *,
+        id: str = "",
+        name: str = "",
+        description: str = "",
+        tags: Sequence[str] = (),
+        examples: Sequence[str] = (),
+        topics: Sequence[str] = (),
+        schema: Mapping[str, Any] | None = None,
+        resume: bool = True,
+        listed: bool = True,
+    ) -> F | Callable[[F], F]:
+        """Make a function a skill. Its name is the id, and its docstring the description.
+
+        Parameters after `ctx` are its input schema; `schema` gives one by hand instead.
+        `resume=False` fails the task after a crash rather than running it again.
+        `topics` subscribes it to what other agents publish under those names.
+        `listed=False` shows the skill only on the extended card.
+        """
+
+        def add(function: F) -> F:
+            if not callable(function):
+                raise UsageError('@agent.skill takes only keywords, as in @agent.skill(id="count")')
+            key = id or function.__name__
+            title = name or key.replace("_", " ").replace("-", " ").strip().capitalize()
+            summary = " ".join((inspect.getdoc(function) or "").split("\n\n")[0].split())
+            skill = Skill(
+                key,
+                title,
+                description or summary or self.description,
+                _texts(tags, "tags") or [key],
+                _texts(examples, "examples"),
+            )
+            # A startup hook adds its skills again each time that the agent is served.
+            known = self._handlers.get(key)
+            if known and getattr(known.function, "__code__", 0) is not getattr(
+                function, "__code__", 1
+            ):
+                raise UsageError(f"the agent {self.name} has two skills with the id {key!r}")
+            given = None if schema is None else dict(schema)
+            skill = self._with_texts(skill)
+            skill.tags = [*skill.tags, *(TOPIC_TAG + each for each in _texts(topics, "topics"))]
+            self._handlers[key] = Handler(skill, function, resume, listed, given)
+            return function
+
+        return add if function is None else add(function)
+
+    def reply(self, function: F) -> F:
+        """Answer before a task exists: return content for a bare Message, or None for a task.
+
+        Such an answer is not stored, deduplicated or resumed.
+        """
+        self._reply = function
+        return function
+
+    def bid(self, function: F) -> F:
+        """Bid in auctions: return a number (the highest wins), or None to refuse.
+
+        It takes `ctx` and, if it wants it, the usual bid, which comes from fit and load.
+        """
+        self._bid = function
+        return function
+
+    def startup(self, function: Startup) -> Startup:
+        """Run once the MCP servers are up, with their tools, and before the card is made."""
+        self._startups.append(function)
+        return function
+
+    def _with_texts(self, skill: Skill) -> Skill:
+        written = next((each for each in self._file.skills if each.id == skill.id), skill)
+        fields = {field: getattr(written, field) for field in Skill.__struct_fields__}
+        return replace(skill, **{field: value for field, value in fields.items() if value})
+
+
+def describe(agent: Agent, *, extended: bool) -> Card:
+    """The agent's card, still without its addresses and its security."""
+    if not agent._handlers and agent._reply is None:
+        raise UsageError(f"the agent {agent.name} has no skill; add one with @agent.skill")
+    for skill in agent._file.skills:
+        if skill.id not in agent._handlers and not agent._startups:
+            problem = unknown_name("skill", skill.id, agent._handlers)
+            raise UsageError(f"the card file of {agent.name} names an {problem}")
+    handlers = [each for each in agent._handlers.values() if each.listed or extended]
+    extensions = [
+        Extension(RESUME, "A stream can be resumed from an event's position."),
+        Extension(AUCTION, "A call for proposals gets a bid, and starts no work."),
+        Extension(BUDGET, "Deadline, depth, calls and tokens hold for a whole tree of calls."),
+    ]
+    if agent._dedupe:
+        extensions.append(Extension(DEDUPE, "A repeated messageId gets the same task."))
+    if schemas := {each.skill.id: _signable(each.schema) for each in handlers if each.schema}:
+        extensions.append(Extension(SCHEMAS, "Each skill's input schema.", params=schemas))
+    extensions += agent._extensions + agent._file.capabilities.extensions
+    whole = Skill(REPLY, agent.name, agent.description, ["reply"])
+    return replace(
+        agent._file,
+        name=agent.name,
+        description=agent.description,
+        version=agent.version,
+        capabilities=Capabilities(True, True, extensions, True),
+        default_input_modes=agent._input_modes,
+        default_output_modes=agent._output_modes,
+        skills=[replace(each.skill, security_requirements=[]) for each in handlers] or [whole],
+    )
+
+
+def _signable(value: Any, names: bool = False) -> Any:
+    """Cards lose their empty values when signed, and RFC 8785 has only finite doubles.
+
+    `names` is for the value of `properties`, whose keys are not keywords.
+    """
+    if isinstance(value, dict) and names:  # `true` is JSON Schema's other way to say "anything".
+        return {name: True if each == {} else _signable(each) for name, each in value.items()}
+    if isinstance(value, dict):
+        return {key: _signable(each, key == "properties") for key, each in value.items()}
+    if isinstance(value, list):
+        return [_signable(each) for each in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return float(value) if isinstance(value, int) and abs(value) >= 2**53 else value
+
+
+def _texts(values: Sequence[str], what: str) -> list[str]:
+    return [values] if isinstance(values, str) else read_table(list(values), list[str], what)
+
+
+def _blank() -> Card:
+    return Card("", "", "", [], Capabilities(), [], [], [])
+
+
+def _read_card(path: Path) -> Card:
+    try:
+        card, warnings = read_texts(read_text(path).encode())
+    except BadCard as error:
+        raise BadCard(f"{path}: {error}") from None
+    for warning in warnings:
+        log.warning("%s: %s", path, warning)
+    return card

@@ -1,0 +1,1 @@
+"""Connections to an agent, one kind for each binding."""

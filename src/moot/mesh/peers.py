@@ -1,0 +1,104 @@
+"""Finds the other agents of a mesh and connects to them directly."""
+
+import asyncio
+import random
+from collections import Counter
+
+import httpx
+from msgspec.structs import replace
+
+from moot.client.credentials import static
+from moot.client.remote import Remote
+from moot.mesh.lookup_cache import Lookup, Lookups
+from moot.mesh.registry_client import Directory, Listing
+from moot.mesh.traffic import Traffic
+from moot.protocol.cards.model import JSONRPC, Card, Interface
+from moot.protocol.errors import Retryable
+from moot.settings import GATEWAY, Settings
+from moot.trust.tokens import Signer
+
+_PATIENCE = 1.0  # with the gateway, when there is an older answer to fall back on
+
+
+def at(card: Card, url: str) -> Card:
+    """The card of one of Moot's services, as reached at one base URL."""
+    return replace(card, supported_interfaces=[Interface(f"{url}/rpc", JSONRPC, "1.0")])
+
+
+class Peers:
+    def __init__(
+        self,
+        directory: Directory,
+        http: httpx.AsyncClient,
+        signer: Signer,
+        settings: Settings,
+        lookups: Lookups,
+    ) -> None:
+        self._directory, self._http, self._signer = directory, http, signer
+        # A cut stream is taken up by the caller, which can turn to another instance.
+        self._settings = replace(settings, reconnect_timeout=0)
+        self._lookups = lookups
+        self.traffic = Traffic(directory)
+
+    async def find(
+        self,
+        text: str = "",
+        name: str = "",
+        skill: str = "",
+        tag: str = "",
+        limit: int = 10,
+        *,
+        anew: bool = False,
+    ) -> list[Listing]:
+        lookup = Lookup(text[: self._settings.max_query], name, skill, tag, limit)
+        known, is_fresh = self._lookups.remembered(lookup)
+        if known and is_fresh and not anew:
+            return known
+        try:
+            async with asyncio.timeout(_PATIENCE if known else None):
+                found = await self._directory.find(
+                    lookup.text, name=name, skill=skill, tag=tag, limit=limit
+                )
+        except (Retryable, TimeoutError):
+            if known := await self._lookups.fall_back(lookup):
+                return known
+            raise
+        await self._lookups.keep(lookup, found.agents)
+        return found.agents
+
+    async def named(self, name: str, *, anew: bool = False) -> Listing | None:
+        return next(iter(await self.find(name=name, limit=1, anew=anew)), None)
+
+    async def audience(self, tag: str, user: str = "") -> dict[str, list[str]]:
+        """The skills with a tag that `user` may call, by agent, even if it is down."""
+        directory = self._directory
+        if type(directory) is Directory:  # A stand-in has no policy, and no address.
+            as_user = static({"authorization": self._signer.header(GATEWAY, user=user)})
+            directory = Directory(self._http, directory.url, as_user)
+        kind = dict[str, list[str]]
+        return await directory.request("POST", "/registry/audience", kind, {"tag": tag})
+
+    def connect(
+        self, listing: Listing, store: str, user: str, tried: Counter[str]
+    ) -> Remote | None:
+        """A way to an instance that has `store`; to another vendor's agent, through the gateway.
+
+        A dead instance stays listed for a while, so the one that was `tried` least is taken.
+        """
+        if listing.instances:
+            urls = [instance.url for instance in listing.instances if instance.store == store]
+            if not urls:
+                return None
+            random.shuffle(urls)
+            url, audience = min(urls, key=tried.__getitem__), listing.name
+            tried[url] += 1
+        else:
+            url, audience = f"{self._directory.url}/agents/{listing.name}", GATEWAY
+
+        async def credentials() -> dict[str, str]:
+            return {"authorization": self._signer.header(audience, user=user)}
+
+        card = at(listing.card, url)
+        return Remote(
+            card, self._http, self._settings, credentials=credentials, patient=False, exact=True
+        )

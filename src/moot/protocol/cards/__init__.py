@@ -1,0 +1,1 @@
+"""The Agent Card: its model, and how it is read and written."""

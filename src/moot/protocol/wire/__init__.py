@@ -1,0 +1,1 @@
+"""The wire forms: two versions of A2A on three bindings."""

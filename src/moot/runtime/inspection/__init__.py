@@ -1,0 +1,1 @@
+"""Shows what a task did, from its log and its records."""

@@ -1,0 +1,249 @@
+"""`ctx.call` and `ctx.find`: one agent's use of the others.
+
+A call stores its target before it sends, and the child's task id as soon as it has one, so a rerun
+attaches to the same child. With them goes an outbox entry that cancels the child if this task ends
+first; a finished call takes it back, and one that is given up makes it due at once.
+"""
+
+import asyncio
+import random
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+
+from moot._utils import backoff
+from moot._utils.clock import micros_now
+from moot.client.reply import Reply
+from moot.mesh.peers import Peers
+from moot.mesh.registry_client import Listing
+from moot.protocol import types as t
+from moot.protocol.codec import digest
+from moot.protocol.errors import A2AError, Retryable
+from moot.protocol.extensions import DEDUPE
+from moot.protocol.lifecycle import WAITING
+from moot.runtime.budget import Usage, ran_out
+from moot.runtime.failures import CallFailed
+from moot.runtime.operations.child import Child, Target
+from moot.runtime.replay import Effect
+from moot.store.outbox import CANCEL, WITHDRAWAL
+from moot.telemetry import span
+
+if TYPE_CHECKING:
+    from moot.runtime.run import Run
+
+T = TypeVar("T")
+_ENDINGS = {t.TaskState.REJECTED: "declined", t.TaskState.CANCELED: "was canceled"}
+
+
+class Request(msgspec.Struct):
+    parts: list[t.Part]
+    agent: str
+    skill: str
+    context_id: str
+    metadata: dict[str, Any]
+
+
+class Intent(msgspec.Struct):
+    target: Target
+    share: Usage
+    began: int = msgspec.field(default_factory=micros_now)
+
+
+async def find(run: "Run", text: str, name: str, skill: str, tag: str, limit: int) -> list[Listing]:
+    peers = peers_of(run)
+    return await look_up(run, lambda: peers.find(text, name, skill, tag, limit))
+
+
+async def call(run: "Run", key: str, request: Request, timeout: float | None) -> Reply:
+    peers, account = peers_of(run), run.account
+    intent = run.replay.noted(f"{key}#call", Intent)
+    new = intent is None
+    if intent is None:
+        share = await account.reserve(run.replay.idle, run.replay.branches_at_work)
+    else:
+        account.lend(share := intent.share)
+    used, child = Usage(), None
+    try:
+        if intent is None:
+            intent = Intent(await _choose(run, key, request), share)
+            peers.traffic.add(intent.target.agent, calls=1)
+            await _store(run, key, intent)
+        child = Child(peers, intent.target, run.runtime.settings.reconnect_timeout, new)
+        with span(f"call {intent.target.agent}", agent=intent.target.agent) as calling:
+            async with asyncio.timeout(timeout):
+                answer = await _converse(run, key, request, intent, child, new)
+            if isinstance(answer, t.Task) and answer.status.state is not t.TaskState.COMPLETED:
+                calling.outcome = "failed"
+        used = Usage.reported(answer.metadata)
+        run.journal.also(run.runtime.outbox.forgive(run.row.id, CANCEL, digest(key)))
+    except asyncio.CancelledError:
+        if child is not None and not run.journal.closed:  # The handler goes on without it.
+            used = await _withdraw(run, key, child)
+        raise
+    except TimeoutError:
+        assert child is not None
+        used, name = await _withdraw(run, key, child), child.target.agent
+        peers.traffic.add(name, failed=1)
+        reason = f"{name} did not finish within {timeout or 0:g} s"
+        raise CallFailed(reason, name, child.target.task_id) from None
+    except A2AError as error:
+        assert intent is not None
+        name = intent.target.agent
+        peers.traffic.add(name, failed=1)
+        raise CallFailed(
+            f"{name} could not be called: {error}", name, intent.target.task_id
+        ) from error
+    finally:
+        account.take_back(share)
+        run.replay.emit(Effect("charge", usage=Usage(used.calls + 1, used.tokens)))
+    reply = Reply.of(answer, intent.target.agent)
+    if reply.state is not t.TaskState.COMPLETED:
+        peers.traffic.add(reply.agent, failed=1)
+        ending = f"{reply.agent} {_ENDINGS.get(reply.state, 'failed')}"
+        reason = f"{ending}: {reply.text}" if reply.text else ending
+        rejected, exhausted = reply.state is t.TaskState.REJECTED, ran_out(reply.metadata)
+        raise CallFailed(reason, reply.agent, reply.task_id, rejected=rejected, exhausted=exhausted)
+    return reply
+
+
+def aim(listing: Listing, request: Request, message_id: str, user: str) -> Target:
+    """Settle on one agent, and on one of its stores. A conversation keeps to the same store."""
+    stores = sorted({instance.store for instance in listing.instances})
+    chooser = random.Random(request.context_id or message_id)
+    # A context of its own lets a cancel find the child even if its id never came back.
+    context_id = request.context_id or (message_id if stores else "")
+    return Target(
+        listing.name,
+        chooser.choice(stores) if stores else "",
+        request.skill or ("" if request.agent else listing.skill),
+        message_id,
+        context_id,
+        user,
+        dedupes=listing.card.extension(DEDUPE) is not None,
+    )
+
+
+def peers_of(run: "Run") -> Peers:
+    if run.runtime.peers is None:
+        raise CallFailed("This agent is in no mesh; start it with `moot up` or with --join")
+    return run.runtime.peers
+
+
+async def look_up(run: "Run", ask: Callable[[], Awaitable[T]]) -> T:
+    """Ride out a restart of the gateway and, after a crash, of the other agents too."""
+    settings = run.runtime.settings
+    began = time.monotonic()
+    for wait in backoff.delays(0.1, 1):
+        waited = time.monotonic() - began
+        try:
+            found = await ask()
+            if found or not run.recovered or waited > settings.registration_lease:
+                return found
+        except A2AError as error:
+            if not isinstance(error, Retryable) or waited > settings.reconnect_timeout:
+                raise CallFailed(f"No agent could be looked up: {error}") from error
+        await asyncio.sleep(wait)
+    raise AssertionError("the delays never end")
+
+
+async def _choose(run: "Run", key: str, request: Request) -> Target:
+    peers, own, agent, skill = peers_of(run), run.runtime.name, request.agent, request.skill
+    if agent or skill:
+        found = await look_up(run, lambda: peers.find(name=agent, skill=skill))
+        found = [listing for listing in found if listing.name != own] or found
+        wanted = f"is named {agent!r}" if agent else f"has the skill {skill!r}"
+        if agent and skill:
+            wanted += f" and has the skill {skill!r}"
+    else:
+        text = " ".join(part.text for part in request.parts if part.text).strip()
+        if not text:
+            raise CallFailed("A call with no text needs an `agent` or a `skill`")
+        found = await look_up(run, lambda: peers.find(text))
+        found = [listing for listing in found if listing.name != own and listing.confident]
+        wanted = f"fits the request {text[:80]!r}"
+    if not found:
+        if agent:
+            peers.traffic.add(agent, calls=1, failed=1)
+        raise CallFailed(f"No running agent {wanted}", agent)
+    return aim(found[0], request, digest([run.row.id, key]), run.origin.caller.user)
+
+
+async def _store(run: "Run", key: str, intent: Intent) -> None:
+    run.journal.record(f"{key}#call", intent)
+    run.journal.also(run.runtime.outbox.owe(run.row.id, CANCEL, digest(key), intent.target))
+    run.owes = True
+    await run.journal.sync()
+
+
+async def _converse(
+    run: "Run", key: str, request: Request, intent: Intent, child: Child, new: bool
+) -> t.Task | t.Message:
+    target = intent.target
+
+    async def remember(task: t.Task) -> None:
+        if not target.task_id:
+            target.task_id = task.id
+            await _store(run, key, intent)
+
+    if target.task_id:
+        answer = await child.attach()
+    elif new or target.dedupes:
+        budget = run.account.offer(intent.share, run.seconds_left)
+        answer = await child.send(child.request(request.parts, request.metadata, budget), remember)
+    else:
+        raise CallFailed(
+            f"The call to {target.agent} was cut off by a restart, so its outcome is unknown",
+            target.agent,
+        )
+    turn = 0
+    while run.replay.noted(f"{key}#answered:{turn}", bool):
+        turn += 1
+    while isinstance(answer, t.Task) and answer.status.state in WAITING:
+        status = answer.status
+        if target.store:
+            follow_up = await _relay_question(
+                run, key, answer, [status.message, status.timestamp, len(answer.history)]
+            )
+        else:
+            # Another vendor's ids, times and history may differ between a stream and a later look,
+            # so its questions are counted here. Counting first means that a crash can make us ask
+            # again, but never give one question's answer to the next.
+            parts = status.message and status.message.parts
+            follow_up = await _relay_question(run, key, answer, [turn, parts])
+            run.journal.record(f"{key}#answered:{turn}", True)
+            await run.journal.sync()
+            turn += 1
+        answer = await child.send(follow_up, remember)
+    return answer
+
+
+async def _relay_question(run: "Run", key: str, task: t.Task, identity: Any) -> t.SendRequest:
+    """Put the child's question to this task's caller, and address the answer to the child."""
+    question, asked = task.status.message, f"{key}/ask::{digest(identity)}:1"
+    parts = (
+        question.parts if question and question.parts else [t.Part(text="More input is needed.")]
+    )
+    said = await run.replay.ask(asked, parts, task.status.state is t.TaskState.AUTH_REQUIRED)
+    message_id = digest([run.row.id, asked])
+    message = t.Message(
+        message_id, t.Role.USER, said.parts, task.context_id, task.id, said.metadata
+    )
+    return t.SendRequest(message)
+
+
+async def _withdraw(run: "Run", key: str, child: Child) -> Usage:
+    """Stop a child that is no longer wanted, since its share is taken back. Gives what it used."""
+    task = None
+    try:
+        with suppress(A2AError, TimeoutError):
+            async with asyncio.timeout(1):
+                task = await child.cancel()
+    finally:
+        outbox, task_id = run.runtime.outbox, run.row.id
+        run.journal.also(outbox.forgive(task_id, CANCEL, digest(key)))
+        if task is None:
+            run.journal.also(outbox.owe(task_id, WITHDRAWAL, digest(key), child.target))
+    return Usage.reported(task.metadata if task else {})

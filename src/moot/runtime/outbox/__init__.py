@@ -1,0 +1,1 @@
+"""Delivers what tasks owe the outside world, and retries until it arrives."""

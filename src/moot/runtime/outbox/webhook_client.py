@@ -1,0 +1,178 @@
+"""Posts to a caller's webhook, without letting the caller reach into the agent's own network."""
+
+import asyncio
+import ipaddress
+import re
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+from weakref import WeakValueDictionary
+
+import httpx
+
+from moot.client.transports.pool import HTTP_ERRORS, failure
+from moot.protocol.codec import invalid
+from moot.protocol.errors import Forbidden, Unavailable, Unreachable
+from moot.protocol.types import PushConfig
+
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+Resolver = Callable[[str, int], Awaitable[list[str]]]
+
+_HEADER_VALUE = re.compile(r"[ -~]{0,8192}")
+_NAT64 = ipaddress.ip_network("64:ff9b::/96")
+_LOCALHOST = ("127.0.0.1", "::1")
+_STALLED = 1.0  # seconds in which no post to a receiver could begin
+
+
+async def resolve(host: str, port: int) -> list[str]:
+    found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+
+
+class Targets:
+    """Public addresses, and the names, addresses and networks that the operator allows."""
+
+    def __init__(self, allowed: Iterable[str]) -> None:
+        self._names: set[str] = set()
+        self._networks: list[ipaddress.IPv4Network | ipaddress.IPv6Network] = []
+        for entry in allowed:
+            for each in _LOCALHOST if entry == "localhost" else (entry.strip("[]"),):
+                try:
+                    self._networks.append(ipaddress.ip_network(each, strict=False))
+                except ValueError:
+                    self._names.add(each.lower())
+
+    def permits(self, url: httpx.URL, address: str) -> bool:
+        if url.host in self._names or url.netloc.decode() in self._names:
+            return True
+        ip = _unwrapped(ipaddress.ip_address(address))
+        public = ip.is_global and not (ip.is_multicast or ip.is_reserved)
+        public &= not getattr(ip, "is_site_local", False)
+        return public or any(ip in network for network in self._networks)
+
+    def check(self, config: PushConfig) -> None:
+        """Refuse what is plainly wrong. A name is looked up only when there is news."""
+        try:
+            url = httpx.URL(config.url)
+            valid = url.scheme in ("http", "https") and url.host and (url.port or 0) < 65536
+        except (httpx.InvalidURL, UnicodeError):
+            valid = False
+        if not valid or url.userinfo or len(config.url) > 2048:
+            raise invalid("url", "a webhook needs an http or https URL with no user name in it")
+        known = _literal(url.host)
+        if known and not any(self.permits(url, address) for address in known):
+            raise invalid("url", _refusal(url))
+        if not all(_HEADER_VALUE.fullmatch(value) for value in _credentials(config).values()):
+            raise invalid("authentication", "credentials and token must be printable ASCII")
+
+
+class Crowded(Exception):
+    """A receiver has its share of posts under way, and is not answering them."""
+
+
+@dataclass
+class _Lane:
+    places: asyncio.Semaphore
+    moved: float
+
+
+class Lanes:
+    """Bounds the posts under way to one host and port, so that one that hangs delays no other."""
+
+    def __init__(self, width: int) -> None:
+        self._width = width
+        self._lanes: WeakValueDictionary[str, _Lane] = WeakValueDictionary()
+
+    @asynccontextmanager
+    async def enter(self, url: str) -> AsyncIterator[None]:
+        now, receiver = asyncio.get_running_loop().time, urlsplit(url).netloc.lower()
+        lane = self._lanes.setdefault(receiver, _Lane(asyncio.Semaphore(self._width), now()))
+        while True:
+            moved = lane.moved
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(moved + _STALLED):
+                    await lane.places.acquire()
+                break
+            if lane.moved == moved:
+                raise Crowded
+        lane.moved = now()
+        try:
+            yield
+        finally:
+            lane.places.release()
+
+
+class Poster:
+    def __init__(
+        self, http: httpx.AsyncClient, targets: Targets, resolver: Resolver = resolve
+    ) -> None:
+        self._http, self._targets, self._resolver = http, targets, resolver
+
+    async def post(self, config: PushConfig, body: bytes, headers: dict[str, str]) -> None:
+        """Raises Forbidden if it may never be sent, and another A2AError if this try failed."""
+        url = httpx.URL(config.url)
+        host = url.raw_host.decode()
+        try:
+            addresses = await self._resolver(host, url.port or 0)
+        except (OSError, UnicodeError):
+            raise Unreachable(f"the name {host} does not resolve") from None
+        permitted = [address for address in addresses if self._targets.permits(url, address)]
+        if not permitted:
+            raise Forbidden(_refusal(url))
+        headers = {**headers, **_credentials(config), "host": url.netloc.decode()}
+        for address in permitted[:-1]:
+            with suppress(Unreachable):
+                return await self._post_to(address, url, body, headers)
+        return await self._post_to(permitted[-1], url, body, headers)
+
+    async def _post_to(
+        self, address: str, url: httpx.URL, body: bytes, headers: dict[str, str]
+    ) -> None:
+        # The checked address is what is dialled, so a second look-up cannot swap it.
+        tls = {"sni_hostname": url.raw_host.decode()} if url.scheme == "https" else {}
+        try:
+            async with self._http.stream(
+                "POST", url.copy_with(host=address), content=body, headers=headers, extensions=tls
+            ) as response:
+                if not response.is_success:
+                    raise Unavailable(f"the webhook answered {response.status_code}")
+        except HTTP_ERRORS as error:
+            raise failure(error, url.host) from error
+
+
+def _credentials(config: PushConfig) -> dict[str, str]:
+    headers = {"x-a2a-notification-token": config.token} if config.token else {}
+    if (given := config.authentication) and given.credentials:
+        scheme = {"bearer": "Bearer", "basic": "Basic", "": "Bearer"}.get(
+            given.scheme, given.scheme
+        )
+        headers["authorization"] = f"{scheme} {given.credentials}"
+    return headers
+
+
+def _literal(host: str) -> tuple[str, ...]:
+    """The addresses that a host means without asking DNS."""
+    if host.rstrip(".").rpartition(".")[2] == "localhost":
+        return _LOCALHOST
+    with suppress(ValueError):
+        return (str(ipaddress.ip_address(host)),)
+    with suppress(OSError, ValueError):  # Older spellings, such as 127.1 and 0x7f000001.
+        return (socket.inet_ntoa(socket.inet_aton(host)),)
+    return ()
+
+
+def _unwrapped(ip: Address) -> Address:
+    """The IPv4 address that an IPv6 one stands for, if it stands for one."""
+    if isinstance(ip, ipaddress.IPv4Address):
+        return ip
+    if ip in _NAT64:
+        return ipaddress.IPv4Address(int(ip) & 0xFFFFFFFF)
+    return ip.ipv4_mapped or ip.sixtofour or ip
+
+
+def _refusal(url: httpx.URL) -> str:
+    return (
+        f"{url.host} is a private address; the agent's operator can allow it with --webhook-allow"
+    )

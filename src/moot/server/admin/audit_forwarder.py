@@ -1,0 +1,59 @@
+"""Takes an agent's audit entries to its gateway, so that the mesh has one trail."""
+
+import asyncio
+import time
+
+import msgspec
+
+from moot.mesh.registry_client import Directory
+from moot.protocol.errors import A2AError, Unavailable
+from moot.protocol.types import new_id
+from moot.server.audit import Entry
+from moot.store.database import Database
+from moot.store.documents import Documents
+
+PATH = "/registry/audit"
+_PATIENCE = 2
+
+
+class Parcel(msgspec.Struct):
+    id: str  # The gateway stores each once, however often it is sent.
+    entries: list[Entry]
+
+
+class Courier:
+    """What the gateway does not take at once waits in the agent's store."""
+
+    def __init__(self, name: str, directory: Directory, database: Database) -> None:
+        self._directory = directory
+        self._unsent = Documents(database, f"unsent-audit/{name}", Parcel)
+        self._is_behind = True  # An earlier run may have left some.
+
+    async def deliver(self, entries: list[Entry]) -> None:
+        parcel = Parcel(new_id(), entries)
+        if self._is_behind or not await self._send(parcel):
+            await self._unsent.put(f"{time.time_ns()}/{parcel.id}", parcel)
+            self._is_behind = True
+
+    async def catch_up(self) -> None:
+        if not self._is_behind:
+            return
+        self._is_behind = False  # First, so that a parcel stored meanwhile sets it again.
+        try:
+            await self._send_unsent()
+        except A2AError:
+            self._is_behind = True
+
+    async def _send_unsent(self) -> None:
+        async for unsent in self._unsent.scan():
+            if not await self._send(unsent.value):
+                raise Unavailable
+            await self._unsent.delete(unsent.key)
+
+    async def _send(self, parcel: Parcel) -> bool:
+        try:
+            async with asyncio.timeout(_PATIENCE):
+                await self._directory.request("POST", PATH, object, parcel)
+        except (A2AError, TimeoutError):
+            return False
+        return True

@@ -1,0 +1,273 @@
+"""The routes under /admin, behind `moot keys` and `moot audit`.
+
+A gateway serves them for its mesh, and an agent that has no gateway for itself.
+"""
+
+import re
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Annotated
+
+import httpx
+from cryptography import x509
+from msgspec import Meta, Struct
+from starlette.requests import Request
+from starlette.routing import Route
+
+from moot._utils.periodic import Chore, background
+from moot.client.key_sets import KeySets
+from moot.protocol.codec import digest, invalid
+from moot.protocol.errors import NotFound, Unavailable
+from moot.server.admin.keyring_manager import Keeper, Record
+from moot.server.audit import Entry
+from moot.server.endpoints import as_invalid, endpoint, operator_of, read_json, read_query
+from moot.server.pipeline import Reception
+from moot.settings import GATEWAY, Seconds
+from moot.trust import authority, tls
+from moot.trust.callers import Caller, check_name
+from moot.trust.keyring import CREDENTIAL
+from moot.trust.keys import NAME, Jwk, key_id, public_jwk, signing_jwk, thumbprint
+from moot.trust.rules import Rules
+from moot.trust.tokens import scopes_for
+
+_ROWS = 50  # of the trail, for one page; a row has up to 1,000 entries
+
+
+class Trust(Struct, forbid_unknown_fields=True):
+    name: str
+    keys: Annotated[list[Jwk], Meta(max_length=100)] = []
+    url: str = ""
+    agent: bool = False  # The keys may join and call as this name, and not just sign cards.
+
+
+class NewApiKey(Struct, forbid_unknown_fields=True):
+    name: str
+    hash: str  # The key itself stays with whoever made it.
+    only: list[str] = []
+    operator: bool = False
+    lifetime: Seconds | None = None
+
+
+class NewCertificate(Struct, forbid_unknown_fields=True):
+    name: str
+    request: str
+    lifetime: Seconds
+
+
+class Certificate(Struct):
+    certificate: str
+    ca: str
+
+
+class Revocation(Struct, forbid_unknown_fields=True):
+    what: str
+
+
+class Held(Struct, omit_defaults=True):
+    """A row of `moot keys list`."""
+
+    name: str
+    kind: str
+    id: str
+    status: str  # active, retiring, expired or revoked
+    ends: float | None = None
+    url: str = ""
+    scopes: tuple[str, ...] = ()
+
+
+class AuditQuery(Struct, forbid_unknown_fields=True):
+    caller: str = ""  # or the user that the caller acted for
+    agent: str = ""
+    event: str = ""
+    outcome: str = ""  # "refused" is any but "ok"
+    task: str = ""
+    trace: str = ""
+    since: float = 0
+    # With `after`, pages run forwards from that cursor; otherwise backwards from `before`.
+    after: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
+    before: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 2**63 - 1
+
+    def takes(self, entry: Entry) -> bool:
+        refused = "refused" if entry.outcome != "ok" else ""
+        return (
+            entry.time >= self.since
+            and self.caller in ("", entry.caller, entry.user)
+            and self.agent in ("", entry.agent)
+            and self.event.lower() in ("", entry.event.lower())
+            and self.outcome.lower() in ("", entry.outcome.lower(), refused)
+            and self.task in ("", entry.task)
+            and self.trace in ("", entry.trace)
+        )
+
+
+class AuditPage(Struct):
+    entries: list[Entry]  # in the order that they were stored
+    next: int | None  # the cursor of the next page, if there may be one
+
+
+@asynccontextmanager
+async def administering(
+    keeper: Keeper, front: Reception, rules: Rules | None, http: httpx.AsyncClient
+) -> AsyncIterator[list[Route]]:
+    """Keep the keyring and the trail up to date, and give the routes."""
+    await keeper.configure(rules, http)
+    await keeper.rotation.step()
+    front.audit = keeper.audit
+    api = _Api(keeper, front, KeySets(http, keeper.settings))
+    period = keeper.settings.trust_refresh
+    chores = [
+        Chore(keeper.reload, period)(),
+        Chore(keeper.fetch_key_sets, period)(),
+        Chore(keeper.rotation.step, min(period, 1))(),
+    ]
+    if retention := keeper.settings.audit_retention:
+        prune = partial(keeper.audit.prune, retention)
+        chores.append(Chore(prune, min(max(retention / 4, 0.25), 3600))())
+    async with keeper.audit.running(), background(*chores):
+        yield [
+            Route("/admin/keys", endpoint(api.list_keys)),
+            Route("/admin/keys", endpoint(api.trust), methods=["POST"]),
+            Route("/admin/api-keys", endpoint(api.add_api_key), methods=["POST"]),
+            Route("/admin/certificates", endpoint(api.certify), methods=["POST"]),
+            Route("/admin/revocations", endpoint(api.revoke), methods=["POST"]),
+            Route("/admin/audit", endpoint(api.audit)),
+        ]
+
+
+class _Api:
+    def __init__(self, keeper: Keeper, front: Reception, sets: KeySets) -> None:
+        self._keeper, self._front, self._sets = keeper, front, sets
+        self._audit, self._limit = keeper.audit, keeper.settings.max_card
+
+    async def _changer(self, request: Request) -> Caller:
+        # What is granted while a service is open would still count once it is closed.
+        return await operator_of(self._front, request, named=True)
+
+    async def list_keys(self, request: Request) -> list[Held]:
+        await operator_of(self._front, request)
+        await self._keeper.reload()
+        records = self._keeper.records
+        rows = {
+            (each.name, each.kind, each.short_id): self._held(each)
+            for each in records
+            if each.kind not in ("retiring", "revoked")
+        }
+        ids = {each.short_id for each in records if each.kind != "revoked"}
+        others = self._keeper.guard.keyring.revoked.keys() - ids
+        return [rows[key] for key in sorted(rows)] + [
+            Held("", "tokens", each, "revoked") for each in sorted(others)
+        ]
+
+    def _held(self, record: Record) -> Held:
+        keyring = self._keeper.guard.keyring
+        ends = keyring.retiring.get(record.id, record.expires)
+        status = "retiring" if record.id in keyring.retiring else "active"
+        if record.short_id in keyring.revoked:
+            status = "revoked"
+        elif ends is not None and ends < time.time():
+            status = "expired"
+        kind = "gateway" if (record.name, record.kind) == (GATEWAY, "agent") else record.kind
+        return Held(record.name, kind, record.short_id, status, ends, record.url, record.scopes)
+
+    async def trust(self, request: Request) -> list[str]:
+        caller, asked = await self._changer(request), await read_json(request, Trust, self._limit)
+        check_agent_name(asked.name)
+        if bool(asked.url) == bool(asked.keys) or (asked.url and asked.agent):
+            raise invalid("keys", "give either keys or, for a vendor, the URL of a key set")
+        with as_invalid("keys"):
+            keys = [(signing_jwk if asked.agent else public_jwk)(key) for key in asked.keys]
+        if asked.url:
+            keys = await self._trust_url(asked.name, asked.url)
+        elif asked.agent:
+            for key in keys:
+                await self._keeper.enrol(asked.name, key)
+        else:
+            # Not by `kid`, which is the vendor's choice and may be another's too.
+            records = [Record("vendor", thumbprint(key), asked.name, key=key) for key in keys]
+            if not all(map(self._keeper.stands, records)):
+                raise invalid("keys", "one of them has been revoked")
+            await self._keeper.add(*records)
+        ids = [key_id(key) for key in keys]
+        await self._audit.change(caller, "trust", agent=asked.name, detail=" ".join(ids))
+        return ids
+
+    async def _trust_url(self, name: str, url: str) -> list[Jwk]:
+        try:
+            keys = await self._sets.fetch(url)
+        except Unavailable as error:
+            raise invalid("url", str(error)) from None
+        if not keys:
+            raise invalid("url", "it lists no public key that can verify a card")
+        # The id is new each time, so that a URL can be trusted again after it was revoked.
+        await self._keeper.add(Record("vendor", digest([url, time.time()])[:16], name, url=url))
+        await self._keeper.fetch_key_sets(0)
+        return keys
+
+    async def add_api_key(self, request: Request) -> str:
+        caller = await self._changer(request)
+        asked = await read_json(request, NewApiKey, self._limit)
+        if not re.fullmatch("[0-9a-f]{64}", asked.hash):
+            raise invalid("hash", "it must be the key's SHA-256, in hexadecimal")
+        with as_invalid("name"):
+            record = Record("api-key", asked.hash, check_name(asked.name))
+        with as_invalid("only"):
+            record.scopes = scopes_for(asked.only, asked.operator)
+        record.expires = asked.lifetime and time.time() + asked.lifetime
+        await self._keeper.add(record)
+        detail = f"{record.short_id} for {record.name} ({' '.join(record.scopes)})"
+        await self._audit.change(caller, "api-key", detail=detail)
+        return record.short_id
+
+    async def certify(self, request: Request) -> Certificate:
+        caller = await self._changer(request)
+        asked = await read_json(request, NewCertificate, self._limit)
+        ca = authority_of(self._keeper)
+        with as_invalid("request"):
+            key = authority.requested_key(asked.request)
+        with as_invalid("name"):
+            pem = ca.for_caller(check_name(asked.name), key, asked.lifetime)
+        made = x509.load_pem_x509_certificate(pem.encode())
+        id, ends = authority.serial(made), made.not_valid_after_utc.timestamp()
+        await self._keeper.add(Record("certificate", id, asked.name, expires=ends))
+        await self._audit.change(caller, "certificate", detail=f"{id} for {asked.name}")
+        return Certificate(pem, ca.pem)
+
+    async def revoke(self, request: Request) -> list[Held]:
+        caller = await self._changer(request)
+        what = (await read_json(request, Revocation, self._limit)).what
+        if not (0 < len(what) <= 400 and what.isprintable()):
+            raise invalid("what", "it must be a name or an id")
+        if "*" in what:
+            raise invalid("what", "a wildcard would revoke nothing; give one name or id")
+        if CREDENTIAL.search(what):  # It would revoke nothing, and be handed to every agent.
+            raise invalid("what", "give the credential's id, or use `moot keys revoke`")
+        ended = await self._keeper.revoke(what)
+        detail = " ".join(dict.fromkeys([what, *(each.short_id for each in ended)]))
+        await self._audit.change(caller, "revoke", detail=detail)
+        return list({each.short_id: self._held(each) for each in ended}.values())
+
+    async def audit(self, request: Request) -> AuditPage:
+        await operator_of(self._front, request)
+        query, trail = read_query(request, AuditQuery), self._audit.trail
+        await self._audit.settle()
+        if query.after is None:
+            rows = await trail.before(query.before, _ROWS)
+        else:
+            rows = await trail.after(query.after, _ROWS)
+        entries = [entry for _, batch in sorted(rows) for entry in batch if query.takes(entry)]
+        return AuditPage(entries, rows[-1][0] if len(rows) == _ROWS else None)
+
+
+def check_agent_name(name: str) -> None:
+    if not NAME.fullmatch(name):
+        raise invalid("name", "it must be 1 to 64 letters, digits, dots, dashes or underscores")
+    if name.lower() == GATEWAY:
+        raise invalid("name", "that is the gateway's own; choose another")
+
+
+def authority_of(keeper: Keeper) -> authority.Authority:
+    if ca := tls.held_authority(keeper.settings.folder):
+        return ca
+    raise NotFound("This mesh has no private CA; start its gateway with --tls")

@@ -1,0 +1,158 @@
+"""Puts one agent's service together, and takes it apart in the reverse order."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from functools import partial
+
+import httpx
+from starlette.requests import Request
+from starlette.routing import BaseRoute
+
+from moot._utils.periodic import Chore, background
+from moot.agent import Agent
+from moot.client.transports.pool import open_http
+from moot.mesh import traffic
+from moot.mesh.lookup_cache import Lookups
+from moot.mesh.peers import Peers
+from moot.mesh.registry_client import Directory
+from moot.protocol.cards.model import Card
+from moot.protocol.errors import UsageError
+from moot.runtime.state import Runtime
+from moot.runtime.worker import Runner
+from moot.server import inspection
+from moot.server.admin.audit_forwarder import Courier
+from moot.server.admin.enrolment import accept_invite, certify
+from moot.server.admin.keyring_manager import Keeper
+from moot.server.admin.membership import Membership
+from moot.server.admin.routes import administering
+from moot.server.agent_service import AgentService
+from moot.server.audit import Audit
+from moot.server.bindings import jsonrpc, rest
+from moot.server.cards import Cards, Published
+from moot.server.host import Host, run_until_stopped
+from moot.server.pipeline import Reception
+from moot.server.service import Call, Service
+from moot.settings import AGENT_PORT, GATEWAY, Settings
+from moot.store.connect import connect
+from moot.store.database import Database
+from moot.store.documents import store_id
+from moot.tools.toolbox import Toolbox
+from moot.trust.guard import Guard
+from moot.trust.keyring import Keyring, identity
+from moot.trust.keys import slug
+from moot.trust.rules import Rules
+from moot.trust.tokens import Signer
+
+
+def serve_agent(agent: Agent, settings: Settings, rules: Rules | None = None) -> None:
+    run_until_stopped(running_agent(agent, settings, rules=rules), settings)
+
+
+@asynccontextmanager
+async def running_agent(
+    agent: Agent,
+    settings: Settings,
+    stand_in: Directory | None = None,
+    *,
+    rules: Rules | None = None,
+) -> AsyncIterator[Host]:
+    """`stand_in` answers look-ups in place of a gateway. In a mesh, the gateway's `rules` hold."""
+    name = slug(agent.name)
+    if name.lower() == GATEWAY:
+        raise UsageError(f"the name {GATEWAY!r} is the gateway's own; give the agent another")
+    signer = Signer(name, identity(settings.folder, name))
+    if settings.invite:
+        await accept_invite(name, signer.key, settings)
+    async with AsyncExitStack() as stack:
+        host = Host(name, settings, AGENT_PORT)
+        stack.callback(host.close)
+        http = await stack.enter_async_context(open_http(settings, tls=host.tls.client))
+        database = await stack.enter_async_context(
+            aclosing(await connect(settings.store_url(name)))
+        )
+
+        async def only_service(call: Call) -> Service:
+            return service
+
+        async def only_card(request: Request) -> Card:
+            return service.card
+
+        def described() -> tuple[str, Published]:
+            address = host.addresses.advertised(settings.join)
+            return address.url, cards.published(service.card, address)
+
+        def is_ready() -> bool:
+            """Whoever waits for this will call through the gateway next, unless that is down."""
+            is_joining = membership is not None and not membership.has_tried
+            return database.healthy and not (runner.draining or is_joining)
+
+        directory, membership = stand_in, None
+        routes: list[BaseRoute] = []
+        if settings.join:
+            front = Reception(settings, Guard(name, Keyring()), only_service)
+            membership = await _join(stack, host, front, http, database, signer)
+            directory = membership.directory
+        else:
+            keeper = Keeper(settings, database, signer)
+            front = Reception(settings, keeper.guard, only_service)
+            routes += await stack.enter_async_context(administering(keeper, front, rules, http))
+        lookups = Lookups(database, name)
+        peers = Peers(directory, http, signer, settings, lookups) if directory else None
+
+        toolbox = await stack.enter_async_context(aclosing(Toolbox(agent._mcp, settings)))
+        await toolbox.start()
+        for startup in agent._startups:
+            await startup(await toolbox.tools())
+        runtime = Runtime(name, agent.version, agent._handlers, settings, database, toolbox, peers)
+        runtime.permits = lambda caller, skill: front.guard.allows(caller, name, skill)
+        runtime.revoked_at = lambda caller: front.guard.keyring.revoked_at(caller)
+        runtime.is_revoked = lambda credential: credential in front.guard.keyring.revoked
+        front.telemetry = runtime.telemetry
+        runner = Runner(runtime)
+        cards = Cards(signer.keys, front.guard, host.addresses)
+        service = AgentService(agent, runner, cards)
+        skills = {*agent._handlers, *(skill.id for skill in service.card.skills)}
+        if membership:
+            membership.check_policy(skills, rules)
+        elif mistake := front.guard.keyring.policy.misspelling(name, skills):
+            raise mistake
+
+        routes = [*jsonrpc.routes(front), *rest.routes(front), *cards.routes(only_card), *routes]
+        routes += await inspection.install(runner, front, stack)
+        host.ready = is_ready
+        await stack.enter_async_context(host.serving(front, routes))
+        stack.push_async_callback(runner.end_lease)
+        await stack.enter_async_context(background(*await runner.start()))
+        stack.push_async_callback(runner.drain)
+        if membership:
+            stack.push_async_callback(membership.leave)
+            keeping = membership.keep(await store_id(database), described)
+            assert peers is not None
+            reporting = Chore(peers.traffic.report, traffic.PERIOD)()
+            await stack.enter_async_context(background(keeping, reporting))
+        stack.callback(setattr, runner, "draining", True)
+        yield host
+
+
+async def _join(
+    stack: AsyncExitStack,
+    host: Host,
+    front: Reception,
+    http: httpx.AsyncClient,
+    database: Database,
+    signer: Signer,
+) -> Membership:
+    """Take the mesh's certificate and keyring, and send the audit trail to its gateway."""
+    settings = host.settings
+    membership = Membership(http, signer, front.guard, settings)
+    await host.tls.obtain(partial(certify, signer, settings))
+    membership.apply()
+    await membership.refresh()
+    courier = Courier(signer.name, membership.directory, database)
+    front.audit = Audit(signer.name, database)
+    front.audit.deliver = courier.deliver
+    await stack.enter_async_context(front.audit.running())
+    period = min(settings.trust_refresh, 1)
+    chores = Chore(courier.catch_up, period)(), Chore(membership.rotate, period)()
+    await stack.enter_async_context(background(*chores))
+    return membership

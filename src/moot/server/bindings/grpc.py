@@ -1,0 +1,175 @@
+"""The gRPC binding (specification 10), with health and reflection."""
+
+import asyncio
+import ssl
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from typing import Any, cast
+
+import grpc
+from google.protobuf import duration_pb2
+from google.rpc import error_details_pb2
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+from moot.protocol.cards.model import GRPC
+from moot.protocol.errors import A2AError, Unavailable, VersionNotSupported
+from moot.protocol.operations import Operation
+from moot.protocol.types import Stream
+from moot.protocol.wire import error_mapping, protobuf
+from moot.protocol.wire.dialects import dialect, parse_version
+from moot.server.binding import activated, presentable
+from moot.server.service import Call, Front
+
+_HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
+_Health = health_pb2.HealthCheckResponse
+_HEALTH_POLL = 0.5
+
+
+def create_server(
+    front: Front, ready: Callable[[], bool], *, reuse_port: bool = False, tls: bool = False
+) -> grpc.aio.Server:
+    """A server that is not yet bound or started."""
+    settings = front.settings
+    server = grpc.aio.server(
+        options=[
+            ("grpc.max_receive_message_length", min(settings.max_body, 2**31 - 1)),
+            # Left on, a second server would share a busy port without a word.
+            ("grpc.so_reuseport", int(reuse_port)),
+            # Pings find a peer that vanished under an idle stream; clients may send their own.
+            ("grpc.keepalive_time_ms", int(settings.idle_timeout * 1000)),
+            ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+            ("grpc.keepalive_permit_without_calls", 1),
+            ("grpc.enable_channelz", 0),  # It counts each call, for a service that is not offered.
+        ]
+    )
+    for version, service in protobuf.SERVICES.items():
+        handlers = {
+            name: _Method(front, operation, version, tls).handler()
+            for operation, name in dialect(GRPC, version).names.items()
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
+    health_pb2_grpc.add_HealthServicer_to_server(_HealthService(ready), server)
+    _add_reflection(server)
+    return server
+
+
+class _Method:
+    """One operation in one version. It takes and gives bytes."""
+
+    def __init__(self, front: Front, operation: Operation, version: str, tls: bool) -> None:
+        self._front, self._operation, self._version, self._tls = front, operation, version, tls
+        self._dialect = cast(protobuf.ProtobufDialect, dialect(GRPC, version))
+
+    def handler(self) -> Any:
+        if self._operation.streams:
+            return grpc.unary_stream_rpc_method_handler(self._stream)
+        return grpc.unary_unary_rpc_method_handler(self._unary)
+
+    async def _unary(self, payload: bytes, context: Any) -> bytes:
+        try:
+            call, response = await self._invoke(payload, context)
+            await _echo_extensions(call, context)
+            return self._dialect.write_response(self._operation, response)
+        except Exception as error:
+            await _abort(context, presentable(error))
+            raise
+
+    async def _stream(self, payload: bytes, context: Any) -> None:
+        try:
+            call, stream = await self._invoke(payload, context)
+            async with aclosing(stream):
+                await _echo_extensions(call, context)
+                await self._send(stream, context)
+        except Exception as error:
+            await _abort(context, presentable(error))
+
+    async def _invoke(self, payload: bytes, context: Any) -> tuple[Call, Any]:
+        operation, front = self._operation, self._front
+        tenant = self._dialect.tenant(operation, payload)
+        certificate = _certificate(context) if self._tls else None
+        call = Call(GRPC, _headers(context), self._version, tenant, certificate)
+        call.peer = context.peer()
+        await front.admit(call)
+        named = call.headers.get("a2a-version")
+        if named and parse_version(named) != self._version:
+            service = protobuf.SERVICES[parse_version(named)]
+            raise VersionNotSupported(f"This service is A2A {self._version}; call {service}")
+        request = self._dialect.read_request(operation, payload, front.settings.max_nesting)
+        return call, await front.invoke(call, operation, request)
+
+    async def _send(self, stream: Stream, context: Any) -> None:
+        patience = self._front.settings.stall_timeout
+        async for frames in stream:
+            for frame in frames:
+                data = self._dialect.write_response(self._operation, protobuf.with_position(frame))
+                try:
+                    async with asyncio.timeout(patience):
+                        await context.write(data)
+                except TimeoutError:
+                    raise Unavailable(f"The stream went unread for {patience:g} s") from None
+                except (grpc.aio.BaseError, asyncio.InvalidStateError):
+                    raise Unavailable("The stream was cut") from None
+
+
+def _headers(context: Any) -> dict[str, str]:
+    headers: dict[str, str] = {}
+    for name, value in context.invocation_metadata() or ():
+        if isinstance(value, str):
+            headers[name] = f"{headers[name]}, {value}" if name in headers else value
+    return headers
+
+
+def _certificate(context: Any) -> bytes | None:
+    found = context.auth_context().get("x509_pem_cert")
+    return ssl.PEM_cert_to_DER_cert(found[0].decode()) if found else None
+
+
+async def _echo_extensions(call: Call, context: Any) -> None:
+    if call.activated:
+        await context.send_initial_metadata(tuple(activated(call).items()))
+
+
+async def _abort(context: Any, error: A2AError) -> None:
+    code, message, details = error_mapping.to_grpc(error)
+    await context.abort(grpc.StatusCode[code], message, ((error_mapping.GRPC_DETAILS, details),))
+
+
+class _HealthService:
+    """grpc.health.v1, answered from `ready` so that it always agrees with /readyz."""
+
+    def __init__(self, ready: Callable[[], bool]) -> None:
+        self._ready = ready
+
+    def _status(self, service: str) -> Any:
+        if service and service not in protobuf.SERVICES.values():
+            return _Health.SERVICE_UNKNOWN
+        return _Health.SERVING if self._ready() else _Health.NOT_SERVING
+
+    async def Check(self, request: Any, context: Any) -> Any:
+        status = self._status(request.service)
+        if status == _Health.SERVICE_UNKNOWN:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "No such service")
+        return _Health(status=status)
+
+    async def List(self, request: Any, context: Any) -> Any:
+        names = ("", *protobuf.SERVICES.values())
+        statuses = {name: _Health(status=self._status(name)) for name in names}
+        return health_pb2.HealthListResponse(statuses=statuses)
+
+    async def Watch(self, request: Any, context: Any) -> AsyncIterator[Any]:
+        last = None
+        while True:
+            if (status := self._status(request.service)) != last:
+                yield _Health(status=status)
+                last = status
+            await asyncio.sleep(_HEALTH_POLL)
+
+
+def _add_reflection(server: grpc.aio.Server) -> None:
+    pool = protobuf.load_pool()
+    # With the error details in the pool, a client such as grpcurl can print them.
+    for module in (health_pb2, reflection_pb2, duration_pb2, error_details_pb2):
+        pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
+    names = (*protobuf.SERVICES.values(), _HEALTH, reflection.SERVICE_NAME)
+    reflection.enable_server_reflection(names, server, pool)

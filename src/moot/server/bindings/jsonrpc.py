@@ -1,0 +1,211 @@
+"""The JSON-RPC 2.0 binding (specification 9).
+
+A request with no id is a notification: success gets no reply, but a refusal does, with a null id,
+because otherwise the caller would believe that its message had been accepted.
+"""
+
+import inspect
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from jsonrpcserver import Error, Result, Success
+from jsonrpcserver.async_dispatcher import dispatch_request
+from jsonrpcserver.request import Request as RpcRequest
+from jsonrpcserver.result import ErrorResult
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from moot.protocol.cards.model import CARD_PATH, JSONRPC
+from moot.protocol.codec import loads
+from moot.protocol.errors import A2AError, InvalidRequest, MethodNotFound, VersionNotSupported
+from moot.protocol.operations import Operation
+from moot.protocol.wire import error_mapping
+from moot.protocol.wire.dialects import VERSIONS, dialect
+from moot.server.binding import activated, presentable
+from moot.server.bindings.http import (
+    http_call,
+    json_response,
+    named_version,
+    read_body,
+    require_json,
+)
+from moot.server.bindings.sse import EventStream, data_event
+from moot.server.service import Call, Front
+
+_METHODS = {
+    name: (version, operation)
+    for version in VERSIONS
+    for operation, name in dialect(JSONRPC, version).names.items()
+}
+_SIGNPOST = (
+    "This is an A2A agent, which takes JSON-RPC by POST. Try `moot send -a URL TEXT`.\n"
+    f"Its card is at {CARD_PATH}, under its base URL.\n"
+)
+
+
+def routes(front: Front, prefix: str = "") -> list[Route]:
+    serve = _Binding(front).serve
+    paths = dict.fromkeys((f"{prefix}/rpc", f"{prefix}/rpc/", prefix or "/", f"{prefix}/"))
+    return [_Endpoint(path, serve, methods=["POST"]) for path in paths]
+
+
+class _Endpoint(Route):
+    """A service's address is printed for people, who open it in a browser or with curl."""
+
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] == "POST":
+            await self.app(scope, receive, send)
+        else:
+            await PlainTextResponse(_SIGNPOST, 405, {"allow": "POST"})(scope, receive, send)
+
+
+class _Method:
+    """One operation, as jsonrpcserver calls it."""
+
+    # The library asks for this on every request, and working it out costs more than the rest.
+    __signature__ = inspect.signature(lambda call, params: None)
+
+    def __init__(self, front: Front, operation: Operation, version: str) -> None:
+        self._front, self._operation = front, operation
+        self._dialect = dialect(JSONRPC, version)
+
+    async def __call__(self, call: Call, params: Any) -> Result:
+        operation = self._operation
+        try:
+            request = self._dialect.read_request(operation, params)
+            response = await self._front.invoke(call, operation, request)
+            if operation.streams:
+                return Success(response)
+            return Success(self._dialect.write_response(operation, response))
+        except Exception as caught:  # The library would show the caller an exception's text.
+            error = presentable(caught)
+            return Error(error.code, str(error), error)
+
+
+class _Binding:
+    def __init__(self, front: Front) -> None:
+        self._front = front
+        self._methods: dict[str, Any] = {
+            name: _Method(front, operation, version)
+            for name, (version, operation) in _METHODS.items()
+        }
+
+    async def serve(self, request: Request) -> Response:
+        call, body = http_call(request, JSONRPC), None
+        settings = self._front.settings
+        try:
+            # A bad version is refused later, when the reply can carry the request's id.
+            with suppress(VersionNotSupported):
+                call.version = named_version(request, call) or "0.3"
+            await self._front.admit(call)
+            require_json(call)
+            body = loads(await read_body(request, settings.max_body), settings.max_nesting)
+            if isinstance(body, list):
+                return await self._serve_batch(request, call, body)
+            return await self._serve_one(request, call, body)
+        except Exception as caught:
+            error = presentable(caught)
+            status, headers = error_mapping.jsonrpc_status(error), error_mapping.http_headers(error)
+            return json_response(_failure(_id(body), error), status, headers)
+
+    async def _serve_one(self, request: Request, call: Call, body: Any) -> Response:
+        operation = _operation(request, call, body)
+        if operation.streams and "id" not in body:
+            raise InvalidRequest("A streaming request needs an id", field="id")
+        result = await self._dispatch(call, body)
+        if "id" not in body:
+            return Response(status_code=204)
+        request_id = body["id"]
+        if not operation.streams:
+            return json_response(_success(request_id, result), headers=activated(call))
+        write = partial(dialect(JSONRPC, call.version).write_response, operation)
+        return EventStream(
+            result,
+            lambda event: _success(request_id, write(event)),
+            lambda error: data_event(_failure(request_id, error)),
+            self._front.settings,
+            activated(call),
+        )
+
+    async def _serve_batch(self, request: Request, first: Call, batch: list[Any]) -> Response:
+        """Run the requests in order. Each is admitted by itself, so each counts against a rate."""
+        if not 0 < len(batch) <= self._front.settings.max_batch:
+            raise InvalidRequest(
+                f"A batch must hold 1 to {self._front.settings.max_batch} requests"
+            )
+        replies = []
+        used: dict[str, None] = {}
+        for index, body in enumerate(batch):
+            call = replace(first)
+            try:
+                if index:
+                    await self._front.admit(call)
+                if _operation(request, call, body).streams:
+                    raise InvalidRequest("A batch cannot hold a streaming request", field="method")
+                result = await self._dispatch(call, body)
+            except A2AError as error:
+                replies.append(_failure(_id(body), error))
+                continue
+            used |= dict.fromkeys(call.activated)
+            if "id" in body:
+                replies.append(_success(body["id"], result))
+        headers = activated(replace(first, activated=tuple(used)))
+        return json_response(replies, headers=headers) if replies else Response(status_code=204)
+
+    async def _dispatch(self, call: Call, body: dict[str, Any]) -> Any:
+        # The params go as one argument, so that the dialect checks them and names the field.
+        request = RpcRequest(body["method"], [body.get("params") or None], body.get("id"))
+        _, outcome = await dispatch_request(self._methods, call, request)
+        failure: ErrorResult | None = getattr(outcome, "_error", None)
+        if failure:
+            raise failure.data
+        return outcome._value.result
+
+
+def _operation(request: Request, call: Call, body: Any) -> Operation:
+    """Check the envelope, and settle the version: the method's own, unless another is named."""
+    _check_envelope(body)
+    named, method = named_version(request, call), body["method"]
+    if method not in _METHODS:
+        raise MethodNotFound(f"Method not found: {method[:100]!r}", field="method")
+    call.version, operation = _METHODS[method]
+    if named and named != call.version:
+        raise MethodNotFound(
+            f"Method not found in A2A {named}: {method} needs A2A-Version {call.version}",
+            field="method",
+        )
+    return operation
+
+
+def _check_envelope(body: Any) -> None:
+    if not isinstance(body, dict):
+        raise InvalidRequest("Invalid request: expected a JSON object")
+    if body.get("jsonrpc") != "2.0":
+        field, expected = "jsonrpc", '"2.0"'
+    elif not isinstance(body.get("method"), str):
+        field, expected = "method", "a string"
+    elif body.get("id") is not _id(body):
+        field, expected = "id", "a string, a number or null"
+    elif not isinstance(body.get("params"), dict | list | None):
+        field, expected = "params", "an object"
+    else:
+        return
+    raise InvalidRequest(f"Invalid request: {field}: expected {expected}", field=field)
+
+
+def _id(body: Any) -> Any:
+    """The request's id, where it has one that a reply may carry."""
+    request_id = body.get("id") if isinstance(body, dict) else None
+    return request_id if type(request_id) in (str, int, float) else None
+
+
+def _success(request_id: Any, result: Any) -> dict[str, Any]:
+    return {"jsonrpc": "2.0", "id": request_id, "result": result}
+
+
+def _failure(request_id: Any, error: A2AError) -> dict[str, Any]:
+    return {"jsonrpc": "2.0", "id": request_id, "error": error_mapping.to_jsonrpc(error)}
