@@ -26,7 +26,7 @@ from moot.protocol.cards.model import Capabilities, Card, Skill
 from moot.settings import GATEWAY, Settings
 from moot.store.connect import connect
 from moot_cli.state import listening
-from moot_gateway.registry import Registry
+from moot_gateway.registry.registry import Registry
 
 VERBS = "find book cancel translate summarise compare track audit forecast price"
 VERBS += " schedule archive review convert approve export label repair insure rank"

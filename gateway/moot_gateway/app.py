@@ -23,14 +23,15 @@ from moot.store.documents import expire_documents
 from moot.store.forwarded import Ledger
 from moot.trust.keyring import identity
 from moot.trust.tokens import Signer
-from moot_gateway import config, registration
-from moot_gateway.drain import DrainingReception
+from moot_gateway import config
+from moot_gateway.admin.mesh_keyring import Keys
 from moot_gateway.features import features
-from moot_gateway.forwarding import forwarder
-from moot_gateway.keys import Keys
-from moot_gateway.pool import Pools
-from moot_gateway.registry import Registry
-from moot_gateway.search import Search
+from moot_gateway.proxy.balancer import Pools
+from moot_gateway.proxy.drain import DrainingReception
+from moot_gateway.proxy.forwarder import forwarder
+from moot_gateway.registry import routes as registration
+from moot_gateway.registry.registry import Registry
+from moot_gateway.registry.search import Search
 from moot_gateway.state import Gateway
 
 FRONTED = "/agents/{agent}"

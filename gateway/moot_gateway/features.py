@@ -17,15 +17,15 @@ if TYPE_CHECKING:
     from moot_gateway.state import Gateway
 
 _MODULES = (
-    "administration",
-    "foreign",
-    "routing",
-    "catalog",
-    "mcp_front",
-    "teams",
-    "topics",
-    "schedules",
-    "tracing",
+    "admin.routes",
+    "external.routes",
+    "router.feature",
+    "catalog.routes",
+    "ingress.mcp.endpoint",
+    "team_cycles",
+    "registry.topics",
+    "ingress.schedules",
+    "traces.routes",
     "console",
 )
 

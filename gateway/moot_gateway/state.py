@@ -13,13 +13,13 @@ from moot.settings import Settings
 from moot.store.database import Database
 from moot.store.forwarded import Ledger
 from moot.trust.tokens import Signer
-from moot_gateway.keys import Keys
-from moot_gateway.pool import Pools
-from moot_gateway.registry import Registry
-from moot_gateway.search import Search
+from moot_gateway.admin.mesh_keyring import Keys
+from moot_gateway.proxy.balancer import Pools
+from moot_gateway.registry.registry import Registry
+from moot_gateway.registry.search import Search
 
 if TYPE_CHECKING:
-    from moot_gateway.foreign_agents import ForeignAgents
+    from moot_gateway.external.agents import ForeignAgents
 
 
 @dataclass

@@ -14,7 +14,7 @@ from moot.client.transports.pool import configured_tls, shown
 from moot.protocol.errors import MootError
 from moot_cli.access import Access
 from moot_cli.options import DEFAULT_STATE, Gateway, State, Token
-from moot_gateway import mcp_front_tools as tools
+from moot_gateway.ingress.mcp import tools
 
 
 def mcp(gateway: Gateway = None, token: Token = None, state: State = DEFAULT_STATE) -> None:

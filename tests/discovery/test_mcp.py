@@ -9,7 +9,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from moot import Part, Reply
 from moot.protocol.types import TaskState
-from moot_gateway.mcp_front_tools import result
+from moot_gateway.ingress.mcp.tools import result
 from tests.support.waiting import eventually
 
 

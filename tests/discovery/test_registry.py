@@ -119,7 +119,7 @@ async def test_a_refused_card_leaves_the_index_as_it_was(tmp_path):
 
 
 async def test_a_history_is_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr("moot_gateway.registry._MOST_CARDS", 3)
+    monkeypatch.setattr("moot_gateway.registry.registry._MOST_CARDS", 3)
     async with running_mesh(tmp_path) as mesh:
         for number in range(5):
             await mesh.pretend(weather(), NOWHERE, instance="one", description=f"Number {number}")

@@ -190,7 +190,7 @@ async def test_work_under_way_an_agent_that_is_down_and_a_second_attempt(mesh, m
 
     with socket.create_server(("127.0.0.1", 0)) as hung, monkeypatch.context() as patch:
         await mesh.pretend(clerk("temp"), f"http://127.0.0.1:{hung.getsockname()[1]}", store)
-        patch.setattr("moot_gateway.tracing_walk.PATIENCE", 0.3)
+        patch.setattr("moot_gateway.traces.walk.PATIENCE", 0.3)
         root = await once(mesh, task_id, "task temp ponder unknown down")
         assert list(walk(root))[-1]["reason"] == "temp does not answer"
         patch.undo()
@@ -217,7 +217,7 @@ async def test_another_vendors_task_is_a_gap_with_its_state(mesh, tmp_path):
 
 async def test_a_large_tree_is_cut_with_a_mark(mesh, monkeypatch):
     task_id = await delegate(mesh, "clerk count")
-    monkeypatch.setattr("moot_gateway.tracing_walk.MOST_NODES", 3)
+    monkeypatch.setattr("moot_gateway.traces.walk.MOST_NODES", 3)
     assert outline(await tree(mesh, task_id))[-1] == "    task clerk count completed more"
     monkeypatch.setattr("moot.runtime.inspection.call_tree.MOST_NODES", 2)
     assert outline(await tree(mesh, task_id)) == [*DELEGATED[:3], "  task unknown more"]

@@ -13,7 +13,7 @@ from moot.trust.tokens import issue
 from moot_agents import from_entry
 from moot_agents.teams import auction
 from moot_gateway import config
-from moot_gateway.schedules import SCHEDULER
+from moot_gateway.ingress.schedules import SCHEDULER
 from tests.support.services import ROOT
 from tests.teams.mesh import member, mesh_of, team
 

@@ -11,14 +11,14 @@ from moot.store.connect import connect
 from moot.store.documents import Documents
 from moot.trust.tokens import issue
 from moot_gateway.app import running_gateway
-from moot_gateway.schedules import Progress, Schedule, Timer
+from moot_gateway.ingress.schedules import Progress, Schedule, Timer
 from tests.support.waiting import eventually
 from tests.teams.mesh import member, mesh_of, settings_for, team
 
 
 @pytest.fixture(autouse=True)
 def brisk(monkeypatch):
-    monkeypatch.setattr("moot_gateway.schedules._POLL", 0.1)
+    monkeypatch.setattr("moot_gateway.ingress.schedules._POLL", 0.1)
 
 
 def table(agent="a", name="s", **keys):

@@ -14,7 +14,7 @@ from moot.protocol.cards.model import Card
 from moot.protocol.errors import NotFound
 from moot.trust.callers import Caller
 from moot_gateway.console.routes import read_query
-from moot_gateway.registry import Entry, Member
+from moot_gateway.registry.registry import Entry, Member
 from moot_gateway.state import Gateway
 
 Health = Literal["healthy", "degraded", "failing", "down"]

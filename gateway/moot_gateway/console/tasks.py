@@ -17,7 +17,7 @@ from moot.store.forwarded import Forwarded
 from moot.store.paging import page_arguments, page_size, page_token
 from moot.trust.callers import Caller
 from moot_gateway.console.routes import caller_from, read_query
-from moot_gateway.forwarding import forwarder
+from moot_gateway.proxy.forwarder import forwarder
 from moot_gateway.state import Gateway
 
 _LOOK = 1.0  # seconds that a page waits for any one agent

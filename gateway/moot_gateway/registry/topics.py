@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from starlette.routing import BaseRoute
 
     from moot.server.pipeline import Reception
-    from moot_gateway.registry import Entry
+    from moot_gateway.registry.registry import Entry
     from moot_gateway.state import Gateway
 
 TABLES = ("topics",)

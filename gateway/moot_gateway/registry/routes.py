@@ -21,7 +21,7 @@ from moot.trust.keyring import Keyring
 from moot.trust.keys import NAME, Jwk, signing_jwk, slug
 from moot.trust.policy import ANY
 from moot.trust.signing import verify_card
-from moot_gateway.search import Hit, Query
+from moot_gateway.registry.search import Hit, Query
 from moot_gateway.state import Gateway
 
 

@@ -29,10 +29,12 @@ from moot.protocol.extensions import DEDUPE, RESUME, ROUTE
 from moot.protocol.lifecycle import ENDED
 from moot.server.checks import check_capabilities
 from moot.server.service import Call, Service
-from moot_gateway.forwarding import forwarder
-from moot_gateway.registry import Entry
-from moot_gateway.router_choice import Chooser, Config
-from moot_gateway.router_memory import (
+from moot_gateway.proxy.forwarder import forwarder
+from moot_gateway.proxy.task_list import list_tasks
+from moot_gateway.registry.registry import Entry
+from moot_gateway.registry.search import Query
+from moot_gateway.router.choice import Chooser, Config
+from moot_gateway.router.memory import (
     Candidate,
     Choice,
     Conversation,
@@ -43,10 +45,8 @@ from moot_gateway.router_memory import (
     put_turn,
     said_in,
 )
-from moot_gateway.router_turn import Once, Passage, labelled, labelled_frame, with_past
-from moot_gateway.search import Query
+from moot_gateway.router.turn import Once, Passage, labelled, labelled_frame, with_past
 from moot_gateway.state import Gateway
-from moot_gateway.task_list import list_tasks
 
 _MODES = ["text/plain", "application/json", "*/*"]
 _OWN_SKILL = "route"

@@ -13,8 +13,8 @@ from moot.protocol.errors import BadCard, Forbidden, InvalidParams, UsageError
 from moot.server.endpoints import endpoint, operator_of, read_json
 from moot.server.pipeline import Reception
 from moot.settings import read_table
-from moot_gateway.foreign_agents import ForeignAgents, check_name
-from moot_gateway.foreign_upstream import Source, Table, Upstream
+from moot_gateway.external.agents import ForeignAgents, check_name
+from moot_gateway.external.upstream import Source, Table, Upstream
 from moot_gateway.state import Gateway
 
 TABLES: tuple[str, ...] = ()

@@ -13,11 +13,11 @@ from moot.protocol.errors import A2AError, TaskNotFound
 from moot.server.service import Call
 from moot.store.forwarded import Forwarded
 from moot.store.paging import page_size
-from moot_gateway.registry import Entry
+from moot_gateway.registry.registry import Entry
 from moot_gateway.state import Gateway
 
 if TYPE_CHECKING:
-    from moot_gateway.forwarding import Forwarder
+    from moot_gateway.proxy.forwarder import Forwarder
 
 Forwarding = Callable[[Gateway, Entry], "Forwarder"]
 

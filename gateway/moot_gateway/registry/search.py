@@ -19,8 +19,8 @@ from moot.settings import Settings
 from moot.telemetry import log
 from moot.trust.callers import Caller
 from moot.trust.guard import Guard, with_skills
-from moot_gateway.registry import Entry, Registry
-from moot_gateway.search_filters import Key, keys_of, keys_wanted, skill_passes
+from moot_gateway.registry.filters import Key, keys_of, keys_wanted, skill_passes
+from moot_gateway.registry.registry import Entry, Registry
 
 __all__ = ["Hit", "Query", "Search"]
 

@@ -29,7 +29,7 @@ from moot.settings import read_table
 from moot.store.documents import store_id
 from moot.trust.callers import ANONYMOUS
 from moot.trust.guard import authorization
-from moot_gateway.catalog_entries import (
+from moot_gateway.catalog.entries import (
     AGENT_CARD,
     CATALOG,
     WELL_KNOWN,
@@ -39,9 +39,9 @@ from moot_gateway.catalog_entries import (
     read_filter,
     read_order,
 )
-from moot_gateway.catalog_import import ADDED_BY, Import, Importer
-from moot_gateway.registry import Entry
-from moot_gateway.search import Hit, Query
+from moot_gateway.catalog.importer import ADDED_BY, Import, Importer
+from moot_gateway.registry.registry import Entry
+from moot_gateway.registry.search import Hit, Query
 from moot_gateway.state import Gateway
 
 TABLES = ("catalog",)

@@ -41,7 +41,7 @@ class _Door:
         """The library's task group must be entered and left by one task."""
         await self._wanted.wait()
         try:
-            calls = await asyncio.to_thread(import_module, "moot_gateway.mcp_front_calls")
+            calls = await asyncio.to_thread(import_module, "moot_gateway.ingress.mcp.calls")
             manager = calls.manager(self._gateway, self._front)
         except Exception as error:
             self._app.set_exception(error)

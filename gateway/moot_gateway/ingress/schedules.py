@@ -28,7 +28,7 @@ from moot.store.documents import Documents, clock
 from moot.telemetry import log
 from moot.trust.callers import SCOPE, Caller
 from moot.trust.keys import NAME
-from moot_gateway.topics import warn_if_unknown
+from moot_gateway.registry.topics import warn_if_unknown
 
 if TYPE_CHECKING:
     from starlette.routing import BaseRoute

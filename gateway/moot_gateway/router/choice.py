@@ -12,9 +12,9 @@ from moot.protocol.errors import UnsupportedOperation
 from moot.protocol.lifecycle import WAITING
 from moot.protocol.types import Message
 from moot.trust.callers import Caller
-from moot_gateway.registry import Entry
-from moot_gateway.router_memory import Candidate, Choice, Conversation, Decision, Question, Turn
-from moot_gateway.search import Query
+from moot_gateway.registry.registry import Entry
+from moot_gateway.registry.search import Query
+from moot_gateway.router.memory import Candidate, Choice, Conversation, Decision, Question, Turn
 from moot_gateway.state import Gateway
 
 _CONSIDERED = 4

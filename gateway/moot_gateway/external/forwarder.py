@@ -23,7 +23,7 @@ from moot.protocol.operations import Operation
 from moot.server.service import Call
 from moot.store.documents import Documents
 from moot.store.forwarded import Forwarded
-from moot_gateway.forwarding import Forwarder, Opened
+from moot_gateway.proxy.forwarder import Forwarder, Opened
 
 _WAIT = 30 * 86_400  # Retention counts from a task's end, and a task may wait long for an answer.
 _WITH_IDS = (t.Event, t.Task, t.TaskStatus, t.Message, t.StatusUpdate, t.ArtifactUpdate)

@@ -25,7 +25,7 @@ from moot.runtime.inspection.models import (
 from moot.settings import GATEWAY
 from moot.store.forwarded import Forwarded
 from moot.trust.callers import OPERATOR, SCOPE, Caller
-from moot_gateway.registry import Entry, Member
+from moot_gateway.registry.registry import Entry, Member
 from moot_gateway.state import Gateway
 
 T = TypeVar("T")

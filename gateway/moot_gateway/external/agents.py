@@ -22,9 +22,9 @@ from moot.store.database import Database
 from moot.store.documents import Documents
 from moot.telemetry import log, log_failure
 from moot.trust.keys import NAME, slug
-from moot_gateway.foreign_upstream import Source, Trust, Upstream, Vetted, fronted
-from moot_gateway.keys import Keys
-from moot_gateway.registry import Entry, Registry
+from moot_gateway.admin.mesh_keyring import Keys
+from moot_gateway.external.upstream import Source, Trust, Upstream, Vetted, fronted
+from moot_gateway.registry.registry import Entry, Registry
 
 _INSTANCE = "foreign"
 _POLLS_AT_ONCE = 256

@@ -24,10 +24,10 @@ from moot.protocol.lifecycle import SETTLED, settles
 from moot.server.service import CALLER_VERSION, Call
 from moot.store.forwarded import Forwarded, Route
 from moot.telemetry import current_span, trace_headers
-from moot_gateway.pool_places import place_of
-from moot_gateway.registry import Entry, marked
+from moot_gateway.proxy.affinity import place_of
+from moot_gateway.proxy.task_list import MOST_REFRESHED, list_tasks
+from moot_gateway.registry.registry import Entry, marked
 from moot_gateway.state import Gateway
-from moot_gateway.task_list import MOST_REFRESHED, list_tasks
 
 _BLOCKING = t.SendConfiguration()
 
@@ -255,7 +255,7 @@ class Forwarder:
 
 def forwarder(gateway: Gateway, entry: Entry) -> Forwarder:
     if entry.is_foreign:
-        from moot_gateway.foreign_forwarding import ForeignForwarder  # It builds on this module.
+        from moot_gateway.external.forwarder import ForeignForwarder  # It builds on this module.
 
         return ForeignForwarder(gateway, entry)
     return Forwarder(gateway, entry)

@@ -21,8 +21,8 @@ from moot.trust import rules
 from moot.trust.authority import DAY
 from moot.trust.keys import NAME
 from moot.trust.policy import ANY
-from moot_gateway import enrolment
-from moot_gateway.registry import Entry
+from moot_gateway.admin import enrolment
+from moot_gateway.registry.registry import Entry
 from moot_gateway.state import Gateway
 
 TABLES = rules.TABLES

@@ -30,8 +30,8 @@ from moot.protocol.operations import CREATE_PUSH, SUBSCRIBE, Operation
 from moot.settings import Settings
 from moot.store.database import Database
 from moot.telemetry import log
-from moot_gateway.pool_places import Places, place_of, split_place
-from moot_gateway.registry import Entry, Member
+from moot_gateway.proxy.affinity import Places, place_of, split_place
+from moot_gateway.registry.registry import Entry, Member
 
 T = TypeVar("T")
 Headers = Callable[[], Mapping[str, str]]

@@ -21,8 +21,8 @@ from moot.protocol.lifecycle import SETTLED, apply
 from moot.server.binding import presentable
 from moot.server.service import Call, Front
 from moot.settings import unknown_name
-from moot_gateway import mcp_front_tools as tools
-from moot_gateway.search import Hit, Query
+from moot_gateway.ingress.mcp import tools
+from moot_gateway.registry.search import Hit, Query
 from moot_gateway.state import Gateway
 
 Progress = Callable[[str], Awaitable[None]]

@@ -14,8 +14,8 @@ from moot.protocol.errors import Retryable
 from moot.protocol.extensions import ROUTE, TRANSCRIPT
 from moot.protocol.lifecycle import SETTLED, apply, settles
 from moot.server.service import Call, Service
-from moot_gateway.registry import Entry
-from moot_gateway.router_memory import (
+from moot_gateway.registry.registry import Entry
+from moot_gateway.router.memory import (
     LONGEST_TRANSCRIPT,
     Choice,
     Conversation,

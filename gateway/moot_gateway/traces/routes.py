@@ -29,11 +29,11 @@ from moot.server.service import Call
 from moot.settings import GATEWAY
 from moot.store.forwarded import Forwarded
 from moot.trust.callers import Caller
-from moot_gateway.forwarding import forwarder
-from moot_gateway.pool_places import split_place
-from moot_gateway.registry import Entry, Registry
+from moot_gateway.proxy.affinity import split_place
+from moot_gateway.proxy.forwarder import forwarder
+from moot_gateway.registry.registry import Entry, Registry
 from moot_gateway.state import Gateway
-from moot_gateway.tracing_walk import ITSELF, PATIENCE, Walk, as_gap, ask, path_of, silent
+from moot_gateway.traces.walk import ITSELF, PATIENCE, Walk, as_gap, ask, path_of, silent
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from moot.settings import Settings
 from moot.store.database import Database
 from moot.store.documents import Documents
 from moot.store.forwarded import Ledger
-from moot_gateway.registry import STORE_MEMORY, Entry, Member
+from moot_gateway.registry.registry import STORE_MEMORY, Entry, Member
 
 _MOST_RECENT = 50_000
 

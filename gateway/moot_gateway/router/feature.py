@@ -8,8 +8,8 @@ from starlette.routing import BaseRoute
 
 from moot.server.pipeline import Reception
 from moot.settings import read_table
-from moot_gateway.router import Router
-from moot_gateway.router_choice import Config
+from moot_gateway.router.choice import Config
+from moot_gateway.router.service import Router
 from moot_gateway.state import Gateway
 
 TABLES = ("router",)

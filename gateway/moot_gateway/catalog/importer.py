@@ -22,9 +22,9 @@ from moot.protocol.codec import digest
 from moot.protocol.errors import BadCard, MootError, NotFound
 from moot.telemetry import log
 from moot.trust.keys import slug
-from moot_gateway.catalog_entries import AGENT_CARD, CATALOG, WELL_KNOWN, Item
-from moot_gateway.foreign_upstream import Source, check_host
-from moot_gateway.registry import version_order
+from moot_gateway.catalog.entries import AGENT_CARD, CATALOG, WELL_KNOWN, Item
+from moot_gateway.external.upstream import Source, check_host
+from moot_gateway.registry.registry import version_order
 from moot_gateway.state import Gateway
 
 ADDED_BY = "catalog:"

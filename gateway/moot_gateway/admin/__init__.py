@@ -1,0 +1,1 @@
+"""The mesh's keys, invites, policy and audit trail."""

@@ -1,0 +1,1 @@
+"""The mesh as a catalogue, and the import of other catalogues."""

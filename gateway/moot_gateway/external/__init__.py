@@ -1,0 +1,1 @@
+"""Other vendors' agents, listed and called through the gateway."""

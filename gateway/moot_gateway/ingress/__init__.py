@@ -1,0 +1,1 @@
+"""Ways into the mesh other than A2A."""

@@ -1,0 +1,1 @@
+"""Forwards the A2A operations to an instance of an agent."""

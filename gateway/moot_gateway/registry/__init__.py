@@ -1,0 +1,1 @@
+"""Which agents there are, how they join, and how they are found."""

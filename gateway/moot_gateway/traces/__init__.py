@@ -1,0 +1,1 @@
+"""A task's tree of calls, joined from its agents' records."""
