@@ -6,9 +6,9 @@ from moot._utils.lazy import importer
 from moot_agents.entries import from_entry
 
 if TYPE_CHECKING:
-    from moot_agents.adapters.langgraph import from_langgraph, langgraph_tools
-    from moot_agents.adapters.openai_agents import from_openai_agent, openai_agent_tools
-    from moot_agents.model_agent import ModelAgent
+    from moot_agents.adapters.langgraph.agent import from_langgraph, langgraph_tools
+    from moot_agents.adapters.openai_agents.agent import from_openai_agent, openai_agent_tools
+    from moot_agents.model.agent import ModelAgent
 
 __all__ = [
     "ModelAgent",
@@ -20,13 +20,13 @@ __all__ = [
 ]
 
 _HOMES = {
-    "ModelAgent": "model_agent",
-    "from_langgraph": "adapters.langgraph",
-    "from_openai_agent": "adapters.openai_agents",
-    "langgraph_tools": "adapters.langgraph",
-    "openai_agent_tools": "adapters.openai_agents",
+    "ModelAgent": "model.agent",
+    "from_langgraph": "adapters.langgraph.agent",
+    "from_openai_agent": "adapters.openai_agents.agent",
+    "langgraph_tools": "adapters.langgraph.agent",
+    "openai_agent_tools": "adapters.openai_agents.agent",
 }
-_EXTRAS = {"adapters.langgraph": "langgraph", "adapters.openai_agents": "openai-agents"}
+_EXTRAS = {"adapters.langgraph.agent": "langgraph", "adapters.openai_agents.agent": "openai-agents"}
 
 if not TYPE_CHECKING:
     __getattr__ = importer(__name__, _HOMES, _EXTRAS)

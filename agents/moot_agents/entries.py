@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 # key that an entry has wins, so a kind that may also name MCP servers goes above `mcp`.
 KINDS = {
     "team": "moot_agents.teams.entry",
-    "model": "moot_agents.model_agent",
-    "command": "moot_agents.command_agent",
-    "mcp": "moot_agents.mcp_agent",
+    "model": "moot_agents.model.agent",
+    "command": "moot_agents.command.agent",
+    "mcp": "moot_agents.mcp.agent",
 }
 _OTHER_KINDS = ("run", "url")  # The command and the gateway see to these.
 _SHARED_KEYS = ("description", "tags", "card")

@@ -21,8 +21,8 @@ from moot.runtime.operations.child import Absent
 from moot.runtime.operations.tool import OutcomeUnknown
 from moot.store.connect import sqlite_path
 from moot.tools.types import CutOff
+from moot_agents.model.errors import Trouble
 from moot_agents.model.schemas import Misfit
-from moot_agents.model.trouble import Trouble
 from tests.support.postgres import run_sql
 from tests.support.subject import settled
 

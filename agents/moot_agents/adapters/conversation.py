@@ -8,9 +8,9 @@ from pydantic_core import to_jsonable_python
 from moot import Context, Failed
 from moot.protocol.types import Role
 from moot_agents.mesh_tools import MeshTool, ends_task, mesh_tools
+from moot_agents.model.errors import cut_by
 from moot_agents.model.prompt import in_words
 from moot_agents.model.schemas import Misfit, read_json
-from moot_agents.model.trouble import cut_by
 
 
 def chat(ctx: Context) -> list[Any]:

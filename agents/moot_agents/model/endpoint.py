@@ -16,8 +16,8 @@ import openai
 from moot.protocol.errors import UsageError
 from moot.telemetry import trace_headers
 from moot.tools.variables import Variables, check_url, scrub
+from moot_agents.model.errors import Trouble
 from moot_agents.model.options import EXAMPLE_URL, Options
-from moot_agents.model.trouble import Trouble
 
 _DEFAULT_URL = "${OPENAI_BASE_URL:-https://api.openai.com/v1}"
 _DEFAULT_KEY = "${OPENAI_API_KEY}"

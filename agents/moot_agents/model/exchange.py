@@ -14,7 +14,7 @@ import msgspec
 from moot import Context, Exhausted
 from moot._utils import backoff
 from moot_agents.model.completion import Completion, Draft, estimate_tokens
-from moot_agents.model.trouble import Trouble, cut_by
+from moot_agents.model.errors import Trouble, cut_by
 
 if TYPE_CHECKING:
     from moot_agents.model.endpoint import Endpoint

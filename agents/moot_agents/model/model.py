@@ -14,10 +14,10 @@ from moot.protocol.errors import UsageError
 from moot.telemetry import span
 from moot.tools.types import Tool
 from moot_agents.model.completion import Completion
+from moot_agents.model.errors import Trouble
 from moot_agents.model.exchange import Exchange
 from moot_agents.model.options import Options, read_options
 from moot_agents.model.schemas import Misfit, read_json
-from moot_agents.model.trouble import Trouble
 
 if TYPE_CHECKING:
     from moot_agents.model.endpoint import Endpoint

@@ -7,7 +7,7 @@ from typing import Any
 from moot import CallFailed, Reply
 from moot_agents.relay import relay
 from moot_agents.teams import options
-from moot_agents.teams.meeting import Meeting, Seat, as_text, quoted, shape, spelt_out
+from moot_agents.teams.team_run import Meeting, Seat, as_text, quoted, shape, spelt_out
 
 SUMMARY = "Gives a task to whichever of {} bids highest for it."
 AUCTION = "urn:moot:ext:auction:v1"

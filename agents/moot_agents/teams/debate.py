@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from moot import Reply
 from moot_agents.teams import options
-from moot_agents.teams.meeting import (
+from moot_agents.teams.team_run import (
     Meeting,
     Seat,
     as_text,

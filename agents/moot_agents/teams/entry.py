@@ -10,8 +10,8 @@ from moot.settings import read_table, unknown_name
 from moot_agents import card_files
 from moot_agents.model import Model
 from moot_agents.teams import auction, debate, lead, pipeline, room
-from moot_agents.teams.meeting import Meeting
 from moot_agents.teams.options import wanted
+from moot_agents.teams.team_run import Meeting
 from moot_agents.wrapping import blaming, wrap
 
 KINDS: dict[str, Any] = {

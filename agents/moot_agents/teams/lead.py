@@ -7,7 +7,7 @@ from typing import Any
 
 from moot import Exhausted, Part, Reply
 from moot_agents.teams import options
-from moot_agents.teams.meeting import Meeting, Seat, as_text, attachments, quoted, shape, spelt_out
+from moot_agents.teams.team_run import Meeting, Seat, as_text, attachments, quoted, shape, spelt_out
 
 SUMMARY = "Shares a request among {}, and merges their answers with the sources."
 

@@ -10,7 +10,7 @@ from moot import CallFailed, Exhausted, Failed, MootError, Part
 from moot_agents.model.schemas import Misfit, check_schema, read_json
 from moot_agents.relay import relay
 from moot_agents.teams import options
-from moot_agents.teams.meeting import Meeting, Seat, as_text, not_found, quoted, spelt_out
+from moot_agents.teams.team_run import Meeting, Seat, as_text, not_found, quoted, spelt_out
 
 SUMMARY = "Passes work through {}, in that order."
 

@@ -5,9 +5,9 @@ from typing import Literal
 
 from moot import Part, Rejected
 from moot_agents.teams import options
-from moot_agents.teams.door import Door
-from moot_agents.teams.meeting import Meeting, Seat, as_text, attachments, clipped, quoted
+from moot_agents.teams.room_access import Door
 from moot_agents.teams.room_commands import obey
+from moot_agents.teams.team_run import Meeting, Seat, as_text, attachments, clipped, quoted
 from moot_agents.teams.transcript import Post, Transcript
 
 SUMMARY = "A room where people talk with {}."

@@ -6,8 +6,8 @@ from typing import Any
 
 from moot import Context, Part, Rejected
 from moot_agents.model.schemas import json_or_text
-from moot_agents.teams.door import Door
-from moot_agents.teams.meeting import quoted
+from moot_agents.teams.room_access import Door
+from moot_agents.teams.team_run import quoted
 from moot_agents.teams.transcript import Transcript
 
 _COMMAND = re.compile(r"/([a-z]+)(?:\s+(.*))?", re.DOTALL)

@@ -18,7 +18,7 @@ from moot.protocol.errors import UsageError
 from moot.protocol.types import to_parts
 from moot.settings import unknown_name
 from moot_agents.adapters.conversation import as_json, chat, offered, use
-from moot_agents.adapters.graph_run import Graph, GraphRun, current
+from moot_agents.adapters.langgraph.run import Graph, GraphRun, current
 from moot_agents.mesh_tools import MeshTool
 from moot_agents.wrapping import wrap
 

@@ -16,7 +16,7 @@ import agents as sdk
 from moot import Context, Failed
 from moot.protocol.codec import dumps
 from moot_agents.adapters.conversation import as_json, cut_short
-from moot_agents.adapters.openai_endings import noting_endings
+from moot_agents.adapters.openai_agents.endings import noting_endings
 
 _CUT_SHORT = "The model's reply was cut short"
 _CHARACTERS_PER_TOKEN = 4

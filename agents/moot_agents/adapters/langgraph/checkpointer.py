@@ -14,7 +14,7 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from moot_agents.adapters.graph_ledger import Ledger, Saved, Typed, Wrote
+from moot_agents.adapters.langgraph.records import Ledger, Saved, Typed, Wrote
 
 _Write = tuple[str, str, Typed]  # task, channel, value
 

@@ -17,9 +17,9 @@ from moot import Context, Exhausted, Failed, Message, Part
 from moot.protocol.codec import digest, dumps
 from moot.tools.form import confirm, yes_or_no
 from moot_agents.adapters.conversation import as_json, endpoint_failure
-from moot_agents.adapters.graph_ledger import Called, Ledger, Paused, Question, Spent, Wrote
-from moot_agents.adapters.graph_models import Listener, flaw
-from moot_agents.adapters.graph_saver import Saver
+from moot_agents.adapters.langgraph.checkpointer import Saver
+from moot_agents.adapters.langgraph.models import Listener, flaw
+from moot_agents.adapters.langgraph.records import Called, Ledger, Paused, Question, Spent, Wrote
 from moot_agents.model.schemas import Misfit, read_json
 
 Graph: TypeAlias = Pregel[Any, Any, Any, Any]

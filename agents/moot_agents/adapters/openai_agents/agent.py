@@ -15,7 +15,7 @@ from moot import Agent, Context, Exhausted, Failed, MootError, Rejected
 from moot.protocol.codec import loads
 from moot.protocol.errors import UsageError
 from moot_agents.adapters.conversation import as_json, chat, endpoint_failure, offered, use
-from moot_agents.adapters.openai_records import Recorder
+from moot_agents.adapters.openai_agents.records import Recorder
 from moot_agents.approval import refusal
 from moot_agents.mesh_tools import MeshTool
 from moot_agents.wrapping import wrap

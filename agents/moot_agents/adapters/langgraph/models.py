@@ -13,7 +13,7 @@ from langgraph.constants import TAG_NOSTREAM
 
 from moot import Context, Failed
 from moot_agents.adapters.conversation import cut_short
-from moot_agents.adapters.graph_ledger import Ledger, Spent
+from moot_agents.adapters.langgraph.records import Ledger, Spent
 
 
 @dataclass(eq=False)

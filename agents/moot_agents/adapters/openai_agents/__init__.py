@@ -1,0 +1,1 @@
+"""Runs an agent of the OpenAI Agents SDK as a Moot agent."""

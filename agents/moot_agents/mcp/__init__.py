@@ -1,0 +1,1 @@
+"""An agent whose skills are the tools of MCP servers."""
