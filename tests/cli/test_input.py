@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 from moot.protocol.errors import UsageError
-from moot_cli import config, loader, plan
+from moot_cli import config, loader
 from moot_cli.main import COMMANDS, build
 from moot_cli.state import prepare
+from moot_cli.supervisor import plan
 from tests.cli.command import moot, refusal
 
 AGENT = 'from moot import Agent\nagent = Agent("one", "The first.")\n'

@@ -15,8 +15,9 @@ from moot.protocol.types import (
     TaskState,
     TaskStatus,
 )
-from moot_cli import files, journal
+from moot_cli import files
 from moot_cli.access import Access
+from moot_cli.supervisor import log_file
 from moot_cli.view import View
 
 WORKING = Event(task=Task(id="t", status=TaskStatus(TaskState.WORKING)))
@@ -75,15 +76,15 @@ def test_a_streamed_file_is_put_together_under_a_harmless_name():
 
 def test_each_line_of_a_log_record_is_prefixed():
     line = '{"time": 5, "level": "error", "message": "it broke", "task": "t1", "error": "a\\nb"}'
-    lines = journal.render(journal.parse(line) | {"service": "git"}, 4, sys.stdout).splitlines()
+    lines = log_file.render(log_file.parse(line) | {"service": "git"}, 4, sys.stdout).splitlines()
     expected = ["git  | error: it broke  task=t1", "git  | a", "git  | b"]
     assert [each.strip() for each in lines] == expected
 
 
 def test_the_log_is_bounded_and_a_follower_misses_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(journal, "MAX_FILE", 1000)
-    log = journal.Journal(tmp_path, 4, echo=False)
-    following = journal.read(tmp_path, follow=True)
+    monkeypatch.setattr(log_file, "MAX_FILE", 1000)
+    log = log_file.Journal(tmp_path, 4, echo=False)
+    following = log_file.read(tmp_path, follow=True)
     assert next(following) is None
     for first in range(0, 40, 8):
         numbers = [str(number) for number in range(first, first + 8)]
@@ -92,5 +93,5 @@ def test_the_log_is_bounded_and_a_follower_misses_nothing(tmp_path, monkeypatch)
         assert [next(following)["message"] for _ in numbers] == numbers
     log.close()
     assert sum(path.stat().st_size for path in (tmp_path / "logs").iterdir()) <= 2000
-    kept = [int(record["message"]) for record in journal.read(tmp_path, follow=False) if record]
+    kept = [int(record["message"]) for record in log_file.read(tmp_path, follow=False) if record]
     assert kept == list(range(kept[0], 40)) and 0 < kept[0] < 30

@@ -20,10 +20,13 @@ from moot.settings import Settings
 from moot.store.connect import connect
 from moot.trust import authority, tls
 from moot.trust.keys import Key, own_key
-from moot_cli import config, doctor_findings, doctor_network, doctor_store
+from moot_cli import config
 from moot_cli.access import Access
-from moot_cli.doctor import examine
-from moot_cli.doctor_findings import Report
+from moot_cli.doctor import findings as doctor_findings
+from moot_cli.doctor import network as doctor_network
+from moot_cli.doctor import store as doctor_store
+from moot_cli.doctor.command import examine
+from moot_cli.doctor.findings import Report
 from tests.cli.command import moot, url_of
 from tests.security.mesh import Mesh, agent, provider
 from tests.support.postgres import run_sql

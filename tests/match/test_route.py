@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from moot_cli import route
+from moot_cli.commands import route
 from tests.cli.command import moot, refusal
 
 MESH = Path(__file__).parent / "small_mesh.json"

@@ -2,8 +2,9 @@
 
 import pytest
 
-from moot_cli import config, journal, reload
-from moot_cli.logs import logs
+from moot_cli import config
+from moot_cli.commands.logs import logs
+from moot_cli.supervisor import log_file, reload
 
 
 @pytest.mark.parametrize("written", ["words.py", "words/__init__.py", "parts/extra.py"])
@@ -28,7 +29,7 @@ def test_a_module_is_watched_from_before_it_exists(tmp_path, written):
 
 @pytest.fixture
 def state(tmp_path):
-    log = journal.Journal(tmp_path, 0, echo=False)
+    log = log_file.Journal(tmp_path, 0, echo=False)
     log.add("greeter", {"message": "hello", "task": "a"})
     log.add("a-service-with-a-long-name", {"message": "other"})
     log.close()
@@ -41,7 +42,7 @@ def test_lines_are_padded_only_to_the_names_shown(state, capsys):
 
 
 def test_following_a_misspelt_name_says_so(state, capsys, monkeypatch):
-    read = journal.read
-    monkeypatch.setattr(journal, "read", lambda state, follow: read(state, follow=False))
+    read = log_file.read
+    monkeypatch.setattr(log_file, "read", lambda state, follow: read(state, follow=False))
     logs(["greter"], follow=True, state=state)
     assert "did you mean 'greeter'" in capsys.readouterr().err

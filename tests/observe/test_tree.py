@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from moot import Client
 from moot.server.agent_app import running_agent
-from moot_cli.trace import trace
+from moot_cli.commands.trace import trace
 from tests.cli.command import moot
 from tests.discovery.mesh import running_mesh
 from tests.observe.office import SECRET, clerk, manager, outline, tree, walk

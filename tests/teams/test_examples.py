@@ -3,7 +3,8 @@
 import re
 from contextlib import asynccontextmanager
 
-from moot_cli import config, loader, plan
+from moot_cli import config, loader
+from moot_cli.supervisor import plan
 from tests.support.services import ROOT
 from tests.support.waiting import eventually
 from tests.teams.mesh import mesh_of, record_of

@@ -15,9 +15,9 @@ from typer import Option
 from moot.protocol.errors import UsageError
 from moot.settings import GATEWAY, Settings
 from moot_cli import config
-from moot_cli.lifeline import watch_parent
 from moot_cli.options import DEFAULT_STATE, Host, Port, State, seconds
 from moot_cli.state import address, prepare
+from moot_cli.supervisor.parent_watch import watch_parent
 
 GrpcPort = Annotated[int | None, Option(min=0, max=65535, metavar="PORT", help="The gRPC port.")]
 Store = Annotated[
@@ -104,7 +104,7 @@ def serve(
     from moot.server.agent_app import serve_agent
     from moot.trust.rules import read_rules
     from moot_cli import loader
-    from moot_cli.workers import is_worker, supervise
+    from moot_cli.supervisor.workers import is_worker, supervise
 
     mesh: config.Config | None
     if found := re.fullmatch(r"(.*\.toml)(?::(.*))?", target):
@@ -191,7 +191,7 @@ def _enter(mesh: config.Config, name: str, settings: Settings) -> Settings:
     if mesh.folder == Path.cwd():
         return settings
     from moot.store.connect import sqlite_path
-    from moot_cli.plan import SAMPLE
+    from moot_cli.supervisor.plan import SAMPLE
 
     if mesh.path == SAMPLE:  # It works on the folder that it is started in.
         return settings

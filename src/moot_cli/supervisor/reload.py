@@ -11,8 +11,8 @@ from moot.protocol.errors import MootError
 from moot.settings import GATEWAY
 from moot_cli import loader
 from moot_cli.config import Config
-from moot_cli.mesh import Mesh
-from moot_cli.plan import Plan
+from moot_cli.supervisor.mesh import Mesh
+from moot_cli.supervisor.plan import Plan
 
 Stamps: TypeAlias = dict[Path, tuple[int, int] | None]
 

@@ -13,7 +13,7 @@ from moot.protocol.errors import UsageError
 from moot.settings import MIB, Settings
 from moot.store.connect import sqlite_path
 from moot.store.database import migrations_after
-from moot_cli.doctor_findings import Report
+from moot_cli.doctor.findings import Report
 
 _LOW_SPACE = 256 * MIB
 _FEW_CONNECTIONS = 10

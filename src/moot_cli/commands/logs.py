@@ -10,9 +10,9 @@ from typer import Option
 
 from moot.protocol.errors import UsageError
 from moot.settings import unknown_name
-from moot_cli import journal
 from moot_cli.options import DEFAULT_STATE, Format, Output, State
 from moot_cli.output import emit, note
+from moot_cli.supervisor import log_file
 
 
 def logs(
@@ -28,15 +28,15 @@ def logs(
     state: State = DEFAULT_STATE,
 ) -> None:
     """Show the logs that `moot up` has kept, whether or not it is still running."""
-    if not journal.files(state)[1].exists():
+    if not log_file.files(state)[1].exists():
         raise UsageError(f"there are no logs in {state}; run `moot up`, or give --state")
 
-    def is_wanted(record: journal.Record) -> bool:
+    def is_wanted(record: log_file.Record) -> bool:
         return (not names or record["service"] in names) and task in (None, record.get("task"))
 
-    records = journal.read(state, follow=follow)
+    records = log_file.read(state, follow=follow)
     services: set[str] = set()
-    latest: deque[journal.Record] = deque(maxlen=lines)
+    latest: deque[log_file.Record] = deque(maxlen=lines)
     while record := next(records):
         services.add(record["service"])
         if is_wanted(record):
@@ -53,6 +53,6 @@ def logs(
     width = max(map(len, shown), default=0)
     for record in chain(latest, filter(is_wanted, filter(None, records))):
         if output is Format.TEXT:
-            print(journal.render(record, width, sys.stdout), end="", flush=True)
+            print(log_file.render(record, width, sys.stdout), end="", flush=True)
         else:
             emit(record, Format.JSONL)

@@ -10,7 +10,7 @@ from pathlib import Path
 from moot.protocol.errors import UsageError
 from moot.settings import GATEWAY, GATEWAY_PORT, Settings
 from moot_cli import config, loader
-from moot_cli.process import Launch
+from moot_cli.supervisor.process import Launch
 
 SAMPLE = Path(str(files("moot_agents") / "sample" / "moot.toml"))
 _README = "[Rr][Ee][Aa][Dd][Mm][Ee]*"

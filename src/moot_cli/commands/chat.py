@@ -10,6 +10,7 @@ import typer
 
 from moot.protocol.errors import MootError, Retryable, TaskNotCancelable
 from moot_cli.access import Access
+from moot_cli.commands.send import checked
 from moot_cli.exits import Exit, explain
 from moot_cli.options import (
     DEFAULT_STATE,
@@ -24,7 +25,6 @@ from moot_cli.options import (
     Token,
 )
 from moot_cli.output import note
-from moot_cli.send import checked
 from moot_cli.view import View
 
 _HELP = "/new starts afresh, /cancel drops a question, /quit leaves. Ctrl-C cancels a running task."

@@ -19,7 +19,7 @@ from moot.protocol.errors import MootError
 from moot.server.address import is_loopback
 from moot.settings import GATEWAY, Settings
 from moot.trust.keys import key_id
-from moot_cli.doctor_findings import Report
+from moot_cli.doctor.findings import Report
 
 _AT_ONCE = 32
 _UNTRUSTED = "give its CA as MOOT_TLS_CA, use a name that the certificate has, or renew it"

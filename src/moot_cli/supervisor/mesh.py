@@ -10,13 +10,13 @@ from pathlib import Path
 
 from moot.protocol.errors import A2AError, Unavailable, UsageError
 from moot.settings import GATEWAY
-from moot_cli import roster
 from moot_cli.access import Access
-from moot_cli.journal import Journal
-from moot_cli.plan import Plan
-from moot_cli.process import Launch, Supervised
-from moot_cli.roster import Phase, Row
 from moot_cli.state import listening, prepare
+from moot_cli.supervisor import state_file
+from moot_cli.supervisor.log_file import Journal
+from moot_cli.supervisor.plan import Plan
+from moot_cli.supervisor.process import Launch, Supervised
+from moot_cli.supervisor.state_file import Phase, Row
 
 _PATIENCE = 60  # Seconds to wait for a slow service before going on without it.
 _TRIES = 2  # Likewise, crashes.
@@ -68,7 +68,7 @@ class Mesh:
         self._publish()
 
     def _publish(self) -> None:
-        roster.write(self.state, self.rows)
+        state_file.write(self.state, self.rows)
 
     async def _registered(self) -> None:
         waiting = {name: self.services[name] for name in self.plan.agents}
@@ -110,7 +110,7 @@ def supervise(
     """Run `job` with a mesh, and then stop the mesh. Gives None if a signal ended the job."""
     prepare(state)
     names = [GATEWAY, *plan.agents]
-    with roster.claim(state) as lease:
+    with state_file.claim(state) as lease:
         if alone := sorted(listening(state).keys() & names):
             raise UsageError(
                 f"{alone[0]} is already running from {state}; stop it, or give another --state"

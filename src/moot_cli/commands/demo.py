@@ -24,9 +24,9 @@ def demo(
 
     It needs no API key, no model and no network.
     """
-    from moot_cli import plan
     from moot_cli.access import Access
-    from moot_cli.mesh import Mesh, supervise
+    from moot_cli.supervisor import plan
+    from moot_cli.supervisor.mesh import Mesh, supervise
     from moot_cli.view import View
 
     # The demo stands apart from any mesh that the user's variables describe.

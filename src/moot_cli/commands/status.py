@@ -1,16 +1,16 @@
 """`moot status`."""
 
 from moot.protocol.errors import Unreachable
-from moot_cli import roster
 from moot_cli.options import DEFAULT_STATE, Format, Output, State
 from moot_cli.output import emit_each, say
-from moot_cli.roster import Phase, Row
 from moot_cli.state import listening
+from moot_cli.supervisor import state_file
+from moot_cli.supervisor.state_file import Phase, Row
 
 
 def status(output: Output = Format.TEXT, state: State = DEFAULT_STATE) -> None:
     """Show each service that runs from this state folder. The exit code is 3 if there is none."""
-    rows = roster.read(state)
+    rows = state_file.read(state)
     supervised = {row.name for row in rows}
     rows += [
         Row(name, Phase.UP, each.pid, each.url, each.grpc or "")
@@ -22,7 +22,7 @@ def status(output: Output = Format.TEXT, state: State = DEFAULT_STATE) -> None:
     if output is not Format.TEXT:
         emit_each(rows, output)
         return
-    roster.show(rows)
+    state_file.show(rows)
     for row in rows:
         if row.problem:
             say(f"{row.name}: {row.problem}", style="red")

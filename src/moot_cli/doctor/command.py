@@ -10,14 +10,15 @@ from moot.client.transports.pool import open_http
 from moot.protocol.errors import Unavailable, UsageError
 from moot.settings import GATEWAY, Settings
 from moot.trust.rules import read_rules
-from moot_cli import config, doctor_keys
+from moot_cli import config
 from moot_cli.access import Access
-from moot_cli.doctor_findings import Finding, Level, Report
-from moot_cli.doctor_mesh import check_mesh
-from moot_cli.doctor_store import check_store
+from moot_cli.commands.serve import Store
+from moot_cli.doctor import keys as doctor_keys
+from moot_cli.doctor.findings import Finding, Level, Report
+from moot_cli.doctor.mesh import check_mesh
+from moot_cli.doctor.store import check_store
 from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token
 from moot_cli.output import emit_each, one_line, say
-from moot_cli.serve import Store
 
 _STYLES = {Level.OK: "dim", Level.WARNING: "yellow", Level.PROBLEM: "red"}
 

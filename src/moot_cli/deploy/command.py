@@ -7,9 +7,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 from moot.protocol.errors import UsageError
-from moot_cli import deploy_compose, deploy_files, deploy_image, deploy_kubernetes, deploy_stack
-from moot_cli import deploy_secrets as secrets
 from moot_cli.config import DEFAULT_FILE
+from moot_cli.deploy import files as deploy_files
+from moot_cli.deploy import image as deploy_image
+from moot_cli.deploy import secrets
+from moot_cli.deploy import stack as deploy_stack
 from moot_cli.options import DEFAULT_STATE, State
 from moot_cli.output import note, say
 

@@ -5,9 +5,9 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from moot_cli import deploy_secrets as secrets
-from moot_cli.deploy_files import as_yaml
-from moot_cli.deploy_stack import (
+from moot_cli.deploy import secrets
+from moot_cli.deploy.files import as_yaml
+from moot_cli.deploy.stack import (
     DATABASES,
     POSTGRES,
     POSTGRES_IMAGE,

@@ -16,7 +16,7 @@ from moot.trust import tls
 from moot.trust.authority import authority_path
 from moot.trust.keyring import enrolled
 from moot.trust.keys import NAME, Key
-from moot_cli.doctor_findings import Report
+from moot_cli.doctor.findings import Report
 from moot_cli.state import address
 
 _RENEWS = "a running service renews its own through the gateway; start both, and read its log"

@@ -6,8 +6,8 @@ import posixpath
 import re
 from pathlib import Path
 
-from moot_cli.deploy_files import HEADER
-from moot_cli.deploy_stack import USER, WORKDIR, Stack
+from moot_cli.deploy.files import HEADER
+from moot_cli.deploy.stack import USER, WORKDIR, Stack
 
 _IN_IMAGE = re.compile(r"python[\d.]*|(ba)?sh|git|curl|moot|mcp-server-git|cat|sort|wc|sed|grep|tr")
 _IN_VENV = re.compile(r"(?P<venv>(?P<folder>.*/)\.?venv[^/]*)/bin/[^/]+")

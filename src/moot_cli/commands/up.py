@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
-from moot_cli import roster
 from moot_cli.config import DEFAULT_FILE
 from moot_cli.options import DEFAULT_STATE, Host, Port, State
 from moot_cli.output import note, say
+from moot_cli.supervisor import state_file
 
 
 def up(
@@ -31,11 +31,11 @@ def up(
     A process that dies is started again. Every call needs a token: the other commands make their
     own, and `moot token` makes one for any other client. --port and --host are the gateway's.
     """
-    from moot_cli import plan
     from moot_cli.access import Access
-    from moot_cli.console import welcome_link
-    from moot_cli.mesh import Mesh, supervise
-    from moot_cli.reload import Reloader
+    from moot_cli.commands.console import welcome_link
+    from moot_cli.supervisor import plan
+    from moot_cli.supervisor.mesh import Mesh, supervise
+    from moot_cli.supervisor.reload import Reloader
 
     if file is None and not DEFAULT_FILE.exists():
         note("There is no moot.toml here, so this is the sample mesh; `moot init` writes one.")
@@ -54,10 +54,10 @@ def up(
     supervise(make_plan(), state, run, echo=True)
 
 
-def _welcome(rows: list[roster.Row], state: Path, link: str) -> None:
+def _welcome(rows: list[state_file.Row], state: Path, link: str) -> None:
     option = "" if state == DEFAULT_STATE else f" --state {shlex.quote(str(state))}"
     say()
-    roster.show(rows)
+    state_file.show(rows)
     say(f"\nThe mesh is up at {rows[0].url}. Ctrl-C stops it.", style="green")
     say(f"  Open the console: {link}")
     if len(rows) > 1:

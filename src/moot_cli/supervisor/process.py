@@ -13,12 +13,12 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from moot._utils import backoff
-from moot_cli import journal
 from moot_cli.exits import PREFIX, Exit
-from moot_cli.lifeline import MARGIN
 from moot_cli.output import one_line
-from moot_cli.roster import Phase, Row
 from moot_cli.state import address, address_file
+from moot_cli.supervisor import log_file
+from moot_cli.supervisor.parent_watch import MARGIN
+from moot_cli.supervisor.state_file import Phase, Row
 
 _STEADY = 10  # A process that lived for this many seconds starts its back-off afresh.
 
@@ -41,7 +41,7 @@ class Supervised:
         name: str,
         launch: Launch,
         state: Path,
-        log: journal.Journal,
+        log: log_file.Journal,
         lease: int,
         changed: Callable[[], None],
     ) -> None:
@@ -170,7 +170,7 @@ class Supervised:
             address_file(self._state, self.row.name).unlink(missing_ok=True)
 
     def _hear(self, line: str) -> None:
-        record = journal.parse(line)
+        record = log_file.parse(line)
         if self.row.state is Phase.STARTING and "level" not in record:
             if line.startswith(PREFIX):
                 self._refused, self._last_words = True, line.removeprefix(PREFIX)
@@ -189,12 +189,14 @@ class _Lines(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         *lines, self._rest = (self._rest + data).split(b"\n")
-        if len(self._rest) > journal.MAX_LINE:
+        if len(self._rest) > log_file.MAX_LINE:
             lines.append(self._rest)
             self._rest = b""
         for line in lines:
-            for start in range(0, len(line.rstrip()), journal.MAX_LINE):
-                self._hear(line[start : start + journal.MAX_LINE].decode(errors="replace").rstrip())
+            for start in range(0, len(line.rstrip()), log_file.MAX_LINE):
+                self._hear(
+                    line[start : start + log_file.MAX_LINE].decode(errors="replace").rstrip()
+                )
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.data_received(b"\n")

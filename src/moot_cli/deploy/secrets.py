@@ -14,7 +14,7 @@ from moot.trust import tls
 from moot.trust.authority import Authority
 from moot.trust.keyring import identity
 from moot.trust.keys import key_path, write_once, write_private
-from moot_cli.deploy_stack import POSTGRES, Service, Stack, file_name
+from moot_cli.deploy.stack import POSTGRES, Service, Stack, file_name
 from moot_cli.options import DEFAULT_STATE
 from moot_cli.state import prepare
 

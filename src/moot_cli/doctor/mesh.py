@@ -18,8 +18,8 @@ from moot.trust import tls
 from moot.trust.keys import Key, key_path, read_keys
 from moot.trust.tokens import Signer
 from moot_cli.access import Access
-from moot_cli.doctor_findings import Report
-from moot_cli.doctor_network import Network
+from moot_cli.doctor.findings import Report
+from moot_cli.doctor.network import Network
 from moot_cli.state import listening
 
 

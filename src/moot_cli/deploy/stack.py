@@ -16,8 +16,8 @@ from moot.protocol.errors import UsageError
 from moot.server.address import check_url
 from moot.settings import AGENT_PORT, GATEWAY, GATEWAY_PORT, Settings, read_table
 from moot_cli import config, loader
-from moot_cli.deploy_needs import Needs
-from moot_cli.lifeline import MARGIN
+from moot_cli.deploy.needs import Needs
+from moot_cli.supervisor.parent_watch import MARGIN
 
 # As in deploy/Dockerfile.
 USER = 10001

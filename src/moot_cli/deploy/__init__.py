@@ -1,0 +1,1 @@
+"""`moot deploy` writes the files that run a mesh in containers."""

@@ -1,0 +1,1 @@
+"""`moot doctor` checks a mesh, and says what to fix."""

@@ -1,0 +1,1 @@
+"""Runs the processes of a local mesh, and keeps them running."""
