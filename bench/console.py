@@ -25,7 +25,7 @@ from registry import JOBS, fill
 from moot.protocol.types import TaskState, new_id
 from moot.settings import GATEWAY, Settings
 from moot.store.connect import connect
-from moot.store.forwarded import Forwarded, Ledger, Route
+from moot.store.forwarded import Forwarded, ForwardedTasks, Route
 from moot.trust.callers import Caller
 from moot_cli.access import Access
 from moot_cli.commands.console import sign_in_link
@@ -66,7 +66,7 @@ async def fill_tasks(state, agents, count):
     async with aclosing(await connect(Settings(state=state).store_url(GATEWAY))) as database:
         for first in range(0, count, 5000):
             numbers = range(first, min(first + 5000, count))
-            await asyncio.gather(*(Ledger(database).put(made_up(n)) for n in numbers))
+            await asyncio.gather(*(ForwardedTasks(database).put(made_up(n)) for n in numbers))
 
 
 def measure(link):

@@ -16,8 +16,8 @@ from moot.protocol import types as t
 from moot.protocol.cards.model import Capabilities, Card
 from moot.protocol.operations import CANCEL
 from moot.server.audit import Audit
-from moot.server.pipeline import Reception
-from moot.server.service import Call
+from moot.server.pipeline import RequestPipeline
+from moot.server.service import CallContext
 from moot.settings import Settings
 from moot.store.connect import connect
 from moot.trust.guard import Guard
@@ -43,7 +43,7 @@ async def resolve(call):
 async def microseconds(front, credentials):
     request, began = t.CancelRequest(t.new_id()), time.process_time()
     for headers in credentials:
-        call = Call("JSONRPC", headers, peer="127.0.0.1")
+        call = CallContext("JSONRPC", headers, peer="127.0.0.1")
         await front.admit(call)
         await front.invoke(call, CANCEL, request)
     if front.audit:
@@ -57,10 +57,10 @@ async def main(folder):
 
     known, settings = headers(), Settings(rate=0)
     policy = read_rules(tomllib.loads(POLICY)).policy
-    closed = Reception(
+    closed = RequestPipeline(
         settings, Guard("desk", Keyring(enrolled(folder), True, policy=policy)), resolve
     )
-    bare = Reception(settings, Guard("desk", Keyring()), resolve)
+    bare = RequestPipeline(settings, Guard("desk", Keyring()), resolve)
     async with aclosing(await connect(f"sqlite:///{folder}/store.db")) as database:
         closed.audit = Audit("desk", database)
         added = [

@@ -19,7 +19,7 @@ import uvloop
 from bench.compare import Bench
 from bench.load import ECHO, Caller, Target, calling, envelope, interleaved, measure, request
 from moot.client.transports.pool import open_http
-from moot.mesh.registry_client import Directory, Registration
+from moot.mesh.registry_client import Registration, RegistryClient
 from moot.protocol.cards.model import JSONRPC, Capabilities, Card, Interface, Skill
 from moot.protocol.codec import loads
 from moot.protocol.types import new_id
@@ -127,7 +127,9 @@ async def agents(bench):
             return {"authorization": signer.header(GATEWAY)}
 
         asked = Registration(front.url, new_id(), "tag", loads(publish(card, [signer.key])))
-        assert (await Directory(http, front.url, credentials).register(name, "1", asked)).seconds
+        assert (
+            await RegistryClient(http, front.url, credentials).register(name, "1", asked)
+        ).seconds
 
     async with open_http(Settings()) as http:
         for batch, total in ((names[:9], 10), (names[9:], 10_000)):

@@ -4,7 +4,7 @@ import statistics
 import time
 
 from moot.protocol.types import TaskState
-from moot.runtime.metrics import Meters
+from moot.runtime.metrics import TaskMetrics
 from moot.telemetry import Telemetry, trace_headers
 
 LOOPS, REQUESTS = 7, 10_000
@@ -12,7 +12,7 @@ LOOPS, REQUESTS = 7, 10_000
 
 def microseconds_per_request() -> float:
     telemetry = Telemetry()
-    meters = Meters(telemetry.metrics)
+    meters = TaskMetrics(telemetry.metrics)
     began = time.process_time()
     for _ in range(REQUESTS):
         with telemetry.request("SendMessage", "JSONRPC", {}):

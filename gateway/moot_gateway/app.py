@@ -9,25 +9,25 @@ from typing import Any
 from starlette.requests import Request
 from starlette.routing import BaseRoute
 
-from moot._utils.periodic import Chore, background
+from moot._utils.periodic import PeriodicTask, background
 from moot.client.transports.pool import open_http
 from moot.protocol.cards.model import Card
 from moot.protocol.errors import NotFound
 from moot.server.bindings import jsonrpc, rest
 from moot.server.cards import Cards
 from moot.server.host import Host, run_until_stopped
-from moot.server.service import Call, Service
+from moot.server.service import CallContext, Service
 from moot.settings import GATEWAY, GATEWAY_PORT, Settings
 from moot.store.connect import connect
 from moot.store.documents import expire_documents
-from moot.store.forwarded import Ledger
+from moot.store.forwarded import ForwardedTasks
 from moot.trust.keyring import identity
 from moot.trust.tokens import Signer
 from moot_gateway import config
-from moot_gateway.admin.mesh_keyring import Keys
+from moot_gateway.admin.mesh_keyring import MeshKeyring
 from moot_gateway.features import features
-from moot_gateway.proxy.balancer import Pools
-from moot_gateway.proxy.drain import DrainingReception
+from moot_gateway.proxy.balancer import Balancer
+from moot_gateway.proxy.drain import DrainingPipeline
 from moot_gateway.proxy.forwarder import forwarder
 from moot_gateway.registry import routes as registration
 from moot_gateway.registry.registry import Registry
@@ -47,25 +47,25 @@ async def running_gateway(settings: Settings, document: Mapping[str, Any]) -> As
         host = Host(GATEWAY, settings, GATEWAY_PORT)
         stack.callback(host.close)
         gateway = await _assemble(stack, host, config.read(document))
-        front = DrainingReception(settings, gateway.keys.guard, partial(_service, gateway))
+        pipeline = DrainingPipeline(settings, gateway.keys.guard, partial(_service, gateway))
         find_card = partial(_card, gateway)
         routes: list[BaseRoute] = []
         for prefix in (FRONTED, ""):
-            routes += [*jsonrpc.routes(front, prefix), *rest.routes(front, prefix)]
+            routes += [*jsonrpc.routes(pipeline, prefix), *rest.routes(pipeline, prefix)]
             routes += gateway.cards.routes(find_card, prefix)
-        routes += registration.routes(gateway, front)
+        routes += registration.routes(gateway, pipeline)
         for feature in features():
-            routes += await feature.install(gateway, front, stack)
-        host.ready = lambda: gateway.database.healthy and not front.draining
-        await stack.enter_async_context(host.serving(front, routes))
+            routes += await feature.install(gateway, pipeline, stack)
+        host.ready = lambda: gateway.database.healthy and not pipeline.draining
+        await stack.enter_async_context(host.serving(pipeline, routes))
         await stack.enter_async_context(
             background(
-                Chore(gateway.registry.sync, min(1, settings.registration_lease / 4))(),
-                Chore(partial(_sweep, gateway), 60)(),
+                PeriodicTask(gateway.registry.sync, min(1, settings.registration_lease / 4))(),
+                PeriodicTask(partial(_sweep, gateway), 60)(),
                 gateway.search.add_meaning(),
             )
         )
-        stack.push_async_callback(front.drain)
+        stack.push_async_callback(pipeline.drain)
         yield host
 
 
@@ -74,7 +74,7 @@ async def _assemble(stack: AsyncExitStack, host: Host, configured: Mapping[str, 
     signer = Signer(GATEWAY, identity(settings.folder, GATEWAY))
     database = await stack.enter_async_context(aclosing(await connect(settings.store_url(GATEWAY))))
     http = await stack.enter_async_context(open_http(settings, tls=host.tls.client))
-    keys, registry = Keys(settings, database, signer), Registry(database, settings)
+    keys, registry = MeshKeyring(settings, database, signer), Registry(database, settings)
     search = Search(registry, settings, keys.guard)
     await keys.reload()
     await registry.load()
@@ -89,12 +89,12 @@ async def _assemble(stack: AsyncExitStack, host: Host, configured: Mapping[str, 
         cards=Cards(signer.keys, keys.guard, host.addresses),
         registry=registry,
         search=search,
-        ledger=Ledger(database),
-        pools=Pools(http, settings, database),
+        ledger=ForwardedTasks(database),
+        pools=Balancer(http, settings, database),
     )
 
 
-async def _service(gateway: Gateway, call: Call) -> Service:
+async def _service(gateway: Gateway, call: CallContext) -> Service:
     if not call.agent:
         return gateway.router
     # One that is known but down is "unavailable" instead, so that its callers try again.

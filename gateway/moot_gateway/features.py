@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 if TYPE_CHECKING:
     from starlette.routing import BaseRoute
 
-    from moot.server.pipeline import Reception
+    from moot.server.pipeline import RequestPipeline
     from moot_gateway.state import Gateway
 
 _MODULES = (
@@ -36,7 +36,7 @@ class Feature(Protocol):
     def check(self, document: Mapping[str, Any]) -> object: ...
 
     async def install(
-        self, gateway: "Gateway", front: "Reception", stack: AsyncExitStack
+        self, gateway: "Gateway", pipeline: "RequestPipeline", stack: AsyncExitStack
     ) -> "list[BaseRoute]": ...
 
 

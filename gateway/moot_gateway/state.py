@@ -11,10 +11,10 @@ from moot.server.cards import Cards
 from moot.server.service import Service
 from moot.settings import Settings
 from moot.store.database import Database
-from moot.store.forwarded import Ledger
+from moot.store.forwarded import ForwardedTasks
 from moot.trust.tokens import Signer
-from moot_gateway.admin.mesh_keyring import Keys
-from moot_gateway.proxy.balancer import Pools
+from moot_gateway.admin.mesh_keyring import MeshKeyring
+from moot_gateway.proxy.balancer import Balancer
 from moot_gateway.registry.registry import Registry
 from moot_gateway.registry.search import Search
 
@@ -30,12 +30,12 @@ class Gateway:
     database: Database
     http: httpx.AsyncClient
     signer: Signer
-    keys: Keys
+    keys: MeshKeyring
     cards: Cards
     registry: Registry
     search: Search
-    ledger: Ledger
-    pools: Pools
+    ledger: ForwardedTasks
+    pools: Balancer
     # The sends that await their reply, each as (owner, agent, messageId).
     sending: dict[object, tuple[str, str, str]] = field(default_factory=dict)
     # Set by the features that make them.

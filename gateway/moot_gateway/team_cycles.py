@@ -10,7 +10,7 @@ from moot.protocol.errors import UsageError
 if TYPE_CHECKING:
     from starlette.routing import BaseRoute
 
-    from moot.server.pipeline import Reception
+    from moot.server.pipeline import RequestPipeline
     from moot_gateway.state import Gateway
 
 TABLES: tuple[str, ...] = ()
@@ -45,6 +45,6 @@ def _names(members: Any) -> Iterator[str]:
 
 
 async def install(
-    gateway: "Gateway", front: "Reception", stack: AsyncExitStack
+    gateway: "Gateway", pipeline: "RequestPipeline", stack: AsyncExitStack
 ) -> "list[BaseRoute]":
     return []

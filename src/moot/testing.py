@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from moot.agent import Agent, describe
 from moot.client.client import Client
 from moot.match.index import Index
-from moot.mesh.registry_client import Directory, Found, Instance, Listing
+from moot.mesh.registry_client import Found, Instance, Listing, RegistryClient
 from moot.server.agent_app import running_agent
 from moot.settings import Settings, read_table
 
@@ -44,7 +44,7 @@ async def serve(agent: Agent, *others: Agent, **settings: Any) -> AsyncIterator[
         yield await stack.enter_async_context(Client(url))
 
 
-class _Mesh(Directory):
+class _Mesh(RegistryClient):
     """Answers look-ups as a gateway would."""
 
     def __init__(self) -> None:

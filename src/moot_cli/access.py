@@ -17,9 +17,9 @@ from msgspec.structs import replace
 from moot.client.cards import check_url, fetch_card
 from moot.client.client import Client
 from moot.client.credentials import Origin, bearer
-from moot.client.retry import Cut, on_wait
+from moot.client.retry import ConnectionLost, on_wait
 from moot.client.transports.pool import open_http
-from moot.mesh.registry_client import Directory, Found
+from moot.mesh.registry_client import Found, RegistryClient
 from moot.protocol.cards.model import JSONRPC, Card, Interface
 from moot.protocol.errors import NotFound, Retryable, TimedOut, Unreachable, UsageError
 from moot.settings import GATEWAY, Settings, load, unknown_name
@@ -115,12 +115,12 @@ class Access:
         return chosen
 
     @asynccontextmanager
-    async def directory(self, url: str = "") -> AsyncIterator[Directory]:
+    async def directory(self, url: str = "") -> AsyncIterator[RegistryClient]:
         """For the gateway's own routes."""
         url = url or self.gateway_url()
         token = self.token_for(url)
         async with open_http(self.settings(url)) as http:
-            yield Directory(http, url, bearer(token) if token else None)
+            yield RegistryClient(http, url, bearer(token) if token else None)
 
     def _is_local(self, url: str, but: Collection[str] = ()) -> bool:
         local = listening(self.state)
@@ -175,7 +175,7 @@ async def _knock(url: str, token: str | None, limits: Settings) -> None:
             )
         except (Unreachable, TimedOut):
             raise
-        except Cut:  # TLS refuses a caller without a word.
+        except ConnectionLost:  # TLS refuses a caller without a word.
             if _origin(url).secure and limits.tls_cert:
                 note("The server may not accept the certificate in MOOT_TLS_CERT.", style="yellow")
             elif not _origin(url).secure:

@@ -32,7 +32,7 @@ class _Python(Process, kw_only=True, forbid_unknown_fields=True):
 
 
 @dataclass(frozen=True)
-class Entry:
+class AgentEntry:
     """One [agents.NAME] table: `kind` holds the keys that say what the agent is."""
 
     name: str
@@ -51,10 +51,10 @@ class Entry:
 class Config:
     path: Path
     document: dict[str, Any]
-    entries: dict[str, Entry]  # without the `url` entries, which are the gateway's
+    entries: dict[str, AgentEntry]  # without the `url` entries, which are the gateway's
     folder: Path  # absolute
 
-    def entry(self, name: str) -> Entry:
+    def entry(self, name: str) -> AgentEntry:
         if name in self.entries:
             return self.entries[name]
         if name in self.document.get("agents", {}):
@@ -117,7 +117,7 @@ def _check_name(name: str, names: dict[str, Any], where: str) -> None:
         raise UsageError(f"{where}: another agent's name differs only in case; rename one")
 
 
-def _entry(name: str, table: dict[str, Any], where: str) -> Entry:
+def _entry(name: str, table: dict[str, Any], where: str) -> AgentEntry:
     if "run" in table:
         read_table(table, _Python, where)
     process = read_table(table, Process, where)
@@ -125,7 +125,7 @@ def _entry(name: str, table: dict[str, Any], where: str) -> Entry:
     if any(not key or "=" in key or "\0" in key + text for key, text in process.env.items()):
         raise UsageError(f"{where}: env: a name is empty or holds '=', or there is a NUL")
     kind = {key: value for key, value in table.items() if key not in Process.__struct_fields__}
-    return Entry(name, kind, process)
+    return AgentEntry(name, kind, process)
 
 
 def _check_settings(table: Any, where: str) -> None:

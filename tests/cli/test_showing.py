@@ -83,7 +83,7 @@ def test_each_line_of_a_log_record_is_prefixed():
 
 def test_the_log_is_bounded_and_a_follower_misses_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(log_file, "MAX_FILE", 1000)
-    log = log_file.Journal(tmp_path, 4, echo=False)
+    log = log_file.LogFile(tmp_path, 4, echo=False)
     following = log_file.read(tmp_path, follow=True)
     assert next(following) is None
     for first in range(0, 40, 8):

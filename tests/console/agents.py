@@ -6,7 +6,7 @@ from typing import Literal
 from moot import Agent, CallFailed, Context, Failed, Part
 from moot.tools.elicitation import elicit
 from moot.tools.form import confirm
-from moot.tools.types import Question
+from moot.tools.types import Elicitation
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>"
 PAGE = b"<html><script>alert(3)</script></html>"
@@ -78,7 +78,7 @@ def clerk():
     async def stamp(ctx: Context):
         """Stamp a page, as a tool with a form of its own would."""
         schema = {"properties": {"times": {"type": "integer"}}, "required": ["times"]}
-        given = await elicit("stamp", Question("How often?", schema), ctx.ask)
+        given = await elicit("stamp", Elicitation("How often?", schema), ctx.ask)
         return f"@@ -1 +1 @@\n- blank\n+ {given.content['times']} stamps"
 
     @agent.skill()

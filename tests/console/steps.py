@@ -28,6 +28,6 @@ def answer(page):
     return page.locator(".answer").last
 
 
-def forgive(page, *failures):
+def delete(page, *failures):
     """The browser logs each request that fails, even where the page deals with it."""
     page.problems[:] = [each for each in page.problems if not any(f in each for f in failures)]

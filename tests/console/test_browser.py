@@ -12,7 +12,7 @@ from playwright.async_api import expect
 
 from tests.console import agents
 from tests.console.agents import MARKUP
-from tests.console.steps import answer, forgive, go, press, say, sign_in
+from tests.console.steps import answer, go, press, say, sign_in
 from tests.discovery.mesh import running_mesh
 
 FAULTS = """({
@@ -76,7 +76,7 @@ async def test_from_the_link_through_a_chat_to_its_trace(page, mesh):
     await expect(page.locator("h1")).to_have_text("Sign in")
     await page.goto(link)
     await expect(page.get_by_role("alert")).to_contain_text("has been used")
-    forgive(page, "401")
+    delete(page, "401")
 
 
 async def test_markup_stays_text_on_every_page_of_a_narrow_screen(page, mesh):
@@ -118,7 +118,7 @@ async def test_markup_stays_text_on_every_page_of_a_narrow_screen(page, mesh):
 
     with pytest.raises(Exception, match="TrustedHTML"):
         await page.evaluate("document.body.innerHTML = '<b>'")
-    forgive(page, "TrustedHTML")
+    delete(page, "TrustedHTML")
 
 
 async def test_a_form_and_a_file_arrive_alike_from_the_page_and_from_its_curl(page, mesh):
@@ -126,7 +126,7 @@ async def test_a_form_and_a_file_arrive_alike_from_the_page_and_from_its_curl(pa
     await say(page, "no copies")
     await expect(page.locator(".composer .notice")).to_contain_text("copies")
     await expect(page.get_by_label("Message")).to_have_value("no copies")
-    forgive(page, "400")
+    delete(page, "400")
 
     await page.get_by_label("copies").fill("9007199254740993")
     await page.get_by_label("paper").select_option(label="letter")
@@ -209,7 +209,7 @@ async def test_a_caller_sees_less_and_an_agent_that_is_down_leaves_a_gap(page, m
     await expect(answer(page).locator("strong").first).to_have_text("travel")
     await go(page, "#/audit")
     await expect(page.get_by_role("alert")).to_contain_text("Not allowed")
-    forgive(page, "403")
+    delete(page, "403")
 
 
 async def test_a_bad_token_is_refused_and_a_revoked_one_ends_the_session(page, mesh):
@@ -223,7 +223,7 @@ async def test_a_bad_token_is_refused_and_a_revoked_one_ends_the_session(page, m
     await go(page, "#/map")
     await expect(page.get_by_role("alert")).to_contain_text("revoked")
     await expect(page.locator("h1")).to_have_text("Sign in")
-    forgive(page, "401")
+    delete(page, "401")
 
 
 async def test_an_open_gateway_under_a_prefix_that_restarts_in_mid_answer(page, tmp_path):
@@ -247,7 +247,7 @@ async def test_an_open_gateway_under_a_prefix_that_restarts_in_mid_answer(page, 
         await press(page, "Cancel task")
         await expect(answer(page).locator(".status")).to_have_text("Canceled")
         assert [url for url in asked if not url.startswith(f"{base}/")] == []
-    forgive(page, "net::ERR_", "503")
+    delete(page, "net::ERR_", "503")
 
 
 MARKDOWN = {

@@ -6,7 +6,7 @@ from itertools import combinations
 from playwright.async_api import expect
 
 from tests.console import agents
-from tests.console.steps import answer, forgive, go, press, say, sign_in
+from tests.console.steps import answer, go, press, say, sign_in
 
 SELECTED = "getSelection().toString()"
 IS_INSIDE = """(inner, selector) =>
@@ -103,7 +103,7 @@ async def test_a_page_opened_during_an_outage_loads_by_itself(page, mesh):
     await go(page, "#/try")
     await expect(page.get_by_role("alert")).to_contain_text("did not answer")
     await expect(page.get_by_label("Message")).to_be_visible()
-    forgive(page, "net::ERR_")
+    delete(page, "net::ERR_")
 
 
 async def test_long_names_push_nothing_out_of_sight(page, mesh):

@@ -8,12 +8,12 @@ import jwt
 import pytest
 
 from moot import Part
-from moot.mesh.registry_client import Directory
+from moot.mesh.registry_client import RegistryClient
 from moot.mesh.traffic import Traffic
 from moot.protocol.types import TaskState
 from moot.settings import GATEWAY
 from moot.store.connect import connect
-from moot.store.forwarded import Forwarded, Ledger, Route
+from moot.store.forwarded import Forwarded, ForwardedTasks, Route
 from moot.trust.callers import Caller
 from moot.trust.keyring import identity
 from moot.trust.tokens import Signer, issue
@@ -159,7 +159,7 @@ async def test_pages_filters_and_reports_on_either_store(tmp_path, store_url):
             state = TaskState.FAILED if n % 3 == 0 else TaskState.WORKING
             where = "fares" if n < 2 else "gone"
             task = Forwarded(str(n), where, owner, f"c{n // 5}", state, now + n // 3, Route())
-            await Ledger(database).put(task)
+            await ForwardedTasks(database).put(task)
 
     async with running_mesh(tmp_path, store=store_url, auth=True) as mesh:
         assert await ids("operator") == [7, 6, 5, 4, 3, 2, 1, 0]
@@ -177,7 +177,7 @@ async def test_pages_filters_and_reports_on_either_store(tmp_path, store_url):
         async def credentials():
             return {"authorization": signer.header(GATEWAY)}
 
-        replicas = [Traffic(Directory(mesh.http, mesh.url, credentials)) for _ in range(3)]
+        replicas = [Traffic(RegistryClient(mesh.http, mesh.url, credentials)) for _ in range(3)]
         for each in replicas:
             each.add("fares", calls=2, failed=1)
             each.add("no-such-agent", calls=1)

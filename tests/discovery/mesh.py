@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from moot import Agent, Client, Context
 from moot.agent import describe
 from moot.mesh.peers import at
-from moot.mesh.registry_client import Directory, Registration
+from moot.mesh.registry_client import Registration, RegistryClient
 from moot.protocol.codec import loads
 from moot.protocol.types import new_id
 from moot.server.agent_app import running_agent
@@ -70,7 +70,7 @@ class Mesh:
             return {"authorization": signer.header(GATEWAY)}
 
         asked = Registration(url, store, new_id(), loads(card), signer.key.jwk)
-        await Directory(self.http, self.url, credentials).register(
+        await RegistryClient(self.http, self.url, credentials).register(
             agent.name, instance or new_id(), asked
         )
 

@@ -10,7 +10,7 @@ import pytest
 from moot import Client
 from moot.client.credentials import bearer
 from moot.client.transports.pool import open_http
-from moot.mesh.registry_client import Directory
+from moot.mesh.registry_client import RegistryClient
 from moot.protocol.cards.model import JWKS_PATH
 from moot.settings import load
 from moot.trust.tokens import issue
@@ -55,7 +55,7 @@ def gateway_with(tmp_path):
                 return issue(tmp_path, name, operator=name == "operator", lifetime=3600)
 
             def directory(caller="operator"):
-                return Directory(http, url, bearer(token(caller)))
+                return RegistryClient(http, url, bearer(token(caller)))
 
             async def register(card_url, caller="operator", **more):
                 body = {"url": card_url, **more}

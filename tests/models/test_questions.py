@@ -13,7 +13,7 @@ from moot.protocol.types import Role
 from moot.testing import serve
 from moot.tools import pending_calls
 from moot.tools.elicitation import elicit
-from moot.tools.types import Answer, Question
+from moot.tools.types import Answer, Elicitation
 from moot_agents import from_entry
 from tests.models import office
 from tests.models.talking import answer, question, result
@@ -182,4 +182,4 @@ async def test_how_an_answer_is_read(schema, said, expected):
     async def ask(part):
         return Message("1", Role.USER, [replies.pop()])
 
-    assert await elicit("tool", Question("Well?", schema), ask) == expected
+    assert await elicit("tool", Elicitation("Well?", schema), ask) == expected

@@ -29,7 +29,7 @@ def test_a_module_is_watched_from_before_it_exists(tmp_path, written):
 
 @pytest.fixture
 def state(tmp_path):
-    log = log_file.Journal(tmp_path, 0, echo=False)
+    log = log_file.LogFile(tmp_path, 0, echo=False)
     log.add("greeter", {"message": "hello", "task": "a"})
     log.add("a-service-with-a-long-name", {"message": "other"})
     log.close()

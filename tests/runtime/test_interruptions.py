@@ -8,7 +8,7 @@ import pytest
 from moot import Agent, Context, Failed
 from moot import TaskState as S
 from moot.protocol.extensions import BUDGET
-from moot.runtime.worker import Runner
+from moot.runtime.worker import Worker
 from moot.testing import serve
 from tests.support.subject import output, settled
 from tests.support.waiting import eventually
@@ -19,14 +19,14 @@ ran = Counter()
 
 @pytest.fixture(scope="module")
 def runners():
-    found, start = {}, Runner.start
+    found, start = {}, Worker.start
 
     def note(runner):
         found[runner.runtime.name] = runner
         return start(runner)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Runner, "start", note)
+        patch.setattr(Worker, "start", note)
         yield found
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from moot import Client
 from moot.protocol.errors import TaskNotFound
-from moot.server.audit import Audit, Entry
+from moot.server.audit import Audit, AuditEntry
 from moot.store.connect import connect
 from moot.store.documents import Documents
 from tests.discovery.mesh import running_mesh
@@ -74,8 +74,8 @@ async def test_direct_calls_made_while_the_gateway_is_down_reach_the_trail_once(
 async def test_entries_ride_on_the_next_commit(tmp_path):
     async with aclosing(await connect(f"sqlite:///{tmp_path}/store.db")) as database:
         audit = Audit("gateway", database)
-        audit.add(Entry(1, "gateway", "SendMessage", "ok"))
-        flushing = asyncio.create_task(audit.flush(patience=600))
+        audit.add(AuditEntry(1, "gateway", "SendMessage", "ok"))
+        flushing = asyncio.create_task(audit.flush(linger=600))
         assert not (await asyncio.wait([flushing], timeout=0.1))[0]
         await Documents(database, "other", int).put("work", 1)
         assert len(await audit.trail.after()) == 1
@@ -87,9 +87,9 @@ async def test_a_flood_is_counted_and_hides_nothing_else(tmp_path):
         audit = Audit("gateway", database)
         async with audit.running():
             for _ in range(20_000):
-                audit.add(Entry(1, "gateway", "admit", "UNAUTHENTICATED"))
-                audit.add(Entry(1, "gateway", "GetTask", "ok", "reader"), is_read=True)
-            audit.add(Entry(1, "gateway", "SendMessage", "PERMISSION_DENIED", "reader"))
+                audit.add(AuditEntry(1, "gateway", "admit", "UNAUTHENTICATED"))
+                audit.add(AuditEntry(1, "gateway", "GetTask", "ok", "reader"), is_read=True)
+            audit.add(AuditEntry(1, "gateway", "SendMessage", "PERMISSION_DENIED", "reader"))
         entries = [entry for _, batch in await audit.trail.after() for entry in batch]
     assert len(entries) < 1020
     assert sum(entry.count for entry in entries) == 40_001
@@ -99,9 +99,9 @@ async def test_a_flood_is_counted_and_hides_nothing_else(tmp_path):
 async def test_pruning_takes_only_the_oldest_and_is_recorded_once(store_url):
     async with aclosing(await connect(store_url)) as database:
         audit, replica, other = (Audit(name, database) for name in ("gateway", "gateway", "other"))
-        await other.trail.append([Entry(1, "other", "kept", "ok")])
+        await other.trail.append([AuditEntry(1, "other", "kept", "ok")])
         for moment, event in [*[(1, "old")] * 30, (time.time(), "new"), (1, "late")]:
-            await audit.trail.append([Entry(moment, "gateway", event, "ok")])
+            await audit.trail.append([AuditEntry(moment, "gateway", event, "ok")])
         await asyncio.gather(audit.prune(3600), replica.prune(3600))
         left = [entry for _, batch in await audit.trail.after() for entry in batch]
         assert [entry.event for entry in left] == ["new", "late", "prune"]

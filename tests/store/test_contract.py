@@ -10,7 +10,7 @@ from moot.protocol.codec import dumps
 from moot.protocol.types import TaskState as S
 from moot.store.connect import connect
 from moot.store.documents import Documents, Trail, store_id
-from moot.store.forwarded import Forwarded, Ledger, Route
+from moot.store.forwarded import Forwarded, ForwardedTasks, Route
 from moot.store.leases import Leases
 from moot.store.outbox import CANCEL, WEBHOOK, Outbox, Webhook
 from moot.store.tasks import Status, TaskRow, Tasks
@@ -180,7 +180,10 @@ async def test_each_kind_of_delivery_falls_due_at_its_own_time(tasks, database):
     outbox, leases = Outbox(database, "one"), Leases(database, "one")
     await leases.renew(600)
     task_id = await create(tasks)
-    owed = [outbox.owe(task_id, WEBHOOK, "w", {}, position=1), outbox.owe(task_id, CANCEL, "c", {})]
+    owed = [
+        outbox.enqueue(task_id, WEBHOOK, "w", {}, position=1),
+        outbox.enqueue(task_id, CANCEL, "c", {}),
+    ]
     await tasks.append(task_id, 1, 1, None, None, owed)
     assert await outbox.claim(leases.worker, 10, 60) == []
     await tasks.append(task_id, 1, 2, None, dumps([said("news")]))
@@ -225,7 +228,10 @@ async def test_a_trail_reads_both_ways(database):
 
 
 async def test_a_forwarded_task_keeps_its_owner_and_its_ending(database):
-    ledger, task = Ledger(database), Forwarded("t", "agent", "me", "c", S.COMPLETED, 5, Route("s"))
+    ledger, task = (
+        ForwardedTasks(database),
+        Forwarded("t", "agent", "me", "c", S.COMPLETED, 5, Route("s")),
+    )
     assert await ledger.put(task) and await ledger.put(task._replace(state=S.WORKING, updated_at=1))
     assert not await ledger.put(task._replace(owner="other"))
     assert await ledger.page("me", "", t.ListTasksRequest()) == ([task], "", 1)
@@ -237,11 +243,13 @@ async def test_a_forwarded_task_keeps_its_owner_and_its_ending(database):
 @pytest.mark.parametrize("ending", ["answer", "cancel"])
 async def test_a_waiting_tasks_deliveries_rest_until_it_moves(tasks, database, ending):
     outbox, task_id = Outbox(database, "one"), await create(tasks)
-    owed = [outbox.owe(task_id, WEBHOOK, key, {}, at) for key, at in (("behind", 1), ("level", 2))]
-    await tasks.append(task_id, 1, 1, None, None, [*owed, outbox.owe(task_id, CANCEL, "c", {})])
+    owed = [
+        outbox.enqueue(task_id, WEBHOOK, key, {}, at) for key, at in (("behind", 1), ("level", 2))
+    ]
+    await tasks.append(task_id, 1, 1, None, None, [*owed, outbox.enqueue(task_id, CANCEL, "c", {})])
     await end(tasks, task_id, state=S.INPUT_REQUIRED)
     assert await database.write(("rest_deliveries", {"agent": "one"}))
-    await outbox.rest()
+    await outbox.suspend()
     assert [each.id for each in await outbox.claim("w", 10, 60)] == ["behind"]
     assert await outbox.given_up(task_id) == []
     if ending == "answer":
@@ -253,7 +261,7 @@ async def test_a_waiting_tasks_deliveries_rest_until_it_moves(tasks, database, e
 
 
 async def test_the_gateways_totals_follow_every_change(database):
-    ledger = Ledger(database)
+    ledger = ForwardedTasks(database)
     states = [S.COMPLETED, S.WORKING, S.WORKING, S.FAILED, S.COMPLETED]
     made = [Forwarded(str(n), "ab"[n % 2], "me", "c", s, n, Route()) for n, s in enumerate(states)]
     for task in (*made, *made, made[1]._replace(state=S.FAILED), made[0]._replace(state=S.FAILED)):

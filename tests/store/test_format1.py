@@ -15,20 +15,20 @@ import pytest
 
 from moot import Part
 from moot import TaskState as S
-from moot.client.retry import Cut
+from moot.client.retry import ConnectionLost
 from moot.protocol.errors import TaskNotFound, Unauthenticated
-from moot.runtime.operations.child import Absent
+from moot.runtime.operations.child import NotRunning
 from moot.runtime.operations.tool import OutcomeUnknown
 from moot.store.connect import sqlite_path
 from moot.tools.types import CutOff
-from moot_agents.model.errors import Trouble
-from moot_agents.model.schemas import Misfit
+from moot_agents.model.errors import ModelError
+from moot_agents.model.schemas import SchemaMismatch
 from tests.support.postgres import run_sql
 from tests.support.subject import settled
 
 SAMPLE = Path(__file__).with_name("format1")
 # What the exceptions that historian.py raised are called today.
-RECORDED = [OutcomeUnknown, Absent, Cut, Trouble, Misfit, CutOff]
+RECORDED = [OutcomeUnknown, NotRunning, ConnectionLost, ModelError, SchemaMismatch, CutOff]
 
 
 async def restore(store_url):

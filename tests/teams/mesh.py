@@ -8,7 +8,7 @@ from pathlib import Path
 from moot import Agent, Client, Context
 from moot.client.credentials import bearer
 from moot.client.transports.pool import open_http
-from moot.mesh.registry_client import Directory
+from moot.mesh.registry_client import RegistryClient
 from moot.server.agent_app import running_agent
 from moot.settings import Settings
 from moot.testing import serve
@@ -92,7 +92,7 @@ class Mesh:
     async def listed(self, *names):
         token = issue(self.state, "tester", operator=True, lifetime=3600)
         async with open_http(Settings()) as http:
-            directory = Directory(http, self.url, bearer(token))
+            directory = RegistryClient(http, self.url, bearer(token))
 
             async def all_there():
                 return {*names} <= {each.name for each in (await directory.find(limit=99)).agents}

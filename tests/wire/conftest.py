@@ -5,11 +5,11 @@ from tests.wire.stub import serving
 
 @pytest.fixture(scope="module")
 async def served():
-    async with serving(max_body=100_000, max_nesting=20) as front:
-        yield front
+    async with serving(max_body=100_000, max_nesting=20) as pipeline:
+        yield pipeline
 
 
 @pytest.fixture
-def front(served):
+def pipeline(served):
     served.reset()
     return served

@@ -120,13 +120,13 @@ def _answer(operation, request):
     return CARD if operation is op.EXTENDED_CARD else t.Empty()
 
 
-def application(front):
+def application(pipeline):
     return Starlette(
         routes=[
             route
             for prefix in ("", "/agents/{agent}")
             for binding in (jsonrpc, rest)
-            for route in binding.routes(front, prefix)
+            for route in binding.routes(pipeline, prefix)
         ]
     )
 
@@ -134,25 +134,25 @@ def application(front):
 @asynccontextmanager
 async def serving(**limits):
     """Gives the front, with `url`, `http` (a client) and `channel` set on it."""
-    front = StubFront(**limits)
+    pipeline = StubFront(**limits)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        front.port = listener.getsockname()[1]
-        front.url = f"http://127.0.0.1:{front.port}"
-        config = uvicorn.Config(application(front), log_config=None, lifespan="off")
+        pipeline.port = listener.getsockname()[1]
+        pipeline.url = f"http://127.0.0.1:{front.port}"
+        config = uvicorn.Config(application(pipeline), log_config=None, lifespan="off")
         config.load()
         web = uvicorn.Server(config)
         web.lifespan = config.lifespan_class(config)
         await web.startup([listener])
-        server = grpc_binding.create_server(front, lambda: front.ready)
-        front.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+        server = grpc_binding.create_server(pipeline, lambda: pipeline.ready)
+        pipeline.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
         await server.start()
         try:
             async with (
-                httpx.AsyncClient(base_url=front.url, timeout=30) as front.http,
-                grpc.aio.insecure_channel(front.address) as front.channel,
+                httpx.AsyncClient(base_url=pipeline.url, timeout=30) as pipeline.http,
+                grpc.aio.insecure_channel(pipeline.address) as pipeline.channel,
             ):
-                yield front
+                yield pipeline
         finally:
             await server.stop(None)
             await web.shutdown([listener])

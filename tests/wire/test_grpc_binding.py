@@ -32,17 +32,21 @@ def send(channel, payload, **metadata):
     return method(payload, metadata=[(k.replace("_", "-"), v) for k, v in metadata.items()])
 
 
-async def refusal(front, payload, **metadata):
+async def refusal(pipeline, payload, **metadata):
     with pytest.raises(grpc.aio.AioRpcError) as caught:
-        await send(front.channel, payload, **metadata)
+        await send(pipeline.channel, payload, **metadata)
     error = caught.value
     return error_mapping.from_grpc(error.code().name, error.details(), error.trailing_metadata())
 
 
-async def test_tenant_metadata_and_extensions(front):
-    call = send(front.channel, request(tenant="x"), a2a_extensions="urn:a", trace_bin=b"\xff")
+async def test_tenant_metadata_and_extensions(pipeline):
+    call = send(pipeline.channel, request(tenant="x"), a2a_extensions="urn:a", trace_bin=b"\xff")
     await call
-    assert (front.admitted, front.call.version, front.call.certificate) == (["x"], "1.0", None)
+    assert (pipeline.admitted, pipeline.call.version, pipeline.call.certificate) == (
+        ["x"],
+        "1.0",
+        None,
+    )
     assert (await call.initial_metadata())["a2a-extensions"] == "urn:a"
 
 
@@ -59,42 +63,42 @@ async def test_tenant_metadata_and_extensions(front):
     ],
     ids=["empty", "garbage", "utf-8", "nan", "deep", "deeper", "large"],
 )
-async def test_bad_input_reaches_no_handler(front, payload, kind, field):
-    error = await refusal(front, payload)
-    assert (type(error), error.field, front.invoked) == (kind, field, [])
+async def test_bad_input_reaches_no_handler(pipeline, payload, kind, field):
+    error = await refusal(pipeline, payload)
+    assert (type(error), error.field, pipeline.invoked) == (kind, field, [])
 
 
-async def test_the_caller_is_admitted_before_its_request_is_judged(front):
-    front.refusal = e.Unauthenticated()
-    assert type(await refusal(front, b"\xff")) is e.Unauthenticated
+async def test_the_caller_is_admitted_before_its_request_is_judged(pipeline):
+    pipeline.refusal = e.Unauthenticated()
+    assert type(await refusal(pipeline, b"\xff")) is e.Unauthenticated
 
 
 @pytest.mark.parametrize("version", ["0.3", "9.9"])
-async def test_the_version_must_be_the_packages(front, version):
-    assert type(await refusal(front, request(), a2a_version=version)) is e.VersionNotSupported
+async def test_the_version_must_be_the_packages(pipeline, version):
+    assert type(await refusal(pipeline, request(), a2a_version=version)) is e.VersionNotSupported
 
 
-async def test_errors(front):
-    front.failure = e.Busy("語" * 20_000, field="語" * 20_000, retry_after=4)
-    assert (await refusal(front, request())).retry_after == 4
-    front.failure = RuntimeError("hunter2")
-    assert str(await refusal(front, request())).startswith("Internal error (log id")
+async def test_errors(pipeline):
+    pipeline.failure = e.Busy("語" * 20_000, field="語" * 20_000, retry_after=4)
+    assert (await refusal(pipeline, request())).retry_after == 4
+    pipeline.failure = RuntimeError("hunter2")
+    assert str(await refusal(pipeline, request())).startswith("Internal error (log id")
 
 
-async def test_health_follows_readiness(front):
-    health = health_pb2_grpc.HealthStub(front.channel)
+async def test_health_follows_readiness(pipeline):
+    health = health_pb2_grpc.HealthStub(pipeline.channel)
     status, ask = health_pb2.HealthCheckResponse, health_pb2.HealthCheckRequest
     watch = health.Watch(ask())
     assert (await watch.read()).status == status.SERVING
-    front.ready = False
+    pipeline.ready = False
     assert (await health.Check(ask(service=protobuf.SERVICES["1.0"]))).status == status.NOT_SERVING
     assert (await watch.read()).status == status.NOT_SERVING
     watch.cancel()
     assert await health.Check(ask(service="other")).code() == grpc.StatusCode.NOT_FOUND
 
 
-async def test_reflection_describes_every_service(front):
-    stub = reflection_pb2_grpc.ServerReflectionStub(front.channel)
+async def test_reflection_describes_every_service(pipeline):
+    stub = reflection_pb2_grpc.ServerReflectionStub(pipeline.channel)
 
     async def ask(**question):
         asked = iter([reflection_pb2.ServerReflectionRequest(**question)])
@@ -109,12 +113,12 @@ async def test_reflection_describes_every_service(front):
         assert f"{file.package}.{file.service[0].name}" == name
 
 
-async def test_a_busy_port_is_not_shared(front):
+async def test_a_busy_port_is_not_shared(pipeline):
     with pytest.raises(RuntimeError, match="bind"):
-        create_server(front, bool).add_insecure_port(front.address)
+        create_server(pipeline, bool).add_insecure_port(pipeline.address)
 
 
-async def test_the_client_certificate_reaches_the_call(front):
+async def test_the_client_certificate_reaches_the_call(pipeline):
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
     name, day = x509.Name.from_rfc4514_string("CN=localhost"), timedelta(days=1)
     certificate = (
@@ -124,7 +128,7 @@ async def test_the_client_certificate_reaches_the_call(front):
     )
     public = certificate.public_bytes(ser.Encoding.PEM)
     private = key.private_bytes(ser.Encoding.PEM, ser.PrivateFormat.PKCS8, ser.NoEncryption())
-    server = create_server(front, bool, tls=True)
+    server = create_server(pipeline, bool, tls=True)
     mutual = grpc.ssl_server_credentials([(private, public)], public, require_client_auth=True)
     address = f"127.0.0.1:{server.add_secure_port('127.0.0.1:0', mutual)}"
     await server.start()
@@ -135,4 +139,4 @@ async def test_the_client_certificate_reaches_the_call(front):
             await send(channel, request())
     finally:
         await server.stop(None)
-    assert front.call.certificate == certificate.public_bytes(ser.Encoding.DER)
+    assert pipeline.call.certificate == certificate.public_bytes(ser.Encoding.DER)

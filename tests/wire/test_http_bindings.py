@@ -34,40 +34,40 @@ def error_of(response):
 
 
 @pytest.mark.parametrize(("prefix", "agent"), [("", ""), ("/agents/x", "x")])
-async def test_paths_with_and_without_a_slash(front, prefix, agent):
+async def test_paths_with_and_without_a_slash(pipeline, prefix, agent):
     for slash in ("", "/"):
         for path in ("", "/rpc"):
-            response = await front.http.post(prefix + path + slash, json=rpc())
+            response = await pipeline.http.post(prefix + path + slash, json=rpc())
             assert response.json()["result"]["id"] == "a"
-        response = await front.http.get(f"{prefix}/rest/tasks/a%2Fb%3Acancel%2541{slash}")
+        response = await pipeline.http.get(f"{prefix}/rest/tasks/a%2Fb%3Acancel%2541{slash}")
         assert response.json()["id"] == "a/b:cancel%41"
-    assert set(front.admitted) == {agent}
+    assert set(pipeline.admitted) == {agent}
 
 
-async def test_integers_stay_exact(front, path):
-    response = await front.http.post(path, content=send_body(path, b"[3,9007199254740993,1.0]"))
+async def test_integers_stay_exact(pipeline, path):
+    response = await pipeline.http.post(path, content=send_body(path, b"[3,9007199254740993,1.0]"))
     assert b'"data":[3,9007199254740993,1.0]' in response.content
 
 
 @pytest.mark.parametrize(
     "data", [b"{", b"NaN", b"1e999", b'"\xff"', b'"\\ud800"', b"[" * 20 + b"]" * 20, b"[" * 50_000]
 )
-async def test_bad_json_reaches_no_handler(front, path, data):
-    response = await front.http.post(path, content=send_body(path, data))
+async def test_bad_json_reaches_no_handler(pipeline, path, data):
+    response = await pipeline.http.post(path, content=send_body(path, data))
     assert type(error_of(response)) is e.ParseError
     assert response.status_code == (200 if path == "/rpc" else 400)
-    assert not front.invoked
+    assert not pipeline.invoked
 
 
 @pytest.mark.parametrize("headers", [{"content-type": "text/plain"}, {"origin": "http://page"}])
-async def test_a_body_must_be_json(front, path, headers):
-    response = await front.http.post(path, content=send_body(path), headers=headers)
+async def test_a_body_must_be_json(pipeline, path, headers):
+    response = await pipeline.http.post(path, content=send_body(path), headers=headers)
     assert type(error_of(response)) is e.ContentTypeNotSupported
     assert response.status_code == (200 if path == "/rpc" else 415)
 
 
-async def status_before_the_body_ends(front, path, head, body=b""):
-    reader, writer = await asyncio.open_connection("127.0.0.1", front.port)
+async def status_before_the_body_ends(pipeline, path, head, body=b""):
+    reader, writer = await asyncio.open_connection("127.0.0.1", pipeline.port)
     writer.write(f"POST {path} HTTP/1.1\r\nhost: a\r\n{head}\r\n\r\n".encode() + body)
     try:
         return int((await reader.readline()).split()[1])
@@ -75,36 +75,37 @@ async def status_before_the_body_ends(front, path, head, body=b""):
         writer.close()
 
 
-async def test_refusals_come_before_the_body(front, path):
-    assert await status_before_the_body_ends(front, path, "content-length: 100001") == 413
+async def test_refusals_come_before_the_body(pipeline, path):
+    assert await status_before_the_body_ends(pipeline, path, "content-length: 100001") == 413
     chunks = (b"2710\r\n" + b" " * 10_000 + b"\r\n") * 11
     assert (
-        await status_before_the_body_ends(front, path, "transfer-encoding: chunked", chunks) == 413
+        await status_before_the_body_ends(pipeline, path, "transfer-encoding: chunked", chunks)
+        == 413
     )
-    front.refusal = e.Unauthenticated()
-    assert await status_before_the_body_ends(front, path, "content-length: 10") == 401
+    pipeline.refusal = e.Unauthenticated()
+    assert await status_before_the_body_ends(pipeline, path, "content-length: 10") == 401
 
 
-async def test_refusals_carry_their_headers(front, path):
-    front.refusal = e.Unauthenticated()
-    response = await front.http.post(path, content=send_body(path))
+async def test_refusals_carry_their_headers(pipeline, path):
+    pipeline.refusal = e.Unauthenticated()
+    response = await pipeline.http.post(path, content=send_body(path))
     assert response.headers["www-authenticate"].startswith("Bearer")
-    front.refusal, front.failure = None, e.Busy(retry_after=1.5)
-    response = await front.http.post(path, content=send_body(path))
+    pipeline.refusal, pipeline.failure = None, e.Busy(retry_after=1.5)
+    response = await pipeline.http.post(path, content=send_body(path))
     assert (response.status_code, response.headers["retry-after"]) == (429, "2")
 
 
-async def test_exception_text_stays_in_the_log(front, path, caplog):
-    front.failure = RuntimeError("hunter2")
-    response = await front.http.post(path, content=send_body(path))
+async def test_exception_text_stays_in_the_log(pipeline, path, caplog):
+    pipeline.failure = RuntimeError("hunter2")
+    response = await pipeline.http.post(path, content=send_body(path))
     assert "hunter2" not in response.text
     assert "hunter2" in caplog.text
     assert str(error_of(response)).removesuffix(")").split()[-1] in caplog.text
 
 
-async def test_extensions_are_echoed(front, path):
+async def test_extensions_are_echoed(pipeline, path):
     headers = [("a2a-extensions", "urn:a"), ("a2a-extensions", "urn:b")]
-    response = await front.http.post(path, content=send_body(path), headers=headers)
+    response = await pipeline.http.post(path, content=send_body(path), headers=headers)
     assert response.headers["a2a-extensions"] == "urn:a, urn:b"
 
 
@@ -113,17 +114,17 @@ async def test_extensions_are_echoed(front, path):
     [("GetTask", "/rest/tasks/a", "1.0"), ("tasks/get", "/rest/v1/tasks/a", "0.3")],
 )
 @pytest.mark.parametrize("by", ["headers", "params"])
-async def test_version_negotiation(front, method, path, version, by):
+async def test_version_negotiation(pipeline, method, path, version, by):
     async def ask(named):
         given = {by: {"A2A-Version": named}}
         return [
-            await front.http.post("/rpc", json=rpc(method), **given),
-            await front.http.get(path, **given),
+            await pipeline.http.post("/rpc", json=rpc(method), **given),
+            await pipeline.http.get(path, **given),
         ]
 
     await ask("")
     await ask(f"{version}.1")
-    assert [call.version for call, _ in front.invoked] == [version] * 4
+    assert [call.version for call, _ in pipeline.invoked] == [version] * 4
     refused = await ask("9.9")
     assert [type(error_of(each)) for each in refused] == [e.VersionNotSupported] * 2
     assert refused[0].json()["id"] == 1
@@ -148,43 +149,43 @@ async def test_version_negotiation(front, method, path, version, by):
         ([rpc()] * 33, -32600, "", None),
     ],
 )
-async def test_bad_envelopes(front, body, code, field, request_id):
-    response = await front.http.post("/rpc", json=body)
+async def test_bad_envelopes(pipeline, body, code, field, request_id):
+    response = await pipeline.http.post("/rpc", json=body)
     assert (response.status_code, response.json()["id"]) == (200, request_id)
     assert (error_of(response).code, error_of(response).field) == (code, field)
-    assert not front.invoked
+    assert not pipeline.invoked
 
 
-async def test_batches_and_notifications(front):
+async def test_batches_and_notifications(pipeline):
     notification = {"jsonrpc": "2.0", "method": "CancelTask", "params": {"id": "a"}}
     batch = [rpc(), notification, rpc("SubscribeToTask", id=2), 5, rpc("tasks/get", id=3)]
-    replies = (await front.http.post("/rpc", json=batch)).json()
+    replies = (await pipeline.http.post("/rpc", json=batch)).json()
     outcomes = [(reply["id"], reply.get("error", {}).get("code")) for reply in replies]
     assert outcomes == [(1, None), (2, -32600), (None, -32600), (3, None)]
-    assert (len(front.admitted), len(front.invoked)) == (5, 3)
+    assert (len(pipeline.admitted), len(pipeline.invoked)) == (5, 3)
     for body in (notification, [notification]):
-        assert (await front.http.post("/rpc", json=body)).status_code == 204
+        assert (await pipeline.http.post("/rpc", json=body)).status_code == 204
 
 
-async def test_old_rest_lists_tasks_as_an_array(front):
-    listed = (await front.http.get("/rest/v1/tasks?page_size=5")).json()
-    assert ([task["id"] for task in listed], front.request.page_size) == (["task-1"], 5)
+async def test_old_rest_lists_tasks_as_an_array(pipeline):
+    listed = (await pipeline.http.get("/rest/v1/tasks?page_size=5")).json()
+    assert ([task["id"] for task in listed], pipeline.request.page_size) == (["task-1"], 5)
 
 
-async def test_a_person_who_opens_the_address_is_pointed_to_the_card(front):
-    response = await front.http.get("/")
+async def test_a_person_who_opens_the_address_is_pointed_to_the_card(pipeline):
+    response = await pipeline.http.get("/")
     assert (response.status_code, response.headers["allow"]) == (405, "POST")
     assert "/.well-known/agent-card.json" in response.text
 
 
-async def test_rest_paths_and_verbs(front):
-    assert (await front.http.get("/rest/nothing")).status_code == 404
-    response = await front.http.delete("/rest/tasks/a/pushNotificationConfigs")
+async def test_rest_paths_and_verbs(pipeline):
+    assert (await pipeline.http.get("/rest/nothing")).status_code == 404
+    response = await pipeline.http.delete("/rest/tasks/a/pushNotificationConfigs")
     assert (response.status_code, response.headers["allow"]) == (405, "POST, GET")
-    assert (await front.http.get("/rest/tasks/a:cancel")).status_code == 405
-    await front.http.post("/rest/tasks/a%3Acancel", json={"id": "b", "metadata": {"c": 1}})
-    assert front.request == t.CancelRequest("a", {"c": 1})
-    assert error_of(await front.http.get("/rest/tasks?pageSize=x")).field == "pageSize"
+    assert (await pipeline.http.get("/rest/tasks/a:cancel")).status_code == 405
+    await pipeline.http.post("/rest/tasks/a%3Acancel", json={"id": "b", "metadata": {"c": 1}})
+    assert pipeline.request == t.CancelRequest("a", {"c": 1})
+    assert error_of(await pipeline.http.get("/rest/tasks?pageSize=x")).field == "pageSize"
 
 
 @pytest.mark.parametrize(
@@ -198,8 +199,8 @@ async def test_rest_paths_and_verbs(front):
         (MEDIA_TYPE, f"{MEDIA_TYPE};q=0, */*", JSON),
     ],
 )
-async def test_rest_answers_in_the_callers_media_type(front, sent, accept, answer):
+async def test_rest_answers_in_the_callers_media_type(pipeline, sent, accept, answer):
     headers = {"content-type": sent, "accept": accept}
     for body in (send_body(""), b"{}"):
-        response = await front.http.post("/rest/message:send", content=body, headers=headers)
+        response = await pipeline.http.post("/rest/message:send", content=body, headers=headers)
         assert response.headers["content-type"] == answer

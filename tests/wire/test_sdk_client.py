@@ -31,16 +31,16 @@ def form(request):
 
 
 @pytest.fixture
-def sdk(front, form):
+def sdk(pipeline, form):
     binding, version = form
     card = pb.AgentCard(capabilities={"extended_agent_card": True})
     if binding == "grpc":
-        return (GrpcTransport if version == "1.0" else CompatGrpcTransport)(front.channel, card)
+        return (GrpcTransport if version == "1.0" else CompatGrpcTransport)(pipeline.channel, card)
     kinds = {
         "rpc": (JsonRpcTransport, CompatJsonRpcTransport),
         "rest": (RestTransport, CompatRestTransport),
     }
-    return kinds[binding][version == "0.3"](front.http, card, f"{front.url}/{binding}")
+    return kinds[binding][version == "0.3"](pipeline.http, card, f"{front.url}/{binding}")
 
 
 def send_request(**configuration):
@@ -48,54 +48,56 @@ def send_request(**configuration):
     return ParseDict({"message": message, "configuration": configuration}, pb.SendMessageRequest())
 
 
-async def test_send_keeps_every_kind_of_part(front, form, sdk):
+async def test_send_keeps_every_kind_of_part(pipeline, form, sdk):
     response = await sdk.send_message(send_request())
     assert MessageToDict(response.task.artifacts[0])["parts"] == PARTS
     assert response.task.status.timestamp.ToMilliseconds() == round(NOW.timestamp() * 1000)
-    assert front.call.version == form[1]
-    parts = front.request.message.parts
+    assert pipeline.call.version == form[1]
+    parts = pipeline.request.message.parts
     assert (parts[2].data, parts[3].bytes) == ([1, "two"], b"\x00\xff\xfe\x80")
-    assert not front.request.configuration.return_immediately
+    assert not pipeline.request.configuration.return_immediately
 
 
-async def test_configuration_arrives(front, sdk):
+async def test_configuration_arrives(pipeline, sdk):
     webhook = {"url": "http://127.0.0.1:1/", "authentication": {"scheme": "A", "credentials": "b"}}
     await sdk.send_message(
         send_request(returnImmediately=True, historyLength=2, taskPushNotificationConfig=webhook)
     )
     config = t.PushConfig("http://127.0.0.1:1/", authentication=t.PushAuthentication("A", "b"))
-    assert front.request.configuration == t.SendConfiguration([], config, 2, True)
+    assert pipeline.request.configuration == t.SendConfiguration([], config, 2, True)
 
 
-async def test_stream_and_subscribe(front, sdk):
+async def test_stream_and_subscribe(pipeline, sdk):
     seen = [event async for event in sdk.send_message_streaming(send_request())]
     kinds = [event.WhichOneof("payload") for event in seen]
     assert kinds == ["task", "artifact_update", "status_update"]
     assert MessageToDict(seen[1].artifact_update.artifact)["parts"] == PARTS
     assert seen[2].status_update.status.state == pb.TASK_STATE_COMPLETED
     assert len([event async for event in sdk.subscribe(pb.SubscribeToTaskRequest(id="a"))]) == 3
-    assert front.request == t.SubscribeRequest("a")
+    assert pipeline.request == t.SubscribeRequest("a")
 
 
-async def test_get_and_cancel(front, sdk):
+async def test_get_and_cancel(pipeline, sdk):
     task = await sdk.get_task(pb.GetTaskRequest(id="urn:é 1", history_length=3))
     assert (task.id, task.status.state) == ("urn:é 1", pb.TASK_STATE_CANCELED)
-    assert front.request == t.GetTaskRequest("urn:é 1", 3)
+    assert pipeline.request == t.GetTaskRequest("urn:é 1", 3)
     assert (await sdk.cancel_task(pb.CancelTaskRequest(id="a"))).id == "a"
 
 
 @pytest.mark.parametrize("form", FORMS[:3], ids="-".join)
-async def test_list_with_a_tenant(front, sdk):
+async def test_list_with_a_tenant(pipeline, sdk):
     request = pb.ListTasksRequest(
         tenant="x", status="TASK_STATE_FAILED", page_size=1, include_artifacts=True
     )
     request.status_timestamp_after.FromDatetime(NOW)
     page = await sdk.list_tasks(request)
     assert (len(page.tasks), page.next_page_token, page.total_size) == (1, "next", 2)
-    assert front.request == t.ListTasksRequest("", t.TaskState.FAILED, 1, "", None, NOW, True, "x")
+    assert pipeline.request == t.ListTasksRequest(
+        "", t.TaskState.FAILED, 1, "", None, NOW, True, "x"
+    )
 
 
-async def test_push_configs(front, sdk):
+async def test_push_configs(pipeline, sdk):
     config = pb.TaskPushNotificationConfig(task_id="a", id="b", url="http://127.0.0.1:1", token="t")
     assert await sdk.create_task_push_notification_config(config) == config
     request = pb.GetTaskPushNotificationConfigRequest(task_id="a", id="b")
@@ -106,7 +108,7 @@ async def test_push_configs(front, sdk):
     assert [each.task_id for each in page.configs] == ["c"]
     request = pb.DeleteTaskPushNotificationConfigRequest(task_id="d", id="e")
     await sdk.delete_task_push_notification_config(request)
-    assert front.request == t.PushConfigRef("d", "e")
+    assert pipeline.request == t.PushConfigRef("d", "e")
 
 
 async def test_extended_card(sdk):
@@ -125,20 +127,20 @@ async def test_extended_card(sdk):
         (errors.InvalidParams, sdk_errors.InvalidParamsError),
     ],
 )
-async def test_errors_keep_their_type(front, sdk, ours, theirs):
-    front.failure = ours("the reason")
+async def test_errors_keep_their_type(pipeline, sdk, ours, theirs):
+    pipeline.failure = ours("the reason")
     with pytest.raises(theirs, match="the reason"):
         await sdk.get_task(pb.GetTaskRequest(id="a"))
     with pytest.raises(theirs, match="the reason"):
         await anext(sdk.subscribe(pb.SubscribeToTaskRequest(id="a")))
 
 
-async def test_an_error_in_mid_stream_is_raised(front, sdk):
+async def test_an_error_in_mid_stream_is_raised(pipeline, sdk):
     async def script():
         raise errors.Unavailable("shutting down")
         yield
 
-    front.script = script
+    pipeline.script = script
     stream = sdk.send_message_streaming(send_request())
     assert (await anext(stream)).HasField("task")
     with pytest.raises(sdk_errors.A2AError, match="shutting down"):

@@ -10,7 +10,7 @@ from moot.protocol.types import Role
 from moot_agents.mesh_tools import MeshTool, ends_task, mesh_tools
 from moot_agents.model.errors import cut_by
 from moot_agents.model.prompt import in_words
-from moot_agents.model.schemas import Misfit, read_json
+from moot_agents.model.schemas import SchemaMismatch, read_json
 
 
 def chat(ctx: Context) -> list[Any]:
@@ -33,7 +33,7 @@ async def use(ctx: Context, tool: MeshTool, arguments: str) -> str:
     """What the model is told. Only a failure that it must not work round is raised."""
     try:
         return await tool.run(ctx, read_json(arguments, tool.schema))
-    except Misfit as error:
+    except SchemaMismatch as error:
         return f"Error: the arguments do not fit: {error}"
     except Failed as error:
         if ends_task(error):

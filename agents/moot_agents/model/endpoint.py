@@ -16,7 +16,7 @@ import openai
 from moot.protocol.errors import UsageError
 from moot.telemetry import trace_headers
 from moot.tools.variables import Variables, check_url, scrub
-from moot_agents.model.errors import Trouble
+from moot_agents.model.errors import ModelError
 from moot_agents.model.options import EXAMPLE_URL, Options
 
 _DEFAULT_URL = "${OPENAI_BASE_URL:-https://api.openai.com/v1}"
@@ -67,7 +67,7 @@ class Endpoint:
         self.loop: asyncio.AbstractEventLoop | None = None
 
     async def chunks(self, request: Mapping[str, Any]) -> AsyncGenerator[Any]:
-        """The reply's chunks as JSON values. Raises Trouble."""
+        """The reply's chunks as JSON values. Raises ModelError."""
         try:
             async with await self._open(request) as stream:
                 if "text/event-stream" not in stream.response.headers.get("content-type", ""):
@@ -78,14 +78,16 @@ class Endpoint:
         except openai.APIStatusError as error:
             raise self._refusal(error) from None
         except (openai.APITimeoutError, httpx2.TimeoutException):
-            raise Trouble(f"{self._host} did not answer in time", passing=True) from None
+            raise ModelError(f"{self._host} did not answer in time", retryable=True) from None
         except (openai.APIConnectionError, httpx2.TransportError) as error:
             cause = self.quote(error.__cause__ or error)
-            raise Trouble(f"the connection to {self._host} failed{cause}", passing=True) from None
+            raise ModelError(
+                f"the connection to {self._host} failed{cause}", retryable=True
+            ) from None
         except openai.APIError as error:
-            raise Trouble(f"it reported an error{self.quote(error)}", passing=True) from None
+            raise ModelError(f"it reported an error{self.quote(error)}", retryable=True) from None
         except ValueError:
-            raise Trouble("its stream held something other than JSON", passing=True) from None
+            raise ModelError("its stream held something other than JSON", retryable=True) from None
 
     async def _open(self, request: Mapping[str, Any]) -> openai.AsyncStream[object]:
         streaming = {"stream": True, "stream_options": {"include_usage": True}}
@@ -113,24 +115,24 @@ class Endpoint:
             if isinstance(value, dict) and value.get("choices"):
                 return value
             if isinstance(value, dict) and value.get("error"):
-                raise Trouble(f"it reported an error{self.quote(_words(value))}")
-        raise Trouble(f"{self._host} did not answer with a chat completion; check `url`")
+                raise ModelError(f"it reported an error{self.quote(_words(value))}")
+        raise ModelError(f"{self._host} did not answer with a chat completion; check `url`")
 
-    def _refusal(self, error: openai.APIStatusError) -> Trouble:
+    def _refusal(self, error: openai.APIStatusError) -> ModelError:
         status, said = error.status_code, self.quote(_words(error.body))
         if status in (401, 403):
             # The endpoint's own words are left out: some quote part of the key.
-            return Trouble(f"{self._host} refused the key (HTTP {status}); check `key`")
+            return ModelError(f"{self._host} refused the key (HTTP {status}); check `key`")
         if status == 404 or error.code == "model_not_found":
-            return Trouble(f"{self._host} does not know it{said}; check `name` and `url`")
+            return ModelError(f"{self._host} does not know it{said}; check `name` and `url`")
         if status < 400:
-            return Trouble(f"{self._host} redirected the request (HTTP {status}); check `url`")
+            return ModelError(f"{self._host} redirected the request (HTTP {status}); check `url`")
         if status < 429 and _TOO_LONG.search(f"{error.code} {said}"):
-            return Trouble(f"the prompt is too long for it{said}; lower `context_tokens`")
-        passing = status in (408, 409, 429) or (status >= 500 and status != 501)
-        return Trouble(
+            return ModelError(f"the prompt is too long for it{said}; lower `context_tokens`")
+        retryable = status in (408, 409, 429) or (status >= 500 and status != 501)
+        return ModelError(
             f"{self._host} answered HTTP {status}{said}",
-            passing=passing and error.code != "insufficient_quota",
+            retryable=retryable and error.code != "insufficient_quota",
             wait=_retry_after(error.response.headers),
         )
 

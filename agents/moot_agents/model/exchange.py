@@ -14,7 +14,7 @@ import msgspec
 from moot import Context, Exhausted
 from moot._utils import backoff
 from moot_agents.model.completion import Completion, Draft, estimate_tokens
-from moot_agents.model.errors import Trouble, cut_by
+from moot_agents.model.errors import ModelError, cut_by
 
 if TYPE_CHECKING:
     from moot_agents.model.endpoint import Endpoint
@@ -43,15 +43,15 @@ class Exchange:
         for attempt, delay in enumerate(backoff.delays(_FIRST_DELAY, _LONGEST_DELAY), 1):
             try:
                 return await self._attempt()
-            except Trouble as trouble:
+            except ModelError as error:
                 give_up = give_up or time.monotonic() + retry_for
                 left = min(
                     give_up - time.monotonic(), self._ctx.remaining.seconds - _TIME_TO_REPORT
                 )
-                wait = max(delay, trouble.wait)
-                if not trouble.passing or wait > left or self._cuts == _MOST_CUTS:
-                    tries = f", after {attempt} attempts" if trouble.passing and attempt > 1 else ""
-                    raise Trouble(f"{trouble}{tries}") from None
+                wait = max(delay, error.wait)
+                if not error.retryable or wait > left or self._cuts == _MOST_CUTS:
+                    tries = f", after {attempt} attempts" if error.retryable and attempt > 1 else ""
+                    raise ModelError(f"{trouble}{tries}") from None
                 await self._ctx.status(f"Trying the model again in {wait:.1f} s: {trouble}")
             await asyncio.sleep(wait)
         raise AssertionError("the delays never end")
@@ -70,19 +70,19 @@ class Exchange:
         draft = Draft(request)
         try:
             await self._read(request, draft, allowed)
-        except (Trouble, Exhausted) as error:
+        except (ModelError, Exhausted) as error:
             await self._ctx.spend(tokens=draft.tokens)
-            if not (draft.begun and isinstance(error, Trouble) and error.passing):
+            if not (draft.begun and isinstance(error, ModelError) and error.retryable):
                 raise
             if not draft.finish:  # Otherwise only the count of tokens was lost.
                 self._cuts += 1
-                raise Trouble(f"its reply was cut short: {error}", passing=True) from None
+                raise ModelError(f"its reply was cut short: {error}", retryable=True) from None
         else:
             await self._ctx.spend(tokens=draft.tokens)
         if draft.refusal:
-            raise Trouble(f"it declined to answer{self._endpoint.quote(draft.refusal)}")
+            raise ModelError(f"it declined to answer{self._endpoint.quote(draft.refusal)}")
         if cause := cut_by(draft.finish):
-            raise Trouble(f"its reply was cut short by {cause}")
+            raise ModelError(f"its reply was cut short by {cause}")
         if self._owed.strip():
             raise _differs()
         return draft.completion()
@@ -93,7 +93,7 @@ class Exchange:
                 try:
                     text = draft.add(chunk)
                 except msgspec.ValidationError:
-                    raise Trouble("its reply is not a chat completion; check `url`") from None
+                    raise ModelError("its reply is not a chat completion; check `url`") from None
                 if self._stream:
                     await self._show(text)
                 if draft.tokens > allowed and not draft.finish:
@@ -101,7 +101,7 @@ class Exchange:
                         f"The tokens limit was reached: {allowed} were left for this reply"
                     )
         if not draft.finish:
-            raise Trouble("the stream ended early", passing=True)
+            raise ModelError("the stream ended early", retryable=True)
 
     async def _show(self, text: str) -> None:
         if self._blank:
@@ -116,5 +116,7 @@ class Exchange:
             await self._ctx.write(new)
 
 
-def _differs() -> Trouble:
-    return Trouble("its reply was cut short, and it then wrote something other than what was shown")
+def _differs() -> ModelError:
+    return ModelError(
+        "its reply was cut short, and it then wrote something other than what was shown"
+    )

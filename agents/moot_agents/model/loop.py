@@ -21,7 +21,7 @@ from moot_agents.mesh_tools import MeshTool, ends_task, hand_over_tool, mesh_too
 from moot_agents.model.completion import ToolCall, estimate_tokens
 from moot_agents.model.model import Model
 from moot_agents.model.prompt import Prompt, in_words
-from moot_agents.model.schemas import Misfit, read_json
+from moot_agents.model.schemas import SchemaMismatch, read_json
 
 HAND_OVER = "hand_over"
 _MOST_AT_ONCE = 64
@@ -137,7 +137,7 @@ async def _clear(
         return _error(f"{HAND_OVER} must be your only call")
     try:
         arguments = _arguments(call.arguments.strip() or "{}", offer.tool.input_schema)
-    except Misfit as misfit:
+    except SchemaMismatch as misfit:
         return _error(f"Bad arguments for {call.name}: {misfit}")
     if needs_approval(job.approve, offer.tool) and (
         reason := await refusal(ctx, call.name, arguments)

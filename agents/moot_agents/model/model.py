@@ -14,10 +14,10 @@ from moot.protocol.errors import UsageError
 from moot.telemetry import span
 from moot.tools.types import Tool
 from moot_agents.model.completion import Completion
-from moot_agents.model.errors import Trouble
+from moot_agents.model.errors import ModelError
 from moot_agents.model.exchange import Exchange
 from moot_agents.model.options import Options, read_options
-from moot_agents.model.schemas import Misfit, read_json
+from moot_agents.model.schemas import SchemaMismatch, read_json
 
 if TYPE_CHECKING:
     from moot_agents.model.endpoint import Endpoint
@@ -68,7 +68,7 @@ class Model:
                 return completion
             except UsageError as error:
                 raise self._failure(error) from None
-            except Misfit as misfit:
+            except SchemaMismatch as misfit:
                 problem = str(misfit)
             correction = f"That does not fit the schema: {problem}. Give the corrected JSON alone."
             messages = [*messages, completion.message, {"role": "user", "content": correction}]
@@ -94,7 +94,7 @@ class Model:
             try:
                 with span(f"model {self.options.name}", model=self.options.name):
                     return await self._cached(ctx, request, schema, stream)
-            except (Trouble, UsageError) as error:
+            except (ModelError, UsageError) as error:
                 raise self._failure(error) from None
 
         return msgspec.convert(
@@ -137,7 +137,7 @@ def _is_usable(completion: Completion, schema: Schema) -> bool:
         return bool(completion.calls or completion.text)
     try:
         read_json(completion.text, schema)
-    except Misfit:
+    except SchemaMismatch:
         return False
     return True
 

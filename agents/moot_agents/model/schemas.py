@@ -15,21 +15,23 @@ _FENCED = re.compile(r"```(?:json)?\s*(.*)```", re.DOTALL | re.IGNORECASE)
 _THOUGHTS = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
 
 
-class Misfit(ValueError):
+class SchemaMismatch(ValueError):
     """The text says what is wrong, in words for the model."""
 
 
 def read_json(text: str, schema: Mapping[str, Any]) -> Any:
-    """The value that `text` holds, perhaps in a code fence. Raises Misfit."""
+    """The value that `text` holds, perhaps in a code fence. Raises SchemaMismatch."""
     text = _THOUGHTS.sub("", text)
     if not text.strip():
-        raise Misfit("it is empty, and so not JSON")
+        raise SchemaMismatch("it is empty, and so not JSON")
     try:
         value = loads(text)
     except ParseError as error:
         if not (fenced := _FENCED.search(text)):
-            raise Misfit(str(error).replace("Invalid JSON payload", "it is not JSON")) from None
+            raise SchemaMismatch(
+                str(error).replace("Invalid JSON payload", "it is not JSON")
+            ) from None
         return read_json(fenced[1].replace("```", "`\\u0060`"), schema)
     if problems := misfits(value, schema):
-        raise Misfit(problems)
+        raise SchemaMismatch(problems)
     return value

@@ -7,7 +7,7 @@ from typing import Any
 from moot import CallFailed, Reply
 from moot_agents.relay import relay
 from moot_agents.teams import options
-from moot_agents.teams.team_run import Meeting, Seat, as_text, quoted, shape, spelt_out
+from moot_agents.teams.team_run import ResolvedMember, TeamRun, as_text, quoted, shape, spelt_out
 
 SUMMARY = "Gives a task to whichever of {} bids highest for it."
 AUCTION = "urn:moot:ext:auction:v1"
@@ -17,7 +17,7 @@ class Options(options.Options):
     bid_timeout: options.Seconds = 5
 
 
-async def run(team: Meeting, rules: Options) -> None:
+async def run(team: TeamRun, rules: Options) -> None:
     seats = await team.seats(rules.members)
     fits = await _fits(team, seats)
     offers = await asyncio.gather(
@@ -52,7 +52,7 @@ async def run(team: Meeting, rules: Options) -> None:
     raise team.failure("Every bidder failed" if bids else "Nobody bid")
 
 
-async def _fits(team: Meeting, seats: list[Seat]) -> list[float]:
+async def _fits(team: TeamRun, seats: list[ResolvedMember]) -> list[float]:
     """One judge rates every member, so that their bids can be compared."""
     request = team.ctx.message.parts
     rating = {"type": "number", "minimum": 0, "maximum": 1}
@@ -70,7 +70,7 @@ async def _fits(team: Meeting, seats: list[Seat]) -> list[float]:
     return await team.fits(seats, as_text(request))
 
 
-async def _cfp(team: Meeting, seat: Seat, fit: float, timeout: float) -> dict[str, Any]:
+async def _cfp(team: TeamRun, seat: ResolvedMember, fit: float, timeout: float) -> dict[str, Any]:
     if not _takes_part(seat):  # It would take a cfp for the task itself, so we bid on its behalf.
         return {"act": "propose", "bid": round(max(fit, 0.01), 6)}  # the usual bid, with no load
     try:
@@ -83,14 +83,14 @@ async def _cfp(team: Meeting, seat: Seat, fit: float, timeout: float) -> dict[st
     return {"act": "refuse", "reason": f"{seat.name} refused: {reply.text[:500]}"}
 
 
-async def _turn_down(team: Meeting, seat: Seat, timeout: float) -> None:
+async def _turn_down(team: TeamRun, seat: ResolvedMember, timeout: float) -> None:
     if _takes_part(seat):
         with suppress(CallFailed):  # A courtesy, which must not hold up the result.
             await _tell(team, seat, "Not this time.", {"act": "reject-proposal"}, min(timeout, 1))
 
 
 async def _tell(
-    team: Meeting, seat: Seat, content: Any, act: dict[str, Any], timeout: float
+    team: TeamRun, seat: ResolvedMember, content: Any, act: dict[str, Any], timeout: float
 ) -> Reply:
     return await team.ctx.call(
         content,
@@ -101,5 +101,5 @@ async def _tell(
     )
 
 
-def _takes_part(seat: Seat) -> bool:
+def _takes_part(seat: ResolvedMember) -> bool:
     return AUCTION in seat.extensions

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from moot import Reply
 from moot_agents.teams import options
 from moot_agents.teams.team_run import (
-    Meeting,
-    Seat,
+    ResolvedMember,
+    TeamRun,
     as_text,
     attachments,
     not_found,
@@ -37,7 +37,7 @@ _WHOLE = re.compile(r'("(?:[^"\\]|\\.)*")|\.0(?![\de])')  # a JSON string, or a 
 # A member or judge may itself be a debate. From this line on, it quotes what it did not choose.
 _VERDICT = re.compile(r"\n\nThe answer of .+ was chosen by ")
 
-Positions = dict[Seat, Reply]
+Positions = dict[ResolvedMember, Reply]
 
 
 class Options(options.Options):
@@ -49,12 +49,12 @@ class Options(options.Options):
 
 
 class Decision(NamedTuple):
-    winner: Seat
+    winner: ResolvedMember
     how: str
     reason: str = ""
 
 
-async def run(team: Meeting, rules: Options) -> str:
+async def run(team: TeamRun, rules: Options) -> str:
     positions, speakers = await _argue(team, rules)
     decision = await _judge(team, rules, positions) or await _vote(team, speakers, positions)
     chosen = positions[decision.winner]
@@ -73,7 +73,7 @@ async def run(team: Meeting, rules: Options) -> str:
     return "\n\n".join(blocks)
 
 
-async def _argue(team: Meeting, rules: Options) -> tuple[Positions, list[Seat]]:
+async def _argue(team: TeamRun, rules: Options) -> tuple[Positions, list[ResolvedMember]]:
     """Each member's last answer, and those who stayed to the end."""
     positions = await _round(team, await team.seats(rules.members), {}, 0)
     if not positions:
@@ -88,8 +88,10 @@ async def _argue(team: Meeting, rules: Options) -> tuple[Positions, list[Seat]]:
     return positions, speakers
 
 
-async def _round(team: Meeting, seats: list[Seat], before: Positions, number: int) -> Positions:
-    async def speak(seat: Seat) -> Reply | None:
+async def _round(
+    team: TeamRun, seats: list[ResolvedMember], before: Positions, number: int
+) -> Positions:
+    async def speak(seat: ResolvedMember) -> Reply | None:
         if before:
             reply = await _show(team, seat, "criticise", _CRITICISE.format(name=seat.name), before)
         else:
@@ -104,13 +106,15 @@ async def _round(team: Meeting, seats: list[Seat], before: Positions, number: in
     return {seat: reply for seat, reply in zip(seats, replies, strict=True) if reply is not None}
 
 
-async def _show(team: Meeting, seat: Seat, step: str, task: str, shown: Positions) -> Reply | None:
+async def _show(
+    team: TeamRun, seat: ResolvedMember, step: str, task: str, shown: Positions
+) -> Reply | None:
     answers = [{"member": who.name, "text": spelt_out(said.parts)} for who, said in shown.items()]
     brief = "\n\n".join([task, *_numbered(shown)])
     return await team.hear(seat, step, team.ctx.message.parts, brief, answers=answers)
 
 
-async def _judge(team: Meeting, rules: Options, positions: Positions) -> Decision | None:
+async def _judge(team: TeamRun, rules: Options, positions: Positions) -> Decision | None:
     """The judging agent's choice, else the model's. None leaves it to a vote."""
     seats = list(positions)
     if rules.judge is None:
@@ -133,7 +137,7 @@ async def _judge(team: Meeting, rules: Options, positions: Positions) -> Decisio
     return None
 
 
-async def _vote(team: Meeting, voters: list[Seat], positions: Positions) -> Decision:
+async def _vote(team: TeamRun, voters: list[ResolvedMember], positions: Positions) -> Decision:
     """Answers that say the same share their votes. No ballot counts as one for one's own."""
     seats, gists = list(positions), {seat: _gist(reply) for seat, reply in positions.items()}
     votes = Counter(gists.values())
@@ -147,7 +151,7 @@ async def _vote(team: Meeting, voters: list[Seat], positions: Positions) -> Deci
     return Decision(winner, f"by {most} of {len(seats)} vote(s){tie}")
 
 
-def _ballot(reply: Reply, seats: list[Seat]) -> Seat | None:
+def _ballot(reply: Reply, seats: list[ResolvedMember]) -> ResolvedMember | None:
     if isinstance(reply.data, dict) and "vote" in reply.data:
         choice = str(reply.data["vote"]).removesuffix(".0")  # as protobuf gives numbers
     else:

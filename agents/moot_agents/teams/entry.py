@@ -11,7 +11,7 @@ from moot_agents import card_files
 from moot_agents.model import Model
 from moot_agents.teams import auction, debate, lead, pipeline, room
 from moot_agents.teams.options import wanted
-from moot_agents.teams.team_run import Meeting
+from moot_agents.teams.team_run import TeamRun
 from moot_agents.wrapping import blaming, wrap
 
 KINDS: dict[str, Any] = {
@@ -33,7 +33,7 @@ def build(name: str, table: Mapping[str, Any], folder: Path) -> Agent:
     card = card_files.named(options.card, folder, where)
 
     async def work(ctx: Context) -> Any:
-        return await kind.run(Meeting(ctx, name, options.timeout, model), options)
+        return await kind.run(TeamRun(ctx, name, options.timeout, model), options)
 
     with blaming(where):
         options.prepare(name, folder)

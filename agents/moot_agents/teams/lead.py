@@ -7,7 +7,15 @@ from typing import Any
 
 from moot import Exhausted, Part, Reply
 from moot_agents.teams import options
-from moot_agents.teams.team_run import Meeting, Seat, as_text, attachments, quoted, shape, spelt_out
+from moot_agents.teams.team_run import (
+    ResolvedMember,
+    TeamRun,
+    as_text,
+    attachments,
+    quoted,
+    shape,
+    spelt_out,
+)
 
 SUMMARY = "Shares a request among {}, and merges their answers with the sources."
 
@@ -31,12 +39,12 @@ class Options(options.Options):
 
 @dataclass
 class Finding:
-    seat: Seat
+    seat: ResolvedMember
     subtask: str
     reply: Reply
 
 
-async def run(team: Meeting, rules: Options) -> str:
+async def run(team: TeamRun, rules: Options) -> str:
     findings = await _research(team, rules)
     claims = await _merge_by_model(team, findings) or _merge(findings)
     sources = [
@@ -50,7 +58,7 @@ async def run(team: Meeting, rules: Options) -> str:
     return _report(claims, findings, team.missing)
 
 
-async def _research(team: Meeting, rules: Options) -> list[Finding]:
+async def _research(team: TeamRun, rules: Options) -> list[Finding]:
     """Gather findings, round by round. Fails if there are none."""
     seats = await team.seats(rules.members)
     findings: list[Finding] = []
@@ -72,8 +80,8 @@ async def _research(team: Meeting, rules: Options) -> list[Finding]:
 
 
 async def _plan(
-    team: Meeting, seats: list[Seat], findings: list[Finding], tried: set[Any], most: int
-) -> list[tuple[Seat, str]]:
+    team: TeamRun, seats: list[ResolvedMember], findings: list[Finding], tried: set[Any], most: int
+) -> list[tuple[ResolvedMember, str]]:
     by_name = {seat.name: seat for seat in seats}
     subtask = shape(member={"enum": list(by_name)}, task={"type": "string"})
     answer = await team.think(
@@ -87,7 +95,7 @@ async def _plan(
     )
     # Distinctness is held here, whatever the model says.
     done = {_plain(finding.subtask) for finding in findings}
-    plan: dict[str, tuple[Seat, str]] = {}
+    plan: dict[str, tuple[ResolvedMember, str]] = {}
     for each in answer["subtasks"] if answer else ():
         key = _plain(each["task"])
         if key and key not in done and (each["member"], key) not in tried:
@@ -96,13 +104,13 @@ async def _plan(
 
 
 async def _work(
-    team: Meeting, plan: list[tuple[Seat, str]], earlier: list[Finding]
+    team: TeamRun, plan: list[tuple[ResolvedMember, str]], earlier: list[Finding]
 ) -> list[Finding]:
     request = team.ctx.message.parts
     limits: list[Exhausted] = []
     found: list[Finding | None] = [None] * len(plan)  # in the plan's order, whoever ends first
 
-    async def work(place: int, seat: Seat, subtask: str) -> None:
+    async def work(place: int, seat: ResolvedMember, subtask: str) -> None:
         parts = [Part(text=subtask), *attachments(request)] if subtask else request
         try:
             reply = await team.hear(seat, "work", parts)
@@ -122,13 +130,13 @@ async def _work(
     return list(filter(None, found))
 
 
-async def _draft(team: Meeting, findings: list[Finding]) -> None:
+async def _draft(team: TeamRun, findings: list[Finding]) -> None:
     report = _report(_merge(findings), findings, [*team.missing, _UNFINISHED])
     files = [part for finding in findings for part in attachments(finding.reply.parts)]
     await team.ctx.draft([Part(text=report), *files], name="result")
 
 
-def _material(team: Meeting, findings: list[Finding]) -> list[str]:
+def _material(team: TeamRun, findings: list[Finding]) -> list[str]:
     earlier = [quoted(f"Earlier, the {m.role.name.lower()}", m.text) for m in team.ctx.history[-4:]]
     found = [
         quoted(f"Finding {number} ({each.seat.name}, {each.subtask})", spelt_out(each.reply.parts))
@@ -137,7 +145,7 @@ def _material(team: Meeting, findings: list[Finding]) -> list[str]:
     return [*earlier, quoted("Request", spelt_out(team.ctx.message.parts)), *found]
 
 
-async def _merge_by_model(team: Meeting, findings: list[Finding]) -> list[dict[str, Any]]:
+async def _merge_by_model(team: TeamRun, findings: list[Finding]) -> list[dict[str, Any]]:
     number = {"type": "integer", "enum": list(range(1, len(findings) + 1))}
     claim = shape(
         text={"type": "string"}, sources={"type": "array", "items": number, "minItems": 1}

@@ -7,10 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from moot import CallFailed, Exhausted, Failed, MootError, Part
-from moot_agents.model.schemas import Misfit, check_schema, read_json
+from moot_agents.model.schemas import SchemaMismatch, check_schema, read_json
 from moot_agents.relay import relay
 from moot_agents.teams import options
-from moot_agents.teams.team_run import Meeting, Seat, as_text, not_found, quoted, spelt_out
+from moot_agents.teams.team_run import (
+    ResolvedMember,
+    TeamRun,
+    as_text,
+    not_found,
+    quoted,
+    spelt_out,
+)
 
 SUMMARY = "Passes work through {}, in that order."
 
@@ -44,7 +51,7 @@ class Options(options.Options):
                     stage.schema = _load(stage.schema, folder, f"{where}.schema")
 
 
-async def run(team: Meeting, rules: Options) -> None:
+async def run(team: TeamRun, rules: Options) -> None:
     stages = [Stage(agent=each) if isinstance(each, str) else each for each in rules.members]
     # Everyone is found first, so that no work is spent on a pipeline that cannot end.
     makers, checkers = await asyncio.gather(
@@ -70,7 +77,7 @@ async def run(team: Meeting, rules: Options) -> None:
     await relay(team.ctx, parts)
 
 
-async def _seat(team: Meeting, member: str | options.Member | None) -> Seat | None:
+async def _seat(team: TeamRun, member: str | options.Member | None) -> ResolvedMember | None:
     if member is None:
         return None
     if seats := await team.find(member):
@@ -80,7 +87,12 @@ async def _seat(team: Meeting, member: str | options.Member | None) -> Seat | No
 
 
 async def _stage(
-    team: Meeting, number: int, stage: Stage, maker: Seat, checker: Seat | None, given: list[Part]
+    team: TeamRun,
+    number: int,
+    stage: Stage,
+    maker: ResolvedMember,
+    checker: ResolvedMember | None,
+    given: list[Part],
 ) -> tuple[list[Part], list[str]]:
     """The work that passed, and why each earlier try did not."""
     returns: list[str] = []
@@ -114,7 +126,7 @@ def _fit_schema(stage: Stage, work: list[Part]) -> tuple[list[Part], str]:
     data = next((part.data for part in work if part.data is not None), None)
     try:
         value = read_json(as_text(work) if data is None else json.dumps(data), stage.schema)
-    except Misfit as misfit:
+    except SchemaMismatch as misfit:
         return work, f"{misfit}. It must fit this JSON Schema: {json.dumps(stage.schema)}"
     if data is None and value is not None:
         return [Part(data=value), *(part for part in work if part.text is None)], ""
@@ -122,7 +134,7 @@ def _fit_schema(stage: Stage, work: list[Part]) -> tuple[list[Part], str]:
 
 
 async def _check(
-    team: Meeting, stage: Stage, checker: Seat | None, given: list[Part], work: list[Part]
+    team: TeamRun, stage: Stage, checker: ResolvedMember | None, given: list[Part], work: list[Part]
 ) -> str:
     """What to change, or nothing. Only a clear approval lets work through."""
     asked = [quoted("The input was", spelt_out(given))]

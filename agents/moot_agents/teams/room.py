@@ -5,9 +5,16 @@ from typing import Literal
 
 from moot import Part, Rejected
 from moot_agents.teams import options
-from moot_agents.teams.room_access import Door
+from moot_agents.teams.room_access import RoomAccess
 from moot_agents.teams.room_commands import obey
-from moot_agents.teams.team_run import Meeting, Seat, as_text, attachments, clipped, quoted
+from moot_agents.teams.team_run import (
+    ResolvedMember,
+    TeamRun,
+    as_text,
+    attachments,
+    clipped,
+    quoted,
+)
 from moot_agents.teams.transcript import Post, Transcript
 
 SUMMARY = "A room where people talk with {}."
@@ -28,9 +35,9 @@ class Options(options.Options):
     window: options.Few = 20  # how many earlier posts a member is shown
 
 
-async def run(team: Meeting, rules: Options) -> Part | None:
+async def run(team: TeamRun, rules: Options) -> Part | None:
     ctx, transcript = team.ctx, Transcript(team.ctx)
-    door = Door(ctx, rules.people)
+    door = RoomAccess(ctx, rules.people)
     members = await team.present(rules.members) if ctx.caller.is_agent else []
     await door.admit([seat.agent for seat in members])
     if (result := await obey(ctx, door)) is not None:
@@ -53,7 +60,11 @@ async def run(team: Meeting, rules: Options) -> Part | None:
 
 
 async def _discuss(
-    team: Meeting, rules: Options, transcript: Transcript, seats: list[Seat], opening: Post
+    team: TeamRun,
+    rules: Options,
+    transcript: Transcript,
+    seats: list[ResolvedMember],
+    opening: Post,
 ) -> list[Post]:
     """Let members speak until the gate names nobody, or the cap is reached."""
     answers: list[Post] = []
@@ -80,8 +91,8 @@ async def _discuss(
 
 
 async def _gate(
-    team: Meeting, rules: Options, transcript: Transcript, seats: list[Seat], post: Post
-) -> list[Seat]:
+    team: TeamRun, rules: Options, transcript: Transcript, seats: list[ResolvedMember], post: Post
+) -> list[ResolvedMember]:
     """Who answers a post. A mention always decides."""
     able = [seat for seat in seats if not (post.seated and seat.name == post.speaker)]
     if (named := _mentioned(able, post.text)) or not able or rules.gate == "mention":
@@ -110,11 +121,11 @@ async def _gate(
 
 
 async def _speak(
-    team: Meeting,
+    team: TeamRun,
     rules: Options,
     transcript: Transcript,
-    seats: list[Seat],
-    seat: Seat,
+    seats: list[ResolvedMember],
+    seat: ResolvedMember,
     post: Post,
 ) -> str | None:
     recent = await transcript.between(post.number - rules.window, post.number)
@@ -133,7 +144,7 @@ async def _speak(
     return clipped(said, _LONGEST_POST)
 
 
-def _needs_absent(rules: Options, seats: list[Seat], text: str) -> bool:
+def _needs_absent(rules: Options, seats: list[ResolvedMember], text: str) -> bool:
     """Whether a post was for members that could not be found."""
     names = [m.name or m.agent if isinstance(m, options.Member) else m for m in rules.members]
     absent = {name.casefold() for name in names} - {seat.name.casefold() for seat in seats}
@@ -141,7 +152,7 @@ def _needs_absent(rules: Options, seats: list[Seat], text: str) -> bool:
     return bool(absent & named) or (not seats and rules.gate != "mention")
 
 
-def _mentioned(seats: list[Seat], text: str) -> list[Seat]:
+def _mentioned(seats: list[ResolvedMember], text: str) -> list[ResolvedMember]:
     by_name = {seat.name.casefold(): seat for seat in seats}
     names = dict.fromkeys(name.casefold() for name in _MENTION.findall(text))
     return [by_name[name] for name in names if name in by_name]

@@ -8,7 +8,7 @@ _SCHEDULER = "scheduler"  # It sends the schedules in moot.toml; nobody can be g
 _MOST_GUESTS = 1000
 
 
-class Door:
+class RoomAccess:
     """The hosts are those in moot.toml or, where it names none, whoever came first."""
 
     def __init__(self, ctx: Context, listed: Sequence[str]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from moot import Context, Part, Rejected
 from moot_agents.model.schemas import json_or_text
-from moot_agents.teams.room_access import Door
+from moot_agents.teams.room_access import RoomAccess
 from moot_agents.teams.team_run import quoted
 from moot_agents.teams.transcript import Transcript
 
@@ -20,7 +20,7 @@ _WRITERS_KEPT = 100
 Answer = tuple[str, dict[str, Any]]  # for people, and for programs
 
 
-async def obey(ctx: Context, door: Door) -> Part | None:
+async def obey(ctx: Context, door: RoomAccess) -> Part | None:
     """The answer to a command, or None for a post. `{"command": "/read"}` is answered in JSON."""
     as_data = isinstance(ctx.data, dict) and list(ctx.data) == ["command"]
     command = _COMMAND.fullmatch((str(ctx.data["command"]) if as_data else ctx.text).strip())
@@ -30,7 +30,7 @@ async def obey(ctx: Context, door: Door) -> Part | None:
     return Part(data=data) if as_data else Part(text=text)
 
 
-async def _run(ctx: Context, door: Door, verb: str, rest: str) -> Answer:
+async def _run(ctx: Context, door: RoomAccess, verb: str, rest: str) -> Answer:
     match verb, rest.split(maxsplit=2):
         case "read", []:
             return await _read(ctx, None)

@@ -19,7 +19,7 @@ _LONGEST_QUOTE = 200_000
 
 
 @dataclass(eq=False)
-class Seat:
+class ResolvedMember:
     """A member that was found. Its `name` is unique within the team."""
 
     name: str
@@ -35,7 +35,7 @@ class Seat:
         return f"{self.name}: {self.role or self.description[:500]}"
 
 
-class Meeting:
+class TeamRun:
     def __init__(self, ctx: Context, name: str, timeout: float, model: Model | None) -> None:
         self.ctx, self.name, self.timeout, self.model = ctx, name, timeout, model
         self._missing: set[str] = set()
@@ -49,13 +49,13 @@ class Meeting:
     def miss(self, reason: str) -> None:
         self._missing.add(" ".join(reason.split())[:1000])
 
-    async def find(self, member: str | Member) -> list[Seat]:
+    async def find(self, member: str | Member) -> list[ResolvedMember]:
         """The agent with this name, or all that have this skill. A bare word may be either."""
         if isinstance(member, str):
             return await self.find(Member(agent=member)) or await self.find(Member(skill=member))
         found = await self.ctx.find(name=member.agent, skill=member.skill, limit=MOST_MEMBERS)
         return [
-            Seat(
+            ResolvedMember(
                 member.name or listing.name,
                 listing.name,
                 member.skill,
@@ -68,15 +68,15 @@ class Meeting:
             if listing.name != self.name
         ]
 
-    async def seats(self, members: Sequence[str | Member]) -> list[Seat]:
+    async def seats(self, members: Sequence[str | Member]) -> list[ResolvedMember]:
         """Those who are present. Fails if nobody is."""
         if seats := await self.present(members):
             return seats
         raise self.failure("The team has no member to ask")
 
-    async def present(self, members: Sequence[str | Member]) -> list[Seat]:
+    async def present(self, members: Sequence[str | Member]) -> list[ResolvedMember]:
         """Everyone who can be found, in the order listed. The others are noted as missing."""
-        seats: dict[str, Seat] = {}
+        seats: dict[str, ResolvedMember] = {}
         found = await asyncio.gather(*map(self.find, members))
         for member, holders in zip(members, found, strict=True):
             if not holders:
@@ -91,7 +91,7 @@ class Meeting:
 
     async def ask(
         self,
-        seat: Seat,
+        seat: ResolvedMember,
         step: str,
         material: Sequence[Part],
         brief: str = "",
@@ -119,7 +119,12 @@ class Meeting:
         )
 
     async def hear(
-        self, seat: Seat, step: str, material: Sequence[Part], brief: str = "", **facts: Any
+        self,
+        seat: ResolvedMember,
+        step: str,
+        material: Sequence[Part],
+        brief: str = "",
+        **facts: Any,
     ) -> Reply | None:
         """Like `ask`, for a member that the team can do without."""
         try:
@@ -130,23 +135,23 @@ class Meeting:
             self._ran_out |= failure.exhausted
             return None
 
-    def words(self, seat: Seat, reply: Reply) -> str:
+    def words(self, seat: ResolvedMember, reply: Reply) -> str:
         """What a member said. If that is nothing at all, it is noted as missing."""
         if not (said := as_text(reply.parts)):
             self.miss(f"{seat.name} gave an empty answer")
         return said
 
-    def thread(self, seat: Seat, purpose: object = "") -> str:
+    def thread(self, seat: ResolvedMember, purpose: object = "") -> str:
         """A context in which one member follows this caller's conversation, and no other."""
         if not seat.is_moot:  # Other vendors' agents may refuse ids that are not theirs.
             return ""
         key = json.dumps([self.ctx.caller.owner, self.ctx.context_id, purpose])
         return hashlib.sha256(key.encode()).hexdigest()[:32]
 
-    async def fits(self, seats: Sequence[Seat], text: str) -> list[float]:
+    async def fits(self, seats: Sequence[ResolvedMember], text: str) -> list[float]:
         """How well each member suits a text, from 0 to 1, as the gateway's search ranks it."""
 
-        async def fit(seat: Seat) -> float:
+        async def fit(seat: ResolvedMember) -> float:
             found = text.strip() and await self.ctx.find(text, name=seat.agent, skill=seat.skill)
             return found[0].score if found else 0.0
 

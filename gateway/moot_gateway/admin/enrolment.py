@@ -11,11 +11,11 @@ from starlette.routing import Route
 from moot.protocol.codec import invalid
 from moot.protocol.errors import Forbidden, Unauthenticated
 from moot.server.admin.enrolment import Application, CertificateRequest, SignedKeyring, Successor
-from moot.server.admin.keyring_manager import Record
+from moot.server.admin.keyring_manager import TrustRecord
 from moot.server.admin.routes import Certificate, authority_of, check_agent_name
 from moot.server.bindings.http import http_call
 from moot.server.endpoints import agent_of, as_invalid, endpoint, operator_of, read_json
-from moot.server.pipeline import Reception
+from moot.server.pipeline import RequestPipeline
 from moot.server.tls import LOOPBACK
 from moot.store.documents import Documents
 from moot.trust import authority, invites, tokens
@@ -48,8 +48,8 @@ class _Pending(Struct):
     used_by: str = ""  # That key may ask again, in case the first answer was lost.
 
 
-def routes(gateway: Gateway, front: Reception) -> list[Route]:
-    api = _Api(gateway, front)
+def routes(gateway: Gateway, pipeline: RequestPipeline) -> list[Route]:
+    api = _Api(gateway, pipeline)
     return [
         Route("/admin/invites", endpoint(api.invite), methods=["POST"]),
         Route("/registry/enrol", endpoint(api.enrol), methods=["POST"]),
@@ -59,12 +59,12 @@ def routes(gateway: Gateway, front: Reception) -> list[Route]:
 
 
 class _Api:
-    def __init__(self, gateway: Gateway, front: Reception) -> None:
-        self._gateway, self._front, self._keys = gateway, front, gateway.keys
+    def __init__(self, gateway: Gateway, pipeline: RequestPipeline) -> None:
+        self._gateway, self._pipeline, self._keys = gateway, pipeline, gateway.keys
         self._pending = Documents(gateway.database, "invites", _Pending)
 
     async def invite(self, request: Request) -> Invitation:
-        caller = await operator_of(self._front, request, named=True)
+        caller = await operator_of(self._pipeline, request, named=True)
         asked, key = await read_json(request, NewInvite, _LARGEST), Key()
         check_agent_name(asked.name)
         hosts = [host.lower() for host in asked.hosts]
@@ -81,10 +81,10 @@ class _Api:
         try:
             pending, key = await self._redeem(await read_json(request, Application, _LARGEST))
         except (Unauthenticated, Forbidden) as error:
-            self._front.refused(http_call(request), error, "enrol")
+            self._pipeline.refused(http_call(request), error, "enrol")
             raise
         name = pending.name
-        await self._keys.add(Record("agent", key["kid"], name, key=key, hosts=pending.hosts))
+        await self._keys.add(TrustRecord("agent", key["kid"], name, key=key, hosts=pending.hosts))
         await self._keys.audit.change(Caller("agent", name), "enrol", agent=name, detail=key["kid"])
         return self._keys.signed()
 
@@ -113,7 +113,7 @@ class _Api:
         return pending, key
 
     async def certify(self, request: Request) -> Certificate:
-        call = await agent_of(self._front, request, token_only=True)
+        call = await agent_of(self._pipeline, request, token_only=True)
         name, ca = call.caller.subject, authority_of(self._keys)
         asked = await read_json(request, CertificateRequest, _LARGEST)
         await self._keys.reload()
@@ -142,7 +142,7 @@ class _Api:
         return host in (*LOOPBACK, peer.removeprefix("::ffff:"), *granted) or bool(is_own)
 
     async def succeed(self, request: Request) -> None:
-        call = await agent_of(self._front, request)
+        call = await agent_of(self._pipeline, request)
         with as_invalid("key"):
             key = signing_jwk((await read_json(request, Successor, _LARGEST)).key)
         await self._keys.reload()

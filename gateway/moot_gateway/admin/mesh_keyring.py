@@ -5,7 +5,7 @@ import time
 import msgspec
 
 from moot.server.admin.enrolment import KEYRING_AUDIENCE, SignedKeyring
-from moot.server.admin.keyring_manager import Keeper, Record
+from moot.server.admin.keyring_manager import KeyringManager, TrustRecord
 from moot.settings import GATEWAY
 from moot.trust.keys import Jwk
 from moot.trust.tokens import sign
@@ -14,14 +14,14 @@ _LIFETIME = 600
 _VENDOR_GAP = 1
 
 
-class Keys(Keeper):
+class MeshKeyring(KeyringManager):
     """Enrolled keys are the operator's. An open gateway also lets guests hold a free name."""
 
     _signed = ("", 0.0, SignedKeyring([]))
 
     async def welcome(self, name: str, key: Jwk) -> None:
         self.check_free(name, key)
-        await self.add(Record("guest", key["kid"], name, key=key))
+        await self.add(TrustRecord("guest", key["kid"], name, key=key))
 
     async def refresh_vendors(self) -> None:
         """For a card whose key is not known: a vendor may just have rotated it."""

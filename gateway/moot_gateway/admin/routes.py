@@ -14,7 +14,7 @@ from moot.server.admin import audit_forwarder
 from moot.server.admin.routes import administering
 from moot.server.audit import BATCH
 from moot.server.endpoints import agent_of, endpoint, read_json
-from moot.server.pipeline import Reception
+from moot.server.pipeline import RequestPipeline
 from moot.settings import GATEWAY
 from moot.telemetry import log
 from moot.trust import rules
@@ -22,7 +22,7 @@ from moot.trust.authority import DAY
 from moot.trust.keys import NAME
 from moot.trust.policy import ANY
 from moot_gateway.admin import enrolment
-from moot_gateway.registry.registry import Entry
+from moot_gateway.registry.registry import RegisteredAgent
 from moot_gateway.state import Gateway
 
 TABLES = rules.TABLES
@@ -32,7 +32,9 @@ def check(document: Mapping[str, Any]) -> object:
     return rules.read_rules(document)
 
 
-async def install(gateway: Gateway, front: Reception, stack: AsyncExitStack) -> list[BaseRoute]:
+async def install(
+    gateway: Gateway, pipeline: RequestPipeline, stack: AsyncExitStack
+) -> list[BaseRoute]:
     keys, entries = gateway.keys, gateway.registry.entries
     keys.guard.is_opaque = lambda name: (
         (entry := entries.get(name)) is not None and entry.is_foreign
@@ -40,25 +42,27 @@ async def install(gateway: Gateway, front: Reception, stack: AsyncExitStack) -> 
     gateway.cards.keys = gateway.signer.keys
     gateway.registry.watchers.append(partial(_compare_skills, gateway))
     written = rules.read_rules(gateway.config)
-    routes = await stack.enter_async_context(administering(keys, front, written, gateway.http))
+    routes = await stack.enter_async_context(administering(keys, pipeline, written, gateway.http))
     return [
         *routes,
-        *enrolment.routes(gateway, front),
-        Route(audit_forwarder.PATH, endpoint(partial(_receive, gateway, front)), methods=["POST"]),
+        *enrolment.routes(gateway, pipeline),
+        Route(
+            audit_forwarder.PATH, endpoint(partial(_receive, gateway, pipeline)), methods=["POST"]
+        ),
     ]
 
 
-async def _compare_skills(gateway: Gateway, entry: Entry) -> None:
+async def _compare_skills(gateway: Gateway, entry: RegisteredAgent) -> None:
     """Only a running agent shows that a skill in the policy is misspelt."""
     named = set(gateway.keys.guard.keyring.policy.named_skills(entry.name))
     if entry.is_live and (unknown := named - {ANY, *(skill.id for skill in entry.card.skills)}):
         log.warning("the policy names skills that %s lacks: %s", entry.name, sorted(unknown))
 
 
-async def _receive(gateway: Gateway, front: Reception, request: Request) -> None:
+async def _receive(gateway: Gateway, pipeline: RequestPipeline, request: Request) -> None:
     """Add an agent's entries to the trail. It can write only under its own name."""
-    name = (await agent_of(front, request)).caller.subject
-    parcel = await read_json(request, audit_forwarder.Parcel, gateway.settings.max_body)
+    name = (await agent_of(pipeline, request)).caller.subject
+    parcel = await read_json(request, audit_forwarder.AuditBatch, gateway.settings.max_body)
     if not NAME.fullmatch(parcel.id) or len(parcel.entries) > BATCH:
         raise invalid("entries", f"a parcel has an id and at most {BATCH} entries")
     for entry in parcel.entries:
@@ -69,5 +73,5 @@ async def _receive(gateway: Gateway, front: Reception, request: Request) -> None
     await gateway.database.write(
         ("put_document", {**receipt, "version": 0, "replace": False, "ttl": DAY * 1000}),
         ("append_log", {"space": f"audit/{GATEWAY}", "body": dumps(parcel.entries)}),
-        patience=0.25,
+        linger=0.25,
     )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from moot.protocol.cards.model import CARD_PATH
 from moot.protocol.codec import invalid
 from moot_gateway.registry.filters import bindings_of
-from moot_gateway.registry.registry import Entry
+from moot_gateway.registry.registry import RegisteredAgent
 
 AGENT_CARD = "application/a2a-agent-card+json"
 CATALOG = "application/ai-catalog+json"
@@ -35,7 +35,7 @@ class Publisher(NamedTuple):
     url: str
     mesh: str  # Tells this mesh's entries from others', wherever they have been copied to.
 
-    def item(self, entry: Entry) -> Item:
+    def item(self, entry: RegisteredAgent) -> Item:
         card, seen = entry.card, [each.first_seen for each in list(entry.history.values())]
         turns = zip_longest(*(skill.examples for skill in card.skills[:5]))
         examples = list(dict.fromkeys(text for turn in turns for text in turn if text))[:5]
@@ -57,7 +57,7 @@ class Publisher(NamedTuple):
             "metadata": {"verified": entry.verified, "mesh": self.mesh, **provider},
         }
 
-    def catalog(self, entries: list[Entry]) -> Item:
+    def catalog(self, entries: list[RegisteredAgent]) -> Item:
         registry = {
             **self._head("registry:search", self.name, REGISTRY),
             "url": f"{self.url}/",

@@ -14,7 +14,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
-from moot._utils.periodic import Chore, background
+from moot._utils.periodic import PeriodicTask, background
 from moot.client.cards import check_url
 from moot.mesh.peers import at
 from moot.mesh.registry_client import Revision
@@ -24,7 +24,7 @@ from moot.protocol.wire import error_mapping
 from moot.server.binding import presentable
 from moot.server.bindings.http import JSON, http_call, json_response
 from moot.server.endpoints import Endpoint, caller_of, endpoint, read_json
-from moot.server.pipeline import Reception
+from moot.server.pipeline import RequestPipeline
 from moot.settings import read_table
 from moot.store.documents import store_id
 from moot.trust.callers import ANONYMOUS
@@ -40,7 +40,7 @@ from moot_gateway.catalog.entries import (
     read_order,
 )
 from moot_gateway.catalog.importer import ADDED_BY, Import, Importer
-from moot_gateway.registry.registry import Entry
+from moot_gateway.registry.registry import RegisteredAgent
 from moot_gateway.registry.search import Hit, Query
 from moot_gateway.state import Gateway
 
@@ -98,13 +98,15 @@ def check(document: Mapping[str, Any]) -> Config:
     return config
 
 
-async def install(gateway: Gateway, front: Reception, stack: AsyncExitStack) -> list[BaseRoute]:
+async def install(
+    gateway: Gateway, pipeline: RequestPipeline, stack: AsyncExitStack
+) -> list[BaseRoute]:
     config, mesh = check(gateway.config), digest(await store_id(gateway.database))[:16]
     await _drop_former_imports(gateway, config)
     for prefix, table in config.imports.items():
         importer = Importer(gateway, prefix, table, mesh)
-        await stack.enter_async_context(background(Chore(importer.refresh, table.refresh)()))
-    api = _Api(gateway, front, config, mesh)
+        await stack.enter_async_context(background(PeriodicTask(importer.refresh, table.refresh)()))
+    api = _Api(gateway, pipeline, config, mesh)
     return [
         *(Route(path, _ard(api.catalog)) for path in WELL_KNOWN),
         Route("/search", _ard(api.search), methods=["POST"]),
@@ -123,8 +125,10 @@ async def _drop_former_imports(gateway: Gateway, config: Config) -> None:
 
 
 class _Api:
-    def __init__(self, gateway: Gateway, front: Reception, config: Config, mesh: str) -> None:
-        self._gateway, self._front, self._config, self._mesh = gateway, front, config, mesh
+    def __init__(
+        self, gateway: Gateway, pipeline: RequestPipeline, config: Config, mesh: str
+    ) -> None:
+        self._gateway, self._pipeline, self._config, self._mesh = gateway, pipeline, config, mesh
         self._search = gateway.search
         host = urlsplit(gateway.settings.public_url).hostname or ""
         self._domain = config.domain or (host if _DOMAIN.fullmatch(host) else _LOCAL_DOMAIN)
@@ -133,14 +137,14 @@ class _Api:
         url = self._gateway.addresses.seen_by(request).url
         return Publisher(self._domain, self._config.name, url, self._mesh)
 
-    def _is_imported(self, entry: Entry) -> bool:
+    def _is_imported(self, entry: RegisteredAgent) -> bool:
         prefix, dot, _ = entry.name.partition(".")
         return bool(dot) and prefix in self._config.imports and entry.is_foreign
 
     async def catalog(self, request: Request) -> Response:
         """A crawler needs no token, and is shown what is public."""
         has_token = bool(authorization(request.headers) or http_call(request).certificate)
-        caller = await caller_of(self._front, request) if has_token else ANONYMOUS
+        caller = await caller_of(self._pipeline, request) if has_token else ANONYMOUS
         # One failed call should not take an agent out of everyone's copy.
         listed = self._search.listed(caller, Query(), failing=True)
         entries, publisher = (
@@ -159,14 +163,14 @@ class _Api:
         return Response(body, headers=headers, media_type=kind)
 
     async def search(self, request: Request) -> Item:
-        caller, publisher = await caller_of(self._front, request), self._publisher(request)
+        caller, publisher = await caller_of(self._pipeline, request), self._publisher(request)
         asked = await read_json(request, _SearchRequest, _LARGEST_QUERY)
         if not asked.query.text:
             raise invalid("query.text", "it is empty; say what to search for")
         start, end = _window(asked.page_token, asked.page_size)
         wanted = {k: v if isinstance(v, list) else [v] for k, v in asked.query.filter.items()}
 
-        def passes(entry: Entry) -> bool:
+        def passes(entry: RegisteredAgent) -> bool:
             item = publisher.item(entry)
             return all(has_any(item, path, values) for path, values in wanted.items())
 
@@ -187,7 +191,7 @@ class _Api:
         return {**item, "score": round(100 * match.score), "source": f"{publisher.url}/"}
 
     async def list_agents(self, request: Request) -> Item:
-        caller, publisher = await caller_of(self._front, request), self._publisher(request)
+        caller, publisher = await caller_of(self._pipeline, request), self._publisher(request)
         asked = convert(dict(request.query_params), _ListRequest, strict=False)
         tests, (field, descends) = read_filter(asked.filter), read_order(asked.order_by)
         start, end = _window(asked.page_token, asked.page_size)
@@ -204,7 +208,7 @@ class _Api:
         return {"items": items, "total": total, **_next(end, total)}
 
     async def history(self, request: Request) -> list[Revision]:
-        caller, name = await caller_of(self._front, request), request.path_params["name"]
+        caller, name = await caller_of(self._pipeline, request), request.path_params["name"]
         entry, base = self._gateway.registry.entries.get(name), self._publisher(request).url
         revisions = []
         for key, (card, first_seen) in reversed(list(entry.history.items()) if entry else []):

@@ -8,7 +8,7 @@ from typing import Any
 from starlette.routing import BaseRoute, Route
 
 from moot.mesh import traffic
-from moot.server.pipeline import Reception
+from moot.server.pipeline import RequestPipeline
 from moot_gateway.console import files
 from moot_gateway.console.agents import Agents
 from moot_gateway.console.routes import route
@@ -24,17 +24,19 @@ def check(document: Mapping[str, Any]) -> None:
     """The console has no settings."""
 
 
-async def install(gateway: Gateway, front: Reception, stack: AsyncExitStack) -> list[BaseRoute]:
-    sign_in, agents, calls = SignIn(gateway, front), Agents(gateway), TrafficMap(gateway)
+async def install(
+    gateway: Gateway, pipeline: RequestPipeline, stack: AsyncExitStack
+) -> list[BaseRoute]:
+    sign_in, agents, calls = SignIn(gateway, pipeline), Agents(gateway), TrafficMap(gateway)
     return [
-        Route("/console", partial(files.page, front.guard)),
+        Route("/console", partial(files.page, pipeline.guard)),
         Route("/console/static/{path:path}", files.static),
         route(None, "POST /console/api/sign-in", sign_in.redeem),
-        route(front, "POST /console/api/links", sign_in.make_link),
-        route(front, "GET /console/api/me", sign_in.me),
-        route(front, "GET /console/api/agents", agents.page),
-        route(front, "GET /console/api/agents/{name}", agents.one),
-        route(front, "GET /console/api/tasks", Tasks(gateway).page),
-        route(front, "GET /console/api/map", calls.edges),
-        route(front, f"POST {traffic.PATH}", calls.report),
+        route(pipeline, "POST /console/api/links", sign_in.make_link),
+        route(pipeline, "GET /console/api/me", sign_in.me),
+        route(pipeline, "GET /console/api/agents", agents.page),
+        route(pipeline, "GET /console/api/agents/{name}", agents.one),
+        route(pipeline, "GET /console/api/tasks", Tasks(gateway).page),
+        route(pipeline, "GET /console/api/map", calls.edges),
+        route(pipeline, f"POST {traffic.PATH}", calls.report),
     ]

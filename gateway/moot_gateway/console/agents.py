@@ -14,7 +14,7 @@ from moot.protocol.cards.model import Card
 from moot.protocol.errors import NotFound
 from moot.trust.callers import Caller
 from moot_gateway.console.routes import read_query
-from moot_gateway.registry.registry import Entry, Member
+from moot_gateway.registry.registry import AgentInstance, RegisteredAgent
 from moot_gateway.state import Gateway
 
 Health = Literal["healthy", "degraded", "failing", "down"]
@@ -83,7 +83,7 @@ class Agents:
         summaries = [_summary(entry, matches.get(entry.name)) for entry in page]
         return Page(summaries, len(found), Counter(map(health, visible)), self._search.method)
 
-    async def _visible(self, caller: Caller) -> list[Entry]:
+    async def _visible(self, caller: Caller) -> list[RegisteredAgent]:
         """By name, with those that are down last."""
         entries = list(self._gateway.registry.entries.values())
         entries.sort(key=lambda entry: (not entry.is_live, entry.name))
@@ -103,7 +103,7 @@ class Agents:
         return Detail(_summary(seen, None), card, url, instances, problem)
 
 
-def health(entry: Entry) -> Health:
+def health(entry: RegisteredAgent) -> Health:
     if not entry.is_live:
         return "down"
     if not entry.is_healthy:
@@ -111,32 +111,34 @@ def health(entry: Entry) -> Health:
     return "degraded" if any(map(_is_ejected, entry.members.values())) else "healthy"
 
 
-def _is_ejected(member: Member) -> bool:
+def _is_ejected(member: AgentInstance) -> bool:
     return member.ejected_until > time.monotonic()
 
 
-def _found(entries: list[Entry], text: str, matches: dict[str, Match]) -> list[Entry]:
+def _found(
+    entries: list[RegisteredAgent], text: str, matches: dict[str, Match]
+) -> list[RegisteredAgent]:
     """Half a word means nothing to the ranking, so names and texts are also searched by letter."""
 
-    def order(entry: Entry) -> tuple[bool, bool, float]:
+    def order(entry: RegisteredAgent) -> tuple[bool, bool, float]:
         match, name = matches.get(entry.name), entry.name.casefold()
         return name != text, text not in name, -match.score if match else 0
 
     return sorted((e for e in entries if e.name in matches or text in _words(e)), key=order)
 
 
-def _words(entry: Entry) -> str:
+def _words(entry: RegisteredAgent) -> str:
     skills = (word for skill in entry.card.skills for word in (skill.id, skill.name, *skill.tags))
     return "\n".join((entry.name, entry.card.description, *skills)).casefold()
 
 
-def _shown(entry: Entry, show: str) -> bool:
+def _shown(entry: RegisteredAgent, show: str) -> bool:
     if show == "unverified":
         return not entry.verified
     return not show or (health(entry) == "healthy") == (show == "healthy")
 
 
-def _summary(entry: Entry, match: Match | None) -> Summary:
+def _summary(entry: RegisteredAgent, match: Match | None) -> Summary:
     card = entry.card
     skills = sorted(card.skills, key=lambda skill: not (match and skill.id == match.skill))
     return Summary(
@@ -153,7 +155,7 @@ def _summary(entry: Entry, match: Match | None) -> Summary:
     )
 
 
-def _instance(member: Member) -> Instance:
+def _instance(member: AgentInstance) -> Instance:
     presence = member.presence
     url = presence.url if presence.store else ""
     return Instance(

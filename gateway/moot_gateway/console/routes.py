@@ -13,7 +13,7 @@ from moot.protocol.codec import invalid
 from moot.server import endpoints
 from moot.server.bindings.http import json_response
 from moot.server.endpoints import caller_of, endpoint
-from moot.server.pipeline import Reception
+from moot.server.pipeline import RequestPipeline
 from moot.trust.callers import ANONYMOUS, Caller
 
 T = TypeVar("T")
@@ -22,12 +22,12 @@ Handler = Callable[[Caller, Request], Awaitable[Any]]
 _HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 
 
-def route(front: Reception | None, address: str, handler: Handler) -> Route:
+def route(pipeline: RequestPipeline | None, address: str, handler: Handler) -> Route:
     """`address` is a verb and a path. With no `front`, the route takes no credentials."""
     verb, path = address.split()
 
     async def serve(request: Request) -> Response:
-        caller = await caller_of(front, request) if front else ANONYMOUS
+        caller = await caller_of(pipeline, request) if pipeline else ANONYMOUS
         return json_response(await handler(caller, request), headers=_HEADERS)
 
     return Route(path, endpoint(serve), methods=[verb])

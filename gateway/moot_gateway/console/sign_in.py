@@ -16,7 +16,7 @@ from starlette.requests import Request
 from moot.protocol.errors import Forbidden, Unauthenticated
 from moot.server.bindings.http import http_call
 from moot.server.endpoints import read_json
-from moot.server.pipeline import Reception
+from moot.server.pipeline import RequestPipeline
 from moot.store.documents import Documents
 from moot.trust.callers import Caller
 from moot_gateway.state import Gateway
@@ -36,8 +36,8 @@ class Me(Struct):
 
 
 class SignIn:
-    def __init__(self, gateway: Gateway, front: Reception) -> None:
-        self._gateway, self._front, self._guard = gateway, front, gateway.keys.guard
+    def __init__(self, gateway: Gateway, pipeline: RequestPipeline) -> None:
+        self._gateway, self._pipeline, self._guard = gateway, pipeline, gateway.keys.guard
         self._links = Documents(gateway.database, "console-links", bytes)
 
     async def me(self, caller: Caller, request: Request) -> Me:
@@ -56,7 +56,7 @@ class SignIn:
         code = secrets.token_urlsafe(18)
         key, seal = _derive(code)
         await self._links.put(key, seal.encrypt(token.strip().encode()), ttl=LINK_LIFETIME)
-        if audit := self._front.audit:
+        if audit := self._pipeline.audit:
             await audit.change(caller, "console-link")
         return {"url": f"{url}#code={code}"}
 
@@ -66,7 +66,7 @@ class SignIn:
         link = await self._links.get(key)
         if link is None or not await self._links.delete(key, version=link.version):
             error = Unauthenticated("This link has been used, or has expired")
-            self._front.refused(http_call(request), error, "console-sign-in")
+            self._pipeline.refused(http_call(request), error, "console-sign-in")
             raise error
         return {"token": seal.decrypt(link.value).decode()}
 

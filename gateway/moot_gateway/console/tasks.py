@@ -12,7 +12,7 @@ from moot._utils.clock import moment_of
 from moot.protocol.errors import A2AError, TaskNotFound, Unavailable
 from moot.protocol.lifecycle import ENDED
 from moot.protocol.types import GetTaskRequest, ListTasksRequest, TaskState
-from moot.server.service import Call
+from moot.server.service import CallContext
 from moot.store.forwarded import Forwarded
 from moot.store.paging import page_arguments, page_size, page_token
 from moot.trust.callers import Caller
@@ -106,7 +106,7 @@ class Tasks:
         """A task goes on when its caller stops watching. Looking at it also mends the record."""
         if (entry := self._gateway.registry.live(known.agent)) is None:
             raise Unavailable
-        call = Call("", {}, agent=known.agent, caller=owner)
+        call = CallContext("", {}, agent=known.agent, caller=owner)
         async with asyncio.timeout(_LOOK):
             task = await forwarder(self._gateway, entry).get_task(call, GetTaskRequest(known.id, 0))
         return task.status.state

@@ -22,9 +22,9 @@ from moot.store.database import Database
 from moot.store.documents import Documents
 from moot.telemetry import log, log_failure
 from moot.trust.keys import NAME, slug
-from moot_gateway.admin.mesh_keyring import Keys
+from moot_gateway.admin.mesh_keyring import MeshKeyring
 from moot_gateway.external.upstream import Source, Trust, Upstream, Vetted, fronted
-from moot_gateway.registry.registry import Entry, Registry
+from moot_gateway.registry.registry import RegisteredAgent, Registry
 
 _INSTANCE = "foreign"
 _POLLS_AT_ONCE = 256
@@ -41,7 +41,7 @@ class ForeignAgents:
         database: Database,
         http: httpx.AsyncClient,
         settings: Settings,
-        keys: Keys,
+        keys: MeshKeyring,
         registry: Registry,
         config: Mapping[str, Source | None],
     ) -> None:
@@ -107,7 +107,7 @@ class ForeignAgents:
         """Why an agent is not listed, as far as this replica knows."""
         return self._problems.get(name, "")
 
-    async def reach(self, entry: Entry) -> Upstream:
+    async def reach(self, entry: RegisteredAgent) -> Upstream:
         """Make an agent ready to be called, even if it was another replica that listed it."""
         name = entry.name
         if name not in self._upstreams and await self._stored.get(name):

@@ -20,7 +20,7 @@ from moot.protocol.errors import (
     Unavailable,
 )
 from moot.protocol.operations import Operation
-from moot.server.service import Call
+from moot.server.service import CallContext
 from moot.store.documents import Documents
 from moot.store.forwarded import Forwarded
 from moot_gateway.proxy.forwarder import Forwarder, Opened
@@ -32,7 +32,7 @@ _HOLDERS = {"task", "message", "status_update", "artifact_update", "status", "hi
 
 class ForeignForwarder(Forwarder):
     async def _call(
-        self, call: Call, store: str | None, operation: Operation, request: Any
+        self, call: CallContext, store: str | None, operation: Operation, request: Any
     ) -> tuple[Any, str]:
         async with self._exchange(call, request) as (outgoing, mark):
             response, store = await super()._call(call, store, operation, outgoing)
@@ -41,7 +41,7 @@ class ForeignForwarder(Forwarder):
         return _unmarked(response, mark), store
 
     async def _open(
-        self, call: Call, store: str | None, operation: Operation, request: Any
+        self, call: CallContext, store: str | None, operation: Operation, request: Any
     ) -> Opened:
         async with self._exchange(call, request) as (outgoing, mark):
             frames, rest, store = await super()._open(call, store, operation, outgoing)
@@ -52,12 +52,12 @@ class ForeignForwarder(Forwarder):
             raise
         return frames, rest, store
 
-    def _shown(self, call: Call, frames: list[t.Frame]) -> list[t.Frame]:
+    def _shown(self, call: CallContext, frames: list[t.Frame]) -> list[t.Frame]:
         mark = self._mark(call)
         return [t.Frame(position, _unmarked(event, mark)) for position, event in frames]
 
     @asynccontextmanager
-    async def _exchange(self, call: Call, request: Any) -> AsyncIterator[tuple[Any, str]]:
+    async def _exchange(self, call: CallContext, request: Any) -> AsyncIterator[tuple[Any, str]]:
         """Gives the request as the agent is to see it, and the caller's mark."""
         upstream, mark = await self._gateway.foreign.reach(self._entry), self._mark(call)
         if isinstance(request, t.SendRequest):
@@ -72,7 +72,7 @@ class ForeignForwarder(Forwarder):
             upstream.suspect = True
             raise
 
-    async def _marked(self, call: Call, message: t.Message, mark: str) -> t.Message:
+    async def _marked(self, call: CallContext, message: t.Message, mark: str) -> t.Message:
         context = message.context_id
         if context and not await self._contexts.get(self._key(context, mark)):
             context += mark
@@ -86,7 +86,7 @@ class ForeignForwarder(Forwarder):
             reference_task_ids=references,
         )
 
-    async def _is_here(self, call: Call, task_id: str) -> bool:
+    async def _is_here(self, call: CallContext, task_id: str) -> bool:
         """The id of a caller's task at another agent could be someone else's at this one."""
         owner = call.caller.owner
         agents = [each.agent for each in await self._ledger.get(task_id) if each.owner == owner]
@@ -101,17 +101,17 @@ class ForeignForwarder(Forwarder):
             key, retention = self._key(answer.context_id, mark), self._gateway.settings.retention
             await self._contexts.put(key, True, ttl=retention + _WAIT if retention else None)
 
-    async def _known(self, call: Call, task_id: str) -> Forwarded:
+    async def _known(self, call: CallContext, task_id: str) -> Forwarded:
         known = await super()._known(call, task_id)
         if known is None:
             raise TaskNotFound
         return known
 
-    def _identity(self, call: Call) -> dict[str, str]:
+    def _identity(self, call: CallContext) -> dict[str, str]:
         """The agent sees only the gateway's own credentials, which its Remote adds."""
         return {}
 
-    def _mark(self, call: Call) -> str:
+    def _mark(self, call: CallContext) -> str:
         return "." + digest([self._gateway.foreign.salt, self._entry.name, call.caller.owner])[:20]
 
     @property

@@ -7,11 +7,11 @@ from typing import Any
 from starlette.requests import Request
 from starlette.routing import BaseRoute, Route
 
-from moot._utils.periodic import Chore, background
+from moot._utils.periodic import PeriodicTask, background
 from moot.client.cards import check_url
 from moot.protocol.errors import BadCard, Forbidden, InvalidParams, UsageError
 from moot.server.endpoints import endpoint, operator_of, read_json
-from moot.server.pipeline import Reception
+from moot.server.pipeline import RequestPipeline
 from moot.settings import read_table
 from moot_gateway.external.agents import ForeignAgents, check_name
 from moot_gateway.external.upstream import Source, Table, Upstream
@@ -47,7 +47,9 @@ def _source(table: Table) -> Source:
     return Source(table.url.strip(), table.allow_unsigned, table.credentials, table.poll)
 
 
-async def install(gateway: Gateway, front: Reception, stack: AsyncExitStack) -> list[BaseRoute]:
+async def install(
+    gateway: Gateway, pipeline: RequestPipeline, stack: AsyncExitStack
+) -> list[BaseRoute]:
     settings, configured = gateway.settings, check(gateway.config)
     for name, source in configured.items():
         try:
@@ -60,9 +62,9 @@ async def install(gateway: Gateway, front: Reception, stack: AsyncExitStack) -> 
     )
     await stack.enter_async_context(aclosing(gateway.foreign))
     await gateway.foreign.start()
-    following = Chore(gateway.foreign.sync, settings.registration_lease / 3)
+    following = PeriodicTask(gateway.foreign.sync, settings.registration_lease / 3)
     await stack.enter_async_context(background(following()))
-    api = _Api(gateway, front)
+    api = _Api(gateway, pipeline)
     return [
         Route("/registry/foreign", endpoint(api.show)),
         Route("/registry/foreign", endpoint(api.add), methods=["POST"]),
@@ -71,11 +73,11 @@ async def install(gateway: Gateway, front: Reception, stack: AsyncExitStack) -> 
 
 
 class _Api:
-    def __init__(self, gateway: Gateway, front: Reception) -> None:
-        self._gateway, self._front, self._agents = gateway, front, gateway.foreign
+    def __init__(self, gateway: Gateway, pipeline: RequestPipeline) -> None:
+        self._gateway, self._pipeline, self._agents = gateway, pipeline, gateway.foreign
 
     async def show(self, request: Request) -> list[dict[str, Any]]:
-        await operator_of(self._front, request)
+        await operator_of(self._pipeline, request)
         rows = []
         for name, source in sorted((await self._agents.sources()).items()):
             entry = self._gateway.registry.live(name)
@@ -91,10 +93,10 @@ class _Api:
         return rows
 
     async def add(self, request: Request) -> dict[str, Any]:
-        caller = await operator_of(self._front, request)
+        caller = await operator_of(self._pipeline, request)
         asked = await read_json(request, _Asked, self._gateway.settings.max_card)
         # Credentials name this host's variables and files, so even an open gateway asks who it is.
-        if asked.credentials and not self._front.guard.is_named_operator(caller):
+        if asked.credentials and not self._pipeline.guard.is_named_operator(caller):
             raise Forbidden("Giving an agent credentials needs an operator's token")
         await self._gateway.keys.refresh_vendors()  # Its key may have been trusted a moment ago.
         try:
@@ -108,7 +110,7 @@ class _Api:
         return {"name": name, "url": url, "verified": vetted.verified, "warnings": vetted.warnings}
 
     async def remove(self, request: Request) -> None:
-        caller, name = await operator_of(self._front, request), request.path_params["name"]
+        caller, name = await operator_of(self._pipeline, request), request.path_params["name"]
         entry = self._gateway.registry.entries.get(name)
         if entry is None or entry.is_foreign or name in await self._agents.sources():
             await self._agents.remove(name)

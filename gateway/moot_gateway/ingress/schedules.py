@@ -16,13 +16,13 @@ from cronsim import CronSim, CronSimError
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from moot._utils.periodic import Chore, background
+from moot._utils.periodic import PeriodicTask, background
 from moot.protocol import operations as op
 from moot.protocol import types as t
 from moot.protocol.codec import digest
 from moot.protocol.errors import A2AError, Busy, NotFound, Retryable, Unreachable, UsageError
 from moot.protocol.extensions import DEDUPE
-from moot.server.service import Call
+from moot.server.service import CallContext
 from moot.settings import read_table, unknown_name
 from moot.store.documents import Documents, clock
 from moot.telemetry import log
@@ -33,7 +33,7 @@ from moot_gateway.registry.topics import warn_if_unknown
 if TYPE_CHECKING:
     from starlette.routing import BaseRoute
 
-    from moot.server.pipeline import Reception
+    from moot.server.pipeline import RequestPipeline
     from moot_gateway.state import Gateway
 
 TABLES = ("schedules",)
@@ -116,19 +116,23 @@ def check(document: Mapping[str, Any]) -> dict[str, Schedule]:
 
 
 async def install(
-    gateway: "Gateway", front: "Reception", stack: AsyncExitStack
+    gateway: "Gateway", pipeline: "RequestPipeline", stack: AsyncExitStack
 ) -> "list[BaseRoute]":
     timers = []
     for name, rule in check(gateway.config).items():
         warn_if_unknown(gateway, f"schedules.{name}", rule.agent)
-        timers.append(Timer(gateway, front, name, rule))
-    await stack.enter_async_context(background(*(Chore(each.look, _POLL)() for each in timers)))
+        timers.append(Timer(gateway, pipeline, name, rule))
+    await stack.enter_async_context(
+        background(*(PeriodicTask(each.look, _POLL)() for each in timers))
+    )
     return []
 
 
 class Timer:
-    def __init__(self, gateway: "Gateway", front: "Reception", name: str, rule: Schedule) -> None:
-        self._gateway, self._front, self._name, self._rule = gateway, front, name, rule
+    def __init__(
+        self, gateway: "Gateway", pipeline: "RequestPipeline", name: str, rule: Schedule
+    ) -> None:
+        self._gateway, self._pipeline, self._name, self._rule = gateway, pipeline, name, rule
         self._stored = Documents(gateway.database, "schedules", Progress)
         # A schedule with new times starts afresh, rather than owing ticks that never were.
         self._key = f"{name}/{digest([rule.cron, rule.timezone, rule.idle])}"
@@ -215,8 +219,8 @@ class Timer:
         message_id = digest([self._key, tick, rule.agent])
         message = t.Message(message_id, t.Role.USER, t.to_parts(rule.message), metadata=metadata)
         request = t.SendRequest(message, t.SendConfiguration(return_immediately=True))
-        call = Call("schedule", {}, agent=rule.agent, caller=SCHEDULER)
-        event: t.Event = await self._front.invoke(call, op.SEND, request)
+        call = CallContext("schedule", {}, agent=rule.agent, caller=SCHEDULER)
+        event: t.Event = await self._pipeline.invoke(call, op.SEND, request)
         return event
 
     def _complain(self, reason: str) -> None:

@@ -13,13 +13,13 @@ from moot.protocol.types import Message
 from moot.settings import Settings
 from moot.store.database import Database
 from moot.store.documents import Documents
-from moot.store.forwarded import Ledger
-from moot_gateway.registry.registry import STORE_MEMORY, Entry, Member
+from moot.store.forwarded import ForwardedTasks
+from moot_gateway.registry.registry import STORE_MEMORY, AgentInstance, RegisteredAgent
 
 _MOST_RECENT = 50_000
 
 
-def place_of(member: Member) -> str:
+def place_of(member: AgentInstance) -> str:
     store = member.presence.store
     return f"{store}@{member.card.version}" if store else ""
 
@@ -36,14 +36,14 @@ class Claim(NamedTuple):
     recent: int | None = None
 
 
-class Places:
+class Affinity:
     def __init__(self, database: Database, settings: Settings) -> None:
         self._settings = settings
         self._chosen = Documents(database, "places", str)
-        self._ledger = Ledger(database)
+        self._ledger = ForwardedTasks(database)
         self._recent: OrderedDict[int, str] = OrderedDict()
 
-    async def claim(self, entry: Entry, owner: str, message: Message, free: str) -> Claim:
+    async def claim(self, entry: RegisteredAgent, owner: str, message: Message, free: str) -> Claim:
         """The store that must have this message: `free`, unless something binds it to another."""
         recent = hash((entry.name, owner, message.message_id))
         if (known := self._recent.get(recent)) is not None:
@@ -69,7 +69,12 @@ class Places:
         return claim.is_free and all(undone)
 
     async def _conversation(
-        self, entry: Entry, owner: str, context_id: str, free: str, written: dict[str, int]
+        self,
+        entry: RegisteredAgent,
+        owner: str,
+        context_id: str,
+        free: str,
+        written: dict[str, int],
     ) -> str:
         for task in await self._ledger.latest(owner, entry.name, context_id, 1):
             if self._is_held(entry, store := split_place(task.route.store)[0]):
@@ -80,7 +85,7 @@ class Places:
             await self._chosen.delete(key, version=old.version)
         return await self._take(key, free, written)
 
-    def _is_held(self, entry: Entry, store: str) -> bool:
+    def _is_held(self, entry: RegisteredAgent, store: str) -> bool:
         """A conversation waits one lease for its store to come back, then goes on elsewhere."""
         seen = entry.stores.get(store)
         return seen is not None and time.monotonic() - seen < self._settings.registration_lease

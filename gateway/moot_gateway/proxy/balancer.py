@@ -30,29 +30,29 @@ from moot.protocol.operations import CREATE_PUSH, SUBSCRIBE, Operation
 from moot.settings import Settings
 from moot.store.database import Database
 from moot.telemetry import log
-from moot_gateway.proxy.affinity import Places, place_of, split_place
-from moot_gateway.registry.registry import Entry, Member
+from moot_gateway.proxy.affinity import Affinity, place_of, split_place
+from moot_gateway.registry.registry import AgentInstance, RegisteredAgent
 
 T = TypeVar("T")
 Headers = Callable[[], Mapping[str, str]]
-Attempt = Callable[[Member], Awaitable[T]]
+Attempt = Callable[[AgentInstance], Awaitable[T]]
 
 _FIRST_EJECTION, _LONGEST_EJECTION = 2, 30
 
 
-class Pools:
+class Balancer:
     """`owner` is the caller's, and keeps its conversations and messageIds each to one store."""
 
     def __init__(self, http: httpx.AsyncClient, settings: Settings, database: Database) -> None:
         self._http, self._settings = http, settings
         # A cut stream is taken up here, where it can move to another instance.
         self._impatient = replace(settings, reconnect_timeout=0)
-        self._places = Places(database, settings)
+        self._places = Affinity(database, settings)
         self._turns = count(1)
 
     async def call(
         self,
-        entry: Entry,
+        entry: RegisteredAgent,
         place: str | None,
         operation: Operation,
         request: Any,
@@ -62,7 +62,7 @@ class Pools:
     ) -> tuple[Any, str]:
         """The response, and the place of the instance that gave it."""
 
-        def attempt(member: Member) -> Awaitable[Any]:
+        def attempt(member: AgentInstance) -> Awaitable[Any]:
             return self._remote(member).call(operation, request, headers=headers())
 
         response, member = await self._serve(entry, place, operation, request, attempt, owner)
@@ -70,7 +70,7 @@ class Pools:
 
     async def open(
         self,
-        entry: Entry,
+        entry: RegisteredAgent,
         place: str | None,
         operation: Operation,
         request: Any,
@@ -80,7 +80,7 @@ class Pools:
     ) -> tuple[list[t.Frame], t.Stream, str]:
         """A stream's first frames, the rest of it, and the place that serves it."""
 
-        async def attempt(member: Member) -> tuple[list[t.Frame], t.Stream]:
+        async def attempt(member: AgentInstance) -> tuple[list[t.Frame], t.Stream]:
             stream = self._stream(member, operation, request, headers())
             return await anext(stream), stream
 
@@ -88,7 +88,7 @@ class Pools:
         return first, rest, place_of(member)
 
     async def resume(
-        self, entry: Entry, place: str, task_id: str, position: str, headers: Headers
+        self, entry: RegisteredAgent, place: str, task_id: str, position: str, headers: Headers
     ) -> tuple[list[t.Frame], t.Stream]:
         """What follows `position`, from any instance that can serve the task."""
         give_up = time.monotonic() + self._settings.reconnect_timeout
@@ -110,13 +110,13 @@ class Pools:
 
     async def _serve(
         self,
-        entry: Entry,
+        entry: RegisteredAgent,
         place: str | None,
         operation: Operation,
         request: Any,
         attempt: Attempt[T],
         owner: str,
-    ) -> tuple[T, Member]:
+    ) -> tuple[T, AgentInstance]:
         serve = partial(self._fail_over, entry, operation, request, attempt)
         message = request.message if isinstance(request, t.SendRequest) else None
         if place is not None:
@@ -127,10 +127,10 @@ class Pools:
 
     async def _begin(
         self,
-        entry: Entry,
+        entry: RegisteredAgent,
         owner: str,
         message: t.Message,
-        serve: Callable[[list[Member]], Awaitable[T]],
+        serve: Callable[[list[AgentInstance]], Awaitable[T]],
     ) -> T:
         """A message that opens a task: its store is settled before it is sent."""
         members = _for_message(entry, message)
@@ -153,12 +153,12 @@ class Pools:
 
     async def _fail_over(
         self,
-        entry: Entry,
+        entry: RegisteredAgent,
         operation: Operation,
         request: Any,
         attempt: Attempt[T],
-        members: list[Member],
-    ) -> tuple[T, Member]:
+        members: list[AgentInstance],
+    ) -> tuple[T, AgentInstance]:
         """Try instances that have one store, in order."""
         refusal, may_have_run = _not_running(entry), False
         for member in members:
@@ -187,7 +187,7 @@ class Pools:
         raise refusal
 
     async def _stream(
-        self, member: Member, operation: Operation, request: Any, headers: Mapping[str, str]
+        self, member: AgentInstance, operation: Operation, request: Any, headers: Mapping[str, str]
     ) -> t.Stream:
         member.in_flight += 1
         try:
@@ -198,14 +198,16 @@ class Pools:
         finally:
             member.in_flight -= 1
 
-    def _remote(self, member: Member) -> Remote:
+    def _remote(self, member: AgentInstance) -> Remote:
         if member.remote is None:
             card = at(member.card, member.presence.url)
             member.remote = Remote(card, self._http, self._impatient, patient=False, exact=True)
         return member.remote
 
 
-async def _at_any_store(entry: Entry, serve: Callable[[list[Member]], Awaitable[T]]) -> T:
+async def _at_any_store(
+    entry: RegisteredAgent, serve: Callable[[list[AgentInstance]], Awaitable[T]]
+) -> T:
     """For a task that did not begin at this gateway, whose store has to be found."""
     members = _in_order(list(entry.members.values()))
     down: Retryable | None = None if members else _not_running(entry)
@@ -220,7 +222,7 @@ async def _at_any_store(entry: Entry, serve: Callable[[list[Member]], Awaitable[
     raise down or missing
 
 
-def _at_place(entry: Entry, place: str, *, runs: bool) -> list[Member]:
+def _at_place(entry: RegisteredAgent, place: str, *, runs: bool) -> list[AgentInstance]:
     store, version = split_place(place)
     members = [m for m in (entry.whole or entry).members.values() if m.presence.store == store]
     if runs:  # Under another version, the task would fail.
@@ -228,21 +230,21 @@ def _at_place(entry: Entry, place: str, *, runs: bool) -> list[Member]:
     return _in_order(members)
 
 
-def _for_message(entry: Entry, message: t.Message) -> list[Member]:
+def _for_message(entry: RegisteredAgent, message: t.Message) -> list[AgentInstance]:
     """Those that keep the promise of the agent's card come first: older ones only stand in."""
     members = list(entry.members.values())
     if len(members) < 2:
         return members
     wanted, version, now = message.metadata.get("skill"), entry.card.version, time.monotonic()
 
-    def rank(member: Member) -> tuple[bool, bool, bool]:
+    def rank(member: AgentInstance) -> tuple[bool, bool, bool]:
         lacks = wanted is not None and all(skill.id != wanted for skill in member.card.skills)
         return lacks, member.ejected_until > now, member.card.version != version
 
     return sorted(_in_order(members), key=rank)
 
 
-def _in_order(members: list[Member]) -> list[Member]:
+def _in_order(members: list[AgentInstance]) -> list[AgentInstance]:
     """An ejected instance is still tried when no other answers. Equals take turns."""
     if len(members) > 1:
         now = time.monotonic()
@@ -250,7 +252,9 @@ def _in_order(members: list[Member]) -> list[Member]:
     return members
 
 
-def _repeatable(member: Member, operation: Operation, request: Any, error: Retryable) -> bool:
+def _repeatable(
+    member: AgentInstance, operation: Operation, request: Any, error: Retryable
+) -> bool:
     """Whether another instance with the same store may be sent what this one may have run."""
     if isinstance(request, t.SendRequest):
         dedupes = bool(member.presence.store) and member.card.extension(DEDUPE) is not None
@@ -259,7 +263,7 @@ def _repeatable(member: Member, operation: Operation, request: Any, error: Retry
     return operation is not CREATE_PUSH or bool(request.id)
 
 
-def _eject(entry: Entry, member: Member, error: Retryable) -> None:
+def _eject(entry: RegisteredAgent, member: AgentInstance, error: Retryable) -> None:
     if isinstance(error, Busy):
         member.failures, member.ejected_until = 0, 0
         return
@@ -269,13 +273,13 @@ def _eject(entry: Entry, member: Member, error: Retryable) -> None:
     member.failures, member.ejected_until = member.failures + 1, time.monotonic() + pause
 
 
-def _not_running(entry: Entry) -> Retryable:
+def _not_running(entry: RegisteredAgent) -> Retryable:
     if entry.is_live:
         return Unreachable(f"The instance of {entry.name} that has this task is not running")
     return Unreachable(f"The agent {entry.name} is not running")
 
 
-def _without_address(entry: Entry, error: Retryable) -> Retryable:
+def _without_address(entry: RegisteredAgent, error: Retryable) -> Retryable:
     """An instance's address is not the caller's to know."""
     if isinstance(error, Busy):
         return error

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from moot.protocol.errors import Unavailable
 from moot.protocol.operations import SUBSCRIBE, Operation
 from moot.protocol.types import SendRequest, Stream
-from moot.server.audit import Entry
-from moot.server.pipeline import Reception, Resolver
-from moot.server.service import Call
+from moot.server.audit import AuditEntry
+from moot.server.pipeline import RequestPipeline, Resolver
+from moot.server.service import CallContext
 from moot.settings import Settings
 from moot.trust.guard import Guard
 
@@ -21,7 +21,7 @@ _AGAIN = "The gateway is shutting down; try again, with the same messageId"
 _RESUME = "The gateway is shutting down; subscribe to the task again"
 
 
-class DrainingReception(Reception):
+class DrainingPipeline(RequestPipeline):
     def __init__(self, settings: Settings, guard: Guard, resolve: Resolver) -> None:
         super().__init__(settings, guard, resolve)
         self.draining = self._is_over = False
@@ -36,7 +36,9 @@ class DrainingReception(Reception):
         for wait in self._waits:
             wait.reschedule(0)
 
-    async def _run(self, call: Call, operation: Operation, request: Any, entry: Entry) -> Any:
+    async def _run(
+        self, call: CallContext, operation: Operation, request: Any, entry: AuditEntry
+    ) -> Any:
         if self.draining and isinstance(request, SendRequest):
             raise Unavailable(_AGAIN)
         self._working += 1

@@ -21,12 +21,12 @@ from moot.protocol import types as t
 from moot.protocol.cards.model import Card
 from moot.protocol.errors import InvalidAgentResponse, Retryable, TaskNotFound, TooLarge
 from moot.protocol.lifecycle import SETTLED, settles
-from moot.server.service import CALLER_VERSION, Call
+from moot.server.service import CALLER_VERSION, CallContext
 from moot.store.forwarded import Forwarded, Route
 from moot.telemetry import current_span, trace_headers
 from moot_gateway.proxy.affinity import place_of
 from moot_gateway.proxy.task_list import MOST_REFRESHED, list_tasks
-from moot_gateway.registry.registry import Entry, marked
+from moot_gateway.registry.registry import RegisteredAgent, marked
 from moot_gateway.state import Gateway
 
 _BLOCKING = t.SendConfiguration()
@@ -36,7 +36,7 @@ Opened = tuple[list[t.Frame], t.Stream, str]
 
 
 class Forwarder:
-    def __init__(self, gateway: Gateway, entry: Entry) -> None:
+    def __init__(self, gateway: Gateway, entry: RegisteredAgent) -> None:
         self._gateway, self._entry = gateway, entry
         self._ledger, self._pools = gateway.ledger, gateway.pools
 
@@ -44,7 +44,7 @@ class Forwarder:
     def card(self) -> Card:
         return self._entry.card
 
-    async def send(self, call: Call, request: t.SendRequest) -> t.Event:
+    async def send(self, call: CallContext, request: t.SendRequest) -> t.Event:
         store = await self._store_for(call, request.message)
         sending, ticket = self._gateway.sending, object()
         sending[ticket] = call.caller.owner, self._entry.name, request.message.message_id
@@ -61,7 +61,7 @@ class Forwarder:
                 return t.Event(await self._outwait_stop(call, event.task, how.history_length))
         return cast(t.Event, event)
 
-    async def _outwait_stop(self, call: Call, task: t.Task, history: int | None) -> t.Task:
+    async def _outwait_stop(self, call: CallContext, task: t.Task, history: int | None) -> t.Task:
         """A stopping agent gives a task as it stands. Follow it to whoever takes it up; if nobody
         does, the caller at least gets its id.
         """
@@ -79,19 +79,19 @@ class Forwarder:
                             break
         return task
 
-    async def stream(self, call: Call, request: t.SendRequest) -> t.Stream:
+    async def stream(self, call: CallContext, request: t.SendRequest) -> t.Stream:
         store = await self._store_for(call, request.message)
         try:
             return await _begun(self._relay(call, store, op.STREAM, request))
         except TooLarge as error:
             raise _grown(error, self._entry) from None
 
-    async def subscribe(self, call: Call, request: t.SubscribeRequest) -> t.Stream:
+    async def subscribe(self, call: CallContext, request: t.SubscribeRequest) -> t.Stream:
         store = await self._store_of(call, request.id)
         return await _begun(self._relay(call, store, op.SUBSCRIBE, request))
 
     async def _relay(
-        self, call: Call, store: str | None, operation: op.Operation, request: Any
+        self, call: CallContext, store: str | None, operation: op.Operation, request: Any
     ) -> t.Stream:
         headers = self._headers(call)
         frames, rest, store = await self._open(call, store, operation, request)
@@ -120,13 +120,13 @@ class Forwarder:
         finally:
             await rest.aclose()
 
-    async def get_task(self, call: Call, request: t.GetTaskRequest) -> t.Task:
+    async def get_task(self, call: CallContext, request: t.GetTaskRequest) -> t.Task:
         return await self._look(call, op.GET_TASK, request)
 
-    async def cancel(self, call: Call, request: t.CancelRequest) -> t.Task:
+    async def cancel(self, call: CallContext, request: t.CancelRequest) -> t.Task:
         return await self._look(call, op.CANCEL, request)
 
-    async def _look(self, call: Call, operation: op.Operation, request: Any) -> t.Task:
+    async def _look(self, call: CallContext, operation: op.Operation, request: Any) -> t.Task:
         known = await self._known(call, request.id)
         store = known.route.store if known else None
         try:
@@ -140,10 +140,10 @@ class Forwarder:
                 await self._ledger.put(_seen(known, task.status))
         return cast(t.Task, task)
 
-    async def list_tasks(self, call: Call, request: t.ListTasksRequest) -> t.TaskPage:
+    async def list_tasks(self, call: CallContext, request: t.ListTasksRequest) -> t.TaskPage:
         return await list_tasks(self._gateway, forwarder, call, self._entry.name, request)
 
-    async def note_unanswered(self, call: Call, message_ids: set[str]) -> None:
+    async def note_unanswered(self, call: CallContext, message_ids: set[str]) -> None:
         """A blocking send tells its task's id only at the end. Until then, ask the agent."""
         for place in {place_of(member) for member in self._entry.members.values()}:
             for state in (t.TaskState.SUBMITTED, t.TaskState.WORKING):
@@ -152,72 +152,74 @@ class Forwarder:
                 opened = [each for each in page.tasks if each.history[0].message_id in message_ids]
                 await asyncio.gather(*(self._note(call, task, place) for task in opened))
 
-    async def create_push(self, call: Call, request: t.PushConfig) -> t.PushConfig:
+    async def create_push(self, call: CallContext, request: t.PushConfig) -> t.PushConfig:
         config: t.PushConfig = await self._about_task(call, op.CREATE_PUSH, request)
         return config
 
-    async def get_push(self, call: Call, request: t.PushConfigRef) -> t.PushConfig:
+    async def get_push(self, call: CallContext, request: t.PushConfigRef) -> t.PushConfig:
         request = replace(request, id=request.id or request.task_id)  # as 0.3 allows
         config: t.PushConfig = await self._about_task(call, op.GET_PUSH, request)
         return config
 
-    async def list_push(self, call: Call, request: t.ListPushConfigsRequest) -> t.PushConfigPage:
+    async def list_push(
+        self, call: CallContext, request: t.ListPushConfigsRequest
+    ) -> t.PushConfigPage:
         page: t.PushConfigPage = await self._about_task(call, op.LIST_PUSH, request)
         return page
 
-    async def delete_push(self, call: Call, request: t.PushConfigRef) -> t.Empty:
+    async def delete_push(self, call: CallContext, request: t.PushConfigRef) -> t.Empty:
         await self._about_task(call, op.DELETE_PUSH, request)
         return t.Empty()
 
-    async def _about_task(self, call: Call, operation: op.Operation, request: Any) -> Any:
+    async def _about_task(self, call: CallContext, operation: op.Operation, request: Any) -> Any:
         store = await self._store_of(call, request.task_id)
         return (await self._call(call, store, operation, request))[0]
 
-    async def extended_card(self, call: Call, request: t.ExtendedCardRequest) -> Card:
+    async def extended_card(self, call: CallContext, request: t.ExtendedCardRequest) -> Card:
         card, _ = await self._call(call, None, op.EXTENDED_CARD, request)
         card = marked(card, verified=self._entry.verified)
         return self._gateway.cards.signed(card, self._entry.name, caller=call.caller)
 
     async def _call(
-        self, call: Call, store: str | None, operation: op.Operation, request: Any
+        self, call: CallContext, store: str | None, operation: op.Operation, request: Any
     ) -> tuple[Any, str]:
         call.reached = self._entry.name
         headers, owner = self._headers(call), call.caller.owner
         return await self._pools.call(self._entry, store, operation, request, headers, owner=owner)
 
     async def _open(
-        self, call: Call, store: str | None, operation: op.Operation, request: Any
+        self, call: CallContext, store: str | None, operation: op.Operation, request: Any
     ) -> Opened:
         call.reached = self._entry.name
         headers, owner = self._headers(call), call.caller.owner
         return await self._pools.open(self._entry, store, operation, request, headers, owner=owner)
 
-    def _shown(self, call: Call, frames: list[t.Frame]) -> list[t.Frame]:
+    def _shown(self, call: CallContext, frames: list[t.Frame]) -> list[t.Frame]:
         """A stream's frames as the caller is to see them."""
         return frames
 
-    async def _known(self, call: Call, task_id: str) -> Forwarded | None:
+    async def _known(self, call: CallContext, task_id: str) -> Forwarded | None:
         """The caller's record of a task. Moot's own agents check owners too, so a task that was
         begun there directly needs none.
         """
         return await self._ledger.owned(call.caller.owner, self._entry.name, task_id)
 
-    async def _store_of(self, call: Call, task_id: str) -> str | None:
+    async def _store_of(self, call: CallContext, task_id: str) -> str | None:
         known = await self._known(call, task_id)
         return known.route.store if known else None
 
-    async def _store_for(self, call: Call, message: t.Message) -> str | None:
+    async def _store_for(self, call: CallContext, message: t.Message) -> str | None:
         for task_id in message.reference_task_ids:
             await self._check_reference(call, task_id)
         return await self._store_of(call, message.task_id) if message.task_id else None
 
-    async def _check_reference(self, call: Call, task_id: str) -> None:
+    async def _check_reference(self, call: CallContext, task_id: str) -> None:
         """A task that is unknown here may have been begun directly."""
         owners = {each.owner for each in await self._ledger.get(task_id)}
         if owners and call.caller.owner not in owners:
             raise TaskNotFound("A task in referenceTaskIds was not found")
 
-    async def _note(self, call: Call, task: t.Task, store: str) -> Forwarded:
+    async def _note(self, call: CallContext, task: t.Task, store: str) -> Forwarded:
         longest = self._gateway.settings.max_id_length
         if not all(
             len(each) <= longest and each.isprintable() for each in (task.id, task.context_id)
@@ -232,11 +234,11 @@ class Forwarder:
             raise InvalidAgentResponse(f"{self._entry.name} answered with another caller's task")
         return noted
 
-    def _headers(self, call: Call) -> "partial[dict[str, str]]":
+    def _headers(self, call: CallContext) -> "partial[dict[str, str]]":
         """Made anew for each request, since a stream can outlive a token."""
         return partial(self._make_headers, call, trace_headers())
 
-    def _make_headers(self, call: Call, trace: dict[str, str]) -> dict[str, str]:
+    def _make_headers(self, call: CallContext, trace: dict[str, str]) -> dict[str, str]:
         passed = {
             **trace,
             "a2a-extensions": ",".join(call.extensions),
@@ -245,7 +247,7 @@ class Forwarder:
         }
         return {name: value for name, value in passed.items() if value and value.isascii()}
 
-    def _identity(self, call: Call) -> dict[str, str]:
+    def _identity(self, call: CallContext) -> dict[str, str]:
         """The headers that tell the agent who is calling."""
         token = self._gateway.signer.header(
             self._entry.name, caller=call.caller, credential=call.proof.credential
@@ -253,7 +255,7 @@ class Forwarder:
         return {"authorization": token, CALLER_VERSION: call.version}
 
 
-def forwarder(gateway: Gateway, entry: Entry) -> Forwarder:
+def forwarder(gateway: Gateway, entry: RegisteredAgent) -> Forwarder:
     if entry.is_foreign:
         from moot_gateway.external.forwarder import ForeignForwarder  # It builds on this module.
 
@@ -261,7 +263,7 @@ def forwarder(gateway: Gateway, entry: Entry) -> Forwarder:
     return Forwarder(gateway, entry)
 
 
-def _grown(error: TooLarge, entry: Entry) -> TooLarge:
+def _grown(error: TooLarge, entry: RegisteredAgent) -> TooLarge:
     """The gateway has just accepted the same request, so the bare refusal would puzzle."""
     return TooLarge(
         f"{error}, as {entry.name} is sent it: in JSON, with bytes in base64 and any transcript"

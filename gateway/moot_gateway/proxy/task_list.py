@@ -10,23 +10,27 @@ from typing import TYPE_CHECKING
 from moot._utils.clock import moment_of
 from moot.protocol import types as t
 from moot.protocol.errors import A2AError, TaskNotFound
-from moot.server.service import Call
+from moot.server.service import CallContext
 from moot.store.forwarded import Forwarded
 from moot.store.paging import page_size
-from moot_gateway.registry.registry import Entry
+from moot_gateway.registry.registry import RegisteredAgent
 from moot_gateway.state import Gateway
 
 if TYPE_CHECKING:
     from moot_gateway.proxy.forwarder import Forwarder
 
-Forwarding = Callable[[Gateway, Entry], "Forwarder"]
+Forwarding = Callable[[Gateway, RegisteredAgent], "Forwarder"]
 
 MOST_REFRESHED = 100
 _LOOK = 3  # seconds that a list waits for any one agent
 
 
 async def list_tasks(
-    gateway: Gateway, forwarder: Forwarding, call: Call, agent: str, request: t.ListTasksRequest
+    gateway: Gateway,
+    forwarder: Forwarding,
+    call: CallContext,
+    agent: str,
+    request: t.ListTasksRequest,
 ) -> t.TaskPage:
     """The caller's tasks at one agent or, with an empty name, at all of them."""
     owner = call.caller.owner
@@ -61,13 +65,15 @@ async def list_tasks(
     return t.TaskPage(tasks, token, page_size(request), total - len(page) + len(tasks))
 
 
-async def _note_unanswered(gateway: Gateway, forwarder: Forwarding, call: Call, agent: str) -> None:
+async def _note_unanswered(
+    gateway: Gateway, forwarder: Forwarding, call: CallContext, agent: str
+) -> None:
     owner, waiting = call.caller.owner, defaultdict(set)
     for sender, name, message_id in gateway.sending.values():
         if sender == owner and agent in ("", name):
             waiting[name].add(message_id)
 
-    async def note(entry: Entry) -> None:
+    async def note(entry: RegisteredAgent) -> None:
         with suppress(A2AError, TimeoutError):
             async with asyncio.timeout(_LOOK):
                 await forwarder(gateway, entry).note_unanswered(call, waiting[entry.name])

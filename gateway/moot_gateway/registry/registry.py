@@ -45,7 +45,7 @@ class Presence(msgspec.Struct, omit_defaults=True):
 
 
 @dataclass(eq=False)
-class Member:
+class AgentInstance:
     id: str
     presence: Presence
     card: Card
@@ -64,16 +64,16 @@ class PastCard(NamedTuple):
 
 
 @dataclass(eq=False)
-class Entry:
+class RegisteredAgent:
     """An agent. Its card is that of its highest running version; among equals, the latest."""
 
     name: str
     card: Card
     verified: bool = False
-    members: dict[str, Member] = field(default_factory=dict)
+    members: dict[str, AgentInstance] = field(default_factory=dict)
     history: dict[str, PastCard] = field(default_factory=dict)  # by key, oldest first
     stores: dict[str, float] = field(default_factory=dict)  # when each went; infinite while here
-    whole: "Entry | None" = None  # of which this is one version
+    whole: "RegisteredAgent | None" = None  # of which this is one version
 
     @property
     def is_live(self) -> bool:
@@ -93,16 +93,16 @@ class Entry:
 
 class Registry:
     def __init__(self, database: Database, settings: Settings) -> None:
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, RegisteredAgent] = {}
         # Each is told when an agent comes, goes or changes its card.
-        self.watchers: list[Callable[[Entry], Awaitable[None]]] = []
+        self.watchers: list[Callable[[RegisteredAgent], Awaitable[None]]] = []
         self._database, self._settings = database, settings
         self._instances = Documents(database, "instances", Presence)  # by NAME/INSTANCE
         self._cards = Documents(database, "cards", Card)  # by NAME/DIGEST: their histories
         self._forgotten = Documents(database, "forgotten", bool)  # by name, for other gateways
         self._synced = 0
 
-    def named(self, name: str) -> Entry | None:
+    def named(self, name: str) -> RegisteredAgent | None:
         """An agent, running or not. NAME@VERSION gives it with only that version's instances."""
         if (entry := self.entries.get(name)) or "@" not in name:
             return entry
@@ -116,7 +116,7 @@ class Registry:
         card = _foremost(members).card if members else past[-1]
         return dataclasses.replace(entry, card=card, members=members, whole=entry)
 
-    def live(self, name: str) -> Entry | None:
+    def live(self, name: str) -> RegisteredAgent | None:
         entry = self.named(name)
         return entry if entry is not None and entry.is_live else None
 
@@ -213,13 +213,13 @@ class Registry:
                 await self._changed(entry)
                 await self._instances.delete(f"{entry.name}/{member.id}", version=member.version)
 
-    def _remember(self, stored: Document[Card]) -> Entry:
+    def _remember(self, stored: Document[Card]) -> RegisteredAgent:
         name, _, key = stored.key.partition("/")
-        entry = self.entries.setdefault(name, Entry(name, stored.value))
+        entry = self.entries.setdefault(name, RegisteredAgent(name, stored.value))
         entry.history.setdefault(key, PastCard(stored.value, stored.updated_at))
         return entry
 
-    def _member(self, name: str, instance: str) -> Member | None:
+    def _member(self, name: str, instance: str) -> AgentInstance | None:
         entry = self.entries.get(name)
         return entry.members.get(instance) if entry else None
 
@@ -245,10 +245,12 @@ class Registry:
         elif card := await self._cards.get(f"{name}/{presence.card}"):
             entry = self._remember(card)
             shared = entry.history[presence.card].card
-            entry.members[instance] = Member(instance, presence, shared, stored.version, expires)
+            entry.members[instance] = AgentInstance(
+                instance, presence, shared, stored.version, expires
+            )
             await self._changed(entry)
 
-    async def _changed(self, entry: Entry) -> None:
+    async def _changed(self, entry: RegisteredAgent) -> None:
         _note_stores(entry)
         if entry.members:
             if (card := _foremost(entry.members).card) != entry.card:
@@ -267,7 +269,7 @@ def marked(card: Card, *, verified: bool) -> Card:
     return replace(card, capabilities=replace(card.capabilities, extensions=extensions))
 
 
-def _foremost(members: dict[str, Member]) -> Member:
+def _foremost(members: dict[str, AgentInstance]) -> AgentInstance:
     return max(members.values(), key=lambda m: (version_order(m.card.version), m.presence.since))
 
 
@@ -277,7 +279,7 @@ def version_order(version: str) -> tuple[list[int], bool]:
     return ([int(part) for part in found[1].split(".")], not found[2]) if found else ([], True)
 
 
-def _note_stores(entry: Entry) -> None:
+def _note_stores(entry: RegisteredAgent) -> None:
     now = time.monotonic()
     for store, went in list(entry.stores.items()):
         if went < now - STORE_MEMORY:
@@ -287,7 +289,7 @@ def _note_stores(entry: Entry) -> None:
     entry.stores.update((member.presence.store, math.inf) for member in entry.members.values())
 
 
-def _outdated(entry: Entry) -> list[str]:
+def _outdated(entry: RegisteredAgent) -> list[str]:
     """Take the oldest cards out of a history that is too long, and give their keys."""
     running = {member.presence.card for member in entry.members.values()}
     keys = [key for key in list(entry.history)[:-_MOST_CARDS] if key not in running]

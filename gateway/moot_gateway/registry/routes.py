@@ -12,7 +12,7 @@ from moot.protocol.errors import BadCard, Forbidden, Unauthenticated, UsageError
 from moot.server.address import check_url
 from moot.server.admin.enrolment import SignedKeyring
 from moot.server.endpoints import as_invalid, caller_of, endpoint, read_json
-from moot.server.pipeline import Reception
+from moot.server.pipeline import RequestPipeline
 from moot.settings import GATEWAY
 from moot.trust import tokens
 from moot.trust.callers import Caller
@@ -25,8 +25,8 @@ from moot_gateway.registry.search import Hit, Query
 from moot_gateway.state import Gateway
 
 
-def routes(gateway: Gateway, front: Reception) -> list[Route]:
-    api = _Api(gateway, front)
+def routes(gateway: Gateway, pipeline: RequestPipeline) -> list[Route]:
+    api = _Api(gateway, pipeline)
     instance = "/registry/agents/{name}/{instance}"
     return [
         Route("/registry/find", endpoint(api.find), methods=["POST"]),
@@ -37,12 +37,12 @@ def routes(gateway: Gateway, front: Reception) -> list[Route]:
 
 
 class _Api:
-    def __init__(self, gateway: Gateway, front: Reception) -> None:
-        self._gateway, self._front = gateway, front
+    def __init__(self, gateway: Gateway, pipeline: RequestPipeline) -> None:
+        self._gateway, self._pipeline = gateway, pipeline
         self._registry, self._keys = gateway.registry, gateway.keys
 
     async def find(self, request: Request) -> Found:
-        caller, search = await caller_of(self._front, request), self._gateway.search
+        caller, search = await caller_of(self._pipeline, request), self._gateway.search
         if caller.is_agent and not caller.on_behalf_of:
             caller = replace(caller, on_behalf_of=ANY)  # One look-up serves all of its users.
         hits = await search.find(
@@ -53,7 +53,7 @@ class _Api:
         return Found([listing(hit, base, security) for hit in hits], search.method)
 
     async def keyring(self, request: Request) -> SignedKeyring:
-        caller, guard = await caller_of(self._front, request), self._keys.guard
+        caller, guard = await caller_of(self._pipeline, request), self._keys.guard
         # The policy names private agents. An open gateway has none, and its guests have no key yet.
         if guard.closed and not (caller.is_agent or guard.is_operator(caller)):
             raise Forbidden("Only the mesh's agents may read its keyring")
@@ -62,7 +62,7 @@ class _Api:
         return self._keys.signed()
 
     async def register(self, request: Request) -> Lease:
-        caller, settings = await caller_of(self._front, request), self._gateway.settings
+        caller, settings = await caller_of(self._pipeline, request), self._gateway.settings
         name, instance = request.path_params["name"], request.path_params["instance"]
         if not (NAME.fullmatch(name) and NAME.fullmatch(instance)) or name.lower() == GATEWAY:
             raise invalid("name", "it must be 1 to 64 letters, digits, dots, dashes or underscores")
@@ -111,7 +111,7 @@ class _Api:
 
     async def leave(self, request: Request) -> None:
         name = request.path_params["name"]
-        if not _is(await caller_of(self._front, request), name):
+        if not _is(await caller_of(self._pipeline, request), name):
             raise Forbidden(f"The name {name[:64]} belongs to another key")
         await self._registry.leave(name, request.path_params["instance"])
         await self._keys.audit.change(Caller("agent", name), "unregister", agent=name)

@@ -20,18 +20,18 @@ from moot.telemetry import log
 from moot.trust.callers import Caller
 from moot.trust.guard import Guard, with_skills
 from moot_gateway.registry.filters import Key, keys_of, keys_wanted, skill_passes
-from moot_gateway.registry.registry import Entry, Registry
+from moot_gateway.registry.registry import RegisteredAgent, Registry
 
 __all__ = ["Hit", "Query", "Search"]
 
 T = TypeVar("T")
-Where = Callable[[Entry], bool]
+Where = Callable[[RegisteredAgent], bool]
 
 _MOST_RANKED = 1000
 
 
 class Hit(NamedTuple):
-    entry: Entry  # as the caller may see it
+    entry: RegisteredAgent  # as the caller may see it
     match: Match | None
 
 
@@ -88,7 +88,7 @@ class Search:
 
     def listed(
         self, caller: Caller, query: Query, *, after: str = "", failing: bool = False
-    ) -> Iterator[Entry]:
+    ) -> Iterator[RegisteredAgent]:
         """Those that pass the filters, by name. Do not await while iterating."""
         names = self._candidates(query)
         ordered = self._names if names is None else sorted(names)
@@ -101,7 +101,7 @@ class Search:
             ):
                 yield seen
 
-    def visible(self, caller: Caller, entry: Entry) -> Entry | None:
+    def visible(self, caller: Caller, entry: RegisteredAgent) -> RegisteredAgent | None:
         """The agent with only the skills that the caller may use; None if it may use none."""
         card = self.visible_card(caller, entry.name, entry.card)
         if card is None:
@@ -130,7 +130,7 @@ class Search:
         passing = sorted((self._holders.get(key, set()) for key in keys_wanted(query)), key=len)
         return set.intersection(*passing) if passing else None
 
-    async def _update(self, entry: Entry) -> None:
+    async def _update(self, entry: RegisteredAgent) -> None:
         name, card = entry.name, entry.card if entry.is_live else None
         if self._indexed.get(name) is card:
             return
@@ -184,7 +184,7 @@ class Search:
         log.info("search ranks by meaning, with %s", settings.search_model)
 
 
-def _passes(query: Query, entry: Entry, failing: bool) -> bool:
+def _passes(query: Query, entry: RegisteredAgent, failing: bool) -> bool:
     healthy = entry.is_live if failing or query.name else entry.is_healthy
     return healthy and query.verified in (None, entry.verified)
 

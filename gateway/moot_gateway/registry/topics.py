@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from starlette.requests import Request
     from starlette.routing import BaseRoute
 
-    from moot.server.pipeline import Reception
-    from moot_gateway.registry.registry import Entry
+    from moot.server.pipeline import RequestPipeline
+    from moot_gateway.registry.registry import RegisteredAgent
     from moot_gateway.state import Gateway
 
 TABLES = ("topics",)
@@ -76,7 +76,7 @@ class Audiences:
         self._tagged: defaultdict[str, set[str]] = defaultdict(set)
         self._changed: dict[str, float] = {}
 
-    async def notice(self, entry: "Entry") -> None:
+    async def notice(self, entry: "RegisteredAgent") -> None:
         self._changed[entry.name] = time.monotonic()
         for skill in entry.card.skills:
             for tag in skill.tags:
@@ -103,7 +103,7 @@ class Audiences:
 
 
 async def install(
-    gateway: "Gateway", front: "Reception", stack: AsyncExitStack
+    gateway: "Gateway", pipeline: "RequestPipeline", stack: AsyncExitStack
 ) -> "list[BaseRoute]":
     from starlette.routing import Route
 
@@ -115,7 +115,7 @@ async def install(
         await audiences.notice(entry)
 
     async def audience(request: "Request") -> dict[str, list[str]]:
-        caller = await caller_of(front, request)
+        caller = await caller_of(pipeline, request)
         question = await read_json(request, _Question, gateway.settings.max_card)
         return audiences.of(caller, question.tag)
 

@@ -12,9 +12,16 @@ from moot.protocol.errors import UnsupportedOperation
 from moot.protocol.lifecycle import WAITING
 from moot.protocol.types import Message
 from moot.trust.callers import Caller
-from moot_gateway.registry.registry import Entry
+from moot_gateway.registry.registry import RegisteredAgent
 from moot_gateway.registry.search import Query
-from moot_gateway.router.memory import Candidate, Choice, Conversation, Decision, Question, Turn
+from moot_gateway.router.memory import (
+    Candidate,
+    Choice,
+    Clarification,
+    Conversation,
+    Decision,
+    Turn,
+)
 from moot_gateway.state import Gateway
 
 _CONSIDERED = 4
@@ -142,11 +149,11 @@ class Chooser:
             )
         return near or [Candidate(entry.name) for entry in some]
 
-    def _usable(self, caller: Caller, name: str) -> Entry | None:
+    def _usable(self, caller: Caller, name: str) -> RegisteredAgent | None:
         entry = self._gateway.registry.live(name)
         return entry and self._search.visible(caller, entry)
 
-    def _some(self, caller: Caller, count: int) -> list[Entry]:
+    def _some(self, caller: Caller, count: int) -> list[RegisteredAgent]:
         return list(islice(self._search.listed(caller, Query(), failing=True), count))
 
     def wording(self, options: list[Candidate]) -> str:
@@ -169,7 +176,7 @@ def _best(ranked: list[Candidate], previous: str) -> Candidate | None:
     return next(close, ranked[0] if ranked else None)
 
 
-def _picked(question: Question, message: Message) -> Candidate | None:
+def _picked(question: Clarification, message: Message) -> Candidate | None:
     """The option that a short reply names, by number, agent or skill."""
     found = [word.rstrip(".") for word in re.findall(r"\w[\w.-]*", message.text[:200].lower())]
     said = " ".join(word for word in found if word not in _FILLERS)

@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.routing import BaseRoute
 
-from moot.server.pipeline import Reception
+from moot.server.pipeline import RequestPipeline
 from moot.settings import read_table
 from moot_gateway.router.choice import Config
 from moot_gateway.router.service import Router
@@ -19,6 +19,8 @@ def check(document: Mapping[str, Any]) -> Config:
     return read_table(document.get("router", {}), Config, "moot.toml: [router]")
 
 
-async def install(gateway: Gateway, front: Reception, stack: AsyncExitStack) -> list[BaseRoute]:
+async def install(
+    gateway: Gateway, pipeline: RequestPipeline, stack: AsyncExitStack
+) -> list[BaseRoute]:
     gateway.router = Router(gateway, check(gateway.config))
     return []

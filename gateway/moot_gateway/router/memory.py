@@ -55,7 +55,7 @@ class Turn(Struct, omit_defaults=True):
     said: list[t.Message]
 
 
-class Question(Struct):
+class Clarification(Struct):
     """The router's own, when nothing matched."""
 
     request: t.Message
@@ -64,7 +64,7 @@ class Question(Struct):
 
 class Conversation(Struct, omit_defaults=True):
     turns: list[Turn] = []
-    question: Question | None = None
+    question: Clarification | None = None
 
 
 class Memory:

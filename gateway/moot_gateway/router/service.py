@@ -28,19 +28,19 @@ from moot.protocol.errors import (
 from moot.protocol.extensions import DEDUPE, RESUME, ROUTE
 from moot.protocol.lifecycle import ENDED
 from moot.server.checks import check_capabilities
-from moot.server.service import Call, Service
+from moot.server.service import CallContext, Service
 from moot_gateway.proxy.forwarder import forwarder
 from moot_gateway.proxy.task_list import list_tasks
-from moot_gateway.registry.registry import Entry
+from moot_gateway.registry.registry import RegisteredAgent
 from moot_gateway.registry.search import Query
 from moot_gateway.router.choice import Chooser, Config
 from moot_gateway.router.memory import (
     Candidate,
     Choice,
+    Clarification,
     Conversation,
     Decision,
     Memory,
-    Question,
     Turn,
     put_turn,
     said_in,
@@ -75,10 +75,10 @@ class Router:
         """It promises that a send is safe to repeat only while every agent does."""
         return self._cards[not self._repeating]
 
-    async def _watch(self, entry: Entry) -> None:
+    async def _watch(self, entry: RegisteredAgent) -> None:
         (self._repeating.add if _repeats(entry) else self._repeating.discard)(entry.name)
 
-    async def send(self, call: Call, request: t.SendRequest) -> t.Event:
+    async def send(self, call: CallContext, request: t.SendRequest) -> t.Event:
         leg = await self._route(call, request)
         if isinstance(leg, t.Message):
             return t.Event(message=leg)
@@ -86,7 +86,7 @@ class Router:
             event = await leg.service.send(call, leg.request)
         return await leg.passage.reply(event)
 
-    async def stream(self, call: Call, request: t.SendRequest) -> t.Stream:
+    async def stream(self, call: CallContext, request: t.SendRequest) -> t.Stream:
         leg = await self._route(call, request)
         if isinstance(leg, t.Message):
             return _only(leg)
@@ -95,7 +95,7 @@ class Router:
         await anext(stream)
         return stream
 
-    async def _route(self, call: Call, request: t.SendRequest) -> _Leg | t.Message:
+    async def _route(self, call: CallContext, request: t.SendRequest) -> _Leg | t.Message:
         """Where the message goes; or the router's own question."""
         message, owner = request.message, call.caller.owner
         if self._names_own_skill(call, message):
@@ -112,14 +112,14 @@ class Router:
             return await self._ask(owner, message, decided)
         return self._leg(call, replace(request, message=message), decided, talk)
 
-    def _names_own_skill(self, call: Call, message: t.Message) -> bool:
+    def _names_own_skill(self, call: CallContext, message: t.Message) -> bool:
         """A client may name the one skill on the router's card, which asks for nothing."""
         return message.metadata.get("skill") == _OWN_SKILL and not any(
             self._gateway.search.listed(call.caller, Query(skill=_OWN_SKILL), failing=True)
         )
 
     async def _decide(
-        self, call: Call, message: t.Message, talk: Conversation
+        self, call: CallContext, message: t.Message, talk: Conversation
     ) -> Decision | list[Candidate]:
         owner, content = call.caller.owner, digest(replace(message, extensions=[]))
         while True:
@@ -138,7 +138,7 @@ class Router:
                 return decision
 
     def _leg(
-        self, call: Call, request: t.SendRequest, decision: Decision, talk: Conversation
+        self, call: CallContext, request: t.SendRequest, decision: Decision, talk: Conversation
     ) -> _Leg:
         choice, message = decision.choice, request.message
         entry = self._gateway.registry.entries.get(choice.agent)
@@ -168,7 +168,7 @@ class Router:
         if len(dumps(message)) > _LARGEST_HELD:
             text = text.rpartition("\n")[0] + "\nSend it to one of them, or say what you need."
         else:
-            question = Question(message, options)
+            question = Clarification(message, options)
             await self._memory.change(
                 owner, context_id, lambda talk: setattr(talk, "question", question)
             )
@@ -176,7 +176,7 @@ class Router:
         reply = t.Message(t.new_id(), t.Role.AGENT, [t.Part(text=text)], context_id)
         return labelled(reply, "router", choice)
 
-    async def _caught_up(self, call: Call, context_id: str) -> Conversation:
+    async def _caught_up(self, call: CallContext, context_id: str) -> Conversation:
         """A task goes on when its caller stops watching, and can be answered past the router."""
         owner = call.caller.owner
         talk = await self._memory.conversation(owner, context_id)
@@ -192,7 +192,7 @@ class Router:
             await self._memory.change(owner, context_id, update)
         return talk
 
-    async def _look(self, call: Call, turn: Turn) -> Turn:
+    async def _look(self, call: CallContext, turn: Turn) -> Turn:
         with suppress(A2AError, TimeoutError):
             try:
                 async with asyncio.timeout(_CATCHING_UP):
@@ -203,7 +203,7 @@ class Router:
             return replace(turn, state=task.status.state, said=said_in(task, turn.agent, turn.said))
         return turn
 
-    async def _agent_of(self, call: Call, task_id: str) -> str:
+    async def _agent_of(self, call: CallContext, task_id: str) -> str:
         known = await self._gateway.ledger.owned(call.caller.owner, "", task_id)
         if known is None or known.agent not in self._gateway.registry.entries:
             raise TaskNotFound
@@ -217,51 +217,53 @@ class Router:
             return forwarder(self._gateway, entry)
         raise TaskNotFound
 
-    async def _of_task(self, call: Call, task_id: str) -> Service:
+    async def _of_task(self, call: CallContext, task_id: str) -> Service:
         return self._service(await self._agent_of(call, task_id))
 
-    async def _labelled(self, call: Call, name: str, task: t.Task) -> t.Task:
+    async def _labelled(self, call: CallContext, name: str, task: t.Task) -> t.Task:
         return labelled(task, name, await self._memory.choice(call.caller.owner, name, task.id))
 
-    async def get_task(self, call: Call, request: t.GetTaskRequest) -> t.Task:
+    async def get_task(self, call: CallContext, request: t.GetTaskRequest) -> t.Task:
         name = await self._agent_of(call, request.id)
         return await self._labelled(call, name, await self._service(name).get_task(call, request))
 
-    async def cancel(self, call: Call, request: t.CancelRequest) -> t.Task:
+    async def cancel(self, call: CallContext, request: t.CancelRequest) -> t.Task:
         name = await self._agent_of(call, request.id)
         return await self._labelled(call, name, await self._service(name).cancel(call, request))
 
-    async def list_tasks(self, call: Call, request: t.ListTasksRequest) -> t.TaskPage:
+    async def list_tasks(self, call: CallContext, request: t.ListTasksRequest) -> t.TaskPage:
         page = await list_tasks(self._gateway, forwarder, call, "", request)
         tasks = (self._labelled(call, task.metadata["agent"], task) for task in page.tasks)
         return replace(page, tasks=list(await asyncio.gather(*tasks)))
 
-    async def subscribe(self, call: Call, request: t.SubscribeRequest) -> t.Stream:
+    async def subscribe(self, call: CallContext, request: t.SubscribeRequest) -> t.Stream:
         name = await self._agent_of(call, request.id)
         choice = await self._memory.choice(call.caller.owner, name, request.id)
         stream = _following(await self._service(name).subscribe(call, request), name, choice)
         await anext(stream)
         return stream
 
-    async def create_push(self, call: Call, request: t.PushConfig) -> t.PushConfig:
+    async def create_push(self, call: CallContext, request: t.PushConfig) -> t.PushConfig:
         return await (await self._pushing(call, request.task_id)).create_push(call, request)
 
-    async def get_push(self, call: Call, request: t.PushConfigRef) -> t.PushConfig:
+    async def get_push(self, call: CallContext, request: t.PushConfigRef) -> t.PushConfig:
         return await (await self._pushing(call, request.task_id)).get_push(call, request)
 
-    async def list_push(self, call: Call, request: t.ListPushConfigsRequest) -> t.PushConfigPage:
+    async def list_push(
+        self, call: CallContext, request: t.ListPushConfigsRequest
+    ) -> t.PushConfigPage:
         return await (await self._pushing(call, request.task_id)).list_push(call, request)
 
-    async def delete_push(self, call: Call, request: t.PushConfigRef) -> t.Empty:
+    async def delete_push(self, call: CallContext, request: t.PushConfigRef) -> t.Empty:
         return await (await self._pushing(call, request.task_id)).delete_push(call, request)
 
-    async def _pushing(self, call: Call, task_id: str) -> Service:
+    async def _pushing(self, call: CallContext, task_id: str) -> Service:
         service = await self._of_task(call, task_id)
         if not service.card.capabilities.push_notifications:
             raise PushNotSupported
         return service
 
-    async def extended_card(self, call: Call, request: t.ExtendedCardRequest) -> Card:
+    async def extended_card(self, call: CallContext, request: t.ExtendedCardRequest) -> Card:
         raise ExtendedCardNotConfigured
 
 
@@ -285,7 +287,7 @@ def _card(*, dedupes: bool) -> Card:
 
 
 @contextmanager
-def _naming(call: Call, request: t.SendRequest) -> Iterator[None]:
+def _naming(call: CallContext, request: t.SendRequest) -> Iterator[None]:
     """The caller named no agent, so a complaint about its input must say whose that is."""
     try:
         yield
@@ -295,7 +297,7 @@ def _naming(call: Call, request: t.SendRequest) -> Iterator[None]:
         raise InvalidParams(f"{error} (sent to {chosen})", field=error.field) from None
 
 
-def _repeats(entry: Entry) -> bool:
+def _repeats(entry: RegisteredAgent) -> bool:
     return entry.is_live and entry.card.extension(DEDUPE) is None
 
 

@@ -13,8 +13,8 @@ from moot.protocol.codec import dumps
 from moot.protocol.errors import Retryable
 from moot.protocol.extensions import ROUTE, TRANSCRIPT
 from moot.protocol.lifecycle import SETTLED, apply, settles
-from moot.server.service import Call, Service
-from moot_gateway.registry.registry import Entry
+from moot.server.service import CallContext, Service
+from moot_gateway.registry.registry import RegisteredAgent
 from moot_gateway.router.memory import (
     LONGEST_TRANSCRIPT,
     Choice,
@@ -45,7 +45,9 @@ def labelled_frame(frame: t.Frame, agent: str, choice: Choice | None) -> t.Frame
     return frame._replace(event=t.Event(labelled(task, agent, choice))) if task else frame
 
 
-def with_past(request: t.SendRequest, entry: Entry, talk: Conversation, most: int) -> t.SendRequest:
+def with_past(
+    request: t.SendRequest, entry: RegisteredAgent, talk: Conversation, most: int
+) -> t.SendRequest:
     """Add the last `most` turns: in the metadata or, for an agent that would not look there, as a
     leading text."""
     message = request.message
@@ -74,7 +76,7 @@ class Once:
     def __init__(self, service: Service, memory: Memory, decision: Decision) -> None:
         self._service, self._memory, self._decision = service, memory, decision
 
-    async def send(self, call: Call, request: t.SendRequest) -> t.Event:
+    async def send(self, call: CallContext, request: t.SendRequest) -> t.Event:
         if not self._decision.opened:
             event = await self._service.send(call, request)
             await self._note(call, request, event)
@@ -87,11 +89,11 @@ class Once:
             task = await self._opened(call)
         return t.Event(task)
 
-    async def stream(self, call: Call, request: t.SendRequest) -> t.Stream:
+    async def stream(self, call: CallContext, request: t.SendRequest) -> t.Stream:
         """Nothing is sent until the stream is read."""
         return self._frames(call, request)
 
-    async def _frames(self, call: Call, request: t.SendRequest) -> t.Stream:
+    async def _frames(self, call: CallContext, request: t.SendRequest) -> t.Stream:
         if not self._decision.opened:
             stream = await self._service.stream(call, request)
         elif (task := await self._opened(call)).status.state in SETTLED:
@@ -104,10 +106,10 @@ class Once:
                 await self._note(call, request, frames[0].event)
                 yield frames
 
-    async def _opened(self, call: Call) -> t.Task:
+    async def _opened(self, call: CallContext) -> t.Task:
         return await self._service.get_task(call, t.GetTaskRequest(self._decision.opened))
 
-    async def _note(self, call: Call, request: t.SendRequest, event: t.Event) -> None:
+    async def _note(self, call: CallContext, request: t.SendRequest, event: t.Event) -> None:
         if event.task and not self._decision.opened:
             self._decision.opened, message_id = event.task.id, request.message.message_id
             await self._memory.decide(call.caller.owner, message_id, self._decision, anew=True)

@@ -24,14 +24,14 @@ from moot.runtime.inspection.models import (
 from moot.server import inspection
 from moot.server.endpoints import caller_of, endpoint, operator_of
 from moot.server.inspection import TRACE
-from moot.server.pipeline import Reception
-from moot.server.service import Call
+from moot.server.pipeline import RequestPipeline
+from moot.server.service import CallContext
 from moot.settings import GATEWAY
 from moot.store.forwarded import Forwarded
 from moot.trust.callers import Caller
 from moot_gateway.proxy.affinity import split_place
 from moot_gateway.proxy.forwarder import forwarder
-from moot_gateway.registry.registry import Entry, Registry
+from moot_gateway.registry.registry import RegisteredAgent, Registry
 from moot_gateway.state import Gateway
 from moot_gateway.traces.walk import ITSELF, PATIENCE, Walk, as_gap, ask, path_of, silent
 
@@ -46,17 +46,19 @@ def check(document: Mapping[str, Any]) -> None:
     """It has no settings."""
 
 
-async def install(gateway: Gateway, front: Reception, stack: AsyncExitStack) -> list[BaseRoute]:
-    gauge, registry = front.telemetry.metrics.gauge, gateway.registry
+async def install(
+    gateway: Gateway, pipeline: RequestPipeline, stack: AsyncExitStack
+) -> list[BaseRoute]:
+    gauge, registry = pipeline.telemetry.metrics.gauge, gateway.registry
     gauge("moot_registry_agents", "Agents that are known.", partial(_agents, registry), "status")
     gauge(
         "moot_registry_instances",
         "Their instances that are running.",
         lambda: sum(len(entry.members) for entry in registry.entries.values()),
     )
-    traces = _Traces(gateway, front)
+    traces = _Traces(gateway, pipeline)
     return [
-        await inspection.observe(GATEWAY, front, stack),
+        await inspection.observe(GATEWAY, pipeline, stack),
         Route(TRACE, endpoint(traces.tree)),
         Route(f"{TRACE}/events", endpoint(traces.events)),
         Route(f"{TRACE}/results/{{key}}", endpoint(traces.result)),
@@ -72,12 +74,12 @@ def _agents(registry: Registry) -> dict[tuple[str, ...], float]:
 
 
 class _Traces:
-    def __init__(self, gateway: Gateway, front: Reception) -> None:
-        self._gateway, self._front = gateway, front
-        self._sees_all = front.guard.is_named_operator
+    def __init__(self, gateway: Gateway, pipeline: RequestPipeline) -> None:
+        self._gateway, self._pipeline = gateway, pipeline
+        self._sees_all = pipeline.guard.is_named_operator
 
     async def tree(self, request: Request) -> Node:
-        caller, walk = await caller_of(self._front, request), Walk(self._gateway)
+        caller, walk = await caller_of(self._pipeline, request), Walk(self._gateway)
         task_id, entry, known = await self._locate(caller, request)
         if entry is None:
             recalled = await walk.search(task_id, self._searched(caller), self._sees_all(caller))
@@ -91,11 +93,11 @@ class _Traces:
         if not (self._sees_all(caller) or recalled.owner == caller.owner):
             raise TaskNotFound
         root = await walk.expand(recalled)
-        allows = partial(self._front.guard.allows, caller)
+        allows = partial(self._pipeline.guard.allows, caller)
         return root if self._sees_all(caller) else for_caller(root, allows)
 
     async def events(self, request: Request) -> Events:
-        caller, after = await caller_of(self._front, request), inspection.position_of(request)
+        caller, after = await caller_of(self._pipeline, request), inspection.position_of(request)
         task_id, entry, known = await self._locate(caller, request)
         if entry is None:
             raise _no_agent()
@@ -105,7 +107,7 @@ class _Traces:
         if known is None:
             raise TaskNotFound
         # It has no log that can be read, so the task as it stands is its one event.
-        call = Call("", {}, caller=Caller(*loads(known.owner.encode())))
+        call = CallContext("", {}, caller=Caller(*loads(known.owner.encode())))
         try:
             async with asyncio.timeout(2 * PATIENCE):
                 task = await forwarder(self._gateway, entry).get_task(
@@ -116,7 +118,7 @@ class _Traces:
         return Events([] if after else [Positioned(1, t.Event(task))], False)
 
     async def result(self, request: Request) -> Result:
-        caller = await operator_of(self._front, request, named=True)
+        caller = await operator_of(self._pipeline, request, named=True)
         task_id, entry, known = await self._locate(caller, request)
         if entry is None:
             raise _no_agent()
@@ -124,7 +126,12 @@ class _Traces:
         return await self._relay(caller, entry, known, path, Result)
 
     async def _relay(
-        self, caller: Caller, entry: Entry, known: Forwarded | None, path: str, kind: type[T]
+        self,
+        caller: Caller,
+        entry: RegisteredAgent,
+        known: Forwarded | None,
+        path: str,
+        kind: type[T],
     ) -> T:
         """The agent checks for itself whose the task is."""
         as_whom = ITSELF if self._sees_all(caller) else caller
@@ -132,7 +139,7 @@ class _Traces:
 
     async def _locate(
         self, caller: Caller, request: Request
-    ) -> tuple[str, Entry | None, Forwarded | None]:
+    ) -> tuple[str, RegisteredAgent | None, Forwarded | None]:
         """A task's agent, if it is named or on record, and the gateway's record of the task."""
         gateway, name = self._gateway, request.query_params.get("agent", "")
         task_id = inspection.task_id_of(request, gateway.settings.max_id_length)
@@ -152,7 +159,7 @@ class _Traces:
             raise NotFound(f"No agent is named {name[:100]!r}")
         return task_id, entry, known
 
-    def _searched(self, caller: Caller) -> list[Entry]:
+    def _searched(self, caller: Caller) -> list[RegisteredAgent]:
         entries = self._gateway.registry.entries.values()
         own = [e for e in entries if not e.is_foreign and self._may_see(caller, e.name)]
         if sum(entry.is_live for entry in own) > _MOST_SEARCHED:
@@ -160,10 +167,10 @@ class _Traces:
         return own
 
     def _may_see(self, caller: Caller, agent: str) -> bool:
-        return self._sees_all(caller) or self._front.guard.allows(caller, agent)
+        return self._sees_all(caller) or self._pipeline.guard.allows(caller, agent)
 
 
-def _foreign(entry: Entry, task_id: str, known: Forwarded | None) -> Node:
+def _foreign(entry: RegisteredAgent, task_id: str, known: Forwarded | None) -> Node:
     if known is None:
         raise TaskNotFound
     node = Node("task", "", entry.name, task_id, readable=True)

@@ -10,7 +10,7 @@ from urllib.parse import quote
 import msgspec
 
 from moot._utils.clock import moment_of
-from moot.mesh.registry_client import Directory
+from moot.mesh.registry_client import RegistryClient
 from moot.protocol.codec import loads
 from moot.protocol.errors import A2AError, NotFound, TaskNotFound, Unavailable
 from moot.protocol.lifecycle import ENDED
@@ -19,13 +19,13 @@ from moot.runtime.inspection.models import (
     Gap,
     Node,
     Parent,
-    Recalled,
+    TaskTree,
     left_out,
 )
 from moot.settings import GATEWAY
 from moot.store.forwarded import Forwarded
 from moot.trust.callers import OPERATOR, SCOPE, Caller
-from moot_gateway.registry.registry import Entry, Member
+from moot_gateway.registry.registry import AgentInstance, RegisteredAgent
 from moot_gateway.state import Gateway
 
 T = TypeVar("T")
@@ -47,18 +47,18 @@ class Walk:
         self._room = MOST_NODES
         self._until = time.monotonic() + _LONGEST_WALK
 
-    async def recall(self, entry: Entry, task_id: str, store: str | None) -> Recalled:
+    async def recall(self, entry: RegisteredAgent, task_id: str, store: str | None) -> TaskTree:
         async with self._turns[entry.name]:
             if error := self._silent.get((entry.name, store)):
                 raise error
             try:
                 path = path_of(task_id, "records")
-                return await ask(self._gateway, entry, store, path, Recalled, ITSELF)
+                return await ask(self._gateway, entry, store, path, TaskTree, ITSELF)
             except Unavailable as error:
                 self._silent[entry.name, store] = error
                 raise
 
-    async def search(self, task_id: str, entries: list[Entry], explain: bool) -> Recalled:
+    async def search(self, task_id: str, entries: list[RegisteredAgent], explain: bool) -> TaskTree:
         """Find a task that was sent straight to its agent."""
         try:
             return await _first(self.recall(entry, task_id, None) for entry in entries)
@@ -69,13 +69,13 @@ class Walk:
         listed = ", ".join(names[:10]) + (", …" if names[10:] else "")
         raise TaskNotFound(f"No agent that answered has this task; these did not: {listed}")
 
-    async def expand(self, recalled: Recalled, depth: int = 0) -> Node:
+    async def expand(self, recalled: TaskTree, depth: int = 0) -> Node:
         """The task, with each task that it opened in place of its gap."""
         self._room -= sum(1 for _ in recalled.node.walk())
         await self._fill(recalled, recalled.node, depth)
         return recalled.node
 
-    async def _fill(self, recalled: Recalled, node: Node, depth: int) -> None:
+    async def _fill(self, recalled: TaskTree, node: Node, depth: int) -> None:
         before = sum(child.tokens for child in node.children)
 
         async def fill(index: int, child: Node) -> None:
@@ -89,7 +89,7 @@ class Walk:
         )
         node.tokens += sum(child.tokens for child in node.children) - before
 
-    async def _opened(self, by: Recalled, gap: Node, depth: int) -> Node:
+    async def _opened(self, by: TaskTree, gap: Node, depth: int) -> Node:
         entry = self._gateway.registry.entries.get(gap.agent)
         if gap.gap == "foreign" and gap.task_id:
             for known in await self._gateway.ledger.get(gap.task_id):
@@ -118,7 +118,12 @@ class Walk:
 
 
 async def ask(
-    gateway: Gateway, entry: Entry, store: str | None, path: str, kind: type[T], caller: Caller
+    gateway: Gateway,
+    entry: RegisteredAgent,
+    store: str | None,
+    path: str,
+    kind: type[T],
+    caller: Caller,
 ) -> T:
     """Ask all of the instances that may have a task at once, so that one that hangs costs nothing.
 
@@ -128,8 +133,8 @@ async def ask(
     async def credentials() -> dict[str, str]:
         return {"authorization": gateway.signer.header(entry.name, caller=caller)}
 
-    async def at(member: Member) -> T:
-        agent = Directory(gateway.http, member.presence.url, credentials, PATIENCE)
+    async def at(member: AgentInstance) -> T:
+        agent = RegistryClient(gateway.http, member.presence.url, credentials, PATIENCE)
         try:
             return await agent.request("GET", path, kind)
         except (TaskNotFound, NotFound) as error:
@@ -183,5 +188,5 @@ def path_of(task_id: str, *rest: str) -> str:
     return f"/traces/{'/'.join(segments)}"
 
 
-def silent(entry: Entry) -> Unavailable:
+def silent(entry: RegisteredAgent) -> Unavailable:
     return Unavailable(f"{entry.name} does not answer")

@@ -9,7 +9,7 @@ from moot.protocol.errors import Unavailable
 from moot.telemetry import log_failure
 
 
-class Chore:
+class PeriodicTask:
     """Does something every so often, and at once when woken. No error stops it."""
 
     def __init__(self, work: Callable[[], Awaitable[object]], period: float) -> None:

@@ -13,7 +13,7 @@ from moot.client.cards import check_url, fetch_card
 from moot.client.credentials import static
 from moot.client.remote import Remote
 from moot.client.reply import Reply
-from moot.client.retry import Patience
+from moot.client.retry import RetryState
 from moot.client.transports.base import binding_named, version_named
 from moot.client.transports.pool import open_http
 from moot.protocol import codec, operations
@@ -203,7 +203,7 @@ class Client:
     async def _discover(self) -> Card:
         limits = self._settings
         brief = min(limits.reconnect_timeout, limits.total_timeout)
-        patience = Patience(replace(limits, reconnect_timeout=brief))
+        patience = RetryState(replace(limits, reconnect_timeout=brief))
         fetched = None
         while fetched is None:
             try:

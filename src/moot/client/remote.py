@@ -12,11 +12,11 @@ from msgspec.structs import replace
 
 from moot._utils.backoff import delays
 from moot.client.credentials import Credentials, Origin, withheld
-from moot.client.retry import Patience, never_ran
+from moot.client.retry import RetryState, never_ran
 from moot.client.secrets import blanked, unquoted
 from moot.client.streams.follower import FIRST_POLL, SLOWEST_POLL, Follower
-from moot.client.transports.base import Link, choose, reaches
-from moot.client.transports.http import JsonRpcLink, RestLink
+from moot.client.transports.base import Transport, choose, reaches
+from moot.client.transports.http import JsonRpcTransport, RestTransport
 from moot.protocol import types as t
 from moot.protocol.cards.model import GRPC, REST, Card
 from moot.protocol.errors import (
@@ -72,12 +72,16 @@ class Remote:
             self._withheld = withheld(home, Origin.of(self.interface.url))
         self._link = self._connect(http, tls, exact)
 
-    def _connect(self, http: httpx.AsyncClient, tls: ssl.SSLContext | None, exact: bool) -> Link:
+    def _connect(
+        self, http: httpx.AsyncClient, tls: ssl.SSLContext | None, exact: bool
+    ) -> Transport:
         if self.interface.protocol_binding == GRPC:
-            from moot.client.transports.grpc import GrpcLink  # Slow to import, and seldom needed.
+            from moot.client.transports.grpc import (
+                GrpcTransport,  # Slow to import, and seldom needed.
+            )
 
-            return GrpcLink(self.interface, self._settings, tls)
-        link = RestLink if self.interface.protocol_binding == REST else JsonRpcLink
+            return GrpcTransport(self.interface, self._settings, tls)
+        link = RestTransport if self.interface.protocol_binding == REST else JsonRpcTransport
         return link(self.interface, http, self._settings, exact)
 
     async def call(
@@ -135,7 +139,7 @@ class Remote:
     async def _insist(
         self, operation: Operation, request: Any, headers: Headers | None, *, accepted: bool = False
     ) -> Any:
-        patience = Patience(self._settings, accepted=accepted)
+        patience = RetryState(self._settings, accepted=accepted)
         while True:
             try:
                 return await self._link.call(operation, request, await self._headers(headers))

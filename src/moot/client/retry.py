@@ -16,11 +16,11 @@ _DEAD_ADDRESS = 2.0
 on_wait: ContextVar[Callable[[Retryable, float], None] | None] = ContextVar("on_wait", default=None)
 
 
-class Cut(Unavailable):
+class ConnectionLost(Unavailable):
     """The connection was lost, and the request may have run"""
 
 
-class Patience:
+class RetryState:
     """Paces the attempts at one request, or at one task's stream."""
 
     def __init__(self, settings: Limits, *, accepted: bool = False) -> None:
@@ -42,14 +42,16 @@ class Patience:
         self._answered |= not isinstance(error, Unreachable)
         limit = self._limit if self._answered else min(self._limit, _DEAD_ADDRESS)
         left = self._since + limit - monotonic()
-        asked = 0 if isinstance(error, Cut | Unreachable | TimedOut) else error.retry_after
+        asked = (
+            0 if isinstance(error, ConnectionLost | Unreachable | TimedOut) else error.retry_after
+        )
         if asked >= left:
             if self._may_have_run and never_ran(error):
                 # True of this attempt only. Whoever believed it might run the task a second time.
                 raise Unavailable(str(error), retry_after=error.retry_after) from error
             raise error
         # A lone cut is mended at once, and is no news.
-        if (tell := on_wait.get()) and (self._failures or not isinstance(error, Cut)):
+        if (tell := on_wait.get()) and (self._failures or not isinstance(error, ConnectionLost)):
             tell(error, left)
         self._failures += 1
         await asyncio.sleep(min(asked + delay(self._failures - 1, 0.05, 1), left))

@@ -34,7 +34,7 @@ class _Answer(NamedTuple):
     stored_at: float = -_STORED_AGAIN
 
 
-class Lookups:
+class LookupCache:
     """Answers are also stored, to outlast a restart; but not those to a text, as few recur."""
 
     def __init__(self, database: Database, agent: str) -> None:

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from moot.client.credentials import static
 from moot.client.remote import Remote
-from moot.mesh.lookup_cache import Lookup, Lookups
-from moot.mesh.registry_client import Directory, Listing
+from moot.mesh.lookup_cache import Lookup, LookupCache
+from moot.mesh.registry_client import Listing, RegistryClient
 from moot.mesh.traffic import Traffic
 from moot.protocol.cards.model import JSONRPC, Card, Interface
 from moot.protocol.errors import Retryable
@@ -28,11 +28,11 @@ def at(card: Card, url: str) -> Card:
 class Peers:
     def __init__(
         self,
-        directory: Directory,
+        directory: RegistryClient,
         http: httpx.AsyncClient,
         signer: Signer,
         settings: Settings,
-        lookups: Lookups,
+        lookups: LookupCache,
     ) -> None:
         self._directory, self._http, self._signer = directory, http, signer
         # A cut stream is taken up by the caller, which can turn to another instance.
@@ -72,9 +72,9 @@ class Peers:
     async def audience(self, tag: str, user: str = "") -> dict[str, list[str]]:
         """The skills with a tag that `user` may call, by agent, even if it is down."""
         directory = self._directory
-        if type(directory) is Directory:  # A stand-in has no policy, and no address.
+        if type(directory) is RegistryClient:  # A stand-in has no policy, and no address.
             as_user = static({"authorization": self._signer.header(GATEWAY, user=user)})
-            directory = Directory(self._http, directory.url, as_user)
+            directory = RegistryClient(self._http, directory.url, as_user)
         kind = dict[str, list[str]]
         return await directory.request("POST", "/registry/audience", kind, {"tag": tag})
 

@@ -88,7 +88,7 @@ class _Keys(Struct):
     keys: list[Jwk]
 
 
-class Directory:
+class RegistryClient:
     def __init__(
         self,
         http: httpx.AsyncClient,

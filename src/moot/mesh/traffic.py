@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from moot.mesh.registry_client import Directory
+from moot.mesh.registry_client import RegistryClient
 from moot.protocol.errors import A2AError, Unreachable
 
 PATH = "/registry/traffic"
@@ -24,7 +24,7 @@ class Tally(Struct, array_like=True):
 class Traffic:
     """What has not been reported yet. A report may be lost, but is never counted twice."""
 
-    def __init__(self, directory: Directory) -> None:
+    def __init__(self, directory: RegistryClient) -> None:
         self._directory = directory
         self._unsent: dict[str, Tally] = {}
 

@@ -20,7 +20,7 @@ from moot.protocol.errors import A2AError
 from moot.protocol.extensions import AUCTION
 from moot.runtime.failures import Failed, Rejected
 from moot.runtime.skills import Handler, run_any
-from moot.runtime.worker import Runner
+from moot.runtime.worker import Worker
 from moot.trust.callers import Caller
 
 
@@ -35,7 +35,7 @@ def usual_bid(fit: float, load: int = 0) -> float:
 
 
 async def negotiate(
-    runner: Runner,
+    runner: Worker,
     own_bid: Callable[..., Any] | None,
     caller: Caller,
     message: t.Message,
@@ -64,7 +64,7 @@ async def negotiate(
     return _say(message, f"I bid {bid:g}.", {"act": "propose", "bid": bid})
 
 
-def _usual(runner: Runner, message: t.Message, handler: Handler | None, fit: float | None) -> float:
+def _usual(runner: Worker, message: t.Message, handler: Handler | None, fit: float | None) -> float:
     runner.has_room()  # Raises if the award would be refused.
     if handler is not None:
         handler.arguments(message)

@@ -61,6 +61,15 @@ class Exhausted(Failed):
 # Stored under these names, so that the classes are free to move.
 _OWN = {f"moot:{kind.__name__}": kind for kind in (Failed, Rejected, CallFailed, Exhausted)}
 
+# Records keep the names that these classes had when they were written.
+_MOVED = {
+    "moot.client.patience:Cut": "moot.client.retry:ConnectionLost",
+    "moot.runtime.child:Absent": "moot.runtime.operations.child:NotRunning",
+    "moot.runtime.tool_calls:OutcomeUnknown": "moot.runtime.operations.tool:OutcomeUnknown",
+    "moot_agents.model.schemas:Misfit": "moot_agents.model.schemas:SchemaMismatch",
+    "moot_agents.model.trouble:Trouble": "moot_agents.model.errors:ModelError",
+}
+
 
 class Failure(msgspec.Struct, omit_defaults=True):
     """An exception as JSON: its class and bases, its arguments and its plain attributes."""
@@ -167,7 +176,7 @@ def _name(kind: type) -> str:
 
 
 def _find(name: str) -> type[Exception]:
-    module, _, path = name.partition(":")
+    module, _, path = _MOVED.get(name, name).partition(":")
     found: Any = _OWN.get(name) or reduce(getattr, path.split("."), sys.modules[module])
     if not issubclass(found, Exception):
         raise TypeError(name)

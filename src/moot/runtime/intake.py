@@ -27,10 +27,10 @@ from moot.runtime.budget import grant
 from moot.runtime.failures import Failed, Rejected
 from moot.runtime.journal import status_event
 from moot.runtime.output import frozen_parts
-from moot.runtime.run import Origin, conversation, read_origin
+from moot.runtime.run import TaskSpec, conversation, read_spec
 from moot.runtime.skill_selection import check_media, choose
 from moot.runtime.skills import Handler, run_any
-from moot.runtime.worker import Runner
+from moot.runtime.worker import Worker
 from moot.store.database import Statement
 from moot.store.outbox import Webhook
 from moot.store.tasks import Status, TaskRow
@@ -53,7 +53,7 @@ class Subscriber(NamedTuple):
 
 
 class Intake:
-    def __init__(self, agent: Agent, runner: Runner) -> None:
+    def __init__(self, agent: Agent, runner: Worker) -> None:
         self._agent, self._runner = agent, runner
         self._runtime = runtime = runner.runtime
         self._tasks, self._settings = runtime.tasks, runtime.settings
@@ -98,7 +98,7 @@ class Intake:
         if handler is None:
             raise UnsupportedOperation("This agent has no answer to that, and opens no tasks")
         handler.arguments(request.message)
-        origin = Origin(
+        origin = TaskSpec(
             caller,
             handler.skill.id,
             self._runtime.version,
@@ -113,7 +113,7 @@ class Intake:
         return await (opening if handler.resume else asyncio.shield(opening))
 
     async def _open(
-        self, request: t.SendRequest, origin: Origin, subscriber: Subscriber
+        self, request: t.SendRequest, origin: TaskSpec, subscriber: Subscriber
     ) -> Snapshot:
         runner, message, owner = self._runner, request.message, origin.caller.owner
         key = digest([self._runtime.name, owner, message.message_id]) if origin.digest else None
@@ -152,11 +152,11 @@ class Intake:
             runner.dispatcher.wake()
         return Snapshot(task, 1)
 
-    async def _repeated(self, key: str | None, origin: Origin) -> Snapshot | None:
+    async def _repeated(self, key: str | None, origin: TaskSpec) -> Snapshot | None:
         row = await self._tasks.get_by_message(key) if key else None
         if row is None:
             return None
-        if read_origin(row.origin).digest != origin.digest:
+        if read_spec(row.origin).digest != origin.digest:
             raise _reused()
         return await self.snapshot(row.id)
 
@@ -168,7 +168,7 @@ class Intake:
             raise invalid("message.contextId", "it is not the context of this task")
         message, origin = (
             replace(request.message, context_id=row.context_id),
-            read_origin(row.origin),
+            read_spec(row.origin),
         )
         while True:
             log = await self.log(row.id)
@@ -205,7 +205,7 @@ class Intake:
             event, stamp = status_event(row, t.TaskState.CANCELED, None, run.usage if run else None)
             if seq := await self._tasks.cancel(task_id, event, stamp):
                 self._runtime.feeds.publish(task_id, seq, [event])
-                self._runtime.meters.settled(read_origin(row.origin).skill, t.TaskState.CANCELED)
+                self._runtime.meters.settled(read_spec(row.origin).skill, t.TaskState.CANCELED)
                 if run := runner.runs.get(task_id):
                     run.journal.abandon()
                 runner.dispatcher.wake()

@@ -29,7 +29,7 @@ from moot.protocol.types import (
 from moot.runtime.failures import Exhausted
 from moot.runtime.feeds import Feed
 from moot.settings import Limits
-from moot.store.database import Statement, patiently
+from moot.store.database import Statement, retry_unavailable
 from moot.store.tasks import Status, TaskRow, Tasks
 from moot.telemetry import log_failure
 
@@ -205,7 +205,9 @@ class Journal:
         body = b"[%b]" % b",".join(encoded) if encoded else None
         seq = self._seq + len(events)
         row, append = self.row, self._tasks.append
-        if not await patiently(lambda: append(row.id, row.fence, seq, status, body, statements)):
+        if not await retry_unavailable(
+            lambda: append(row.id, row.fence, seq, status, body, statements)
+        ):
             return False
         self._seq, self._unsynced = seq, self._unsynced - size
         if events:

@@ -4,7 +4,7 @@ from moot.protocol.types import TaskState
 from moot.telemetry.metrics import Metrics
 
 
-class Meters:
+class TaskMetrics:
     def __init__(self, metrics: Metrics) -> None:
         self._settled = metrics.counter(
             "moot_tasks_total", "Times that a task ended or began to wait.", "skill", "state"

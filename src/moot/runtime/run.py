@@ -21,16 +21,16 @@ from moot.runtime.journal import Journal, halt
 from moot.runtime.output import frozen_parts
 from moot.runtime.replay import Replay
 from moot.runtime.skills import Handler
-from moot.store.database import patiently
+from moot.store.database import retry_unavailable
 from moot.store.tasks import TaskRow, Tasks
 from moot.telemetry import current_task, encodable, log_failure
 from moot.trust.callers import Caller
 
 if TYPE_CHECKING:
-    from moot.runtime.worker import Runner
+    from moot.runtime.worker import Worker
 
 
-class Origin(msgspec.Struct, omit_defaults=True):
+class TaskSpec(msgspec.Struct, omit_defaults=True):
     """All that a rerun needs besides the log. Stored with the task."""
 
     caller: Caller
@@ -44,13 +44,13 @@ class Origin(msgspec.Struct, omit_defaults=True):
     parent: str = ""  # where the caller is an agent: its task
 
 
-read_origin = msgspec.json.Decoder(Origin).decode
+read_spec = msgspec.json.Decoder(TaskSpec).decode
 
 
 class Run:
     replay: Replay
 
-    def __init__(self, runner: "Runner", row: TaskRow, origin: Origin) -> None:
+    def __init__(self, runner: "Worker", row: TaskRow, origin: TaskSpec) -> None:
         self.runtime, self.row, self.origin = runner.runtime, row, origin
         self.account = Account(origin.budget)
         self.recovered = False  # An earlier attempt at this turn was cut off.
@@ -97,7 +97,7 @@ class Run:
         tasks = self.runtime.tasks
         if log is None:
             self.recovered = self.row.state is TaskState.WORKING
-            log = await patiently(lambda: tasks.log(self.row.id))
+            log = await retry_unavailable(lambda: tasks.log(self.row.id))
         handler = self._admit()
         if self.recovered:
             self.runtime.meters.recoveries.add()
@@ -106,10 +106,10 @@ class Run:
         answers = [_copy(event.message) for event in log if event.message is not None]
         records = {}
         if answers or self.recovered:
-            records = await patiently(lambda: tasks.records(self.row.id))
+            records = await retry_unavailable(lambda: tasks.records(self.row.id))
         history = list(self.origin.transcript)
         if self.origin.earlier:
-            history = await patiently(lambda: conversation(tasks, self.origin.earlier))
+            history = await retry_unavailable(lambda: conversation(tasks, self.origin.earlier))
         if self.journal.state is TaskState.SUBMITTED:
             if self.origin.version != self.runtime.version:  # It was queued before an upgrade.
                 self.origin.version = self.runtime.version

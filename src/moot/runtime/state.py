@@ -5,7 +5,7 @@ from typing import Any
 
 from moot.mesh.peers import Peers
 from moot.runtime.feeds import Feeds
-from moot.runtime.metrics import Meters
+from moot.runtime.metrics import TaskMetrics
 from moot.runtime.skills import Handler
 from moot.settings import Settings
 from moot.store.database import Database
@@ -35,7 +35,7 @@ class Runtime:
         self.notes: Documents[Any] = Documents(database, f"notes/{name}", object)
         self.feeds = Feeds(self.tasks)
         self.telemetry = Telemetry()
-        self.meters = Meters(self.telemetry.metrics)
+        self.meters = TaskMetrics(self.telemetry.metrics)
         # Whether a caller may use a skill, given its id.
         self.permits: Callable[[Caller, str], bool] = lambda caller, skill: True
         # When a caller's name was last revoked; 0 if it never was.

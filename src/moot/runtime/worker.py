@@ -10,11 +10,11 @@ from collections.abc import AsyncIterator, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
-from moot._utils.periodic import Chore
+from moot._utils.periodic import PeriodicTask
 from moot.protocol.errors import Busy, TimedOut, Unavailable
 from moot.protocol.types import Event
 from moot.runtime.outbox.dispatcher import Dispatcher
-from moot.runtime.run import Origin, Run, read_origin
+from moot.runtime.run import Run, TaskSpec, read_spec
 from moot.runtime.state import Runtime
 from moot.store.documents import expire_documents
 from moot.store.leases import Leases
@@ -24,7 +24,7 @@ from moot.telemetry import log
 _CLAIM = 100
 
 
-class Runner:
+class Worker:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.runs: dict[str, Run] = {}
@@ -39,9 +39,9 @@ class Runner:
         self._renewed = self._valid_until = self._lenient_until = 0.0
         self._confirmed = asyncio.Event()
         self._taking = asyncio.Lock()
-        self._ticker = Chore(self._tick, settings.lease / 8)
-        self._claimer = Chore(self._claim, settings.lease / 8)
-        self._sweeper = Chore(self._sweep, min(60, max(settings.retention / 4 or 60, 0.25)))
+        self._ticker = PeriodicTask(self._tick, settings.lease / 8)
+        self._claimer = PeriodicTask(self._claim, settings.lease / 8)
+        self._sweeper = PeriodicTask(self._sweep, min(60, max(settings.retention / 4 or 60, 0.25)))
         runtime.database.on_append = self._appended_elsewhere
 
     async def start(self) -> list[Coroutine[Any, Any, None]]:
@@ -105,7 +105,7 @@ class Runner:
         finally:
             self._replies.discard(limit)
 
-    def run(self, row: TaskRow, origin: Origin, log: list[Event] | None) -> Run:
+    def run(self, row: TaskRow, origin: TaskSpec, log: list[Event] | None) -> Run:
         if earlier := self.runs.get(row.id):
             earlier.journal.abandon()
         self.runs[row.id] = run = Run(self, row, origin)
@@ -171,7 +171,7 @@ class Runner:
             async with self._taking:
                 rows = await self._leases.claim(min(self._free, _CLAIM))
                 for row in rows:
-                    self.run(row, read_origin(row.origin), None)
+                    self.run(row, read_spec(row.origin), None)
             self.queued = max(self.queued - len(rows), 0) if rows else 0
 
     async def _sweep(self) -> None:

@@ -8,21 +8,21 @@ import httpx
 from starlette.requests import Request
 from starlette.routing import BaseRoute
 
-from moot._utils.periodic import Chore, background
+from moot._utils.periodic import PeriodicTask, background
 from moot.agent import Agent
 from moot.client.transports.pool import open_http
 from moot.mesh import traffic
-from moot.mesh.lookup_cache import Lookups
+from moot.mesh.lookup_cache import LookupCache
 from moot.mesh.peers import Peers
-from moot.mesh.registry_client import Directory
+from moot.mesh.registry_client import RegistryClient
 from moot.protocol.cards.model import Card
 from moot.protocol.errors import UsageError
 from moot.runtime.state import Runtime
-from moot.runtime.worker import Runner
+from moot.runtime.worker import Worker
 from moot.server import inspection
-from moot.server.admin.audit_forwarder import Courier
+from moot.server.admin.audit_forwarder import AuditForwarder
 from moot.server.admin.enrolment import accept_invite, certify
-from moot.server.admin.keyring_manager import Keeper
+from moot.server.admin.keyring_manager import KeyringManager
 from moot.server.admin.membership import Membership
 from moot.server.admin.routes import administering
 from moot.server.agent_service import AgentService
@@ -30,8 +30,8 @@ from moot.server.audit import Audit
 from moot.server.bindings import jsonrpc, rest
 from moot.server.cards import Cards, Published
 from moot.server.host import Host, run_until_stopped
-from moot.server.pipeline import Reception
-from moot.server.service import Call, Service
+from moot.server.pipeline import RequestPipeline
+from moot.server.service import CallContext, Service
 from moot.settings import AGENT_PORT, GATEWAY, Settings
 from moot.store.connect import connect
 from moot.store.database import Database
@@ -52,7 +52,7 @@ def serve_agent(agent: Agent, settings: Settings, rules: Rules | None = None) ->
 async def running_agent(
     agent: Agent,
     settings: Settings,
-    stand_in: Directory | None = None,
+    stand_in: RegistryClient | None = None,
     *,
     rules: Rules | None = None,
 ) -> AsyncIterator[Host]:
@@ -71,7 +71,7 @@ async def running_agent(
             aclosing(await connect(settings.store_url(name)))
         )
 
-        async def only_service(call: Call) -> Service:
+        async def only_service(call: CallContext) -> Service:
             return service
 
         async def only_card(request: Request) -> Card:
@@ -89,14 +89,14 @@ async def running_agent(
         directory, membership = stand_in, None
         routes: list[BaseRoute] = []
         if settings.join:
-            front = Reception(settings, Guard(name, Keyring()), only_service)
-            membership = await _join(stack, host, front, http, database, signer)
+            pipeline = RequestPipeline(settings, Guard(name, Keyring()), only_service)
+            membership = await _join(stack, host, pipeline, http, database, signer)
             directory = membership.directory
         else:
-            keeper = Keeper(settings, database, signer)
-            front = Reception(settings, keeper.guard, only_service)
-            routes += await stack.enter_async_context(administering(keeper, front, rules, http))
-        lookups = Lookups(database, name)
+            keeper = KeyringManager(settings, database, signer)
+            pipeline = RequestPipeline(settings, keeper.guard, only_service)
+            routes += await stack.enter_async_context(administering(keeper, pipeline, rules, http))
+        lookups = LookupCache(database, name)
         peers = Peers(directory, http, signer, settings, lookups) if directory else None
 
         toolbox = await stack.enter_async_context(aclosing(Toolbox(agent._mcp, settings)))
@@ -104,23 +104,28 @@ async def running_agent(
         for startup in agent._startups:
             await startup(await toolbox.tools())
         runtime = Runtime(name, agent.version, agent._handlers, settings, database, toolbox, peers)
-        runtime.permits = lambda caller, skill: front.guard.allows(caller, name, skill)
-        runtime.revoked_at = lambda caller: front.guard.keyring.revoked_at(caller)
-        runtime.is_revoked = lambda credential: credential in front.guard.keyring.revoked
-        front.telemetry = runtime.telemetry
-        runner = Runner(runtime)
-        cards = Cards(signer.keys, front.guard, host.addresses)
+        runtime.permits = lambda caller, skill: pipeline.guard.allows(caller, name, skill)
+        runtime.revoked_at = lambda caller: pipeline.guard.keyring.revoked_at(caller)
+        runtime.is_revoked = lambda credential: credential in pipeline.guard.keyring.revoked
+        pipeline.telemetry = runtime.telemetry
+        runner = Worker(runtime)
+        cards = Cards(signer.keys, pipeline.guard, host.addresses)
         service = AgentService(agent, runner, cards)
         skills = {*agent._handlers, *(skill.id for skill in service.card.skills)}
         if membership:
             membership.check_policy(skills, rules)
-        elif mistake := front.guard.keyring.policy.misspelling(name, skills):
+        elif mistake := pipeline.guard.keyring.policy.misspelling(name, skills):
             raise mistake
 
-        routes = [*jsonrpc.routes(front), *rest.routes(front), *cards.routes(only_card), *routes]
-        routes += await inspection.install(runner, front, stack)
+        routes = [
+            *jsonrpc.routes(pipeline),
+            *rest.routes(pipeline),
+            *cards.routes(only_card),
+            *routes,
+        ]
+        routes += await inspection.install(runner, pipeline, stack)
         host.ready = is_ready
-        await stack.enter_async_context(host.serving(front, routes))
+        await stack.enter_async_context(host.serving(pipeline, routes))
         stack.push_async_callback(runner.end_lease)
         await stack.enter_async_context(background(*await runner.start()))
         stack.push_async_callback(runner.drain)
@@ -128,7 +133,7 @@ async def running_agent(
             stack.push_async_callback(membership.leave)
             keeping = membership.keep(await store_id(database), described)
             assert peers is not None
-            reporting = Chore(peers.traffic.report, traffic.PERIOD)()
+            reporting = PeriodicTask(peers.traffic.report, traffic.PERIOD)()
             await stack.enter_async_context(background(keeping, reporting))
         stack.callback(setattr, runner, "draining", True)
         yield host
@@ -137,22 +142,22 @@ async def running_agent(
 async def _join(
     stack: AsyncExitStack,
     host: Host,
-    front: Reception,
+    pipeline: RequestPipeline,
     http: httpx.AsyncClient,
     database: Database,
     signer: Signer,
 ) -> Membership:
     """Take the mesh's certificate and keyring, and send the audit trail to its gateway."""
     settings = host.settings
-    membership = Membership(http, signer, front.guard, settings)
+    membership = Membership(http, signer, pipeline.guard, settings)
     await host.tls.obtain(partial(certify, signer, settings))
     membership.apply()
     await membership.refresh()
-    courier = Courier(signer.name, membership.directory, database)
-    front.audit = Audit(signer.name, database)
-    front.audit.deliver = courier.deliver
-    await stack.enter_async_context(front.audit.running())
+    courier = AuditForwarder(signer.name, membership.directory, database)
+    pipeline.audit = Audit(signer.name, database)
+    pipeline.audit.deliver = courier.deliver
+    await stack.enter_async_context(pipeline.audit.running())
     period = min(settings.trust_refresh, 1)
-    chores = Chore(courier.catch_up, period)(), Chore(membership.rotate, period)()
+    chores = PeriodicTask(courier.catch_up, period)(), PeriodicTask(membership.rotate, period)()
     await stack.enter_async_context(background(*chores))
     return membership

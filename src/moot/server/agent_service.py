@@ -10,21 +10,21 @@ from moot.protocol.codec import invalid
 from moot.protocol.errors import TaskNotFound, Unavailable, UnsupportedOperation
 from moot.protocol.lifecycle import ENDED, SETTLED, apply, fold, settles, with_history
 from moot.runtime.intake import Intake, Snapshot, Subscriber
-from moot.runtime.worker import Runner
+from moot.runtime.worker import Worker
 from moot.server.cards import Cards
-from moot.server.service import Call
+from moot.server.service import CallContext
 from moot.store.paging import page_size
 
 
 class AgentService:
-    def __init__(self, agent: Agent, runner: Runner, cards: Cards) -> None:
+    def __init__(self, agent: Agent, runner: Worker, cards: Cards) -> None:
         self.card = describe(agent, extended=False)
         self._extended = describe(agent, extended=True)
         self._cards, self._runner = cards, runner
         self._intake = Intake(agent, runner)
         self._runtime = runner.runtime
 
-    async def send(self, call: Call, request: t.SendRequest) -> t.Event:
+    async def send(self, call: CallContext, request: t.SendRequest) -> t.Event:
         accepted = await self._intake.accept(call.caller, request, _subscriber(call))
         if isinstance(accepted, t.Message):
             return t.Event(message=accepted)
@@ -45,7 +45,7 @@ class AgentService:
                             return task
         return task
 
-    async def stream(self, call: Call, request: t.SendRequest) -> t.Stream:
+    async def stream(self, call: CallContext, request: t.SendRequest) -> t.Stream:
         accepted = await self._intake.accept(call.caller, request, _subscriber(call))
         if isinstance(accepted, t.Message):
             return _only(t.Frame("", t.Event(message=accepted)))
@@ -53,7 +53,7 @@ class AgentService:
         first = t.Frame(str(accepted.position), t.Event(task))
         return _only(first) if task.status.state in SETTLED else self._frames(first, task.id, 0)
 
-    async def subscribe(self, call: Call, request: t.SubscribeRequest) -> t.Stream:
+    async def subscribe(self, call: CallContext, request: t.SubscribeRequest) -> t.Stream:
         await self._intake.row(call.caller, request.id)
         log = await self._intake.log(request.id)
         resumed = call.headers.get("last-event-id", "").strip()
@@ -87,24 +87,24 @@ class AgentService:
                         return
                 yield frames
 
-    async def get_task(self, call: Call, request: t.GetTaskRequest) -> t.Task:
+    async def get_task(self, call: CallContext, request: t.GetTaskRequest) -> t.Task:
         await self._intake.row(call.caller, request.id)
         task = fold(await self._intake.log(request.id))
         if given_up := await self._runtime.outbox.given_up(task.id):
             task.metadata["undelivered"] = [delivery.summary() for delivery in given_up]
         return with_history(task, request.history_length)
 
-    async def list_tasks(self, call: Call, request: t.ListTasksRequest) -> t.TaskPage:
+    async def list_tasks(self, call: CallContext, request: t.ListTasksRequest) -> t.TaskPage:
         store = self._runtime.tasks
         listed = await store.page(call.caller.owner, request)
         logs = store.logs(listed.ids, artifacts=bool(request.include_artifacts))
         tasks = [with_history(fold(log), request.history_length) async for log in logs]
         return t.TaskPage(tasks, listed.next_page_token, page_size(request), listed.total)
 
-    async def cancel(self, call: Call, request: t.CancelRequest) -> t.Task:
+    async def cancel(self, call: CallContext, request: t.CancelRequest) -> t.Task:
         return await self._intake.cancel(call.caller, request.id)
 
-    async def create_push(self, call: Call, request: t.PushConfig) -> t.PushConfig:
+    async def create_push(self, call: CallContext, request: t.PushConfig) -> t.PushConfig:
         row = await self._intake.row(call.caller, request.task_id)
         webhook = await self._intake.check_webhook(request, _subscriber(call))
         if not await self._runtime.outbox.add_config(webhook, row.seq):
@@ -112,7 +112,7 @@ class AgentService:
         self._runner.dispatcher.wake()
         return webhook.config
 
-    async def get_push(self, call: Call, request: t.PushConfigRef) -> t.PushConfig:
+    async def get_push(self, call: CallContext, request: t.PushConfigRef) -> t.PushConfig:
         await self._intake.row(call.caller, request.task_id)
         for config in await self._runtime.outbox.configs(request.task_id):
             # A 0.3 client may name no config, or name it by its task.
@@ -122,26 +122,28 @@ class AgentService:
                 return config
         raise TaskNotFound("The task has no such push config")
 
-    async def list_push(self, call: Call, request: t.ListPushConfigsRequest) -> t.PushConfigPage:
+    async def list_push(
+        self, call: CallContext, request: t.ListPushConfigsRequest
+    ) -> t.PushConfigPage:
         await self._intake.row(call.caller, request.task_id)
         configs = await self._runtime.outbox.configs(request.task_id)
         rest = [config for config in configs if config.id > request.page_token]
         page = rest[: request.page_size] if request.page_size > 0 else rest
         return t.PushConfigPage(page, page[-1].id if len(page) < len(rest) else "")
 
-    async def delete_push(self, call: Call, request: t.PushConfigRef) -> t.Empty:
+    async def delete_push(self, call: CallContext, request: t.PushConfigRef) -> t.Empty:
         await self._intake.row(call.caller, request.task_id)
         await self._runtime.outbox.delete_config(request.task_id, request.id)
         return t.Empty()
 
-    async def extended_card(self, call: Call, request: t.ExtendedCardRequest) -> Card:
+    async def extended_card(self, call: CallContext, request: t.ExtendedCardRequest) -> Card:
         return self._cards.signed(self._extended, caller=call.caller)
 
 
 _BLOCKING = t.SendConfiguration()
 
 
-def _subscriber(call: Call) -> Subscriber:
+def _subscriber(call: CallContext) -> Subscriber:
     return Subscriber(call.first_version, call.proof.credential)
 
 

@@ -15,7 +15,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from moot._utils.periodic import Chore, background
+from moot._utils.periodic import PeriodicTask, background
 from moot.protocol.errors import A2AError
 from moot.store.database import Database
 from moot.store.documents import Trail
@@ -36,7 +36,7 @@ _PRUNED_AT_ONCE, _PRUNE_PAGE = 5000, 20  # rows in one commit, and in one read
 Text = Annotated[str, Meta(max_length=_LONGEST)]
 
 
-class Entry(msgspec.Struct, omit_defaults=True, gc=False):
+class AuditEntry(msgspec.Struct, omit_defaults=True, gc=False):
     time: Annotated[float, Meta(ge=0, le=1e11)]
     service: Text  # where it happened
     event: Text  # an A2A operation, a route, or a change such as "revoke"
@@ -60,16 +60,16 @@ def clip(text: str) -> str:
 class Audit:
     def __init__(self, service: str, database: Database) -> None:
         self.service, self._database = service, database
-        self.trail: Trail[list[Entry]] = Trail(database, f"audit/{service}", list[Entry])
+        self.trail: Trail[list[AuditEntry]] = Trail(database, f"audit/{service}", list[AuditEntry])
         # Takes each batch in place of the trail: an agent in a mesh sends them to its gateway.
-        self.deliver: Callable[[list[Entry]], Awaitable[None]] | None = None
-        self._waiting: list[Entry] = []
-        self._reads: dict[tuple[str, ...], Entry] = {}
+        self.deliver: Callable[[list[AuditEntry]], Awaitable[None]] | None = None
+        self._waiting: list[AuditEntry] = []
+        self._reads: dict[tuple[str, ...], AuditEntry] = {}
         self._allowances: dict[tuple[str, bool], tuple[float, float]] = {}
-        self._summaries: dict[str, Entry] = {}
+        self._summaries: dict[str, AuditEntry] = {}
         self._flushing = asyncio.Lock()
 
-    def add(self, entry: Entry, *, is_read: bool = False) -> None:
+    def add(self, entry: AuditEntry, *, is_read: bool = False) -> None:
         if len(self._waiting) >= _MOST_WAITING or (entry.outcome != OK and not self._room(entry)):
             self._summarise(entry)
         elif not is_read:
@@ -86,17 +86,17 @@ class Audit:
         self, caller: Caller, event: str, *, agent: str = "", detail: str = ""
     ) -> None:
         """Record something that was done to the mesh, and wait until it is stored."""
-        entry = Entry(time.time(), self.service, event, OK, caller.name, caller.on_behalf_of)
+        entry = AuditEntry(time.time(), self.service, event, OK, caller.name, caller.on_behalf_of)
         entry.agent, entry.detail = clip(agent), clip(detail)
         self._waiting.append(entry)
         with suppress(A2AError):  # The change is made. Its entry waits for the store's return.
             await self.flush()
 
-    async def flush(self, patience: float = 0) -> None:
+    async def flush(self, linger: float = 0) -> None:
         batches = [self._waiting[at : at + BATCH] for at in range(0, len(self._waiting), BATCH)]
         self._waiting, self._reads = [], {}
         outcomes = await asyncio.gather(
-            *(self._store(batch, patience) for batch in batches), return_exceptions=True
+            *(self._store(batch, linger) for batch in batches), return_exceptions=True
         )
         for batch, outcome in zip(batches, outcomes, strict=True):
             if outcome is not None:
@@ -117,7 +117,7 @@ class Audit:
         while expired := await self._expired(cutoff):
             until = datetime.fromtimestamp(cutoff, UTC).isoformat(timespec="seconds")
             detail = f"entries removed: {sum(expired.values())}, all from before {until}"
-            record = Entry(time.time(), self.service, "prune", OK, detail=detail)
+            record = AuditEntry(time.time(), self.service, "prune", OK, detail=detail)
             await self.trail.prune(min(expired), max(expired), [record])
 
     async def _expired(self, cutoff: float) -> dict[int, int]:
@@ -134,7 +134,7 @@ class Audit:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         try:
-            async with background(Chore(self._tick, _PERIOD)()):
+            async with background(PeriodicTask(self._tick, _PERIOD)()):
                 yield
         finally:
             self._close_summaries(0)
@@ -153,13 +153,13 @@ class Audit:
             with suppress(A2AError):  # The store has logged it.
                 await self.flush(_PERIOD)
 
-    async def _store(self, batch: list[Entry], patience: float) -> None:
+    async def _store(self, batch: list[AuditEntry], linger: float) -> None:
         if self.deliver is None:
-            await self.trail.append(batch, patience=patience)
+            await self.trail.append(batch, linger=linger)
         else:
             await self.deliver(batch)
 
-    def _room(self, entry: Entry) -> bool:
+    def _room(self, entry: AuditEntry) -> bool:
         """Strangers have their own allowance, so their flood hides no known caller's refusal."""
         kind, now = (entry.outcome, bool(entry.caller)), time.monotonic()
         level, then = self._allowances.get(kind, (_BURST, now))
@@ -167,11 +167,13 @@ class Audit:
         self._allowances[kind] = level - (level >= 1), now
         return level >= 1
 
-    def _summarise(self, entry: Entry) -> None:
+    def _summarise(self, entry: AuditEntry) -> None:
         if summary := self._summaries.get(entry.outcome):
             summary.count += 1
         else:
-            self._summaries[entry.outcome] = Entry(entry.time, self.service, "flood", entry.outcome)
+            self._summaries[entry.outcome] = AuditEntry(
+                entry.time, self.service, "flood", entry.outcome
+            )
 
     def _close_summaries(self, age: float) -> None:
         for outcome, summary in list(self._summaries.items()):

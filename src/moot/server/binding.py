@@ -3,7 +3,7 @@
 import logging
 
 from moot.protocol.errors import A2AError
-from moot.server.service import Call
+from moot.server.service import CallContext
 from moot.telemetry import log_failure
 
 log = logging.getLogger(__name__)
@@ -16,7 +16,7 @@ def presentable(error: Exception) -> A2AError:
     return A2AError(f"Internal error (log id {log_failure('a request failed', error)})")
 
 
-def activated(call: Call) -> dict[str, str]:
+def activated(call: CallContext) -> dict[str, str]:
     """The response headers that say which extensions were used."""
     if not call.activated:
         return {}

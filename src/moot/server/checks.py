@@ -11,13 +11,13 @@ from moot.protocol.errors import (
     PushNotSupported,
     UnsupportedOperation,
 )
-from moot.server.service import Call
+from moot.server.service import CallContext
 
 _MOST_REFERENCES = 100
 _LARGEST_PAGE = 100
 
 
-def check_request(call: Call, request: Any, longest: int) -> None:
+def check_request(call: CallContext, request: Any, longest: int) -> None:
     """Raise InvalidParams, naming the field."""
     match request:
         case t.SendRequest(message=message, configuration=configuration):
@@ -49,7 +49,9 @@ def check_request(call: Call, request: Any, longest: int) -> None:
     _check_length("historyLength", getattr(request, "history_length", None))
 
 
-def check_capabilities(call: Call, operation: op.Operation, request: Any, card: Card) -> None:
+def check_capabilities(
+    call: CallContext, operation: op.Operation, request: Any, card: Card
+) -> None:
     """Hold the request to what the card declares (specification 3.3.4)."""
     able = card.capabilities
     configuration = getattr(request, "configuration", None)

@@ -13,8 +13,8 @@ from moot.protocol.codec import convert, explain, invalid, loads
 from moot.protocol.errors import Forbidden, Unauthenticated, UsageError
 from moot.server.binding import presentable
 from moot.server.bindings import http
-from moot.server.pipeline import Reception
-from moot.server.service import Call
+from moot.server.pipeline import RequestPipeline
+from moot.server.service import CallContext
 from moot.trust.callers import Caller
 
 T = TypeVar("T")
@@ -29,37 +29,43 @@ def endpoint(function: Callable[[Request], Awaitable[Any]]) -> Endpoint:
             answer = await function(request)
         except Exception as error:
             if isinstance(error, Forbidden | Unauthenticated) and _ADMITTED in request.scope:
-                front, call = request.scope[_ADMITTED]
-                front.refused(call, error, f"{request.method} {request.scope['path']}")
+                pipeline, call = request.scope[_ADMITTED]
+                pipeline.refused(call, error, f"{request.method} {request.scope['path']}")
             return http.error_response(presentable(error))
         return answer if isinstance(answer, Response) else http.json_response(answer)
 
     return serve
 
 
-async def admitted(front: Reception, request: Request, *, token_only: bool = False) -> Call:
+async def admitted(
+    pipeline: RequestPipeline, request: Request, *, token_only: bool = False
+) -> CallContext:
     """Authenticate and rate-limit, as for an A2A operation. A later refusal is audited."""
     call = http.http_call(request)
-    await front.admit(call, token_only=token_only)
-    request.scope[_ADMITTED] = front, call
+    await pipeline.admit(call, token_only=token_only)
+    request.scope[_ADMITTED] = pipeline, call
     return call
 
 
-async def caller_of(front: Reception, request: Request) -> Caller:
-    return (await admitted(front, request)).caller
+async def caller_of(pipeline: RequestPipeline, request: Request) -> Caller:
+    return (await admitted(pipeline, request)).caller
 
 
-async def operator_of(front: Reception, request: Request, *, named: bool = False) -> Caller:
+async def operator_of(
+    pipeline: RequestPipeline, request: Request, *, named: bool = False
+) -> Caller:
     """With `named`, it is not enough that the service is open and local."""
-    caller, guard = await caller_of(front, request), front.guard
+    caller, guard = await caller_of(pipeline, request), pipeline.guard
     if (guard.is_named_operator if named else guard.is_operator)(caller):
         return caller
     refusal = Forbidden if caller.issuer else Unauthenticated
     raise refusal("Only an operator may do this; `moot token NAME --operator` makes a token")
 
 
-async def agent_of(front: Reception, request: Request, *, token_only: bool = False) -> Call:
-    call = await admitted(front, request, token_only=token_only)
+async def agent_of(
+    pipeline: RequestPipeline, request: Request, *, token_only: bool = False
+) -> CallContext:
+    call = await admitted(pipeline, request, token_only=token_only)
     if not call.caller.is_agent:
         refusal = Forbidden if call.caller.issuer else Unauthenticated
         raise refusal("Only an agent of this mesh may do this")

@@ -20,15 +20,15 @@ from starlette.routing import BaseRoute, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
-from moot._utils.periodic import Chore, background
+from moot._utils.periodic import PeriodicTask, background
 from moot.protocol.codec import dumps
 from moot.protocol.errors import NotFound, UsageError
 from moot.server.address import Addresses, authority, is_loopback, listen
 from moot.server.bindings import grpc
 from moot.server.bindings.http import error_response
-from moot.server.origin_check import Browsers
-from moot.server.pipeline import Reception
-from moot.server.service import Call
+from moot.server.origin_check import OriginCheck
+from moot.server.pipeline import RequestPipeline
+from moot.server.service import CallContext
 from moot.server.tls import Tls
 from moot.settings import GATEWAY, Settings
 from moot.telemetry import log, set_up_logging
@@ -74,8 +74,10 @@ class Host:
         self._socket.close()
 
     @asynccontextmanager
-    async def serving(self, front: Reception, routes: Sequence[BaseRoute]) -> AsyncIterator[None]:
-        settings, guard = self.settings, front.guard
+    async def serving(
+        self, pipeline: RequestPipeline, routes: Sequence[BaseRoute]
+    ) -> AsyncIterator[None]:
+        settings, guard = self.settings, pipeline.guard
         is_fronted = settings.public_url or settings.trusted_proxies
         guard.local = is_loopback(settings.host) and not is_fronted
         context, credentials = self.tls.listen(guard.keyring.client_ca)
@@ -83,7 +85,7 @@ class Host:
             log.warning("tokens will cross the network unencrypted; add --tls at the gateway")
         self.routes = [*routes, Route("/healthz", _alive), Route("/readyz", self._readiness)]
         rpc = grpc.create_server(
-            front, lambda: self.ready(), reuse_port=self._shared, tls=credentials is not None
+            pipeline, lambda: self.ready(), reuse_port=self._shared, tls=credentials is not None
         )
         wanted = self.settings.grpc_port or 0
         try:
@@ -100,21 +102,23 @@ class Host:
                 f"port {wanted} is in use; stop what holds it, or choose another with --grpc-port"
             ) from None
         await rpc.start()
-        web = _Uvicorn(self._app(front), self._socket, context)
+        web = _Uvicorn(self._app(pipeline), self._socket, context)
         try:
-            async with background(Chore(self.tls.renew, settings.trust_refresh)()):
+            async with background(PeriodicTask(self.tls.renew, settings.trust_refresh)()):
                 yield
         finally:
             await asyncio.gather(web.stop(), rpc.stop(_CLOSING))
 
-    def _app(self, front: Reception) -> ASGIApp:
+    def _app(self, pipeline: RequestPipeline) -> ASGIApp:
         router = Router(self.routes, redirect_slashes=False, default=_no_route)
-        prefix, guard = self.addresses.prefix, front.guard
-        browsers = Browsers(self.settings)
+        prefix, guard = self.addresses.prefix, pipeline.guard
+        browsers = OriginCheck(self.settings)
 
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
             if not guard.closed and (refusal := browsers.refusal(scope)):
-                front.refused(Call("", {}, peer=(scope["client"] or ("",))[0]), refusal, "admit")
+                pipeline.refused(
+                    CallContext("", {}, peer=(scope["client"] or ("",))[0]), refusal, "admit"
+                )
                 await error_response(refusal)(scope, receive, send)
                 return
             path = scope["path"]

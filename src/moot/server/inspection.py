@@ -10,10 +10,10 @@ from starlette.routing import BaseRoute, Route
 from moot.protocol.codec import invalid
 from moot.protocol.errors import Forbidden, TaskNotFound
 from moot.runtime.inspection.call_tree import recall, result
-from moot.runtime.inspection.models import Events, Node, Positioned, Recalled, Result, for_caller
-from moot.runtime.worker import Runner
+from moot.runtime.inspection.models import Events, Node, Positioned, Result, TaskTree, for_caller
+from moot.runtime.worker import Worker
 from moot.server.endpoints import caller_of, endpoint, operator_of
-from moot.server.pipeline import Reception
+from moot.server.pipeline import RequestPipeline
 from moot.store.tasks import TaskRow
 from moot.trust.callers import Caller
 from moot.trust.tokens import METRICS
@@ -22,15 +22,15 @@ TRACE = "/traces/{task}"
 _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 
 
-async def observe(name: str, front: Reception, stack: AsyncExitStack) -> BaseRoute:
+async def observe(name: str, pipeline: RequestPipeline, stack: AsyncExitStack) -> BaseRoute:
     """Export a service's spans until the stack closes, and give its route for /metrics."""
-    await stack.enter_async_context(front.telemetry.exporting(name))
-    metrics = front.telemetry.metrics
-    metrics.gauge("moot_open_streams", "Streams that are open.", lambda: front.streams)
+    await stack.enter_async_context(pipeline.telemetry.exporting(name))
+    metrics = pipeline.telemetry.metrics
+    metrics.gauge("moot_open_streams", "Streams that are open.", lambda: pipeline.streams)
 
     @endpoint
     async def scrape(request: Request) -> Response:
-        caller, guard = await caller_of(front, request), front.guard
+        caller, guard = await caller_of(pipeline, request), pipeline.guard
         if guard.closed and not (guard.is_operator(caller) or METRICS in caller.scopes):
             raise Forbidden(
                 "This token may not read metrics; `moot token NAME --metrics` makes one"
@@ -40,15 +40,17 @@ async def observe(name: str, front: Reception, stack: AsyncExitStack) -> BaseRou
     return Route("/metrics", scrape)
 
 
-async def install(runner: Runner, front: Reception, stack: AsyncExitStack) -> list[BaseRoute]:
+async def install(
+    runner: Worker, pipeline: RequestPipeline, stack: AsyncExitStack
+) -> list[BaseRoute]:
     """An agent's routes."""
-    runtime, records = runner.runtime, _Records(runner, front)
+    runtime, records = runner.runtime, _Records(runner, pipeline)
     gauge = runtime.telemetry.metrics.gauge
     gauge("moot_running_tasks", "Tasks that this process runs.", lambda: len(runner.runs))
     gauge("moot_queued_tasks", "Tasks in the store that wait for a place.", lambda: runner.queued)
     gauge("moot_outbox_backlog", "Deliveries under way or to be retried.", runtime.outbox.backlog)
     return [
-        await observe(runtime.name, front, stack),
+        await observe(runtime.name, pipeline, stack),
         Route(TRACE, endpoint(records.tree)),
         Route(f"{TRACE}/records", endpoint(records.recalled)),
         Route(f"{TRACE}/events", endpoint(records.events)),
@@ -73,18 +75,18 @@ def position_of(request: Request) -> int:
 class _Records:
     """It takes an operator's token even on an open service, where callers still stay apart."""
 
-    def __init__(self, runner: Runner, front: Reception) -> None:
-        self._runner, self._front = runner, front
+    def __init__(self, runner: Worker, pipeline: RequestPipeline) -> None:
+        self._runner, self._pipeline = runner, pipeline
         self._tasks = runner.runtime.tasks
 
     async def tree(self, request: Request) -> Node:
         caller, row = await self._find(request)
         node = (await recall(self._runner, row)).node
-        if self._front.guard.is_named_operator(caller):
+        if self._pipeline.guard.is_named_operator(caller):
             return node
-        return for_caller(node, partial(self._front.guard.allows, caller))
+        return for_caller(node, partial(self._pipeline.guard.allows, caller))
 
-    async def recalled(self, request: Request) -> Recalled:
+    async def recalled(self, request: Request) -> TaskTree:
         _, row = await self._find(request, inside=True)
         return await recall(self._runner, row)
 
@@ -100,14 +102,14 @@ class _Records:
         return await result(self._runner, row.id, request.path_params["key"])
 
     async def _find(self, request: Request, *, inside: bool = False) -> tuple[Caller, TaskRow]:
-        front = self._front
+        pipeline = self._pipeline
         caller = await (
-            operator_of(front, request, named=True) if inside else caller_of(front, request)
+            operator_of(pipeline, request, named=True) if inside else caller_of(pipeline, request)
         )
-        row = await self._tasks.get(task_id_of(request, front.settings.max_id_length))
+        row = await self._tasks.get(task_id_of(request, pipeline.settings.max_id_length))
         if row is None:
             raise TaskNotFound
-        is_own = row.owner == caller.owner and front.guard.allows(caller, self._tasks.agent)
-        if not (is_own or front.guard.is_named_operator(caller)):
+        is_own = row.owner == caller.owner and pipeline.guard.allows(caller, self._tasks.agent)
+        if not (is_own or pipeline.guard.is_named_operator(caller)):
             raise TaskNotFound
         return caller, row

@@ -14,7 +14,7 @@ from moot.server.address import is_loopback, is_wildcard
 from moot.settings import Settings
 
 
-class Browsers:
+class OriginCheck:
     def __init__(self, settings: Settings) -> None:
         public = urlsplit(settings.public_url.lower())
         self._public = public.hostname

@@ -8,16 +8,16 @@ from typing import Any
 from moot.protocol.errors import A2AError, Busy, Forbidden, Unauthenticated
 from moot.protocol.operations import GET_TASK, LIST_TASKS, Operation
 from moot.protocol.types import Event, Stream
-from moot.server.audit import OK, Audit, Entry, clip
+from moot.server.audit import OK, Audit, AuditEntry, clip
 from moot.server.binding import presentable
 from moot.server.checks import check_capabilities, check_request
-from moot.server.service import Call, Service
+from moot.server.service import CallContext, Service
 from moot.settings import GATEWAY, Settings
 from moot.telemetry import Telemetry, prolonged
 from moot.trust.guard import Guard, authorization, forbidden
 
-Resolver = Callable[[Call], Awaitable[Service]]
-Opener = Callable[[Call, Any], Awaitable[Stream]]
+Resolver = Callable[[CallContext], Awaitable[Service]]
+Opener = Callable[[CallContext, Any], Awaitable[Stream]]
 
 _MOST_CALLERS = 100_000
 
@@ -46,7 +46,7 @@ class Rates:
         self._buckets[who] = level - 1, now
 
 
-class Reception:
+class RequestPipeline:
     """The bindings' Front: authenticates, limits, checks, audits, and hides unexpected errors."""
 
     def __init__(
@@ -63,7 +63,7 @@ class Reception:
         self._resolve = resolve
         self._rates = Rates(settings.rate)
 
-    async def admit(self, call: Call, *, token_only: bool = False) -> None:
+    async def admit(self, call: CallContext, *, token_only: bool = False) -> None:
         """`token_only` is for the request by which an agent gets its certificate."""
         try:
             if token_only:
@@ -77,7 +77,7 @@ class Reception:
             self.refused(call, error, "admit")
             raise
 
-    async def invoke(self, call: Call, operation: Operation, request: Any) -> Any:
+    async def invoke(self, call: CallContext, operation: Operation, request: Any) -> Any:
         with self.telemetry.request(operation.name, call.binding, call.headers) as current:
             entry = self._entry(call, operation.name, "CANCELLED")  # unless the caller stays
             entry.trace, entry.task = current.trace_id, clip(_task(request))
@@ -98,16 +98,16 @@ class Reception:
                     entry.agent = entry.agent or clip(self._agent(call))
                     self.audit.add(entry, is_read=operation is GET_TASK or operation is LIST_TASKS)
 
-    def refused(self, call: Call, error: A2AError, event: str) -> None:
+    def refused(self, call: CallContext, error: A2AError, event: str) -> None:
         if self.audit:
             entry = self._entry(call, clip(event), error.reason)
             entry.detail = clip(str(error))
             entry.trace = clip(call.headers.get("traceparent", "")[3:35])
             self.audit.add(entry)
 
-    def _entry(self, call: Call, event: str, outcome: str) -> Entry:
+    def _entry(self, call: CallContext, event: str, outcome: str) -> AuditEntry:
         caller = call.caller
-        return Entry(
+        return AuditEntry(
             time.time(),
             self.guard.audience,
             event,
@@ -119,30 +119,32 @@ class Reception:
             peer=call.peer,
         )
 
-    def _agent(self, call: Call) -> str:
+    def _agent(self, call: CallContext) -> str:
         """Whom the call is for; empty for the router. An agent ignores the tenant that is named."""
         if self.guard.audience != GATEWAY:
             return self.guard.audience
         return call.reached or call.agent.partition("@")[0]
 
-    def _authorise(self, call: Call) -> None:
+    def _authorise(self, call: CallContext) -> None:
         if (agent := self._agent(call)) and not self.guard.allows(call.caller, agent):
             raise forbidden(call.caller, f"call {agent[:100]!r}")
 
-    def _check_again(self, call: Call) -> None:
+    def _check_again(self, call: CallContext) -> None:
         """A request outlives the check at its start, but not a revocation or a new policy."""
         if self.guard.keyring.revokes(call.proof):
             raise Unauthenticated("The credentials have been revoked")
         self._authorise(call)
 
-    def _check_stream(self, call: Call, opening: Entry) -> None:
+    def _check_stream(self, call: CallContext, opening: AuditEntry) -> None:
         try:
             self._check_again(call)
         except A2AError as error:
             self.refused(call, error, opening.event)
             raise
 
-    async def _run(self, call: Call, operation: Operation, request: Any, entry: Entry) -> Any:
+    async def _run(
+        self, call: CallContext, operation: Operation, request: Any, entry: AuditEntry
+    ) -> Any:
         self._authorise(call)
         check_request(call, request, self.settings.max_id_length)
         service = await self._resolve(call)
@@ -155,14 +157,18 @@ class Reception:
             self._check_again(call)
         return response
 
-    async def _open(self, method: Opener, call: Call, request: Any, entry: Entry) -> Stream:
+    async def _open(
+        self, method: Opener, call: CallContext, request: Any, entry: AuditEntry
+    ) -> Stream:
         if self.streams >= self.settings.max_streams:
             raise Busy("Too many streams are open (max_streams); try again later")
         stream = self._counted(method, call, request, entry)
         await anext(stream)
         return stream
 
-    async def _counted(self, method: Opener, call: Call, request: Any, entry: Entry) -> Stream:
+    async def _counted(
+        self, method: Opener, call: CallContext, request: Any, entry: AuditEntry
+    ) -> Stream:
         self.streams += 1
         keyring = self.guard.keyring
         with prolonged():

@@ -14,7 +14,7 @@ CALLER_VERSION = "moot-caller-version"
 
 
 @dataclass(slots=True)
-class Call:
+class CallContext:
     """What is known about a request apart from its payload."""
 
     binding: str
@@ -22,10 +22,10 @@ class Call:
     version: str = "1.0"  # "1.0" or "0.3": what the caller speaks
     agent: str = ""  # at a gateway, the fronted agent: the path's {agent}, or gRPC's tenant
     certificate: bytes | None = None  # the client's verified TLS certificate, in DER
-    caller: Caller = ANONYMOUS  # set by `Front.admit`
-    activated: tuple[str, ...] = ()  # set by `Front.invoke`; echoed in A2A-Extensions
+    caller: Caller = ANONYMOUS  # set by `Pipeline.admit`
+    activated: tuple[str, ...] = ()  # set by `Pipeline.invoke`; echoed in A2A-Extensions
     peer: str = ""  # the address that the connection came from
-    proof: Proof = NO_PROOF  # set by `Front.admit`: what showed who the caller is
+    proof: Proof = NO_PROOF  # set by `Pipeline.admit`: what showed who the caller is
     reached: str = ""  # at a gateway, the agent that the call was passed to
 
     @property
@@ -46,32 +46,32 @@ class Service(Protocol):
     @property
     def card(self) -> Card: ...
 
-    async def send(self, call: Call, request: t.SendRequest) -> t.Event: ...
+    async def send(self, call: CallContext, request: t.SendRequest) -> t.Event: ...
 
-    async def stream(self, call: Call, request: t.SendRequest) -> t.Stream: ...
+    async def stream(self, call: CallContext, request: t.SendRequest) -> t.Stream: ...
 
-    async def get_task(self, call: Call, request: t.GetTaskRequest) -> t.Task: ...
+    async def get_task(self, call: CallContext, request: t.GetTaskRequest) -> t.Task: ...
 
-    async def list_tasks(self, call: Call, request: t.ListTasksRequest) -> t.TaskPage: ...
+    async def list_tasks(self, call: CallContext, request: t.ListTasksRequest) -> t.TaskPage: ...
 
-    async def cancel(self, call: Call, request: t.CancelRequest) -> t.Task: ...
+    async def cancel(self, call: CallContext, request: t.CancelRequest) -> t.Task: ...
 
-    async def subscribe(self, call: Call, request: t.SubscribeRequest) -> t.Stream: ...
+    async def subscribe(self, call: CallContext, request: t.SubscribeRequest) -> t.Stream: ...
 
-    async def create_push(self, call: Call, request: t.PushConfig) -> t.PushConfig: ...
+    async def create_push(self, call: CallContext, request: t.PushConfig) -> t.PushConfig: ...
 
-    async def get_push(self, call: Call, request: t.PushConfigRef) -> t.PushConfig: ...
+    async def get_push(self, call: CallContext, request: t.PushConfigRef) -> t.PushConfig: ...
 
     async def list_push(
-        self, call: Call, request: t.ListPushConfigsRequest
+        self, call: CallContext, request: t.ListPushConfigsRequest
     ) -> t.PushConfigPage: ...
 
-    async def delete_push(self, call: Call, request: t.PushConfigRef) -> t.Empty: ...
+    async def delete_push(self, call: CallContext, request: t.PushConfigRef) -> t.Empty: ...
 
-    async def extended_card(self, call: Call, request: t.ExtendedCardRequest) -> Card: ...
+    async def extended_card(self, call: CallContext, request: t.ExtendedCardRequest) -> Card: ...
 
 
-class Front(Protocol):
+class Pipeline(Protocol):
     """What a binding stands on: it decodes and encodes, and leaves all else to these two.
 
     Both raise nothing but A2AError, and so does a stream that `invoke` returns.
@@ -79,8 +79,8 @@ class Front(Protocol):
 
     settings: Settings
 
-    async def admit(self, call: Call) -> None:
+    async def admit(self, call: CallContext) -> None:
         """Authenticate and rate-limit the caller. Called before the body is read."""
 
-    async def invoke(self, call: Call, operation: Operation, request: Any) -> Any:
+    async def invoke(self, call: CallContext, operation: Operation, request: Any) -> Any:
         """Check the request and run it. Gives the operation's response, or a Stream."""

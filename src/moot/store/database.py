@@ -29,7 +29,7 @@ _SPACING, _MOST_SPACING = 0.001, 0.004
 _PROBE = 0.5
 _MACROS = {
     "ended": "('COMPLETED', 'FAILED', 'CANCELED', 'REJECTED')",
-    "resting": str(2**62),  # the `due_at` of a delivery that waits for its task's caller
+    "suspended": str(2**62),  # the `due_at` of a delivery that waits for its task's caller
     "task": "id, owner, context_id, state, seq, fence, crashes, origin",
     "delivery": "task_id, kind, id, body, position, attempts, error, fence",
     "forwarded": "id, agent, owner, context_id, state, updated_at, route",
@@ -74,23 +74,23 @@ class Database(ABC):
     async def _disconnect(self) -> None: ...
 
     def write(
-        self, *statements: Statement, task_id: str = "", patience: float = 0
+        self, *statements: Statement, task_id: str = "", linger: float = 0
     ) -> asyncio.Future[Rows]:
         """Queue a write. The future gives the first statement's rows once all is on disk.
 
-        With `patience`, it waits that long for another write's commit before starting one.
+        With `linger`, it waits that long for another write's commit before starting one.
         """
         loop = asyncio.get_running_loop()
         done: asyncio.Future[Rows] = loop.create_future()
         self._pending.append(Write(statements, task_id, done))
-        if not patience:
+        if not linger:
             self._urgent = True
             self._start_commit()
         elif self._timer is None:
-            self._timer = loop.call_later(patience, self._lose_patience)
+            self._timer = loop.call_later(linger, self._stop_lingering)
         return done
 
-    def _lose_patience(self) -> None:
+    def _stop_lingering(self) -> None:
         self._timer, self._urgent = None, True
         self._start_commit()
 
@@ -102,7 +102,7 @@ class Database(ABC):
         self._closing = True
         if self._prober is not None:
             self._prober.cancel()
-        self._lose_patience()
+        self._stop_lingering()
         if self._committer is not None:
             await self._committer
         await self._disconnect()
@@ -161,7 +161,7 @@ class Database(ABC):
         self.healthy = True
 
 
-async def patiently(attempt: Callable[[], Awaitable[T]]) -> T:
+async def retry_unavailable(attempt: Callable[[], Awaitable[T]]) -> T:
     """Repeat something that is safe to repeat, until the store is back."""
     failures = 0
     while True:

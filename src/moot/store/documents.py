@@ -77,9 +77,9 @@ class Trail(Generic[T]):
         self._space = space
         self._decode = msgspec.json.Decoder(kind).decode
 
-    async def append(self, entry: T, *, patience: float = 0) -> None:
+    async def append(self, entry: T, *, linger: float = 0) -> None:
         values = {"space": self._space, "body": dumps(entry)}
-        await self._database.write(("append_log", values), patience=patience)
+        await self._database.write(("append_log", values), linger=linger)
 
     async def prune(self, first: int, through: int, record: T) -> None:
         """Remove the entries up to `through` and add `record`, unless `first` has gone already."""

@@ -32,7 +32,7 @@ class Forwarded(NamedTuple):
         return cls(row[0], row[1], row[2], row[3], TaskState[row[4]], row[5], route)
 
 
-class Ledger:
+class ForwardedTasks:
     """An empty `agent` stands for any."""
 
     def __init__(self, database: Database) -> None:

@@ -42,13 +42,13 @@ class Outbox:
         self._database = database
         self._agent = agent
 
-    def owe(self, task_id: str, kind: str, key: str, body: Any, position: int = 0) -> Statement:
+    def enqueue(self, task_id: str, kind: str, key: str, body: Any, position: int = 0) -> Statement:
         where = {"task_id": task_id, "kind": kind, "id": key, "agent": self._agent}
-        return "owe", {**where, "body": dumps(body), "position": position}
+        return "enqueue_delivery", {**where, "body": dumps(body), "position": position}
 
     @staticmethod
-    def forgive(task_id: str, kind: str, key: str) -> Statement:
-        return "forgive", {"task_id": task_id, "kind": kind, "id": key}
+    def delete(task_id: str, kind: str, key: str) -> Statement:
+        return "delete_delivery", {"task_id": task_id, "kind": kind, "id": key}
 
     def subscribe(self, webhook: Webhook, position: int) -> list[Statement]:
         """Store a push config, which is owed every event after `position`."""
@@ -58,7 +58,7 @@ class Outbox:
                 "put_push_config",
                 {"task_id": config.task_id, "id": config.id, "body": dumps(config)},
             ),
-            self.owe(config.task_id, WEBHOOK, config.id, webhook, position),
+            self.enqueue(config.task_id, WEBHOOK, config.id, webhook, position),
         ]
 
     async def add_config(self, webhook: Webhook, position: int) -> bool:
@@ -73,7 +73,7 @@ class Outbox:
     async def delete_config(self, task_id: str, config_id: str) -> None:
         await self._database.write(
             ("delete_push_config", {"task_id": task_id, "id": config_id}),
-            self.forgive(task_id, WEBHOOK, config_id),
+            self.delete(task_id, WEBHOOK, config_id),
         )
 
     async def claim(
@@ -83,9 +83,9 @@ class Outbox:
         values.update(webhooks=webhooks, others=others)
         return [Delivery(*row) for row in await self._database.write(("claim_deliveries", values))]
 
-    async def rest(self) -> None:
+    async def suspend(self) -> None:
         """Set aside what waiting tasks do not yet owe, until they are answered or canceled."""
-        while await self._database.write(("rest_deliveries", {"agent": self._agent})):
+        while await self._database.write(("suspend_deliveries", {"agent": self._agent})):
             pass
 
     async def update(

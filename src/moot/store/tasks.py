@@ -136,14 +136,23 @@ class Tasks:
             "worker": status.worker,
             "body": dumps(events),
         }
-        statements = ("answer_task", values), ("add_events", values), ("rouse", values), *also
+        statements = (
+            ("answer_task", values),
+            ("add_events", values),
+            ("resume_deliveries", values),
+            *also,
+        )
         rows = await self.database.write(*statements, task_id=task_id)
         return rows[0][0] if rows else None
 
     async def cancel(self, task_id: str, event: Event, updated_at: int) -> int | None:
         """End a task, whoever runs it. Gives the event's position, or None if it had ended."""
         values = {"id": task_id, "updated_at": updated_at, "body": dumps([event])}
-        statements = ("cancel_task", values), ("add_last_event", values), ("rouse", values)
+        statements = (
+            ("cancel_task", values),
+            ("add_last_event", values),
+            ("resume_deliveries", values),
+        )
         rows = await self.database.write(*statements, task_id=task_id)
         return rows[0][0] if rows else None
 

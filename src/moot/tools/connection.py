@@ -25,8 +25,8 @@ from moot.protocol.types import Part
 from moot.settings import Settings
 from moot.tools import convert
 from moot.tools.config import Server
-from moot.tools.pending_calls import Report, Switchboard, Wanted
-from moot.tools.transports import HttpLink, Link, StdioLink
+from moot.tools.pending_calls import PendingCalls, Report, Wanted
+from moot.tools.transports import McpTransport, StdioTransport, StreamableHttpTransport
 from moot.tools.types import CutOff, Expired, InputNeeded, Pause, Resume, Tool, ToolError
 from moot.tools.variables import scrub
 
@@ -44,7 +44,7 @@ _Outcome = Pause | tuple[list[Part], bool]  # questions, or a result and whether
 
 class _Session(NamedTuple):
     client: Client
-    link: Link
+    link: McpTransport
 
 
 class Connection:
@@ -63,7 +63,7 @@ class Connection:
         self._tokens: set[str] = set()
         self._settings = settings
         self._credentials = credentials
-        self._switchboard = Switchboard(settings, self._renew)
+        self._switchboard = PendingCalls(settings, self._renew)
         self._fixed: dict[str, dict[str, Any]] = {}
         self._session: _Session | None = None
         self._problem = "it has not answered yet"
@@ -240,10 +240,12 @@ class Connection:
                 )
             await asyncio.sleep(delay)
 
-    def _new_link(self) -> Link:
+    def _new_link(self) -> McpTransport:
         if self._server.command:
-            return StdioLink(self._server, self._settings, self._log_remark)
-        return HttpLink(self._server, self._settings, self._credentials and self._authorize)
+            return StdioTransport(self._server, self._settings, self._log_remark)
+        return StreamableHttpTransport(
+            self._server, self._settings, self._credentials and self._authorize
+        )
 
     async def _authorize(self) -> Mapping[str, str]:
         assert self._credentials is not None
@@ -253,7 +255,7 @@ class Connection:
         }
         return headers
 
-    async def _serve(self, link: Link) -> None:
+    async def _serve(self, link: McpTransport) -> None:
         """Connect, and stay until the link ends."""
         self._switchboard.new_session()
         client = Client(
@@ -305,7 +307,7 @@ class Connection:
         log.log(level, "%s: %.*s", self.name, _LONGEST_REASON, shown)
         return shown
 
-    def _explain(self, error: Exception, link: Link) -> str:
+    def _explain(self, error: Exception, link: McpTransport) -> str:
         cause = [*_causes(error)][-1]
         if isinstance(cause, MootError):
             reason = str(cause)

@@ -13,7 +13,7 @@ from moot.protocol.errors import UsageError
 from moot.protocol.types import Part
 from moot.settings import unknown_name
 from moot.tools.config import Server
-from moot.tools.types import Answer, Pause, Question, Tool, ToolError
+from moot.tools.types import Answer, Elicitation, Pause, Tool, ToolError
 
 
 def check_names(server: Server, listed: Sequence[mcp.Tool]) -> None:
@@ -100,10 +100,10 @@ def progress_text(done: float, total: float | None, message: str | None) -> str:
     return message or (f"{done:.10g} of {total:.10g}" if total else f"{done:.10g} done")
 
 
-def to_question(asked: mcp.ElicitRequestParams) -> Question:
+def to_question(asked: mcp.ElicitRequestParams) -> Elicitation:
     if isinstance(asked, mcp.ElicitRequestURLParams):
-        return Question(asked.message, url=asked.url)
-    return Question(asked.message, dict(asked.requested_schema))
+        return Elicitation(asked.message, url=asked.url)
+    return Elicitation(asked.message, dict(asked.requested_schema))
 
 
 def to_pause(result: mcp.InputRequiredResult) -> Pause:

@@ -4,12 +4,12 @@ from collections.abc import Awaitable, Callable
 
 from moot.protocol.types import Message, Part
 from moot.tools.form import Form, yes_or_no
-from moot.tools.types import Answer, Question
+from moot.tools.types import Answer, Elicitation
 
 Ask = Callable[[Part], Awaitable[Message]]
 
 
-async def elicit(tool: str, question: Question, ask: Ask) -> Answer:
+async def elicit(tool: str, question: Elicitation, ask: Ask) -> Answer:
     """Ask until the reply is a refusal or fits the question's schema."""
     form = Form(question.schema)
     about = {
@@ -32,7 +32,7 @@ async def elicit(tool: str, question: Question, ask: Ask) -> Answer:
         text = f"{problem}The tool {tool} asks: {question.message}\n{wish}"
 
 
-def _guide(question: Question, form: Form) -> str:
+def _guide(question: Elicitation, form: Form) -> str:
     if question.url:
         return f"Open {question.url} and answer yes when you are done there, or no to decline."
     if not form.fields:

@@ -18,7 +18,16 @@ from typing import Any
 
 from moot.protocol.types import Part, new_id
 from moot.settings import Settings
-from moot.tools.types import Answer, Expired, InputNeeded, Pause, Question, Resume, Tool, ToolError
+from moot.tools.types import (
+    Answer,
+    Elicitation,
+    Expired,
+    InputNeeded,
+    Pause,
+    Resume,
+    Tool,
+    ToolError,
+)
 
 Report = Callable[[str], None]
 Request = Callable[[Report], Coroutine[Any, Any, list[Part]]]
@@ -34,7 +43,7 @@ class _Call:
         self.confused = False  # A question was refused, and it may have been this call's.
         self.dismissed = False
         self.asking = asyncio.Lock()
-        self.question: asyncio.Future[Question] = asyncio.Future()
+        self.question: asyncio.Future[Elicitation] = asyncio.Future()
         self.answer: asyncio.Future[Answer] = asyncio.Future()
         self.task = asyncio.create_task(self._run(request))
         self.task.add_done_callback(lambda task: task.cancelled() or task.exception())
@@ -48,7 +57,7 @@ class _Call:
 _current: ContextVar[_Call | None] = ContextVar("tool_call", default=None)
 
 
-class Switchboard:
+class PendingCalls:
     """`renew` ends the session with the server, and with it whatever was cancelled there."""
 
     def __init__(self, settings: Settings, renew: Callable[[], None]) -> None:
@@ -109,7 +118,7 @@ class Switchboard:
         call.answer.set_result(resume.answers[_ONLY])
         return await self._follow(call, wanted)
 
-    async def ask(self, question: Question) -> Answer | None:
+    async def ask(self, question: Elicitation) -> Answer | None:
         """Wait for the answer to a server's question. None if it cannot be put to anyone."""
         call = _current.get() or self._only_call()
         if call is None or call.task.done():

@@ -35,7 +35,7 @@ _LONGEST_REMARK = 2000
 logging.getLogger("httpx2").setLevel(logging.WARNING)
 
 
-class Link(ABC):
+class McpTransport(ABC):
     def __init__(self, server: Server, settings: Settings) -> None:
         self.server = server
         self.settings = settings
@@ -52,7 +52,7 @@ class Link(ABC):
         """What the link saw go wrong, if anything."""
 
 
-class StdioLink(Link):
+class StdioTransport(McpTransport):
     """A child process. `remark` is given each line that it prints and that is not a message."""
 
     def __init__(self, server: Server, settings: Settings, remark: Callable[[str], str]) -> None:
@@ -152,7 +152,7 @@ def _fate(code: int | None) -> str:
     return f"it was killed by signal {-code}" if code < 0 else f"it exited with code {code}"
 
 
-class HttpLink(Link):
+class StreamableHttpTransport(McpTransport):
     """Streamable HTTP, or the older HTTP+SSE transport."""
 
     def __init__(self, server: Server, settings: Settings, credentials: Credentials | None) -> None:

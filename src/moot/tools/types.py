@@ -27,7 +27,7 @@ class CutOff(ToolError):
     """The server was lost during a call that may not be repeated, so its outcome is unknown."""
 
 
-class Question(Struct, frozen=True, omit_defaults=True):
+class Elicitation(Struct, frozen=True, omit_defaults=True):
     """A server's elicitation: a form with this schema, or a page to visit."""
 
     message: str
@@ -43,7 +43,7 @@ class Answer(Struct, frozen=True, omit_defaults=True):
 class Pause(Struct, frozen=True, omit_defaults=True):
     """A call that waits for answers. It is stored with the task."""
 
-    questions: dict[str, Question]
+    questions: dict[str, Elicitation]
     state: str | None = None  # MCP 2026: the server's own note, to be sent back with the answers
     held: str = ""  # earlier versions: names the request, which is still open in this process
     afresh: bool = False  # The server refused the call, and wants it again once this is done.

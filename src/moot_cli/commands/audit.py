@@ -11,7 +11,7 @@ import msgspec
 from typer import Option
 
 from moot.server.admin.routes import AuditPage
-from moot.server.audit import Entry
+from moot.server.audit import AuditEntry
 from moot_cli.access import Access
 from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token, seconds
 from moot_cli.output import emit, emit_each, note, table
@@ -46,7 +46,7 @@ def audit(
 
 
 async def _show(access: Access, query: dict[str, Any], most: int | None, output: Format) -> None:
-    entries: list[Entry] = []
+    entries: list[AuditEntry] = []
     for url in access.keepers():
         enough = len(entries) + (most or 0)
         async for page in _pages(access, url, query, "before" if most else "after"):
@@ -71,7 +71,7 @@ async def _show(access: Access, query: dict[str, Any], most: int | None, output:
 
 async def _pages(
     access: Access, url: str, query: dict[str, Any], direction: str
-) -> AsyncIterator[list[Entry]]:
+) -> AsyncIterator[list[AuditEntry]]:
     cursor = 0 if direction == "after" else 2**63 - 1
     async with access.directory(url) as directory:
         while True:
@@ -83,13 +83,13 @@ async def _pages(
             cursor = page.next
 
 
-def _exported(entry: Entry) -> dict[str, Any]:
+def _exported(entry: AuditEntry) -> dict[str, Any]:
     """Every line has every field, so that other tools need no defaults."""
     moment = datetime.fromtimestamp(entry.time, UTC).isoformat(timespec="milliseconds")
     return {**msgspec.structs.asdict(entry), "time": moment}
 
 
-def _row(entry: Entry) -> tuple[str, ...]:
+def _row(entry: AuditEntry) -> tuple[str, ...]:
     return (
         f"{datetime.fromtimestamp(entry.time, UTC):%m-%d %H:%M:%S}",
         entry.caller or entry.peer,

@@ -14,7 +14,7 @@ from moot_cli.output import say
 _SESSION = 8 * 3600
 
 
-class Link(Struct):
+class SignInLink(Struct):
     url: str
 
 
@@ -30,7 +30,7 @@ async def sign_in_link(access: Access) -> str:
         token = issue(access.state, OPERATOR, operator=True, lifetime=_SESSION)
         access = replace(access, token=token)
     async with access.directory(url) as directory:
-        return (await directory.request("POST", "/console/api/links", Link)).url
+        return (await directory.request("POST", "/console/api/links", SignInLink)).url
 
 
 async def welcome_link(access: Access) -> str:

@@ -12,7 +12,7 @@ import httpx
 from moot.client.cards import fetch_card
 from moot.client.credentials import Credentials
 from moot.client.transports.pool import HTTP_ERRORS, failure
-from moot.mesh.registry_client import Directory
+from moot.mesh.registry_client import RegistryClient
 from moot.protocol.cards.model import GRPC
 from moot.protocol.cards.reader import read_card
 from moot.protocol.errors import MootError
@@ -34,8 +34,8 @@ class Network:
         self._timeout = settings.connect_timeout
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
-    def directory(self, url: str, credentials: Credentials | None = None) -> Directory:
-        return Directory(self._http, url, credentials, self._timeout)
+    def directory(self, url: str, credentials: Credentials | None = None) -> RegistryClient:
+        return RegistryClient(self._http, url, credentials, self._timeout)
 
     async def check_service(self, name: str, url: str, *, advertised: bool = False) -> set[str]:
         """Gives the ids of the keys that it signs with; none if it cannot be reached."""

@@ -62,7 +62,7 @@ def _clock(record: Record) -> str:
         return " " * 8
 
 
-class Journal:
+class LogFile:
     """Keeps records, and echoes them to stderr. Neither a full disk nor a stuck reader stops it."""
 
     def __init__(self, state: Path, width: int, *, echo: bool) -> None:

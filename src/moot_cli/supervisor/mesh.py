@@ -13,7 +13,7 @@ from moot.settings import GATEWAY
 from moot_cli.access import Access
 from moot_cli.state import listening, prepare
 from moot_cli.supervisor import state_file
-from moot_cli.supervisor.log_file import Journal
+from moot_cli.supervisor.log_file import LogFile
 from moot_cli.supervisor.plan import Plan
 from moot_cli.supervisor.process import Launch, Supervised
 from moot_cli.supervisor.state_file import Phase, Row
@@ -23,7 +23,7 @@ _TRIES = 2  # Likewise, crashes.
 
 
 class Mesh:
-    def __init__(self, plan: Plan, state: Path, log: Journal, lease: int) -> None:
+    def __init__(self, plan: Plan, state: Path, log: LogFile, lease: int) -> None:
         self.plan, self.state, self.log = plan, state, log
         self.services: dict[str, Supervised] = {}
         self._lease = lease
@@ -115,7 +115,7 @@ def supervise(
             raise UsageError(
                 f"{alone[0]} is already running from {state}; stop it, or give another --state"
             )
-        with closing(Journal(state, max(map(len, names)), echo=echo)) as log:
+        with closing(LogFile(state, max(map(len, names)), echo=echo)) as log:
             return asyncio.run(_run(Mesh(plan, state, log, lease), job))
 
 

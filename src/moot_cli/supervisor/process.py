@@ -41,7 +41,7 @@ class Supervised:
         name: str,
         launch: Launch,
         state: Path,
-        log: log_file.Journal,
+        log: log_file.LogFile,
         lease: int,
         changed: Callable[[], None],
     ) -> None:

@@ -20,7 +20,7 @@ from moot_agents.adapters.conversation import as_json, endpoint_failure
 from moot_agents.adapters.langgraph.checkpointer import Saver
 from moot_agents.adapters.langgraph.models import Listener, flaw
 from moot_agents.adapters.langgraph.records import Called, Ledger, Paused, Question, Spent, Wrote
-from moot_agents.model.schemas import Misfit, read_json
+from moot_agents.model.schemas import SchemaMismatch, read_json
 
 Graph: TypeAlias = Pregel[Any, Any, Any, Any]
 current: ContextVar["GraphRun"] = ContextVar("graph_run")
@@ -164,7 +164,7 @@ async def _answer(ctx: Context, question: Question) -> Any:
     while True:
         try:
             return _fitting(await ctx.ask([*problem, *parts]), question.schema)
-        except Misfit as error:
+        except SchemaMismatch as error:
             problem = [f"That answer does not fit: {error}"]
 
 
@@ -174,7 +174,7 @@ def _fitting(answer: Message, schema: dict[str, Any]) -> Any:
         return read_json(dumps(answer.data).decode(), schema)
     if schema.get("type") == "boolean" and (verdict := yes_or_no(answer)) is not None:
         return verdict
-    with suppress(Misfit):
+    with suppress(SchemaMismatch):
         return read_json(dumps(answer.text).decode(), schema)
     return read_json(answer.text, schema)
 

@@ -19,7 +19,7 @@ from moot.protocol.errors import InvalidAgentResponse, Retryable, UnsupportedOpe
 from moot.protocol.extensions import SCHEMAS
 from moot.protocol.lifecycle import SETTLED, apply
 from moot.server.binding import presentable
-from moot.server.service import Call, Front
+from moot.server.service import CallContext, Pipeline
 from moot.settings import unknown_name
 from moot_gateway.ingress.mcp import tools
 from moot_gateway.registry.search import Hit, Query
@@ -30,17 +30,17 @@ Progress = Callable[[str], Awaitable[None]]
 _MOST_SKILLS = 20  # of one agent, so that a search does not fill a model's context
 
 
-def manager(gateway: Gateway, front: Front) -> StreamableHTTPSessionManager:
+def manager(gateway: Gateway, pipeline: Pipeline) -> StreamableHTTPSessionManager:
     """It keeps no session, so any replica can take any request."""
-    server = tools.server(_Calls(gateway, front).call_tool)
+    server = tools.server(_Calls(gateway, pipeline).call_tool)
     return StreamableHTTPSessionManager(
         server, stateless=True, max_request_body_size=gateway.settings.max_body
     )
 
 
 class _Calls:
-    def __init__(self, gateway: Gateway, front: Front) -> None:
-        self._gateway, self._front = gateway, front
+    def __init__(self, gateway: Gateway, pipeline: Pipeline) -> None:
+        self._gateway, self._pipeline = gateway, pipeline
 
     async def call_tool(
         self, context: ServerRequestContext[Any], params: mcp.CallToolRequestParams
@@ -64,7 +64,7 @@ class _Calls:
         except Exception as error:
             return tools.refusal(str(presentable(error)))
 
-    async def _run(self, call: Call, asked: Any, progress: Progress) -> mcp.CallToolResult:
+    async def _run(self, call: CallContext, asked: Any, progress: Progress) -> mcp.CallToolResult:
         match asked:
             case tools.FindAgents():
                 query = Query(asked.query, tag=asked.tag, limit=asked.limit)
@@ -74,10 +74,10 @@ class _Calls:
                 return tools.result(await self._send(call, asked, progress))
             case tools.GetTask():
                 return tools.result(await self._get(call, asked, progress))
-        task = await self._front.invoke(call, op.CANCEL, t.CancelRequest(asked.task_id))
+        task = await self._pipeline.invoke(call, op.CANCEL, t.CancelRequest(asked.task_id))
         return tools.result(_reply(task), canceling=True)
 
-    async def _send(self, call: Call, asked: tools.SendMessage, progress: Progress) -> Reply:
+    async def _send(self, call: CallContext, asked: tools.SendMessage, progress: Progress) -> Reply:
         parts = [t.Part(text=asked.text)] if asked.text else []
         parts += [] if asked.data is None else [t.Part(data=asked.data)]
         if not parts:
@@ -88,18 +88,18 @@ class _Calls:
             message_id, t.Role.USER, parts, asked.context_id, asked.task_id, metadata
         )
         call.agent = asked.agent
-        stream = await self._front.invoke(call, op.STREAM, t.SendRequest(message))
+        stream = await self._pipeline.invoke(call, op.STREAM, t.SendRequest(message))
         return _reply(await _follow(stream, asked.wait, progress), asked.agent)
 
-    async def _get(self, call: Call, asked: tools.GetTask, progress: Progress) -> Reply:
+    async def _get(self, call: CallContext, asked: tools.GetTask, progress: Progress) -> Reply:
         request = t.GetTaskRequest(asked.task_id)
-        task = await self._front.invoke(call, op.GET_TASK, request)
+        task = await self._pipeline.invoke(call, op.GET_TASK, request)
         if task.status.state in SETTLED or not asked.wait:
             return _reply(task)
         try:
-            stream = await self._front.invoke(call, op.SUBSCRIBE, t.SubscribeRequest(task.id))
+            stream = await self._pipeline.invoke(call, op.SUBSCRIBE, t.SubscribeRequest(task.id))
         except UnsupportedOperation:  # It has just ended.
-            return _reply(await self._front.invoke(call, op.GET_TASK, request))
+            return _reply(await self._pipeline.invoke(call, op.GET_TASK, request))
         return _reply(await _follow(stream, asked.wait, progress, settled_ends=True))
 
 

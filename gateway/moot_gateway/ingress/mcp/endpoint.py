@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from moot._utils.periodic import background
 from moot.server.binding import presentable
 from moot.server.bindings.http import error_response, http_call
-from moot.server.pipeline import Reception
+from moot.server.pipeline import RequestPipeline
 from moot_gateway.state import Gateway
 
 TABLES: tuple[str, ...] = ()
@@ -25,15 +25,17 @@ def check(document: Mapping[str, Any]) -> None:
     """It has no table."""
 
 
-async def install(gateway: Gateway, front: Reception, stack: AsyncExitStack) -> list[BaseRoute]:
-    door = _Door(gateway, front)
+async def install(
+    gateway: Gateway, pipeline: RequestPipeline, stack: AsyncExitStack
+) -> list[BaseRoute]:
+    door = _Door(gateway, pipeline)
     await stack.enter_async_context(background(door.run()))
     return [Route("/mcp", door)]
 
 
 class _Door:
-    def __init__(self, gateway: Gateway, front: Reception) -> None:
-        self._gateway, self._front = gateway, front
+    def __init__(self, gateway: Gateway, pipeline: RequestPipeline) -> None:
+        self._gateway, self._pipeline = gateway, pipeline
         self._wanted = asyncio.Event()
         self._app: asyncio.Future[ASGIApp] = asyncio.get_running_loop().create_future()
 
@@ -42,7 +44,7 @@ class _Door:
         await self._wanted.wait()
         try:
             calls = await asyncio.to_thread(import_module, "moot_gateway.ingress.mcp.calls")
-            manager = calls.manager(self._gateway, self._front)
+            manager = calls.manager(self._gateway, self._pipeline)
         except Exception as error:
             self._app.set_exception(error)
             return
@@ -53,7 +55,7 @@ class _Door:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call = http_call(Request(scope), _BINDING)
         try:
-            await self._front.admit(call)
+            await self._pipeline.admit(call)
             self._wanted.set()
             app = await asyncio.shield(self._app)
         except Exception as error:

@@ -13,9 +13,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from moot._utils.backoff import delays
-from moot.client.retry import Cut, Patience
+from moot.client.retry import ConnectionLost, RetryState
 from moot.client.streams.tracker import Tracker
-from moot.client.transports.base import Link
+from moot.client.transports.base import Transport
 from moot.protocol import types as t
 from moot.protocol.cards.model import Card
 from moot.protocol.errors import (
@@ -38,7 +38,7 @@ _LINGER = 0.05
 class Follower:
     def __init__(
         self,
-        link: Link,
+        link: Transport,
         card: Card,
         settings: Limits,
         operation: Operation,
@@ -52,7 +52,7 @@ class Follower:
         self._subscribing = operation is SUBSCRIBE
         self._streams = bool(card.capabilities.streaming)
         self._polling = not self._streams
-        self._patience = Patience(settings)
+        self._patience = RetryState(settings)
         # A connection that lasts this long has worked, even if the task had nothing to say.
         self._long = min(settings.idle_timeout, settings.reconnect_timeout) / 2
         self._seen = Tracker(
@@ -89,7 +89,7 @@ class Follower:
                 elif seen.ends_on_close():
                     return
                 else:
-                    raise Cut("the agent closed the stream before the task had settled")
+                    raise ConnectionLost("the agent closed the stream before the task had settled")
             except A2AError as error:
                 await self._recover(error, monotonic() - began)
 
@@ -104,7 +104,7 @@ class Follower:
                 raise error
         elif not seen.task_id:
             raise error
-        elif self._heard and lasted >= self._long and isinstance(error, Cut):
+        elif self._heard and lasted >= self._long and isinstance(error, ConnectionLost):
             self._patience.progress()
         elif not seen.position and not self._polling:
             # Moot's agents promise keep-alives, so their silence means a dead connection.

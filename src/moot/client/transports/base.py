@@ -15,7 +15,7 @@ _BINDINGS = {"jsonrpc": JSONRPC, "json-rpc": JSONRPC, "http+json": REST, "rest":
 _VERSIONS = {"1": "1.0", "1.0": "1.0", "0.3": "0.3", "0.2": "0.3"}
 
 
-class Link(Protocol):
+class Transport(Protocol):
     """One attempt at each request, with no retry. Raises only A2AError."""
 
     async def call(self, operation: Operation, request: Any, headers: Mapping[str, str]) -> Any: ...

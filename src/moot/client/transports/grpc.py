@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 
 from moot.client.credentials import Origin
-from moot.client.retry import Cut
+from moot.client.retry import ConnectionLost
 from moot.client.transports.base import bad_header, method_name
 from moot.client.transports.pool import configured_tls
 from moot.protocol.cards.model import GRPC, Interface
@@ -28,7 +28,7 @@ _METADATA = re.compile(r"[a-z0-9._-]+(?<!-bin)\n[ -~]*")
 _OUR_LIMIT = re.compile(r"CLIENT: Received message larger|Decompressed message.* larger", re.I)
 
 
-class GrpcLink:
+class GrpcTransport:
     def __init__(self, interface: Interface, settings: Limits, tls: ssl.SSLContext | None) -> None:
         self._origin = Origin.of(interface.url)
         self._where = f"gRPC at {self._origin.address}"
@@ -78,7 +78,7 @@ class GrpcLink:
         except TimeoutError:
             # A gRPC stream has no keep-alives, and servers hang up on clients that ping often.
             # So a quiet stream counts as cut, and resuming it shows whether the agent is alive.
-            kind = Cut if heard else TimedOut
+            kind = ConnectionLost if heard else TimedOut
             raise kind(f"{self._where} was silent for longer than idle_timeout") from None
         except asyncio.CancelledError:
             self._unless_closed()
@@ -143,7 +143,7 @@ class GrpcLink:
         code, message, trailers = error.code(), error.details() or "", error.trailing_metadata()
         is_bare = not any(key == error_mapping.GRPC_DETAILS for key, _ in tuple(trailers or ()))
         if is_bare and code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
-            return Cut(f"the connection to {self._where} was cut: {message[:200]}")
+            return ConnectionLost(f"the connection to {self._where} was cut: {message[:200]}")
         if is_bare and code is grpc.StatusCode.DEADLINE_EXCEEDED:
             return TimedOut(f"{self._where} did not answer in time")
         limit = self._settings.max_task_size

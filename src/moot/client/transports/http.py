@@ -41,7 +41,7 @@ _MAX_REFUSAL = 64 * 1024
 _WRAPPING = 8
 
 
-class _HttpLink(ABC):
+class _HttpTransport(ABC):
     def __init__(
         self, interface: Interface, http: httpx.AsyncClient, settings: Limits, exact: bool = False
     ) -> None:
@@ -192,7 +192,7 @@ class _HttpLink(ABC):
         return InvalidAgentResponse(f"the response is over max_task_size ({self._limit} bytes)")
 
 
-class JsonRpcLink(_HttpLink):
+class JsonRpcTransport(_HttpTransport):
     _ids = count(1)
 
     def _write(self, operation: Operation, request: Any) -> tuple[str, httpx.URL, bytes | None]:
@@ -207,7 +207,7 @@ class JsonRpcLink(_HttpLink):
         return document.get("result", document) if isinstance(document, dict) else document
 
 
-class RestLink(_HttpLink):
+class RestTransport(_HttpTransport):
     def _write(self, operation: Operation, request: Any) -> tuple[str, httpx.URL, bytes | None]:
         verb, path, query, body = rest.to_http(self._version, operation, request)
         base, _, own_query = self._url.raw_path.decode().partition("?")

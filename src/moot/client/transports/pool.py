@@ -15,7 +15,7 @@ from aiohttp.abc import AbstractResolver
 from httpx_aiohttp import AiohttpTransport
 
 from moot.client.credentials import LOOPBACK
-from moot.client.retry import Cut
+from moot.client.retry import ConnectionLost
 from moot.protocol.errors import (
     A2AError,
     InvalidAgentResponse,
@@ -142,7 +142,7 @@ def failure(error: BaseException, where: str) -> A2AError:
             return TimedOut(f"{where} was silent for longer than idle_timeout")
         case aiohttp.ClientResponseError():
             return InvalidAgentResponse(f"{where} did not answer in HTTP/1.1")
-    return Cut(f"the connection to {where} was cut")
+    return ConnectionLost(f"the connection to {where} was cut")
 
 
 def refusal(response: httpx.Response, body: bytes, where: str) -> A2AError:

@@ -22,16 +22,16 @@ from moot.runtime.inspection.models import (
     MOST_NODES,
     Node,
     Parent,
-    Recalled,
     Result,
+    TaskTree,
     left_out,
 )
 from moot.runtime.operations.call import Intent
 from moot.runtime.operations.child import Target
 from moot.runtime.operations.send import Posted
 from moot.runtime.replay import Effect, Question, Record, kind_of
-from moot.runtime.run import Run, read_origin
-from moot.runtime.worker import Runner
+from moot.runtime.run import Run, read_spec
+from moot.runtime.worker import Worker
 from moot.store.tasks import TaskRow
 from moot.telemetry.spans import read_context
 
@@ -40,7 +40,7 @@ _DELEGATING = ("call", "send", "publish")
 _DEEPEST = 16  # operations inside operations; any deeper are shown at this depth
 
 
-async def recall(runner: Runner, row: TaskRow) -> Recalled:
+async def recall(runner: Worker, row: TaskRow) -> TaskTree:
     runtime = runner.runtime
     # In this order, something that moves on between two reads is seen twice rather than never.
     run = runner.runs.get(row.id)
@@ -60,7 +60,7 @@ async def recall(runner: Runner, row: TaskRow) -> Recalled:
     return tree.finish(run)
 
 
-async def result(runner: Runner, task_id: str, key: str) -> Result:
+async def result(runner: Worker, task_id: str, key: str) -> Result:
     """What an operation gave, by the key that its node shows."""
     database = runner.runtime.database
     for (stored,) in await database.read("get_record_keys", id=task_id):
@@ -78,7 +78,7 @@ class _Tree:
         pairs = zip(self._statuses, after, strict=True)
         self._waits = [pair for pair in pairs if pair[0].state in WAITING]
         self._root = root = _task(agent, row, self._statuses)
-        self._recalled = Recalled(root, row.owner)
+        self._recalled = TaskTree(root, row.owner)
         self._operations: dict[str, Node] = {}
         self._opened: dict[str, dict[str, Node]] = {}  # by operation, then by message
         self._delegated: dict[str, int] = {}
@@ -158,7 +158,7 @@ class _Tree:
         self.operation(posted.key)
         self._opened.setdefault(posted.key, {})[posted.message_id] = task
 
-    def finish(self, run: Run | None) -> Recalled:
+    def finish(self, run: Run | None) -> TaskTree:
         root, state = self._root, self._statuses[-1].state
         kept = sorted(self._operations, key=lambda key: _order(self._operations[key]))
         shown = self._within_bounds(kept)
@@ -206,7 +206,7 @@ class _Tree:
 
 
 def _task(agent: str, row: TaskRow, statuses: list[TaskStatus]) -> Node:
-    origin, last = read_origin(row.origin), statuses[-1]
+    origin, last = read_spec(row.origin), statuses[-1]
     node = Node("task", origin.skill, agent, row.id, last.state.label, statuses[0].timestamp)
     node.end = last.timestamp if last.state in ENDED else None
     node.attempts = int(any(each.state is TaskState.WORKING for each in statuses))

@@ -46,7 +46,7 @@ class Node(Struct, rename="camel"):
             yield from child.walk()
 
 
-class Recalled(Struct):
+class TaskTree(Struct):
     """What an agent tells its gateway: one task, with a gap for each task that it opened."""
 
     node: Node

@@ -78,7 +78,7 @@ async def call(run: "Run", key: str, request: Request, timeout: float | None) ->
             if isinstance(answer, t.Task) and answer.status.state is not t.TaskState.COMPLETED:
                 calling.outcome = "failed"
         used = Usage.reported(answer.metadata)
-        run.journal.also(run.runtime.outbox.forgive(run.row.id, CANCEL, digest(key)))
+        run.journal.also(run.runtime.outbox.delete(run.row.id, CANCEL, digest(key)))
     except asyncio.CancelledError:
         if child is not None and not run.journal.closed:  # The handler goes on without it.
             used = await _withdraw(run, key, child)
@@ -173,7 +173,7 @@ async def _choose(run: "Run", key: str, request: Request) -> Target:
 
 async def _store(run: "Run", key: str, intent: Intent) -> None:
     run.journal.record(f"{key}#call", intent)
-    run.journal.also(run.runtime.outbox.owe(run.row.id, CANCEL, digest(key), intent.target))
+    run.journal.also(run.runtime.outbox.enqueue(run.row.id, CANCEL, digest(key), intent.target))
     run.owes = True
     await run.journal.sync()
 
@@ -243,7 +243,7 @@ async def _withdraw(run: "Run", key: str, child: Child) -> Usage:
                 task = await child.cancel()
     finally:
         outbox, task_id = run.runtime.outbox, run.row.id
-        run.journal.also(outbox.forgive(task_id, CANCEL, digest(key)))
+        run.journal.also(outbox.delete(task_id, CANCEL, digest(key)))
         if task is None:
-            run.journal.also(outbox.owe(task_id, WITHDRAWAL, digest(key), child.target))
+            run.journal.also(outbox.enqueue(task_id, WITHDRAWAL, digest(key), child.target))
     return Usage.reported(task.metadata if task else {})

@@ -45,7 +45,7 @@ class Target(msgspec.Struct, omit_defaults=True):
     task_id: str = ""
 
 
-class Absent(Unreachable):
+class NotRunning(Unreachable):
     """No instance of the agent is registered"""
 
 
@@ -164,7 +164,7 @@ class Child:
         store, user = self.target.store, self.target.user
         remote = self._peers.connect(listing, store, user, self._tried) if listing else None
         if remote is None:
-            raise Absent("it is not running")
+            raise NotRunning("it is not running")
         return remote
 
     async def _persist(self, attempt: Callable[[Remote], Awaitable[T]]) -> T:
@@ -179,7 +179,7 @@ class Child:
                     give_up = time.monotonic() + self._patience
                 self._new &= isinstance(error, Unreachable) and not self.target.task_id
                 # With nothing at stake there, an agent that has left is not worth waiting for.
-                if time.monotonic() > give_up or (self._new and isinstance(error, Absent)):
+                if time.monotonic() > give_up or (self._new and isinstance(error, NotRunning)):
                     raise
                 await asyncio.sleep(backoff.delay(failures, 0.1, 1))
                 failures += 1

@@ -7,7 +7,7 @@ from msgspec import Raw
 from moot.protocol.codec import digest
 from moot.runtime.failures import Failed
 from moot.runtime.output import as_json
-from moot.store.database import patiently
+from moot.store.database import retry_unavailable
 
 if TYPE_CHECKING:
     from moot.runtime.run import Run
@@ -26,7 +26,7 @@ class Notes:
         self._documents = run.runtime.notes
 
     async def get(self, key: str) -> Note:
-        found = await patiently(lambda: self._documents.get(digest(key)))
+        found = await retry_unavailable(lambda: self._documents.get(digest(key)))
         return Note(found.value, found.version) if found else Note(None, 0)
 
     async def put(
@@ -40,7 +40,7 @@ class Notes:
         if len(body) > limit:
             raise Failed(f"A note may hold at most {limit} bytes (max_body)")
         await self._run.before_new_work()
-        stored = await patiently(
+        stored = await retry_unavailable(
             lambda: self._documents.put(digest(key), Raw(body), version=version, ttl=ttl)
         )
         return stored is not None

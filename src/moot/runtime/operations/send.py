@@ -43,7 +43,7 @@ async def send(run: "Run", key: str, requests: list[Request]) -> None:
     for request in requests:
         message_id = digest([run.row.id, key, request.agent, request.skill])
         posted = Posted(request, message_id, run.origin.caller.user, budget, trace_headers(), key)
-        run.journal.also(run.runtime.outbox.owe(run.row.id, MESSAGE, message_id, posted))
+        run.journal.also(run.runtime.outbox.enqueue(run.row.id, MESSAGE, message_id, posted))
     run.owes = True
 
 

@@ -16,9 +16,9 @@ from moot.protocol.codec import digest, whole_numbers
 from moot.protocol.lifecycle import ENDED
 from moot.protocol.types import Message, Part
 from moot.runtime.failures import Failed
-from moot.store.database import patiently
+from moot.store.database import retry_unavailable
 from moot.telemetry import span
-from moot.tools.types import Answer, CutOff, Expired, InputNeeded, Pause, Question, Resume, Tool
+from moot.tools.types import Answer, CutOff, Elicitation, Expired, InputNeeded, Pause, Resume, Tool
 
 if TYPE_CHECKING:
     from moot.runtime.run import Run
@@ -54,7 +54,7 @@ class _ToolCall:
         self._arguments, self._progress = arguments, progress
         self._repeatable = tool.read_only or tool.idempotent
         self._asked = count(1)
-        self._given: list[tuple[Question, Answer]] = []  # since the call last began
+        self._given: list[tuple[Elicitation, Answer]] = []  # since the call last began
         self._spare: dict[str, list[Answer]] = defaultdict(list)  # from before that
         self._pauses: list[Pause] = []
 
@@ -112,7 +112,7 @@ class _ToolCall:
             except CutOff as error:
                 raise OutcomeUnknown(f"{error}; its outcome is unknown") from None
 
-    async def _answer(self, question: Question) -> Answer:
+    async def _answer(self, question: Elicitation) -> Answer:
         from moot.tools.elicitation import elicit  # It brings jsonschema, which is slow to import.
 
         spare = self._spare[digest(question)]
@@ -152,5 +152,5 @@ class _ToolCall:
         await self._run.journal.sync()
 
     async def _is_wanted(self) -> bool:
-        row = await patiently(lambda: self._run.runtime.tasks.get(self._run.row.id))
+        row = await retry_unavailable(lambda: self._run.runtime.tasks.get(self._run.row.id))
         return row is not None and row.state not in ENDED

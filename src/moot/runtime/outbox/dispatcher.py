@@ -12,7 +12,7 @@ from contextlib import aclosing, suppress
 import msgspec
 
 from moot._utils import backoff
-from moot._utils.periodic import Chore, background
+from moot._utils.periodic import PeriodicTask, background
 from moot.client.transports.pool import open_http
 from moot.protocol.codec import dumps
 from moot.protocol.errors import A2AError, Forbidden, Retryable, TimedOut, Unavailable
@@ -20,10 +20,10 @@ from moot.protocol.lifecycle import ENDED, apply, fold
 from moot.protocol.types import Event, Task
 from moot.protocol.wire.dialects import webhook_body
 from moot.runtime.operations.call import aim
-from moot.runtime.operations.child import Absent, Child, Target
+from moot.runtime.operations.child import Child, NotRunning, Target
 from moot.runtime.operations.send import Posted
 from moot.runtime.outbox.webhook_client import Crowded, Lanes, Poster, Targets
-from moot.runtime.run import read_origin
+from moot.runtime.run import read_spec
 from moot.runtime.state import Runtime
 from moot.store.database import Statement
 from moot.store.outbox import CANCEL, MESSAGE, WEBHOOK, WITHDRAWAL, Delivery, Webhook
@@ -52,7 +52,7 @@ class Dispatcher:
         self._webhooks: set[asyncio.Task[None]] = set()
         self._others: set[asyncio.Task[None]] = set()
         self._lanes = Lanes(max(runtime.settings.max_deliveries // 4, 1))
-        self._chore = Chore(self._claim, _POLL)
+        self._chore = PeriodicTask(self._claim, _POLL)
         self._stopped = False
         self.wake = self._chore.wake
 
@@ -61,7 +61,10 @@ class Dispatcher:
         return self._webhooks | self._others
 
     async def run(self) -> None:
-        async with open_http(self._settings) as http, background(Chore(self._outbox.rest, _REST)()):
+        async with (
+            open_http(self._settings) as http,
+            background(PeriodicTask(self._outbox.suspend, _REST)()),
+        ):
             self._poster = Poster(http, self.targets)
             try:
                 await self._chore()
@@ -136,7 +139,7 @@ class Dispatcher:
         row = await self._runtime.tasks.get(delivery.task_id)
         if row is None or (row.state in ENDED and row.seq <= delivery.position):
             return await self._outbox.finish(delivery)
-        caller, cleared = read_origin(row.origin).caller, 0.0
+        caller, cleared = read_spec(row.origin).caller, 0.0
         events = self._runtime.feeds.follow(delivery.task_id, delivery.position)
         until = time.monotonic() + self._hold
         async with aclosing(events):
@@ -219,7 +222,7 @@ class Dispatcher:
                 posted = msgspec.json.decode(delivery.body, type=Posted)
                 request = posted.request
                 if (listing := await peers.named(request.agent)) is None:
-                    raise Absent(f"{request.agent} is not running")
+                    raise NotRunning(f"{request.agent} is not running")
                 child = Child(peers, aim(listing, request, posted.message_id, posted.user), 0)
                 with self._runtime.telemetry.sending(request.agent, posted.trace):
                     await child.post(child.request(request.parts, request.metadata, posted.budget))

@@ -5,10 +5,10 @@ import time
 
 import msgspec
 
-from moot.mesh.registry_client import Directory
+from moot.mesh.registry_client import RegistryClient
 from moot.protocol.errors import A2AError, Unavailable
 from moot.protocol.types import new_id
-from moot.server.audit import Entry
+from moot.server.audit import AuditEntry
 from moot.store.database import Database
 from moot.store.documents import Documents
 
@@ -16,21 +16,21 @@ PATH = "/registry/audit"
 _PATIENCE = 2
 
 
-class Parcel(msgspec.Struct):
+class AuditBatch(msgspec.Struct):
     id: str  # The gateway stores each once, however often it is sent.
-    entries: list[Entry]
+    entries: list[AuditEntry]
 
 
-class Courier:
+class AuditForwarder:
     """What the gateway does not take at once waits in the agent's store."""
 
-    def __init__(self, name: str, directory: Directory, database: Database) -> None:
+    def __init__(self, name: str, directory: RegistryClient, database: Database) -> None:
         self._directory = directory
-        self._unsent = Documents(database, f"unsent-audit/{name}", Parcel)
+        self._unsent = Documents(database, f"unsent-audit/{name}", AuditBatch)
         self._is_behind = True  # An earlier run may have left some.
 
-    async def deliver(self, entries: list[Entry]) -> None:
-        parcel = Parcel(new_id(), entries)
+    async def deliver(self, entries: list[AuditEntry]) -> None:
+        parcel = AuditBatch(new_id(), entries)
         if self._is_behind or not await self._send(parcel):
             await self._unsent.put(f"{time.time_ns()}/{parcel.id}", parcel)
             self._is_behind = True
@@ -50,7 +50,7 @@ class Courier:
                 raise Unavailable
             await self._unsent.delete(unsent.key)
 
-    async def _send(self, parcel: Parcel) -> bool:
+    async def _send(self, parcel: AuditBatch) -> bool:
         try:
             async with asyncio.timeout(_PATIENCE):
                 await self._directory.request("POST", PATH, object, parcel)

@@ -13,7 +13,7 @@ from msgspec import Struct
 from moot._utils import backoff
 from moot.client.credentials import static
 from moot.client.transports.pool import open_http
-from moot.mesh.registry_client import Directory
+from moot.mesh.registry_client import RegistryClient
 from moot.protocol.codec import digest
 from moot.protocol.errors import A2AError, Retryable, Unauthenticated, Untrusted, UsageError
 from moot.server.address import check_url
@@ -76,7 +76,7 @@ async def accept_invite(name: str, key: Key, settings: Settings) -> None:
         raise UsageError("this gateway uses TLS; its URL begins with https://")
     context.trust(ca)
     async with open_http(settings, tls=context) as http:
-        directory, application = Directory(http, url), Application(invite.application(key.jwk))
+        directory, application = RegistryClient(http, url), Application(invite.application(key.jwk))
         signed = await _insist(
             lambda: directory.request("POST", "/registry/enrol", SignedKeyring, application),
             "cannot use the invite",
@@ -102,7 +102,7 @@ async def certify(
     context.trust(tls.mesh_ca(settings.folder))
     # A pool of its own: this connection shows no certificate, so it is no good for anything else.
     async with open_http(settings, tls=context) as http:
-        directory = Directory(
+        directory = RegistryClient(
             http, settings.join, static({"authorization": signer.header(GATEWAY)})
         )
         got = await _insist(

@@ -40,7 +40,7 @@ _MOST_KEYS = 32
 Kind = Literal["agent", "guest", "vendor", "api-key", "certificate", "retiring", "revoked"]
 
 
-class Record(msgspec.Struct, omit_defaults=True):
+class TrustRecord(msgspec.Struct, omit_defaults=True):
     """One fact about trust. It holds no secret."""
 
     kind: Kind
@@ -58,20 +58,20 @@ class Record(msgspec.Struct, omit_defaults=True):
         return api_key_id(self.id) if self.kind == "api-key" else self.id
 
 
-class Keeper:
+class KeyringManager:
     def __init__(self, settings: Settings, database: Database, signer: Signer) -> None:
         self.settings, self.signer = settings, signer
         self.audit = Audit(signer.name, database)
         self.guard = Guard(signer.name, Keyring(auth=settings.auth))
         self.guard.refresh = self._refresh
         self.rotation = Rotation(signer, self.guard, settings, self._announce)
-        self.records: list[Record] = []  # The state folder's keys are among them.
+        self.records: list[TrustRecord] = []  # The state folder's keys are among them.
         self.trusted: dict[str, list[Jwk]] = {}  # The enrolled keys: all but guests' and vendors'.
         self.digest = ""
-        self._stored = Documents(database, f"trust/{signer.name}", Record)
+        self._stored = Documents(database, f"trust/{signer.name}", TrustRecord)
         self._rules: Rules | None = None
         self._sets = KeySets(None, settings)
-        self._folder: list[Record] | None = None
+        self._folder: list[TrustRecord] | None = None
         ca = tls.mesh_ca(settings.folder) if tls.is_private(settings) else ""
         self._roots = ca, tls.client_roots(settings)
         self._reloading = asyncio.Lock()
@@ -104,7 +104,7 @@ class Keeper:
         revoked = self.guard.keyring.revoked
         return [key for key in keys if not (key_id(key) in revoked or thumbprint(key) in revoked)]
 
-    async def add(self, *records: Record) -> None:
+    async def add(self, *records: TrustRecord) -> None:
         for each in records:
             each.made = time.time()
             key = f"{each.kind}/{digest([each.name, '' if each.kind == 'guest' else each.id])}"
@@ -113,7 +113,7 @@ class Keeper:
 
     async def enrol(self, name: str, key: Jwk) -> None:
         self.check_free(name, key)
-        await self.add(Record("agent", key["kid"], name, key=key))
+        await self.add(TrustRecord("agent", key["kid"], name, key=key))
 
     async def succeed(self, name: str, old: str, new: Jwk) -> None:
         """Enrol the key that the key `old` vouches for, and set the end of the old one."""
@@ -124,13 +124,13 @@ class Keeper:
         kind: Kind = "agent" if name in self.trusted else "guest"
         hosts = [host for each in self.records if each.id == old for host in each.hosts]
         await self.add(
-            Record(kind, new["kid"], name, key=new, hosts=hosts),
-            Record("retiring", old, name, expires=ends),
+            TrustRecord(kind, new["kid"], name, key=new, hosts=hosts),
+            TrustRecord("retiring", old, name, expires=ends),
         )
         detail = f"{old} gives way to {new['kid']}"
         await self.audit.change(Caller("agent", name), "rotate", agent=name, detail=detail)
 
-    async def revoke(self, what: str) -> list[Record]:
+    async def revoke(self, what: str) -> list[TrustRecord]:
         """Revoke an id, or all that a name holds. Gives the records that this ended."""
         await self.reload()
         held = list(self._standing("agent", "guest", "vendor", "api-key", "certificate"))
@@ -141,7 +141,7 @@ class Keeper:
         if not (own & standing) - {each.id for each in ended}:
             raise Forbidden(f"That would leave {self.signer.name} with no key; rotate it first")
         ids = {what, *(each.short_id for each in ended)}
-        await self.add(*(Record("revoked", each) for each in ids))
+        await self.add(*(TrustRecord("revoked", each) for each in ids))
         await self.rotation.step()
         return ended
 
@@ -157,13 +157,13 @@ class Keeper:
     def _is_current(self, kid: str) -> bool:
         return self.guard.keyring.retiring.get(kid, float("inf")) > time.time()
 
-    def _standing(self, *kinds: Kind) -> Iterator[Record]:
+    def _standing(self, *kinds: Kind) -> Iterator[TrustRecord]:
         return (each for each in self.records if each.kind in kinds and self.stands(each))
 
-    def stands(self, record: Record) -> bool:
+    def stands(self, record: TrustRecord) -> bool:
         return record.short_id not in self.guard.keyring.revoked and self._is_current(record.id)
 
-    def _read_folder(self) -> list[Record]:
+    def _read_folder(self) -> list[TrustRecord]:
         try:
             found = enrolled(self.settings.folder)
             found.setdefault(self.signer.name, []).extend(key.jwk for key in self.rotation.held())
@@ -176,7 +176,9 @@ class Keeper:
             self._complaint = str(error)
             return self._folder
         keys = {(name, key["kid"]): key for name, own in found.items() for key in own}
-        self._folder = [Record("agent", kid, name, key=key) for (name, kid), key in keys.items()]
+        self._folder = [
+            TrustRecord("agent", kid, name, key=key) for (name, kid), key in keys.items()
+        ]
         return self._folder
 
     def _build(self) -> None:

@@ -9,7 +9,7 @@ import httpx
 import msgspec
 
 from moot.client.credentials import static
-from moot.mesh.registry_client import Directory, Registration
+from moot.mesh.registry_client import Registration, RegistryClient
 from moot.protocol.codec import digest, dumps, loads
 from moot.protocol.errors import (
     A2AError,
@@ -46,7 +46,7 @@ class Membership:
         async def credentials() -> dict[str, str]:
             return {"authorization": signer.header(GATEWAY)}
 
-        self.directory = Directory(http, check_url(settings.join, "--join"), credentials)
+        self.directory = RegistryClient(http, check_url(settings.join, "--join"), credentials)
         self._signer, self._guard = signer, guard
         self._http, self._settings = http, settings
         self._rotation = Rotation(signer, guard, settings, self._announce)
@@ -208,10 +208,10 @@ class Membership:
         await self._as(old).request("POST", "/registry/successor", object, Successor(new))
         await self.refresh()
 
-    def _as(self, key: Key) -> Directory:
+    def _as(self, key: Key) -> RegistryClient:
         header = Signer(self._signer.name, key).header(GATEWAY)
         credentials = static({"authorization": header})
-        return Directory(self._http, self.directory.url, credentials)
+        return RegistryClient(self._http, self.directory.url, credentials)
 
     async def leave(self) -> None:
         with suppress(A2AError, TimeoutError):

@@ -16,14 +16,14 @@ from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.routing import Route
 
-from moot._utils.periodic import Chore, background
+from moot._utils.periodic import PeriodicTask, background
 from moot.client.key_sets import KeySets
 from moot.protocol.codec import digest, invalid
 from moot.protocol.errors import NotFound, Unavailable
-from moot.server.admin.keyring_manager import Keeper, Record
-from moot.server.audit import Entry
+from moot.server.admin.keyring_manager import KeyringManager, TrustRecord
+from moot.server.audit import AuditEntry
 from moot.server.endpoints import as_invalid, endpoint, operator_of, read_json, read_query
-from moot.server.pipeline import Reception
+from moot.server.pipeline import RequestPipeline
 from moot.settings import GATEWAY, Seconds
 from moot.trust import authority, tls
 from moot.trust.callers import Caller, check_name
@@ -89,7 +89,7 @@ class AuditQuery(Struct, forbid_unknown_fields=True):
     after: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
     before: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 2**63 - 1
 
-    def takes(self, entry: Entry) -> bool:
+    def takes(self, entry: AuditEntry) -> bool:
         refused = "refused" if entry.outcome != "ok" else ""
         return (
             entry.time >= self.since
@@ -103,28 +103,28 @@ class AuditQuery(Struct, forbid_unknown_fields=True):
 
 
 class AuditPage(Struct):
-    entries: list[Entry]  # in the order that they were stored
+    entries: list[AuditEntry]  # in the order that they were stored
     next: int | None  # the cursor of the next page, if there may be one
 
 
 @asynccontextmanager
 async def administering(
-    keeper: Keeper, front: Reception, rules: Rules | None, http: httpx.AsyncClient
+    keeper: KeyringManager, pipeline: RequestPipeline, rules: Rules | None, http: httpx.AsyncClient
 ) -> AsyncIterator[list[Route]]:
     """Keep the keyring and the trail up to date, and give the routes."""
     await keeper.configure(rules, http)
     await keeper.rotation.step()
-    front.audit = keeper.audit
-    api = _Api(keeper, front, KeySets(http, keeper.settings))
+    pipeline.audit = keeper.audit
+    api = _Api(keeper, pipeline, KeySets(http, keeper.settings))
     period = keeper.settings.trust_refresh
     chores = [
-        Chore(keeper.reload, period)(),
-        Chore(keeper.fetch_key_sets, period)(),
-        Chore(keeper.rotation.step, min(period, 1))(),
+        PeriodicTask(keeper.reload, period)(),
+        PeriodicTask(keeper.fetch_key_sets, period)(),
+        PeriodicTask(keeper.rotation.step, min(period, 1))(),
     ]
     if retention := keeper.settings.audit_retention:
         prune = partial(keeper.audit.prune, retention)
-        chores.append(Chore(prune, min(max(retention / 4, 0.25), 3600))())
+        chores.append(PeriodicTask(prune, min(max(retention / 4, 0.25), 3600))())
     async with keeper.audit.running(), background(*chores):
         yield [
             Route("/admin/keys", endpoint(api.list_keys)),
@@ -137,16 +137,16 @@ async def administering(
 
 
 class _Api:
-    def __init__(self, keeper: Keeper, front: Reception, sets: KeySets) -> None:
-        self._keeper, self._front, self._sets = keeper, front, sets
+    def __init__(self, keeper: KeyringManager, pipeline: RequestPipeline, sets: KeySets) -> None:
+        self._keeper, self._pipeline, self._sets = keeper, pipeline, sets
         self._audit, self._limit = keeper.audit, keeper.settings.max_card
 
     async def _changer(self, request: Request) -> Caller:
         # What is granted while a service is open would still count once it is closed.
-        return await operator_of(self._front, request, named=True)
+        return await operator_of(self._pipeline, request, named=True)
 
     async def list_keys(self, request: Request) -> list[Held]:
-        await operator_of(self._front, request)
+        await operator_of(self._pipeline, request)
         await self._keeper.reload()
         records = self._keeper.records
         rows = {
@@ -160,7 +160,7 @@ class _Api:
             Held("", "tokens", each, "revoked") for each in sorted(others)
         ]
 
-    def _held(self, record: Record) -> Held:
+    def _held(self, record: TrustRecord) -> Held:
         keyring = self._keeper.guard.keyring
         ends = keyring.retiring.get(record.id, record.expires)
         status = "retiring" if record.id in keyring.retiring else "active"
@@ -185,7 +185,7 @@ class _Api:
                 await self._keeper.enrol(asked.name, key)
         else:
             # Not by `kid`, which is the vendor's choice and may be another's too.
-            records = [Record("vendor", thumbprint(key), asked.name, key=key) for key in keys]
+            records = [TrustRecord("vendor", thumbprint(key), asked.name, key=key) for key in keys]
             if not all(map(self._keeper.stands, records)):
                 raise invalid("keys", "one of them has been revoked")
             await self._keeper.add(*records)
@@ -201,7 +201,9 @@ class _Api:
         if not keys:
             raise invalid("url", "it lists no public key that can verify a card")
         # The id is new each time, so that a URL can be trusted again after it was revoked.
-        await self._keeper.add(Record("vendor", digest([url, time.time()])[:16], name, url=url))
+        await self._keeper.add(
+            TrustRecord("vendor", digest([url, time.time()])[:16], name, url=url)
+        )
         await self._keeper.fetch_key_sets(0)
         return keys
 
@@ -211,7 +213,7 @@ class _Api:
         if not re.fullmatch("[0-9a-f]{64}", asked.hash):
             raise invalid("hash", "it must be the key's SHA-256, in hexadecimal")
         with as_invalid("name"):
-            record = Record("api-key", asked.hash, check_name(asked.name))
+            record = TrustRecord("api-key", asked.hash, check_name(asked.name))
         with as_invalid("only"):
             record.scopes = scopes_for(asked.only, asked.operator)
         record.expires = asked.lifetime and time.time() + asked.lifetime
@@ -230,7 +232,7 @@ class _Api:
             pem = ca.for_caller(check_name(asked.name), key, asked.lifetime)
         made = x509.load_pem_x509_certificate(pem.encode())
         id, ends = authority.serial(made), made.not_valid_after_utc.timestamp()
-        await self._keeper.add(Record("certificate", id, asked.name, expires=ends))
+        await self._keeper.add(TrustRecord("certificate", id, asked.name, expires=ends))
         await self._audit.change(caller, "certificate", detail=f"{id} for {asked.name}")
         return Certificate(pem, ca.pem)
 
@@ -249,7 +251,7 @@ class _Api:
         return list({each.short_id: self._held(each) for each in ended}.values())
 
     async def audit(self, request: Request) -> AuditPage:
-        await operator_of(self._front, request)
+        await operator_of(self._pipeline, request)
         query, trail = read_query(request, AuditQuery), self._audit.trail
         await self._audit.settle()
         if query.after is None:
@@ -267,7 +269,7 @@ def check_agent_name(name: str) -> None:
         raise invalid("name", "that is the gateway's own; choose another")
 
 
-def authority_of(keeper: Keeper) -> authority.Authority:
+def authority_of(keeper: KeyringManager) -> authority.Authority:
     if ca := tls.held_authority(keeper.settings.folder):
         return ca
     raise NotFound("This mesh has no private CA; start its gateway with --tls")

@@ -19,7 +19,7 @@ from moot.protocol.types import Stream
 from moot.protocol.wire import error_mapping, protobuf
 from moot.protocol.wire.dialects import dialect, parse_version
 from moot.server.binding import activated, presentable
-from moot.server.service import Call, Front
+from moot.server.service import CallContext, Pipeline
 
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
 _Health = health_pb2.HealthCheckResponse
@@ -27,10 +27,10 @@ _HEALTH_POLL = 0.5
 
 
 def create_server(
-    front: Front, ready: Callable[[], bool], *, reuse_port: bool = False, tls: bool = False
+    pipeline: Pipeline, ready: Callable[[], bool], *, reuse_port: bool = False, tls: bool = False
 ) -> grpc.aio.Server:
     """A server that is not yet bound or started."""
-    settings = front.settings
+    settings = pipeline.settings
     server = grpc.aio.server(
         options=[
             ("grpc.max_receive_message_length", min(settings.max_body, 2**31 - 1)),
@@ -45,7 +45,7 @@ def create_server(
     )
     for version, service in protobuf.SERVICES.items():
         handlers = {
-            name: _Method(front, operation, version, tls).handler()
+            name: _Method(pipeline, operation, version, tls).handler()
             for operation, name in dialect(GRPC, version).names.items()
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
@@ -57,8 +57,13 @@ def create_server(
 class _Method:
     """One operation in one version. It takes and gives bytes."""
 
-    def __init__(self, front: Front, operation: Operation, version: str, tls: bool) -> None:
-        self._front, self._operation, self._version, self._tls = front, operation, version, tls
+    def __init__(self, pipeline: Pipeline, operation: Operation, version: str, tls: bool) -> None:
+        self._pipeline, self._operation, self._version, self._tls = (
+            pipeline,
+            operation,
+            version,
+            tls,
+        )
         self._dialect = cast(protobuf.ProtobufDialect, dialect(GRPC, version))
 
     def handler(self) -> Any:
@@ -84,22 +89,22 @@ class _Method:
         except Exception as error:
             await _abort(context, presentable(error))
 
-    async def _invoke(self, payload: bytes, context: Any) -> tuple[Call, Any]:
-        operation, front = self._operation, self._front
+    async def _invoke(self, payload: bytes, context: Any) -> tuple[CallContext, Any]:
+        operation, pipeline = self._operation, self._pipeline
         tenant = self._dialect.tenant(operation, payload)
         certificate = _certificate(context) if self._tls else None
-        call = Call(GRPC, _headers(context), self._version, tenant, certificate)
+        call = CallContext(GRPC, _headers(context), self._version, tenant, certificate)
         call.peer = context.peer()
-        await front.admit(call)
+        await pipeline.admit(call)
         named = call.headers.get("a2a-version")
         if named and parse_version(named) != self._version:
             service = protobuf.SERVICES[parse_version(named)]
             raise VersionNotSupported(f"This service is A2A {self._version}; call {service}")
-        request = self._dialect.read_request(operation, payload, front.settings.max_nesting)
-        return call, await front.invoke(call, operation, request)
+        request = self._dialect.read_request(operation, payload, pipeline.settings.max_nesting)
+        return call, await pipeline.invoke(call, operation, request)
 
     async def _send(self, stream: Stream, context: Any) -> None:
-        patience = self._front.settings.stall_timeout
+        patience = self._pipeline.settings.stall_timeout
         async for frames in stream:
             for frame in frames:
                 data = self._dialect.write_response(self._operation, protobuf.with_position(frame))
@@ -125,7 +130,7 @@ def _certificate(context: Any) -> bytes | None:
     return ssl.PEM_cert_to_DER_cert(found[0].decode()) if found else None
 
 
-async def _echo_extensions(call: Call, context: Any) -> None:
+async def _echo_extensions(call: CallContext, context: Any) -> None:
     if call.activated:
         await context.send_initial_metadata(tuple(activated(call).items()))
 

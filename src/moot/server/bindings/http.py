@@ -10,17 +10,17 @@ from moot.protocol.codec import dumps
 from moot.protocol.errors import A2AError, ContentTypeNotSupported, InvalidRequest, TooLarge
 from moot.protocol.wire import error_mapping
 from moot.protocol.wire.dialects import parse_version
-from moot.server.service import Call
+from moot.server.service import CallContext
 
 JSON = "application/json"
 
 
-def http_call(request: Request, binding: str = "") -> Call:
+def http_call(request: Request, binding: str = "") -> CallContext:
     headers: dict[str, str] = {}
     for raw_name, raw_value in request.scope["headers"]:
         name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")
         headers[name] = f"{headers[name]}, {value}" if name in headers else value
-    return Call(
+    return CallContext(
         binding,
         headers,
         agent=request.path_params.get("agent", ""),
@@ -29,7 +29,7 @@ def http_call(request: Request, binding: str = "") -> Call:
     )
 
 
-def named_version(request: Request, call: Call) -> str:
+def named_version(request: Request, call: CallContext) -> str:
     """The version that the header or the query asks for; empty if neither does."""
     text = call.headers.get("a2a-version", "")
     if not text and request.scope["query_string"]:
@@ -38,11 +38,11 @@ def named_version(request: Request, call: Call) -> str:
     return parse_version(text) if text else ""
 
 
-def media_type(call: Call) -> str:
+def media_type(call: CallContext) -> str:
     return call.headers.get("content-type", "").partition(";")[0].strip().lower()
 
 
-def require_json(call: Call) -> None:
+def require_json(call: CallContext) -> None:
     """Refuse a body that is not declared as JSON.
 
     A script may leave the header out. A browser may not: with no type, or a form's, any web page

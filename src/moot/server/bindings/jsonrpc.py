@@ -34,7 +34,7 @@ from moot.server.bindings.http import (
     require_json,
 )
 from moot.server.bindings.sse import EventStream, data_event
-from moot.server.service import Call, Front
+from moot.server.service import CallContext, Pipeline
 
 _METHODS = {
     name: (version, operation)
@@ -47,8 +47,8 @@ _SIGNPOST = (
 )
 
 
-def routes(front: Front, prefix: str = "") -> list[Route]:
-    serve = _Binding(front).serve
+def routes(pipeline: Pipeline, prefix: str = "") -> list[Route]:
+    serve = _Binding(pipeline).serve
     paths = dict.fromkeys((f"{prefix}/rpc", f"{prefix}/rpc/", prefix or "/", f"{prefix}/"))
     return [_Endpoint(path, serve, methods=["POST"]) for path in paths]
 
@@ -69,15 +69,15 @@ class _Method:
     # The library asks for this on every request, and working it out costs more than the rest.
     __signature__ = inspect.signature(lambda call, params: None)
 
-    def __init__(self, front: Front, operation: Operation, version: str) -> None:
-        self._front, self._operation = front, operation
+    def __init__(self, pipeline: Pipeline, operation: Operation, version: str) -> None:
+        self._pipeline, self._operation = pipeline, operation
         self._dialect = dialect(JSONRPC, version)
 
-    async def __call__(self, call: Call, params: Any) -> Result:
+    async def __call__(self, call: CallContext, params: Any) -> Result:
         operation = self._operation
         try:
             request = self._dialect.read_request(operation, params)
-            response = await self._front.invoke(call, operation, request)
+            response = await self._pipeline.invoke(call, operation, request)
             if operation.streams:
                 return Success(response)
             return Success(self._dialect.write_response(operation, response))
@@ -87,21 +87,21 @@ class _Method:
 
 
 class _Binding:
-    def __init__(self, front: Front) -> None:
-        self._front = front
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
         self._methods: dict[str, Any] = {
-            name: _Method(front, operation, version)
+            name: _Method(pipeline, operation, version)
             for name, (version, operation) in _METHODS.items()
         }
 
     async def serve(self, request: Request) -> Response:
         call, body = http_call(request, JSONRPC), None
-        settings = self._front.settings
+        settings = self._pipeline.settings
         try:
             # A bad version is refused later, when the reply can carry the request's id.
             with suppress(VersionNotSupported):
                 call.version = named_version(request, call) or "0.3"
-            await self._front.admit(call)
+            await self._pipeline.admit(call)
             require_json(call)
             body = loads(await read_body(request, settings.max_body), settings.max_nesting)
             if isinstance(body, list):
@@ -112,7 +112,7 @@ class _Binding:
             status, headers = error_mapping.jsonrpc_status(error), error_mapping.http_headers(error)
             return json_response(_failure(_id(body), error), status, headers)
 
-    async def _serve_one(self, request: Request, call: Call, body: Any) -> Response:
+    async def _serve_one(self, request: Request, call: CallContext, body: Any) -> Response:
         operation = _operation(request, call, body)
         if operation.streams and "id" not in body:
             raise InvalidRequest("A streaming request needs an id", field="id")
@@ -127,13 +127,15 @@ class _Binding:
             result,
             lambda event: _success(request_id, write(event)),
             lambda error: data_event(_failure(request_id, error)),
-            self._front.settings,
+            self._pipeline.settings,
             activated(call),
         )
 
-    async def _serve_batch(self, request: Request, first: Call, batch: list[Any]) -> Response:
+    async def _serve_batch(
+        self, request: Request, first: CallContext, batch: list[Any]
+    ) -> Response:
         """Run the requests in order. Each is admitted by itself, so each counts against a rate."""
-        if not 0 < len(batch) <= self._front.settings.max_batch:
+        if not 0 < len(batch) <= self._pipeline.settings.max_batch:
             raise InvalidRequest(
                 f"A batch must hold 1 to {self._front.settings.max_batch} requests"
             )
@@ -143,7 +145,7 @@ class _Binding:
             call = replace(first)
             try:
                 if index:
-                    await self._front.admit(call)
+                    await self._pipeline.admit(call)
                 if _operation(request, call, body).streams:
                     raise InvalidRequest("A batch cannot hold a streaming request", field="method")
                 result = await self._dispatch(call, body)
@@ -156,7 +158,7 @@ class _Binding:
         headers = activated(replace(first, activated=tuple(used)))
         return json_response(replies, headers=headers) if replies else Response(status_code=204)
 
-    async def _dispatch(self, call: Call, body: dict[str, Any]) -> Any:
+    async def _dispatch(self, call: CallContext, body: dict[str, Any]) -> Any:
         # The params go as one argument, so that the dialect checks them and names the field.
         request = RpcRequest(body["method"], [body.get("params") or None], body.get("id"))
         _, outcome = await dispatch_request(self._methods, call, request)
@@ -166,7 +168,7 @@ class _Binding:
         return outcome._value.result
 
 
-def _operation(request: Request, call: Call, body: Any) -> Operation:
+def _operation(request: Request, call: CallContext, body: Any) -> Operation:
     """Check the envelope, and settle the version: the method's own, unless another is named."""
     _check_envelope(body)
     named, method = named_version(request, call), body["method"]

@@ -16,28 +16,28 @@ from moot.protocol.wire.dialects import dialect
 from moot.server.binding import activated, presentable
 from moot.server.bindings import http
 from moot.server.bindings.sse import EventStream, data_event
-from moot.server.service import Call, Front
+from moot.server.service import CallContext, Pipeline
 
 _VERBS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
 _REFUSED = re.compile(r";\s*q=0(\.0*)?\s*(;|$)")
 
 
-def routes(front: Front, prefix: str = "") -> list[Route]:
+def routes(pipeline: Pipeline, prefix: str = "") -> list[Route]:
     async def serve(request: Request) -> Response:
         call = http.http_call(request, REST)
         try:
-            return await _serve(front, request, call)
+            return await _serve(pipeline, request, call)
         except Exception as error:
             return http.error_response(presentable(error), call.version, _answer_type(call))
 
     return [Route(prefix + path, serve, methods=_VERBS) for path in ("/rest/{path:path}", "/rest")]
 
 
-async def _serve(front: Front, request: Request, call: Call) -> Response:
-    path, settings = _raw_path(request), front.settings
+async def _serve(pipeline: Pipeline, request: Request, call: CallContext) -> Response:
+    path, settings = _raw_path(request), pipeline.settings
     implied = "0.3" if path.startswith("/v1/") else "1.0"
     call.version = version = http.named_version(request, call) or implied
-    await front.admit(call)
+    await pipeline.admit(call)
     found = rest.match(version, request.method, path)
     if found is None:
         hint = "; its paths begin with /v1" if version != implied == "1.0" else ""
@@ -56,7 +56,7 @@ async def _serve(front: Front, request: Request, call: Call) -> Response:
     body = loads(raw, settings.max_nesting) if raw else None
     query = request.query_params if request.scope["query_string"] else {}
     operation, payload = found.operation, rest.from_http(version, found, query, body)
-    response = await front.invoke(call, operation, payload)
+    response = await pipeline.invoke(call, operation, payload)
 
     write = partial(dialect(REST, version).write_response, operation)
     if operation.streams:
@@ -76,7 +76,7 @@ def _raw_path(request: Request) -> str:
     return "/" + (sent if unquote(sent) == below else quote(below, safe="/:"))
 
 
-def _answer_type(call: Call) -> str:
+def _answer_type(call: CallContext) -> str:
     """The JSON type that the caller accepts; failing that, the one that it sent."""
     accept, sent = call.headers.get("accept", "").lower(), http.media_type(call)
     if rest.MEDIA_TYPE not in accept and sent != rest.MEDIA_TYPE:
@@ -88,7 +88,7 @@ def _answer_type(call: Call) -> str:
     return http.JSON if rest.MEDIA_TYPE in accept else rest.MEDIA_TYPE
 
 
-def _refuse(call: Call, error: A2AError, status: int, headers: dict[str, str]) -> Response:
+def _refuse(call: CallContext, error: A2AError, status: int, headers: dict[str, str]) -> Response:
     body = error_mapping.to_rest(error, call.version, status)
     return http.json_response(body, status, headers, _answer_type(call))
 

@@ -11,7 +11,7 @@ DELETE FROM moot_push_configs WHERE task_id = :task_id AND id = :id
 -- name: lock_task
 UPDATE moot_tasks SET seq = seq WHERE id = :task_id
 
--- name: owe
+-- name: enqueue_delivery
 -- Owing the same thing again changes its body and revives it, but keeps its place in the log.
 INSERT INTO moot_outbox (task_id, kind, id, agent, body, position, due_at)
 VALUES (:task_id, :kind, :id, :agent, :body, :position, {now})
@@ -19,7 +19,7 @@ ON CONFLICT (task_id, kind, id) DO UPDATE
 SET body = excluded.body, due_at = excluded.due_at, attempts = 0, worker = NULL,
     fence = moot_outbox.fence + 1
 
--- name: forgive
+-- name: delete_delivery
 DELETE FROM moot_outbox WHERE task_id = :task_id AND kind = :kind AND id = :id
 
 -- name: claim_deliveries
@@ -27,7 +27,7 @@ DELETE FROM moot_outbox WHERE task_id = :task_id AND kind = :kind AND id = :id
 UPDATE moot_outbox SET worker = :worker, fence = fence + 1, due_at = {now} + :hold
 WHERE (task_id, kind, id) IN (
     SELECT task_id, kind, id FROM moot_outbox AS owed
-    WHERE agent = :agent AND due_at < {resting}
+    WHERE agent = :agent AND due_at < {suspended}
       AND (kind = 'webhook' AND :webhooks OR kind <> 'webhook' AND :others)
       AND (due_at <= {now} OR worker <> :worker AND NOT EXISTS (
           SELECT 1 FROM moot_workers WHERE id = owed.worker AND expires_at > {now}
@@ -43,10 +43,10 @@ WHERE (task_id, kind, id) IN (
 )
 RETURNING {delivery}
 
--- name: rest_deliveries
+-- name: suspend_deliveries
 -- Tasks may wait for their callers in any number, so what they do not yet owe is put out of the
 -- claim's way. The lock on the task keeps this from crossing an answer or a cancel.
-UPDATE moot_outbox SET due_at = {resting}
+UPDATE moot_outbox SET due_at = {suspended}
 WHERE worker IS NULL AND (task_id, kind, id) IN (
     SELECT task_id, kind, owed.id FROM moot_outbox AS owed CROSS JOIN moot_tasks AS task
     WHERE owed.agent = :agent AND due_at <= {now} AND owed.worker IS NULL AND task.id = task_id
@@ -55,8 +55,8 @@ WHERE worker IS NULL AND (task_id, kind, id) IN (
     LIMIT 2000 {skip_locked}
 )
 
--- name: rouse
-UPDATE moot_outbox SET due_at = {now} WHERE task_id = :id AND due_at = {resting}
+-- name: resume_deliveries
+UPDATE moot_outbox SET due_at = {now} WHERE task_id = :id AND due_at = {suspended}
 
 -- name: update_delivery
 -- A NULL :wait gives the delivery up.
@@ -72,4 +72,4 @@ SELECT {delivery} FROM moot_outbox WHERE task_id = :task_id AND due_at IS NULL O
 
 -- name: count_deliveries
 SELECT count(*) FROM moot_outbox AS owed
-WHERE agent = :agent AND due_at < {resting} AND (attempts > 0 OR worker IS NOT NULL)
+WHERE agent = :agent AND due_at < {suspended} AND (attempts > 0 OR worker IS NOT NULL)
