@@ -13,7 +13,7 @@ from pathlib import Path
 from grpc_tools import protoc
 
 HERE = Path(__file__).resolve().parent
-TARGET = HERE.parent / "src" / "moot" / "protocol" / "a2a.binpb"
+TARGET = HERE.parent / "src" / "moot" / "protocol" / "wire" / "a2a.binpb"
 
 
 def build() -> bytes:

@@ -12,7 +12,7 @@ from moot.protocol import types as t
 from moot.protocol.cards.model import GRPC, JSONRPC, REST, Capabilities, Extension, Interface
 from moot.protocol.extensions import RESUME
 from moot.settings import Settings
-from tests.wire import stub
+from tests.server.bindings import stub
 
 MORE = [t.Part(text="more")]
 

@@ -4,8 +4,8 @@ import pytest
 
 from moot import Agent
 from moot.protocol.errors import Forbidden
+from tests.agents.teams.mesh import member, mesh_of
 from tests.support.waiting import eventually
-from tests.teams.mesh import member, mesh_of
 
 POLICY = """
 [policy.agents."*"]

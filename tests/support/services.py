@@ -16,7 +16,7 @@ from moot.trust.tokens import issue
 from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
-AGENTS = ROOT / "tests" / "agents"
+AGENTS = ROOT / "tests" / "support" / "agents"
 
 
 def environment(**settings):

@@ -1,4 +1,4 @@
-"""Talking to tests/agents/subject.py."""
+"""Talking to tests/support/agents/subject.py."""
 
 from moot import Part
 from moot.protocol.lifecycle import SETTLED

@@ -51,8 +51,8 @@ class Exchange:
                 wait = max(delay, error.wait)
                 if not error.retryable or wait > left or self._cuts == _MOST_CUTS:
                     tries = f", after {attempt} attempts" if error.retryable and attempt > 1 else ""
-                    raise ModelError(f"{trouble}{tries}") from None
-                await self._ctx.status(f"Trying the model again in {wait:.1f} s: {trouble}")
+                    raise ModelError(f"{error}{tries}") from None
+                await self._ctx.status(f"Trying the model again in {wait:.1f} s: {error}")
             await asyncio.sleep(wait)
         raise AssertionError("the delays never end")
 

@@ -8,9 +8,9 @@ from typer import Argument, Option
 
 from moot.protocol.errors import UsageError
 from moot_cli.config import DEFAULT_FILE
+from moot_cli.deploy import compose, kubernetes, secrets
 from moot_cli.deploy import files as deploy_files
 from moot_cli.deploy import image as deploy_image
-from moot_cli.deploy import secrets
 from moot_cli.deploy import stack as deploy_stack
 from moot_cli.options import DEFAULT_STATE, State
 from moot_cli.output import note, say
@@ -56,7 +56,7 @@ def deploy(
     stack = deploy_stack.read(file, name=name or "", image=image or "", public_url=public_url or "")
     if into.resolve() in (stack.folder.resolve(), *stack.folder.resolve().parents):
         raise UsageError(f"--into must be a folder of its own, and {into} holds the mesh")
-    writer = deploy_compose if platform is Platform.COMPOSE else deploy_kubernetes
+    writer = compose if platform is Platform.COMPOSE else kubernetes
     files = {**writer.files(stack, into), **deploy_image.files(stack, into, state)}
     outcomes = deploy_files.write(into, {**files, ".gitignore": _GITIGNORE}, force=force)
     for written, outcome in outcomes.items():

@@ -137,7 +137,7 @@ class _Binding:
         """Run the requests in order. Each is admitted by itself, so each counts against a rate."""
         if not 0 < len(batch) <= self._pipeline.settings.max_batch:
             raise InvalidRequest(
-                f"A batch must hold 1 to {self._front.settings.max_batch} requests"
+                f"A batch must hold 1 to {self._pipeline.settings.max_batch} requests"
             )
         replies = []
         used: dict[str, None] = {}

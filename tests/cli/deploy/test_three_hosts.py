@@ -1,0 +1,69 @@
+"""A gateway and two agents that share nothing but a network."""
+
+import json
+
+from tests.cli.command import until
+from tests.cli.deploy.containers import example
+
+GATEWAY = "https://hub:8710"
+
+
+def test_agents_join_by_invite_and_outlast_their_gateway(network, tmp_path):
+    project = example(tmp_path)
+    hub, first, second = network.host("hub", "hub"), network.host("first"), network.host("second")
+    for host in (hub, first, second):
+        host.cwd = project
+        host.env = {"MOOT_STATE": str(tmp_path / host.address), "MOOT_CONNECT_TIMEOUT": "2"}
+    hub.start(
+        *("moot", "gateway", "--host", "0.0.0.0", "--auth", "--tls", "--public-url", GATEWAY),
+        MOOT_REGISTRATION_LEASE="2",
+    ).wait_for("is listening on https://")
+    for host, name in ((first, "editor"), (second, "counter")):
+        invite = hub.run("moot", "invite", name)
+        host.start("moot", "serve", f"desk.py:{name}", "--join", GATEWAY, "--invite", invite)
+    for host, name in ((first, "editor"), (second, "counter")):
+        host.wait_for("registered with")
+        assert [key.name for key in (tmp_path / host.address / "keys").iterdir()] == [f"{name}.pem"]
+    token = hub.run("moot", "token", "reader")
+
+    def curl(host, url, body, token=token):
+        ca = tmp_path / host.address / "tls/ca.crt"
+        headers = (
+            f"authorization: Bearer {token}",
+            "content-type: application/json",
+            "a2a-version: 1.0",
+        )
+        options = [f"-H{header}" for header in headers]
+        done = host.attempt(
+            "curl", "-sS", "-m60", "--cacert", ca, *options, "-d", json.dumps(body), url
+        )
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    def check(host, url, text, **options):
+        message = {"messageId": text, "role": "ROLE_USER", "parts": [{"text": text}]}
+        answer = curl(host, f"{url}/rest/message:send", {"message": message}, **options)
+        return answer["task"]["artifacts"][0]["parts"][0]["text"] if "task" in answer else answer
+
+    def listed():
+        return sorted(each["name"] for each in curl(hub, f"{GATEWAY}/registry/find", {})["agents"])
+
+    fronted, direct = f"{GATEWAY}/agents/editor", f"https://{first.address}:8711"
+    assert check(second, fronted, "Harbour reopens") == "2 words: it fits"
+
+    hub.plug(False)
+    # Long enough for each side to notice, and for the editor's look-up to go stale.
+    until(lambda: listed() == [])
+    first.wait_for("cannot register")
+    assert check(second, direct, "Ferry runs again") == "3 words: it fits"
+    assert check(second, direct, "No token", token="none")["error"]["code"] == 401
+
+    hub.plug(True)
+    until(lambda: listed() == ["counter", "editor"])
+    assert check(second, fronted, "Bridge opens to traffic") == "4 words: it fits"
+    patient = {"MOOT_CONNECT_TIMEOUT": "30"}
+    findings = json.loads(
+        first.run("moot", "doctor", "--gateway", GATEWAY, "-o", "json", **patient)
+    )
+    assert {each["level"] for each in findings} == {"ok"}
+    assert f"counter at https://{second.address}:8711" in {each["subject"] for each in findings}
