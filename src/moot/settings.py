@@ -28,7 +28,7 @@ WORKER = "MOOT_WORKER"  # Set for each process of `moot serve --workers`: its nu
 
 
 class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Sizes, rates and times. docs/limits.md has a row for each."""
+    """Sizes, rates and times. docs/reference/limits.md has a row for each."""
 
     max_body: Count = 16 * MIB
     max_nesting: Annotated[int, Meta(ge=8, le=200)] = 64
@@ -73,7 +73,7 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class Settings(Limits, frozen=True, kw_only=True):
-    """How one process runs. docs/settings.md has a row for each field that is not a limit."""
+    """How one process runs. docs/reference/settings.md describes the fields that are no limits."""
 
     state: str = ".moot"
     store: str = ""

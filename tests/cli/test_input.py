@@ -138,7 +138,7 @@ def test_a_mistake_on_the_command_line_gets_one_line(folder):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_takes_state_and_is_documented(name):
-    manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "reference" / "cli.md").read_text()
     assert f"`moot {name}" in manual
     command = build(name).commands[name]
     for each in getattr(command, "commands", {name: command}).values():

@@ -1,4 +1,4 @@
-"""The agent that the A2A project's conformance kits test. docs/interop.md says how to run them.
+"""The agent that the A2A conformance kits test. docs/reference/interop.md says how to run them.
 
 The kits choose a behaviour by how the messageId begins, and send one id many times.
 """

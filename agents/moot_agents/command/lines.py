@@ -1,4 +1,4 @@
-"""The JSON Lines protocol. docs/frameworks.md has its two tables.
+"""The JSON Lines protocol. docs/guides/frameworks.md has its two tables.
 
 A task may wait for days, and go on in another process, so no program is kept waiting for an
 answer. It prints its question and exits, and is started again with the answer and the `state`

@@ -1,4 +1,4 @@
-"""The `model` value of an entry. docs/models.md has a row for each key."""
+"""The `model` value of an entry. docs/guides/models.md has a row for each key."""
 
 from typing import Any
 

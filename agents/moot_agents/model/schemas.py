@@ -8,7 +8,7 @@ from moot.protocol.codec import loads
 from moot.protocol.errors import ParseError
 from moot.tools.schemas import check_schema, json_or_text, misfits
 
-__all__ = ["Misfit", "check_schema", "json_or_text", "read_json"]
+__all__ = ["SchemaMismatch", "check_schema", "json_or_text", "read_json"]
 
 _FENCED = re.compile(r"```(?:json)?\s*(.*)```", re.DOTALL | re.IGNORECASE)
 # An endpoint with no parser for its model's reasoning leaves that at the front of the answer.

@@ -1,4 +1,4 @@
-"""An agent's side of an auction. docs/teams.md gives the extension's form on the wire.
+"""An agent's side of an auction. docs/guides/teams.md gives the extension's form on the wire.
 
 A call for proposals and a rejection are answered at once with a bare Message. Neither opens a task
 or runs a skill; only the award does.

@@ -1,4 +1,4 @@
-"""One budget for a whole tree of calls. docs/extensions.md gives its form on the wire."""
+"""One budget for a whole tree of calls. docs/reference/extensions.md gives its form on the wire."""
 
 import asyncio
 from collections.abc import Callable, Mapping

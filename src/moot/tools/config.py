@@ -32,7 +32,7 @@ _HOST_KEYS = {
 
 
 class Server(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """One server's entry. docs/tools.md has a row for each key."""
+    """One server's entry. docs/guides/tools.md has a row for each key."""
 
     command: str = ""
     args: list[str] = []

@@ -1,4 +1,4 @@
-"""`python -m tests.agents.teams.host STATE GATEWAY teams|victim PATIENCE`: a process for a test to kill.
+"""`python -m tests.agents.teams.host STATE GATEWAY teams|victim PATIENCE`, for a test to kill.
 
 All five teams share one process, so that one kill hits a task of every kind.
 """
