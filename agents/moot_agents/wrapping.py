@@ -18,11 +18,6 @@ def blaming(where: str) -> Iterator[None]:
         raise UsageError(f"{where}: {error}") from None
 
 
-def skills_on_card(agent: Agent) -> list[str]:
-    """The ids of the skills in its card file, if it has one."""
-    return [skill.id for skill in agent._file.skills]
-
-
 def wrap(
     handler: Callable[[Context], Awaitable[Any]],
     name: str,
@@ -36,7 +31,7 @@ def wrap(
 ) -> Agent:
     """One skill named after the agent, or the card file's skills, all served by `handler`."""
     agent = Agent(name, description, card=card, **options)
-    for skill in skills_on_card(agent) or [agent.name]:
+    for skill in agent.card_skill_ids or [agent.name]:
         agent.skill(
             id=skill, description=agent.description, tags=tags, examples=examples, resume=resume
         )(handler)

@@ -61,6 +61,11 @@ class Agent:
         self._reply: Callable[..., Any] | None = None
         self._bid: Callable[..., Any] | None = None
 
+    @property
+    def card_skill_ids(self) -> list[str]:
+        """The ids of the skills in the agent's card file. Without a file, the list is empty."""
+        return [skill.id for skill in self._file.skills]
+
     @overload
     def skill(self, function: F, /) -> F: ...
 

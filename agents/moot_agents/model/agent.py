@@ -16,7 +16,7 @@ from moot_agents.model import Model
 from moot_agents.model.loop import Job, as_tool, work
 from moot_agents.model.schemas import check_schema
 from moot_agents.servers import read_servers
-from moot_agents.wrapping import blaming, skills_on_card
+from moot_agents.wrapping import blaming
 
 _MAX_TURNS = 20
 
@@ -78,7 +78,7 @@ class ModelAgent(Agent):
         given |= {"approve": approve, "agents": agents, "output": output, "max_turns": max_turns}
         behaviour = read_table(given, _Behaviour, where)
         connected = Model.from_entry(model, f"{where}.model")
-        on_card = {id: _Skill() for id in skills_on_card(self)}
+        on_card = {id: _Skill() for id in self.card_skill_ids}
         jobs = [
             self._add(id, skill, behaviour, connected)
             for id, skill in ({**on_card, **behaviour.skills} or {name: _Skill()}).items()
