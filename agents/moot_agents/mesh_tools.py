@@ -7,8 +7,7 @@ from moot import CallFailed, Context, Exhausted, Failed, Part, Reply
 from moot.protocol.codec import dumps
 from moot.protocol.extensions import SCHEMAS
 from moot.runtime.operations.tool import OutcomeUnknown
-from moot_agents.model.prompt import in_words
-from moot_agents.relay import relay
+from moot_agents.parts import in_words, relay
 
 _MOST_FOUND, _MOST_SEARCHED = 5, 50
 _MOST_SKILLS, _LONGEST_DESCRIPTION = 10, 300

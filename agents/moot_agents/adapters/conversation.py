@@ -9,8 +9,8 @@ from moot import Context, Failed
 from moot.protocol.types import Role
 from moot_agents.mesh_tools import MeshTool, ends_task, mesh_tools
 from moot_agents.model.errors import cut_by
-from moot_agents.model.prompt import in_words
 from moot_agents.model.schemas import SchemaMismatch, read_json
+from moot_agents.parts import in_words
 
 
 def chat(ctx: Context) -> list[Any]:

@@ -10,10 +10,10 @@ from msgspec import Struct
 from moot import Agent, Context, Rejected, Reply
 from moot.protocol.errors import UsageError
 from moot.settings import read_table
+from moot.tools.form import Form
 from moot.tools.types import Tool
 from moot_agents import card_files
 from moot_agents.approval import check_patterns, needs_approval, refusal
-from moot_agents.arguments import gather_arguments
 from moot_agents.servers import read_servers
 from moot_agents.wrapping import blaming
 
@@ -59,7 +59,19 @@ def _add_skill(agent: Agent, skill: str, tool: Tool, entry: _Entry) -> None:
         schema=tool.input_schema,
     )
     async def call_tool(ctx: Context) -> Reply:
-        arguments = await gather_arguments(ctx, tool)
+        arguments = await _gather_arguments(ctx, tool)
         if needs_approval(entry.approve, tool) and (reason := await refusal(ctx, skill, arguments)):
             raise Rejected(reason)
         return await ctx.tool(f"{tool.server}.{tool.name}", arguments)
+
+
+async def _gather_arguments(ctx: Context, tool: Tool) -> dict[str, Any]:
+    """Read a tool's arguments from the message, and ask for those that are missing."""
+    form = Form(tool.input_schema)
+    problem = form.take_request(ctx.message)
+    while missing := form.missing():
+        others = f" It also needs {', '.join(missing[1:])}." if missing[1:] else ""
+        question = f"{tool.name} needs {form.describe(missing[0])}.{others} What is {missing[0]}?"
+        answer = await ctx.ask(problem + question)
+        problem = form.take_answer(missing[0], answer.text if answer.data is None else answer.data)
+    return form.values

@@ -2,6 +2,5 @@
 
 from moot_agents.model.completion import Completion, ToolCall
 from moot_agents.model.model import Model
-from moot_agents.model.prompt import in_words
 
-__all__ = ["Completion", "Model", "ToolCall", "in_words"]
+__all__ = ["Completion", "Model", "ToolCall"]

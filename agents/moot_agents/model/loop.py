@@ -20,8 +20,9 @@ from moot_agents.approval import needs_approval, refusal
 from moot_agents.mesh_tools import MeshTool, ends_task, hand_over_tool, mesh_tools
 from moot_agents.model.completion import ToolCall, estimate_tokens
 from moot_agents.model.model import Model
-from moot_agents.model.prompt import Prompt, in_words
+from moot_agents.model.prompt import Prompt
 from moot_agents.model.schemas import SchemaMismatch, read_json
+from moot_agents.parts import in_words
 
 HAND_OVER = "hand_over"
 _MOST_AT_ONCE = 64

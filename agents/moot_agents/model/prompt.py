@@ -6,40 +6,15 @@ from itertools import groupby
 from typing import Any
 
 from moot import Failed, Message, Part
-from moot.protocol.codec import dumps
 from moot.protocol.types import Role
 from moot_agents.model.completion import estimate_tokens
+from moot_agents.parts import in_words
 
 Chat = list[dict[str, Any]]
 
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _CUT = "\n[The rest is left out: it does not fit.]"
 _SHORTEST_RESULT = 200  # characters
-
-
-def in_words(parts: Sequence[Part]) -> str:
-    """Content in words. A file that is not text is only named, and a URL is never fetched."""
-    # MCP servers give structured content twice: as data, and as its JSON in text.
-    texts = {"".join(part.text.split()) for part in parts if part.text}
-    said = [(part, _say(part)) for part in parts]
-    return "\n".join(
-        text for part, text in said if part.data is None or "".join(text.split()) not in texts
-    )
-
-
-def _say(part: Part) -> str:
-    if part.text is not None:
-        return part.text
-    if part.data is not None:
-        return dumps(part.data).decode()
-    label = " ".join(filter(None, ("File", part.filename, part.media_type, part.url)))
-    if part.bytes is None:
-        return f"[{label}]"
-    try:
-        text = part.bytes.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        text = "\0"
-    return f"[{label}, {len(part.bytes)} bytes]" if "\0" in text else f"[{label}]\n{text}"
 
 
 def _turn(role: Role, parts: list[Part]) -> dict[str, Any]:

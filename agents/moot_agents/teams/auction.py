@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from moot import CallFailed, Reply
-from moot_agents.relay import relay
+from moot_agents.parts import relay
 from moot_agents.teams import options
 from moot_agents.teams.team_run import ResolvedMember, TeamRun, as_text, quoted, shape, spelt_out
 

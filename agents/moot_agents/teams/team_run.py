@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from moot import CallFailed, Context, Exhausted, Failed, Part, Reply
-from moot_agents.model import Model, in_words
+from moot_agents.model import Model
+from moot_agents.parts import in_words
 from moot_agents.teams.options import MOST_MEMBERS, Member, wanted
 
 _LONGEST_QUOTE = 200_000

@@ -1,0 +1,42 @@
+"""Puts a message's parts into words, or passes them on as this task's own result."""
+
+from collections.abc import Sequence
+
+from moot import Context, Part
+from moot.protocol.codec import dumps
+
+
+async def relay(ctx: Context, parts: Sequence[Part]) -> None:
+    """Make `parts` the result. Two texts go into two artifacts, or they would run together."""
+    groups: list[list[Part]] = []
+    for part in parts:
+        if not groups or (part.text is not None and groups[-1][-1].text is not None):
+            groups.append([])
+        groups[-1].append(part)
+    for group in groups:
+        await ctx.artifact(group, name="result")
+
+
+def in_words(parts: Sequence[Part]) -> str:
+    """Content in words. A file that is not text is only named, and a URL is never fetched."""
+    # MCP servers give structured content twice: as data, and as its JSON in text.
+    texts = {"".join(part.text.split()) for part in parts if part.text}
+    said = [(part, _say(part)) for part in parts]
+    return "\n".join(
+        text for part, text in said if part.data is None or "".join(text.split()) not in texts
+    )
+
+
+def _say(part: Part) -> str:
+    if part.text is not None:
+        return part.text
+    if part.data is not None:
+        return dumps(part.data).decode()
+    label = " ".join(filter(None, ("File", part.filename, part.media_type, part.url)))
+    if part.bytes is None:
+        return f"[{label}]"
+    try:
+        text = part.bytes.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    return f"[{label}, {len(part.bytes)} bytes]" if "\0" in text else f"[{label}]\n{text}"
