@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from moot._utils.lazy import importer
+from moot.kit import importer
 from moot_agents.entries import from_entry
 
 if TYPE_CHECKING:

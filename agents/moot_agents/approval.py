@@ -5,11 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from moot import Context
-from moot.protocol.codec import dumps
-from moot.protocol.errors import UsageError
-from moot.settings import unknown_name
-from moot.tools.form import confirm
-from moot.tools.types import Tool
+from moot.kit import Tool, UsageError, confirm, dumps, unknown_name
 
 
 def needs_approval(patterns: Iterable[str], tool: Tool) -> bool:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from moot.protocol.errors import UsageError
+from moot.kit import UsageError
 
 _HERE = Path(__file__).parent
 _READY_MADE = "moot:"

@@ -5,8 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from moot.protocol.errors import UsageError
-from moot.settings import unknown_name
+from moot.kit import UsageError, unknown_name
 
 if TYPE_CHECKING:
     from moot import Agent

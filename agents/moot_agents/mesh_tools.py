@@ -4,9 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
 from moot import CallFailed, Context, Exhausted, Failed, Part, Reply
-from moot.protocol.codec import dumps
-from moot.protocol.extensions import SCHEMAS
-from moot.runtime.operations.tool import OutcomeUnknown
+from moot.kit import SCHEMAS, OutcomeUnknown, dumps
 from moot_agents.parts import in_words, relay
 
 _MOST_FOUND, _MOST_SEARCHED = 5, 50

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from moot import Context, Part
-from moot.protocol.codec import dumps
+from moot.kit import dumps
 
 
 async def relay(ctx: Context, parts: Sequence[Part]) -> None:

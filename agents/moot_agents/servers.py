@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from moot.protocol.errors import UsageError
-from moot.tools.config import read_server, read_servers_file
+from moot.kit import UsageError, read_server, read_servers_file
 
 
 def read_servers(name: str, value: Any, folder: Path) -> dict[str, dict[str, Any]]:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from moot import Agent, Context, MootError
-from moot.protocol.errors import UsageError
+from moot.kit import UsageError
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from moot import Context, Failed
-from moot.protocol.types import Role
+from moot.kit import Role
 from moot_agents.mesh_tools import MeshTool, ends_task, mesh_tools
 from moot_agents.model.errors import cut_by
 from moot_agents.model.schemas import SchemaMismatch, read_json

@@ -7,9 +7,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from moot import Agent, Context, Part
-from moot.protocol.codec import dumps
-from moot.protocol.errors import UsageError
-from moot.settings import MIB, Count, read_table, unknown_name
+from moot.kit import MIB, Count, UsageError, dumps, read_table, unknown_name
 from moot_agents import card_files
 from moot_agents.command.lines import converse
 from moot_agents.command.program import Program

@@ -9,11 +9,8 @@ from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType
 
-from moot import Context, Failed, Message, Part, Rejected
-from moot.protocol.codec import dumps, loads
-from moot.protocol.errors import MootError
-from moot.settings import Allowance, read_table
-from moot.tools.variables import scrub
+from moot import Context, Failed, Message, MootError, Part, Rejected
+from moot.kit import Allowance, dumps, loads, read_table, scrub
 from moot_agents.command.program import Program
 
 

@@ -11,11 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moot import Failed
-from moot.client.secrets import SECRET_NAME
-from moot.protocol.errors import UsageError
-from moot.telemetry import log, log_failure
-from moot.tools.process import locate, run_child
-from moot.tools.variables import Variables, scrub
+from moot.kit import SECRET_NAME, UsageError, Variables, locate, log, log_failure, run_child, scrub
 
 # Moot's settings hold its tokens and the store's password; the collector's headers hold a key.
 _WITHHELD = re.compile(r"MOOT_.*|OTEL_EXPORTER_\w*HEADERS")

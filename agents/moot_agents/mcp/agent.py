@@ -8,10 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from moot import Agent, Context, Rejected, Reply
-from moot.protocol.errors import UsageError
-from moot.settings import read_table
-from moot.tools.form import Form
-from moot.tools.types import Tool
+from moot.kit import Form, Tool, UsageError, read_table
 from moot_agents import card_files
 from moot_agents.approval import check_patterns, needs_approval, refusal
 from moot_agents.servers import read_servers

@@ -8,8 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from moot import Agent, Context, Part
-from moot.settings import Count, read_table
-from moot.tools.types import Tool
+from moot.kit import Count, Tool, read_table
 from moot_agents import card_files
 from moot_agents.approval import check_patterns
 from moot_agents.model import Model

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from moot.protocol.codec import digest, dumps
+from moot.kit import digest, dumps
 
 _IMAGE_TOKENS = 1000
 

@@ -13,9 +13,7 @@ import httpx2
 import msgspec
 import openai
 
-from moot.protocol.errors import UsageError
-from moot.telemetry import trace_headers
-from moot.tools.variables import Variables, check_url, scrub
+from moot.kit import UsageError, Variables, check_url, scrub, trace_headers
 from moot_agents.model.errors import ModelError
 from moot_agents.model.options import EXAMPLE_URL, Options
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from moot import Context, Exhausted
-from moot._utils import backoff
+from moot.kit import delays
 from moot_agents.model.completion import Completion, Draft, estimate_tokens
 from moot_agents.model.errors import ModelError, cut_by
 
@@ -40,7 +40,7 @@ class Exchange:
 
     async def run(self, retry_for: float) -> Completion:
         give_up = 0.0
-        for attempt, delay in enumerate(backoff.delays(_FIRST_DELAY, _LONGEST_DELAY), 1):
+        for attempt, delay in enumerate(delays(_FIRST_DELAY, _LONGEST_DELAY), 1):
             try:
                 return await self._attempt()
             except ModelError as error:

@@ -12,10 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from moot import Context, Exhausted, Failed, Part
-from moot.protocol.codec import digest
-from moot.protocol.errors import UsageError
-from moot.settings import unknown_name
-from moot.tools.types import Tool
+from moot.kit import Tool, UsageError, digest, unknown_name
 from moot_agents.approval import needs_approval, refusal
 from moot_agents.mesh_tools import MeshTool, ends_task, hand_over_tool, mesh_tools
 from moot_agents.model.completion import ToolCall, estimate_tokens

@@ -9,10 +9,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from moot import Context, Failed
-from moot.protocol.codec import digest, dumps
-from moot.protocol.errors import UsageError
-from moot.telemetry import span
-from moot.tools.types import Tool
+from moot.kit import Tool, UsageError, digest, dumps, span
 from moot_agents.model.completion import Completion
 from moot_agents.model.errors import ModelError
 from moot_agents.model.exchange import Exchange

@@ -4,10 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from moot.client.secrets import REFERENCE
-from moot.protocol.errors import UsageError
-from moot.settings import Count, Seconds, Span, read_table
-from moot.tools.variables import check_url
+from moot.kit import REFERENCE, Count, Seconds, Span, UsageError, check_url, read_table
 
 EXAMPLE_URL = "http://localhost:8080/v1"
 _SET_BY_US = ("model", "messages", "tools", "stream", "n")

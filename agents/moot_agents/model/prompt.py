@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from moot import Failed, Message, Part
-from moot.protocol.types import Role
+from moot.kit import Role
 from moot_agents.model.completion import estimate_tokens
 from moot_agents.parts import in_words
 

@@ -4,9 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from moot.protocol.codec import loads
-from moot.protocol.errors import ParseError
-from moot.tools.schemas import check_schema, json_or_text, misfits
+from moot.kit import ParseError, check_schema, json_or_text, loads, schema_errors
 
 __all__ = ["SchemaMismatch", "check_schema", "json_or_text", "read_json"]
 
@@ -32,6 +30,6 @@ def read_json(text: str, schema: Mapping[str, Any]) -> Any:
                 str(error).replace("Invalid JSON payload", "it is not JSON")
             ) from None
         return read_json(fenced[1].replace("```", "`\\u0060`"), schema)
-    if problems := misfits(value, schema):
+    if problems := schema_errors(value, schema):
         raise SchemaMismatch(problems)
     return value

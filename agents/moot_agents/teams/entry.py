@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from moot import Agent, Context
-from moot.protocol.errors import UsageError
-from moot.settings import read_table, unknown_name
+from moot.kit import UsageError, read_table, unknown_name
 from moot_agents import card_files
 from moot_agents.model import Model
 from moot_agents.teams import auction, debate, lead, pipeline, room

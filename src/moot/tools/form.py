@@ -7,7 +7,7 @@ from typing import Any
 
 from moot.protocol.errors import UsageError
 from moot.protocol.types import Message, Part
-from moot.tools.schemas import json_or_text, misfits
+from moot.tools.schemas import json_or_text, schema_errors
 
 _BOOLEANS = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
 _MAX_REFERENCES = 8
@@ -74,7 +74,7 @@ class Form:
 
     def _fits(self, name: str, value: Any) -> bool:
         try:
-            return not misfits(value, self._schema, self.fields.get(name, {}))
+            return not schema_errors(value, self._schema, self.fields.get(name, {}))
         except UsageError:
             return True  # The server is the judge of a schema that we cannot follow.
 

@@ -31,7 +31,7 @@ def check_schema(schema: Mapping[str, Any], where: str) -> None:
         raise UsageError(f"{where}: {error.json_path}: {error.message[:200]}") from None
 
 
-def misfits(value: Any, schema: Mapping[str, Any], inner: Any = None) -> str:
+def schema_errors(value: Any, schema: Mapping[str, Any], inner: Any = None) -> str:
     """What keeps a value from fitting the schema, or an `inner` part of it. Raises UsageError."""
     # With an empty registry, a schema cannot make us fetch the URLs that it refers to.
     validator = validator_for(schema, Draft202012Validator)(dict(schema), registry=Registry())

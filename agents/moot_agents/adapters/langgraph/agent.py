@@ -13,10 +13,7 @@ from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
 from moot import Agent, Context, Part, Rejected
-from moot.protocol.codec import dumps
-from moot.protocol.errors import UsageError
-from moot.protocol.types import to_parts
-from moot.settings import unknown_name
+from moot.kit import UsageError, dumps, to_parts, unknown_name
 from moot_agents.adapters.conversation import as_json, chat, offered, use
 from moot_agents.adapters.langgraph.run import Graph, GraphRun, current
 from moot_agents.mesh_tools import MeshTool

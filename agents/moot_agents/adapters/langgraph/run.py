@@ -14,8 +14,7 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command, StateSnapshot
 
 from moot import Context, Exhausted, Failed, Message, Part
-from moot.protocol.codec import digest, dumps
-from moot.tools.form import confirm, yes_or_no
+from moot.kit import confirm, digest, dumps, yes_or_no
 from moot_agents.adapters.conversation import as_json, endpoint_failure
 from moot_agents.adapters.langgraph.checkpointer import Saver
 from moot_agents.adapters.langgraph.models import Listener, flaw

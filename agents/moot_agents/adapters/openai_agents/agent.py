@@ -12,8 +12,7 @@ from agents.tool_context import ToolContext
 
 import agents as sdk
 from moot import Agent, Context, Exhausted, Failed, MootError, Rejected
-from moot.protocol.codec import loads
-from moot.protocol.errors import UsageError
+from moot.kit import UsageError, loads
 from moot_agents.adapters.conversation import as_json, chat, endpoint_failure, offered, use
 from moot_agents.adapters.openai_agents.records import Recorder
 from moot_agents.approval import refusal

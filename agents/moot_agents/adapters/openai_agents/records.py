@@ -14,7 +14,7 @@ from openai.types.responses import ResponseCompletedEvent, ResponseIncompleteEve
 
 import agents as sdk
 from moot import Context, Failed
-from moot.protocol.codec import dumps
+from moot.kit import dumps
 from moot_agents.adapters.conversation import as_json, cut_short
 from moot_agents.adapters.openai_agents.endings import noting_endings
 

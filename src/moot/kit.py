@@ -1,0 +1,90 @@
+"""What a kind of agent needs from Moot, beyond the names in `moot` itself.
+
+The package `moot_agents` imports only `moot` and this module, so this is the whole list of what it
+depends on. Each name is imported on first use, so that commands start fast.
+"""
+
+from typing import TYPE_CHECKING
+
+from moot._utils.lazy import importer
+
+if TYPE_CHECKING:
+    from moot._utils.backoff import delays
+    from moot.client.secrets import REFERENCE, SECRET_NAME
+    from moot.protocol.codec import digest, dumps, loads
+    from moot.protocol.errors import ParseError, UsageError
+    from moot.protocol.extensions import SCHEMAS
+    from moot.protocol.types import Role, to_parts
+    from moot.runtime.operations.tool import OutcomeUnknown
+    from moot.settings import MIB, Allowance, Count, Seconds, Span, read_table, unknown_name
+    from moot.telemetry import log, log_failure, span, trace_headers
+    from moot.tools.config import read_server, read_servers_file
+    from moot.tools.form import Form, confirm, yes_or_no
+    from moot.tools.process import locate, run_child
+    from moot.tools.schemas import check_schema, json_or_text, schema_errors
+    from moot.tools.types import Tool
+    from moot.tools.variables import Variables, check_url, scrub
+
+__all__ = [
+    "MIB",
+    "REFERENCE",
+    "SCHEMAS",
+    "SECRET_NAME",
+    "Allowance",
+    "Count",
+    "Form",
+    "OutcomeUnknown",
+    "ParseError",
+    "Role",
+    "Seconds",
+    "Span",
+    "Tool",
+    "UsageError",
+    "Variables",
+    "check_schema",
+    "check_url",
+    "confirm",
+    "delays",
+    "digest",
+    "dumps",
+    "importer",
+    "json_or_text",
+    "loads",
+    "locate",
+    "log",
+    "log_failure",
+    "read_server",
+    "read_servers_file",
+    "read_table",
+    "run_child",
+    "schema_errors",
+    "scrub",
+    "span",
+    "to_parts",
+    "trace_headers",
+    "unknown_name",
+    "yes_or_no",
+]
+
+_MODULES = {
+    "_utils.backoff": ["delays"],
+    "client.secrets": ["REFERENCE", "SECRET_NAME"],
+    "protocol.codec": ["digest", "dumps", "loads"],
+    "protocol.errors": ["ParseError", "UsageError"],
+    "protocol.extensions": ["SCHEMAS"],
+    "protocol.types": ["Role", "to_parts"],
+    "runtime.operations.tool": ["OutcomeUnknown"],
+    "settings": ["Allowance", "Count", "MIB", "Seconds", "Span", "read_table", "unknown_name"],
+    "telemetry": ["log", "log_failure", "span", "trace_headers"],
+    "tools.config": ["read_server", "read_servers_file"],
+    "tools.form": ["Form", "confirm", "yes_or_no"],
+    "tools.process": ["locate", "run_child"],
+    "tools.schemas": ["check_schema", "json_or_text", "schema_errors"],
+    "tools.types": ["Tool"],
+    "tools.variables": ["Variables", "check_url", "scrub"],
+}
+
+if not TYPE_CHECKING:
+    __getattr__ = importer(
+        "moot", {name: module for module, names in _MODULES.items() for name in names}
+    )
