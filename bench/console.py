@@ -28,7 +28,7 @@ from moot.store.connect import connect
 from moot.store.forwarded import Forwarded, ForwardedTasks, Route
 from moot.trust.callers import Caller
 from moot_cli.access import Access
-from moot_cli.commands.console import sign_in_link
+from moot_cli.sign_in import sign_in_link
 from moot_cli.state import listening
 
 ROUNDS = 7

@@ -59,3 +59,12 @@ def save(folder: Path, name: str, content: bytes) -> Path:
         except FileExistsError:
             path = first.with_stem(f"{first.stem}-{number}")
     return path
+
+
+def checked_text(text: str) -> str:
+    """`text`, unless it came from bytes that were not text."""
+    try:
+        text.encode()
+    except UnicodeError:
+        raise UsageError("the message is not UTF-8 text; send it with --file") from None
+    return text

@@ -84,3 +84,9 @@ Scopes = Annotated[
     list[str] | None,
     typer.Option(metavar="AGENT[/SKILL]", help="What it may call. [default: all that NAME may]"),
 ]
+Store = Annotated[
+    str | None,
+    typer.Option(
+        metavar="URL", help="sqlite:///FILE or postgresql://… [default: in the state folder]"
+    ),
+]

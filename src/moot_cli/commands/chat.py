@@ -10,8 +10,8 @@ import typer
 
 from moot.protocol.errors import MootError, Retryable, TaskNotCancelable
 from moot_cli.access import Access
-from moot_cli.commands.send import checked
 from moot_cli.exits import Exit, explain
+from moot_cli.files import checked_text
 from moot_cli.options import (
     DEFAULT_STATE,
     AgentName,
@@ -85,7 +85,7 @@ class _Conversation:
         if line in ("/new", "/cancel"):
             return asyncio.run(self.cancel())
         try:
-            return asyncio.run(self.turn(checked(line)))
+            return asyncio.run(self.turn(checked_text(line)))
         except KeyboardInterrupt:
             return asyncio.run(self.cancel())
 

@@ -1,41 +1,13 @@
 """`moot console`."""
 
 import asyncio
-from dataclasses import replace
 
-from msgspec import Struct
-
-from moot.protocol.errors import MootError
-from moot.trust.tokens import issue
-from moot_cli.access import OPERATOR, Access
+from moot_cli.access import Access
 from moot_cli.options import DEFAULT_STATE, Gateway, State, Token
 from moot_cli.output import say
-
-_SESSION = 8 * 3600
-
-
-class SignInLink(Struct):
-    url: str
+from moot_cli.sign_in import sign_in_link
 
 
 def console(gateway: Gateway = None, token: Token = None, state: State = DEFAULT_STATE) -> None:
     """Print a link that signs you in to the console. It works once, within an hour."""
     say(asyncio.run(sign_in_link(Access(state, gateway, token))))
-
-
-async def sign_in_link(access: Access) -> str:
-    url = access.gateway_url()
-    if not access.token and access.token_for(url):
-        # The browser keeps this token, so it lasts less long than a command's own.
-        token = issue(access.state, OPERATOR, operator=True, lifetime=_SESSION)
-        access = replace(access, token=token)
-    async with access.directory(url) as directory:
-        return (await directory.request("POST", "/console/api/links", SignInLink)).url
-
-
-async def welcome_link(access: Access) -> str:
-    """For `moot up`, whose mesh must not stop for want of a link."""
-    try:
-        return await sign_in_link(access)
-    except MootError as error:
-        return f"moot console (no link could be made just now: {error})"

@@ -15,7 +15,7 @@ from moot.protocol.errors import ParseError, UsageError
 from moot.protocol.types import Event, Message, Part, Role, new_id
 from moot_cli.access import Access
 from moot_cli.exits import Exit
-from moot_cli.files import read_part
+from moot_cli.files import checked_text, read_part
 from moot_cli.options import (
     DEFAULT_STATE,
     AgentName,
@@ -90,7 +90,7 @@ def _parts(words: list[str], data: str | None, paths: list[Path]) -> list[Part]:
     limit = settings.load().max_body
     parts = []
     if words:
-        parts.append(Part(text=_stdin(limit) if words == ["-"] else checked(" ".join(words))))
+        parts.append(Part(text=_stdin(limit) if words == ["-"] else checked_text(" ".join(words))))
     if data is not None:
         parts.append(Part(data=_data(data)))
     parts += [read_part(path, limit) for path in paths]
@@ -99,20 +99,15 @@ def _parts(words: list[str], data: str | None, paths: list[Path]) -> list[Part]:
     return parts
 
 
-def checked(text: str) -> str:
-    """`text`, unless it came from bytes that were not text."""
-    try:
-        text.encode()
-    except UnicodeError:
-        raise UsageError("the message is not UTF-8 text; send it with --file") from None
-    return text
-
-
 def _stdin(limit: int) -> str:
     raw = sys.stdin.buffer.read(limit + 1)
     if len(raw) > limit:
         raise UsageError(f"stdin is larger than a message may be ({limit} bytes, MOOT_MAX_BODY)")
-    return checked(raw.decode("utf-8-sig", "surrogateescape")).removesuffix("\n").removesuffix("\r")
+    return (
+        checked_text(raw.decode("utf-8-sig", "surrogateescape"))
+        .removesuffix("\n")
+        .removesuffix("\r")
+    )
 
 
 def _data(given: str) -> Any:

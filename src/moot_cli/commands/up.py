@@ -32,7 +32,7 @@ def up(
     own, and `moot token` makes one for any other client. --port and --host are the gateway's.
     """
     from moot_cli.access import Access
-    from moot_cli.commands.console import welcome_link
+    from moot_cli.sign_in import welcome_link
     from moot_cli.supervisor import plan
     from moot_cli.supervisor.mesh import Mesh, supervise
     from moot_cli.supervisor.reload import Reloader

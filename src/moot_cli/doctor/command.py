@@ -12,12 +12,11 @@ from moot.settings import GATEWAY, Settings
 from moot.trust.rules import read_rules
 from moot_cli import config
 from moot_cli.access import Access
-from moot_cli.commands.serve import Store
 from moot_cli.doctor import keys as doctor_keys
 from moot_cli.doctor.findings import Finding, Level, Report
 from moot_cli.doctor.mesh import check_mesh
 from moot_cli.doctor.store import check_store
-from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token
+from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Store, Token
 from moot_cli.output import emit_each, one_line, say
 
 _STYLES = {Level.OK: "dim", Level.WARNING: "yellow", Level.PROBLEM: "red"}
