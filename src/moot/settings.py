@@ -1,6 +1,7 @@
 """Every limit and default. Each field is also a `MOOT_<NAME>` variable; times are in seconds."""
 
 import difflib
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -156,10 +157,10 @@ def read_text(path: Path) -> str:
     """A file that a person edits, whatever byte order mark and line ends their editor gave it."""
     try:
         raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}; check the path") from None
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -58,10 +58,10 @@ def test_words_take_over_when_the_download_fails(tmp_path):
     [
         "will it snow?\r\na refund\r\n".encode("utf-16"),
         "\ufeffwill it snow?\na refund".encode("utf-16-be"),
-        b"\xff\xfewill it snow?\n\xfe\xffa refund\n",
-        b"will it snow?\n" + "a refund".encode("utf-16"),
+        "will it snow?\r\na refund\r\n".encode("utf-8-sig"),
+        b"will it snow?\na refund",
     ],
 )
-def test_a_utf16_mark_costs_no_line(raw, monkeypatch):
+def test_a_byte_order_mark_costs_no_line(raw, monkeypatch):
     monkeypatch.setattr("sys.stdin", SimpleNamespace(buffer=io.BufferedReader(io.BytesIO(raw))))
     assert list(route._lines(100)) == ["will it snow?", "a refund"]

@@ -1,5 +1,6 @@
 """Which files of a folder are its documents. Links are never followed."""
 
+import json
 import os
 import re
 from collections import deque
@@ -57,8 +58,7 @@ def read_document(path: Path) -> str:
             raw = file.read(MAX_FILE)
     except OSError:
         return ""
-    encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    text = raw.decode(encoding, errors="replace")
+    text = raw.decode(json.detect_encoding(raw), errors="replace")
     return "" if "\0" in text else text.replace("\r\n", "\n")
 
 

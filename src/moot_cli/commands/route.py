@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -104,20 +105,13 @@ def _matches(index: Index, agents: dict[str, Card], longest: int) -> Iterator[di
 
 def _lines(longest: int) -> Iterator[str]:
     raw = cast("io.BufferedReader", sys.stdin.buffer)
-    text = io.TextIOWrapper(raw, _encoding(raw.peek()), errors="replace", newline="\n")
+    text = io.TextIOWrapper(raw, json.detect_encoding(raw.peek()), errors="replace", newline="\n")
     room = 4 * longest + 8  # Enough to tell that a line is too long.
     while line := text.readline(room):
         rest = line
         while len(rest) == room and not rest.endswith("\n"):
             rest = text.readline(room)
-        # Files that were joined leave marks, and UTF-16's zeros, among the lines.
-        yield line.replace("\0", "").lstrip("\ufeff\ufffd").strip()
-
-
-def _encoding(start: bytes) -> str:
-    """UTF-16 if the input begins with its mark, unless the line ends show that the mark strayed."""
-    newline = {b"\xff\xfe": b"\n\0", b"\xfe\xff": b"\0\n"}.get(start[:2])
-    return "utf-16" if newline and (newline in start or b"\n" not in start) else "utf-8"
+        yield line.strip()
 
 
 def _report(findings: list[Finding], output: Format) -> None:
