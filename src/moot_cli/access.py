@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from moot.client.cards import check_url, fetch_card
 from moot.client.client import Client
-from moot.client.credentials import Origin, bearer
+from moot.client.credentials import UrlOrigin, bearer
 from moot.client.retry import ConnectionLost, on_wait
 from moot.client.transports.pool import open_http
 from moot.mesh.registry_client import Found, RegistryClient
@@ -115,7 +115,7 @@ class Access:
         return chosen
 
     @asynccontextmanager
-    async def directory(self, url: str = "") -> AsyncIterator[RegistryClient]:
+    async def registry(self, url: str = "") -> AsyncIterator[RegistryClient]:
         """For the gateway's own routes."""
         url = url or self.gateway_url()
         token = self.token_for(url)
@@ -143,8 +143,8 @@ class Access:
                 yield client
 
     async def find(self, text: str = "", *, skill: str = "", tag: str = "", limit: int) -> Found:
-        async with self.directory() as directory:
-            return await directory.find(text, skill=skill, tag=tag, limit=limit)
+        async with self.registry() as registry:
+            return await registry.find(text, skill=skill, tag=tag, limit=limit)
 
 
 @contextmanager
@@ -184,8 +184,8 @@ async def _knock(url: str, token: str | None, limits: Settings) -> None:
             pass
 
 
-def _origin(url: str) -> Origin:
+def _origin(url: str) -> UrlOrigin:
     parsed = check_url(url)
-    return Origin.of(
+    return UrlOrigin.of(
         str(parsed.copy_with(host="127.0.0.1") if parsed.host == "localhost" else parsed)
     )

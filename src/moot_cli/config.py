@@ -48,7 +48,7 @@ class AgentEntry:
 
 
 @dataclass(frozen=True)
-class Config:
+class MeshConfig:
     path: Path
     document: dict[str, Any]
     entries: dict[str, AgentEntry]  # without the `url` entries, which are the gateway's
@@ -71,7 +71,7 @@ class Config:
         return {key: shared[key] for key in shared.keys() - ADDRESS} | own.settings | port
 
 
-def read(path: Path) -> Config:
+def read(path: Path) -> MeshConfig:
     """Read a moot.toml, and check the parts of it that are the command's own."""
     document = _parse(path)
     _check_settings(document.get("settings", {}), f"{path}: settings")
@@ -84,7 +84,7 @@ def read(path: Path) -> Config:
             raise UsageError(f'{where} must be a table with a line such as run = "{name}.py"')
         if "url" not in table:
             entries[name] = _entry(name, table, where)
-    return Config(path, document, entries, path.absolute().parent)
+    return MeshConfig(path, document, entries, path.absolute().parent)
 
 
 def _parse(path: Path) -> dict[str, Any]:

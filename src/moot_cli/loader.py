@@ -13,7 +13,7 @@ from types import ModuleType
 from moot import Agent
 from moot.protocol.errors import MootError, UsageError
 from moot.settings import unknown_name
-from moot_cli.config import Config
+from moot_cli.config import MeshConfig
 
 _TARGET = re.compile(r"(?P<source>.*?)(?::(?P<variable>[^\W\d]\w*))?", re.DOTALL)
 _LIBRARIES = (
@@ -24,7 +24,7 @@ _LIBRARIES = (
 )
 
 
-def from_config(config: Config, name: str) -> Agent:
+def from_config(config: MeshConfig, name: str) -> Agent:
     kind = config.entry(name).kind
     if "run" in kind:
         agent = from_python(kind["run"], config.folder)
@@ -38,7 +38,7 @@ def from_config(config: Config, name: str) -> Agent:
     return agent
 
 
-def check(config: Config, name: str) -> None:
+def check(config: MeshConfig, name: str) -> None:
     """Find what mistakes can be found in an entry without running the user's code."""
     kind = config.entry(name).kind
     if "run" in kind:

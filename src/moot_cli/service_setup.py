@@ -36,7 +36,7 @@ def from_options(options: Mapping[str, Any], from_file: dict[str, Any]) -> Setti
     return settings
 
 
-def enter_folder(mesh: config.Config, name: str, settings: Settings) -> Settings:
+def enter_folder(mesh: config.MeshConfig, name: str, settings: Settings) -> Settings:
     """Go to the file's folder, where its paths start. Flags and variables keep their meaning."""
     if mesh.folder == Path.cwd():
         return settings
@@ -57,7 +57,7 @@ def enter_folder(mesh: config.Config, name: str, settings: Settings) -> Settings
     return replace(settings, **given)
 
 
-def with_auth(settings: Settings, mesh: config.Config | None) -> Settings:
+def with_auth(settings: Settings, mesh: config.MeshConfig | None) -> Settings:
     """A file with [auth] or [policy] turns authentication on."""
     from moot.trust.rules import TABLES
 
@@ -65,7 +65,7 @@ def with_auth(settings: Settings, mesh: config.Config | None) -> Settings:
     return replace(settings, auth=True) if has_rules and not settings.open else settings
 
 
-def withhold_gateway_secrets(mesh: config.Config, name: str) -> None:
+def withhold_gateway_secrets(mesh: config.MeshConfig, name: str) -> None:
     """Other vendors' credentials are not for this agent, or for the programs that it starts."""
     agents = mesh.document["agents"]
     vendors = [table for key, table in agents.items() if key not in mesh.entries]
@@ -80,7 +80,7 @@ def _variables(tables: object) -> set[str]:
     return {name for _, name, _ in REFERENCE.findall(str(tables)) if name}
 
 
-def check_tables(mesh: config.Config) -> None:
+def check_tables(mesh: config.MeshConfig) -> None:
     """With no gateway to read the file, a misspelt [policy] would leave the agent open."""
     from moot.trust.rules import TABLES
 

@@ -21,8 +21,8 @@ async def sign_in_link(access: Access) -> str:
         # The browser keeps this token, so it lasts less long than a command's own.
         token = issue(access.state, OPERATOR, operator=True, lifetime=_SESSION)
         access = replace(access, token=token)
-    async with access.directory(url) as directory:
-        return (await directory.request("POST", "/console/api/links", SignInLink)).url
+    async with access.registry(url) as registry:
+        return (await registry.request("POST", "/console/api/links", SignInLink)).url
 
 
 async def welcome_link(access: Access) -> str:

@@ -15,7 +15,7 @@ from moot.settings import GATEWAY
 _OWN = {"keys", "trusted", "joined", "data", "run", "logs", "tls"}
 
 
-class Address(msgspec.Struct):
+class ServiceAddress(msgspec.Struct):
     """What a service writes to `run/<name>.json` while it listens."""
 
     pid: int
@@ -41,10 +41,10 @@ def address_file(state: Path, name: str) -> Path:
     return state / "run" / f"{name}.json"
 
 
-def address(state: Path, name: str) -> Address | None:
+def address(state: Path, name: str) -> ServiceAddress | None:
     """Where the service `name` listens, if it is running."""
     try:
-        found = msgspec.json.decode(address_file(state, name).read_bytes(), type=Address)
+        found = msgspec.json.decode(address_file(state, name).read_bytes(), type=ServiceAddress)
         # A killed service leaves its file behind, and its pid or its port may have been reused.
         _check_alive(found.pid)
         place = urlsplit(found.url)
@@ -75,7 +75,7 @@ def _check_alive(pid: int) -> None:
             raise ProcessLookupError
 
 
-def listening(state: Path) -> dict[str, Address]:
+def listening(state: Path) -> dict[str, ServiceAddress]:
     """Each running service that was started from this state folder, by name."""
     names = sorted(path.stem for path in (state / "run").glob("*.json"))
     return {name: found for name in names if (found := address(state, name))}

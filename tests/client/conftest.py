@@ -51,14 +51,14 @@ def told(event):
 
 @pytest.fixture
 async def play(http):
-    """`await play(*steps)`. Options are a scripted card's, `path`, `patient`, or settings."""
+    """`await play(*steps)`. Options are a scripted card's, `path`, `retry`, or settings."""
 
-    async def start(*steps, path="/rpc", url="", patient=True, credentials=None, **options):
+    async def start(*steps, path="/rpc", url="", retry=True, credentials=None, **options):
         limits = {name: options.pop(name) for name in {*options} & {*Settings.__struct_fields__}}
         settings = Settings(**{"total_timeout": 20, **limits})
         server = await stack.enter_async_context(scripted.scripted(*steps))
         card = convert(scripted.card(url or server.url + path, **options), Card)
-        remote = Remote(card, http, settings, patient=patient, credentials=credentials)
+        remote = Remote(card, http, settings, retry=retry, credentials=credentials)
         stack.push_async_callback(remote.aclose)
         return Played(remote=remote, requests=server.requests, frames=[])
 

@@ -73,7 +73,7 @@ async def test_a_0_2_agent_is_called_as_0_3(play):
 
 async def test_a_send_that_comes_back_unsettled_is_followed(play):
     steps = (result(snapshot("SUBMITTED")), hang_up, result(task("COMPLETED", "done")))
-    agent = await play(*steps, patient=False)
+    agent = await play(*steps, retry=False)
     assert (await agent.send()).task.artifacts[0].text == "done"
     assert agent.methods == ["SendMessage", "GetTask", "GetTask"]
 
@@ -95,7 +95,7 @@ async def test_retry_after_is_honoured(play):
     began = time.monotonic()
     assert (await agent.send()).task
     assert time.monotonic() - began >= 0.3
-    for options in ({"patient": False}, {"reconnect_timeout": 5}):
+    for options in ({"retry": False}, {"reconnect_timeout": 5}):
         agent = await play(respond(status=429, retry_after="10"), **options)
         with pytest.raises(errors.Busy) as raised:
             await agent.send()
@@ -116,13 +116,13 @@ async def test_only_what_cannot_run_twice_is_retried(play, failure):
 )
 async def test_a_dead_address_is_unreachable(play, binding, scheme):
     with dead_port() as port:
-        agent = await play(url=f"{scheme}127.0.0.1:{port}", binding=binding, patient=False)
+        agent = await play(url=f"{scheme}127.0.0.1:{port}", binding=binding, retry=False)
         for attempt in (agent.send, agent.stream):
             with pytest.raises(errors.Unreachable, match=f"127.0.0.1:{port}"):
                 await attempt()
 
 
-async def test_patience_with_a_dead_address_is_short(play):
+async def test_a_dead_address_is_not_retried_for_long(play):
     with dead_port() as port:
         agent = await play(url=f"http://user:secret@127.0.0.1:{port}/?key=secret")
         with pytest.raises(errors.Unreachable, match="connection refused") as raised:

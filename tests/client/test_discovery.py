@@ -7,7 +7,7 @@ import pytest
 
 from moot.client.cards import fetch_card
 from moot.client.client import Client
-from moot.client.credentials import Origin, bearer
+from moot.client.credentials import UrlOrigin, bearer
 from moot.protocol import errors
 from moot.protocol.cards.model import CARD_PATH, OLD_CARD_PATH
 from moot.settings import Settings
@@ -132,7 +132,7 @@ async def test_a_card_cannot_send_credentials_elsewhere():
     ],
 )
 def test_where_credentials_may_go(given, target, over_http, over_grpc):
-    given, target = Origin.of(given), Origin.of(target)
+    given, target = UrlOrigin.of(given), UrlOrigin.of(target)
     assert (given.covers(target), given.covers(target, grpc=True)) == (over_http, over_grpc)
 
 

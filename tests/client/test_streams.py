@@ -60,9 +60,9 @@ async def test_gives_up_when_resuming_brings_nothing(play):
     assert len(agent.requests) > 1
 
 
-async def test_an_impatient_remote_still_resumes(play):
+async def test_a_remote_that_does_not_retry_still_resumes(play):
     steps = (stream(OPENING), hang_up, stream(OPENING, sse(DONE, "2")))
-    agent = await play(*steps, extensions=MOOT, patient=False)
+    agent = await play(*steps, extensions=MOOT, retry=False)
     assert await agent.stream() == ["task working", "completed"]
 
 
@@ -70,7 +70,7 @@ async def test_a_send_is_repeated_only_for_an_agent_that_deduplicates(play):
     safe = await play(hang_up, stream(), stream(WORKING, DONE), extensions=[DEDUPE])
     assert await safe.stream() == ["task working", "completed"]
     assert {request.body["params"]["message"]["messageId"] for request in safe.requests} == {"m1"}
-    for options in ({}, {"extensions": MOOT, "patient": False}):
+    for options in ({}, {"extensions": MOOT, "retry": False}):
         agent = await play(hang_up, **options)
         with pytest.raises(errors.Unavailable) as raised:
             await agent.stream()

@@ -60,7 +60,7 @@ async def test_tasks_queue_in_order_and_then_are_refused(http):
         )
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
         async with open_http(Settings()) as pool:
-            remote = Remote(await client.card(), pool, Settings(), binding="GRPC", patient=False)
+            remote = Remote(await client.card(), pool, Settings(), binding="GRPC", retry=False)
             async with aclosing(remote):
                 with pytest.raises(errors.Busy, match="max_queued"):
                     await remote.call(op.SEND, request())

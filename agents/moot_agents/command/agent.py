@@ -16,7 +16,7 @@ from moot_agents.wrapping import blaming, wrap
 _FORMATS = ("text", "jsonl")
 
 
-class _Entry(Struct, forbid_unknown_fields=True):
+class _CommandEntry(Struct, forbid_unknown_fields=True):
     command: Annotated[list[str], Meta(min_length=1)]
     format: str = "text"
     cwd: str = ""
@@ -36,7 +36,7 @@ def build(name: str, table: Mapping[str, Any], folder: Path) -> Agent:
             f'{where}: command: list the program and its arguments, as in ["wc", "-w"]; '
             "no shell splits them"
         )
-    entry = read_table(table, _Entry, where)
+    entry = read_table(table, _CommandEntry, where)
     if entry.format not in _FORMATS:
         raise UsageError(f"{where}: {unknown_name('format', entry.format, _FORMATS)}")
     cwd = (folder / Path(entry.cwd).expanduser()).absolute()

@@ -47,7 +47,7 @@ async def converse(ctx: Context, program: Program) -> None:
     }
 
     async def run() -> dict[str, Any] | None:
-        listener = _Listener(ctx, program)
+        listener = _LineHandler(ctx, program)
         await program.run(dumps(request) + b"\n", listener.hear)
         return await listener.finish()
 
@@ -62,7 +62,7 @@ def _said(message: Message) -> dict[str, Any]:
     return {"text": message.text, "data": message.data, "files": others}
 
 
-class _Listener:
+class _LineHandler:
     """Acts on the lines of one run."""
 
     def __init__(self, ctx: Context, program: Program) -> None:

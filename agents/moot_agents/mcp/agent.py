@@ -11,11 +11,11 @@ from moot import Agent, Context, Rejected, Reply
 from moot.kit import Form, Tool, UsageError, read_table
 from moot_agents import card_files
 from moot_agents.approval import check_patterns, needs_approval, refusal
-from moot_agents.servers import read_servers
+from moot_agents.mcp_servers import read_servers
 from moot_agents.wrapping import blaming
 
 
-class _Entry(Struct, forbid_unknown_fields=True):
+class _McpEntry(Struct, forbid_unknown_fields=True):
     mcp: Any
     description: str = ""
     tags: list[str] = []
@@ -25,7 +25,7 @@ class _Entry(Struct, forbid_unknown_fields=True):
 
 def build(name: str, table: Mapping[str, Any], folder: Path) -> Agent:
     where = f"agents.{name}"
-    entry = read_table(table, _Entry, where)
+    entry = read_table(table, _McpEntry, where)
     servers = read_servers(name, entry.mcp, folder)
     description = entry.description or f"Tools over MCP: {', '.join(servers)}."
     card = card_files.named(entry.card, folder, where)
@@ -45,7 +45,7 @@ def build(name: str, table: Mapping[str, Any], folder: Path) -> Agent:
     return agent
 
 
-def _add_skill(agent: Agent, skill: str, tool: Tool, entry: _Entry) -> None:
+def _add_skill(agent: Agent, skill: str, tool: Tool, entry: _McpEntry) -> None:
     title = tool.title or tool.name.replace("_", " ")
 
     @agent.skill(

@@ -11,10 +11,10 @@ from moot import Agent, Context, Part
 from moot.kit import Count, Tool, read_table
 from moot_agents import card_files
 from moot_agents.approval import check_patterns
+from moot_agents.mcp_servers import read_servers
 from moot_agents.model import Model
 from moot_agents.model.loop import Job, as_tool, work
 from moot_agents.model.schemas import check_schema
-from moot_agents.servers import read_servers
 from moot_agents.wrapping import blaming
 
 _MAX_TURNS = 20
@@ -39,7 +39,7 @@ class _Behaviour(Struct, forbid_unknown_fields=True):
     max_turns: Count = _MAX_TURNS
 
 
-class _Entry(_Behaviour, kw_only=True, forbid_unknown_fields=True):
+class _ModelEntry(_Behaviour, kw_only=True, forbid_unknown_fields=True):
     model: Any
     description: str = ""
     card: str = ""
@@ -117,7 +117,7 @@ class ModelAgent(Agent):
 
 def build(name: str, table: Mapping[str, Any], folder: Path) -> Agent:
     where = f"agents.{name}"
-    entry = read_table(table, _Entry, where)
+    entry = read_table(table, _ModelEntry, where)
     found = {
         "mcp": None if entry.mcp is None else read_servers(name, entry.mcp, folder),
         "card": card_files.named(entry.card, folder, where),

@@ -15,7 +15,7 @@ import openai
 
 from moot.kit import UsageError, Variables, check_url, scrub, trace_headers
 from moot_agents.model.errors import ModelError
-from moot_agents.model.options import EXAMPLE_URL, Options
+from moot_agents.model.options import EXAMPLE_URL, ModelOptions
 
 _DEFAULT_URL = "${OPENAI_BASE_URL:-https://api.openai.com/v1}"
 _DEFAULT_KEY = "${OPENAI_API_KEY}"
@@ -32,7 +32,7 @@ logging.getLogger("httpx2").setLevel(logging.WARNING)
 class Endpoint:
     """Raises UsageError if a variable that the options name is not set."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ModelOptions) -> None:
         self._options = options
         self._refused: set[str] = set()
         self.name = Variables("name").fill(options.name)

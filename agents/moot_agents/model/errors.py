@@ -2,7 +2,7 @@
 
 
 class ModelError(Exception):
-    """`passing` trouble is worth another attempt, after at least `wait` seconds."""
+    """A request to a model failed. If `retryable`, try again after at least `wait` seconds."""
 
     def __init__(self, reason: str, *, retryable: bool = False, wait: float = 0) -> None:
         super().__init__(reason)

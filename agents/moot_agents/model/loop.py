@@ -46,7 +46,7 @@ class Job:
         return [*mesh_tools(self.agents, self.agent), *last]
 
 
-class _Offer(NamedTuple):
+class _OfferedTool(NamedTuple):
     tool: Tool
     run: Callable[[dict[str, Any]], Awaitable[str]]
 
@@ -90,17 +90,19 @@ def _data_part(value: Any) -> Part:
     return Part(text="null") if value is None else Part(data=value)
 
 
-def _is_hand_over(offer: _Offer | None) -> bool:
+def _is_hand_over(offer: _OfferedTool | None) -> bool:
     return offer is not None and (offer.tool.server, offer.tool.name) == ("", HAND_OVER)
 
 
-async def _offers(ctx: Context, job: Job) -> dict[str, _Offer]:
+async def _offers(ctx: Context, job: Job) -> dict[str, _OfferedTool]:
     """By the name that the model knows. The list is recorded, so a rerun makes the same prompt."""
 
     async def call(tool: Tool, arguments: dict[str, Any]) -> str:
         return in_words((await ctx.tool(f"{tool.server}.{tool.name}", arguments)).parts)
 
-    offers = {each.name: _Offer(as_tool(each), partial(each.run, ctx)) for each in job.mesh_tools()}
+    offers = {
+        each.name: _OfferedTool(as_tool(each), partial(each.run, ctx)) for each in job.mesh_tools()
+    }
     served = msgspec.convert(await ctx.step("tools", ctx.tools), list[Tool])
     names = [*offers, *(tool.name for tool in served)]
     for tool in served:
@@ -108,12 +110,12 @@ async def _offers(ctx: Context, job: Job) -> dict[str, _Offer]:
         name = re.sub(r"[^A-Za-z0-9_-]", "_", name)
         if name in offers or len(name) > _LONGEST_NAME:
             name = f"{name[: _LONGEST_NAME - 9]}_{digest([tool.server, tool.name])[:8]}"
-        offers[name] = _Offer(tool, partial(call, tool))
+        offers[name] = _OfferedTool(tool, partial(call, tool))
     return offers
 
 
 async def _run_all(
-    ctx: Context, job: Job, offers: dict[str, _Offer], calls: list[ToolCall]
+    ctx: Context, job: Job, offers: dict[str, _OfferedTool], calls: list[ToolCall]
 ) -> list[_Result]:
     """Put each approval to the caller, one at a time; then run what is allowed, all at once."""
     if len(calls) > _MOST_AT_ONCE:
@@ -125,8 +127,8 @@ async def _run_all(
 
 
 async def _clear(
-    ctx: Context, job: Job, offers: dict[str, _Offer], call: ToolCall, alone: bool
-) -> tuple[_Offer, dict[str, Any]] | _Result:
+    ctx: Context, job: Job, offers: dict[str, _OfferedTool], call: ToolCall, alone: bool
+) -> tuple[_OfferedTool, dict[str, Any]] | _Result:
     """What to run, or else what to tell the model."""
     offer = offers.get(call.name)
     if offer is None:
@@ -135,8 +137,8 @@ async def _clear(
         return _error(f"{HAND_OVER} must be your only call")
     try:
         arguments = _arguments(call.arguments.strip() or "{}", offer.tool.input_schema)
-    except SchemaMismatch as misfit:
-        return _error(f"Bad arguments for {call.name}: {misfit}")
+    except SchemaMismatch as mismatch:
+        return _error(f"Bad arguments for {call.name}: {mismatch}")
     if needs_approval(job.approve, offer.tool) and (
         reason := await refusal(ctx, call.name, arguments)
     ):
@@ -151,7 +153,7 @@ def _arguments(text: str, schema: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-async def _run(ctx: Context, cleared: tuple[_Offer, dict[str, Any]] | _Result) -> _Result:
+async def _run(ctx: Context, cleared: tuple[_OfferedTool, dict[str, Any]] | _Result) -> _Result:
     if isinstance(cleared, _Result):
         return cleared
     offer, arguments = cleared

@@ -13,7 +13,7 @@ from moot.kit import Tool, UsageError, digest, dumps, span
 from moot_agents.model.completion import Completion
 from moot_agents.model.errors import ModelError
 from moot_agents.model.exchange import Exchange
-from moot_agents.model.options import Options, read_options
+from moot_agents.model.options import ModelOptions, read_options
 from moot_agents.model.schemas import SchemaMismatch, read_json
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _MOST_REPAIRS = 2
 
 
 class Model:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ModelOptions) -> None:
         self.options = options
         self._endpoint: Endpoint | None = None
 
@@ -50,7 +50,7 @@ class Model:
         """The model's next message. Each request is a recorded step. Raises Failed.
 
         With `stream`, the text also goes to `ctx.write` as it comes. With `schema`, an answer
-        is JSON that fits it, in `data`, and is not streamed; a misfit goes back to be corrected.
+        is JSON that fits it, in `data`, and is not streamed; a mismatch goes back to be corrected.
         """
         if schema is None:
             return await self._step(ctx, self._request(messages, tools, None), None, stream)
@@ -65,8 +65,8 @@ class Model:
                 return completion
             except UsageError as error:
                 raise self._failure(error) from None
-            except SchemaMismatch as misfit:
-                problem = str(misfit)
+            except SchemaMismatch as mismatch:
+                problem = str(mismatch)
             correction = f"That does not fit the schema: {problem}. Give the corrected JSON alone."
             messages = [*messages, completion.message, {"role": "user", "content": correction}]
             tools = ()

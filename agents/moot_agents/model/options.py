@@ -10,7 +10,7 @@ EXAMPLE_URL = "http://localhost:8080/v1"
 _SET_BY_US = ("model", "messages", "tools", "stream", "n")
 
 
-class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class ModelOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     name: str
     url: str = ""
     key: str = ""
@@ -23,8 +23,8 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     cache: Span = 0
 
 
-def read_options(value: Any, where: str) -> Options:
-    options = read_table({"name": value} if isinstance(value, str) else value, Options, where)
+def read_options(value: Any, where: str) -> ModelOptions:
+    options = read_table({"name": value} if isinstance(value, str) else value, ModelOptions, where)
     if not options.name.strip():
         raise UsageError(f"{where}: name: give the model's name, as its endpoint knows it")
     if options.url and not REFERENCE.search(options.url):

@@ -11,7 +11,7 @@ from moot import Agent, CallFailed, Context, Part, Reply
 from moot_agents.card_files import ready_made
 from moot_agents.sample.markdown import cite, code, plain
 
-PATIENCE = 10  # Seconds. A report with a part missing is better than a late one.
+CALL_TIMEOUT = 10  # Seconds. A report with a part missing is better than a late one.
 
 _COMMIT = re.compile(r"^Commit: (\w{7})\w{33,}\nAuthor: (.*)\nDate: (\S+).*\nMessage: (.*)", re.M)
 _TOPIC = re.compile(r"\b(?:focus(?:ing)? on|especially)\s+(.{1,200})", re.IGNORECASE)
@@ -96,7 +96,9 @@ async def _consult(ctx: Context, section: Section, name: str) -> Reply | str:
     if not name:
         return f"no running agent has the skill {section.skill}"
     try:
-        return await ctx.call(section.request, agent=name, skill=section.skill, timeout=PATIENCE)
+        return await ctx.call(
+            section.request, agent=name, skill=section.skill, timeout=CALL_TIMEOUT
+        )
     except CallFailed as error:
         return _in_plain_words(error.reason)
 

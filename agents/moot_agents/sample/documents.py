@@ -33,15 +33,15 @@ _VENDORED = re.compile(
 _Rules = tuple[tuple[str, GitIgnoreSpec], ...]
 
 
-class Document(NamedTuple):
+class DocumentFile(NamedTuple):
     path: str
     size: int
     modified: int
 
 
-def find_documents(root: Path) -> list[Document]:
+def find_documents(root: Path) -> list[DocumentFile]:
     """Shallowest first, so that the bounds cut off what matters least."""
-    found: list[Document] = []
+    found: list[DocumentFile] = []
     total = 0
     for document in _walk(root):
         total += min(document.size, MAX_FILE)
@@ -62,7 +62,7 @@ def read_document(path: Path) -> str:
     return "" if "\0" in text else text.replace("\r\n", "\n")
 
 
-def _walk(root: Path) -> Iterator[Document]:
+def _walk(root: Path) -> Iterator[DocumentFile]:
     folders = deque([("", _rules(root / ".git/info/exclude", ""))])
     allowance = MAX_ENTRIES
     while folders and allowance:
@@ -80,7 +80,7 @@ def _walk(root: Path) -> Iterator[Document]:
                         folders.append((f"{path}/", rules))
                 elif _is_document(entry) and not _ignored(path, rules):
                     stat = entry.stat()
-                    yield Document(path, stat.st_size, stat.st_mtime_ns)
+                    yield DocumentFile(path, stat.st_size, stat.st_mtime_ns)
 
 
 def _entries(folder: Path, most: int) -> list[os.DirEntry[str]]:

@@ -6,14 +6,14 @@ from pathlib import Path
 from mcp.server.mcpserver import MCPServer
 from mcp.types import ToolAnnotations
 
+from moot_agents.sample.passage_index import PassageIndex
 from moot_agents.sample.passages import Passage
-from moot_agents.sample.shelf import Shelf
 
 _MAX_QUESTION, _MAX_PASSAGES = 4096, 10
 _READ_ONLY = ToolAnnotations(read_only_hint=True, open_world_hint=False)
 
 server = MCPServer("library", log_level="WARNING")
-shelf = Shelf(Path.cwd())
+index = PassageIndex(Path.cwd())
 
 
 @dataclass
@@ -22,21 +22,21 @@ class Findings:
     passages: list[Passage]
 
 
-# The tools are coroutines so that they run one at a time, as the shelf requires.
+# The tools are coroutines so that they run one at a time, as the index requires.
 
 
 @server.tool(annotations=_READ_ONLY)
 async def search(question: str, limit: int = 3) -> Findings:
     """Find the passages that best answer a question, each with its file and lines."""
-    documents = shelf.refresh()
+    documents = index.refresh()
     limit = max(1, min(limit, _MAX_PASSAGES))
-    return Findings(documents, shelf.search(question[:_MAX_QUESTION], limit))
+    return Findings(documents, index.search(question[:_MAX_QUESTION], limit))
 
 
 @server.tool(annotations=_READ_ONLY)
 async def opening() -> Findings:
     """Give the passage with which the folder introduces itself."""
-    return Findings(shelf.refresh(), shelf.opening())
+    return Findings(index.refresh(), index.opening())
 
 
 if __name__ == "__main__":

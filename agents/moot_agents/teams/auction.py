@@ -13,25 +13,32 @@ SUMMARY = "Gives a task to whichever of {} bids highest for it."
 AUCTION = "urn:moot:ext:auction:v1"
 
 
-class Options(options.Options):
+class AuctionOptions(options.TeamOptions):
     bid_timeout: options.Seconds = 5
 
 
-async def run(team: TeamRun, rules: Options) -> None:
-    seats = await team.seats(rules.members)
-    fits = await _fits(team, seats)
+async def run(team: TeamRun, rules: AuctionOptions) -> None:
+    members = await team.resolve(rules.members)
+    fits = await _fits(team, members)
     offers = await asyncio.gather(
-        *(_cfp(team, seat, fit, rules.bid_timeout) for seat, fit in zip(seats, fits, strict=True))
+        *(
+            _cfp(team, member, fit, rules.bid_timeout)
+            for member, fit in zip(members, fits, strict=True)
+        )
     )
-    acts = [{"member": seat.name, **offer} for seat, offer in zip(seats, offers, strict=True)]
-    bids = {seat: offer["bid"] for seat, offer in zip(seats, offers, strict=True) if "bid" in offer}
-    queue = sorted(bids, key=lambda seat: -bids[seat])  # Equal bids stay in the members' order.
+    acts = [{"member": member.name, **offer} for member, offer in zip(members, offers, strict=True)]
+    bids = {
+        member: offer["bid"]
+        for member, offer in zip(members, offers, strict=True)
+        if "bid" in offer
+    }
+    queue = sorted(bids, key=lambda member: -bids[member])  # Equal bids stay in the members' order.
 
     # The others are turned down only at the end, since each may yet have to stand in.
     while queue:
         winner = queue.pop(0)
         await team.ctx.status(f"Awarded to {winner.name}, which bid {bids[winner]:g}")
-        reply = await team.hear(
+        reply = await team.try_ask(
             winner,
             "work",
             team.ctx.message.parts,
@@ -43,63 +50,67 @@ async def run(team: TeamRun, rules: Options) -> None:
         if reply is not None:
             await relay(team.ctx, reply.parts)
             losers = queue[: team.ctx.remaining.calls]  # A courtesy must not fail finished work.
-            await asyncio.gather(*(_turn_down(team, seat, rules.bid_timeout) for seat in losers))
-            acts += [{"member": seat.name, "act": "reject-proposal"} for seat in losers]
+            await asyncio.gather(
+                *(_turn_down(team, member, rules.bid_timeout) for member in losers)
+            )
+            acts += [{"member": member.name, "act": "reject-proposal"} for member in losers]
             return await team.close(f"Done by {winner.name}.", winner=winner.name, acts=acts)
     for offer in offers:
         if offer["act"] == "refuse":
-            team.miss(offer["reason"])
+            team.note_missing(offer["reason"])
     raise team.failure("Every bidder failed" if bids else "Nobody bid")
 
 
-async def _fits(team: TeamRun, seats: list[ResolvedMember]) -> list[float]:
+async def _fits(team: TeamRun, members: list[ResolvedMember]) -> list[float]:
     """One judge rates every member, so that their bids can be compared."""
     request = team.ctx.message.parts
     rating = {"type": "number", "minimum": 0, "maximum": 1}
-    members = "\n".join(seat.about for seat in seats)
-    answer = await team.think(
+    about = "\n".join(member.about for member in members)
+    answer = await team.ask_model(
         "Rate how well each member suits the request, from 0 (not at all) to 1.",
         [
-            quoted("Members", members),
+            quoted("Members", about),
             quoted("Request", spelt_out(request)),
         ],
-        fit=shape(**{seat.name: rating for seat in seats}),
+        fit=shape(**{member.name: rating for member in members}),
     )
     if answer is not None:
-        return [answer["fit"][seat.name] for seat in seats]
-    return await team.fits(seats, as_text(request))
+        return [answer["fit"][member.name] for member in members]
+    return await team.fits(members, as_text(request))
 
 
-async def _cfp(team: TeamRun, seat: ResolvedMember, fit: float, timeout: float) -> dict[str, Any]:
-    if not _takes_part(seat):  # It would take a cfp for the task itself, so we bid on its behalf.
+async def _cfp(team: TeamRun, member: ResolvedMember, fit: float, timeout: float) -> dict[str, Any]:
+    if not _takes_part(member):  # It would take a cfp for the task itself, so we bid on its behalf.
         return {"act": "propose", "bid": round(max(fit, 0.01), 6)}  # the usual bid, with no load
     try:
-        reply = await _tell(team, seat, team.ctx.message.parts, {"act": "cfp", "fit": fit}, timeout)
+        reply = await _tell(
+            team, member, team.ctx.message.parts, {"act": "cfp", "fit": fit}, timeout
+        )
     except CallFailed as failure:
-        return {"act": "refuse", "reason": f"no bid from {seat.name}: {failure.reason}"}
+        return {"act": "refuse", "reason": f"no bid from {member.name}: {failure.reason}"}
     match reply.metadata.get(AUCTION):
         case {"act": "propose", "bid": int(bid) | float(bid)} if abs(bid) < 1e300:
             return {"act": "propose", "bid": bid}
-    return {"act": "refuse", "reason": f"{seat.name} refused: {reply.text[:500]}"}
+    return {"act": "refuse", "reason": f"{member.name} refused: {reply.text[:500]}"}
 
 
-async def _turn_down(team: TeamRun, seat: ResolvedMember, timeout: float) -> None:
-    if _takes_part(seat):
+async def _turn_down(team: TeamRun, member: ResolvedMember, timeout: float) -> None:
+    if _takes_part(member):
         with suppress(CallFailed):  # A courtesy, which must not hold up the result.
-            await _tell(team, seat, "Not this time.", {"act": "reject-proposal"}, min(timeout, 1))
+            await _tell(team, member, "Not this time.", {"act": "reject-proposal"}, min(timeout, 1))
 
 
 async def _tell(
-    team: TeamRun, seat: ResolvedMember, content: Any, act: dict[str, Any], timeout: float
+    team: TeamRun, member: ResolvedMember, content: Any, act: dict[str, Any], timeout: float
 ) -> Reply:
     return await team.ctx.call(
         content,
-        agent=seat.agent,
-        skill=seat.skill,
+        agent=member.agent,
+        skill=member.skill,
         metadata={AUCTION: {**act, "auction": team.ctx.task_id}},
         timeout=timeout,
     )
 
 
-def _takes_part(seat: ResolvedMember) -> bool:
-    return AUCTION in seat.extensions
+def _takes_part(member: ResolvedMember) -> bool:
+    return AUCTION in member.extensions

@@ -40,7 +40,7 @@ _VERDICT = re.compile(r"\n\nThe answer of .+ was chosen by ")
 Positions = dict[ResolvedMember, Reply]
 
 
-class Options(options.Options):
+class DebateOptions(options.TeamOptions):
     rounds: options.Few = 1  # of criticism, after the first answers
     judge: str | options.Member | None = None
 
@@ -48,19 +48,19 @@ class Options(options.Options):
         return [self.judge]
 
 
-class Decision(NamedTuple):
+class Verdict(NamedTuple):
     winner: ResolvedMember
     how: str
     reason: str = ""
 
 
-async def run(team: TeamRun, rules: Options) -> str:
+async def run(team: TeamRun, rules: DebateOptions) -> str:
     positions, speakers = await _argue(team, rules)
     decision = await _judge(team, rules, positions) or await _vote(team, speakers, positions)
     chosen = positions[decision.winner]
     dissent = {
-        seat.name: spelt_out(reply.parts)
-        for seat, reply in positions.items()
+        member.name: spelt_out(reply.parts)
+        for member, reply in positions.items()
         if _gist(reply) != _gist(chosen)
     }
     verdict = f"The answer of {decision.winner.name} was chosen {decision.how}."
@@ -73,9 +73,9 @@ async def run(team: TeamRun, rules: Options) -> str:
     return "\n\n".join(blocks)
 
 
-async def _argue(team: TeamRun, rules: Options) -> tuple[Positions, list[ResolvedMember]]:
+async def _argue(team: TeamRun, rules: DebateOptions) -> tuple[Positions, list[ResolvedMember]]:
     """Each member's last answer, and those who stayed to the end."""
-    positions = await _round(team, await team.seats(rules.members), {}, 0)
+    positions = await _round(team, await team.resolve(rules.members), {}, 0)
     if not positions:
         raise team.failure("No member gave an answer")
     speakers = list(positions)
@@ -89,81 +89,87 @@ async def _argue(team: TeamRun, rules: Options) -> tuple[Positions, list[Resolve
 
 
 async def _round(
-    team: TeamRun, seats: list[ResolvedMember], before: Positions, number: int
+    team: TeamRun, members: list[ResolvedMember], before: Positions, number: int
 ) -> Positions:
-    async def speak(seat: ResolvedMember) -> Reply | None:
+    async def speak(member: ResolvedMember) -> Reply | None:
         if before:
-            reply = await _show(team, seat, "criticise", _CRITICISE.format(name=seat.name), before)
+            reply = await _show(
+                team, member, "criticise", _CRITICISE.format(name=member.name), before
+            )
         else:
-            reply = await team.hear(seat, "answer", team.ctx.message.parts)
-        if reply is None or not team.words(seat, reply):
+            reply = await team.try_ask(member, "answer", team.ctx.message.parts)
+        if reply is None or not team.words(member, reply):
             return None
-        await team.ctx.draft(reply.parts, name=seat.name)
+        await team.ctx.draft(reply.parts, name=member.name)
         return reply
 
     await team.ctx.status(f"Round {number} of criticism" if number else "First answers")
-    replies = await asyncio.gather(*map(speak, seats))
-    return {seat: reply for seat, reply in zip(seats, replies, strict=True) if reply is not None}
+    replies = await asyncio.gather(*map(speak, members))
+    return {
+        member: reply for member, reply in zip(members, replies, strict=True) if reply is not None
+    }
 
 
 async def _show(
-    team: TeamRun, seat: ResolvedMember, step: str, task: str, shown: Positions
+    team: TeamRun, member: ResolvedMember, step: str, task: str, shown: Positions
 ) -> Reply | None:
     answers = [{"member": who.name, "text": spelt_out(said.parts)} for who, said in shown.items()]
     brief = "\n\n".join([task, *_numbered(shown)])
-    return await team.hear(seat, step, team.ctx.message.parts, brief, answers=answers)
+    return await team.try_ask(member, step, team.ctx.message.parts, brief, answers=answers)
 
 
-async def _judge(team: TeamRun, rules: Options, positions: Positions) -> Decision | None:
+async def _judge(team: TeamRun, rules: DebateOptions, positions: Positions) -> Verdict | None:
     """The judging agent's choice, else the model's. None leaves it to a vote."""
-    seats = list(positions)
+    members = list(positions)
     if rules.judge is None:
-        answer = await team.think(
+        answer = await team.ask_model(
             "You judge a debate. Choose the answer that is best supported, and say why.",
             [quoted("Question", spelt_out(team.ctx.message.parts)), *_numbered(positions)],
             reason={"type": "string"},
-            best={"type": "integer", "enum": list(range(1, len(seats) + 1))},
+            best={"type": "integer", "enum": list(range(1, len(members) + 1))},
         )
         if answer is None:
             return None
-        return Decision(seats[int(answer["best"]) - 1], "by the model", answer["reason"])
+        return Verdict(members[int(answer["best"]) - 1], "by the model", answer["reason"])
     judges = await team.find(rules.judge)
     if not judges:
-        team.miss(not_found(rules.judge))
+        team.note_missing(not_found(rules.judge))
     elif reply := await _show(team, judges[0], "vote", _CHOOSE, positions):
-        if winner := _ballot(reply, seats):
-            return Decision(winner, f"by the judge, {judges[0].name}", reply.text.strip())
-        team.miss(f"{judges[0].name} chose no answer, and said: {as_text(reply.parts)}")
+        if winner := _ballot(reply, members):
+            return Verdict(winner, f"by the judge, {judges[0].name}", reply.text.strip())
+        team.note_missing(f"{judges[0].name} chose no answer, and said: {as_text(reply.parts)}")
     return None
 
 
-async def _vote(team: TeamRun, voters: list[ResolvedMember], positions: Positions) -> Decision:
+async def _vote(team: TeamRun, voters: list[ResolvedMember], positions: Positions) -> Verdict:
     """Answers that say the same share their votes. No ballot counts as one for one's own."""
-    seats, gists = list(positions), {seat: _gist(reply) for seat, reply in positions.items()}
+    members, gists = list(positions), {member: _gist(reply) for member, reply in positions.items()}
     votes = Counter(gists.values())
-    if 2 * max(votes.values()) <= len(seats):  # No majority agrees already.
+    if 2 * max(votes.values()) <= len(members):  # No majority agrees already.
         cast = await asyncio.gather(*(_show(team, v, "vote", _CHOOSE, positions) for v in voters))
-        ballots = {v: _ballot(reply, seats) for v, reply in zip(voters, cast, strict=True) if reply}
-        votes = Counter(gists[ballots.get(seat) or seat] for seat in seats)
-    winner = max(seats, key=lambda seat: votes[gists[seat]])
+        ballots = {
+            v: _ballot(reply, members) for v, reply in zip(voters, cast, strict=True) if reply
+        }
+        votes = Counter(gists[ballots.get(member) or member] for member in members)
+    winner = max(members, key=lambda member: votes[gists[member]])
     most = votes[gists[winner]]
     tie = ", as the first listed in a tie" if list(votes.values()).count(most) > 1 else ""
-    return Decision(winner, f"by {most} of {len(seats)} vote(s){tie}")
+    return Verdict(winner, f"by {most} of {len(members)} vote(s){tie}")
 
 
-def _ballot(reply: Reply, seats: list[ResolvedMember]) -> ResolvedMember | None:
+def _ballot(reply: Reply, members: list[ResolvedMember]) -> ResolvedMember | None:
     if isinstance(reply.data, dict) and "vote" in reply.data:
         choice = str(reply.data["vote"]).removesuffix(".0")  # as protobuf gives numbers
     else:
         found = _VOTE.findall(_own(as_text(reply.parts)))
         choice = "".join(found[-1]) if found else ""
-    return next((s for n, s in enumerate(seats, 1) if choice in (str(n), s.name)), None)
+    return next((s for n, s in enumerate(members, 1) if choice in (str(n), s.name)), None)
 
 
 def _numbered(positions: Positions) -> list[str]:
     return [
-        quoted(f"Answer {number}, from {seat.name}", spelt_out(reply.parts))
-        for number, (seat, reply) in enumerate(positions.items(), 1)
+        quoted(f"Answer {number}, from {member.name}", spelt_out(reply.parts))
+        for number, (member, reply) in enumerate(positions.items(), 1)
     ]
 
 

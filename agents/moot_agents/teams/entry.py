@@ -9,16 +9,17 @@ from moot.kit import UsageError, read_table, unknown_name
 from moot_agents import card_files
 from moot_agents.model import Model
 from moot_agents.teams import auction, debate, lead, pipeline, room
-from moot_agents.teams.options import wanted
+from moot_agents.teams.options import TeamOptions, wanted
 from moot_agents.teams.team_run import TeamRun
 from moot_agents.wrapping import blaming, wrap
 
-KINDS: dict[str, Any] = {
-    "lead": lead,
-    "pipeline": pipeline,
-    "debate": debate,
-    "auction": auction,
-    "room": room,
+# Each kind has a module, with its `run` and `SUMMARY`, and a class of options.
+KINDS: dict[str, tuple[Any, type[TeamOptions]]] = {
+    "lead": (lead, lead.LeadOptions),
+    "pipeline": (pipeline, pipeline.PipelineOptions),
+    "debate": (debate, debate.DebateOptions),
+    "auction": (auction, auction.AuctionOptions),
+    "room": (room, room.RoomOptions),
 }
 
 
@@ -26,8 +27,8 @@ def build(name: str, table: Mapping[str, Any], folder: Path) -> Agent:
     where, chosen = f"agents.{name}", str(table["team"])
     if chosen not in KINDS:
         raise UsageError(f"{where}: team: {unknown_name('kind', chosen, KINDS)}")
-    kind = KINDS[chosen]
-    options = read_table(table, kind.Options, where)
+    kind, options_type = KINDS[chosen]
+    options = read_table(table, options_type, where)
     model = None if options.model is None else Model.from_entry(options.model, f"{where}.model")
     card = card_files.named(options.card, folder, where)
 

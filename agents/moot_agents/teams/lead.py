@@ -32,47 +32,49 @@ _MERGE = (
 _UNFINISHED = "Whatever was still to come when a limit ended the work"
 
 
-class Options(options.Options):
+class LeadOptions(options.TeamOptions):
     max_subtasks: options.Some = 5  # in each round
     rounds: options.Some = 2
 
 
 @dataclass
-class Finding:
-    seat: ResolvedMember
+class SubtaskResult:
+    member: ResolvedMember
     subtask: str
     reply: Reply
 
 
-async def run(team: TeamRun, rules: Options) -> str:
+async def run(team: TeamRun, rules: LeadOptions) -> str:
     findings = await _research(team, rules)
     claims = await _merge_by_model(team, findings) or _merge(findings)
     sources = [
-        {"agent": each.seat.agent, "taskId": each.reply.task_id, "subtask": each.subtask}
+        {"agent": each.member.agent, "taskId": each.reply.task_id, "subtask": each.subtask}
         for each in findings
     ]
     await team.close(f"Merged {len(findings)} answer(s).", claims=claims, sources=sources)
     for finding in findings:
         if files := attachments(finding.reply.parts):
-            await team.ctx.artifact(files, name=finding.seat.name)
+            await team.ctx.artifact(files, name=finding.member.name)
     return _report(claims, findings, team.missing)
 
 
-async def _research(team: TeamRun, rules: Options) -> list[Finding]:
+async def _research(team: TeamRun, rules: LeadOptions) -> list[SubtaskResult]:
     """Gather findings, round by round. Fails if there are none."""
-    seats = await team.seats(rules.members)
-    findings: list[Finding] = []
+    members = await team.resolve(rules.members)
+    findings: list[SubtaskResult] = []
     tried: set[tuple[str, str]] = set()
     for number in range(1, rules.rounds + 1):
-        plan = await _plan(team, seats, findings, tried, rules.max_subtasks)
+        plan = await _plan(team, members, findings, tried, rules.max_subtasks)
         plan, beyond = plan[: rules.max_subtasks], plan[rules.max_subtasks :]
         if beyond and number == rules.rounds:  # Before that, the model can ask for them again.
-            team.miss("Left undone (max_subtasks): " + "; ".join(task for _, task in beyond))
+            team.note_missing(
+                "Left undone (max_subtasks): " + "; ".join(task for _, task in beyond)
+            )
         if not plan and not tried:  # With no plan, each member gets the whole request.
-            findings += await _work(team, [(seat, "") for seat in seats], findings)
+            findings += await _work(team, [(member, "") for member in members], findings)
         if not plan:
             break
-        tried |= {(seat.name, _plain(subtask)) for seat, subtask in plan}
+        tried |= {(member.name, _plain(subtask)) for member, subtask in plan}
         findings += await _work(team, plan, findings)
     if not findings:
         raise team.failure("No worker gave an answer")
@@ -80,14 +82,18 @@ async def _research(team: TeamRun, rules: Options) -> list[Finding]:
 
 
 async def _plan(
-    team: TeamRun, seats: list[ResolvedMember], findings: list[Finding], tried: set[Any], most: int
+    team: TeamRun,
+    members: list[ResolvedMember],
+    findings: list[SubtaskResult],
+    tried: set[Any],
+    most: int,
 ) -> list[tuple[ResolvedMember, str]]:
-    by_name = {seat.name: seat for seat in seats}
+    by_name = {member.name: member for member in members}
     subtask = shape(member={"enum": list(by_name)}, task={"type": "string"})
-    answer = await team.think(
+    answer = await team.ask_model(
         _PLAN.format(most=most) + (_GO_ON if tried else ""),
         [
-            quoted("Members", "\n".join(seat.about for seat in seats)),
+            quoted("Members", "\n".join(member.about for member in members)),
             *_material(team, findings),
             *(quoted("Failed", reason) for reason in team.missing),
         ],
@@ -104,53 +110,57 @@ async def _plan(
 
 
 async def _work(
-    team: TeamRun, plan: list[tuple[ResolvedMember, str]], earlier: list[Finding]
-) -> list[Finding]:
+    team: TeamRun, plan: list[tuple[ResolvedMember, str]], earlier: list[SubtaskResult]
+) -> list[SubtaskResult]:
     request = team.ctx.message.parts
     limits: list[Exhausted] = []
-    found: list[Finding | None] = [None] * len(plan)  # in the plan's order, whoever ends first
+    found: list[SubtaskResult | None] = [None] * len(
+        plan
+    )  # in the plan's order, whoever ends first
 
-    async def work(place: int, seat: ResolvedMember, subtask: str) -> None:
+    async def work(place: int, member: ResolvedMember, subtask: str) -> None:
         parts = [Part(text=subtask), *attachments(request)] if subtask else request
         try:
-            reply = await team.hear(seat, "work", parts)
+            reply = await team.try_ask(member, "work", parts)
         except Exhausted as limit:  # Those who were called are still heard.
             limits.append(limit)
             return
-        if reply is not None and team.words(seat, reply):
-            found[place] = Finding(seat, subtask, reply)
+        if reply is not None and team.words(member, reply):
+            found[place] = SubtaskResult(member, subtask, reply)
             await _draft(team, [*earlier, *filter(None, found)])
         elif subtask:
-            team.miss(f"{seat.name} left undone: {subtask}")
+            team.note_missing(f"{member.name} left undone: {subtask}")
 
-    await team.ctx.status(f"Asking {', '.join(seat.name for seat, _ in plan)}")
+    await team.ctx.status(f"Asking {', '.join(member.name for member, _ in plan)}")
     await asyncio.gather(*(work(place, *job) for place, job in enumerate(plan)))
     if limits:
         raise limits[0]
     return list(filter(None, found))
 
 
-async def _draft(team: TeamRun, findings: list[Finding]) -> None:
+async def _draft(team: TeamRun, findings: list[SubtaskResult]) -> None:
     report = _report(_merge(findings), findings, [*team.missing, _UNFINISHED])
     files = [part for finding in findings for part in attachments(finding.reply.parts)]
     await team.ctx.draft([Part(text=report), *files], name="result")
 
 
-def _material(team: TeamRun, findings: list[Finding]) -> list[str]:
+def _material(team: TeamRun, findings: list[SubtaskResult]) -> list[str]:
     earlier = [quoted(f"Earlier, the {m.role.name.lower()}", m.text) for m in team.ctx.history[-4:]]
     found = [
-        quoted(f"Finding {number} ({each.seat.name}, {each.subtask})", spelt_out(each.reply.parts))
+        quoted(
+            f"Finding {number} ({each.member.name}, {each.subtask})", spelt_out(each.reply.parts)
+        )
         for number, each in enumerate(findings, 1)
     ]
     return [*earlier, quoted("Request", spelt_out(team.ctx.message.parts)), *found]
 
 
-async def _merge_by_model(team: TeamRun, findings: list[Finding]) -> list[dict[str, Any]]:
+async def _merge_by_model(team: TeamRun, findings: list[SubtaskResult]) -> list[dict[str, Any]]:
     number = {"type": "integer", "enum": list(range(1, len(findings) + 1))}
     claim = shape(
         text={"type": "string"}, sources={"type": "array", "items": number, "minItems": 1}
     )
-    answer = await team.think(
+    answer = await team.ask_model(
         _MERGE, _material(team, findings), claims={"type": "array", "items": claim}
     )
     if answer is None:
@@ -162,11 +172,11 @@ async def _merge_by_model(team: TeamRun, findings: list[Finding]) -> list[dict[s
             # The schema lets 1.0 pass for 1.
             same["sources"] = sorted({*same["sources"], *map(int, each["sources"])})
     if not claims:
-        team.miss("The model wrote no claims, so the answers were merged without it")
+        team.note_missing("The model wrote no claims, so the answers were merged without it")
     return list(claims.values())
 
 
-def _merge(findings: list[Finding]) -> list[dict[str, Any]]:
+def _merge(findings: list[SubtaskResult]) -> list[dict[str, Any]]:
     """Each paragraph is a claim. One that several workers give is kept once, with them all."""
     claims: list[dict[str, Any]] = []
     known: dict[str, dict[str, Any]] = {}
@@ -182,13 +192,13 @@ def _merge(findings: list[Finding]) -> list[dict[str, Any]]:
     return claims
 
 
-def _report(claims: list[dict[str, Any]], findings: list[Finding], missing: list[str]) -> str:
+def _report(claims: list[dict[str, Any]], findings: list[SubtaskResult], missing: list[str]) -> str:
     blocks = []
     for claim in claims:
         gap = "\n" if claim["text"].endswith("```") else " "
         blocks.append(claim["text"] + gap + "".join(f"[{n}]" for n in claim["sources"]))
     sources = [
-        f"[{number}] {each.seat.name}" + (f": {each.subtask}" if each.subtask else "")
+        f"[{number}] {each.member.name}" + (f": {each.subtask}" if each.subtask else "")
         for number, each in enumerate(findings, 1)
     ]
     blocks.append("\n".join(["Sources:", *sources]))

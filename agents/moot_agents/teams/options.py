@@ -28,7 +28,7 @@ class Member(Struct, kw_only=True, forbid_unknown_fields=True):
             raise ValueError("`name` is up to 64 letters, digits, '.', '_' and '-'")
 
 
-class Options(Struct, kw_only=True, forbid_unknown_fields=True):
+class TeamOptions(Struct, kw_only=True, forbid_unknown_fields=True):
     team: str
     members: list[str | Member] = []
     description: str = ""

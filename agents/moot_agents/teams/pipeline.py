@@ -34,7 +34,7 @@ class Stage(options.Member):
     retries: options.Few = 2
 
 
-class Options(options.Options):
+class PipelineOptions(options.TeamOptions):
     members: list[str | Stage] = []  # type: ignore[assignment]
 
     def others(self) -> list[str | options.Member | None]:
@@ -51,12 +51,12 @@ class Options(options.Options):
                     stage.schema = _load(stage.schema, folder, f"{where}.schema")
 
 
-async def run(team: TeamRun, rules: Options) -> None:
+async def run(team: TeamRun, rules: PipelineOptions) -> None:
     stages = [Stage(agent=each) if isinstance(each, str) else each for each in rules.members]
     # Everyone is found first, so that no work is spent on a pipeline that cannot end.
     makers, checkers = await asyncio.gather(
-        asyncio.gather(*(_seat(team, member) for member in rules.members)),
-        asyncio.gather(*(_seat(team, stage.check) for stage in stages)),
+        asyncio.gather(*(_resolve(team, member) for member in rules.members)),
+        asyncio.gather(*(_resolve(team, stage.check) for stage in stages)),
     )
     if team.missing:
         raise team.failure("The pipeline cannot start")
@@ -77,12 +77,12 @@ async def run(team: TeamRun, rules: Options) -> None:
     await relay(team.ctx, parts)
 
 
-async def _seat(team: TeamRun, member: str | options.Member | None) -> ResolvedMember | None:
+async def _resolve(team: TeamRun, member: str | options.Member | None) -> ResolvedMember | None:
     if member is None:
         return None
-    if seats := await team.find(member):
-        return seats[0]
-    team.miss(not_found(member))
+    if found := await team.find(member):
+        return found[0]
+    team.note_missing(not_found(member))
     return None
 
 
@@ -126,8 +126,8 @@ def _fit_schema(stage: Stage, work: list[Part]) -> tuple[list[Part], str]:
     data = next((part.data for part in work if part.data is not None), None)
     try:
         value = read_json(as_text(work) if data is None else json.dumps(data), stage.schema)
-    except SchemaMismatch as misfit:
-        return work, f"{misfit}. It must fit this JSON Schema: {json.dumps(stage.schema)}"
+    except SchemaMismatch as mismatch:
+        return work, f"{mismatch}. It must fit this JSON Schema: {json.dumps(stage.schema)}"
     if data is None and value is not None:
         return [Part(data=value), *(part for part in work if part.text is None)], ""
     return work, ""
@@ -153,7 +153,7 @@ async def _check(
             said = spelt_out(reply.parts) if reply.text or len(verdict) > 1 else ""
             verdict = {**verdict, "feedback": said}
     elif stage.criteria:
-        verdict = await team.think(
+        verdict = await team.ask_model(
             "Say whether the work meets the criteria and, if not, what to change.",
             [*asked, quoted("The work", spelt_out(work))],
             approved={"type": "boolean"},

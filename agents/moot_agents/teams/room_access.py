@@ -17,7 +17,7 @@ class RoomAccess:
 
     async def admit(self, members: Iterable[str]) -> None:
         """Raise Rejected at an outsider. It is not recorded, so a rerun heeds a removal."""
-        # An agent's word on whom it works for opens no door, but can close one: otherwise an
+        # An agent's word on whom it works for grants no access, but can deny it: otherwise an
         # outsider could have a member read the room aloud.
         asking = {self._caller.name, self._caller.user} - {_SCHEDULER}
         strangers = asking - {f"agent:{name}" for name in members}
@@ -32,7 +32,7 @@ class RoomAccess:
     async def _hosts(self) -> set[str]:
         return self._listed or set((await self._notes.get("hosts")).value or ())
 
-    async def let(self, guest: str, welcome: bool) -> None:
+    async def set_guest(self, guest: str, welcome: bool) -> None:
         hosts = await self._hosts()
         if self._caller.name not in hosts:
             raise Rejected("Only a host may invite or remove someone")

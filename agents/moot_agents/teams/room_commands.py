@@ -20,28 +20,28 @@ _WRITERS_KEPT = 100
 Answer = tuple[str, dict[str, Any]]  # for people, and for programs
 
 
-async def obey(ctx: Context, door: RoomAccess) -> Part | None:
+async def run_command(ctx: Context, access: RoomAccess) -> Part | None:
     """The answer to a command, or None for a post. `{"command": "/read"}` is answered in JSON."""
     as_data = isinstance(ctx.data, dict) and list(ctx.data) == ["command"]
     command = _COMMAND.fullmatch((str(ctx.data["command"]) if as_data else ctx.text).strip())
     if command is None:
         return None
-    text, data = await _run(ctx, door, command[1], command[2] or "")
+    text, data = await _run(ctx, access, command[1], command[2] or "")
     return Part(data=data) if as_data else Part(text=text)
 
 
-async def _run(ctx: Context, door: RoomAccess, verb: str, rest: str) -> Answer:
+async def _run(ctx: Context, access: RoomAccess, verb: str, rest: str) -> Answer:
     match verb, rest.split(maxsplit=2):
         case "read", []:
             return await _read(ctx, None)
         case "read", [after] if _NUMBER.fullmatch(after):
             return await _read(ctx, int(after))
         case "who", []:
-            inside = sorted(await door.inside())
+            inside = sorted(await access.inside())
             return "\n".join(inside), {"people": inside}
         case "invite" | "remove", [_, *_]:
             welcome = verb == "invite"
-            await ctx.step(verb, door.let, rest, welcome)
+            await ctx.step(verb, access.set_guest, rest, welcome)
             text = f"{rest} is {'now' if welcome else 'no longer'} in the room."
             return text, {"name": rest, "inside": welcome}
         case "note", [key]:

@@ -47,7 +47,7 @@ class TeamRun:
         """What went wrong so far; sorted, since the order of failures differs on a rerun."""
         return sorted(self._missing)
 
-    def miss(self, reason: str) -> None:
+    def note_missing(self, reason: str) -> None:
         self._missing.add(" ".join(reason.split())[:1000])
 
     async def find(self, member: str | Member) -> list[ResolvedMember]:
@@ -69,30 +69,30 @@ class TeamRun:
             if listing.name != self.name
         ]
 
-    async def seats(self, members: Sequence[str | Member]) -> list[ResolvedMember]:
+    async def resolve(self, listed: Sequence[str | Member]) -> list[ResolvedMember]:
         """Those who are present. Fails if nobody is."""
-        if seats := await self.present(members):
-            return seats
+        if members := await self.present(listed):
+            return members
         raise self.failure("The team has no member to ask")
 
-    async def present(self, members: Sequence[str | Member]) -> list[ResolvedMember]:
+    async def present(self, listed: Sequence[str | Member]) -> list[ResolvedMember]:
         """Everyone who can be found, in the order listed. The others are noted as missing."""
-        seats: dict[str, ResolvedMember] = {}
-        found = await asyncio.gather(*map(self.find, members))
-        for member, holders in zip(members, found, strict=True):
+        members: dict[str, ResolvedMember] = {}
+        found = await asyncio.gather(*map(self.find, listed))
+        for entry, holders in zip(listed, found, strict=True):
             if not holders:
-                self.miss(not_found(member))
-            for seat in holders:
-                name, copies = seat.name, 1
-                while seat.name in seats:
+                self.note_missing(not_found(entry))
+            for member in holders:
+                name, copies = member.name, 1
+                while member.name in members:
                     copies += 1
-                    seat.name = f"{name}-{copies}"
-                seats[seat.name] = seat
-        return list(seats.values())[:MOST_MEMBERS]
+                    member.name = f"{name}-{copies}"
+                members[member.name] = member
+        return list(members.values())[:MOST_MEMBERS]
 
     async def ask(
         self,
-        seat: ResolvedMember,
+        member: ResolvedMember,
         step: str,
         material: Sequence[Part],
         brief: str = "",
@@ -107,21 +107,27 @@ class TeamRun:
         material follows untouched. For code, `metadata["team"]` says what is wanted.
         """
         # They end in a blank line, since some agents run a message's text parts together.
-        role = seat.role and f"Your role: {seat.role}"
+        role = member.role and f"Your role: {member.role}"
         words = "".join(f"{each}\n\n" for each in (role, brief) if each)
-        about = {"name": self.name, "step": step, "member": seat.name, "role": seat.role, **facts}
+        about = {
+            "name": self.name,
+            "step": step,
+            "member": member.name,
+            "role": member.role,
+            **facts,
+        }
         return await self.ctx.call(
             [Part(text=words), *material] if words else list(material) or "",
-            agent=seat.agent,
-            skill=seat.skill,
+            agent=member.agent,
+            skill=member.skill,
             context_id=context_id,
             metadata={"team": about, **(metadata or {})},
             timeout=self.timeout,
         )
 
-    async def hear(
+    async def try_ask(
         self,
-        seat: ResolvedMember,
+        member: ResolvedMember,
         step: str,
         material: Sequence[Part],
         brief: str = "",
@@ -129,36 +135,40 @@ class TeamRun:
     ) -> Reply | None:
         """Like `ask`, for a member that the team can do without."""
         try:
-            return await self.ask(seat, step, material, brief, **facts)
+            return await self.ask(member, step, material, brief, **facts)
         except CallFailed as failure:
             # The reason names the agent, which may be playing several members.
-            self.miss(("" if seat.name == seat.agent else f"{seat.name}: ") + failure.reason)
+            self.note_missing(
+                ("" if member.name == member.agent else f"{member.name}: ") + failure.reason
+            )
             self._ran_out |= failure.exhausted
             return None
 
-    def words(self, seat: ResolvedMember, reply: Reply) -> str:
+    def words(self, member: ResolvedMember, reply: Reply) -> str:
         """What a member said. If that is nothing at all, it is noted as missing."""
         if not (said := as_text(reply.parts)):
-            self.miss(f"{seat.name} gave an empty answer")
+            self.note_missing(f"{member.name} gave an empty answer")
         return said
 
-    def thread(self, seat: ResolvedMember, purpose: object = "") -> str:
+    def thread(self, member: ResolvedMember, purpose: object = "") -> str:
         """A context in which one member follows this caller's conversation, and no other."""
-        if not seat.is_moot:  # Other vendors' agents may refuse ids that are not theirs.
+        if not member.is_moot:  # Other vendors' agents may refuse ids that are not theirs.
             return ""
         key = json.dumps([self.ctx.caller.owner, self.ctx.context_id, purpose])
         return hashlib.sha256(key.encode()).hexdigest()[:32]
 
-    async def fits(self, seats: Sequence[ResolvedMember], text: str) -> list[float]:
+    async def fits(self, members: Sequence[ResolvedMember], text: str) -> list[float]:
         """How well each member suits a text, from 0 to 1, as the gateway's search ranks it."""
 
-        async def fit(seat: ResolvedMember) -> float:
-            found = text.strip() and await self.ctx.find(text, name=seat.agent, skill=seat.skill)
+        async def fit(member: ResolvedMember) -> float:
+            found = text.strip() and await self.ctx.find(
+                text, name=member.agent, skill=member.skill
+            )
             return found[0].score if found else 0.0
 
-        return await asyncio.gather(*map(fit, seats))
+        return await asyncio.gather(*map(fit, members))
 
-    async def think(self, task: str, sections: Sequence[str], **fields: Any) -> Any:
+    async def ask_model(self, task: str, sections: Sequence[str], **fields: Any) -> Any:
         """The model's answer, an object with these fields; None if it has none or that failed."""
         if self.model is None:
             return None
@@ -170,10 +180,12 @@ class TeamRun:
         except Exhausted:
             raise
         except Failed as failure:
-            self.miss(failure.reason)
+            self.note_missing(failure.reason)
             return None
         if answer.calls:
-            self.miss(f"The model {self.model.options.name} failed: it called a tool, but has none")
+            self.note_missing(
+                f"The model {self.model.options.name} failed: it called a tool, but has none"
+            )
         return answer.data
 
     def failure(self, reason: str) -> Failed:

@@ -16,7 +16,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from moot.client.cards import check_url, fetch_card
-from moot.client.credentials import Origin
+from moot.client.credentials import UrlOrigin
 from moot.client.secrets import Outbound
 from moot.protocol.codec import digest
 from moot.protocol.errors import BadCard, MootError, NotFound
@@ -50,7 +50,7 @@ class Importer:
     def __init__(self, gateway: Gateway, prefix: str, table: Import, mesh: str) -> None:
         """Raises UsageError if a secret is missing."""
         self._gateway, self._prefix, self._table, self._mesh = gateway, prefix, table, mesh
-        self._home = Origin.of(table.url)
+        self._home = UrlOrigin.of(table.url)
         self._hosts = (self._home.host, *table.hosts)
         self._credentials = table.credentials.provider(gateway.http) if table.credentials else None
         patience = min(2 * gateway.settings.connect_timeout, gateway.settings.idle_timeout)
@@ -155,7 +155,7 @@ class Importer:
             name = f"{self._prefix}.{slug(re.split('[:/]', identifier.rstrip('/'))[-1])}"
             if name in sources or len(name) > 64:
                 name = f"{name[:57]}-{digest(identifier)[:6]}"
-            credentials = table.credentials if self._home.covers(Origin.of(url)) else None
+            credentials = table.credentials if self._home.covers(UrlOrigin.of(url)) else None
             added_by = ADDED_BY + self._prefix
             sources[name] = Source(
                 url, table.allow_unsigned, credentials, table.refresh, added_by, inline, self._hosts
@@ -182,7 +182,7 @@ class Importer:
             self._gateway.http,
             url,
             settings=self._limits,
-            credentials=self._credentials if self._home.covers(Origin.of(url)) else None,
+            credentials=self._credentials if self._home.covers(UrlOrigin.of(url)) else None,
             check_redirect=partial(check_host, self._hosts),
         )
         assert got is not None
@@ -191,7 +191,7 @@ class Importer:
     def _address(self, url: Any, base: str) -> str:
         try:
             whole = str(check_url(str(httpx.URL(base).join(url)))) if isinstance(url, str) else ""
-            check_host(self._hosts, Origin.of(whole))
+            check_host(self._hosts, UrlOrigin.of(whole))
         except (httpx.InvalidURL, ValueError):
             raise BadCard("it has no usable url") from None
         return whole

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from moot.client.cards import check_url, fetch_card
-from moot.client.credentials import LOOPBACK, Origin
+from moot.client.credentials import LOOPBACK, UrlOrigin
 from moot.client.remote import Remote
 from moot.client.secrets import Outbound
 from moot.protocol import types as t
@@ -84,7 +84,7 @@ def vet(raw: bytes, url: str, trust: Trust, allow_unsigned: bool) -> Vetted:
     return Vetted(card, True, warnings)
 
 
-def check_host(hosts: tuple[str, ...], target: Origin) -> None:
+def check_host(hosts: tuple[str, ...], target: UrlOrigin) -> None:
     """Others' text must not aim the gateway at hosts that the operator never named."""
     if "*" in hosts or (target.is_local and hosts[0] in LOOPBACK):
         return
@@ -173,7 +173,7 @@ class Upstream:
             return
         for interface in card.supported_interfaces:
             with suppress(ValueError):  # What is no address cannot be called either.
-                check_host(self.source.hosts, Origin.of(interface.url))
+                check_host(self.source.hosts, UrlOrigin.of(interface.url))
         try:
             remote = Remote(
                 card,
@@ -181,7 +181,7 @@ class Upstream:
                 self._settings,
                 credentials=self._credentials,
                 origin=self.source.url,
-                patient=False,
+                retry=False,
             )
         except A2AError as error:
             raise BadCard(str(error)) from None

@@ -201,7 +201,7 @@ class Balancer:
     def _remote(self, member: AgentInstance) -> Remote:
         if member.remote is None:
             card = at(member.card, member.presence.url)
-            member.remote = Remote(card, self._http, self._impatient, patient=False, exact=True)
+            member.remote = Remote(card, self._http, self._impatient, retry=False, exact=True)
         return member.remote
 
 

@@ -17,13 +17,13 @@ _LONGEST_TEXT = 8000  # characters of one message that are carried on
 _MOST_TURNS = 100
 
 
-class Candidate(t.Model):
+class Candidate(t.WireModel):
     agent: str
     skill: str = ""
     score: float = 0.0
 
 
-class Choice(t.Model, omit_defaults=False):
+class Choice(t.WireModel, omit_defaults=False):
     """Who was given a message, and why. This is what a reply's metadata shows."""
 
     agent: str

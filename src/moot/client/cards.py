@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import httpx
 
-from moot.client.credentials import Credentials, Origin, withheld
+from moot.client.credentials import Credentials, UrlOrigin, withheld
 from moot.client.secrets import unquoted
 from moot.client.transports.pool import HTTP_ERRORS, failure, read_body, refusal, shown
 from moot.protocol.cards.fields import decode
@@ -40,7 +40,7 @@ async def fetch_card(
     settings: Limits,
     credentials: Credentials | None = None,
     etag: str = "",
-    check_redirect: Callable[[Origin], None] | None = None,
+    check_redirect: Callable[[UrlOrigin], None] | None = None,
 ) -> Fetched | None:
     """The card at an agent's base URL, or at its own. None if it still has this `etag`.
 
@@ -68,7 +68,7 @@ def check_url(url: str) -> httpx.URL:
     """An address that a person gave, or UsageError."""
     try:
         parsed = httpx.URL(url.strip())
-        Origin.of(str(parsed))
+        UrlOrigin.of(str(parsed))
     except (httpx.InvalidURL, ValueError):
         parsed = httpx.URL()
     if parsed.scheme not in ("http", "https"):
@@ -98,9 +98,9 @@ async def _fetch(
     settings: Limits,
     credentials: Credentials | None,
     etag: str,
-    check_redirect: Callable[[Origin], None] | None,
+    check_redirect: Callable[[UrlOrigin], None] | None,
 ) -> Fetched | None:
-    home = here = Origin.of(str(url))
+    home = here = UrlOrigin.of(str(url))
     for _ in range(_MAX_REDIRECTS + 1):
         headers = {"accept": "application/json", **({"if-none-match": etag} if etag else {})}
         if credentials and home.covers(here):
@@ -137,14 +137,14 @@ async def _get(
         raise failure(error, shown(url)) from error
 
 
-def _redirected(url: httpx.URL, location: str) -> tuple[httpx.URL, Origin]:
+def _redirected(url: httpx.URL, location: str) -> tuple[httpx.URL, UrlOrigin]:
     try:
         target = check_url(str(url.join(location)))
     except (httpx.InvalidURL, ValueError, UsageError):
         raise BadCard(f"the card at {shown(url)} redirects to no usable address") from None
     if (url.scheme, target.scheme) == ("https", "http"):
         raise BadCard(f"the card at {shown(url)} redirects to an address without TLS")
-    return target, Origin.of(str(target))
+    return target, UrlOrigin.of(str(target))
 
 
 def _read(body: bytes | None, url: httpx.URL, etag: str, settings: Limits) -> Fetched:

@@ -203,7 +203,7 @@ class Client:
     async def _discover(self) -> Card:
         limits = self._settings
         brief = min(limits.reconnect_timeout, limits.total_timeout)
-        patience = RetryState(replace(limits, reconnect_timeout=brief))
+        retries = RetryState(replace(limits, reconnect_timeout=brief))
         fetched = None
         while fetched is None:
             try:
@@ -213,7 +213,7 @@ class Client:
             except TimedOut:
                 raise
             except Retryable as error:
-                await patience.wait(error)
+                await retries.wait(error)
         document: bytes | dict[str, Any] = fetched.raw
         if self._keys is not None:
             from moot.trust.signing import verify_card  # Slow to import, and often not needed.

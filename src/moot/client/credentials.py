@@ -35,7 +35,7 @@ def bearer(token: str) -> Credentials:
     return static({"authorization": f"Bearer {token.strip()}"})
 
 
-class Origin(NamedTuple):
+class UrlOrigin(NamedTuple):
     """Where a connection goes, and whether it is encrypted."""
 
     secure: bool
@@ -43,7 +43,7 @@ class Origin(NamedTuple):
     port: int
 
     @classmethod
-    def of(cls, url: str) -> "Origin":
+    def of(cls, url: str) -> "UrlOrigin":
         """Read a URL, or gRPC's bare `host:port`. Raises ValueError."""
         parts = urlsplit(url if "://" in url else f"//{url}")
         if not parts.hostname or parts.scheme not in ("", "http", "https", "grpc", "grpcs"):
@@ -59,7 +59,7 @@ class Origin(NamedTuple):
     def is_local(self) -> bool:
         return self.host in LOOPBACK
 
-    def covers(self, target: "Origin", *, grpc: bool = False) -> bool:
+    def covers(self, target: "UrlOrigin", *, grpc: bool = False) -> bool:
         """Whether credentials given for this origin may go to `target`.
 
         gRPC seldom shares a port with HTTP, so for it any port of the host will do. Moving from
@@ -75,6 +75,6 @@ class Origin(NamedTuple):
         return self.address if self.secure else f"{self.address} (no TLS)"
 
 
-def withheld(given_for: Origin, target: Origin) -> str:
+def withheld(given_for: UrlOrigin, target: UrlOrigin) -> str:
     """What to add to a refusal that came because credentials were kept back."""
     return f"the credentials are for {given_for}, so they were not sent to {target}"

@@ -11,7 +11,7 @@ import httpx
 from msgspec.structs import replace
 
 from moot._utils.backoff import delays
-from moot.client.credentials import Credentials, Origin, withheld
+from moot.client.credentials import Credentials, UrlOrigin, withheld
 from moot.client.retry import RetryState, never_ran
 from moot.client.secrets import blanked, unquoted
 from moot.client.streams.follower import FIRST_POLL, SLOWEST_POLL, Follower
@@ -40,7 +40,7 @@ class Remote:
     """Raises only A2AError, and Unreachable only when it is certain that nothing was sent.
 
     `credentials` go only to `origin`, or to the chosen interface if none is given. Unless
-    `patient`, a failure before the agent has accepted the request is raised with no retry.
+    `retry`, a failure before the agent has accepted the request is raised with no retry.
     `exact` is for one of Moot's own services on A2A 1.0, whose answers need no repair. Its
     blocking send is cut short only by a stop, and is left for the caller to follow elsewhere.
     """
@@ -56,21 +56,21 @@ class Remote:
         binding: str | None = None,
         version: str | None = None,
         tls: ssl.SSLContext | None = None,
-        patient: bool = True,
+        retry: bool = True,
         exact: bool = False,
     ) -> None:
         try:
-            home = Origin.of(origin) if origin and credentials else None
+            home = UrlOrigin.of(origin) if origin and credentials else None
         except ValueError as error:
             raise InvalidRequest(f"the credentials' origin is not valid: {error}") from None
         self.card = card
         self.interface = choose(card, binding, version, home)
-        self._settings, self._patient, self._credentials = settings, patient, credentials
+        self._settings, self._retry, self._credentials = settings, retry, credentials
         self._exact, self._withheld = exact, ""
         if home and not reaches(home, self.interface):
             self._credentials = None
-            self._withheld = withheld(home, Origin.of(self.interface.url))
-        self._link = self._connect(http, tls, exact)
+            self._withheld = withheld(home, UrlOrigin.of(self.interface.url))
+        self._transport = self._connect(http, tls, exact)
 
     def _connect(
         self, http: httpx.AsyncClient, tls: ssl.SSLContext | None, exact: bool
@@ -81,8 +81,8 @@ class Remote:
             )
 
             return GrpcTransport(self.interface, self._settings, tls)
-        link = RestTransport if self.interface.protocol_binding == REST else JsonRpcTransport
-        return link(self.interface, http, self._settings, exact)
+        transport = RestTransport if self.interface.protocol_binding == REST else JsonRpcTransport
+        return transport(self.interface, http, self._settings, exact)
 
     async def call(
         self, operation: Operation, request: Any, *, headers: Headers | None = None
@@ -107,7 +107,7 @@ class Remote:
         """A Message; or a Task, then each later event once, in order, until the task settles."""
         request = self._addressed(request)
         follower = Follower(
-            self._link,
+            self._transport,
             self.card,
             self._settings,
             operation,
@@ -134,19 +134,19 @@ class Remote:
 
     async def aclose(self) -> None:
         """Close what this Remote opened. The HTTP pool stays with its owner."""
-        await self._link.aclose()
+        await self._transport.aclose()
 
     async def _insist(
         self, operation: Operation, request: Any, headers: Headers | None, *, accepted: bool = False
     ) -> Any:
-        patience = RetryState(self._settings, accepted=accepted)
+        retries = RetryState(self._settings, accepted=accepted)
         while True:
             try:
-                return await self._link.call(operation, request, await self._headers(headers))
+                return await self._transport.call(operation, request, await self._headers(headers))
             except Retryable as error:
                 if not (accepted or self._may_retry(operation, request, error)):
                     raise
-                await patience.wait(error)
+                await retries.wait(error)
 
     async def _settled(self, reply: Any, sent: t.SendRequest, headers: Headers | None) -> Any:
         configuration = sent.configuration or t.SendConfiguration()
@@ -163,7 +163,7 @@ class Remote:
         return t.Event(task=task)
 
     def _may_retry(self, operation: Operation, request: Any, error: Retryable) -> bool:
-        if not self._patient or isinstance(error, TimedOut):
+        if not self._retry or isinstance(error, TimedOut):
             return False
         if never_ran(error):
             return True

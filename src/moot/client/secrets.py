@@ -15,7 +15,7 @@ import httpx
 import msgspec
 from msgspec.structs import replace
 
-from moot.client.credentials import Credentials, Origin, static
+from moot.client.credentials import Credentials, UrlOrigin, static
 from moot.client.transports.pool import HTTP_ERRORS, failure, read_body, shown
 from moot.protocol import types as t
 from moot.protocol.errors import MootError, Unauthenticated, Unreachable, UsageError
@@ -156,7 +156,7 @@ class _Provider:
         outbound = self._outbound
         address = _filled(outbound.token_url, "token_url")
         try:
-            url, origin = httpx.URL(address), Origin.of(address)
+            url, origin = httpx.URL(address), UrlOrigin.of(address)
             safe = url.scheme == "https" or (url.scheme == "http" and origin.is_local)
         except (ValueError, httpx.InvalidURL):
             safe = False

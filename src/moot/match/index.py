@@ -17,7 +17,7 @@ from moot.protocol.cards.model import Card, Skill
 if TYPE_CHECKING:
     from moot.match.arrays import Floats
     from moot.match.embedder import Embedder
-    from moot.match.lexical import Query
+    from moot.match.lexical import QueryTerms
 
 Allow = Callable[[str, str], bool]
 
@@ -37,7 +37,7 @@ class Match(NamedTuple):
     confident: bool
 
 
-class _Entry(NamedTuple):
+class _IndexedSkill(NamedTuple):
     agent: str
     skill: str
     texts: Texts
@@ -53,7 +53,7 @@ class Index:
         self.method = "semantic" if embedder else "lexical"
         self._embedder = embedder
         self._lexical, self._semantic = Lexical(), Semantic()
-        self._entries: dict[int, _Entry] = {}
+        self._entries: dict[int, _IndexedSkill] = {}
         self._rows: dict[str, list[int]] = {}
         self._spare: list[int] = []
         self._lock = threading.RLock()
@@ -61,9 +61,11 @@ class Index:
     def put(self, agent: str, card: Card) -> None:
         """Add an agent, or replace its skills. If that fails, the index stays as it was."""
         about = f"{spaced(card.name)}: {card.description}"
-        self._put(agent, [_Entry(agent, skill.id, Texts.of(skill, about)) for skill in card.skills])
+        self._put(
+            agent, [_IndexedSkill(agent, skill.id, Texts.of(skill, about)) for skill in card.skills]
+        )
 
-    def _put(self, agent: str, entries: list[_Entry]) -> None:
+    def _put(self, agent: str, entries: list[_IndexedSkill]) -> None:
         from moot.match.semantic import meaning, sentences
 
         with self._lock:
@@ -127,7 +129,7 @@ class Index:
         return rows if len(rows) <= _SCORED_WHOLE else None
 
     def _shortlist(
-        self, query: "Query", vector: "Floats | None", limit: int, allow: Allow | None
+        self, query: "QueryTerms", vector: "Floats | None", limit: int, allow: Allow | None
     ) -> list[int]:
         from moot.match.arrays import best_first
 
@@ -156,7 +158,7 @@ class Index:
         return taken, False
 
     def _ranked(
-        self, query: "Query", vector: "Floats | None", rows: list[int], limit: int
+        self, query: "QueryTerms", vector: "Floats | None", rows: list[int], limit: int
     ) -> list[Match]:
         scores = self._lexical.scores(query, rows)
         if vector is not None:
@@ -172,7 +174,7 @@ class Index:
                 best[agent] = Match(agent, skill, score, score >= self._threshold(query, row))
         return list(best.values())
 
-    def _threshold(self, query: "Query", row: int) -> float:
+    def _threshold(self, query: "QueryTerms", row: int) -> float:
         """What an unrelated query rarely scores. Chance scores rise with the number of skills, and
         with a skill's examples, which are phrased as queries are."""
         if self.method == "lexical" and not self._lexical.shares_a_word(query, row):
@@ -185,12 +187,12 @@ class Index:
 
 def best_skill(skills: Sequence[Skill], text: str) -> Match:
     """The one of an agent's skills that suits `text` best, by words; the first if none does."""
-    index = _index_of(tuple(_Entry("", skill.id, Texts.of(skill)) for skill in skills))
+    index = _index_of(tuple(_IndexedSkill("", skill.id, Texts.of(skill)) for skill in skills))
     return next(iter(index.search(text, limit=1)), Match("", skills[0].id, 0.0, False))
 
 
 @lru_cache(maxsize=32)
-def _index_of(entries: tuple[_Entry, ...]) -> Index:
+def _index_of(entries: tuple[_IndexedSkill, ...]) -> Index:
     index = Index()
     index._put("", list(entries))
     return index

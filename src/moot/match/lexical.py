@@ -23,7 +23,7 @@ _PRIOR_ROWS = 20  # Rarity is reckoned as if there were this many more, unrelate
 _POSTINGS = 3000  # How many entries a quick shortlist may read.
 
 
-class Query(NamedTuple):
+class QueryTerms(NamedTuple):
     weights: Floats  # By term id, of length 1 together with the terms that no skill has.
     keys: list[str]
     phrases: list[str]
@@ -126,7 +126,7 @@ class Lexical:
         rarity: Floats = 1 + np.log(np.float32(len(self._rows) + _PRIOR_ROWS) / counts)
         return rarity
 
-    def query(self, text: str) -> Query:
+    def query(self, text: str) -> QueryTerms:
         found = words(text)
         terms = _terms(found)
         ids = np.array([self._ids.get(term, -1) for term in terms], np.intp)
@@ -135,9 +135,9 @@ class Lexical:
         weights *= self._rarity(np.where(known, self._counts[ids], np.float32(1)))
         dense = np.zeros(len(self._names), np.float32)
         dense[ids[known]] = weights[known] / np.linalg.norm(weights)
-        return Query(dense, _keys(found), _phrases(found))
+        return QueryTerms(dense, _keys(found), _phrases(found))
 
-    def rough(self, query: Query, *, thorough: bool) -> tuple[Ints, Floats]:
+    def rough(self, query: QueryTerms, *, thorough: bool) -> tuple[Ints, Floats]:
         """Rows that share a word with the query, rarest words first, and a rough score for each."""
         keys = query.keys or query.phrases
         postings = sorted(filter(None, map(self._postings.get, keys)), key=len)
@@ -149,7 +149,7 @@ class Lexical:
         distinct, places = np.unique(np.frombuffer(rows, np.intc), return_inverse=True)
         return distinct, np.bincount(places, shares).astype(np.float32) * self._brevity[distinct]
 
-    def scores(self, query: Query, rows: list[int]) -> Floats:
+    def scores(self, query: QueryTerms, rows: list[int]) -> Floats:
         """The cosine between the query and each of `rows`."""
         chosen = [self._rows[row] for row in rows]
         terms = np.concatenate([row.terms for row in chosen], dtype=np.intp)
@@ -159,6 +159,6 @@ class Lexical:
         shared = np.add.reduceat(weights * query.weights.take(terms), starts)
         return np.asarray(shared / np.sqrt(np.add.reduceat(weights * weights, starts)), np.float32)
 
-    def shares_a_word(self, query: Query, row: int) -> bool:
+    def shares_a_word(self, query: QueryTerms, row: int) -> bool:
         """Whether they have a word in common that is not one of the commonest."""
         return not set(query.keys).isdisjoint(self._rows[row].keys.split())

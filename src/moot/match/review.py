@@ -12,7 +12,7 @@ from moot.protocol.cards.model import Card, Skill
 _OVERLAP = {"lexical": 0.4, "semantic": 0.55}
 
 
-class Finding(Struct, omit_defaults=True):
+class SkillProblem(Struct, omit_defaults=True):
     problem: Literal["overlap", "no-examples"]
     agent: str
     skill: str
@@ -21,20 +21,22 @@ class Finding(Struct, omit_defaults=True):
     score: float = 0
 
 
-def review(index: Index, cards: Mapping[str, Card]) -> list[Finding]:
+def review(index: Index, cards: Mapping[str, Card]) -> list[SkillProblem]:
     """Overlaps, worst first, then the skills without examples. `index` holds `cards`."""
     skills = [(agent, skill) for agent, card in cards.items() for skill in card.skills]
     overlaps = [
-        Finding("overlap", agent, skill.id, rival.agent, rival.skill, rival.score)
+        SkillProblem("overlap", agent, skill.id, rival.agent, rival.skill, rival.score)
         for agent, skill in skills
         for rival in _rivals(index, agent, skill)
     ]
-    pairs: dict[frozenset[tuple[str, str]], Finding] = {}
+    pairs: dict[frozenset[tuple[str, str]], SkillProblem] = {}
     for each in sorted(overlaps, key=lambda each: -each.score):
         pair = frozenset({(each.agent, each.skill), (each.other_agent, each.other_skill)})
         pairs.setdefault(pair, each)
     bare = [
-        Finding("no-examples", agent, skill.id) for agent, skill in skills if not skill.examples
+        SkillProblem("no-examples", agent, skill.id)
+        for agent, skill in skills
+        if not skill.examples
     ]
     return [*pairs.values(), *bare]
 

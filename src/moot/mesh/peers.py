@@ -17,7 +17,7 @@ from moot.protocol.errors import Retryable
 from moot.settings import GATEWAY, Settings
 from moot.trust.tokens import Signer
 
-_PATIENCE = 1.0  # with the gateway, when there is an older answer to fall back on
+_LOOKUP_TIMEOUT = 1.0  # Seconds to wait for the gateway when there is an older answer to use.
 
 
 def at(card: Card, url: str) -> Card:
@@ -28,17 +28,17 @@ def at(card: Card, url: str) -> Card:
 class Peers:
     def __init__(
         self,
-        directory: RegistryClient,
+        registry: RegistryClient,
         http: httpx.AsyncClient,
         signer: Signer,
         settings: Settings,
         lookups: LookupCache,
     ) -> None:
-        self._directory, self._http, self._signer = directory, http, signer
+        self._registry, self._http, self._signer = registry, http, signer
         # A cut stream is taken up by the caller, which can turn to another instance.
         self._settings = replace(settings, reconnect_timeout=0)
         self._lookups = lookups
-        self.traffic = Traffic(directory)
+        self.traffic = Traffic(registry)
 
     async def find(
         self,
@@ -55,8 +55,8 @@ class Peers:
         if known and is_fresh and not anew:
             return known
         try:
-            async with asyncio.timeout(_PATIENCE if known else None):
-                found = await self._directory.find(
+            async with asyncio.timeout(_LOOKUP_TIMEOUT if known else None):
+                found = await self._registry.find(
                     lookup.text, name=name, skill=skill, tag=tag, limit=limit
                 )
         except (Retryable, TimeoutError):
@@ -71,12 +71,12 @@ class Peers:
 
     async def audience(self, tag: str, user: str = "") -> dict[str, list[str]]:
         """The skills with a tag that `user` may call, by agent, even if it is down."""
-        directory = self._directory
-        if type(directory) is RegistryClient:  # A stand-in has no policy, and no address.
+        registry = self._registry
+        if type(registry) is RegistryClient:  # A stand-in has no policy, and no address.
             as_user = static({"authorization": self._signer.header(GATEWAY, user=user)})
-            directory = RegistryClient(self._http, directory.url, as_user)
+            registry = RegistryClient(self._http, registry.url, as_user)
         kind = dict[str, list[str]]
-        return await directory.request("POST", "/registry/audience", kind, {"tag": tag})
+        return await registry.request("POST", "/registry/audience", kind, {"tag": tag})
 
     def connect(
         self, listing: Listing, store: str, user: str, tried: Counter[str]
@@ -93,12 +93,12 @@ class Peers:
             url, audience = min(urls, key=tried.__getitem__), listing.name
             tried[url] += 1
         else:
-            url, audience = f"{self._directory.url}/agents/{listing.name}", GATEWAY
+            url, audience = f"{self._registry.url}/agents/{listing.name}", GATEWAY
 
         async def credentials() -> dict[str, str]:
             return {"authorization": self._signer.header(audience, user=user)}
 
         card = at(listing.card, url)
         return Remote(
-            card, self._http, self._settings, credentials=credentials, patient=False, exact=True
+            card, self._http, self._settings, credentials=credentials, retry=False, exact=True
         )

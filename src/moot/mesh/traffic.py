@@ -24,8 +24,8 @@ class Tally(Struct, array_like=True):
 class Traffic:
     """What has not been reported yet. A report may be lost, but is never counted twice."""
 
-    def __init__(self, directory: RegistryClient) -> None:
-        self._directory = directory
+    def __init__(self, registry: RegistryClient) -> None:
+        self._registry = registry
         self._unsent: dict[str, Tally] = {}
 
     def add(self, callee: str, *, calls: int = 0, failed: int = 0) -> None:
@@ -40,7 +40,7 @@ class Traffic:
             return
         with suppress(A2AError):
             try:
-                await self._directory.request("POST", PATH, object, tallies)
+                await self._registry.request("POST", PATH, object, tallies)
             except Unreachable:
                 for callee, tally in tallies.items():
                     self.add(callee, calls=tally.calls, failed=tally.failed)

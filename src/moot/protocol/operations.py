@@ -11,8 +11,8 @@ from moot.protocol.cards.model import Card
 class Operation:
     name: str  # as A2A 1.0 spells it, on JSON-RPC and gRPC alike
     method: str  # of the service interface
-    request: type[t.Model]
-    response: type[t.Model]  # of each event, where it streams
+    request: type[t.WireModel]
+    response: type[t.WireModel]  # of each event, where it streams
     streams: bool = False
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 from msgspec import Struct, field
 
 
-class Model(Struct, rename="camel", omit_defaults=True, repr_omit_defaults=True):
+class WireModel(Struct, rename="camel", omit_defaults=True, repr_omit_defaults=True):
     """Base of the wire types. As in ProtoJSON, an empty value and an absent one are the same."""
 
 
@@ -40,7 +40,7 @@ class Role(StrEnum):
     AGENT = "ROLE_AGENT"
 
 
-class Part(Model):
+class Part(WireModel):
     """One piece of content: exactly one of `text`, `data`, `bytes` and `url`."""
 
     text: str | None = None
@@ -56,7 +56,7 @@ class Part(Model):
             raise ValueError("A part needs exactly one of text, data, raw (bytes) and url")
 
 
-class Message(Model):
+class Message(WireModel):
     """One turn of a conversation."""
 
     message_id: str
@@ -79,7 +79,7 @@ class Message(Model):
         return first_data(self.parts)
 
 
-class Artifact(Model):
+class Artifact(WireModel):
     artifact_id: str
     parts: list[Part]
     name: str = ""
@@ -93,13 +93,13 @@ class Artifact(Model):
         return "".join(part.text for part in self.parts if part.text is not None)
 
 
-class TaskStatus(Model):
+class TaskStatus(WireModel):
     state: TaskState
     message: Message | None = None
     timestamp: datetime | None = None
 
 
-class Task(Model, kw_only=True):
+class Task(WireModel, kw_only=True):
     id: str
     context_id: str = ""
     status: TaskStatus
@@ -108,14 +108,14 @@ class Task(Model, kw_only=True):
     metadata: dict[str, Any] = {}
 
 
-class StatusUpdate(Model):
+class StatusUpdate(WireModel):
     task_id: str
     context_id: str
     status: TaskStatus
     metadata: dict[str, Any] = {}
 
 
-class ArtifactUpdate(Model):
+class ArtifactUpdate(WireModel):
     task_id: str
     context_id: str
     artifact: Artifact
@@ -124,7 +124,7 @@ class ArtifactUpdate(Model):
     metadata: dict[str, Any] = {}
 
 
-class Event(Model):
+class Event(WireModel):
     """The specification's StreamResponse, and its SendMessageResponse: exactly one field is set."""
 
     task: Task | None = None
@@ -150,12 +150,12 @@ class Frame(NamedTuple):
 Stream: TypeAlias = AsyncGenerator[list[Frame], None]
 
 
-class PushAuthentication(Model):
+class PushAuthentication(WireModel):
     scheme: str
     credentials: str = ""
 
 
-class PushConfig(Model):
+class PushConfig(WireModel):
     url: str
     id: str = ""
     task_id: str = ""
@@ -164,27 +164,27 @@ class PushConfig(Model):
     tenant: str = ""
 
 
-class SendConfiguration(Model):
+class SendConfiguration(WireModel):
     accepted_output_modes: list[str] = []
     task_push_notification_config: PushConfig | None = None
     history_length: int | None = None
     return_immediately: bool = False
 
 
-class SendRequest(Model):
+class SendRequest(WireModel):
     message: Message
     configuration: SendConfiguration | None = None
     metadata: dict[str, Any] = {}
     tenant: str = ""
 
 
-class GetTaskRequest(Model):
+class GetTaskRequest(WireModel):
     id: str
     history_length: int | None = None
     tenant: str = ""
 
 
-class ListTasksRequest(Model):
+class ListTasksRequest(WireModel):
     context_id: str = ""
     status: TaskState = TaskState.UNSPECIFIED
     page_size: int | None = None
@@ -195,25 +195,25 @@ class ListTasksRequest(Model):
     tenant: str = ""
 
 
-class TaskPage(Model, omit_defaults=False):
+class TaskPage(WireModel, omit_defaults=False):
     tasks: list[Task] = []
     next_page_token: str = ""
     page_size: int = 0
     total_size: int = 0
 
 
-class CancelRequest(Model):
+class CancelRequest(WireModel):
     id: str
     metadata: dict[str, Any] = {}
     tenant: str = ""
 
 
-class SubscribeRequest(Model):
+class SubscribeRequest(WireModel):
     id: str
     tenant: str = ""
 
 
-class PushConfigRef(Model):
+class PushConfigRef(WireModel):
     """Names one push config, to get it or to delete it."""
 
     task_id: str
@@ -221,23 +221,23 @@ class PushConfigRef(Model):
     tenant: str = ""
 
 
-class ListPushConfigsRequest(Model):
+class ListPushConfigsRequest(WireModel):
     task_id: str
     page_size: int = 0
     page_token: str = ""
     tenant: str = ""
 
 
-class PushConfigPage(Model, omit_defaults=False):
+class PushConfigPage(WireModel, omit_defaults=False):
     configs: list[PushConfig] = []
     next_page_token: str = ""
 
 
-class ExtendedCardRequest(Model):
+class ExtendedCardRequest(WireModel):
     tenant: str = ""
 
 
-class Empty(Model):
+class Empty(WireModel):
     pass
 
 

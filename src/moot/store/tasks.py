@@ -10,16 +10,16 @@ from moot.protocol.types import (
     Event,
     ListTasksRequest,
     Message,
-    Model,
     StatusUpdate,
     Task,
     TaskState,
+    WireModel,
 )
 from moot.store.database import Database, Statement
 from moot.store.paging import page_arguments, page_size, page_token
 
 
-class _Outline(Model):
+class _Outline(WireModel):
     task: Task | None = None
     message: Message | None = None
     status_update: StatusUpdate | None = None

@@ -49,7 +49,7 @@ class Server(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     arguments: dict[str, Any] = {}
 
 
-class Dispensable(dict[str, Any]):
+class OptionalServer(dict[str, Any]):
     """An entry from a host's file. Like the host, the agent goes on without it if others work."""
 
 
@@ -145,7 +145,7 @@ def _from_host(entry: Mapping[str, Any], where: str) -> dict[str, Any]:
     if isinstance(own.get("env"), dict):
         own["env"] = {name: _as_text(value) for name, value in own["env"].items()}
     read_server(own, where)
-    return Dispensable(own)
+    return OptionalServer(own)
 
 
 def _as_text(value: Any) -> Any:

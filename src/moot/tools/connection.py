@@ -44,7 +44,7 @@ _Outcome = Pause | tuple[list[Part], bool]  # questions, or a result and whether
 
 class _Session(NamedTuple):
     client: Client
-    link: McpTransport
+    transport: McpTransport
 
 
 class Connection:
@@ -63,7 +63,7 @@ class Connection:
         self._tokens: set[str] = set()
         self._settings = settings
         self._credentials = credentials
-        self._switchboard = PendingCalls(settings, self._renew)
+        self._pending = PendingCalls(settings, self._renew)
         self._fixed: dict[str, dict[str, Any]] = {}
         self._session: _Session | None = None
         self._problem = "it has not answered yet"
@@ -84,7 +84,7 @@ class Connection:
             raise UsageError(f"MCP server {self.name!r} did not start: {self._problem}")
 
     async def aclose(self) -> None:
-        await self._switchboard.aclose()
+        await self._pending.aclose()
         self._owner.cancel()
         await asyncio.wait([self._owner])
         self._problem = "the agent is stopping"
@@ -110,9 +110,9 @@ class Connection:
         wanted: Wanted | None,
     ) -> list[Part]:
         if resume and resume.pause.held:
-            return await self._switchboard.resume(tool, resume, report, wanted)
+            return await self._pending.resume(tool, resume, report, wanted)
         request = partial(self._rounds, tool, arguments, meta, resume)
-        return await self._switchboard.start(tool, request, report, wanted)
+        return await self._pending.start(tool, request, report, wanted)
 
     async def _rounds(
         self,
@@ -159,7 +159,7 @@ class Connection:
         """One request, made a second time where the first cannot have done harm."""
         may_repeat = True
         while True:
-            client, link = await self._ready()
+            client, transport = await self._ready()
             try:
                 return await send(client)
             except Exception as error:
@@ -167,12 +167,12 @@ class Connection:
                 if isinstance(error, MCPError) and (pause := convert.pause_of_refusal(error)):
                     return pause
                 if code == mcp.INVALID_PARAMS and resume and resume.pause.state is not None:
-                    raise Expired(f"{tool.name}: {self._explain(error, link)}") from None
+                    raise Expired(f"{tool.name}: {self._explain(error, transport)}") from None
                 not_sent = any(isinstance(cause, _NOT_SENT) for cause in _causes(error))
                 cut_off = isinstance(error, ConnectionClosedError)
                 # Nothing but a failed call tells that an HTTP+SSE stream is gone.
                 if not_sent or (cut_off and self._server.type == "sse"):
-                    link.ended.set()
+                    transport.ended.set()
                 if outdated := code == mcp.HEADER_MISMATCH:  # The tool's schema has changed.
                     self._stale = True
                     await self.current_tools()
@@ -180,13 +180,13 @@ class Connection:
                 if not (may_repeat and (not_sent or outdated or (cut_off and repeatable))):
                     what = f"lost MCP server {self.name!r} during" if cut_off else "could not call"
                     kind = CutOff if cut_off and not (repeatable or not_sent) else ToolError
-                    raise kind(f"{what} {tool.name}: {self._explain(error, link)}") from None
+                    raise kind(f"{what} {tool.name}: {self._explain(error, transport)}") from None
                 may_repeat = False
 
     async def _elicit(
         self, context: object, params: mcp.ElicitRequestParams
     ) -> mcp.ElicitResult | mcp.ErrorData:
-        if answer := await self._switchboard.ask(convert.to_question(params)):
+        if answer := await self._pending.ask(convert.to_question(params)):
             return convert.from_answer(answer)
         return mcp.ErrorData(
             code=mcp.INVALID_REQUEST, message="No one call can be told to have asked this"
@@ -204,33 +204,33 @@ class Connection:
 
     def _renew(self) -> None:
         if self._session:
-            self._session.link.renewed = True
-            self._session.link.ended.set()
+            self._session.transport.renewed = True
+            self._session.transport.ended.set()
 
     def _is_up(self) -> bool:
-        return self._session is not None and not self._session.link.ended.is_set()
+        return self._session is not None and not self._session.transport.ended.is_set()
 
     async def _keep(self) -> None:
         while True:
-            link = self._new_link()
+            transport = self._new_transport()
             began = time.monotonic()
             try:
-                await self._serve(link)
-                if link.renewed:
+                await self._serve(transport)
+                if transport.renewed:
                     log.info("MCP server %r: starting afresh, to be rid of a call", self.name)
                     continue
-                self._problem = self._clean(link.trouble()) or "the connection was lost"
+                self._problem = self._clean(transport.failure_reason()) or "the connection was lost"
             except Exception as error:
                 if self._owner.cancelling():
                     return
                 if self._mode == "legacy" and _wants_discovery(error):
                     self._mode = "auto"
                     continue
-                self._problem = self._explain(error, link)
+                self._problem = self._explain(error, transport)
                 self._mistaken = any(isinstance(cause, UsageError) for cause in _causes(error))
-                if not link.was_up:
+                if not transport.was_up:
                     self._end_attempt()
-            if link.was_up and time.monotonic() - began > _LONGEST_DELAY:
+            if transport.was_up and time.monotonic() - began > _LONGEST_DELAY:
                 self._failures = 0
             delay = backoff.delay(self._failures, _FIRST_DELAY, _LONGEST_DELAY)
             self._failures += 1
@@ -240,7 +240,7 @@ class Connection:
                 )
             await asyncio.sleep(delay)
 
-    def _new_link(self) -> McpTransport:
+    def _new_transport(self) -> McpTransport:
         if self._server.command:
             return StdioTransport(self._server, self._settings, self._log_remark)
         return StreamableHttpTransport(
@@ -255,11 +255,11 @@ class Connection:
         }
         return headers
 
-    async def _serve(self, link: McpTransport) -> None:
-        """Connect, and stay until the link ends."""
-        self._switchboard.new_session()
+    async def _serve(self, transport: McpTransport) -> None:
+        """Connect, and stay until the transport ends."""
+        self._pending.new_session()
         client = Client(
-            link.open(),
+            transport.open(),
             mode=self._mode,
             cache=None,
             message_handler=self._notice,
@@ -269,11 +269,11 @@ class Connection:
         async with asyncio.timeout(self._settings.idle_timeout) as starting, client:
             await self._list(client)
             starting.reschedule(None)
-            link.was_up = True
-            self._session = _Session(client, link)
+            transport.was_up = True
+            self._session = _Session(client, transport)
             self._end_attempt()
             try:
-                await link.ended.wait()
+                await transport.ended.wait()
             finally:
                 self._session = None
 
@@ -307,7 +307,7 @@ class Connection:
         log.log(level, "%s: %.*s", self.name, _LONGEST_REASON, shown)
         return shown
 
-    def _explain(self, error: Exception, link: McpTransport) -> str:
+    def _explain(self, error: Exception, transport: McpTransport) -> str:
         cause = [*_causes(error)][-1]
         if isinstance(cause, MootError):
             reason = str(cause)
@@ -317,7 +317,7 @@ class Connection:
             url = httpx2.URL(self._server.url)
             reason = f"cannot connect to {url.netloc.decode()} ({cause or 'timed out'})"
         else:
-            reason = link.trouble() or str(cause) or type(cause).__name__
+            reason = transport.failure_reason() or str(cause) or type(cause).__name__
         return self._clean(reason)[:_LONGEST_REASON]
 
     def _clean(self, text: str) -> str:

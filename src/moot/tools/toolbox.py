@@ -13,7 +13,7 @@ from moot.client.transports.pool import open_http
 from moot.protocol.errors import UsageError
 from moot.protocol.types import Part, TaskState
 from moot.settings import Settings, unknown_name
-from moot.tools.config import Dispensable, Server, expand, leave_out, read_server
+from moot.tools.config import OptionalServer, Server, expand, leave_out, read_server
 from moot.tools.types import Resume, Tool, ToolError
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class Toolbox:
 
     def __init__(self, servers: Mapping[str, Mapping[str, Any]], settings: Settings) -> None:
         self._settings = settings
-        self._dispensable = {name for name in servers if isinstance(servers[name], Dispensable)}
+        self._optional = {name for name in servers if isinstance(servers[name], OptionalServer)}
         self._servers: dict[str, tuple[Server, set[str]]] = {}
         problems: list[UsageError] = []
         for name, entry in servers.items():
@@ -69,7 +69,7 @@ class Toolbox:
         try:
             yield
         except UsageError as error:
-            if name not in self._dispensable:
+            if name not in self._optional:
                 raise
             problems.append(error)
 
@@ -81,7 +81,7 @@ class Toolbox:
     async def tools(self) -> list[Tool]:
         """Every tool on offer. Raises if a server that is needed has never answered."""
         everyone = list(self._connections.values())
-        asked = [c for c in everyone if c.tools is not None or c.name not in self._dispensable]
+        asked = [c for c in everyone if c.tools is not None or c.name not in self._optional]
         return [tool for each in asked or everyone for tool in await each.current_tools()]
 
     async def find(self, name: str) -> Tool:

@@ -1,4 +1,4 @@
-"""The ways to reach an MCP server. A link lasts for one connection, and knows why it ended.
+"""The ways to reach an MCP server. A transport lasts for one connection, and knows why it ended.
 
 The library's stdio transport is not used: it cannot tell of an idle server's death, bound a
 message, or end a server whose parent was killed.
@@ -48,8 +48,8 @@ class McpTransport(ABC):
         """The transport, in the form that the library's client takes."""
 
     @abstractmethod
-    def trouble(self) -> str:
-        """What the link saw go wrong, if anything."""
+    def failure_reason(self) -> str:
+        """What the transport saw go wrong, if anything."""
 
 
 class StdioTransport(McpTransport):
@@ -61,7 +61,7 @@ class StdioTransport(McpTransport):
         self._last_words: deque[str] = deque(maxlen=3)
         self._fate = ""
 
-    def trouble(self) -> str:
+    def failure_reason(self) -> str:
         words = " | ".join(self._last_words)
         return f"{self._fate}: {words}" if self._fate and words else self._fate
 
@@ -160,7 +160,7 @@ class StreamableHttpTransport(McpTransport):
         self.status = 0
         self._credentials = credentials
 
-    def trouble(self) -> str:
+    def failure_reason(self) -> str:
         key = "credentials" if self._credentials else "headers"
         advice = {401: key, 403: key, 404: "url", 405: "url"}.get(self.status)
         answer = f"it answered HTTP {self.status}" if self.status >= 300 else ""

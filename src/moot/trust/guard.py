@@ -18,7 +18,7 @@ from moot.settings import GATEWAY
 from moot.trust import authority
 from moot.trust.callers import NO_PROOF, OPERATOR, SCOPE, Caller, Proof
 from moot.trust.keyring import Keyring
-from moot.trust.proofs import Stale, prove
+from moot.trust.token_verification import KeyringOutdated, prove
 
 API_KEY_HEADER = "x-api-key"
 Security = tuple[dict[str, dict[str, Any]], list[dict[str, Any]]]
@@ -28,8 +28,8 @@ _MOST_ANSWERS = 200_000
 _REFRESH_GAP = 0.5
 
 
-class Spaced:
-    """Callers share one run, and runs are spaced, so bad credentials cause little work."""
+class Throttle:
+    """Shares one run among callers and spaces the runs, so bad credentials cause little work."""
 
     def __init__(self, gap: float = _REFRESH_GAP) -> None:
         self._gap, self._began = gap, 0.0
@@ -58,7 +58,7 @@ class Guard:
         self.insists = False  # It refuses a caller whom an open gateway did not identify.
         self._proofs: dict[str | bytes, Proof] = {}
         self._answers: dict[tuple[Caller, str, str, bool], bool] = {}
-        self._refreshes: defaultdict[str, Spaced] = defaultdict(Spaced)
+        self._refreshes: defaultdict[str, Throttle] = defaultdict(Throttle)
 
     @property
     def closed(self) -> bool:
@@ -163,11 +163,11 @@ class Guard:
                 raise Unavailable("This agent has yet to hear from its gateway who may call it")
         try:
             return prove(header, self.keyring, self.audience)
-        except Stale as stale:
+        except KeyringOutdated as stale:
             await self.refresh_keys(stale.issuer)
         try:
             return prove(header, self.keyring, self.audience)
-        except Stale as stale:
+        except KeyringOutdated as stale:
             raise Unauthenticated(str(stale)) from None
 
     def _certified(self, certificate: bytes | None) -> Proof:

@@ -73,10 +73,10 @@ async def _pages(
     access: Access, url: str, query: dict[str, Any], direction: str
 ) -> AsyncIterator[list[AuditEntry]]:
     cursor = 0 if direction == "after" else 2**63 - 1
-    async with access.directory(url) as directory:
+    async with access.registry(url) as registry:
         while True:
             path = f"/admin/audit?{urlencode({**query, direction: cursor}, errors='replace')}"
-            page = await directory.request("GET", path, AuditPage)
+            page = await registry.request("GET", path, AuditPage)
             yield page.entries
             if page.next is None:
                 return

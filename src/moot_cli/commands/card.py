@@ -41,7 +41,7 @@ TrustedKeys = Annotated[
 _UNVERIFIED = "unverified: no key that its gateway trusts signed its own card"
 
 
-class Obtained(NamedTuple):
+class LoadedCard(NamedTuple):
     raw: bytes
     url: str = ""  # Empty for a file.
 
@@ -136,7 +136,7 @@ def verify(
         say(one_line(f"The agent is {_UNVERIFIED}. The gateway's copy is signed by {signer}"))
 
 
-def _is_marked(found: Obtained) -> bool:
+def _is_marked(found: LoadedCard) -> bool:
     try:
         return read_card(*found)[0].extension(UNVERIFIED) is not None
     except BadCard:  # A signature can be good on a card that no gateway would front.
@@ -170,10 +170,10 @@ async def _why_untrusted(document: dict[str, Any], url: str, error: signing.Untr
     return f"{error}{pointer}; give the signer's public key with --key"
 
 
-def _obtain(source: str, state: Path, gateway: str | None, token: str | None) -> Obtained:
+def _obtain(source: str, state: Path, gateway: str | None, token: str | None) -> LoadedCard:
     is_name = NAME.fullmatch(source) and not source.endswith(".json") and not Path(source).is_file()
     if source and not is_name and "://" not in source:
-        return Obtained(_read(source))
+        return LoadedCard(_read(source))
     return asyncio.run(_fetch(source, state, gateway, token))
 
 
@@ -189,7 +189,7 @@ def _read(file: str) -> bytes:
     return raw
 
 
-async def _fetch(source: str, state: Path, gateway: str | None, token: str | None) -> Obtained:
+async def _fetch(source: str, state: Path, gateway: str | None, token: str | None) -> LoadedCard:
     # Imported here: a card in a file needs no HTTP client, and starts faster without.
     from moot.client.cards import fetch_card
     from moot.client.credentials import bearer
@@ -203,7 +203,7 @@ async def _fetch(source: str, state: Path, gateway: str | None, token: str | Non
         credentials = bearer(token) if token else None
         fetched = await fetch_card(http, url, settings=limits, credentials=credentials)
     assert fetched is not None  # No ETag was sent.
-    return Obtained(fetched.raw, fetched.url)
+    return LoadedCard(fetched.raw, fetched.url)
 
 
 def _requirements(card: Card) -> list[Any]:

@@ -29,8 +29,8 @@ ByTrust = Annotated[
 
 def _find(access: Access, query: Query) -> Found:
     async def find() -> Found:
-        async with access.directory() as directory:
-            return await directory.search(query)
+        async with access.registry() as registry:
+            return await registry.search(query)
 
     return asyncio.run(find())
 
@@ -80,8 +80,8 @@ def agents(
 
 
 async def _history(access: Access, name: str) -> list[Revision]:
-    async with access.directory() as directory:
-        return await directory.history(name)
+    async with access.registry() as registry:
+        return await registry.history(name)
 
 
 def _show_history(revisions: list[Revision], output: Format) -> None:

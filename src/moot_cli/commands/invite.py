@@ -31,8 +31,8 @@ def invite(
     asked = {"name": name, "hosts": hostname or [], "lifetime": 900 if expires is None else expires}
 
     async def ask() -> dict[str, str]:
-        async with Access(state, gateway, token).directory() as directory:
-            return await directory.request("POST", "/admin/invites", dict[str, str], asked)
+        async with Access(state, gateway, token).registry() as registry:
+            return await registry.request("POST", "/admin/invites", dict[str, str], asked)
 
     made = asyncio.run(ask())
     say(made["invite"])

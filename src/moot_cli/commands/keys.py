@@ -54,8 +54,8 @@ def _ask(access: Access, method: str, path: str, kind: type[T], body: Any = None
     """Ask the gateway or, where there is none, each agent that runs from the state folder."""
 
     async def ask(url: str) -> T:
-        async with access.directory(url) as directory:
-            return await directory.request(method, path, kind, body)
+        async with access.registry(url) as registry:
+            return await registry.request(method, path, kind, body)
 
     return [asyncio.run(ask(url)) for url in access.keepers()]
 

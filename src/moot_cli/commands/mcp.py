@@ -56,11 +56,11 @@ async def _pass_on(
         verify=configured_tls(limits) or True,
         event_hooks={"response": [observe]},
     )
-    link = streamable_http_client(
+    transport = streamable_http_client(
         f"{url}/mcp", http_client=http, max_sse_event_size=limits.max_task_size
     )
     try:
-        async with http, Client(link) as client:
+        async with http, Client(transport) as client:
             progress = context.session.report_progress
             meta = cast(types.RequestParamsMeta, tools.trace_of(params))
             return await client.call_tool(

@@ -81,9 +81,9 @@ def _credentials(pairs: list[str]) -> Outbound:
 
 
 async def _ask(access: Access, method: str, path: str, body: Any = None) -> Any:
-    async with access.directory() as directory:
+    async with access.registry() as registry:
         try:
-            return await directory.request(method, path, object, body)
+            return await registry.request(method, path, object, body)
         except InvalidParams as error:
             raise (BadCard if error.field == "card" else UsageError)(str(error)) from None
 

@@ -12,7 +12,7 @@ import typer
 
 from moot import settings
 from moot.match.index import Index, Match
-from moot.match.review import Finding, review
+from moot.match.review import SkillProblem, review
 from moot.protocol.cards.model import Card
 from moot.protocol.errors import UsageError
 from moot_cli.card_files import read_cards
@@ -114,7 +114,7 @@ def _lines(longest: int) -> Iterator[str]:
         yield line.strip()
 
 
-def _report(findings: list[Finding], output: Format) -> None:
+def _report(findings: list[SkillProblem], output: Format) -> None:
     if output is not Format.TEXT:
         emit_each(findings, output)
         return

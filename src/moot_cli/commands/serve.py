@@ -93,7 +93,7 @@ def serve(
     from moot_cli import loader
     from moot_cli.supervisor.workers import is_worker, supervise
 
-    mesh: config.Config | None
+    mesh: config.MeshConfig | None
     if found := re.fullmatch(r"(.*\.toml)(?::(.*))?", target):
         mesh = config.read(Path(found[1]))
         if not (name := found[2]):

@@ -5,7 +5,7 @@ from moot_cli.options import DEFAULT_STATE, Format, Output, State
 from moot_cli.output import emit_each, say
 from moot_cli.state import listening
 from moot_cli.supervisor import state_file
-from moot_cli.supervisor.state_file import Phase, Row
+from moot_cli.supervisor.state_file import Phase, ServiceStatus
 
 
 def status(output: Output = Format.TEXT, state: State = DEFAULT_STATE) -> None:
@@ -13,7 +13,7 @@ def status(output: Output = Format.TEXT, state: State = DEFAULT_STATE) -> None:
     rows = state_file.read(state)
     supervised = {row.name for row in rows}
     rows += [
-        Row(name, Phase.UP, each.pid, each.url, each.grpc or "")
+        ServiceStatus(name, Phase.UP, each.pid, each.url, each.grpc or "")
         for name, each in listening(state).items()
         if name not in supervised
     ]

@@ -15,8 +15,8 @@ from moot_cli.output import emit
 from moot_cli.state import listening
 from moot_cli.trace_view import show_tree
 
-_PATIENCE = 20  # The gateway itself gives up on its agents well before this.
-_PATIENCE_WITH_AGENT = 5
+_GATEWAY_TIMEOUT = 20  # The gateway itself gives up on its agents well before this.
+_AGENT_TIMEOUT = 5
 
 
 def trace(
@@ -49,18 +49,18 @@ async def _fetch(access: Access, task_id: str, agent: str | None) -> Node:
     if agent and (":" in agent or "/" in agent or (is_alone and agent in local)):
         url, _, name = access.url_of(agent).rstrip("/").partition("/agents/")
         return await _get(
-            access, url, f"{path}?agent={name}", _PATIENCE if name else _PATIENCE_WITH_AGENT
+            access, url, f"{path}?agent={name}", _GATEWAY_TIMEOUT if name else _AGENT_TIMEOUT
         )
     if is_alone and local and not agent:
         return await _search(access, [each.url for each in local.values()], path)
     query = f"?agent={quote(agent, safe='')}" if agent else ""
-    return await _get(access, access.gateway_url(), path + query, _PATIENCE)
+    return await _get(access, access.gateway_url(), path + query, _GATEWAY_TIMEOUT)
 
 
 async def _search(access: Access, urls: list[str], path: str) -> Node:
     """Among agents that `moot serve` runs with no gateway."""
     refusal: A2AError = TaskNotFound()
-    asking = [asyncio.create_task(_get(access, url, path, _PATIENCE_WITH_AGENT)) for url in urls]
+    asking = [asyncio.create_task(_get(access, url, path, _AGENT_TIMEOUT)) for url in urls]
     try:
         for answer in asyncio.as_completed(asking):
             try:
@@ -76,9 +76,9 @@ async def _search(access: Access, urls: list[str], path: str) -> Node:
     raise refusal
 
 
-async def _get(access: Access, url: str, path: str, patience: float) -> Node:
+async def _get(access: Access, url: str, path: str, seconds: float) -> Node:
     try:
-        async with asyncio.timeout(patience), access.directory(url) as service:
+        async with asyncio.timeout(seconds), access.registry(url) as service:
             return await service.request("GET", path, Node)
     except TimeoutError:
-        raise TimedOut(f"no trace came within {patience} s; see `moot status`") from None
+        raise TimedOut(f"no trace came within {seconds} s; see `moot status`") from None

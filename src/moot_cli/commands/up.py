@@ -54,7 +54,7 @@ def up(
     supervise(make_plan(), state, run, echo=True)
 
 
-def _welcome(rows: list[state_file.Row], state: Path, link: str) -> None:
+def _welcome(rows: list[state_file.ServiceStatus], state: Path, link: str) -> None:
     option = "" if state == DEFAULT_STATE else f" --state {shlex.quote(str(state))}"
     say()
     state_file.show(rows)

@@ -13,8 +13,8 @@ from moot_cli.deploy.stack import (
     POSTGRES_IMAGE,
     POSTGRES_USER,
     STATE,
-    Service,
     Stack,
+    StackService,
 )
 
 _REPLICAS = 4  # that PostgreSQL has room for, under `--scale`
@@ -44,7 +44,7 @@ def _literal(text: str) -> str:
     return text.replace("$", "$$")
 
 
-def _mounts(stack: Stack, service: Service) -> dict[str, str]:
+def _mounts(stack: Stack, service: StackService) -> dict[str, str]:
     """Each place in the container, and the file that is mounted there."""
     own = [secrets.private_key(service)]
     own += map(secrets.public_key, stack.services if service.is_gateway else [stack.gateway])
@@ -58,7 +58,7 @@ def _secrets(mounts: dict[str, str]) -> list[dict[str, str]]:
     return [{"source": path, "target": _literal(place)} for place, path in mounts.items()]
 
 
-def _service(stack: Stack, service: Service, into: Path) -> dict[str, Any]:
+def _service(stack: Stack, service: StackService, into: Path) -> dict[str, Any]:
     variables = {
         name: f"${{{name}:?set it in the shell or in .env}}" if is_needed else None
         for name, is_needed in sorted(service.needs.variables.items())
@@ -81,7 +81,7 @@ def _service(stack: Stack, service: Service, into: Path) -> dict[str, Any]:
         **_CONFINED,
         "depends_on": waits,
         "healthcheck": {"test": ["CMD", "curl", "-fsS", "--noproxy", "*", *ca, url], **_CHECKS},
-        "stop_grace_period": f"{service.patience}s",
+        "stop_grace_period": f"{service.stop_timeout}s",
         "restart": "unless-stopped",
     }
 

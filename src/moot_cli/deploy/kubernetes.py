@@ -20,8 +20,8 @@ from moot_cli.deploy.stack import (
     POSTGRES_USER,
     STATE,
     USER,
-    Service,
     Stack,
+    StackService,
 )
 
 Json = dict[str, Any]
@@ -146,11 +146,11 @@ def _pod(
     }
 
 
-def _ports(service: Service) -> dict[str, int]:
+def _ports(service: StackService) -> dict[str, int]:
     return {"http": service.port} | ({"grpc": service.grpc_port} if service.grpc_port else {})
 
 
-def _volumes(stack: Stack, service: Service) -> _Volumes:
+def _volumes(stack: Stack, service: StackService) -> _Volumes:
     volumes = _Volumes()
     volumes.scratch("state", STATE)
     volumes.secret(f"{service.label}-keys", f"{STATE}/keys")
@@ -164,7 +164,7 @@ def _volumes(stack: Stack, service: Service) -> _Volumes:
     return volumes
 
 
-def _moot_pod(stack: Stack, service: Service) -> Json:
+def _moot_pod(stack: Stack, service: StackService) -> Json:
     def probe(path: str, period: int, failures: int) -> Json:
         get = {"path": path, "port": "http", "scheme": "HTTPS" if stack.tls else "HTTP"}
         times = {"periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
@@ -184,7 +184,7 @@ def _moot_pod(stack: Stack, service: Service) -> Json:
     }
     spread = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname"}
     spec: Json = {
-        "terminationGracePeriodSeconds": service.patience,
+        "terminationGracePeriodSeconds": service.stop_timeout,
         "topologySpreadConstraints": [
             {
                 **spread,
@@ -200,7 +200,7 @@ def _moot_pod(stack: Stack, service: Service) -> Json:
     return _pod(stack, USER, container, _volumes(stack, service), service.processes, **spec)
 
 
-def _service(stack: Stack, service: Service) -> list[Json]:
+def _service(stack: Stack, service: StackService) -> list[Json]:
     name, selector = service.label, _selector(service.label)
     busy = {"name": "cpu", "target": {"type": "Utilization", "averageUtilization": 200}}
     objects = [

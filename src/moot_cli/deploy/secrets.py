@@ -14,7 +14,7 @@ from moot.trust import tls
 from moot.trust.authority import Authority
 from moot.trust.keyring import identity
 from moot.trust.keys import key_path, write_once, write_private
-from moot_cli.deploy.stack import POSTGRES, Service, Stack, file_name
+from moot_cli.deploy.stack import POSTGRES, Stack, StackService, file_name
 from moot_cli.options import DEFAULT_STATE
 from moot_cli.state import prepare
 
@@ -35,15 +35,15 @@ REVOKE ALL ON DATABASE "{name}" FROM PUBLIC;
 """
 
 
-def private_key(service: Service) -> str:
+def private_key(service: StackService) -> str:
     return f"{FOLDER}/keys/{service.name}.pem"
 
 
-def public_key(service: Service) -> str:
+def public_key(service: StackService) -> str:
     return f"{FOLDER}/trusted/{service.name}.json"
 
 
-def env_file(service: Service) -> str:
+def env_file(service: StackService) -> str:
     return f"{FOLDER}/env/{service.name}.env"
 
 
@@ -93,7 +93,7 @@ def _password(path: Path) -> str:
     return read_text(path).strip()
 
 
-def _copy_files(stack: Stack, service: Service, into: Path) -> None:
+def _copy_files(stack: Stack, service: StackService, into: Path) -> None:
     for written in service.needs.files:
         source = stack.folder / Path(written).expanduser()
         copy = into / secret_file(file_name(written))

@@ -16,7 +16,7 @@ from moot.protocol.errors import UsageError
 from moot.server.address import check_url
 from moot.settings import AGENT_PORT, GATEWAY, GATEWAY_PORT, Settings, read_table
 from moot_cli import config, loader
-from moot_cli.deploy.needs import Needs
+from moot_cli.deploy.requirements import Requirements
 from moot_cli.supervisor.parent_watch import MARGIN
 
 # As in deploy/Dockerfile.
@@ -44,13 +44,13 @@ _UNSUITABLE = {
 
 
 @dataclass(frozen=True)
-class Service:
+class StackService:
     name: str  # in the mesh
     label: str  # as a host, an object or a database may be named
     arguments: list[str]
     env: dict[str, str]
     settings: Settings  # as the file gives them
-    needs: Needs
+    needs: Requirements
 
     @property
     def is_gateway(self) -> bool:
@@ -65,7 +65,7 @@ class Service:
         return int(self.env.get("MOOT_GRPC_PORT", 0)) or None
 
     @property
-    def patience(self) -> int:
+    def stop_timeout(self) -> int:
         """The seconds from SIGTERM by which it has handed its tasks over and exited."""
         return math.ceil(self.settings.grace) + MARGIN
 
@@ -89,14 +89,14 @@ class Stack:
     image: str
     folder: Path
     tls: bool
-    services: list[Service]  # the gateway first
+    services: list[StackService]  # the gateway first
 
     @property
-    def gateway(self) -> Service:
+    def gateway(self) -> StackService:
         return self.services[0]
 
     @property
-    def tenants(self) -> list[Service]:
+    def tenants(self) -> list[StackService]:
         """Those that keep their data in the stack's own PostgreSQL."""
         return [each for each in self.services if not each.has_own_store]
 
@@ -142,7 +142,7 @@ def read(path: Path, *, name: str = "", image: str = "", public_url: str = "") -
     return Stack(name, image or f"{name}:dev", file.folder, tls, [gateway, *agents])
 
 
-def _settings(file: config.Config, name: str) -> Settings:
+def _settings(file: config.MeshConfig, name: str) -> Settings:
     settings = read_table(file.settings_of(name), Settings, str(file.path))
     for key, advice in _UNSUITABLE.items():
         if getattr(settings, key):
@@ -150,14 +150,14 @@ def _settings(file: config.Config, name: str) -> Settings:
     return settings
 
 
-def _needs(table: dict[str, Any], where: str, settings: Settings, folder: Path) -> Needs:
-    needs = Needs()
+def _needs(table: dict[str, Any], where: str, settings: Settings, folder: Path) -> Requirements:
+    needs = Requirements()
     needs.read(table, where, folder)
     needs.files.update(filter(None, (settings.tls_ca, settings.client_ca)))
     return needs
 
 
-def _keep_local(needs: Needs) -> dict[str, str]:
+def _keep_local(needs: Requirements) -> dict[str, str]:
     """Take out the variables that describe a machine, and give those that must then be set."""
     places = {name: place for name, place in _PLACES.items() if name in needs.variables}
     for name in (*_CONTAINERS_OWN, *places):
@@ -165,7 +165,9 @@ def _keep_local(needs: Needs) -> dict[str, str]:
     return places
 
 
-def _gateway(file: config.Config, settings: Settings, tls: bool, public_url: str) -> Service:
+def _gateway(
+    file: config.MeshConfig, settings: Settings, tls: bool, public_url: str
+) -> StackService:
     foreign = {k: v for k, v in file.document["agents"].items() if k not in file.entries}
     needs = _needs({**file.document, "agents": foreign}, "", settings, file.folder)
     port, public = settings.port or GATEWAY_PORT, public_url or settings.public_url
@@ -179,10 +181,10 @@ def _gateway(file: config.Config, settings: Settings, tls: bool, public_url: str
     if tls:
         env["MOOT_TLS"] = "true"
     arguments = ["gateway", f"--config={file.path.name}"]
-    return Service(GATEWAY, GATEWAY, arguments, env | _keep_local(needs), settings, needs)
+    return StackService(GATEWAY, GATEWAY, arguments, env | _keep_local(needs), settings, needs)
 
 
-def _agent(file: config.Config, name: str, settings: Settings, join: str) -> Service:
+def _agent(file: config.MeshConfig, name: str, settings: Settings, join: str) -> StackService:
     where, own = f"agents.{name}", file.entry(name).process.env
     if settings.public_url or settings.public_grpc:
         raise UsageError(f"{where}: each replica announces its own address; remove the public one")
@@ -196,14 +198,16 @@ def _agent(file: config.Config, name: str, settings: Settings, join: str) -> Ser
     env = _listening(AGENT_PORT) | {"MOOT_GRPC_PORT": str(GRPC_PORT), "MOOT_JOIN": join}
     arguments = ["serve", posixpath.join(".", f"{file.path.name}:{name}")]
     taken = (POSTGRES, DATABASES, "localhost")
-    return Service(name, label(name, taken), arguments, env | _keep_local(needs), settings, needs)
+    return StackService(
+        name, label(name, taken), arguments, env | _keep_local(needs), settings, needs
+    )
 
 
 def _listening(port: int) -> dict[str, str]:
     return {"MOOT_HOST": "0.0.0.0", "MOOT_PORT": str(port), "MOOT_AUTH": "true"}
 
 
-def _check(file: config.Config, name: str, needs: Needs) -> None:
+def _check(file: config.MeshConfig, name: str, needs: Requirements) -> None:
     """A mistake stops the command, unless it may come of something that only the container has."""
     try:
         with chdir(file.folder):

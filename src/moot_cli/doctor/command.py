@@ -47,7 +47,7 @@ def doctor(
 
 
 async def examine(
-    access: Access, settings: Settings, mesh: config.Config | None = None
+    access: Access, settings: Settings, mesh: config.MeshConfig | None = None
 ) -> list[Finding]:
     """The findings, with the gravest last."""
     report = Report()
@@ -65,7 +65,7 @@ async def examine(
     return sorted(set(report.findings), key=lambda e: (order.index(e.level), e.check, e.subject))
 
 
-async def _check_rules(report: Report, mesh: config.Config, settings: Settings) -> None:
+async def _check_rules(report: Report, mesh: config.MeshConfig, settings: Settings) -> None:
     try:
         rules = read_rules(mesh.document)
     except UsageError as error:

@@ -49,7 +49,7 @@ async def check_mesh(
     if not context.pair and (own := next((e for e in issued if e.serves((), margin=0)), None)):
         context.show(tls.Pair(own.path, own.path))
     async with open_http(chosen, tls=context) as http:
-        mesh = _Mesh(report, Network(report, http, context, chosen), access, local, keys)
+        mesh = _MeshChecks(report, Network(report, http, context, chosen), access, local, keys)
         # An agent's token goes to no gateway but its own.
         is_local = url and url == local.get(GATEWAY)
         for name in keys.keys() - {GATEWAY}:
@@ -60,7 +60,7 @@ async def check_mesh(
         await (mesh.check(url) if url else mesh.check_alone())
 
 
-class _Mesh:
+class _MeshChecks:
     def __init__(
         self,
         report: Report,
@@ -101,9 +101,9 @@ class _Mesh:
         own = [await self._check_enrolled(url, name) for name in sorted(self._members)]
         credentials = credentials or next(filter(None, own), None)
         await network.check_card(GATEWAY, url, keys, credentials)
-        directory = network.directory(url, credentials)
+        registry = network.registry(url, credentials)
         try:
-            listed = {each.name: each for each in (await directory.find(limit=50_000)).agents}
+            listed = {each.name: each for each in (await registry.find(limit=50_000)).agents}
         except MootError as error:
             level = self._report.problem if credentials else self._report.warning
             advice = "give --token; `moot token NAME --operator` makes one at the gateway"
@@ -111,8 +111,8 @@ class _Mesh:
             return
         held = None
         with suppress(MootError):  # These are for operators.
-            held = await directory.request("GET", "/admin/keys", list[Held])
-            self._check_foreign(await directory.request("GET", "/registry/foreign", list[_Foreign]))
+            held = await registry.request("GET", "/admin/keys", list[Held])
+            self._check_foreign(await registry.request("GET", "/registry/foreign", list[_Foreign]))
         await asyncio.gather(*(self._check_agent(url, each, held) for each in listed.values()))
         if held is not None:  # Anyone else sees only the agents that the policy shows them.
             self._check_absent(listed, held)
@@ -122,7 +122,7 @@ class _Mesh:
         for key in read_keys(key_path(self._access.state, name)):
             credentials = static({"authorization": Signer(name, key).header(GATEWAY)})
             try:
-                await self._network.directory(url, credentials).find(limit=1)
+                await self._network.registry(url, credentials).find(limit=1)
             except (Unauthenticated, Forbidden) as error:
                 reason = str(error)
             except MootError as error:

@@ -34,7 +34,7 @@ class Network:
         self._timeout = settings.connect_timeout
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
-    def directory(self, url: str, credentials: Credentials | None = None) -> RegistryClient:
+    def registry(self, url: str, credentials: Credentials | None = None) -> RegistryClient:
         return RegistryClient(self._http, url, credentials, self._timeout)
 
     async def check_service(self, name: str, url: str, *, advertised: bool = False) -> set[str]:
@@ -74,7 +74,7 @@ class Network:
 
     async def _keys(self, url: str) -> set[str]:
         try:
-            return set(map(key_id, await self.directory(url).gateway_keys()))
+            return set(map(key_id, await self.registry(url).gateway_keys()))
         except (MootError, LookupError):
             return set()
 

@@ -15,21 +15,21 @@ from moot_cli.state import listening, prepare
 from moot_cli.supervisor import state_file
 from moot_cli.supervisor.log_file import LogFile
 from moot_cli.supervisor.plan import Plan
-from moot_cli.supervisor.process import Launch, Supervised
-from moot_cli.supervisor.state_file import Phase, Row
+from moot_cli.supervisor.process import Launch, SupervisedProcess
+from moot_cli.supervisor.state_file import Phase, ServiceStatus
 
-_PATIENCE = 60  # Seconds to wait for a slow service before going on without it.
+_START_TIMEOUT = 60  # Seconds to wait for a slow service before going on without it.
 _TRIES = 2  # Likewise, crashes.
 
 
 class Mesh:
     def __init__(self, plan: Plan, state: Path, log: LogFile, lease: int) -> None:
         self.plan, self.state, self.log = plan, state, log
-        self.services: dict[str, Supervised] = {}
+        self.services: dict[str, SupervisedProcess] = {}
         self._lease = lease
 
     @property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[ServiceStatus]:
         return [each.row for each in self.services.values()]
 
     async def start(self, *, strict: bool = True) -> None:
@@ -54,9 +54,9 @@ class Mesh:
             launch, arguments=[*launch.arguments, f"--join={self.services[GATEWAY].row.url}"]
         )
 
-    def add(self, name: str, *, vital: bool = False) -> Supervised:
+    def add(self, name: str, *, vital: bool = False) -> SupervisedProcess:
         launch = self.launch_of(name)
-        service = Supervised(name, launch, self.state, self.log, self._lease, self._publish)
+        service = SupervisedProcess(name, launch, self.state, self.log, self._lease, self._publish)
         self.services[name] = service
         service.is_vital = vital
         service.start()
@@ -72,7 +72,7 @@ class Mesh:
 
     async def _registered(self) -> None:
         waiting = {name: self.services[name] for name in self.plan.agents}
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _START_TIMEOUT
         while waiting and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
             is_any_up = any(each.row.state is Phase.UP for each in waiting.values())
@@ -84,7 +84,7 @@ class Mesh:
                 if is_ready or each.mistake or each.failures >= _TRIES:
                     waiting.pop(name, None)
         for name in waiting:
-            self.log.tell(f"{name} has not registered after {_PATIENCE} s", "warning")
+            self.log.tell(f"{name} has not registered after {_START_TIMEOUT} s", "warning")
 
     async def _listed(self) -> set[str]:
         with suppress(A2AError):

@@ -19,7 +19,7 @@ _ADDRESS_VARIABLES = {f"MOOT_{name.upper()}" for name in config.ADDRESS}
 
 @dataclass(frozen=True)
 class Plan:
-    file: config.Config
+    file: config.MeshConfig
     gateway: Launch
     agents: dict[str, Launch]  # still without the gateway to join
 

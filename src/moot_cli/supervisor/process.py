@@ -18,7 +18,7 @@ from moot_cli.output import one_line
 from moot_cli.state import address, address_file
 from moot_cli.supervisor import log_file
 from moot_cli.supervisor.parent_watch import MARGIN
-from moot_cli.supervisor.state_file import Phase, Row
+from moot_cli.supervisor.state_file import Phase, ServiceStatus
 
 _STEADY = 10  # A process that lived for this many seconds starts its back-off afresh.
 
@@ -35,7 +35,7 @@ class Launch:
     free_ports: dict[str, int] = field(default_factory=dict)
 
 
-class Supervised:
+class SupervisedProcess:
     def __init__(
         self,
         name: str,
@@ -45,7 +45,7 @@ class Supervised:
         lease: int,
         changed: Callable[[], None],
     ) -> None:
-        self.row = Row(name)
+        self.row = ServiceStatus(name)
         self.launch = launch
         self.failures = 0
         self.is_vital = False  # While set, its mistake ends the mesh, which then reports it.
@@ -101,7 +101,7 @@ class Supervised:
     async def _run_once(self) -> int:
         address_file(self._state, self.row.name).unlink(missing_ok=True)
         # Pipes of our own: asyncio's would delay `wait` for as long as a grandchild holds them.
-        stdin, lifeline = os.pipe()
+        stdin, parent_pipe = os.pipe()
         logs, stdout = os.pipe()
         lines = _Lines(self._hear)
         reader, _ = await asyncio.get_running_loop().connect_read_pipe(
@@ -111,7 +111,7 @@ class Supervised:
             return await self._watch(await self._spawn(stdin, stdout))
         finally:
             await self._end()
-            os.close(lifeline)
+            os.close(parent_pipe)
             await asyncio.wait([lines.closed], timeout=1)
             reader.close()
 

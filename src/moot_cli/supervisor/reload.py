@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from moot.protocol.errors import MootError
 from moot.settings import GATEWAY
 from moot_cli import loader
-from moot_cli.config import Config
+from moot_cli.config import MeshConfig
 from moot_cli.supervisor.mesh import Mesh
 from moot_cli.supervisor.plan import Plan
 
@@ -77,7 +77,7 @@ class Reloader:
             mesh.add(name)
 
 
-def _definition(file: Config, name: str) -> Any:
+def _definition(file: MeshConfig, name: str) -> Any:
     """The part of the file that one service is made from."""
     if name == GATEWAY:
         tables = file.document.get("agents", {})
@@ -101,7 +101,7 @@ def _changed(stamps: Stamps) -> Path | None:
     return next((path for path, stamp in stamps.items() if _stamp(path) != stamp), None)
 
 
-def sources(file: Config, name: str) -> list[Path]:
+def sources(file: MeshConfig, name: str) -> list[Path]:
     """The files that an entry names, and those in the user's folders that they import."""
     kind = file.entries[name].kind
     if "run" in kind:

@@ -24,7 +24,7 @@ class Phase(StrEnum):
     DOWN = "down"
 
 
-class Row(msgspec.Struct):
+class ServiceStatus(msgspec.Struct):
     name: str
     state: Phase = Phase.STARTING
     pid: int | None = None
@@ -43,7 +43,7 @@ def claim(state: Path) -> Iterator[int]:
     """Be this folder's one supervisor. Gives a descriptor for each of its services to hold."""
     (state / "run").mkdir(mode=0o700, exist_ok=True)
     with _path(state, "up").open("a") as own, _path(state, "services").open("a") as shared:
-        # `moot status` holds the lock for an instant, hence the patience.
+        # `moot status` holds the lock for an instant, hence the wait.
         if not _lock(own.fileno(), fcntl.LOCK_EX, 0.3):
             raise UsageError(
                 f"a mesh is already running from {state}; see `moot status`, "
@@ -54,8 +54,8 @@ def claim(state: Path) -> Iterator[int]:
         yield shared.fileno()
 
 
-def _lock(descriptor: int, kind: int, patience: float) -> bool:
-    deadline = time.monotonic() + patience
+def _lock(descriptor: int, kind: int, timeout: float) -> bool:
+    deadline = time.monotonic() + timeout
     while True:
         with suppress(BlockingIOError):
             fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
@@ -65,22 +65,24 @@ def _lock(descriptor: int, kind: int, patience: float) -> bool:
         time.sleep(0.05)
 
 
-def write(state: Path, rows: Sequence[Row]) -> None:
+def write(state: Path, rows: Sequence[ServiceStatus]) -> None:
     with suppress(OSError):  # A full disk is no reason to stop supervising.
         draft = _path(state, "draft")
         draft.write_bytes(msgspec.json.encode(rows))
         draft.replace(_path(state, "roster"))
 
 
-def read(state: Path) -> list[Row]:
+def read(state: Path) -> list[ServiceStatus]:
     """The services of the supervisor that is running from this folder, if one is."""
     with suppress(FileNotFoundError), _path(state, "up").open() as lock:
         if not _lock(lock.fileno(), fcntl.LOCK_SH, 0):
-            return msgspec.json.decode(_path(state, "roster").read_bytes(), type=list[Row])
+            return msgspec.json.decode(
+                _path(state, "roster").read_bytes(), type=list[ServiceStatus]
+            )
     return []
 
 
-def show(rows: Sequence[Row]) -> None:
+def show(rows: Sequence[ServiceStatus]) -> None:
     table(
         ("SERVICE", "STATE", "PID", "RESTARTS", "URL", "GRPC"),
         ((r.name, r.state, r.pid or "", r.restarts, r.url, r.grpc) for r in rows),

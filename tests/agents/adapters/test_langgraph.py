@@ -246,7 +246,7 @@ async def test_an_endless_loop_stops_at_a_limit(settings, config, reason):
     assert reply.metadata[BUDGET]["exhausted"] is True
 
 
-async def test_an_endpoints_trouble_is_named_without_its_words(caplog):
+async def test_an_endpoints_failure_is_named_without_its_words(caplog):
     async with (
         ModelServer(Refuses(401, "Incorrect key sk-not-real"), Says("a b c", cut=2)) as server,
         serve(looping(server)) as client,

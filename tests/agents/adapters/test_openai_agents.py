@@ -226,8 +226,8 @@ async def test_an_endless_loop_stops_at_a_limit(settings, turns, reason):
     assert reply.metadata[BUDGET]["exhausted"] is True
 
 
-async def test_an_endpoints_trouble_is_named_without_the_key(caplog, monkeypatch):
-    troubles = {
+async def test_an_endpoints_failure_is_named_without_the_key(caplog, monkeypatch):
+    failures = {
         "refused the key (HTTP 401)": Refuses(401, f"Incorrect key {KEY}"),
         "does not know the model": Refuses(404),
         "answered HTTP 429": Refuses(429),
@@ -237,10 +237,10 @@ async def test_an_endpoints_trouble_is_named_without_the_key(caplog, monkeypatch
         "its output or its context": Says("The answer is", finish="length"),
         "content filter": Says("The answer is", finish="content_filter"),
     }
-    async with ModelServer(*troubles.values()) as server:
+    async with ModelServer(*failures.values()) as server:
         agent = from_openai_agent(assistant(server))
         async with serve(agent) as client:
-            for reason in troubles:
+            for reason in failures:
                 reply = await client.send("go")
                 assert reply.state is TaskState.FAILED and reason in reply.text
     async with serve(agent) as client:

@@ -149,7 +149,7 @@ async def test_a_reply_that_is_always_cut_is_paid_for_three_times_at_most(client
         (Chunks([{"choices": 3}]), "not a chat completion"),
     ],
 )
-async def test_lasting_faults_are_named_at_once(client, server, monkeypatch, answer, expected):
+async def test_lasting_errors_are_named_at_once(client, server, monkeypatch, answer, expected):
     monkeypatch.setenv("STAND_IN_KEY", KEY)
     server.script = [answer]
     text = reason(await client.send(asking(server.entry(key="${STAND_IN_KEY}"))))
@@ -195,7 +195,7 @@ async def test_openai_variables_go_only_to_the_endpoint_that_they_name(client, s
     assert named["api-key"] == "other"
 
 
-async def test_a_misfit_goes_back_to_be_corrected(client, server):
+async def test_a_schema_mismatch_goes_back_to_be_corrected(client, server):
     server.script = ["Three.", {"n": "3"}, '```json\n{"n": 3}\n```']
     reply = await client.send(asking(server.entry(), schema=COUNT))
     assert reply.data == {"n": 3}
@@ -232,7 +232,7 @@ async def test_the_cache_answers_for_nothing(client, server):
     assert (await client.send(other)).text == "second answer"
 
 
-async def test_a_misfit_is_not_cached(client, server):
+async def test_a_schema_mismatch_is_not_cached(client, server):
     server.script = ["no", "no", "no", {"n": 1}]
     request = asking(server.entry(cache=600), schema=COUNT)
     assert "does not fit" in reason(await client.send(request))

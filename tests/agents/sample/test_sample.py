@@ -14,7 +14,7 @@ from moot import Agent, TaskState
 from moot.testing import serve
 from moot_agents import from_entry, sample
 from moot_agents.sample import briefing, librarian
-from tests.agents.sample.test_shelf import FILES, write
+from tests.agents.sample.test_passage_index import FILES, write
 
 SAMPLE = Path(sample.__file__).with_name("moot.toml")
 
@@ -124,7 +124,7 @@ async def test_the_briefing_tells_whom_it_called_and_who_is_down():
 
 
 async def test_the_briefing_calls_in_parallel_and_streams_past_an_agent_that_hangs(monkeypatch):
-    monkeypatch.setattr(briefing, "PATIENCE", 3600)
+    monkeypatch.setattr(briefing, "CALL_TIMEOUT", 3600)
     slow, asked = Agent("slow", "Stands in for both."), asyncio.Event()
 
     @slow.skill
@@ -144,6 +144,6 @@ async def test_the_briefing_calls_in_parallel_and_streams_past_an_agent_that_han
                     break
             else:
                 pytest.fail("the first section never came")
-        monkeypatch.setattr(briefing, "PATIENCE", 0.2)
+        monkeypatch.setattr(briefing, "CALL_TIMEOUT", 0.2)
         report = sections(await client.send("Brief me"))
     assert report["Recent commits"] == "**Missing:** slow did not finish within 0.2 s.\n"

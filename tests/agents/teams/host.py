@@ -1,4 +1,4 @@
-"""`python -m tests.agents.teams.host STATE GATEWAY teams|victim PATIENCE`, for a test to kill.
+"""`python -m tests.agents.teams.host STATE GATEWAY teams|victim RECONNECT`, for a test to kill.
 
 All five teams share one process, so that one kill hits a task of every kind.
 """
@@ -30,8 +30,8 @@ def agents(which):
     return [member("victim", wait_for_the_test)]
 
 
-async def main(state, gateway, which, patience):
-    settings = settings_for(state, join=gateway, lease=1, reconnect_timeout=float(patience))
+async def main(state, gateway, which, reconnect):
+    settings = settings_for(state, join=gateway, lease=1, reconnect_timeout=float(reconnect))
     async with AsyncExitStack() as stack:
         for agent in agents(which):
             await stack.enter_async_context(running_agent(agent, settings))

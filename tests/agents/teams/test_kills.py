@@ -35,8 +35,8 @@ class Rig:
         await self.released.wait()
         return "by the victim\nANSWER: done by steady"
 
-    def start(self, which, patience=60):
-        arguments = [self.mesh.state, self.mesh.url, which, str(patience)]
+    def start(self, which, reconnect=60):
+        arguments = [self.mesh.state, self.mesh.url, which, str(reconnect)]
         self.processes[which] = subprocess.Popen(
             [sys.executable, "-m", "tests.agents.teams.host", *arguments],
             cwd=ROOT,
@@ -86,7 +86,7 @@ async def kills(tmp_path_factory):
             await rig.mesh.listed("victim", *KINDS)
             yield {
                 "a member": await rig.interrupt("victim"),
-                "the team": await rig.interrupt("teams", patience=1),
+                "the team": await rig.interrupt("teams", reconnect=1),
                 "a member for good": await rig.interrupt("victim", restart=False),
             }
         finally:

@@ -61,9 +61,9 @@ def test_agents_join_by_invite_and_outlast_their_gateway(network, tmp_path):
     hub.plug(True)
     until(lambda: listed() == ["counter", "editor"])
     assert check(second, fronted, "Bridge opens to traffic") == "4 words: it fits"
-    patient = {"MOOT_CONNECT_TIMEOUT": "30"}
+    long_timeout = {"MOOT_CONNECT_TIMEOUT": "30"}
     findings = json.loads(
-        first.run("moot", "doctor", "--gateway", GATEWAY, "-o", "json", **patient)
+        first.run("moot", "doctor", "--gateway", GATEWAY, "-o", "json", **long_timeout)
     )
     assert {each["level"] for each in findings} == {"ok"}
     assert f"counter at https://{second.address}:8711" in {each["subject"] for each in findings}

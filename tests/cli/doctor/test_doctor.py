@@ -45,7 +45,7 @@ def nowhere():
         yield url_of(unheard)
 
 
-def faults(findings):
+def problems(findings):
     """All but what is well, as text."""
     found = [each for each in findings if each.level != "ok"]
     assert all(each.advice for each in found)
@@ -54,7 +54,7 @@ def faults(findings):
 
 async def doctor(state, gateway=None, token=None, **settings):
     chosen = Settings(**{"state": str(state), "connect_timeout": 30, **settings})
-    return faults(await examine(Access(state, gateway, token), chosen))
+    return problems(await examine(Access(state, gateway, token), chosen))
 
 
 def has(text, *words):
@@ -83,7 +83,7 @@ async def test_the_command(mesh):
 async def test_the_policy_and_the_issuers_in_the_file(tmp_path):
     async def found(toml):
         (file := tmp_path / "moot.toml").write_text(toml)
-        return faults(
+        return problems(
             await examine(Access(tmp_path), Settings(state=str(tmp_path)), config.read(file))
         )
 
@@ -214,7 +214,7 @@ def test_loopback_advertised_to_another_machine():
     network = doctor_network.Network(report, None, None, Settings())
     assert not network.is_misplaced("desk", "http://127.0.0.1:1", "http://localhost:2")
     assert network.is_misplaced("desk", "http://127.0.0.1:1", "https://mesh.example")
-    assert has(faults(report.findings), "problem address", "--host 0.0.0.0")
+    assert has(problems(report.findings), "problem address", "--host 0.0.0.0")
 
 
 async def test_enrolment(mesh, tmp_path):
@@ -261,7 +261,7 @@ async def test_clocks_and_readiness(mesh, monkeypatch):
 async def store(url):
     report = Report()
     await doctor_store.check_store(report, Settings(store=url, connect_timeout=30))
-    return faults(report.findings)
+    return problems(report.findings)
 
 
 async def test_sqlite(tmp_path, monkeypatch):

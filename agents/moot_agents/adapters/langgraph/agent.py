@@ -123,11 +123,11 @@ def _tool(tool: MeshTool) -> BaseTool:
 
     async def call(**arguments: Any) -> Any:
         run, work = prepare(arguments)
-        return await run.ledger.on_loop(work)
+        return await run.log.on_loop(work)
 
     def call_from_thread(**arguments: Any) -> Any:
         run, work = prepare(arguments)
-        return run.ledger.from_thread(work)
+        return run.log.from_thread(work)
 
     return StructuredTool(
         name=tool.name,

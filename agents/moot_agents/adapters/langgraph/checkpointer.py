@@ -1,4 +1,4 @@
-"""A LangGraph checkpointer for one task, on its ledger."""
+"""A LangGraph checkpointer for one task, on its log."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,25 +14,25 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from moot_agents.adapters.langgraph.records import Ledger, Saved, Typed, Wrote
+from moot_agents.adapters.langgraph.records import CheckpointRecord, GraphLog, Typed, WritesRecord
 
 _Write = tuple[str, str, Typed]  # task, channel, value
 
 
-class Saver(BaseCheckpointSaver[int]):
+class TaskCheckpointer(BaseCheckpointSaver[int]):
     """`said_by(task)` gives the text that is to be stored along with a finished node's writes."""
 
     def __init__(
-        self, ledger: Ledger, said_by: Callable[[str], list[str]], serde: SerializerProtocol | None
+        self, log: GraphLog, said_by: Callable[[str], list[str]], serde: SerializerProtocol | None
     ) -> None:
         super().__init__(serde=serde)
-        self._ledger, self._said_by = ledger, said_by
-        self._checkpoints: dict[str, dict[str, Saved]] = {}
+        self._log, self._said_by = log, said_by
+        self._checkpoints: dict[str, dict[str, CheckpointRecord]] = {}
         self._values: dict[tuple[str, str, Any], Typed] = {}
         self._writes: dict[tuple[str, str], dict[tuple[str, str, int], _Write]] = {}
 
-    def restore(self, entry: Saved | Wrote) -> None:
-        if isinstance(entry, Saved):
+    def restore(self, entry: CheckpointRecord | WritesRecord) -> None:
+        if isinstance(entry, CheckpointRecord):
             self._checkpoints.setdefault(entry.namespace, {})[entry.id] = entry
             versions = self.serde.loads_typed(entry.checkpoint)["channel_versions"]
             for channel, value in entry.changed.items():
@@ -79,7 +79,7 @@ class Saver(BaseCheckpointSaver[int]):
     ) -> RunnableConfig:
         dump, values = self.serde.dumps_typed, checkpoint["channel_values"]
         await self._keep(
-            Saved(
+            CheckpointRecord(
                 _namespace(config),
                 checkpoint["id"],
                 config["configurable"].get("checkpoint_id"),
@@ -99,7 +99,7 @@ class Saver(BaseCheckpointSaver[int]):
     ) -> None:
         finished = any(channel not in WRITES_IDX_MAP for channel, _ in writes)
         await self._keep(
-            Wrote(
+            WritesRecord(
                 _namespace(config),
                 config["configurable"]["checkpoint_id"],
                 task_id,
@@ -112,7 +112,7 @@ class Saver(BaseCheckpointSaver[int]):
     # A plain node that invokes a subgraph comes here.
 
     def put(self, *args: Any, **kwargs: Any) -> RunnableConfig:
-        return self._ledger.from_thread(self.aput(*args, **kwargs))
+        return self._log.from_thread(self.aput(*args, **kwargs))
 
     def put_writes(
         self,
@@ -121,10 +121,10 @@ class Saver(BaseCheckpointSaver[int]):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        self._ledger.from_thread(self.aput_writes(config, writes, task_id, task_path))
+        self._log.from_thread(self.aput_writes(config, writes, task_id, task_path))
 
-    async def _keep(self, entry: Saved | Wrote) -> None:
-        await self._ledger.on_loop(self._ledger.add(entry))
+    async def _keep(self, entry: CheckpointRecord | WritesRecord) -> None:
+        await self._log.on_loop(self._log.add(entry))
         self.restore(entry)
 
 

@@ -13,7 +13,7 @@ from langgraph.constants import TAG_NOSTREAM
 
 from moot import Context, Failed
 from moot_agents.adapters.conversation import cut_short
-from moot_agents.adapters.langgraph.records import Ledger, Spent
+from moot_agents.adapters.langgraph.records import GraphLog, TokensRecord
 
 
 @dataclass(eq=False)
@@ -24,13 +24,13 @@ class _Reply:
     unsaid: list[str] = field(default_factory=list)
 
 
-class Listener(AsyncCallbackHandler):
+class ModelListener(AsyncCallbackHandler):
     """One reply streams at a time. Those of parallel nodes follow it whole, never mixed in."""
 
     raise_error = True  # A spent budget must stop the node.
 
-    def __init__(self, ctx: Context, ledger: Ledger, stream: bool | Collection[str]) -> None:
-        self._ctx, self._ledger, self._stream = ctx, ledger, stream
+    def __init__(self, ctx: Context, log: GraphLog, stream: bool | Collection[str]) -> None:
+        self._ctx, self._log, self._stream = ctx, log, stream
         self._replies: dict[UUID, _Reply] = {}
         self._speaker: _Reply | None = None
         self._waiting: list[str] = []
@@ -87,7 +87,7 @@ class Listener(AsyncCallbackHandler):
         chunk, reply = kwargs.get("chunk"), self._replies.get(run_id)
         text = str(chunk.text) if chunk else token
         if reply and reply.shown and text:
-            await self._ledger.on_loop(self._hear(reply, text))
+            await self._log.on_loop(self._hear(reply, text))
 
     async def _hear(self, reply: _Reply, text: str) -> None:
         if self._speaker is reply:
@@ -101,7 +101,7 @@ class Listener(AsyncCallbackHandler):
     async def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
         reply, best = self._replies.pop(run_id, None), response.generations[0][0]
         if reply and isinstance(best, ChatGeneration):
-            await self._ledger.on_loop(self._end(reply, best.message))
+            await self._log.on_loop(self._end(reply, best.message))
 
     async def _end(self, reply: _Reply, message: BaseMessage) -> None:
         if reply.shown and (text := str(message.text)):
@@ -114,13 +114,13 @@ class Listener(AsyncCallbackHandler):
         await self._give_way(reply)
         usage = getattr(message, "usage_metadata", None) or {}
         tokens = usage.get("total_tokens") or count_tokens_approximately([*reply.prompt, message])
-        await self._ledger.add(Spent(tokens))
+        await self._log.add(TokensRecord(tokens))
         await self._ctx.spend(tokens=tokens)
 
     async def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
         self.errors.append(error)
         if reply := self._replies.pop(run_id, None):
-            await self._ledger.on_loop(self._give_way(reply))
+            await self._log.on_loop(self._give_way(reply))
 
     async def _give_way(self, reply: _Reply) -> None:
         if self._speaker is reply:

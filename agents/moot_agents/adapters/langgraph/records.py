@@ -19,7 +19,7 @@ T = TypeVar("T")
 Typed = tuple[str, bytes]  # a value as LangGraph's serializer gives it
 
 
-class Saved(Struct, tag="checkpoint"):
+class CheckpointRecord(Struct, tag="checkpoint"):
     namespace: str
     id: str
     parent: str | None
@@ -28,7 +28,7 @@ class Saved(Struct, tag="checkpoint"):
     changed: dict[str, Typed]  # the channels with a new value
 
 
-class Wrote(Struct, tag="writes"):
+class WritesRecord(Struct, tag="writes"):
     namespace: str
     checkpoint: str
     task: str
@@ -37,36 +37,36 @@ class Wrote(Struct, tag="writes"):
     said: list[str]
 
 
-class Spent(Struct, tag="tokens"):
+class TokensRecord(Struct, tag="tokens"):
     tokens: int
 
 
-class Called(Struct, tag="call"):
+class CallRecord(Struct, tag="call"):
     key: str
 
 
-class Question(Struct):
+class PendingInterrupt(Struct):
     id: str
     prompt: Any
     schema: dict[str, Any] | None
 
 
-class Paused(Struct, tag="pause"):
+class PauseRecord(Struct, tag="pause"):
     checkpoint: str
-    questions: list[Question]  # none at a breakpoint
+    questions: list[PendingInterrupt]  # none at a breakpoint
     next: list[str]
 
 
-Entry = Saved | Wrote | Spent | Called | Paused
+GraphRecord = CheckpointRecord | WritesRecord | TokensRecord | CallRecord | PauseRecord
 
 
-class Ledger:
+class GraphLog:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._loop = asyncio.get_running_loop()
         self._order = asyncio.Lock()
 
-    async def read(self) -> AsyncIterator[Entry]:
+    async def read(self) -> AsyncIterator[GraphRecord]:
         """The entries of earlier runs. Read them all before adding any."""
         ended = False
 
@@ -76,10 +76,10 @@ class Ledger:
 
         while not ended:
             if entry := await self._ctx.step("entry", end):
-                yield msgspec.convert(entry, Entry)
+                yield msgspec.convert(entry, GraphRecord)
 
-    async def add(self, entry: Entry) -> None:
-        async def give() -> Entry:
+    async def add(self, entry: GraphRecord) -> None:
+        async def give() -> GraphRecord:
             return entry
 
         async def store() -> None:

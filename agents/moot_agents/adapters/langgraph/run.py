@@ -16,9 +16,16 @@ from langgraph.types import Command, StateSnapshot
 from moot import Context, Exhausted, Failed, Message, Part
 from moot.kit import confirm, digest, dumps, yes_or_no
 from moot_agents.adapters.conversation import as_json, endpoint_failure
-from moot_agents.adapters.langgraph.checkpointer import Saver
-from moot_agents.adapters.langgraph.models import Listener, flaw
-from moot_agents.adapters.langgraph.records import Called, Ledger, Paused, Question, Spent, Wrote
+from moot_agents.adapters.langgraph.checkpointer import TaskCheckpointer
+from moot_agents.adapters.langgraph.models import ModelListener, flaw
+from moot_agents.adapters.langgraph.records import (
+    CallRecord,
+    GraphLog,
+    PauseRecord,
+    PendingInterrupt,
+    TokensRecord,
+    WritesRecord,
+)
 from moot_agents.model.schemas import SchemaMismatch, read_json
 
 Graph: TypeAlias = Pregel[Any, Any, Any, Any]
@@ -29,11 +36,11 @@ class GraphRun:
     def __init__(
         self, ctx: Context, graph: Graph, config: RunnableConfig, stream: bool | Collection[str]
     ) -> None:
-        self.ctx, self.ledger = ctx, Ledger(ctx)
-        self.listener = Listener(ctx, self.ledger, stream)
+        self.ctx, self.log = ctx, GraphLog(ctx)
+        self.listener = ModelListener(ctx, self.log, stream)
         serde = getattr(graph.checkpointer, "serde", None)
-        self._saver = Saver(self.ledger, self.listener.said_by, serde)
-        self._graph = graph.copy({"checkpointer": self._saver})
+        self._checkpointer = TaskCheckpointer(self.log, self.listener.said_by, serde)
+        self._graph = graph.copy({"checkpointer": self._checkpointer})
         place = {"thread_id": ctx.task_id}
         self._config = merge_configs(config, {"configurable": place, "callbacks": [self.listener]})
         self._answers: dict[str, Any] = {}
@@ -45,7 +52,7 @@ class GraphRun:
         """The graph's output. Each interrupt on the way is put to the caller."""
         current.set(self)
         await self._retrace()
-        if await self._saver.aget_tuple(self._config):
+        if await self._checkpointer.aget_tuple(self._config):
             given = await self._way_on()
         while True:
             output = await self._stream(given)
@@ -64,17 +71,17 @@ class GraphRun:
             raise failure
 
     async def _retrace(self) -> None:
-        async for entry in self.ledger.read():
+        async for entry in self.log.read():
             match entry:
-                case Spent():
+                case TokensRecord():
                     await self.ctx.spend(tokens=entry.tokens)
-                case Called():  # Its record charges the budget again.
+                case CallRecord():  # Its record charges the budget again.
                     self._results[entry.key] = await self.ctx.step("call", _recorded, entry.key)
-                case Paused():
+                case PauseRecord():
                     await self._ask(entry)
                 case _:
-                    self._saver.restore(entry)
-                    for text in entry.said if isinstance(entry, Wrote) else ():
+                    self._checkpointer.restore(entry)
+                    for text in entry.said if isinstance(entry, WritesRecord) else ():
                         await self.listener.say(text)
 
     async def _way_on(self) -> Command[Any] | None:
@@ -117,14 +124,14 @@ class GraphRun:
 
     async def _pause(self, state: StateSnapshot) -> None:
         questions = [
-            Question(each.id, as_json(each.value), cast(Any, each.response_schema))
+            PendingInterrupt(each.id, as_json(each.value), cast(Any, each.response_schema))
             for each in state.interrupts
         ]
-        pause = Paused(_checkpoint(state), questions, list(state.next))
-        await self.ledger.add(pause)
+        pause = PauseRecord(_checkpoint(state), questions, list(state.next))
+        await self.log.add(pause)
         await self._ask(pause)
 
-    async def _ask(self, pause: Paused) -> None:
+    async def _ask(self, pause: PauseRecord) -> None:
         steps = ", ".join(pause.next)
         if not pause.questions:
             allowed, _ = await confirm(self.ctx.ask, f"Go on with {steps}?", steps, {})
@@ -145,15 +152,15 @@ class GraphRun:
         key = f"{base}:{self._calls[base]}"
         if key not in self._results:
             self._results[key] = await self.ctx.step("call", perform, key)
-            await self.ledger.add(Called(key))
+            await self.log.add(CallRecord(key))
         return self._results[key]
 
 
 async def _recorded(key: str) -> None:
-    raise AssertionError(f"the call {key} is in the ledger, and so has a record")
+    raise AssertionError(f"the call {key} is in the log, and so has a record")
 
 
-async def _answer(ctx: Context, question: Question) -> Any:
+async def _answer(ctx: Context, question: PendingInterrupt) -> Any:
     prompt = "Go on?" if question.prompt in (None, "") else question.prompt
     if question.schema is None:
         answer = await ctx.ask(prompt)

@@ -16,7 +16,7 @@ import agents as sdk
 from moot import Context, Failed
 from moot.kit import dumps
 from moot_agents.adapters.conversation import as_json, cut_short
-from moot_agents.adapters.openai_agents.endings import noting_endings
+from moot_agents.adapters.openai_agents.finish_reasons import noting_endings
 
 _CUT_SHORT = "The model's reply was cut short"
 _CHARACTERS_PER_TOKEN = 4
@@ -110,7 +110,7 @@ class _Recorded(sdk.Model):
         return await self._model.get_response(*args, **kwargs)  # A task's own run always streams.
 
     async def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        recorder, trouble = self._recorder, []
+        recorder, errors = self._recorder, []
 
         async def attempt() -> dict[str, Any] | None:
             said: list[str] = []
@@ -124,7 +124,7 @@ class _Recorded(sdk.Model):
                 if said:  # Another attempt would say it again.
                     raise Failed(_CUT_SHORT) from None
                 # Not recorded: it may quote the key, and the SDK's retries need the real one.
-                trouble.append(error)
+                errors.append(error)
                 return None
             record = event.model_dump(
                 mode="json", by_alias=True, exclude_unset=True, warnings=False
@@ -142,8 +142,8 @@ class _Recorded(sdk.Model):
             return {"event": record, "said": "".join(said), "tokens": reported}
 
         while (record := await recorder.ctx.step("model", attempt)) is None:
-            if trouble:
-                raise trouble[0]
+            if errors:
+                raise errors[0]
         recorder.said = record["said"] or recorder.said
         recorder.counted += record["tokens"]
         yield ResponseCompletedEvent.construct(**record["event"])

@@ -38,7 +38,7 @@ _LINGER = 0.05
 class Follower:
     def __init__(
         self,
-        link: Transport,
+        transport: Transport,
         card: Card,
         settings: Limits,
         operation: Operation,
@@ -47,12 +47,12 @@ class Follower:
         may_retry: Callable[[Retryable], bool],
         replaying: bool,
     ) -> None:
-        self._link, self._headers, self._may_retry = link, headers, may_retry
+        self._transport, self._headers, self._may_retry = transport, headers, may_retry
         self._operation, self._request = operation, request
         self._subscribing = operation is SUBSCRIBE
         self._streams = bool(card.capabilities.streaming)
         self._polling = not self._streams
-        self._patience = RetryState(settings)
+        self._retries = RetryState(settings)
         # A connection that lasts this long has worked, even if the task had nothing to say.
         self._long = min(settings.idle_timeout, settings.reconnect_timeout) / 2
         self._seen = Tracker(
@@ -77,7 +77,7 @@ class Follower:
                         self._heard = True
                         if shown := seen.take(batch):
                             self._gained = True
-                            self._patience.progress()
+                            self._retries.progress()
                             yield shown
                         if seen.done:
                             await _linger(source)
@@ -105,7 +105,7 @@ class Follower:
         elif not seen.task_id:
             raise error
         elif self._heard and lasted >= self._long and isinstance(error, ConnectionLost):
-            self._patience.progress()
+            self._retries.progress()
         elif not seen.position and not self._polling:
             # Moot's agents promise keep-alives, so their silence means a dead connection.
             if isinstance(error, TimedOut):
@@ -116,7 +116,7 @@ class Follower:
                 return
         if not isinstance(error, Retryable):
             raise error
-        await self._patience.wait(error)
+        await self._retries.wait(error)
 
     def _cannot_stream(self, error: A2AError) -> bool:
         """Whether the card was wrong to promise streams. An ended task is refused the same way."""
@@ -130,7 +130,7 @@ class Follower:
             operation, request = SUBSCRIBE, t.SubscribeRequest(seen.task_id, request.tenant)
         if seen.position:
             headers = {**headers, "last-event-id": seen.position}
-        async with aclosing(self._link.stream(operation, request, headers)) as stream:
+        async with aclosing(self._transport.stream(operation, request, headers)) as stream:
             async for batch in stream:
                 yield batch
 
@@ -143,12 +143,12 @@ class Follower:
         while not seen.done and (self._subscribing or not seen.parked):
             await asyncio.sleep(next(pauses))
             event = await self._look()
-            self._patience.progress()
+            self._retries.progress()
             yield [t.Frame("", event)]
 
     async def _look(self) -> t.Event:
         request = t.GetTaskRequest(self._seen.task_id, tenant=self._request.tenant)
-        task = await self._link.call(GET_TASK, request, await self._headers())
+        task = await self._transport.call(GET_TASK, request, await self._headers())
         return t.Event(task=task)
 
     async def _subscribe(self) -> list[t.Event]:
@@ -165,7 +165,7 @@ class Follower:
         configuration = self._request.configuration or t.SendConfiguration()
         configuration = replace(configuration, return_immediately=is_new)
         request = replace(self._request, configuration=configuration)
-        event: t.Event = await self._link.call(SEND, request, await self._headers())
+        event: t.Event = await self._transport.call(SEND, request, await self._headers())
         if event.task is None or not is_new:
             return [event]
         status = event.task.status

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Protocol
 
-from moot.client.credentials import Origin
+from moot.client.credentials import UrlOrigin
 from moot.protocol.cards.model import GRPC, JSONRPC, REST, Card, Interface
 from moot.protocol.errors import InvalidRequest, UnsupportedOperation, VersionNotSupported
 from moot.protocol.operations import Dialect, Operation
@@ -33,7 +33,9 @@ def version_named(name: str) -> str | None:
     return _VERSIONS.get(".".join(name.strip().split(".")[:2]))
 
 
-def choose(card: Card, binding: str | None, version: str | None, home: Origin | None) -> Interface:
+def choose(
+    card: Card, binding: str | None, version: str | None, home: UrlOrigin | None
+) -> Interface:
     """The first interface that fits: those that credentials for `home` reach first, then 1.0."""
     usable = [found for each in card.supported_interfaces if (found := _usable(each))]
     bound = [
@@ -55,10 +57,10 @@ def choose(card: Card, binding: str | None, version: str | None, home: Origin | 
     raise error(f"{card.name[:80]!r} has no {wanted} interface; its card lists {offered}")
 
 
-def reaches(home: Origin | None, interface: Interface) -> bool:
+def reaches(home: UrlOrigin | None, interface: Interface) -> bool:
     """Whether credentials given for `home` may be sent to `interface`."""
     grpc = interface.protocol_binding == GRPC
-    return home is None or home.covers(Origin.of(interface.url), grpc=grpc)
+    return home is None or home.covers(UrlOrigin.of(interface.url), grpc=grpc)
 
 
 def method_name(dialect: Dialect, version: str, operation: Operation) -> str:
@@ -77,6 +79,6 @@ def _usable(interface: Interface) -> Interface | None:
     is_http = interface.url.lower().startswith(("http://", "https://"))
     if binding and version and (is_http or binding == GRPC):
         with suppress(ValueError):
-            Origin.of(interface.url)
+            UrlOrigin.of(interface.url)
             return Interface(interface.url, binding, version, interface.tenant)
     return None

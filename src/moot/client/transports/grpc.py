@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from moot.client.credentials import Origin
+from moot.client.credentials import UrlOrigin
 from moot.client.retry import ConnectionLost
 from moot.client.transports.base import bad_header, method_name
 from moot.client.transports.pool import configured_tls
@@ -30,7 +30,7 @@ _OUR_LIMIT = re.compile(r"CLIENT: Received message larger|Decompressed message.*
 
 class GrpcTransport:
     def __init__(self, interface: Interface, settings: Limits, tls: ssl.SSLContext | None) -> None:
-        self._origin = Origin.of(interface.url)
+        self._origin = UrlOrigin.of(interface.url)
         self._where = f"gRPC at {self._origin.address}"
         self._version = interface.protocol_version
         self._dialect = dialect(GRPC, self._version)

@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 
 import httpx
 
-from moot.client.credentials import Origin
+from moot.client.credentials import UrlOrigin
 from moot.client.transports.base import bad_header, method_name
 from moot.client.transports.pool import HTTP_ERRORS, failure, pieces, read_body, refusal, shown
 from moot.client.transports.sse import Sse, SseReader
@@ -229,7 +229,7 @@ def _moved(url: httpx.URL, response: httpx.Response) -> httpx.URL | None:
         return None
     try:
         target = url.join(response.headers["location"])
-        return target if Origin.of(str(target)) == Origin.of(str(url)) else None
+        return target if UrlOrigin.of(str(target)) == UrlOrigin.of(str(url)) else None
     except (KeyError, ValueError, httpx.InvalidURL):
         return None
 

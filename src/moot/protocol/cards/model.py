@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from moot.protocol.types import Model
+from moot.protocol.types import WireModel
 
 CARD_PATH = "/.well-known/agent-card.json"
 OLD_CARD_PATH = "/.well-known/agent.json"
@@ -14,33 +14,33 @@ REST = "HTTP+JSON"
 GRPC = "GRPC"
 
 
-class Interface(Model):
+class Interface(WireModel):
     url: str
     protocol_binding: str
     protocol_version: str
     tenant: str = ""
 
 
-class Provider(Model):
+class Provider(WireModel):
     organization: str
     url: str
 
 
-class Extension(Model):
+class Extension(WireModel):
     uri: str
     description: str = ""
     required: bool = False
     params: dict[str, Any] = {}
 
 
-class Capabilities(Model):
+class Capabilities(WireModel):
     streaming: bool | None = None
     push_notifications: bool | None = None
     extensions: list[Extension] = []
     extended_agent_card: bool | None = None
 
 
-class Skill(Model):
+class Skill(WireModel):
     id: str
     name: str
     description: str
@@ -51,13 +51,13 @@ class Skill(Model):
     security_requirements: list[dict[str, Any]] = []
 
 
-class Signature(Model):
+class Signature(WireModel):
     protected: str
     signature: str
     header: dict[str, Any] = {}
 
 
-class Card(Model):
+class Card(WireModel):
     """Security schemes and requirements stay in their ProtoJSON form: Moot only relays them."""
 
     name: str

@@ -22,7 +22,7 @@ Read: TypeAlias = Callable[[Any], Any]
 Fill: TypeAlias = Callable[[Any, Any], None]
 
 
-class _Unfit(Exception):
+class _Unrepresentable(Exception):
     """A value that the other form cannot hold. It gathers its path on the way out."""
 
     def __init__(self, problem: str) -> None:
@@ -34,7 +34,7 @@ def to_json(message: Any) -> Json:
     """Raises InvalidParams for what JSON cannot hold, such as NaN."""
     try:
         value: Json = _reader(message.DESCRIPTOR)(message)
-    except _Unfit as error:
+    except _Unrepresentable as error:
         raise invalid(".".join(reversed(error.path)), error.problem) from None
     return value
 
@@ -44,7 +44,7 @@ def from_json(kind: Any, value: Json) -> Any:
     message = kind()
     try:
         _filler(kind.DESCRIPTOR)(message, value)
-    except _Unfit as error:
+    except _Unrepresentable as error:
         raise invalid(".".join(reversed(error.path)), error.problem) from None
     return message
 
@@ -61,7 +61,7 @@ def _reader(descriptor: Any) -> Read:
             for field, value in message.ListFields():
                 name, convert = plan[field]
                 result[name] = convert(value) if convert else value
-        except _Unfit as error:
+        except _Unrepresentable as error:
             error.path.append(name)
             raise
         return result
@@ -93,11 +93,11 @@ def _filler(descriptor: Any) -> Fill:
             for name, item in value.items():
                 if item is not None and name in plan:
                     plan[name](message, item)
-        except _Unfit as error:
+        except _Unrepresentable as error:
             error.path.append(name)
             raise
         except (TypeError, ValueError, OverflowError):
-            unfit = _Unfit("gRPC cannot carry this value")
+            unfit = _Unrepresentable("gRPC cannot carry this value")
             unfit.path.append(name)
             raise unfit from None
 
@@ -155,7 +155,7 @@ def _read_value(value: Any) -> Any:
         case "number_value":
             number = value.number_value
             if not math.isfinite(number):
-                raise _Unfit("NaN and infinity are not JSON numbers")
+                raise _Unrepresentable("NaN and infinity are not JSON numbers")
             return whole_numbers(number)
         case "bool_value":
             return value.bool_value
@@ -197,7 +197,7 @@ def _read_timestamp(stamp: Any) -> datetime:
     try:
         return _EPOCH + timedelta(0, stamp.seconds, stamp.nanos // 1000)
     except OverflowError:
-        raise _Unfit("this time is out of range") from None
+        raise _Unrepresentable("this time is out of range") from None
 
 
 def _fill_timestamp(stamp: Any, moment: datetime) -> None:

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, TypeVar, get_args, get_origin
 import msgspec
 
 from moot.protocol.codec import convert
-from moot.protocol.types import Model, Role, TaskState
+from moot.protocol.types import Role, TaskState, WireModel
 
 T = TypeVar("T")
 Json: TypeAlias = dict[str, Any]
@@ -50,7 +50,7 @@ class Reader:
         if get_origin(kind) is list:
             if item := self._plan(get_args(kind)[0]):
                 steps.insert(0, _each(item))
-        elif isinstance(kind, type) and issubclass(kind, Model):
+        elif isinstance(kind, type) and issubclass(kind, WireModel):
             plans = {f.encode_name: self._plan(f.type) for f in msgspec.structs.fields(kind)}
             return _struct(steps, {name: plan for name, plan in plans.items() if plan})
         return _chain(steps) if steps else None

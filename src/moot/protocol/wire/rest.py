@@ -56,7 +56,7 @@ class HttpRequest(NamedTuple):
     body: bytes | None
 
 
-class Match(NamedTuple):
+class MatchedRoute(NamedTuple):
     operation: Operation
     verbs: tuple[str, ...]
     params: dict[str, str]
@@ -104,22 +104,22 @@ _PATTERNS = {
 }
 
 
-def match(version: str, verb: str, path: str) -> Match | None:
+def match(version: str, verb: str, path: str) -> MatchedRoute | None:
     """The operation at a percent-encoded path. If it lacks `verb`, `verbs` lists what would do."""
-    others: list[Match] = []
+    others: list[MatchedRoute] = []
     if verb == "POST" and "%" in path:  # Some clients escape the colon before the action.
         path = re.sub(r"%3[Aa](?=(send|stream|cancel|subscribe)/?$)", ":", path)
     for pattern, operation, verbs in _PATTERNS[version]:
         if found := pattern.fullmatch(path):
             params = {name: unquote(value) for name, value in found.groupdict().items()}
             if verb in verbs:
-                return Match(operation, verbs, params)
-            others.append(Match(operation, verbs, params))
+                return MatchedRoute(operation, verbs, params)
+            others.append(MatchedRoute(operation, verbs, params))
     allowed = tuple(verb for other in others for verb in other.verbs)
     return others[0]._replace(verbs=allowed) if others else None
 
 
-def from_http(version: str, found: Match, query: Mapping[str, str], body: Any) -> Any:
+def from_http(version: str, found: MatchedRoute, query: Mapping[str, str], body: Any) -> Any:
     """The request, from the decoded body (None if there is none). The path wins over the rest."""
     if body is not None and not isinstance(body, dict):
         raise invalid("body", "expected a JSON object")

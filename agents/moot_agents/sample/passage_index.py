@@ -5,7 +5,7 @@ import sqlite3
 from collections import Counter
 from pathlib import Path
 
-from moot_agents.sample.documents import Document, find_documents, read_document
+from moot_agents.sample.documents import DocumentFile, find_documents, read_document
 from moot_agents.sample.passages import Passage, split
 
 _STOP_WORDS = frozenset(
@@ -30,12 +30,12 @@ _ADD = "INSERT INTO passages (rowid, heading, trail, text) VALUES (?, ?, ?, ?)"
 _SCORE = "SELECT rowid, -bm25(passages, 5, 1.5, 1) FROM passages WHERE passages MATCH ?"
 
 
-class Shelf:
+class PassageIndex:
     """The index is rebuilt whenever a document has changed. For one thread at a time."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._documents: list[Document] = []
+        self._documents: list[DocumentFile] = []
         self._passages: list[Passage] = []
         self._index = _build([])
 

@@ -32,7 +32,7 @@ Place = tuple[str, ...]
 
 
 @dataclass
-class Needs:
+class Requirements:
     variables: dict[str, bool] = field(default_factory=dict)  # whether each must be set
     files: set[str] = field(default_factory=set)  # as written
     programs: set[str] = field(default_factory=set)  # from the mesh's folder, if they are paths

@@ -9,7 +9,7 @@ from moot.trust.keyring import API_KEY_PREFIX, Keyring, api_key_hash, api_key_id
 from moot.trust.keys import NAME
 
 
-class Stale(Unauthenticated):
+class KeyringOutdated(Unauthenticated):
     """A refusal that a newer keyring might not give. `issuer` is the outside one, if any."""
 
     def __init__(self, message: str, issuer: str = "") -> None:
@@ -31,7 +31,7 @@ def prove(header: str, keyring: Keyring, audience: str) -> Proof:
     try:
         return tokens.verify(token, keyring, audience)
     except oidc.UnknownKey as error:
-        raise Stale(str(error)) from None
+        raise KeyringOutdated(str(error)) from None
 
 
 def _api_key(token: str, keyring: Keyring) -> Proof:
@@ -40,7 +40,7 @@ def _api_key(token: str, keyring: Keyring) -> Proof:
     if api_key_id(hashed) in keyring.revoked:
         raise Unauthenticated(f"The API key {api_key_id(hashed)} has been revoked")
     if key is None:
-        raise Stale("The API key is not valid")
+        raise KeyringOutdated("The API key is not valid")
     caller = Caller("moot", key.name, scopes=key.scopes)
     return Proof(caller, key.expires or math.inf, key.issued, (api_key_id(hashed),))
 
@@ -54,7 +54,7 @@ def _outside(token: str, jose: dict[str, object], names: list[str], keyring: Key
                 keys = keyring.issuer_keys.get(name, [])
                 return oidc.verify(token, jose, name, keyring.issuers[name], keys)
         except oidc.UnknownKey as error:
-            raise Stale(str(error), name) from None
+            raise KeyringOutdated(str(error), name) from None
         except Unauthenticated as error:
             refusal = error
     raise refusal

@@ -8,8 +8,8 @@ from markdown_it import MarkdownIt
 
 from moot_agents.sample import documents
 from moot_agents.sample.markdown import cite, plain
+from moot_agents.sample.passage_index import PassageIndex
 from moot_agents.sample.passages import split
-from moot_agents.sample.shelf import Shelf
 
 README = """\
 <p align="center"><img src="logo.png"></p>
@@ -47,9 +47,9 @@ def write(root, files):
     for name, content in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    shelf = Shelf(root)
-    shelf.refresh()
-    return shelf
+    index = PassageIndex(root)
+    index.refresh()
+    return index
 
 
 @pytest.mark.parametrize(
@@ -71,11 +71,11 @@ def test_the_best_passage_comes_first_with_its_lines(tmp_path, question, place):
 
 
 def test_a_subject_is_found_only_once_a_document_mentions_it(tmp_path):
-    shelf = write(tmp_path, FILES)
-    assert shelf.search("What about giraffes?", 3) == []
+    index = write(tmp_path, FILES)
+    assert index.search("What about giraffes?", 3) == []
     (tmp_path / "zoo.txt").write_bytes("Zoo\r\n\r\nOne giraffe.\r\n".encode("utf-16"))
-    assert shelf.refresh() == len(FILES) + 1
-    assert [(each.file, each.last_line) for each in shelf.search("giraffes", 3)] == [("zoo.txt", 3)]
+    assert index.refresh() == len(FILES) + 1
+    assert [(each.file, each.last_line) for each in index.search("giraffes", 3)] == [("zoo.txt", 3)]
 
 
 def test_only_the_folders_own_documents_are_read(tmp_path):
@@ -92,12 +92,12 @@ def test_only_the_folders_own_documents_are_read(tmp_path):
         "env/pyvenv.cfg": "",
         "binary.md": b"needle\0\1",
     }
-    shelf = write(root, files)
+    index = write(root, files)
     (root / "link.md").symlink_to(tmp_path / "outside/a.md")
     (root / "linked").symlink_to(tmp_path / "outside")
     os.mkfifo(root / "pipe.md")
-    shelf.refresh()
-    assert [each.file for each in shelf.search("needle", 20)] == kept
+    index.refresh()
+    assert [each.file for each in index.search("needle", 20)] == kept
 
 
 def test_a_large_folder_is_cut_off_at_its_deepest(tmp_path, monkeypatch):
