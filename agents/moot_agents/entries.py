@@ -23,7 +23,19 @@ _SHARED_KEYS = ("description", "tags", "card")
 
 
 def from_entry(name: str, entry: Mapping[str, Any], folder: Path) -> "Agent":
-    """Build the agent and start nothing. Paths are relative to `folder`; raises UsageError."""
+    """Build the agent that one `[agents.NAME]` table describes, without starting it.
+
+    Args:
+        name: The agent's name.
+        entry: The table, which has one of the keys `team`, `model`, `command` and `mcp`.
+        folder: The folder that relative paths in the table start from.
+
+    Returns:
+        The agent, ready to be served.
+
+    Raises:
+        UsageError: The table names no kind of agent, or has another mistake.
+    """
     for key, module in KINDS.items():
         if key in entry:
             agent: Agent = import_module(module).build(name, entry, folder)

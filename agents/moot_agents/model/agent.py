@@ -51,7 +51,25 @@ class ModelAgent(Agent):
 
         agent = ModelAgent("helper", "Answers questions.", model={"name": "…", "url": "…"})
 
-    The keywords are those of a `model` entry in moot.toml; `mcp` and `card` are as for Agent.
+    Args:
+        name: The agent's name.
+        description: What the agent does.
+        model: The model's name, or a table with the keys of `model` in moot.toml.
+        instructions: What the model is told for every skill.
+        skills: The skills by id. Each may have `name`, `description`, `tags`, `examples`,
+            `instructions` and `output`. Without them, the agent has the skills of its card file, or
+            else one named after itself.
+        tags: Tags that every skill gets.
+        mcp: The MCP servers whose tools the model may call, by name.
+        approve: Patterns for the names of tools that need a person's approval before each call.
+        agents: The names of the agents that the model may call. True means the whole mesh, and
+            False means none.
+        output: A JSON Schema that the result must fit.
+        max_turns: The most turns that the model may take in one task.
+        card: A card file, whose texts take the place of those given here.
+
+    Raises:
+        UsageError: An argument is not valid. The text names its key.
     """
 
     def __init__(

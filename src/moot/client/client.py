@@ -37,14 +37,26 @@ _BUDGET_KEYS = ("seconds", "depth", "calls", "tokens")
 
 
 class Client:
-    """Calls any A2A agent, given its base URL or its card's.
+    """A client for any A2A agent, over JSON-RPC, REST or gRPC.
 
         async with Client("https://agent.example") as agent:
             print((await agent.send("hello")).text)
 
-    `token` and `headers` go only to the origin of `url`. With `keys` (a JWKS, or JWKs), a card
-    that none of them signed is refused. `timeout` bounds each call or stream, in seconds.
-    `ca` is a PEM file of further authorities to trust; `cert` one with a certificate and its key.
+    It connects on first use. Use it with `async with`, or call `aclose` when you are done.
+
+    Args:
+        url: The agent's base URL, or the URL of its card.
+        token: A bearer token. It is sent only to the origin of `url`.
+        headers: Further request headers. They too are sent only to the origin of `url`.
+        binding: One of "jsonrpc", "rest" and "grpc". By default it is chosen from the card.
+        version: The A2A version, "1.0" or "0.3". By default it is chosen from the card.
+        keys: A JWKS, a JWK or a list of JWKs. A card that none of them signed is refused.
+        timeout: The most seconds that one call or one stream may take.
+        ca: A PEM file of further certificate authorities to trust.
+        cert: A PEM file with a client certificate and its key.
+
+    Raises:
+        UsageError: An argument, or a `MOOT_*` variable, is not valid.
     """
 
     def __init__(
@@ -88,12 +100,21 @@ class Client:
         await self.aclose()
 
     async def aclose(self) -> None:
+        """Close the client's connections. Tasks that it opened keep running."""
         if self._remote is not None:
             await self._remote.aclose()
         await self._http.aclose()
 
     async def card(self) -> Card:
-        """The agent's card, in A2A 1.0 form. It is fetched once."""
+        """Fetch the agent's card. Later calls return the same card without a request.
+
+        Returns:
+            The card in its A2A 1.0 form, whichever version the agent serves.
+
+        Raises:
+            BadCard: The card cannot be read, or none of the client's `keys` signed it.
+            A2AError: The card could not be fetched.
+        """
         async with self._discovering:
             if self._card is None:
                 self._card = await self._discover()
@@ -111,10 +132,27 @@ class Client:
         budget: Mapping[str, float] | None = None,
         wait: bool = True,
     ) -> Reply:
-        """Send text, JSON, bytes or Parts, and wait until the task ends or asks a question.
+        """Send a message, and wait until its task ends or asks a question.
 
-        A task that failed is a Reply like any other: look at its `state`. `budget` limits the
-        task's whole tree of calls, by `seconds`, `depth`, `calls` and `tokens`.
+        Args:
+            content: What to send: text, bytes, a JSON value, a Part, a list of Parts or a Message.
+            skill: The id of the skill to use. Without it, the agent chooses one.
+            task_id: The id of a waiting task, when this message answers its question.
+            context_id: The id of an earlier conversation to continue.
+            message_id: The message's id, which is new by default. A Moot agent answers a repeated
+                id with the same task.
+            metadata: Further values for the message's metadata.
+            budget: Limits for the task's whole tree of calls, under the keys `seconds`, `depth`,
+                `calls` and `tokens`.
+            wait: If False, return as soon as the agent has accepted the task.
+
+        Returns:
+            The agent's reply. A task that failed raises nothing, so check the reply's `state`.
+
+        Raises:
+            UsageError: The content cannot be sent as JSON, or the budget has an unknown key.
+            BadCard: The agent's card cannot be used.
+            A2AError: The agent refused the request, could not be reached or did not answer in time.
         """
         message = _message(content, skill, task_id, context_id, message_id, metadata)
         configuration = t.SendConfiguration(return_immediately=not wait)
@@ -134,7 +172,28 @@ class Client:
         metadata: Mapping[str, Any] | None = None,
         budget: Mapping[str, float] | None = None,
     ) -> AsyncGenerator[t.Event, None]:
-        """Like `send`, but gives the task and then each event once, in order."""
+        """Send a message, and follow its task until it ends or asks a question.
+
+        Args:
+            content: What to send: text, bytes, a JSON value, a Part, a list of Parts or a Message.
+            skill: The id of the skill to use. Without it, the agent chooses one.
+            task_id: The id of a waiting task, when this message answers its question.
+            context_id: The id of an earlier conversation to continue.
+            message_id: The message's id, which is new by default. A Moot agent answers a repeated
+                id with the same task.
+            metadata: Further values for the message's metadata.
+            budget: Limits for the task's whole tree of calls, under the keys `seconds`, `depth`,
+                `calls` and `tokens`.
+
+        Yields:
+            The task, and then each of its events once, in order. An agent that answers without
+            opening a task gives one event, which holds its message.
+
+        Raises:
+            UsageError: The content cannot be sent as JSON, or the budget has an unknown key.
+            BadCard: The agent's card cannot be used.
+            A2AError: The agent refused the request, could not be reached or did not answer in time.
+        """
         message = _message(content, skill, task_id, context_id, message_id, metadata)
         request = t.SendRequest(message, metadata=_budget(budget))
         remote = await self._connect()
@@ -144,7 +203,20 @@ class Client:
                     yield frame.event
 
     async def subscribe(self, task_id: str) -> AsyncGenerator[t.Event, None]:
-        """The task as it stands, then each event until it ends or next asks a question."""
+        """Follow an existing task until it ends or next asks a question.
+
+        Args:
+            task_id: The id of the task.
+
+        Yields:
+            The task as it stands, and then each later event. A task that has already ended gives
+            only the first.
+
+        Raises:
+            TaskNotFound: The agent has no such task for this caller.
+            BadCard: The agent's card cannot be used.
+            A2AError: The agent refused the request, could not be reached or did not answer in time.
+        """
         remote = await self._connect()
         request, batch = t.SubscribeRequest(task_id), None
         try:
@@ -159,11 +231,38 @@ class Client:
             yield t.Event(task=task)
 
     async def get(self, task_id: str) -> t.Task:
+        """Fetch a task as it stands.
+
+        Args:
+            task_id: The id of the task.
+
+        Returns:
+            The task, with its status, artifacts and history.
+
+        Raises:
+            TaskNotFound: The agent has no such task for this caller.
+            BadCard: The agent's card cannot be used.
+            A2AError: The agent refused the request, could not be reached or did not answer in time.
+        """
         remote = await self._connect()
         task: t.Task = await remote.call(operations.GET_TASK, t.GetTaskRequest(task_id))
         return task
 
     async def cancel(self, task_id: str) -> t.Task:
+        """Ask the agent to cancel a task.
+
+        Args:
+            task_id: The id of the task.
+
+        Returns:
+            The task as it stands after the request.
+
+        Raises:
+            TaskNotFound: The agent has no such task for this caller.
+            TaskNotCancelable: The task can no longer be canceled, because it has ended.
+            BadCard: The agent's card cannot be used.
+            A2AError: The agent refused the request, could not be reached or did not answer in time.
+        """
         remote = await self._connect()
         task: t.Task = await remote.call(operations.CANCEL, t.CancelRequest(task_id))
         return task
@@ -171,7 +270,21 @@ class Client:
     async def tasks(
         self, *, context_id: str | None = None, state: t.TaskState | str | None = None
     ) -> AsyncGenerator[t.Task, None]:
-        """The caller's tasks, newest first and without their artifacts."""
+        """List the caller's tasks, fetching further pages as they are needed.
+
+        Args:
+            context_id: If given, only the tasks of this conversation are listed.
+            state: If given, only the tasks in this state are listed. It is a TaskState, or a label
+                such as "input-required".
+
+        Yields:
+            Each task without its artifacts, newest first.
+
+        Raises:
+            UsageError: `state` is not a known state.
+            BadCard: The agent's card cannot be used.
+            A2AError: The agent refused the request, could not be reached or did not answer in time.
+        """
         request = t.ListTasksRequest(context_id or "", _state(state))
         remote = await self._connect()
         tokens = set()

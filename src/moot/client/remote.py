@@ -37,12 +37,14 @@ Headers = Mapping[str, str]
 
 
 class Remote:
-    """Raises only A2AError, and Unreachable only when it is certain that nothing was sent.
+    """Makes typed calls to the agent that a card describes, over any binding.
 
-    `credentials` go only to `origin`, or to the chosen interface if none is given. Unless
-    `retry`, a failure before the agent has accepted the request is raised with no retry.
-    `exact` is for one of Moot's own services on A2A 1.0, whose answers need no repair. Its
-    blocking send is cut short only by a stop, and is left for the caller to follow elsewhere.
+    It raises only A2AError, and Unreachable only when it is certain that nothing was sent.
+
+    `credentials` go only to `origin`, or to the chosen interface if none is given. With
+    `retry=False`, a failure before the agent has accepted the request is raised at once. `exact` is
+    for one of Moot's own services on A2A 1.0, whose answers need no repair. Its blocking send is
+    cut short only by a stop, and is left for the caller to follow elsewhere.
     """
 
     def __init__(

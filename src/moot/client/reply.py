@@ -9,7 +9,17 @@ from moot.protocol.types import Message, Part, Role, Task, TaskState, first_data
 
 
 class Reply(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
-    """A completed task's result; in any other state, the agent's question, reason or progress."""
+    """What an agent answered.
+
+    Attributes:
+        parts: The result of a completed task. In any other state, they hold the agent's question,
+            its reason or its progress.
+        agent: The name of the agent that answered.
+        task_id: The id of the task. It is empty if the agent answered without opening one.
+        context_id: The id of the conversation. Send it with a later message to continue.
+        state: The state that the task was in when the agent answered.
+        metadata: The metadata of the task, or of the message if there was no task.
+    """
 
     # Replies are stored as JSON, so these names are part of the stored format.
     parts: list[Part] = []
@@ -21,16 +31,26 @@ class Reply(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
 
     @property
     def text(self) -> str:
-        """The text parts, one to a line."""
+        """The text of all text parts, joined by newlines. It is empty if there are none."""
         return "\n".join(part.text for part in self.parts if part.text is not None)
 
     @property
     def data(self) -> Any:
-        """The value of the first data part, or None."""
+        """The value of the first data part, or None if there is no data part."""
         return first_data(self.parts)
 
     @classmethod
     def of(cls, answer: Task | Message, agent: str) -> "Reply":
+        """Make a reply from what an agent returned.
+
+        Args:
+            answer: The task, or the bare message, that the agent returned.
+            agent: The name of the agent.
+
+        Returns:
+            A reply with the artifacts of a completed task. If the task has none or is in another
+            state, the reply holds the agent's latest message.
+        """
         if isinstance(answer, Message):
             parts = list(answer.parts)
             return cls(parts, agent, context_id=answer.context_id, metadata=answer.metadata)

@@ -17,7 +17,9 @@ on_wait: ContextVar[Callable[[Retryable, float], None] | None] = ContextVar("on_
 
 
 class ConnectionLost(Unavailable):
-    """The connection was lost, and the request may have run"""
+    """The connection was lost, and the request may have run."""
+
+    default_message = "The connection was lost, and the request may have run"
 
 
 class RetryState:

@@ -20,32 +20,45 @@ _TYPE = "type.googleapis.com/google.rpc."
 
 
 class MootError(Exception):
-    """An error whose text is fit to show to a person."""
+    """The base of Moot's errors. Its text is one line that is fit to show to a person."""
 
 
 class UsageError(MootError):
-    """A mistake in a flag, a setting or a file; the text says what to do."""
+    """An argument, a flag, a setting or a file has a mistake. The text says what to do."""
 
 
 class BadCard(MootError):
-    """An Agent Card that cannot be used."""
+    """An Agent Card cannot be used, or its signature does not verify."""
 
 
 class A2AError(MootError):
-    """Internal error"""
+    """An error that crosses the wire. Raised as it is, it means an internal error.
 
-    # A subclass's docstring is its default message.
+    Each subclass states its form on every binding: the JSON-RPC `code`, the `http_status`, the
+    `grpc_status` and the `reason` in its details.
+
+    Args:
+        message: One line that says what went wrong. Without it, `default_message` is used.
+        field: The path of the request's field that caused the error, if there is one.
+    """
+
+    default_message: ClassVar[str] = "Internal error"
     code: ClassVar[int] = -32603
     http_status: ClassVar[int] = 500
     grpc_status: ClassVar[str] = "INTERNAL"
     reason: ClassVar[str] = "INTERNAL_ERROR"
 
     def __init__(self, message: str = "", *, field: str = "") -> None:
-        super().__init__(message or type(self).__doc__)
+        super().__init__(message or self.default_message)
         self.field = field
 
     def details(self) -> list[dict[str, Any]]:
-        """The error's google.rpc details, in their ProtoJSON form."""
+        """Describe the error for a response.
+
+        Returns:
+            The google.rpc details in their ProtoJSON form: an ErrorInfo, followed by a BadRequest
+            if the error names a field.
+        """
         info = {"@type": f"{_TYPE}ErrorInfo", "reason": self.reason, "domain": "a2a-protocol.org"}
         if not self.field:
             return [info]
@@ -62,80 +75,93 @@ class _Precondition(A2AError):
 
 
 class ParseError(_Invalid):
-    """Invalid JSON payload"""
+    """The body is not valid JSON, or is nested too deeply."""
 
+    default_message = "Invalid JSON payload"
     code, reason = -32700, "JSON_PARSE"
 
 
 class InvalidRequest(_Invalid):
-    """Request payload validation error"""
+    """The body is JSON, but is not a valid request."""
 
+    default_message = "Request payload validation error"
     code, reason = -32600, "INVALID_REQUEST"
 
 
 class MethodNotFound(A2AError):
-    """Method not found"""
+    """The server has no such method."""
 
+    default_message = "Method not found"
     code, reason, http_status, grpc_status = -32601, "METHOD_NOT_FOUND", 404, "UNIMPLEMENTED"
 
 
 class InvalidParams(_Invalid):
-    """Invalid parameters"""
+    """A parameter of the request is missing or is not valid."""
 
+    default_message = "Invalid parameters"
     code, reason = -32602, "INVALID_PARAMS"
 
 
 class TaskNotFound(A2AError):
-    """Task not found"""
+    """The task does not exist, or the caller may not see it."""
 
+    default_message = "Task not found"
     code, reason, http_status, grpc_status = -32001, "TASK_NOT_FOUND", 404, "NOT_FOUND"
 
 
 class TaskNotCancelable(_Precondition):
-    """The task has already ended"""
+    """The task cannot be canceled, because it has already ended."""
 
+    default_message = "The task has already ended"
     code, reason = -32002, "TASK_NOT_CANCELABLE"
 
 
 class PushNotSupported(_Precondition):
-    """This agent does not send push notifications"""
+    """The agent does not send push notifications."""
 
+    default_message = "This agent does not send push notifications"
     code, reason = -32003, "PUSH_NOTIFICATION_NOT_SUPPORTED"
 
 
 class UnsupportedOperation(_Precondition):
-    """This operation is not supported"""
+    """The agent does not support the operation, or not in the task's present state."""
 
+    default_message = "This operation is not supported"
     code, reason = -32004, "UNSUPPORTED_OPERATION"
 
 
 class ContentTypeNotSupported(_Invalid):
-    """This media type is not supported"""
+    """The agent does not accept or cannot produce a media type in the request."""
 
+    default_message = "This media type is not supported"
     code, reason = -32005, "CONTENT_TYPE_NOT_SUPPORTED"
 
 
 class InvalidAgentResponse(A2AError):
-    """The agent's response is not valid A2A"""
+    """The agent answered with something that is not valid A2A."""
 
+    default_message = "The agent's response is not valid A2A"
     code, reason = -32006, "INVALID_AGENT_RESPONSE"
 
 
 class ExtendedCardNotConfigured(_Precondition):
-    """This agent has no extended card"""
+    """The agent has no extended card."""
 
+    default_message = "This agent has no extended card"
     code, reason = -32007, "EXTENDED_AGENT_CARD_NOT_CONFIGURED"
 
 
 class ExtensionRequired(_Precondition):
-    """This agent requires an extension that the request did not declare"""
+    """The agent requires an extension that the request did not declare."""
 
+    default_message = "This agent requires an extension that the request did not declare"
     code, reason = -32008, "EXTENSION_SUPPORT_REQUIRED"
 
 
 class VersionNotSupported(_Precondition):
-    """This A2A version is not supported"""
+    """The agent does not speak the A2A version that was asked for."""
 
+    default_message = "This A2A version is not supported"
     code, reason = -32009, "VERSION_NOT_SUPPORTED"
 
 
@@ -144,31 +170,43 @@ class VersionNotSupported(_Precondition):
 
 
 class Unauthenticated(A2AError):
-    """Credentials are missing or not valid"""
+    """The request has no credentials, or they are not valid."""
 
+    default_message = "Credentials are missing or not valid"
     code, reason, http_status, grpc_status = -31401, "UNAUTHENTICATED", 401, "UNAUTHENTICATED"
 
 
 class Forbidden(A2AError):
-    """The caller may not do this"""
+    """The caller is known, but is not allowed to do this."""
 
+    default_message = "The caller may not do this"
     code, reason, http_status, grpc_status = -31403, "PERMISSION_DENIED", 403, "PERMISSION_DENIED"
 
 
 class NotFound(A2AError):
-    """No such agent"""
+    """The agent, or whatever else the request names, does not exist."""
 
+    default_message = "No such agent"
     code, reason, http_status, grpc_status = -31404, "NOT_FOUND", 404, "NOT_FOUND"
 
 
 class TooLarge(A2AError):
-    """The request is too large"""
+    """The request or its answer is over a size limit."""
 
+    default_message = "The request is too large"
     code, reason, http_status, grpc_status = -31413, "TOO_LARGE", 413, "RESOURCE_EXHAUSTED"
 
 
 class Retryable(A2AError):
-    """Try again later"""
+    """Nothing was acknowledged, and the same request may work later.
+
+    Args:
+        message: One line that says what went wrong. Without it, `default_message` is used.
+        field: The path of the request's field that caused the error, if there is one.
+        retry_after: The number of seconds to wait before trying again.
+    """
+
+    default_message = "Try again later"
 
     def __init__(self, message: str = "", *, field: str = "", retry_after: float = 1) -> None:
         super().__init__(message, field=field)
@@ -176,27 +214,34 @@ class Retryable(A2AError):
 
 
 class Busy(Retryable):
-    """Too many requests"""
+    """The service is at a limit of rate or load. Try again after `retry_after` seconds."""
 
+    default_message = "Too many requests"
     code, reason = -31429, "RESOURCE_EXHAUSTED"
     http_status, grpc_status = 429, "RESOURCE_EXHAUSTED"
 
 
 class Unavailable(Retryable):
-    """The service is unavailable for now"""
+    """The service cannot answer for now. Try again after `retry_after` seconds."""
 
+    default_message = "The service is unavailable for now"
     code, reason, http_status, grpc_status = -31503, "UNAVAILABLE", 503, "UNAVAILABLE"
 
 
 class Unreachable(Unavailable):
-    """No connection could be made, so nothing was sent"""
+    """No connection could be made, so nothing was sent."""
+
+    default_message = "No connection could be made, so nothing was sent"
 
 
 class Untrusted(Unreachable):
-    """The server's certificate does not verify, so nothing was sent"""
+    """The server's certificate does not verify, so nothing was sent."""
+
+    default_message = "The server's certificate does not verify, so nothing was sent"
 
 
 class TimedOut(Unavailable):
-    """The agent did not answer in time"""
+    """The agent did not answer in time. It may still be working on the request."""
 
+    default_message = "The agent did not answer in time"
     code, reason, http_status, grpc_status = -31504, "DEADLINE_EXCEEDED", 504, "DEADLINE_EXCEEDED"

@@ -15,10 +15,24 @@ from msgspec import Struct, field
 
 
 class WireModel(Struct, rename="camel", omit_defaults=True, repr_omit_defaults=True):
-    """Base of the wire types. As in ProtoJSON, an empty value and an absent one are the same."""
+    """The base of the wire types. As in ProtoJSON, an empty value equals an absent one."""
 
 
 class TaskState(StrEnum):
+    """The state of a task. Each value is the state's name on the wire.
+
+    Attributes:
+        UNSPECIFIED: The agent gave no state.
+        SUBMITTED: The task was accepted and has not started.
+        WORKING: The agent is working on the task.
+        COMPLETED: The task ended with a result.
+        FAILED: The task ended with an error.
+        CANCELED: The task was canceled before it could finish.
+        INPUT_REQUIRED: The task waits for the answer to a question.
+        REJECTED: The agent declined to do the task.
+        AUTH_REQUIRED: The task waits for the caller to authorize something.
+    """
+
     UNSPECIFIED = "TASK_STATE_UNSPECIFIED"
     SUBMITTED = "TASK_STATE_SUBMITTED"
     WORKING = "TASK_STATE_WORKING"
@@ -36,12 +50,27 @@ class TaskState(StrEnum):
 
 
 class Role(StrEnum):
+    """A message comes either from the caller (USER) or from the agent (AGENT)."""
+
     USER = "ROLE_USER"
     AGENT = "ROLE_AGENT"
 
 
 class Part(WireModel):
-    """One piece of content: exactly one of `text`, `data`, `bytes` and `url`."""
+    """One piece of content. It holds exactly one of `text`, `data`, `bytes` and `url`.
+
+    Args:
+        text: The content as text.
+        data: The content as a JSON value other than null.
+        bytes: The content of a file. On the wire, this field is named `raw`.
+        url: The address of a file.
+        filename: The name of the file, if the part is one.
+        media_type: The media type of the content, such as "image/png".
+        metadata: Further values that travel with the part.
+
+    Raises:
+        ValueError: None of `text`, `data`, `bytes` and `url` is given, or more than one is.
+    """
 
     text: str | None = None
     data: Any = None
@@ -57,7 +86,18 @@ class Part(WireModel):
 
 
 class Message(WireModel):
-    """One turn of a conversation."""
+    """One turn of a conversation, from the caller or from the agent.
+
+    Args:
+        message_id: An id that the sender chose for this message.
+        role: Whether the caller or the agent sent it.
+        parts: The content of the message.
+        context_id: The id of the conversation that it belongs to.
+        task_id: The id of the task that it belongs to.
+        metadata: Further values, such as the id of the wanted skill under "skill".
+        extensions: The URIs of the A2A extensions that it uses.
+        reference_task_ids: The ids of other tasks that it refers to.
+    """
 
     message_id: str
     role: Role
@@ -70,16 +110,18 @@ class Message(WireModel):
 
     @property
     def text(self) -> str:
-        """The text parts, one to a line."""
+        """The text of all text parts, joined by newlines. It is empty if there are none."""
         return "\n".join(part.text for part in self.parts if part.text is not None)
 
     @property
     def data(self) -> Any:
-        """The value of the first data part, or None."""
+        """The value of the first data part, or None if there is no data part."""
         return first_data(self.parts)
 
 
 class Artifact(WireModel):
+    """One output of a task. A stream may deliver its parts in several chunks."""
+
     artifact_id: str
     parts: list[Part]
     name: str = ""
@@ -94,12 +136,16 @@ class Artifact(WireModel):
 
 
 class TaskStatus(WireModel):
+    """A task's state, with the time and the agent's message that go with it."""
+
     state: TaskState
     message: Message | None = None
     timestamp: datetime | None = None
 
 
 class Task(WireModel, kw_only=True):
+    """One unit of work at an agent, with its status, its outputs and its messages."""
+
     id: str
     context_id: str = ""
     status: TaskStatus

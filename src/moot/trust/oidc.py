@@ -23,7 +23,9 @@ _CLOCK_SKEW = 60
 
 
 class UnknownKey(Unauthenticated):
-    """The token was not signed by a key that is trusted here"""
+    """The token was not signed by a key that is trusted here."""
+
+    default_message = "The token was not signed by a key that is trusted here"
 
 
 class Issuer(Struct, frozen=True, forbid_unknown_fields=True):

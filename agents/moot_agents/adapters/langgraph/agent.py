@@ -31,11 +31,31 @@ def from_langgraph(
     config: RunnableConfig | None = None,
     **options: Any,
 ) -> Agent:
-    """Serve a graph. Its checkpoints go to the agent's store, and its interrupts to the caller.
+    """Make an agent of a LangGraph graph.
 
-    `input` makes the graph's input from the task, and `output` the result from the graph's output.
-    `stream` names the nodes whose models' text is streamed. `options` are `tags`, `examples`,
-    `resume` and the keywords of `Agent`.
+    The graph's checkpoints go to the agent's store, and its interrupts go to the caller as
+    questions.
+
+    Args:
+        graph: A compiled graph, or a StateGraph, which is then compiled.
+        name: The agent's name. It may be left out if a card file gives one.
+        description: What the agent does.
+        input: A function that makes the graph's input from the task's Context. By default the input
+            follows from the graph's input schema.
+        output: A function that makes the task's result from the graph's output. By default the
+            result is the structured response, else the last message, else the whole output.
+        stream: The names of the nodes whose models' text is streamed. True means every node, and
+            False means none.
+        config: The LangGraph configuration for each run.
+        **options: `tags`, `examples` and `resume` as for `Agent.skill`, and the keywords of
+            `Agent`.
+
+    Returns:
+        An agent that runs the graph for each task.
+
+    Raises:
+        UsageError: `graph` is not a graph, `stream` names an unknown node, or the agent has no
+            name.
     """
     compiled = graph.compile() if isinstance(graph, StateGraph) else graph
     if not isinstance(compiled, Pregel):
@@ -110,7 +130,16 @@ def _jsonable(part: Part) -> Part:
 
 
 def langgraph_tools(only: Sequence[str] | None = None) -> list[BaseTool]:
-    """`find_agents` and `call_agent`, for the whole mesh or only for the agents named."""
+    """Make LangChain tools that let a model use the other agents of the mesh.
+
+    Args:
+        only: The names of the agents that the model may find and call. By default it may use the
+            whole mesh.
+
+    Returns:
+        The tools `find_agents` and `call_agent`. They work only in a graph that is served by
+        `from_langgraph`.
+    """
     return [_tool(each) for each in offered(only)]
 
 

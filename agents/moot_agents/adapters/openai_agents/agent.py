@@ -34,10 +34,26 @@ def from_openai_agent(
     tracing: bool = False,
     **options: Any,
 ) -> Agent:
-    """Serve an agent. Its model and tool calls are recorded, and its approvals go to the caller.
+    """Make a Moot agent of an OpenAI Agents SDK agent.
 
-    `context` makes the SDK's run context from the task. The SDK uploads traces only with
-    `tracing`. `options` are `tags`, `examples`, `resume` and the keywords of `Agent`.
+    Its model and tool calls are recorded, and its approvals go to the caller as questions.
+
+    Args:
+        agent: The SDK's agent.
+        name: The agent's name. By default it is made from the SDK agent's name.
+        description: What the agent does. By default it is the SDK agent's `handoff_description`.
+        context: A function that makes the SDK's run context from the task's Context.
+        max_turns: The most turns that the SDK may take in one task.
+        run_config: The SDK's configuration for each run.
+        tracing: Whether the SDK may upload its traces.
+        **options: `tags`, `examples` and `resume` as for `Agent.skill`, and the keywords of
+            `Agent`.
+
+    Returns:
+        An agent that runs the SDK's agent for each task.
+
+    Raises:
+        UsageError: `agent` is not an `agents.Agent`.
     """
     if not isinstance(agent, sdk.Agent):
         kind = type(agent)
@@ -126,7 +142,16 @@ def _explained(error: BaseException | None, max_turns: int) -> Exception | None:
 
 
 def openai_agent_tools(only: Sequence[str] | None = None) -> list[sdk.Tool]:
-    """`find_agents` and `call_agent`, for the whole mesh or only for the agents named."""
+    """Make OpenAI Agents SDK tools that let a model use the other agents of the mesh.
+
+    Args:
+        only: The names of the agents that the model may find and call. By default it may use the
+            whole mesh.
+
+    Returns:
+        The tools `find_agents` and `call_agent`. They work only in an agent that is served by
+        `from_openai_agent`.
+    """
     return [_tool(each) for each in offered(only)]
 
 
