@@ -1,4 +1,4 @@
-"""Ready-made agents, written on Moot's public API."""
+"""This package has the ready-made kinds of agent. It imports only `moot` and `moot.kit`."""
 
 from typing import TYPE_CHECKING
 

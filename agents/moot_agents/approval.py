@@ -1,4 +1,4 @@
-"""The `approve` key: tools that wait for a person's yes."""
+"""Makes the tools that the `approve` key names wait for a person's approval."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase

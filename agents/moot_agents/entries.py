@@ -1,4 +1,4 @@
-"""The agent for one `[agents.NAME]` table of moot.toml."""
+"""Builds the agent for one `[agents.NAME]` table of moot.toml."""
 
 from collections.abc import Mapping
 from importlib import import_module

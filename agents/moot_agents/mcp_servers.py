@@ -1,4 +1,4 @@
-"""The `mcp` key of an entry, for every kind of agent that has tools."""
+"""Reads the `mcp` key of an entry, for every kind of agent that has tools."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""Tools that let a model find other agents, call them and hand over to them."""
+"""Defines the tools that let a model find other agents, call them and hand over to them."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""Makes an Agent of something that has one way in: a program, a graph, a team."""
+"""Makes an Agent of something that has one entry point, such as a program, a graph or a team."""
 
 import os
 from collections.abc import Awaitable, Callable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Every limit and default. Each field is also a `MOOT_<NAME>` variable; times are in seconds."""
+"""Defines every limit and default. Each is also a `MOOT_<NAME>` variable. Times are seconds."""
 
 import difflib
 import json

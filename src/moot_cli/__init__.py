@@ -1,1 +1,1 @@
-"""The `moot` command."""
+"""This package is the `moot` command."""

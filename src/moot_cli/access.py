@@ -1,4 +1,4 @@
-"""Which service a client command talks to, and with what token.
+"""Decides which service a client command talks to, and with which token.
 
 The operator's token is made from the state folder, and goes only to a live service that was
 started from that folder.

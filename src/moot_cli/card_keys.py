@@ -1,4 +1,4 @@
-"""The public keys that `moot card verify` checks against, and where each came from."""
+"""Gathers the public keys that `moot card verify` checks against, and notes their sources."""
 
 import asyncio
 import re

@@ -1,4 +1,4 @@
-"""moot.toml: the agents of a mesh, and its settings."""
+"""Reads moot.toml, which lists the agents of a mesh and its settings."""
 
 import os
 import re

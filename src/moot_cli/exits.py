@@ -1,4 +1,4 @@
-"""Exit codes, which follow the A2A project's CLI, and the one place that reports an error."""
+"""Defines the exit codes, which follow the A2A project's CLI, and reports every error."""
 
 from enum import IntEnum
 

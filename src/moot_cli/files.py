@@ -1,4 +1,4 @@
-"""Files into messages, and out of results."""
+"""Reads the user's files and text into messages, and saves the files of a result."""
 
 import mimetypes
 import re

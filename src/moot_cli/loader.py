@@ -1,4 +1,4 @@
-"""From what the user typed, or wrote in moot.toml, to an Agent."""
+"""Loads the Agent that the user named on the command line or in moot.toml."""
 
 import importlib
 import importlib.machinery

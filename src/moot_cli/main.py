@@ -1,4 +1,4 @@
-"""The `moot` command. Only the command that was asked for is imported, so that it starts fast."""
+"""Starts the `moot` command. It imports only the subcommand that was asked for, to start fast."""
 
 import os
 import sys

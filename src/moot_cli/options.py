@@ -1,4 +1,4 @@
-"""Options that several commands share. main.py makes each option a MOOT_* variable too."""
+"""Defines the options that commands share. main.py makes each one a MOOT_* variable too."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""Writing to the terminal: results go to stdout, all else to stderr.
+"""Writes to the terminal. Results go to stdout, and everything else goes to stderr.
 
 Text from agents and cards is never trusted. Whatever passes through here has its control
 characters made visible, and nothing here reads markup.

@@ -1,4 +1,4 @@
-"""What the command keeps in the state folder."""
+"""Prepares the state folder, and finds the services that run from it."""
 
 import os
 import socket

@@ -1,1 +1,1 @@
-"""Other frameworks' agents. Each framework is imported only by its own modules."""
+"""Adapters serve other frameworks' agents. Only its own adapter imports a framework."""

@@ -1,4 +1,4 @@
-"""What the frameworks have in common: chat messages, mesh tools and models' failures."""
+"""Gives every adapter the chat messages, the mesh tools and the wording of model failures."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Any program as an agent: `command = [...]` in moot.toml."""
+"""Serves any program as an agent, for a `command = [...]` entry in moot.toml."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The JSON Lines protocol. docs/guides/frameworks.md has its two tables.
+"""Speaks the JSON Lines protocol with a program. docs/guides/frameworks.md defines it.
 
 A task may wait for days, and go on in another process, so no program is kept waiting for an
 answer. It prints its question and exits, and is started again with the answer and the `state`

@@ -1,4 +1,4 @@
-"""One run of a program: its input goes in, its output comes out, and it ends with the task."""
+"""Runs a program once: it writes the input, reads the output and ends it with the task."""
 
 import asyncio
 import codecs

@@ -1,1 +1,1 @@
-"""An agent whose skills are the tools of MCP servers."""
+"""Serves the tools of MCP servers as an agent's skills."""

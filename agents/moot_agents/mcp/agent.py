@@ -1,4 +1,4 @@
-"""An agent with no code: each tool of its MCP servers is a skill."""
+"""Builds an agent with no code, in which each tool of its MCP servers is a skill."""
 
 from collections import Counter
 from collections.abc import Mapping

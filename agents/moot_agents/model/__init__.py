@@ -1,4 +1,4 @@
-"""A language model at an OpenAI-compatible endpoint. Importing this does not import `openai`."""
+"""Asks a model at an OpenAI-compatible endpoint. Importing this does not import `openai`."""
 
 from moot_agents.model.completion import Completion, ToolCall
 from moot_agents.model.model import Model

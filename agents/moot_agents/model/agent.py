@@ -1,4 +1,4 @@
-"""An agent that a language model drives. docs/guides/models.md has a row for each key."""
+"""Builds an agent that a language model drives. docs/guides/models.md describes each key."""
 
 import os
 from collections.abc import Mapping, Sequence

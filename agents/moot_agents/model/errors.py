@@ -1,4 +1,4 @@
-"""Why an attempt gave no reply. Apart from the endpoint, so that naming it imports no client."""
+"""Says why a model gave no reply. Importing this module does not import a model's client."""
 
 
 class ModelError(Exception):

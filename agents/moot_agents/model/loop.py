@@ -1,4 +1,4 @@
-"""One task of a model agent: ask the model, run the tools that it calls, and ask again."""
+"""Runs one task of a model agent: it asks the model, runs its tool calls and asks again."""
 
 import asyncio
 import re

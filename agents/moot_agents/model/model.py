@@ -1,4 +1,4 @@
-"""Asking a model: recorded, charged to the budget, retried and perhaps cached."""
+"""Asks a model. Each request is recorded, charged to the budget, retried and perhaps cached."""
 
 import asyncio
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The `model` value of an entry. docs/guides/models.md has a row for each key."""
+"""Reads the `model` value of an entry. docs/guides/models.md describes each key."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A2A messages as a model's messages, kept within a limit of tokens."""
+"""Turns A2A messages into a model's messages, and keeps them within a limit of tokens."""
 
 import base64
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Checking what a model wrote against a JSON Schema."""
+"""Checks what a model wrote against a JSON Schema."""
 
 import re
 from collections.abc import Mapping

@@ -1,1 +1,1 @@
-"""The sample mesh: a briefing on the repository in the current folder, with no model."""
+"""The sample mesh writes a briefing on the repository in the current folder, with no model."""

@@ -1,4 +1,4 @@
-"""Which files of a folder are its documents. Links are never followed."""
+"""Finds and reads the documents in a folder. Symbolic links are never followed."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""An MCP server over the documents in its working directory."""
+"""Serves the documents in the working directory over MCP."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""Teams. Each kind is one file with its `Options` and a `run`; `meeting.py` is what they share."""
+"""Each kind of team is one module with its options and a `run`. They share `team_run.py`."""

@@ -1,4 +1,4 @@
-"""The agent for a `team = "…"` entry of moot.toml."""
+"""Builds the agent for a `team = "…"` entry of moot.toml."""
 
 from collections.abc import Mapping
 from pathlib import Path

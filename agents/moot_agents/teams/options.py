@@ -1,4 +1,4 @@
-"""The keys of moot.toml that every kind of team has."""
+"""Defines the keys of moot.toml that every kind of team has."""
 
 import re
 from pathlib import Path

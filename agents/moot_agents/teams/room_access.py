@@ -1,4 +1,4 @@
-"""Who may be in a room. Callers go by `ctx.caller.name`, which tells issuers apart."""
+"""Decides who may be in a room. Callers go by `ctx.caller.name`, which tells issuers apart."""
 
 from collections.abc import Iterable, Sequence
 

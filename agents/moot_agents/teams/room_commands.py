@@ -1,4 +1,4 @@
-"""What can be done in a room besides posting: read it, let people in, and keep shared notes."""
+"""Runs a room's commands, which read the transcript, let people in and keep shared notes."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""What every kind does during one task: find its members, ask them, and say who was missing.
+"""Finds a team's members for one task, asks them, and reports who was missing.
 
 There is no code here for crashes. `ctx.find`, `ctx.call` and the model's steps are recorded, so
 a rerun retraces them. A kind need only compute the same requests from the same answers.

@@ -1,4 +1,4 @@
-"""A room's transcript: one note for each post, so a post costs the same however many came before.
+"""Keeps a room's transcript as one note for each post, so that every post costs the same.
 
 A writer claims the next number by compare-and-set, which gives all replicas one order with no
 gaps. The note `head` only says where to start looking for the end.

@@ -1,4 +1,4 @@
-"""The public client."""
+"""Defines `Client`, with which programs call an agent."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Credentials, and where they may be sent."""
+"""Holds credentials, and decides where they may be sent."""
 
 import re
 from collections.abc import Awaitable, Callable, Mapping

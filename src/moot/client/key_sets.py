@@ -1,4 +1,4 @@
-"""Other parties' public keys, fetched from where the operator said that they are."""
+"""Fetches other parties' public keys from where the operator said that they are."""
 
 import asyncio
 import time

@@ -1,4 +1,4 @@
-"""An agent, as its card describes it: typed calls and exact streams over any binding."""
+"""Calls and streams from the agent that a card describes, with retries."""
 
 import asyncio
 import ssl

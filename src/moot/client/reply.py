@@ -1,4 +1,4 @@
-"""What an agent answered, wherever in the task it put the answer."""
+"""Finds what an agent answered, wherever in the task it put the answer."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""When a failed request is made again, and for how long."""
+"""Decides when a failed request is made again, and for how long."""
 
 import asyncio
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Credentials for others' services. An entry says where each secret is, and never holds one."""
+"""Gets credentials for others' services. An entry says where a secret is, and never holds it."""
 
 import asyncio
 import base64

@@ -1,4 +1,4 @@
-"""The few array helpers that both rankings use."""
+"""Holds the few array helpers that both rankings use."""
 
 from collections.abc import Iterator
 from typing import Any, TypeAlias, TypeVar

@@ -1,4 +1,4 @@
-"""What a skill is matched by, and how a text is cut into words."""
+"""Chooses the texts that a skill is matched by, and cuts a text into words."""
 
 import re
 import unicodedata

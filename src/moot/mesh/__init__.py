@@ -1,1 +1,1 @@
-"""An agent's side of the gateway: it finds the other agents, and connects to them."""
+"""This is an agent's side of the gateway. It finds the other agents, and connects to them."""

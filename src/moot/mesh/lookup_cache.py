@@ -1,4 +1,4 @@
-"""What the gateway last answered, so that known peers can still be called while it is down."""
+"""Keeps the gateway's last answers, so that known peers can be called while it is down."""
 
 import asyncio
 import time

@@ -1,4 +1,4 @@
-"""The gateway's registry, as agents and the command line use it."""
+"""Calls the gateway's registry, for agents and for the command line."""
 
 import asyncio
 from datetime import datetime

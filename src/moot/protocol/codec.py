@@ -1,4 +1,4 @@
-"""JSON in and out, with errors that name the field."""
+"""Encodes and decodes JSON, with errors that name the field."""
 
 import hashlib
 import re

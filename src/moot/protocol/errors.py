@@ -1,4 +1,4 @@
-"""Every error that Moot raises on purpose.
+"""These are the errors that Moot raises on purpose.
 
 MootError               its text is one line, fit to show to a person
 ├── UsageError          a mistake in a flag, a setting or a user's file

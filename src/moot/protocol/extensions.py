@@ -1,4 +1,4 @@
-"""The URIs of Moot's A2A extensions. Each is also the metadata key for what it carries."""
+"""Lists the URIs of Moot's A2A extensions. Each is also the metadata key for what it carries."""
 
 # `Last-Event-ID` on SubscribeToTask; over gRPC, each event's position is in its metadata.
 RESUME = "urn:moot:ext:resume:v1"

@@ -1,4 +1,4 @@
-"""The task lifecycle as a table, and the rule that folds a task's events into the task."""
+"""Gives the task lifecycle as a table, and folds a task's events into the task."""
 
 from collections.abc import Iterable
 from enum import Enum, auto

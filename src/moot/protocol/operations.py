@@ -1,4 +1,4 @@
-"""The eleven A2A operations, and the shape of a wire form that carries them."""
+"""Lists the eleven A2A operations, and defines what a wire form that carries them offers."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol

@@ -1,4 +1,4 @@
-"""The A2A 1.0 data model, apart from cards. Encoded as JSON, these are the wire forms.
+"""Defines the A2A 1.0 data model, apart from cards. As JSON, these types are the wire forms.
 
 Every other version and binding is translated to and from these types at the edge.
 """

@@ -1,1 +1,1 @@
-"""Connections to MCP servers."""
+"""Connects to MCP servers, and calls their tools."""

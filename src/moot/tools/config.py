@@ -1,4 +1,4 @@
-"""How MCP servers are named: Moot's own entries, and the JSON files that MCP hosts write."""
+"""Reads the MCP servers named in Moot's own entries and in the JSON files of MCP hosts."""
 
 import logging
 import os

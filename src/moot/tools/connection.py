@@ -1,4 +1,4 @@
-"""One MCP server, kept connected.
+"""Keeps one MCP server connected.
 
 The library's client must be entered and left by one task, so each connection has an owner task,
 which also reconnects. Calls run in their callers' tasks.

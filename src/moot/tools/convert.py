@@ -1,4 +1,4 @@
-"""MCP's tools and results, as Moot's types."""
+"""Converts MCP's tools and results to Moot's types."""
 
 import base64
 from collections.abc import Sequence

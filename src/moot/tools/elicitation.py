@@ -1,4 +1,4 @@
-"""Putting a server's question to a person, and reading the reply."""
+"""Puts a server's question to a person, and reads the reply."""
 
 from collections.abc import Awaitable, Callable
 

@@ -1,4 +1,4 @@
-"""Reading what a person answers: values for a JSON Schema, or a yes or no."""
+"""Reads what a person answers, as values for a JSON Schema or as a yes or no."""
 
 import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping

@@ -1,4 +1,4 @@
-"""Questions that a server puts in mid-call, as MCP did before 2026.
+"""Holds a call open while its server waits for an answer, as MCP required before 2026.
 
 The request has to stay open for the answer, but a task that asks is stopped. So each request runs
 in an asyncio task of its own, which is *held* here until the answer comes or nobody wants it.

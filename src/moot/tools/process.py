@@ -1,4 +1,4 @@
-"""A child process that cannot outlive this one.
+"""Runs a child process that cannot outlive this one.
 
 The child leads a process group, so that whatever it starts ends with it. Beside it runs a small
 shell that waits for a pipe from us to close, which happens even if we are killed outright, and

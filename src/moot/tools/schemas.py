@@ -1,4 +1,4 @@
-"""Checking a value against a JSON Schema that someone else wrote."""
+"""Checks a value against a JSON Schema that someone else wrote."""
 
 import re
 from collections.abc import Mapping

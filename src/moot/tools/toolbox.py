@@ -1,4 +1,4 @@
-"""The tools of an agent's MCP servers."""
+"""Gathers the tools of an agent's MCP servers, and calls them by name."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Mapping

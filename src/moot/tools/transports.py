@@ -1,4 +1,4 @@
-"""The ways to reach an MCP server. A transport lasts for one connection, and knows why it ended.
+"""A transport reaches an MCP server. It lasts for one connection, and knows why that ended.
 
 The library's stdio transport is not used: it cannot tell of an idle server's death, bound a
 message, or end a server whose parent was killed.

@@ -1,4 +1,4 @@
-"""What the rest of Moot knows of a tool. Importing this does not import `mcp`."""
+"""Defines what the rest of Moot knows of a tool. Importing this does not import `mcp`."""
 
 from typing import Any, Literal
 

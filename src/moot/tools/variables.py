@@ -1,4 +1,4 @@
-"""`${VAR}` in an entry, and keeping what it held out of messages."""
+"""Expands `${VAR}` in an entry, and keeps the values out of messages."""
 
 import re
 from collections.abc import Mapping

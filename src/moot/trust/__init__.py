@@ -1,1 +1,1 @@
-"""Keys, card signatures, tokens and callers."""
+"""Manages keys, signs cards, verifies tokens and decides what each caller may do."""

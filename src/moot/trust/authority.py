@@ -1,4 +1,4 @@
-"""The mesh's private certificate authority, and the caller that a certificate names."""
+"""Runs the mesh's private certificate authority, and reads the caller from a certificate."""
 
 import ipaddress
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""Who is asking."""
+"""Defines a caller's identity, and what is remembered of the credential that proved it."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Tells who a request is from and what they may do, alike on every binding.
+"""Authenticates each request and authorizes its caller, in the same way on every binding.
 
 Each answer is kept until the keyring changes, so a known caller costs a few look-ups.
 """

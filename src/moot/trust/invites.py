@@ -1,4 +1,4 @@
-"""An invitation: a key for one use, and what the guest needs in order to know the gateway.
+"""An invitation holds a single-use key, and what its guest needs to recognise the gateway.
 
 The gateway keeps only that key's public half. The guest signs its own public key with it, so
 someone who sees the request learns nothing that would let them join in the guest's place.

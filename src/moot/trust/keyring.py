@@ -1,4 +1,4 @@
-"""All that a service needs in order to tell who is calling and what they may do."""
+"""A keyring holds all that a service needs to tell who is calling and what they may do."""
 
 import hashlib
 import re

@@ -1,4 +1,4 @@
-"""Signing keys, and how they are kept in the state folder."""
+"""Makes signing keys, and keeps them in the state folder."""
 
 import hashlib
 import os

@@ -1,4 +1,4 @@
-"""Callers whose tokens come from an outside OpenID Connect or OAuth 2 issuer."""
+"""Verifies tokens that come from an outside OpenID Connect or OAuth 2 issuer."""
 
 from typing import Annotated, Any
 from urllib.parse import urlsplit

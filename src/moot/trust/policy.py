@@ -1,4 +1,4 @@
-"""Who may see and call what. Every question is answered from the policy alone, with no I/O.
+"""Decides who may see and call what. Every answer comes from the policy alone, with no I/O.
 
 When an agent calls for a user, both must pass: the agent must be allowed to delegate to the
 callee, and the user must be among the callee's callers. The agent's own rights add nothing.

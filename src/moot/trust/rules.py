@@ -1,4 +1,4 @@
-"""What moot.toml says about callers: the tables [auth] and [policy]."""
+"""Reads the tables [auth] and [policy] of moot.toml."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""TLS settings for both ends, on HTTP and gRPC alike."""
+"""Builds the TLS settings of clients and servers, for both HTTP and gRPC."""
 
 import ssl
 import time

@@ -1,4 +1,4 @@
-"""Each kind of credential, checked against a keyring."""
+"""Checks a bearer token against a keyring. It may be Moot's own, an OIDC token or an API key."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Moot's tokens: ES256 JWTs, whose issuer is the name that the signing key is enrolled under.
+"""Issues and verifies Moot's tokens: ES256 JWTs whose issuer is the key's enrolled name.
 
 A caller's token     signed by the gateway; good anywhere in the mesh, unless its scopes narrow it
 An agent's token     signed by the agent for one callee; `for` names the user it works for

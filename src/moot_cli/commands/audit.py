@@ -1,4 +1,4 @@
-"""`moot audit`."""
+"""`moot audit` shows who did what."""
 
 import asyncio
 import time

@@ -1,4 +1,4 @@
-"""`moot backup`."""
+"""`moot backup` copies a running SQLite store."""
 
 from pathlib import Path
 from typing import Annotated

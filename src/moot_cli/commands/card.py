@@ -1,4 +1,4 @@
-"""`moot card get|check|sign|verify`."""
+"""`moot card` gets, checks, signs and verifies Agent Cards."""
 
 import asyncio
 import sys

@@ -1,4 +1,4 @@
-"""`moot chat`."""
+"""`moot chat` holds a conversation with an agent."""
 
 import asyncio
 import sys

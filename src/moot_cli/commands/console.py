@@ -1,4 +1,4 @@
-"""`moot console`."""
+"""`moot console` prints a link that signs you in to the console."""
 
 import asyncio
 

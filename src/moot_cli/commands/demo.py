@@ -1,4 +1,4 @@
-"""`moot demo`."""
+"""`moot demo` runs the sample mesh on the current folder, and then stops it."""
 
 import os
 import tempfile

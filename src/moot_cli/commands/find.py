@@ -1,4 +1,4 @@
-"""`moot agents` and `moot search`."""
+"""`moot agents` lists the agents of the mesh, and `moot search` finds them by what they do."""
 
 import asyncio
 from typing import Annotated

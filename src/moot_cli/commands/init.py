@@ -1,4 +1,4 @@
-"""`moot init`."""
+"""`moot init` writes a moot.toml and one agent to edit."""
 
 import shlex
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`moot invite`."""
+"""`moot invite` lets an agent on another host join the mesh."""
 
 import asyncio
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`moot keys`."""
+"""`moot keys` lists, trusts, rotates and revokes keys."""
 
 import asyncio
 import os

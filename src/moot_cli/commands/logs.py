@@ -1,4 +1,4 @@
-"""`moot logs`."""
+"""`moot logs` shows the logs of the local mesh."""
 
 import sys
 from collections import deque

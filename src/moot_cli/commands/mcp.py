@@ -1,4 +1,4 @@
-"""`moot mcp`: the gateway's /mcp, for a host that starts its servers as commands."""
+"""`moot mcp` offers the gateway's /mcp to a host that starts its servers as commands."""
 
 import asyncio
 from typing import Any, cast

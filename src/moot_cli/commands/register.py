@@ -1,4 +1,4 @@
-"""`moot register`: other vendors' agents."""
+"""`moot register` adds another vendor's agent to the mesh."""
 
 import asyncio
 from typing import Annotated, Any

@@ -1,4 +1,4 @@
-"""`moot route`: try queries against cards, or review a mesh's skills."""
+"""`moot route` tries queries against cards, or reviews a mesh's skills."""
 
 import asyncio
 import io

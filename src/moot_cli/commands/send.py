@@ -1,4 +1,4 @@
-"""`moot send`."""
+"""`moot send` sends one message and prints the result."""
 
 import asyncio
 import sys

@@ -1,4 +1,4 @@
-"""`moot serve` and `moot gateway`: one service in this process."""
+"""`moot serve` and `moot gateway` each run one service in this process."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""`moot status`."""
+"""`moot status` shows which services are up, and where."""
 
 from moot.protocol.errors import Unreachable
 from moot_cli.options import DEFAULT_STATE, Format, Output, State

@@ -1,4 +1,4 @@
-"""`moot task`."""
+"""`moot task` gets, lists, cancels and follows tasks."""
 
 import asyncio
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`moot token`."""
+"""`moot token` prints a bearer token for a caller."""
 
 from typing import Annotated
 

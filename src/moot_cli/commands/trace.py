@@ -1,4 +1,4 @@
-"""`moot trace`."""
+"""`moot trace` fetches and shows a task's tree of calls."""
 
 import asyncio
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`moot up`."""
+"""`moot up` runs the gateway and every agent in moot.toml."""
 
 import asyncio
 import shlex

@@ -1,4 +1,4 @@
-"""`moot deploy`."""
+"""`moot deploy` writes Compose or Kubernetes files for a moot.toml."""
 
 from enum import StrEnum
 from pathlib import Path

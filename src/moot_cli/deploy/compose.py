@@ -1,4 +1,4 @@
-"""A stack as a Compose file."""
+"""Writes a stack as a Compose file."""
 
 import os
 import shlex

@@ -1,4 +1,4 @@
-"""Writing generated files without losing anyone's edits."""
+"""Writes generated files without losing anyone's edits."""
 
 import hashlib
 import re

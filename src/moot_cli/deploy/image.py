@@ -1,4 +1,4 @@
-"""A mesh's image: Moot's own, with the mesh's folder on top and none of its secrets."""
+"""Describes a mesh's image, which is Moot's own plus the mesh's folder without its secrets."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""A stack as a kustomization.
+"""Writes a stack as a kustomization.
 
 Agents need no Service: each pod registers its own address with the gateway, and is called there.
 Kustomize puts a hash in each secret's name, so a changed secret replaces the pods that mount it.

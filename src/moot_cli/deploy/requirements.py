@@ -1,4 +1,4 @@
-"""What a part of moot.toml needs from outside it: variables, secret files, programs and paths."""
+"""Finds the variables, secret files, programs and paths that a part of moot.toml needs."""
 
 import os
 import posixpath

@@ -1,4 +1,4 @@
-"""The keys and passwords of a deployment. They are made once, and never replaced.
+"""Makes the keys and passwords of a deployment. They are made once, and never replaced.
 
 They live in a state folder beside the written files, so that `moot token` and `moot keys` work
 there. Each service has a database and a password of its own: whoever can write to the gateway's

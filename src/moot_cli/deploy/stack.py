@@ -1,4 +1,4 @@
-"""From a moot.toml to the containers that run it, whichever platform starts them."""
+"""Works out the containers that run a moot.toml, whichever platform starts them."""
 
 import hashlib
 import math

@@ -1,4 +1,4 @@
-"""`moot doctor`."""
+"""`moot doctor` runs the checks and prints what they found."""
 
 import asyncio
 from collections import Counter

@@ -1,4 +1,4 @@
-"""What `moot doctor` reports, and the judgements that several of its checks share."""
+"""Defines what `moot doctor` reports, and the judgements that several of its checks share."""
 
 import time
 from datetime import UTC, datetime

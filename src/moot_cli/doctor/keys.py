@@ -1,4 +1,4 @@
-"""Checks of the state folder: its keys and certificates, and the services that ran from it."""
+"""Checks the state folder's keys and certificates, and the services that ran from it."""
 
 import os
 import shlex

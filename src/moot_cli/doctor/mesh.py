@@ -1,4 +1,4 @@
-"""Checks of a running mesh: its gateway, who is enrolled there, and each instance that it lists."""
+"""Checks a running mesh: its gateway, who is enrolled there, and each instance that it lists."""
 
 import asyncio
 from contextlib import suppress

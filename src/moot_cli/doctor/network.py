@@ -1,4 +1,4 @@
-"""Checks of one service over the network. No token goes to an address that a card names."""
+"""Checks one service over the network. No token goes to an address that a card names."""
 
 import asyncio
 import ssl

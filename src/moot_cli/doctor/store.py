@@ -1,4 +1,4 @@
-"""Checks of the store. They only read, where a service would create or migrate it."""
+"""Checks the store. It only reads, whereas a service would create or migrate the store."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""The mesh's log: every service's lines in one file of JSON lines, bounded in size."""
+"""Keeps every service's log lines in one file of JSON lines, which is bounded in size."""
 
 import json
 import os

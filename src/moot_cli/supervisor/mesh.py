@@ -1,4 +1,4 @@
-"""The gateway and its agents, supervised together."""
+"""Supervises the gateway and its agents together."""
 
 import asyncio
 import signal

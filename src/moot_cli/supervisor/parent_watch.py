@@ -1,4 +1,4 @@
-"""The last defence against orphans.
+"""Kills a service that has outlived its supervisor.
 
 A service stops by itself when its supervisor's pipe closes, but not while it is stuck in an
 import, or in a handler that blocks its event loop.

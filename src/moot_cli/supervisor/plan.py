@@ -1,4 +1,4 @@
-"""From a moot.toml to the processes that run it. Every mistake that can be is found here."""
+"""Works out the processes that run a moot.toml, and finds mistakes before any of them starts."""
 
 import os
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""One supervised process: started, watched, started again when it dies, and stopped."""
+"""Starts one process, watches it, starts it again when it dies, and stops it."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""`moot up --reload`: restarts what a changed file affects, and nothing else."""
+"""Restarts only the services that a changed file affects, for `moot up --reload`."""
 
 import ast
 import asyncio

@@ -1,4 +1,4 @@
-"""What the supervisor tells other commands, and the locks that show whether it is alive.
+"""Publishes the supervisor's status to other commands, with locks that show if it is alive.
 
 The kernel drops a lock when its holders die, so unlike a pid in a file it is never out of date.
 """

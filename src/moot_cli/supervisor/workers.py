@@ -1,4 +1,4 @@
-"""`moot serve --workers N`: replicas on one machine, sharing a port and a store.
+"""Runs the replicas of `moot serve --workers N`, which share a port and a store.
 
 Each worker is an ordinary replica with a lease of its own, so every guarantee holds as it does
 across hosts. The kernel shares connections out among them.

@@ -1,4 +1,4 @@
-"""A LangGraph graph as an agent, and the mesh as its tools."""
+"""Serves a LangGraph graph as an agent, and offers the mesh to it as tools."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any

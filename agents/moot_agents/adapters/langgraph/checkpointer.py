@@ -1,4 +1,4 @@
-"""A LangGraph checkpointer for one task, on its log."""
+"""Keeps the LangGraph checkpoints of one task in that task's graph log."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""What a graph has done so far, kept as the task's own records.
+"""Keeps what a graph has done so far as the task's own records.
 
 A handler reruns from the top, but a graph goes on from its checkpoint and skips finished nodes.
 So all that those nodes did (checkpoints, text, tokens, calls) is appended to one list, which a

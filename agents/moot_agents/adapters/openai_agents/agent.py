@@ -1,4 +1,4 @@
-"""An OpenAI Agents SDK agent as a Moot agent, and the mesh as its tools."""
+"""Serves an OpenAI Agents SDK agent as a Moot agent, and offers the mesh to it as tools."""
 
 import re
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Copies of OpenAI Agents SDK agents whose model and tool calls are one task's recorded steps.
+"""Copies SDK agents so that their model and tool calls become a task's recorded steps.
 
 The SDK's own loop runs again from the top after a crash or an answer, and is given the records.
 """

@@ -1,1 +1,1 @@
-"""Following a task's events exactly, across connections."""
+"""Follows a task's events across connections, so that none is lost or repeated."""

@@ -1,4 +1,4 @@
-"""The events that lead from the task as a caller has seen it to the task as it stands.
+"""Works out the events that lead from the task that a caller has seen to the current one.
 
 This is how an agent that gives no positions, or no stream at all, is followed exactly.
 """

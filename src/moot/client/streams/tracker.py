@@ -1,4 +1,4 @@
-"""What a caller has been shown of one task, across connections. No I/O.
+"""Tracks what a caller has been shown of one task, across connections. It does no I/O.
 
 With an agent that gives positions, only the last position is kept. With any other, the events are
 folded into a task, so that a later snapshot can be turned into just what is new.

@@ -1,1 +1,1 @@
-"""Connections to an agent, one kind for each binding."""
+"""A transport carries requests to an agent. There is one kind for each binding."""

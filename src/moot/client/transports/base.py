@@ -1,4 +1,4 @@
-"""Choosing one of a card's interfaces, and what a connection to it looks like on any binding."""
+"""Chooses one of a card's interfaces, and defines what every transport offers."""
 
 from collections.abc import Mapping
 from contextlib import suppress

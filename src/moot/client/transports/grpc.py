@@ -1,4 +1,4 @@
-"""The gRPC binding."""
+"""Calls an agent over the gRPC binding."""
 
 import asyncio
 import re

@@ -1,4 +1,4 @@
-"""The JSON-RPC and REST bindings. They differ in the request's form and the result's wrapping."""
+"""Calls an agent over JSON-RPC or REST, which differ in how requests and results are wrapped."""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping

@@ -1,4 +1,4 @@
-"""Outbound HTTP: the connection pool, bounded bodies, and failures as A2A errors."""
+"""Pools outbound HTTP connections, bounds bodies, and turns failures into A2A errors."""
 
 import os
 import ssl

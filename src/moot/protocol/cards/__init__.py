@@ -1,1 +1,1 @@
-"""The Agent Card: its model, and how it is read and written."""
+"""Defines the Agent Card, and reads and writes it."""

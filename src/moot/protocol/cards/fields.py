@@ -1,4 +1,4 @@
-"""A card's JSON: decoding it, and reading its fields however they were spelled or typed."""
+"""Decodes a card's JSON, and reads its fields however they were spelled or typed."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""The Agent Card, in its A2A 1.0 form."""
+"""Defines the Agent Card in its A2A 1.0 form."""
 
 from typing import Any
 

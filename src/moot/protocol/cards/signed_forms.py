@@ -1,4 +1,4 @@
-"""The forms of a card that signers put their signature on (A2A section 8.4, and the SDKs)."""
+"""Builds the forms of a card that signers sign (A2A section 8.4, and the SDKs)."""
 
 import re
 from typing import Any, TypeAlias

@@ -1,1 +1,1 @@
-"""The wire forms: two versions of A2A on three bindings."""
+"""Translates the data model to and from two versions of A2A on three bindings."""

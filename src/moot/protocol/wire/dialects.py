@@ -1,4 +1,4 @@
-"""The six wire forms: two versions of A2A on three bindings."""
+"""Defines the six wire forms, which are two versions of A2A on three bindings."""
 
 import re
 from functools import cache

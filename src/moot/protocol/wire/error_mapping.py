@@ -1,4 +1,4 @@
-"""An A2AError to and from each binding's form of an error (specification 5.4, 9.5, 10.6, 11.6).
+"""Maps an A2AError to and from each binding's form (specification 5.4, 9.5, 10.6, 11.6).
 
 Reading takes any vendor's error, or a proxy's, and never raises. It goes by the most exact sign
 that it finds: an ErrorInfo reason, a JSON-RPC code, an error's name, and last the status.

@@ -1,4 +1,4 @@
-"""A2A over gRPC: the descriptors, and a dialect that is REST's with protobuf around it.
+"""Loads the gRPC descriptors, and defines a dialect that wraps REST's in protobuf.
 
 The descriptors live in a private pool, so that another A2A library can load in the same process.
 """

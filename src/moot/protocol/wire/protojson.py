@@ -1,4 +1,4 @@
-"""Protobuf messages to and from their JSON shape, by a plan compiled once for each descriptor.
+"""Converts protobuf messages to and from JSON, by a plan compiled once for each descriptor.
 
 This does json_format's job at a fraction of its cost, for the field types that A2A uses. Bytes and
 timestamps stay `bytes` and `datetime`.

@@ -1,4 +1,4 @@
-"""Repairs for what other vendors' agents really send. They apply to responses only.
+"""Repairs what other vendors' agents really send. The repairs apply to responses only.
 
 By the time a response arrives the work is done, so refusing it over a missing id or a bad
 timestamp would only lose the result.

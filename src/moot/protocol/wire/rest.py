@@ -1,4 +1,4 @@
-"""The REST binding's verbs and paths, and requests to and from them (specification 11.3)."""
+"""Maps requests to and from the REST binding's verbs and paths (specification 11.3)."""
 
 import re
 from collections.abc import Mapping

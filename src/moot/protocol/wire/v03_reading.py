@@ -1,4 +1,4 @@
-"""Repairs that turn A2A 0.3 objects into 1.0 ones.
+"""Turns A2A 0.3 objects into 1.0 ones.
 
 0.3 has two JSON forms: its schema's, on JSON-RPC, and that of its .proto file, on REST and gRPC.
 Peers mix them up, so wherever the two can be told apart, both are read.
