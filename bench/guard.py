@@ -57,12 +57,10 @@ async def main(folder):
 
     known, settings = headers(), Settings(rate=0)
     policy = read_rules(tomllib.loads(POLICY)).policy
-    closed = RequestPipeline(
-        settings, Guard("desk", Keyring(enrolled(folder), True, policy=policy)), resolve
-    )
+    guard = Guard("desk", Keyring(enrolled(folder), True, policy=policy))
     bare = RequestPipeline(settings, Guard("desk", Keyring()), resolve)
     async with aclosing(await connect(f"sqlite:///{folder}/store.db")) as database:
-        closed.audit = Audit("desk", database)
+        closed = RequestPipeline(settings, guard, resolve, audit=Audit("desk", database))
         added = [
             await microseconds(closed, [known] * CALLS) - await microseconds(bare, [{}] * CALLS)
             for _ in range(ROUNDS)

@@ -16,6 +16,7 @@ from moot.protocol.errors import NotFound
 from moot.server.bindings import jsonrpc, rest
 from moot.server.cards import Cards
 from moot.server.host import Host, run_until_stopped
+from moot.server.pipeline import RequestPipeline
 from moot.server.service import CallContext, Service
 from moot.settings import GATEWAY, GATEWAY_PORT, Settings
 from moot.store.connect import connect
@@ -27,7 +28,7 @@ from moot_gateway import config
 from moot_gateway.admin.mesh_keyring import MeshKeyring
 from moot_gateway.features import features
 from moot_gateway.proxy.balancer import Balancer
-from moot_gateway.proxy.drain import DrainingPipeline
+from moot_gateway.proxy.drain import Drain
 from moot_gateway.proxy.forwarder import forwarder
 from moot_gateway.registry import routes as registration
 from moot_gateway.registry.registry import Registry
@@ -47,7 +48,15 @@ async def running_gateway(settings: Settings, document: Mapping[str, Any]) -> As
         host = Host(GATEWAY, settings, GATEWAY_PORT)
         stack.callback(host.close)
         gateway = await _assemble(stack, host, config.read(document))
-        pipeline = DrainingPipeline(settings, gateway.keys.guard, partial(_service, gateway))
+        drain = Drain(settings.grace)
+        pipeline = RequestPipeline(
+            settings,
+            gateway.keys.guard,
+            partial(_service, gateway),
+            audit=gateway.keys.audit,
+            checks=[drain.refuse_sends],
+            wrap=drain.track,
+        )
         find_card = partial(_card, gateway)
         routes: list[BaseRoute] = []
         for prefix in (FRONTED, ""):
@@ -56,7 +65,7 @@ async def running_gateway(settings: Settings, document: Mapping[str, Any]) -> As
         routes += registration.routes(gateway, pipeline)
         for feature in features():
             routes += await feature.install(gateway, pipeline, stack)
-        host.ready = lambda: gateway.database.healthy and not pipeline.draining
+        host.ready = lambda: gateway.database.healthy and not drain.draining
         await stack.enter_async_context(host.serving(pipeline, routes))
         await stack.enter_async_context(
             background(
@@ -65,7 +74,7 @@ async def running_gateway(settings: Settings, document: Mapping[str, Any]) -> As
                 gateway.search.add_meaning(),
             )
         )
-        stack.push_async_callback(pipeline.drain)
+        stack.push_async_callback(drain.drain)
         yield host
 
 

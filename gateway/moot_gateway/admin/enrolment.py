@@ -135,7 +135,7 @@ class _Api:
         granted = {
             each
             for record in self._keys.records
-            if record.name == name and self._keys.stands(record)
+            if record.name == name and self._keys.is_valid(record)
             for each in record.hosts
         }
         is_own = "." not in name and re.fullmatch(in_cluster, host)

@@ -9,13 +9,12 @@ from typing import Any
 from starlette.requests import Request
 from starlette.routing import BaseRoute, Route
 
-from moot.protocol.codec import dumps, invalid
+from moot.protocol.codec import invalid
 from moot.server.admin import audit_forwarder
 from moot.server.admin.routes import administering
 from moot.server.audit import BATCH
 from moot.server.endpoints import agent_of, endpoint, read_json
 from moot.server.pipeline import RequestPipeline
-from moot.settings import GATEWAY
 from moot.telemetry import log
 from moot.trust import rules
 from moot.trust.authority import DAY
@@ -68,10 +67,5 @@ async def _receive(gateway: Gateway, pipeline: RequestPipeline, request: Request
     for entry in parcel.entries:
         entry.service = entry.agent = name
         entry.time = min(entry.time, time.time())  # One from the future would hold up pruning.
-    receipt = {"space": "audit-parcels", "key": f"{name}/{parcel.id}", "body": b"null"}
-    # The entries are added only if the receipt is new, and in the same commit.
-    await gateway.database.write(
-        ("put_document", {**receipt, "version": 0, "replace": False, "ttl": DAY * 1000}),
-        ("append_log", {"space": f"audit/{GATEWAY}", "body": dumps(parcel.entries)}),
-        linger=0.25,
-    )
+    trail, key = gateway.keys.audit.trail, f"{name}/{parcel.id}"
+    await trail.append_once(parcel.entries, receipts="audit-parcels", key=key, ttl=DAY, linger=0.25)

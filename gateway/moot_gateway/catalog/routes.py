@@ -21,9 +21,9 @@ from moot.mesh.registry_client import Revision
 from moot.protocol.codec import convert, digest, dumps, invalid
 from moot.protocol.errors import Busy, NotFound, UsageError
 from moot.protocol.wire import error_mapping
-from moot.server.binding import presentable
 from moot.server.bindings.http import JSON, http_call, json_response
 from moot.server.endpoints import Endpoint, caller_of, endpoint, read_json
+from moot.server.errors import presentable
 from moot.server.pipeline import RequestPipeline
 from moot.settings import read_table
 from moot.store.documents import store_id

@@ -14,7 +14,6 @@ from moot.protocol.lifecycle import ENDED
 from moot.protocol.types import GetTaskRequest, ListTasksRequest, TaskState
 from moot.server.service import CallContext
 from moot.store.forwarded import Forwarded
-from moot.store.paging import page_arguments, page_size, page_token
 from moot.trust.callers import Caller
 from moot_gateway.console.routes import caller_from, read_query
 from moot_gateway.proxy.forwarder import forwarder
@@ -57,25 +56,15 @@ class Tasks:
     async def page(self, caller: Caller, request: Request) -> Page:
         wanted = read_query(request, Wanted)
         everyone = self._guard.is_named_operator(caller) and not wanted.mine
-        known, token, total = await self._read("" if everyone else caller.owner, wanted)
+        known, token, total = await self._gateway.ledger.search(
+            "" if everyone else caller.owner,
+            wanted.agent,
+            wanted.id,
+            ListTasksRequest("", wanted.state, wanted.limit, wanted.page),
+        )
         rows = await asyncio.gather(*(self._row(caller, each) for each in known))
         kept = [row for row in rows if row and wanted.state in (TaskState.UNSPECIFIED, row.state)]
         return Page(kept, token, total - len(rows) + len(kept))
-
-    async def _read(self, owner: str, wanted: Wanted) -> tuple[list[Forwarded], str, int]:
-        request = ListTasksRequest("", wanted.state, wanted.limit, wanted.page)
-        if owner and not wanted.id:
-            return await self._gateway.ledger.page(owner, wanted.agent, request)
-        values = {"owner": owner, "agent": wanted.agent, "id": wanted.id, **page_arguments(request)}
-        which, read = (
-            "forwarded_by_id" if wanted.id else "all_forwarded",
-            self._gateway.database.read,
-        )
-        rows = await read(f"list_{which}", **values)
-        ((total,),) = await read(f"count_{which}", **values)
-        page = [Forwarded.read(row) for row in rows[: page_size(request)]]
-        more = len(rows) > len(page)
-        return page, page_token(page[-1].updated_at, page[-1].id) if more else "", total
 
     async def _row(self, caller: Caller, known: Forwarded) -> Row | None:
         if not self._guard.allows(caller, known.agent):

@@ -90,14 +90,12 @@ class TrafficMap:
         return Map(busiest, len(edges), states, cut)
 
     async def _from_outside(self, owner: str, since: float) -> tuple[list[Edge], bool]:
-        name = "tally_forwarded" if owner else "tally_all_forwarded"
-        values = {"owner": owner, "since": int(since * 1e6), "limit": _MOST_TASKS}
-        rows = await self._gateway.database.read(name, **values)
+        rows = await self._gateway.ledger.counts(owner, int(since * 1e6), _MOST_TASKS)
         totals: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
         for key, agent, calls, failed in rows:
             if not (who := caller_from(key)).is_agent:  # An agent's are in its own reports.
                 _add(totals[who.subject, agent], Tally(calls, failed))
-        return _edges(totals, outside=True), sum(row[2] for row in rows) >= _MOST_TASKS
+        return _edges(totals, outside=True), sum(row.tasks for row in rows) >= _MOST_TASKS
 
     async def _between_agents(self, since: float) -> list[Edge]:
         totals: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)

@@ -226,7 +226,7 @@ class ForeignAgents:
         if trusted:
             return Trust(name, trusted, exclusive=True)
         vendors = (each for each in self._keys.records if each.kind == "vendor")
-        named = any(each.name == name and self._keys.stands(each) for each in vendors)
+        named = any(each.name == name and self._keys.is_valid(each) for each in vendors)
         # One key signs all of a catalogue's cards, and is trusted under the catalogue's prefix.
         keys = self._keys.for_card(source.added_by.partition(":")[2] or name)
         return Trust(name, keys, exclusive=named)

@@ -178,13 +178,11 @@ class Timer:
             return self._rule.latest_tick(progress.done, now)
         if now < self._quiet_until:
             return None
-        ((latest,),) = await self._gateway.database.read(
-            "get_last_activity",
-            agent=self._rule.agent,
-            since=int((progress.done - idle - 1) * 1e6),
-            owner=SCHEDULER.owner,
+        since = int((progress.done - idle - 1) * 1e6)
+        latest = await self._gateway.ledger.last_activity(
+            self._rule.agent, since, except_owner=SCHEDULER.owner
         )
-        tick: float = max((latest or 0) / 1e6, progress.began) + idle
+        tick = max(latest / 1e6, progress.began) + idle
         is_new = tick > progress.done  # Each quiet stretch has one tick.
         # Nothing that happens meanwhile can make a tick due any sooner.
         self._quiet_until = min(tick, now + idle) if is_new else now + idle

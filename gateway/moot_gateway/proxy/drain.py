@@ -9,11 +9,7 @@ from typing import Any, TypeVar
 from moot.protocol.errors import Unavailable
 from moot.protocol.operations import SUBSCRIBE, Operation
 from moot.protocol.types import SendRequest, Stream
-from moot.server.audit import AuditEntry
-from moot.server.pipeline import RequestPipeline, Resolver
 from moot.server.service import CallContext
-from moot.settings import Settings
-from moot.trust.guard import Guard
 
 T = TypeVar("T")
 
@@ -21,29 +17,33 @@ _AGAIN = "The gateway is shutting down; try again, with the same messageId"
 _RESUME = "The gateway is shutting down; subscribe to the task again"
 
 
-class DrainingPipeline(RequestPipeline):
-    def __init__(self, settings: Settings, guard: Guard, resolve: Resolver) -> None:
-        super().__init__(settings, guard, resolve)
+class Drain:
+    """Counts the requests under way, so that a stop can wait up to `grace` seconds for them."""
+
+    def __init__(self, grace: float) -> None:
+        self._grace = grace
         self.draining = self._is_over = False
         self._waits: set[asyncio.Timeout] = set()
         self._working = 0  # Subscriptions do not count: they may be idle for good.
 
     async def drain(self) -> None:
-        self.draining, end = True, time.monotonic() + self.settings.grace
+        self.draining, end = True, time.monotonic() + self._grace
         while self._working and time.monotonic() < end:
             await asyncio.sleep(0.02)
         self._is_over = True
         for wait in self._waits:
             wait.reschedule(0)
 
-    async def _run(
-        self, call: CallContext, operation: Operation, request: Any, entry: AuditEntry
-    ) -> Any:
+    def refuse_sends(self, call: CallContext, request: Any) -> None:
+        """Raise Unavailable for a new message, once the drain has begun."""
         if self.draining and isinstance(request, SendRequest):
             raise Unavailable(_AGAIN)
+
+    async def track(self, operation: Operation, work: Awaitable[Any]) -> Any:
+        """Await a request's response, and cut it or its stream short when the grace ends."""
         self._working += 1
         try:
-            response = await self._until_over(super()._run(call, operation, request, entry), _AGAIN)
+            response = await self._until_over(work, _AGAIN)
         finally:
             self._working -= 1
         if operation.streams:

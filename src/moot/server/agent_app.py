@@ -89,12 +89,13 @@ async def running_agent(
         directory, membership = stand_in, None
         routes: list[BaseRoute] = []
         if settings.join:
-            pipeline = RequestPipeline(settings, Guard(name, Keyring()), only_service)
-            membership = await _join(stack, host, pipeline, http, database, signer)
-            directory = membership.directory
+            guard = Guard(name, Keyring())
+            membership, audit = await _join(stack, host, guard, http, database, signer)
+            pipeline = RequestPipeline(settings, guard, only_service, audit=audit)
+            directory = membership.registry
         else:
             keeper = KeyringManager(settings, database, signer)
-            pipeline = RequestPipeline(settings, keeper.guard, only_service)
+            pipeline = RequestPipeline(settings, keeper.guard, only_service, audit=keeper.audit)
             routes += await stack.enter_async_context(administering(keeper, pipeline, rules, http))
         lookups = LookupCache(database, name)
         peers = Peers(directory, http, signer, settings, lookups) if directory else None
@@ -142,22 +143,21 @@ async def running_agent(
 async def _join(
     stack: AsyncExitStack,
     host: Host,
-    pipeline: RequestPipeline,
+    guard: Guard,
     http: httpx.AsyncClient,
     database: Database,
     signer: Signer,
-) -> Membership:
+) -> tuple[Membership, Audit]:
     """Take the mesh's certificate and keyring, and send the audit trail to its gateway."""
     settings = host.settings
-    membership = Membership(http, signer, pipeline.guard, settings)
+    membership = Membership(http, signer, guard, settings)
     await host.tls.obtain(partial(certify, signer, settings))
     membership.apply()
     await membership.refresh()
-    courier = AuditForwarder(signer.name, membership.directory, database)
-    pipeline.audit = Audit(signer.name, database)
-    pipeline.audit.deliver = courier.deliver
-    await stack.enter_async_context(pipeline.audit.running())
+    courier = AuditForwarder(signer.name, membership.registry, database)
+    audit = Audit(signer.name, database, courier.deliver)
+    await stack.enter_async_context(audit.running())
     period = min(settings.trust_refresh, 1)
     chores = PeriodicTask(courier.catch_up, period)(), PeriodicTask(membership.rotate, period)()
     await stack.enter_async_context(background(*chores))
-    return membership
+    return membership, audit

@@ -18,7 +18,7 @@ from msgspec import Meta
 from moot._utils.periodic import PeriodicTask, background
 from moot.protocol.errors import A2AError
 from moot.store.database import Database
-from moot.store.documents import Trail
+from moot.store.documents import Trail, commit_queued
 from moot.telemetry import encodable, log
 from moot.trust.callers import Caller
 
@@ -52,17 +52,28 @@ class AuditEntry(msgspec.Struct, omit_defaults=True, gc=False):
     count: int = 1  # more where reads were repeated, or refusals were too many to keep singly
 
 
+Deliver = Callable[[list[AuditEntry]], Awaitable[None]]
+
+
 def clip(text: str) -> str:
-    """A stranger's text, made fit to store."""
+    """Cut and clean a caller's text, so that it can be stored."""
     return text[:_LONGEST] if text.isascii() else encodable(text[:_LONGEST])
 
 
 class Audit:
-    def __init__(self, service: str, database: Database) -> None:
+    """Collects one service's audit entries and stores them in batches.
+
+    Args:
+        service: The service's name, which also names its trail.
+        database: The store that holds the trail.
+        deliver: Takes each batch in place of the trail. An agent in a mesh uses it to send
+            its entries to the gateway.
+    """
+
+    def __init__(self, service: str, database: Database, deliver: Deliver | None = None) -> None:
         self.service, self._database = service, database
         self.trail: Trail[list[AuditEntry]] = Trail(database, f"audit/{service}", list[AuditEntry])
-        # Takes each batch in place of the trail: an agent in a mesh sends them to its gateway.
-        self.deliver: Callable[[list[AuditEntry]], Awaitable[None]] | None = None
+        self._deliver = deliver
         self._waiting: list[AuditEntry] = []
         self._reads: dict[tuple[str, ...], AuditEntry] = {}
         self._allowances: dict[tuple[str, bool], tuple[float, float]] = {}
@@ -70,7 +81,9 @@ class Audit:
         self._flushing = asyncio.Lock()
 
     def add(self, entry: AuditEntry, *, is_read: bool = False) -> None:
-        if len(self._waiting) >= _MOST_WAITING or (entry.outcome != OK and not self._room(entry)):
+        if len(self._waiting) >= _MOST_WAITING or (
+            entry.outcome != OK and not self._take_allowance(entry)
+        ):
             self._summarise(entry)
         elif not is_read:
             self._waiting.append(entry)
@@ -106,8 +119,8 @@ class Audit:
 
     async def settle(self) -> None:
         """Store every entry so far, those that are waiting for another write's sync included."""
-        if self._flushing.locked() and self.deliver is None:
-            await self._database.write(("get_time", {}))  # Any write commits all that is queued.
+        if self._flushing.locked() and self._deliver is None:
+            await commit_queued(self._database)
         async with self._flushing:
             await self.flush()
 
@@ -146,20 +159,20 @@ class Audit:
     async def _tick(self) -> None:
         self._close_summaries(_SUMMARY_PERIOD)
         if self._waiting:
-            await asyncio.shield(self._flush_patiently())  # A stop must not drop a batch.
+            await asyncio.shield(self._flush_lingering())  # A stop must not drop a batch.
 
-    async def _flush_patiently(self) -> None:
+    async def _flush_lingering(self) -> None:
         async with self._flushing:
             with suppress(A2AError):  # The store has logged it.
                 await self.flush(_PERIOD)
 
     async def _store(self, batch: list[AuditEntry], linger: float) -> None:
-        if self.deliver is None:
+        if self._deliver is None:
             await self.trail.append(batch, linger=linger)
         else:
-            await self.deliver(batch)
+            await self._deliver(batch)
 
-    def _room(self, entry: AuditEntry) -> bool:
+    def _take_allowance(self, entry: AuditEntry) -> bool:
         """Strangers have their own allowance, so their flood hides no known caller's refusal."""
         kind, now = (entry.outcome, bool(entry.caller)), time.monotonic()
         level, then = self._allowances.get(kind, (_BURST, now))

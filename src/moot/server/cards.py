@@ -46,6 +46,8 @@ class Published(NamedTuple):
 
 
 class Cards:
+    """Signs and caches the cards that a service publishes, and serves their routes."""
+
     def __init__(self, keys: list[Key], guard: Guard, addresses: Addresses) -> None:
         self.keys = keys
         self._guard, self._addresses = guard, addresses
@@ -54,7 +56,7 @@ class Cards:
     def published(
         self, card: Card, address: Address, agent: str = "", *, caller: Caller | None = None
     ) -> Published:
-        """`agent` is the name that a gateway fronts this card under.
+        """Return the signed card. `agent` is the name that a gateway serves it under.
 
         Given a caller, the skills that it may not use are left out.
         """
@@ -79,7 +81,7 @@ class Cards:
         return self._published[key]
 
     def signed(self, card: Card, agent: str = "", *, caller: Caller | None = None) -> Card:
-        """For GetExtendedAgentCard, whose answer keeps only the 1.0 fields."""
+        """Return the card for GetExtendedAgentCard, whose answer keeps only the 1.0 fields."""
         body = self.published(card, self._addresses.advertised(), agent, caller=caller).body
         return read_card(body)[0]
 
@@ -166,7 +168,7 @@ def _interfaces(address: Address, agent: str) -> list[Interface]:
         ]
         if address.grpc and version == "1.0":
             found.append(Interface(address.grpc, GRPC, version, tenant=agent))
-        elif address.grpc and not agent:  # 0.3 has no tenant to tell fronted agents apart by.
+        elif address.grpc and not agent:  # 0.3 has no tenant to tell a gateway's agents apart.
             url = address.grpc if "://" in address.grpc else f"grpc://{address.grpc}"
             found.append(Interface(url, GRPC, version))
     return found

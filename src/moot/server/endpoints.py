@@ -11,8 +11,8 @@ from starlette.responses import Response
 
 from moot.protocol.codec import convert, explain, invalid, loads
 from moot.protocol.errors import Forbidden, Unauthenticated, UsageError
-from moot.server.binding import presentable
 from moot.server.bindings import http
+from moot.server.errors import presentable
 from moot.server.pipeline import RequestPipeline
 from moot.server.service import CallContext
 from moot.trust.callers import Caller

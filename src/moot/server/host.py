@@ -78,10 +78,10 @@ class Host:
         self, pipeline: RequestPipeline, routes: Sequence[BaseRoute]
     ) -> AsyncIterator[None]:
         settings, guard = self.settings, pipeline.guard
-        is_fronted = settings.public_url or settings.trusted_proxies
-        guard.local = is_loopback(settings.host) and not is_fronted
+        is_proxied = settings.public_url or settings.trusted_proxies
+        guard.local = is_loopback(settings.host) and not is_proxied
         context, credentials = self.tls.listen(guard.keyring.client_ca)
-        if guard.closed and not (context or is_fronted or is_loopback(settings.host)):
+        if guard.closed and not (context or is_proxied or is_loopback(settings.host)):
             log.warning("tokens will cross the network unencrypted; add --tls at the gateway")
         self.routes = [*routes, Route("/healthz", _alive), Route("/readyz", self._readiness)]
         rpc = grpc.create_server(
@@ -91,11 +91,11 @@ class Host:
         try:
             if wanted and not self._shared:  # gRPC would print its own long complaint first.
                 listen(self._bound, wanted).close()
-            place = authority(self._bound, wanted)
+            address = authority(self._bound, wanted)
             self.addresses.grpc_port = (
-                rpc.add_secure_port(place, credentials)
+                rpc.add_secure_port(address, credentials)
                 if credentials
-                else rpc.add_insecure_port(place)
+                else rpc.add_insecure_port(address)
             )
         except (RuntimeError, UsageError):
             raise UsageError(
@@ -112,10 +112,10 @@ class Host:
     def _app(self, pipeline: RequestPipeline) -> ASGIApp:
         router = Router(self.routes, redirect_slashes=False, default=_no_route)
         prefix, guard = self.addresses.prefix, pipeline.guard
-        browsers = OriginCheck(self.settings)
+        origin_check = OriginCheck(self.settings)
 
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
-            if not guard.closed and (refusal := browsers.refusal(scope)):
+            if not guard.closed and (refusal := origin_check.refusal(scope)):
                 pipeline.refused(
                     CallContext("", {}, peer=(scope["client"] or ("",))[0]), refusal, "admit"
                 )

@@ -1,7 +1,12 @@
-"""What happens to every request between its binding and its service."""
+"""Takes every request from its binding to its service.
+
+A binding calls `admit`, which authenticates and rate-limits the caller before the body is read. It
+then calls `invoke`, which runs the checks in order, finds the service, calls it and adds the
+outcome to the audit trail.
+"""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -9,21 +14,23 @@ from moot.protocol.errors import A2AError, Busy, Forbidden, Unauthenticated
 from moot.protocol.operations import GET_TASK, LIST_TASKS, Operation
 from moot.protocol.types import Event, Stream
 from moot.server.audit import OK, Audit, AuditEntry, clip
-from moot.server.binding import presentable
 from moot.server.checks import check_capabilities, check_request
+from moot.server.errors import presentable
 from moot.server.service import CallContext, Service
 from moot.settings import GATEWAY, Settings
 from moot.telemetry import Telemetry, prolonged
 from moot.trust.guard import Guard, authorization, forbidden
 
 Resolver = Callable[[CallContext], Awaitable[Service]]
+Check = Callable[[CallContext, Any], None]
+Wrapper = Callable[[Operation, Awaitable[Any]], Awaitable[Any]]
 Opener = Callable[[CallContext, Any], Awaitable[Stream]]
 
 _MOST_CALLERS = 100_000
 
 
-class Rates:
-    """A token bucket for each caller, holding one second's worth."""
+class RateLimiter:
+    """Keeps a token bucket for each caller, which holds one second's worth of requests."""
 
     def __init__(self, per_second: float) -> None:
         self._rate = per_second
@@ -47,24 +54,46 @@ class Rates:
 
 
 class RequestPipeline:
-    """The bindings' Front: authenticates, limits, checks, audits, and hides unexpected errors."""
+    """Authenticates, limits, checks and audits requests, and hides unexpected errors.
+
+    Args:
+        settings: The service's settings, which hold its limits.
+        guard: Verifies credentials and applies the policy.
+        resolve: Returns the service that a request is for.
+        telemetry: Takes the requests' spans and metrics.
+        audit: Takes an entry for each request. Without it, nothing is audited.
+        checks: Run in order before the pipeline's own checks. Each raises A2AError to refuse.
+        wrap: Is given each call of the service to await. A gateway's drain uses this.
+    """
 
     def __init__(
         self,
         settings: Settings,
         guard: Guard,
         resolve: Resolver,
+        *,
         telemetry: Telemetry | None = None,
+        audit: Audit | None = None,
+        checks: Sequence[Check] = (),
+        wrap: Wrapper | None = None,
     ) -> None:
-        self.telemetry = telemetry or Telemetry()
         self.settings, self.guard = settings, guard
+        self.telemetry, self.audit = telemetry or Telemetry(), audit
         self.streams = 0
-        self.audit: Audit | None = None
-        self._resolve = resolve
-        self._rates = Rates(settings.rate)
+        self._resolve, self._wrap = resolve, wrap
+        self._checks: tuple[Check, ...] = (*checks, self._check_policy, self._check_fields)
+        self._rates = RateLimiter(settings.rate)
 
     async def admit(self, call: CallContext, *, token_only: bool = False) -> None:
-        """`token_only` is for the request by which an agent gets its certificate."""
+        """Authenticate and rate-limit the caller, and note on `call` who it is.
+
+        Args:
+            call: The request's headers and certificate.
+            token_only: Accept a token alone, as when an agent asks for its first certificate.
+
+        Raises:
+            A2AError: The credentials are refused, or the caller is over its rate.
+        """
         try:
             if token_only:
                 call.proof = await self.guard.prove_token(authorization(call.headers))
@@ -78,11 +107,25 @@ class RequestPipeline:
             raise
 
     async def invoke(self, call: CallContext, operation: Operation, request: Any) -> Any:
+        """Check an admitted request and pass it to its service.
+
+        Returns:
+            The operation's response, or a stream if the operation streams.
+
+        Raises:
+            A2AError: A check or the service refused the request, or something failed.
+        """
         with self.telemetry.request(operation.name, call.binding, call.headers) as current:
-            entry = self._entry(call, operation.name, "CANCELLED")  # unless the caller stays
+            # This outcome stands if the caller goes away before the service answers.
+            entry = self._entry(call, operation.name, "CANCELLED")
             entry.trace, entry.task = current.trace_id, clip(_task(request))
             try:
-                response = await self._run(call, operation, request, entry)
+                for check in self._checks:
+                    check(call, request)
+                service = await self._resolve(call)
+                check_capabilities(call, operation, request, service.card)
+                work = self._call_service(service, call, operation, request, entry)
+                response = await (self._wrap(operation, work) if self._wrap else work)
                 entry.outcome = OK
                 if type(response) is Event and response.task is not None:
                     entry.task = clip(response.task.id)
@@ -99,6 +142,7 @@ class RequestPipeline:
                     self.audit.add(entry, is_read=operation is GET_TASK or operation is LIST_TASKS)
 
     def refused(self, call: CallContext, error: A2AError, event: str) -> None:
+        """Add a refusal to the audit trail, under the name `event`."""
         if self.audit:
             entry = self._entry(call, clip(event), error.reason)
             entry.detail = clip(str(error))
@@ -120,20 +164,26 @@ class RequestPipeline:
         )
 
     def _agent(self, call: CallContext) -> str:
-        """Whom the call is for; empty for the router. An agent ignores the tenant that is named."""
+        """Return the name of the agent that is called, which is empty for the router.
+
+        An agent ignores the tenant that a request names.
+        """
         if self.guard.audience != GATEWAY:
             return self.guard.audience
         return call.reached or call.agent.partition("@")[0]
 
-    def _authorise(self, call: CallContext) -> None:
+    def _check_policy(self, call: CallContext, request: Any = None) -> None:
         if (agent := self._agent(call)) and not self.guard.allows(call.caller, agent):
             raise forbidden(call.caller, f"call {agent[:100]!r}")
+
+    def _check_fields(self, call: CallContext, request: Any) -> None:
+        check_request(call, request, self.settings.max_id_length)
 
     def _check_again(self, call: CallContext) -> None:
         """A request outlives the check at its start, but not a revocation or a new policy."""
         if self.guard.keyring.revokes(call.proof):
             raise Unauthenticated("The credentials have been revoked")
-        self._authorise(call)
+        self._check_policy(call)
 
     def _check_stream(self, call: CallContext, opening: AuditEntry) -> None:
         try:
@@ -142,13 +192,14 @@ class RequestPipeline:
             self.refused(call, error, opening.event)
             raise
 
-    async def _run(
-        self, call: CallContext, operation: Operation, request: Any, entry: AuditEntry
+    async def _call_service(
+        self,
+        service: Service,
+        call: CallContext,
+        operation: Operation,
+        request: Any,
+        entry: AuditEntry,
     ) -> Any:
-        self._authorise(call)
-        check_request(call, request, self.settings.max_id_length)
-        service = await self._resolve(call)
-        check_capabilities(call, operation, request, service.card)
         method, keyring = getattr(service, operation.method), self.guard.keyring
         if operation.streams:
             return await self._open(method, call, request, entry)

@@ -20,7 +20,7 @@ class CallContext:
     binding: str
     headers: Mapping[str, str]  # HTTP headers or gRPC metadata, with lower-case names
     version: str = "1.0"  # "1.0" or "0.3": what the caller speaks
-    agent: str = ""  # at a gateway, the fronted agent: the path's {agent}, or gRPC's tenant
+    agent: str = ""  # at a gateway, the agent that is called: the path's {agent}, or gRPC's tenant
     certificate: bytes | None = None  # the client's verified TLS certificate, in DER
     caller: Caller = ANONYMOUS  # set by `Pipeline.admit`
     activated: tuple[str, ...] = ()  # set by `Pipeline.invoke`; echoed in A2A-Extensions
@@ -38,6 +38,15 @@ class CallContext:
         """The extensions that the caller asked for."""
         listed = self.headers.get("a2a-extensions") or self.headers.get("x-a2a-extensions") or ""
         return listed.replace(",", " ").split()
+
+    def extension_headers(self) -> dict[str, str]:
+        """Return the response headers that say which extensions were used."""
+        if not self.activated:
+            return {}
+        listed = ", ".join(self.activated)
+        if self.version == "0.3":
+            return {"a2a-extensions": listed, "x-a2a-extensions": listed}
+        return {"a2a-extensions": listed}
 
 
 class Service(Protocol):
@@ -72,7 +81,7 @@ class Service(Protocol):
 
 
 class Pipeline(Protocol):
-    """What a binding stands on: it decodes and encodes, and leaves all else to these two.
+    """The two methods that a binding calls. The binding itself only decodes and encodes.
 
     Both raise nothing but A2AError, and so does a stream that `invoke` returns.
     """

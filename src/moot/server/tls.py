@@ -36,7 +36,7 @@ class Tls:
         self._certifier: Certifier | None = None
         self._servers: list[ssl.SSLContext] = []  # one for each of `_pairs`
         self._loaded: list[tuple[bytes, bytes]] = []
-        self._complaint = ""
+        self._last_error = ""
         is_plain = not (self.is_wanted(settings) or settings.tls_ca)
         self.client = None if is_plain else tls.client_context(settings)
         if self._is_private and not settings.join:
@@ -91,9 +91,9 @@ class Tls:
                 await self._request()
             self._load()
         except MootError as error:
-            if str(error) != self._complaint:
+            if str(error) != self._last_error:
                 log.warning("cannot renew the TLS certificate, and will keep trying: %s", error)
-            self._complaint = str(error)
+            self._last_error = str(error)
 
     def _pairs(self) -> list[tls.Pair]:
         issued = tls.Pair(self._issued.path, self._issued.path) if self._is_private else None

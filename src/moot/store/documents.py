@@ -21,6 +21,8 @@ class Document(msgspec.Struct, Generic[T]):
 
 
 class Documents(Generic[T]):
+    """Stores values of one type by key, in one space."""
+
     def __init__(self, database: Database, space: str, kind: type[T]) -> None:
         self._database = database
         self._space = space
@@ -81,6 +83,25 @@ class Trail(Generic[T]):
         values = {"space": self._space, "body": dumps(entry)}
         await self._database.write(("append_log", values), linger=linger)
 
+    async def append_once(
+        self, entry: T, *, receipts: str, key: str, ttl: float, linger: float = 0
+    ) -> None:
+        """Add an entry, unless one was added under the same key before.
+
+        Args:
+            entry: The entry to add.
+            receipts: The document space that remembers the keys, in the entry's own commit.
+            key: Tells this entry from all others.
+            ttl: The number of seconds for which the key is remembered.
+            linger: How long the write may wait to share another's commit, in seconds.
+        """
+        receipt = {"space": receipts, "key": key, "body": b"null", "ttl": int(ttl * 1000)}
+        await self._database.write(
+            ("put_document", {**receipt, "version": 0, "replace": False}),
+            ("append_log", {"space": self._space, "body": dumps(entry)}),
+            linger=linger,
+        )
+
     async def prune(self, first: int, through: int, record: T) -> None:
         """Remove the entries up to `through` and add `record`, unless `first` has gone already."""
         await self._database.write(
@@ -120,3 +141,8 @@ async def clock(database: Database) -> int:
 
 async def expire_documents(database: Database) -> None:
     await database.write(("expire_documents", {}))
+
+
+async def commit_queued(database: Database) -> None:
+    """Commit the writes that are lingering. Any write does that, even one that changes nothing."""
+    await database.write(("get_time", {}))

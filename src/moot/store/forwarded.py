@@ -32,14 +32,23 @@ class Forwarded(NamedTuple):
         return cls(row[0], row[1], row[2], row[3], TaskState[row[4]], row[5], route)
 
 
+class TaskCount(NamedTuple):
+    """How many tasks one caller has at one agent, and how many of them failed."""
+
+    owner: str
+    agent: str
+    tasks: int
+    failed: int
+
+
 class ForwardedTasks:
-    """An empty `agent` stands for any."""
+    """Reads and writes the record. In every query, an empty `agent` stands for any agent."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
 
     async def put(self, task: Forwarded) -> bool:
-        """False if the task is another caller's."""
+        """Record a task or its new state. Return False if the task is another caller's."""
         values = {**task._asdict(), "state": task.state.name, "route": dumps(task.route)}
         return bool(await self._database.write(("put_forwarded", values)))
 
@@ -65,12 +74,42 @@ class ForwardedTasks:
         """A page, the next page's token, and the total."""
         values = {"owner": owner, "agent": agent, **page_arguments(request)}
         where = "_in_context" if request.context_id else ""
-        rows = await self._read(f"list_forwarded{where}", **values)
         counted = where or ("_since" if values["since"] else "")
-        ((total,),) = await self._database.read(f"count_forwarded{counted}", **values)
-        page = rows[: page_size(request)]
-        more = len(rows) > len(page)
-        return page, page_token(page[-1].updated_at, page[-1].id) if more else "", total
+        return await self._page(
+            f"list_forwarded{where}", f"count_forwarded{counted}", request, values
+        )
+
+    async def search(
+        self, owner: str, agent: str, id: str, request: ListTasksRequest
+    ) -> tuple[list[Forwarded], str, int]:
+        """Return a page as `page` does, where an empty `owner` stands for every caller.
+
+        An `id` that is not empty keeps only the task, or the context's tasks, with that id.
+        """
+        if owner and not id:
+            return await self.page(owner, agent, request)
+        values = {"owner": owner, "agent": agent, "id": id, **page_arguments(request)}
+        which = "forwarded_by_id" if id else "all_forwarded"
+        return await self._page(f"list_{which}", f"count_{which}", request, values)
+
+    async def counts(self, owner: str, since: int, limit: int) -> list[TaskCount]:
+        """Count the latest `limit` tasks that changed since a time, by owner and agent.
+
+        `since` is in microseconds, and an empty `owner` stands for every caller.
+        """
+        name = "tally_forwarded" if owner else "tally_all_forwarded"
+        rows = await self._database.read(name, owner=owner, since=since, limit=limit)
+        return [TaskCount(*row) for row in rows]
+
+    async def last_activity(self, agent: str, since: int, *, except_owner: str) -> int:
+        """Return when one of an agent's tasks last changed, or 0 if none did after `since`.
+
+        Both times are in microseconds. The tasks of `except_owner` are left out.
+        """
+        ((latest,),) = await self._database.read(
+            "get_last_activity", agent=agent, since=since, owner=except_owner
+        )
+        return int(latest or 0)
 
     async def forget(self, task: Forwarded) -> None:
         await self._database.write(("delete_forwarded", task._asdict()))
@@ -78,6 +117,15 @@ class ForwardedTasks:
     async def expire(self, before: int) -> None:
         while await self._database.write(("expire_forwarded", {"before": before})):
             pass
+
+    async def _page(
+        self, listing: str, counting: str, request: ListTasksRequest, values: dict[str, Any]
+    ) -> tuple[list[Forwarded], str, int]:
+        rows = await self._read(listing, **values)
+        ((total,),) = await self._database.read(counting, **values)
+        page = rows[: page_size(request)]
+        more = len(rows) > len(page)
+        return page, page_token(page[-1].updated_at, page[-1].id) if more else "", total
 
     async def _read(self, name: str, **values: Any) -> list[Forwarded]:
         return [Forwarded.read(row) for row in await self._database.read(name, **values)]

@@ -1,4 +1,7 @@
-"""Spans as OpenTelemetry's, sent by OTLP. Imported only when the OTEL_* variables ask for it."""
+"""Sends spans to an OpenTelemetry collector by OTLP.
+
+This module is imported only when the OTEL_* variables ask for it.
+"""
 
 import asyncio
 import threading
@@ -32,8 +35,8 @@ _NAMES = {
 }
 
 
-class Exporter:
-    """Its provider is not the global one, which stays the application's to set."""
+class OtlpExporter:
+    """Exports through a provider of its own, since the global one is the application's to set."""
 
     def __init__(self, service: str, *, grpc: bool) -> None:
         # OTEL_SERVICE_NAME may be the same for a whole mesh; `moot.service` still tells them apart.
@@ -45,13 +48,13 @@ class Exporter:
 
     def start(
         self, name: str, parent: TraceContext | None, attributes: Mapping[str, Any]
-    ) -> "Exported":
+    ) -> "_OtelSpan":
         kind = _KINDS.get(name.partition(" ")[0], SpanKind.INTERNAL)
         if "binding" in attributes:
             kind = SpanKind.SERVER
         under = _under(parent, remote=kind is SpanKind.SERVER)
         span = self._tracer.start_span(_short(name), under, kind, _named(attributes))
-        return Exported(span, parent.state if parent else "")
+        return _OtelSpan(span, parent.state if parent else "")
 
     async def aclose(self) -> None:
         # A daemon, since the exit must not wait for a collector that is down.
@@ -62,7 +65,7 @@ class Exporter:
             log.warning("the last spans were not exported: the collector did not take them in time")
 
 
-class Exported:
+class _OtelSpan:
     def __init__(self, span: trace.Span, state: str) -> None:
         self._span = span
         own = span.get_span_context()

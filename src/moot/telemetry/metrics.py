@@ -22,7 +22,7 @@ Labels: TypeAlias = tuple[str, ...]
 Reading: TypeAlias = float | Mapping[Labels, float]
 
 MOST_SERIES = 500  # for each metric; any more are counted together, with "other" for each label
-_PATIENCE = 2  # seconds, with the store
+_GAUGE_TIMEOUT = 2  # A gauge waits this many seconds for the store.
 _BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900)
 
 
@@ -84,7 +84,7 @@ class Timer:
 
 
 class Gauge:
-    """Read at each scrape, so that it costs nothing in between."""
+    """A value that is read at each scrape, so that it costs nothing in between."""
 
     def __init__(
         self,
@@ -104,7 +104,7 @@ class Gauge:
         with suppress(Unavailable, TimeoutError):
             reading = self._read()
             if isinstance(reading, Awaitable):
-                reading = await asyncio.wait_for(reading, _PATIENCE)
+                reading = await asyncio.wait_for(reading, _GAUGE_TIMEOUT)
             values = reading if isinstance(reading, Mapping) else {(): reading}
             for labels, value in values.items():
                 family.add_metric(labels, value)
@@ -112,6 +112,8 @@ class Gauge:
 
 
 class Metrics:
+    """Holds one service's metrics."""
+
     def __init__(self) -> None:
         self._kept: list[Counter | Histogram] = []
         self._gauges: list[Gauge] = []

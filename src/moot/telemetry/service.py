@@ -3,18 +3,16 @@
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
 
 from moot.protocol.errors import A2AError
 from moot.telemetry.logs import log
 from moot.telemetry.metrics import Metrics, Timer
-from moot.telemetry.spans import Span, current_span, outcome_of, read_context
-
-if TYPE_CHECKING:
-    from moot.telemetry.export import Exporter
+from moot.telemetry.spans import Exporter, Span, current_span, outcome_of, read_context
 
 
 class Telemetry:
+    """Holds one service's metrics and exporter, and starts its spans."""
+
     def __init__(self) -> None:
         self.exporter: Exporter | None = None
         self.metrics = metrics = Metrics()
@@ -29,7 +27,7 @@ class Telemetry:
             "moot_refusals_total", "Requests turned away before they were read.", "reason"
         )
         labels = "kind", "target"
-        self._operations = Timer(
+        self.operations = Timer(
             metrics.counter(
                 "moot_operations_total", "Steps and calls of all kinds.", *labels, "outcome"
             ),
@@ -52,7 +50,7 @@ class Telemetry:
 
     def sending(self, agent: str, headers: Mapping[str, str]) -> Span:
         """The span of one attempt to deliver a message from the outbox."""
-        parent, timer = read_context(headers), self._operations
+        parent, timer = read_context(headers), self.operations
         return Span(self, f"send {agent}", parent, {"agent": agent}, timer, ("send", agent))
 
     @asynccontextmanager
@@ -74,11 +72,11 @@ def span(name: str, **attributes: str) -> Span:
         return Span(None, name, parent.context if parent else None, attributes)
     kind, _, target = name.partition(" ")
     labels = kind, "" if kind == "step" else target  # A step's name may be made of its input.
-    timer = parent.telemetry._operations
+    timer = parent.telemetry.operations
     return Span(parent.telemetry, name, parent.context, attributes, timer, labels)
 
 
-def _exporter(service: str) -> "Exporter | None":
+def _exporter(service: str) -> Exporter | None:
     def variable(name: str) -> str:
         return os.environ.get(f"OTEL_{name}", "").strip().lower()
 
@@ -94,9 +92,9 @@ def _exporter(service: str) -> "Exporter | None":
         problem = "OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf or grpc"
     else:
         try:
-            from moot.telemetry.export import Exporter
+            from moot.telemetry.export import OtlpExporter
 
-            return Exporter(service, grpc=protocol == "grpc")
+            return OtlpExporter(service, grpc=protocol == "grpc")
         except ImportError:
             problem = 'the OTEL_* variables need an extra: pip install ".[otel]" in the checkout'
         except (ValueError, OSError) as error:

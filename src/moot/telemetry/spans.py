@@ -11,14 +11,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar, Token
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from moot.protocol.errors import A2AError
 from moot.telemetry.metrics import Labels, Timer
-
-if TYPE_CHECKING:
-    from moot.telemetry.export import Exported
-    from moot.telemetry.service import Telemetry
 
 OK, CANCELED = "ok", "canceled"
 
@@ -40,6 +36,37 @@ class TraceContext(NamedTuple):
     span_id: str
     flags: int
     state: str
+
+
+class ExportedSpan(Protocol):
+    """A span's counterpart in an exporter."""
+
+    context: TraceContext
+
+    def enter(self) -> None: ...
+
+    def leave(self) -> None: ...
+
+    def note(self, attributes: Mapping[str, Any]) -> None: ...
+
+    def end(self, outcome: str) -> None: ...
+
+
+class Exporter(Protocol):
+    """Sends spans to a collector. `export.py` implements it with OpenTelemetry."""
+
+    def start(
+        self, name: str, parent: TraceContext | None, attributes: Mapping[str, Any]
+    ) -> ExportedSpan: ...
+
+    async def aclose(self) -> None: ...
+
+
+class Recorder(Protocol):
+    """The parts of a service's telemetry that its spans report to."""
+
+    exporter: Exporter | None
+    operations: Timer
 
 
 def read_context(headers: Mapping[str, str]) -> TraceContext | None:
@@ -77,7 +104,7 @@ class Span:
 
     def __init__(
         self,
-        telemetry: "Telemetry | None",
+        telemetry: Recorder | None,
         name: str,
         parent: TraceContext | None,
         attributes: Mapping[str, Any],
@@ -86,7 +113,7 @@ class Span:
     ) -> None:
         self.telemetry, self.outcome = telemetry, OK
         self._timer, self._labels, self._holds = timer, labels, 1
-        self._exported: Exported | None = None
+        self._exported: ExportedSpan | None = None
         if telemetry is not None and telemetry.exporter is not None:
             self._exported = telemetry.exporter.start(name, parent, attributes)
             parent = self._exported.context

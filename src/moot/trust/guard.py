@@ -45,13 +45,15 @@ class Throttle:
 
 
 class Guard:
-    def __init__(self, audience: str, keyring: Keyring) -> None:
+    def __init__(
+        self, audience: str, keyring: Keyring, is_opaque: Callable[[str], bool] | None = None
+    ) -> None:
         self.audience = audience
         self.keyring = keyring
         # Fetches the latest keyring; given an outside issuer's name, that issuer's keys too.
         self.refresh: Callable[[str], Awaitable[None]] | None = None
         # Whether an agent chooses its skill where no policy is applied: another vendor's does.
-        self.is_opaque: Callable[[str], bool] = lambda agent: False
+        self.is_opaque = is_opaque or (lambda agent: False)
         self.local = False  # Only this machine can connect.
         self.waiting = False  # This agent has never had its mesh's keyring, and so its policy.
         self.expelled = False  # This agent's key is revoked, so it gets no newer keyring.

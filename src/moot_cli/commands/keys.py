@@ -68,7 +68,7 @@ def list_keys(
     state: State = DEFAULT_STATE,
 ) -> None:
     """List every key, API key, certificate and revocation."""
-    answers = _ask(Access(state, gateway, token), "GET", "/admin/keys", list[admin.Held])
+    answers = _ask(Access(state, gateway, token), "GET", "/admin/keys", list[admin.KeyListing])
     held = list({(row.name, row.kind, row.id): row for rows in answers for row in rows}.values())
     if output is not Format.TEXT:
         emit_each(held, output)
@@ -94,7 +94,7 @@ def trust(
     state: State = DEFAULT_STATE,
 ) -> None:
     """Trust a vendor's key to sign cards, or enrol an agent's."""
-    asked = admin.Trust(name, agent=agent)
+    asked = admin.TrustRequest(name, agent=agent)
     if "://" not in source:
         asked.keys = read_keys(Path(source))
     elif agent:
@@ -155,7 +155,7 @@ def revoke(
     found = keyring.CREDENTIAL.search("".join(what.split()))
     asked = admin.Revocation(_id_of(found[0]) if found else _as_listed(what.strip()))
     access = Access(state, gateway, token)
-    ended = _ask(access, "POST", "/admin/revocations", list[admin.Held], asked)[0]
+    ended = _ask(access, "POST", "/admin/revocations", list[admin.KeyListing], asked)[0]
     if found and found[0].startswith(keyring.API_KEY_PREFIX) and not ended:
         raise UsageError("no such API key is in force; copy all of it, or see `moot keys list`")
     for each in ended:

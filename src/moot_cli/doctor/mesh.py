@@ -12,7 +12,7 @@ from moot.mesh.registry_client import Listing
 from moot.protocol.errors import Forbidden, MootError, Unauthenticated
 from moot.server.address import check_url
 from moot.server.admin.enrolment import keyring_path
-from moot.server.admin.routes import Held
+from moot.server.admin.routes import KeyListing
 from moot.settings import GATEWAY, Settings
 from moot.trust import tls
 from moot.trust.keys import Key, key_path, read_keys
@@ -111,7 +111,7 @@ class _MeshChecks:
             return
         held = None
         with suppress(MootError):  # These are for operators.
-            held = await registry.request("GET", "/admin/keys", list[Held])
+            held = await registry.request("GET", "/admin/keys", list[KeyListing])
             self._check_foreign(await registry.request("GET", "/registry/foreign", list[_Foreign]))
         await asyncio.gather(*(self._check_agent(url, each, held) for each in listed.values()))
         if held is not None:  # Anyone else sees only the agents that the policy shows them.
@@ -135,7 +135,9 @@ class _MeshChecks:
         self._report.problem("enrolment", name, f"the gateway refuses its key: {reason}", advice)
         return None
 
-    async def _check_agent(self, gateway: str, agent: Listing, held: list[Held] | None) -> None:
+    async def _check_agent(
+        self, gateway: str, agent: Listing, held: list[KeyListing] | None
+    ) -> None:
         report, network, name = self._report, self._network, agent.name
         if not agent.verified:
             advice = "trust its key with `moot keys trust`, or `moot invite` it"
@@ -162,7 +164,7 @@ class _MeshChecks:
                 detail = f"the gateway does not list it: {each.problem or 'no answer yet'}"
                 self._report.problem("reachable", each.name, detail, advice)
 
-    def _check_absent(self, listed: dict[str, Listing], held: list[Held]) -> None:
+    def _check_absent(self, listed: dict[str, Listing], held: list[KeyListing]) -> None:
         for name in (self._members & self._agents.keys()) - listed.keys():
             advice = "start it with --join and the gateway's URL; if it has that, read its log"
             self._report.problem("enrolment", name, "it runs here, but is not listed", advice)

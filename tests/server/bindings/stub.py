@@ -1,4 +1,4 @@
-"""A scripted Front behind the three bindings, on real sockets."""
+"""A scripted pipeline behind the three bindings, on real sockets."""
 
 import asyncio
 import socket
@@ -54,7 +54,7 @@ def events(parts):
     ]
 
 
-class StubFront:
+class StubPipeline:
     """Echoes what it is sent, unless a test sets `refusal`, `failure` or `script`."""
 
     def __init__(self, **limits):
@@ -133,8 +133,8 @@ def application(pipeline):
 
 @asynccontextmanager
 async def serving(**limits):
-    """Gives the front, with `url`, `http` (a client) and `channel` set on it."""
-    pipeline = StubFront(**limits)
+    """Gives the pipeline, with `url`, `http` (a client) and `channel` set on it."""
+    pipeline = StubPipeline(**limits)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         pipeline.port = listener.getsockname()[1]

@@ -18,7 +18,7 @@ from moot.protocol.codec import check_depth, convert, invalid
 from moot.protocol.errors import InvalidAgentResponse, Retryable, UnsupportedOperation
 from moot.protocol.extensions import SCHEMAS
 from moot.protocol.lifecycle import SETTLED, apply
-from moot.server.binding import presentable
+from moot.server.errors import presentable
 from moot.server.service import CallContext, Pipeline
 from moot.settings import unknown_name
 from moot_gateway.ingress.mcp import tools

@@ -11,8 +11,8 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from moot._utils.periodic import background
-from moot.server.binding import presentable
 from moot.server.bindings.http import error_response, http_call
+from moot.server.errors import presentable
 from moot.server.pipeline import RequestPipeline
 from moot_gateway.state import Gateway
 

@@ -13,7 +13,7 @@ from moot.store.database import Database
 from moot.store.documents import Documents
 
 PATH = "/registry/audit"
-_PATIENCE = 2
+_SEND_TIMEOUT = 2
 
 
 class AuditBatch(msgspec.Struct):
@@ -22,23 +22,23 @@ class AuditBatch(msgspec.Struct):
 
 
 class AuditForwarder:
-    """What the gateway does not take at once waits in the agent's store."""
+    """Sends batches to the gateway. One that is not taken at once waits in the agent's store."""
 
-    def __init__(self, name: str, directory: RegistryClient, database: Database) -> None:
-        self._directory = directory
+    def __init__(self, name: str, registry: RegistryClient, database: Database) -> None:
+        self._registry = registry
         self._unsent = Documents(database, f"unsent-audit/{name}", AuditBatch)
         self._is_behind = True  # An earlier run may have left some.
 
     async def deliver(self, entries: list[AuditEntry]) -> None:
-        parcel = AuditBatch(new_id(), entries)
-        if self._is_behind or not await self._send(parcel):
-            await self._unsent.put(f"{time.time_ns()}/{parcel.id}", parcel)
+        batch = AuditBatch(new_id(), entries)
+        if self._is_behind or not await self._send(batch):
+            await self._unsent.put(f"{time.time_ns()}/{batch.id}", batch)
             self._is_behind = True
 
     async def catch_up(self) -> None:
         if not self._is_behind:
             return
-        self._is_behind = False  # First, so that a parcel stored meanwhile sets it again.
+        self._is_behind = False  # First, so that a batch stored meanwhile sets it again.
         try:
             await self._send_unsent()
         except A2AError:
@@ -50,10 +50,10 @@ class AuditForwarder:
                 raise Unavailable
             await self._unsent.delete(unsent.key)
 
-    async def _send(self, parcel: AuditBatch) -> bool:
+    async def _send(self, batch: AuditBatch) -> bool:
         try:
-            async with asyncio.timeout(_PATIENCE):
-                await self._directory.request("POST", PATH, object, parcel)
+            async with asyncio.timeout(_SEND_TIMEOUT):
+                await self._registry.request("POST", PATH, object, batch)
         except (A2AError, TimeoutError):
             return False
         return True

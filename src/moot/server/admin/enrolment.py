@@ -1,4 +1,4 @@
-"""How an agent on another host gets its key enrolled, and its certificate signed."""
+"""Enrols the key of an agent on another host, and gets its certificate signed."""
 
 import asyncio
 import ssl
@@ -76,9 +76,9 @@ async def accept_invite(name: str, key: Key, settings: Settings) -> None:
         raise UsageError("this gateway uses TLS; its URL begins with https://")
     context.trust(ca)
     async with open_http(settings, tls=context) as http:
-        directory, application = RegistryClient(http, url), Application(invite.application(key.jwk))
-        signed = await _insist(
-            lambda: directory.request("POST", "/registry/enrol", SignedKeyring, application),
+        registry, application = RegistryClient(http, url), Application(invite.application(key.jwk))
+        signed = await _retry(
+            lambda: registry.request("POST", "/registry/enrol", SignedKeyring, application),
             "cannot use the invite",
             settings,
         )
@@ -102,18 +102,18 @@ async def certify(
     context.trust(tls.mesh_ca(settings.folder))
     # A pool of its own: this connection shows no certificate, so it is no good for anything else.
     async with open_http(settings, tls=context) as http:
-        directory = RegistryClient(
+        registry = RegistryClient(
             http, settings.join, static({"authorization": signer.header(GATEWAY)})
         )
-        got = await _insist(
-            lambda: directory.request("POST", "/registry/certificate", Certificate, asked),
+        got = await _retry(
+            lambda: registry.request("POST", "/registry/certificate", Certificate, asked),
             "cannot get a TLS certificate from the gateway",
             settings,
         )
     return got.certificate, got.ca
 
 
-async def _insist(attempt: Callable[[], Awaitable[T]], failure: str, settings: Settings) -> T:
+async def _retry(attempt: Callable[[], Awaitable[T]], failure: str, settings: Settings) -> T:
     """The gateway may be starting at the same moment."""
     loop, waits = asyncio.get_running_loop(), backoff.delays(0.1, 2)
     give_up = loop.time() + settings.reconnect_timeout

@@ -7,7 +7,7 @@ operators have put in the store, which replicas share.
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Literal
 
@@ -59,10 +59,22 @@ class TrustRecord(msgspec.Struct, omit_defaults=True):
 
 
 class KeyringManager:
-    def __init__(self, settings: Settings, database: Database, signer: Signer) -> None:
+    """Keeps the keyring of its `guard` up to date, and stores changes to it.
+
+    `is_opaque` tells the guard which agents choose their own skill, as external agents do.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        database: Database,
+        signer: Signer,
+        *,
+        is_opaque: Callable[[str], bool] | None = None,
+    ) -> None:
         self.settings, self.signer = settings, signer
         self.audit = Audit(signer.name, database)
-        self.guard = Guard(signer.name, Keyring(auth=settings.auth))
+        self.guard = Guard(signer.name, Keyring(auth=settings.auth), is_opaque)
         self.guard.refresh = self._refresh
         self.rotation = Rotation(signer, self.guard, settings, self._announce)
         self.records: list[TrustRecord] = []  # The state folder's keys are among them.
@@ -75,7 +87,7 @@ class KeyringManager:
         ca = tls.mesh_ca(settings.folder) if tls.is_private(settings) else ""
         self._roots = ca, tls.client_roots(settings)
         self._reloading = asyncio.Lock()
-        self._complaint = ""
+        self._last_error = ""
 
     async def configure(self, rules: Rules | None, http: httpx.AsyncClient) -> None:
         if rules and self.settings.open:
@@ -92,14 +104,14 @@ class KeyringManager:
     async def fetch_key_sets(self, age: float | None = None) -> None:
         """Fetch the keys of outside issuers and of vendors, where they are older than `age`."""
         issuers = self._rules.issuers.values() if self._rules else ()
-        urls = {each.url for each in self._standing("vendor") if each.url}
+        urls = {each.url for each in self._valid("vendor") if each.url}
         await asyncio.gather(*(self._sets.refresh(each, age) for each in (*issuers, *urls)))
         self._build()
 
     def for_card(self, name: str) -> list[Jwk]:
         """The keys whose signature on the card of `name` counts."""
         keys = [*self.trusted.get(name, ())]
-        for vendor in self._standing("vendor"):
+        for vendor in self._valid("vendor"):
             keys += [vendor.key] if vendor.key else self._sets.keys(vendor.url)
         revoked = self.guard.keyring.revoked
         return [key for key in keys if not (key_id(key) in revoked or thumbprint(key) in revoked)]
@@ -133,12 +145,12 @@ class KeyringManager:
     async def revoke(self, what: str) -> list[TrustRecord]:
         """Revoke an id, or all that a name holds. Gives the records that this ended."""
         await self.reload()
-        held = list(self._standing("agent", "guest", "vendor", "api-key", "certificate"))
+        held = list(self._valid("agent", "guest", "vendor", "api-key", "certificate"))
         ended = [each for each in held if what in (each.short_id, each.name)]
         ended += [e for e in held if e.kind in ("agent", "guest") and what == f"agent:{e.name}"]
         own = {key.kid for key in self.rotation.held()}
-        standing = {each.id for each in held if each.name == self.signer.name}
-        if not (own & standing) - {each.id for each in ended}:
+        valid = {each.id for each in held if each.name == self.signer.name}
+        if not (own & valid) - {each.id for each in ended}:
             raise Forbidden(f"That would leave {self.signer.name} with no key; rotate it first")
         ids = {what, *(each.short_id for each in ended)}
         await self.add(*(TrustRecord("revoked", each) for each in ids))
@@ -149,7 +161,7 @@ class KeyringManager:
         keyring, kid = self.guard.keyring, key["kid"]
         if kid in keyring.revoked or not self._is_current(kid):
             raise Forbidden("That key has been revoked; `moot keys rotate` makes another")
-        if any(each.id == kid and each.name != name for each in self._standing("agent")):
+        if any(each.id == kid and each.name != name for each in self._valid("agent")):
             raise Forbidden("That key belongs to another name")
         if len(keyring.keys.get(name, ())) >= _MOST_KEYS:
             raise Forbidden(f"{name} has {_MOST_KEYS} keys already; revoke some")
@@ -157,10 +169,10 @@ class KeyringManager:
     def _is_current(self, kid: str) -> bool:
         return self.guard.keyring.retiring.get(kid, float("inf")) > time.time()
 
-    def _standing(self, *kinds: Kind) -> Iterator[TrustRecord]:
-        return (each for each in self.records if each.kind in kinds and self.stands(each))
+    def _valid(self, *kinds: Kind) -> Iterator[TrustRecord]:
+        return (each for each in self.records if each.kind in kinds and self.is_valid(each))
 
-    def stands(self, record: TrustRecord) -> bool:
+    def is_valid(self, record: TrustRecord) -> bool:
         return record.short_id not in self.guard.keyring.revoked and self._is_current(record.id)
 
     def _read_folder(self) -> list[TrustRecord]:
@@ -171,9 +183,9 @@ class KeyringManager:
             if self._folder is None:
                 raise
             # Revocations must go on arriving, whatever someone has left in the folder.
-            if str(error) != self._complaint:
+            if str(error) != self._last_error:
                 log.error("keeping the keys that were last read: %s", error)
-            self._complaint = str(error)
+            self._last_error = str(error)
             return self._folder
         keys = {(name, key["kid"]): key for name, own in found.items() for key in own}
         self._folder = [
@@ -189,8 +201,8 @@ class KeyringManager:
         retiring = {each.id: each.expires or 0 for each in records if each.kind == "retiring"}
         keys: dict[str, defaultdict[str, list[Jwk]]] = defaultdict(lambda: defaultdict(list))
         for each in records:
-            is_standing = each.id not in revoked and retiring.get(each.id, now) >= now
-            if each.key and is_standing and each.key not in keys[each.kind][each.name]:
+            is_valid = each.id not in revoked and retiring.get(each.id, now) >= now
+            if each.key and is_valid and each.key not in keys[each.kind][each.name]:
                 keys[each.kind][each.name].append(each.key)
         self.trusted = dict(keys["agent"])
         guests = {} if is_closed else keys["guest"]

@@ -1,4 +1,4 @@
-"""An agent's place in a mesh: it registers, renews its lease, and keeps the mesh's keyring."""
+"""Keeps an agent in its mesh: registers it, renews its lease and fetches the keyring."""
 
 import asyncio
 from collections.abc import Callable, Collection
@@ -46,14 +46,14 @@ class Membership:
         async def credentials() -> dict[str, str]:
             return {"authorization": signer.header(GATEWAY)}
 
-        self.directory = RegistryClient(http, check_url(settings.join, "--join"), credentials)
+        self.registry = RegistryClient(http, check_url(settings.join, "--join"), credentials)
         self._signer, self._guard = signer, guard
         self._http, self._settings = http, settings
         self._rotation = Rotation(signer, guard, settings, self._announce)
         self._path = keyring_path(settings, signer.name)
         self._expulsion = self._path.with_suffix(".revoked")
         self._instance = new_id()
-        self._complaint = ""
+        self._last_error = ""
         self.has_tried = False  # to register; it may have failed
         self._fetching = asyncio.Lock()
         self._keyring: Keyring | None = None
@@ -129,7 +129,7 @@ class Membership:
     async def _ask(self, path: str) -> SignedKeyring:
         """After a rotation while this agent was stopped, the gateway knows only its older key."""
         try:
-            return await self.directory.request("GET", path, SignedKeyring)
+            return await self.registry.request("GET", path, SignedKeyring)
         except Unauthenticated as refusal:
             for key in self._rotation.held():
                 if key.kid != self._signer.key.kid:
@@ -154,10 +154,10 @@ class Membership:
             ended = last.revoked.keys() | last.retiring.keys()
             return last.keys.get(GATEWAY, []) + [key for key in known if key["kid"] not in ended]
         # With no key pinned, the first answer is believed where nobody can stand in between.
-        url = urlsplit(self.directory.url)
+        url = urlsplit(self.registry.url)
         is_safe = url.scheme == "https" or is_loopback(url.hostname or "") or self._settings.open
         if is_safe and (not known or key_path(folder, GATEWAY).exists()):
-            return known + await self.directory.gateway_keys()
+            return known + await self.registry.gateway_keys()
         return known
 
     async def keep(self, store: str, describe: Callable[[], tuple[str, Published]]) -> None:
@@ -171,34 +171,34 @@ class Membership:
             wait = _RETRY
             try:
                 async with asyncio.timeout(self._settings.connect_timeout):
-                    lease = await self.directory.register(
+                    lease = await self.registry.register(
                         self._signer.name, self._instance, registration
                     )
                     is_same = self._keyring is not None and lease.keyring == digest(self._keyring)
                     if self._guard.expelled or not is_same:
                         await self._fetch_keyring()
-                if lease.seconds and (self._complaint or not registered):
-                    log.info("registered with the gateway at %s", self.directory.url)
-                registered, self._complaint = card.etag if lease.seconds else "", ""
+                if lease.seconds and (self._last_error or not registered):
+                    log.info("registered with the gateway at %s", self.registry.url)
+                registered, self._last_error = card.etag if lease.seconds else "", ""
                 # The keyring may just have changed the card, by opening or closing the agent.
                 is_current = registered == describe()[1].etag
                 wait = min(lease.seconds / 4, self._settings.trust_refresh) if is_current else 0.05
             except (MootError, TimeoutError) as error:
-                self._complain(error)
+                self._report(error)
                 if not isinstance(error, Retryable | TimeoutError):
                     await self.refresh()  # Revocations matter even to an agent that is not listed.
             self.has_tried = True
             await asyncio.sleep(wait)
 
-    def _complain(self, error: Exception) -> None:
+    def _report(self, error: Exception) -> None:
         reason = str(error) or "it did not answer in time"
         if isinstance(error, Unauthenticated):
             reason = f"this agent's key is not enrolled there; see `moot invite` ({reason})"
         elif isinstance(error, Untrusted):
             reason += "; join with --invite, or give its CA as --tls-ca"
-        if reason != self._complaint:
+        if reason != self._last_error:
             log.warning("cannot register with the gateway, and will keep trying: %s", reason)
-        self._complaint = reason
+        self._last_error = reason
 
     async def rotate(self) -> None:
         with suppress(A2AError):  # It is tried again, and the old key serves meanwhile.
@@ -211,9 +211,9 @@ class Membership:
     def _as(self, key: Key) -> RegistryClient:
         header = Signer(self._signer.name, key).header(GATEWAY)
         credentials = static({"authorization": header})
-        return RegistryClient(self._http, self.directory.url, credentials)
+        return RegistryClient(self._http, self.registry.url, credentials)
 
     async def leave(self) -> None:
         with suppress(A2AError, TimeoutError):
             async with asyncio.timeout(1):
-                await self.directory.leave(self._signer.name, self._instance)
+                await self.registry.leave(self._signer.name, self._instance)

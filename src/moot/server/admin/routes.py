@@ -35,7 +35,7 @@ from moot.trust.tokens import scopes_for
 _ROWS = 50  # of the trail, for one page; a row has up to 1,000 entries
 
 
-class Trust(Struct, forbid_unknown_fields=True):
+class TrustRequest(Struct, forbid_unknown_fields=True):
     name: str
     keys: Annotated[list[Jwk], Meta(max_length=100)] = []
     url: str = ""
@@ -65,7 +65,7 @@ class Revocation(Struct, forbid_unknown_fields=True):
     what: str
 
 
-class Held(Struct, omit_defaults=True):
+class KeyListing(Struct, omit_defaults=True):
     """A row of `moot keys list`."""
 
     name: str
@@ -109,23 +109,22 @@ class AuditPage(Struct):
 
 @asynccontextmanager
 async def administering(
-    keeper: KeyringManager, pipeline: RequestPipeline, rules: Rules | None, http: httpx.AsyncClient
+    manager: KeyringManager, pipeline: RequestPipeline, rules: Rules | None, http: httpx.AsyncClient
 ) -> AsyncIterator[list[Route]]:
     """Keep the keyring and the trail up to date, and give the routes."""
-    await keeper.configure(rules, http)
-    await keeper.rotation.step()
-    pipeline.audit = keeper.audit
-    api = _Api(keeper, pipeline, KeySets(http, keeper.settings))
-    period = keeper.settings.trust_refresh
-    chores = [
-        PeriodicTask(keeper.reload, period)(),
-        PeriodicTask(keeper.fetch_key_sets, period)(),
-        PeriodicTask(keeper.rotation.step, min(period, 1))(),
+    await manager.configure(rules, http)
+    await manager.rotation.step()
+    api = _AdminApi(manager, pipeline, KeySets(http, manager.settings))
+    period = manager.settings.trust_refresh
+    jobs = [
+        PeriodicTask(manager.reload, period)(),
+        PeriodicTask(manager.fetch_key_sets, period)(),
+        PeriodicTask(manager.rotation.step, min(period, 1))(),
     ]
-    if retention := keeper.settings.audit_retention:
-        prune = partial(keeper.audit.prune, retention)
-        chores.append(PeriodicTask(prune, min(max(retention / 4, 0.25), 3600))())
-    async with keeper.audit.running(), background(*chores):
+    if retention := manager.settings.audit_retention:
+        prune = partial(manager.audit.prune, retention)
+        jobs.append(PeriodicTask(prune, min(max(retention / 4, 0.25), 3600))())
+    async with manager.audit.running(), background(*jobs):
         yield [
             Route("/admin/keys", endpoint(api.list_keys)),
             Route("/admin/keys", endpoint(api.trust), methods=["POST"]),
@@ -136,32 +135,32 @@ async def administering(
         ]
 
 
-class _Api:
-    def __init__(self, keeper: KeyringManager, pipeline: RequestPipeline, sets: KeySets) -> None:
-        self._keeper, self._pipeline, self._sets = keeper, pipeline, sets
-        self._audit, self._limit = keeper.audit, keeper.settings.max_card
+class _AdminApi:
+    def __init__(self, manager: KeyringManager, pipeline: RequestPipeline, sets: KeySets) -> None:
+        self._manager, self._pipeline, self._sets = manager, pipeline, sets
+        self._audit, self._limit = manager.audit, manager.settings.max_card
 
-    async def _changer(self, request: Request) -> Caller:
+    async def _named_operator(self, request: Request) -> Caller:
         # What is granted while a service is open would still count once it is closed.
         return await operator_of(self._pipeline, request, named=True)
 
-    async def list_keys(self, request: Request) -> list[Held]:
+    async def list_keys(self, request: Request) -> list[KeyListing]:
         await operator_of(self._pipeline, request)
-        await self._keeper.reload()
-        records = self._keeper.records
+        await self._manager.reload()
+        records = self._manager.records
         rows = {
-            (each.name, each.kind, each.short_id): self._held(each)
+            (each.name, each.kind, each.short_id): self._listing(each)
             for each in records
             if each.kind not in ("retiring", "revoked")
         }
         ids = {each.short_id for each in records if each.kind != "revoked"}
-        others = self._keeper.guard.keyring.revoked.keys() - ids
+        others = self._manager.guard.keyring.revoked.keys() - ids
         return [rows[key] for key in sorted(rows)] + [
-            Held("", "tokens", each, "revoked") for each in sorted(others)
+            KeyListing("", "tokens", each, "revoked") for each in sorted(others)
         ]
 
-    def _held(self, record: TrustRecord) -> Held:
-        keyring = self._keeper.guard.keyring
+    def _listing(self, record: TrustRecord) -> KeyListing:
+        keyring = self._manager.guard.keyring
         ends = keyring.retiring.get(record.id, record.expires)
         status = "retiring" if record.id in keyring.retiring else "active"
         if record.short_id in keyring.revoked:
@@ -169,10 +168,15 @@ class _Api:
         elif ends is not None and ends < time.time():
             status = "expired"
         kind = "gateway" if (record.name, record.kind) == (GATEWAY, "agent") else record.kind
-        return Held(record.name, kind, record.short_id, status, ends, record.url, record.scopes)
+        return KeyListing(
+            record.name, kind, record.short_id, status, ends, record.url, record.scopes
+        )
 
     async def trust(self, request: Request) -> list[str]:
-        caller, asked = await self._changer(request), await read_json(request, Trust, self._limit)
+        caller, asked = (
+            await self._named_operator(request),
+            await read_json(request, TrustRequest, self._limit),
+        )
         check_agent_name(asked.name)
         if bool(asked.url) == bool(asked.keys) or (asked.url and asked.agent):
             raise invalid("keys", "give either keys or, for a vendor, the URL of a key set")
@@ -182,13 +186,13 @@ class _Api:
             keys = await self._trust_url(asked.name, asked.url)
         elif asked.agent:
             for key in keys:
-                await self._keeper.enrol(asked.name, key)
+                await self._manager.enrol(asked.name, key)
         else:
             # Not by `kid`, which is the vendor's choice and may be another's too.
             records = [TrustRecord("vendor", thumbprint(key), asked.name, key=key) for key in keys]
-            if not all(map(self._keeper.stands, records)):
+            if not all(map(self._manager.is_valid, records)):
                 raise invalid("keys", "one of them has been revoked")
-            await self._keeper.add(*records)
+            await self._manager.add(*records)
         ids = [key_id(key) for key in keys]
         await self._audit.change(caller, "trust", agent=asked.name, detail=" ".join(ids))
         return ids
@@ -201,14 +205,14 @@ class _Api:
         if not keys:
             raise invalid("url", "it lists no public key that can verify a card")
         # The id is new each time, so that a URL can be trusted again after it was revoked.
-        await self._keeper.add(
+        await self._manager.add(
             TrustRecord("vendor", digest([url, time.time()])[:16], name, url=url)
         )
-        await self._keeper.fetch_key_sets(0)
+        await self._manager.fetch_key_sets(0)
         return keys
 
     async def add_api_key(self, request: Request) -> str:
-        caller = await self._changer(request)
+        caller = await self._named_operator(request)
         asked = await read_json(request, NewApiKey, self._limit)
         if not re.fullmatch("[0-9a-f]{64}", asked.hash):
             raise invalid("hash", "it must be the key's SHA-256, in hexadecimal")
@@ -217,27 +221,27 @@ class _Api:
         with as_invalid("only"):
             record.scopes = scopes_for(asked.only, asked.operator)
         record.expires = asked.lifetime and time.time() + asked.lifetime
-        await self._keeper.add(record)
+        await self._manager.add(record)
         detail = f"{record.short_id} for {record.name} ({' '.join(record.scopes)})"
         await self._audit.change(caller, "api-key", detail=detail)
         return record.short_id
 
     async def certify(self, request: Request) -> Certificate:
-        caller = await self._changer(request)
+        caller = await self._named_operator(request)
         asked = await read_json(request, NewCertificate, self._limit)
-        ca = authority_of(self._keeper)
+        ca = authority_of(self._manager)
         with as_invalid("request"):
             key = authority.requested_key(asked.request)
         with as_invalid("name"):
             pem = ca.for_caller(check_name(asked.name), key, asked.lifetime)
         made = x509.load_pem_x509_certificate(pem.encode())
         id, ends = authority.serial(made), made.not_valid_after_utc.timestamp()
-        await self._keeper.add(TrustRecord("certificate", id, asked.name, expires=ends))
+        await self._manager.add(TrustRecord("certificate", id, asked.name, expires=ends))
         await self._audit.change(caller, "certificate", detail=f"{id} for {asked.name}")
         return Certificate(pem, ca.pem)
 
-    async def revoke(self, request: Request) -> list[Held]:
-        caller = await self._changer(request)
+    async def revoke(self, request: Request) -> list[KeyListing]:
+        caller = await self._named_operator(request)
         what = (await read_json(request, Revocation, self._limit)).what
         if not (0 < len(what) <= 400 and what.isprintable()):
             raise invalid("what", "it must be a name or an id")
@@ -245,10 +249,10 @@ class _Api:
             raise invalid("what", "a wildcard would revoke nothing; give one name or id")
         if CREDENTIAL.search(what):  # It would revoke nothing, and be handed to every agent.
             raise invalid("what", "give the credential's id, or use `moot keys revoke`")
-        ended = await self._keeper.revoke(what)
+        ended = await self._manager.revoke(what)
         detail = " ".join(dict.fromkeys([what, *(each.short_id for each in ended)]))
         await self._audit.change(caller, "revoke", detail=detail)
-        return list({each.short_id: self._held(each) for each in ended}.values())
+        return list({each.short_id: self._listing(each) for each in ended}.values())
 
     async def audit(self, request: Request) -> AuditPage:
         await operator_of(self._pipeline, request)
@@ -269,7 +273,7 @@ def check_agent_name(name: str) -> None:
         raise invalid("name", "that is the gateway's own; choose another")
 
 
-def authority_of(keeper: KeyringManager) -> authority.Authority:
-    if ca := tls.held_authority(keeper.settings.folder):
+def authority_of(manager: KeyringManager) -> authority.Authority:
+    if ca := tls.held_authority(manager.settings.folder):
         return ca
     raise NotFound("This mesh has no private CA; start its gateway with --tls")

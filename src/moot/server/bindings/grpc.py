@@ -18,7 +18,7 @@ from moot.protocol.operations import Operation
 from moot.protocol.types import Stream
 from moot.protocol.wire import error_mapping, protobuf
 from moot.protocol.wire.dialects import dialect, parse_version
-from moot.server.binding import activated, presentable
+from moot.server.errors import presentable
 from moot.server.service import CallContext, Pipeline
 
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
@@ -45,7 +45,7 @@ def create_server(
     )
     for version, service in protobuf.SERVICES.items():
         handlers = {
-            name: _Method(pipeline, operation, version, tls).handler()
+            name: _GrpcMethod(pipeline, operation, version, tls).handler()
             for operation, name in dialect(GRPC, version).names.items()
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
@@ -54,7 +54,7 @@ def create_server(
     return server
 
 
-class _Method:
+class _GrpcMethod:
     """One operation in one version. It takes and gives bytes."""
 
     def __init__(self, pipeline: Pipeline, operation: Operation, version: str, tls: bool) -> None:
@@ -104,15 +104,15 @@ class _Method:
         return call, await pipeline.invoke(call, operation, request)
 
     async def _send(self, stream: Stream, context: Any) -> None:
-        patience = self._pipeline.settings.stall_timeout
+        timeout = self._pipeline.settings.stall_timeout
         async for frames in stream:
             for frame in frames:
                 data = self._dialect.write_response(self._operation, protobuf.with_position(frame))
                 try:
-                    async with asyncio.timeout(patience):
+                    async with asyncio.timeout(timeout):
                         await context.write(data)
                 except TimeoutError:
-                    raise Unavailable(f"The stream went unread for {patience:g} s") from None
+                    raise Unavailable(f"The stream went unread for {timeout:g} s") from None
                 except (grpc.aio.BaseError, asyncio.InvalidStateError):
                     raise Unavailable("The stream was cut") from None
 
@@ -132,7 +132,7 @@ def _certificate(context: Any) -> bytes | None:
 
 async def _echo_extensions(call: CallContext, context: Any) -> None:
     if call.activated:
-        await context.send_initial_metadata(tuple(activated(call).items()))
+        await context.send_initial_metadata(tuple(call.extension_headers().items()))
 
 
 async def _abort(context: Any, error: A2AError) -> None:

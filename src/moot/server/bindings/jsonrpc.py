@@ -12,8 +12,9 @@ from typing import Any
 
 from jsonrpcserver import Error, Result, Success
 from jsonrpcserver.async_dispatcher import dispatch_request
+from jsonrpcserver.dispatcher import to_response
 from jsonrpcserver.request import Request as RpcRequest
-from jsonrpcserver.result import ErrorResult
+from jsonrpcserver.response import to_serializable_one
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
@@ -25,7 +26,6 @@ from moot.protocol.errors import A2AError, InvalidRequest, MethodNotFound, Versi
 from moot.protocol.operations import Operation
 from moot.protocol.wire import error_mapping
 from moot.protocol.wire.dialects import VERSIONS, dialect
-from moot.server.binding import activated, presentable
 from moot.server.bindings.http import (
     http_call,
     json_response,
@@ -34,6 +34,7 @@ from moot.server.bindings.http import (
     require_json,
 )
 from moot.server.bindings.sse import EventStream, data_event
+from moot.server.errors import presentable
 from moot.server.service import CallContext, Pipeline
 
 _METHODS = {
@@ -41,7 +42,7 @@ _METHODS = {
     for version in VERSIONS
     for operation, name in dialect(JSONRPC, version).names.items()
 }
-_SIGNPOST = (
+_USAGE_HINT = (
     "This is an A2A agent, which takes JSON-RPC by POST. Try `moot send -a URL TEXT`.\n"
     f"Its card is at {CARD_PATH}, under its base URL.\n"
 )
@@ -60,10 +61,10 @@ class _Endpoint(Route):
         if scope["method"] == "POST":
             await self.app(scope, receive, send)
         else:
-            await PlainTextResponse(_SIGNPOST, 405, {"allow": "POST"})(scope, receive, send)
+            await PlainTextResponse(_USAGE_HINT, 405, {"allow": "POST"})(scope, receive, send)
 
 
-class _Method:
+class _RpcMethod:
     """One operation, as jsonrpcserver calls it."""
 
     # The library asks for this on every request, and working it out costs more than the rest.
@@ -90,7 +91,7 @@ class _Binding:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._methods: dict[str, Any] = {
-            name: _Method(pipeline, operation, version)
+            name: _RpcMethod(pipeline, operation, version)
             for name, (version, operation) in _METHODS.items()
         }
 
@@ -121,14 +122,14 @@ class _Binding:
             return Response(status_code=204)
         request_id = body["id"]
         if not operation.streams:
-            return json_response(_success(request_id, result), headers=activated(call))
+            return json_response(_success(request_id, result), headers=call.extension_headers())
         write = partial(dialect(JSONRPC, call.version).write_response, operation)
         return EventStream(
             result,
             lambda event: _success(request_id, write(event)),
             lambda error: data_event(_failure(request_id, error)),
             self._pipeline.settings,
-            activated(call),
+            call.extension_headers(),
         )
 
     async def _serve_batch(
@@ -155,17 +156,17 @@ class _Binding:
             used |= dict.fromkeys(call.activated)
             if "id" in body:
                 replies.append(_success(body["id"], result))
-        headers = activated(replace(first, activated=tuple(used)))
+        headers = replace(first, activated=tuple(used)).extension_headers()
         return json_response(replies, headers=headers) if replies else Response(status_code=204)
 
     async def _dispatch(self, call: CallContext, body: dict[str, Any]) -> Any:
         # The params go as one argument, so that the dialect checks them and names the field.
         request = RpcRequest(body["method"], [body.get("params") or None], body.get("id"))
         _, outcome = await dispatch_request(self._methods, call, request)
-        failure: ErrorResult | None = getattr(outcome, "_error", None)
-        if failure:
-            raise failure.data
-        return outcome._value.result
+        reply: Any = to_serializable_one(to_response(request, outcome))
+        if "error" in reply:
+            raise reply["error"]["data"]
+        return reply["result"]
 
 
 def _operation(request: Request, call: CallContext, body: Any) -> Operation:

@@ -13,9 +13,9 @@ from moot.protocol.codec import loads
 from moot.protocol.errors import A2AError, ContentTypeNotSupported, MethodNotFound
 from moot.protocol.wire import error_mapping, rest
 from moot.protocol.wire.dialects import dialect
-from moot.server.binding import activated, presentable
 from moot.server.bindings import http
 from moot.server.bindings.sse import EventStream, data_event
+from moot.server.errors import presentable
 from moot.server.service import CallContext, Pipeline
 
 _VERBS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
@@ -61,8 +61,8 @@ async def _serve(pipeline: Pipeline, request: Request, call: CallContext) -> Res
     write = partial(dialect(REST, version).write_response, operation)
     if operation.streams:
         write_error = partial(_error_event, version)
-        return EventStream(response, write, write_error, settings, activated(call))
-    return http.json_response(write(response), 200, activated(call), _answer_type(call))
+        return EventStream(response, write, write_error, settings, call.extension_headers())
+    return http.json_response(write(response), 200, call.extension_headers(), _answer_type(call))
 
 
 def _raw_path(request: Request) -> str:

@@ -17,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 from moot.protocol.codec import dumps
 from moot.protocol.errors import A2AError
 from moot.protocol.types import Event, Frame, Stream
-from moot.server.binding import presentable
+from moot.server.errors import presentable
 from moot.settings import Settings
 
 log = logging.getLogger(__name__)
