@@ -102,10 +102,10 @@ class PendingCalls:
         self, tool: Tool, resume: Resume, report: Report, wanted: Wanted | None
     ) -> list[Part]:
         expired = Expired(f"the call to {tool.name} is no longer open")
-        call, keeper = self._held.pop(resume.pause.held, (None, None))
-        if call is None or keeper is None:
+        call, expiry = self._held.pop(resume.pause.held, (None, None))
+        if call is None or expiry is None:
             raise expired
-        keeper.cancel()
+        expiry.cancel()
         try:
             await self._turn(tool, call)
         except asyncio.CancelledError:

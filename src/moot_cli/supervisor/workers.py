@@ -73,10 +73,10 @@ class _Workers:
                 return first.returncode
             await asyncio.sleep(0.05)
         starts = [first, *[None] * (self._settings.workers - 1)]
-        keepers = [asyncio.create_task(self._keep(*each)) for each in enumerate(starts)]
+        watchers = [asyncio.create_task(self._keep(*each)) for each in enumerate(starts)]
         await stop.wait()
-        for keeper in keepers:
-            keeper.cancel()
+        for watcher in watchers:
+            watcher.cancel()
         for process in self._running:
             with suppress(ProcessLookupError):
                 process.send_signal(signal.SIGTERM)
