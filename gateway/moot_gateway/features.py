@@ -1,44 +1,214 @@
-"""What the gateway does besides registering and forwarding. Each is a module with:
+"""Lists what the gateway serves, and gives each feature the parts that it uses.
 
-TABLES     the top-level tables of moot.toml that it reads
-check      given the whole file, raises UsageError at a mistake; it starts nothing
-install    starts its work on an exit stack, and gives its routes
+To add a feature, write its module without `Gateway`, and add an entry to `FEATURES`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
-from importlib import import_module
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-if TYPE_CHECKING:
-    from starlette.routing import BaseRoute
+from starlette.requests import Request
+from starlette.routing import BaseRoute, Route
 
-    from moot.server.pipeline import RequestPipeline
-    from moot_gateway.state import Gateway
+from moot._utils.periodic import PeriodicTask, background
+from moot.protocol.cards.model import Card
+from moot.protocol.codec import digest
+from moot.protocol.errors import NotFound
+from moot.server import inspection
+from moot.server.admin.routes import administering
+from moot.server.bindings import jsonrpc, rest
+from moot.settings import GATEWAY
+from moot.store.documents import store_id
+from moot.trust import rules
+from moot_gateway.admin.audit_receiver import audit_route
+from moot_gateway.admin.enrolment import EnrolmentApi
+from moot_gateway.admin.policy_check import warn_of_unknown_skills
+from moot_gateway.catalog.importer import Importer
+from moot_gateway.catalog.routes import CatalogApi, drop_former_imports, read_catalog
+from moot_gateway.console.agents import AgentsApi
+from moot_gateway.console.routes import console_routes
+from moot_gateway.console.sign_in import SignIn
+from moot_gateway.console.tasks import TasksApi
+from moot_gateway.console.traffic_map import TrafficMap
+from moot_gateway.external.routes import ExternalApi, read_sources
+from moot_gateway.ingress.mcp.endpoint import McpEndpoint
+from moot_gateway.ingress.schedules import ScheduleRunner, read_schedules
+from moot_gateway.registry.routes import RegistryApi
+from moot_gateway.registry.topics import Audiences, read_topics, warn_if_unknown
+from moot_gateway.router.choice import read_router
+from moot_gateway.state import Gateway
+from moot_gateway.team_cycles import check_teams
+from moot_gateway.traces.routes import TracesApi
+from moot_gateway.traces.walk import RecordsClient
 
-_MODULES = (
-    "admin.routes",
-    "external.routes",
-    "router.feature",
-    "catalog.routes",
-    "ingress.mcp.endpoint",
-    "team_cycles",
-    "registry.topics",
-    "ingress.schedules",
-    "traces.routes",
-    "console",
+Routes = Sequence[BaseRoute]
+
+
+@dataclass(frozen=True)
+class Feature:
+    """One thing that the gateway does.
+
+    Attributes:
+        install: Starts the feature's work on an exit stack, and returns its routes.
+        tables: The top-level tables of moot.toml that the feature reads.
+        check: Is given the whole file, and raises UsageError at a mistake. It starts nothing.
+    """
+
+    install: Callable[[Gateway, AsyncExitStack], Awaitable[Routes]] | None = None
+    tables: tuple[str, ...] = ()
+    check: Callable[[Mapping[str, Any]], object] | None = None
+
+
+async def _a2a(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    """Serve each agent under /agents/NAME, and the router at the root."""
+
+    async def find_card(request: Request) -> Card:
+        name = request.path_params.get("agent")
+        if name is None:
+            return gateway.router.card
+        if agent := gateway.registry.live(name):
+            return agent.card
+        raise NotFound(f"No running agent is named {name[:100]!r}")
+
+    routes: list[BaseRoute] = []
+    for prefix in ("/agents/{agent}", ""):
+        routes += jsonrpc.routes(gateway.pipeline, prefix)
+        routes += rest.routes(gateway.pipeline, prefix)
+        routes += gateway.cards.routes(find_card, prefix)
+    return routes
+
+
+async def _registry(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    return RegistryApi(
+        pipeline=gateway.pipeline,
+        settings=gateway.settings,
+        addresses=gateway.addresses,
+        keys=gateway.keys,
+        registry=gateway.registry,
+        search=gateway.search,
+    ).routes()
+
+
+async def _admin(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    keys, pipeline = gateway.keys, gateway.pipeline
+    gateway.registry.watchers.append(partial(warn_of_unknown_skills, keys.guard))
+    written = rules.read_rules(gateway.config)
+    routes = await stack.enter_async_context(administering(keys, pipeline, written, gateway.http))
+    enrolment = EnrolmentApi(pipeline, keys, gateway.addresses, gateway.database)
+    return [*routes, *enrolment.routes(), audit_route(pipeline, keys.audit)]
+
+
+async def _external(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    await stack.enter_async_context(gateway.external.running())
+    return ExternalApi(
+        pipeline=gateway.pipeline,
+        settings=gateway.settings,
+        addresses=gateway.addresses,
+        keys=gateway.keys,
+        registry=gateway.registry,
+        external=gateway.external,
+    ).routes()
+
+
+async def _catalog(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    config, mesh = read_catalog(gateway.config), digest(await store_id(gateway.database))[:16]
+    await drop_former_imports(gateway.external, config)
+    for prefix, table in config.imports.items():
+        importer = Importer(
+            prefix,
+            table,
+            mesh,
+            http=gateway.http,
+            addresses=gateway.addresses,
+            external=gateway.external,
+            settings=gateway.settings,
+        )
+        await stack.enter_async_context(background(PeriodicTask(importer.refresh, table.refresh)()))
+    return CatalogApi(
+        config,
+        mesh,
+        pipeline=gateway.pipeline,
+        addresses=gateway.addresses,
+        registry=gateway.registry,
+        search=gateway.search,
+        settings=gateway.settings,
+    ).routes()
+
+
+async def _mcp(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    endpoint = McpEndpoint(gateway.pipeline, gateway.search)
+    await stack.enter_async_context(background(endpoint.run()))
+    return [Route("/mcp", endpoint)]
+
+
+async def _topics(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    audiences = Audiences(
+        read_topics(gateway.config), pipeline=gateway.pipeline, registry=gateway.registry
+    )
+    return await audiences.start(_known_agents(gateway))
+
+
+async def _schedules(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    jobs = []
+    for name, rule in read_schedules(gateway.config).items():
+        warn_if_unknown(_known_agents(gateway), f"schedules.{name}", rule.agent)
+        runner = ScheduleRunner(
+            name,
+            rule,
+            pipeline=gateway.pipeline,
+            settings=gateway.settings,
+            database=gateway.database,
+            registry=gateway.registry,
+            forwarded=gateway.forwarded,
+            pending=gateway.forwarders.pending,
+        )
+        jobs.append(runner.run())
+    await stack.enter_async_context(background(*jobs))
+    return []
+
+
+async def _metrics(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    gateway.registry.add_gauges(gateway.pipeline.telemetry.metrics)
+    return [await inspection.observe(GATEWAY, gateway.pipeline, stack)]
+
+
+async def _traces(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    records = RecordsClient(gateway.http, gateway.keys.signer)
+    return TracesApi(
+        gateway.pipeline, records, gateway.registry, gateway.forwarded, gateway.forwarders
+    ).routes()
+
+
+async def _console(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    guard, registry = gateway.keys.guard, gateway.registry
+    return console_routes(
+        gateway.pipeline,
+        SignIn(gateway.pipeline, gateway.addresses, gateway.database),
+        AgentsApi(guard, gateway.addresses, registry, gateway.search, gateway.external),
+        TasksApi(guard, registry, gateway.forwarded, gateway.forwarders),
+        TrafficMap(guard, registry, gateway.forwarded, gateway.database),
+    )
+
+
+def _known_agents(gateway: Gateway) -> set[str]:
+    return {*gateway.config.get("agents", ()), *gateway.registry.agents}
+
+
+# Features start in this order and stop in the reverse. Routes are matched in this order too.
+FEATURES = (
+    Feature(_a2a),
+    Feature(_registry),
+    Feature(_admin, rules.TABLES, rules.read_rules),
+    Feature(_external, check=read_sources),
+    Feature(tables=("router",), check=read_router),  # `app` builds it, for the pipeline to call.
+    Feature(_catalog, ("catalog",), read_catalog),
+    Feature(_mcp),
+    Feature(check=check_teams),
+    Feature(_topics, ("topics",), read_topics),
+    Feature(_schedules, ("schedules",), read_schedules),
+    Feature(_metrics),
+    Feature(_traces),
+    Feature(_console),
 )
-
-
-class Feature(Protocol):
-    TABLES: tuple[str, ...]
-
-    def check(self, document: Mapping[str, Any]) -> object: ...
-
-    async def install(
-        self, gateway: "Gateway", pipeline: "RequestPipeline", stack: AsyncExitStack
-    ) -> "list[BaseRoute]": ...
-
-
-def features() -> list[Feature]:
-    return [cast(Feature, import_module(f"moot_gateway.{name}")) for name in _MODULES]

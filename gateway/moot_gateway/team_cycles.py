@@ -1,22 +1,13 @@
 """Refuses a team that contains itself. Only here is the whole of moot.toml in view."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AsyncExitStack
 from graphlib import CycleError, TopologicalSorter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from moot.protocol.errors import UsageError
 
-if TYPE_CHECKING:
-    from starlette.routing import BaseRoute
 
-    from moot.server.pipeline import RequestPipeline
-    from moot_gateway.state import Gateway
-
-TABLES: tuple[str, ...] = ()
-
-
-def check(document: Mapping[str, Any]) -> None:
+def check_teams(document: Mapping[str, Any]) -> None:
     agents = document.get("agents")
     uses = {
         name: list(_names([entry.get("members"), entry.get("judge")]))
@@ -42,9 +33,3 @@ def _names(members: Any) -> Iterator[str]:
             yield from _names(member)
     elif isinstance(members, dict):
         yield from _names([members.get("agent") or members.get("skill"), members.get("check")])
-
-
-async def install(
-    gateway: "Gateway", pipeline: "RequestPipeline", stack: AsyncExitStack
-) -> "list[BaseRoute]":
-    return []

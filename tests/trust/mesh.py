@@ -106,7 +106,7 @@ class Mesh(AsyncExitStack):
     def url(self, name="gateway"):
         return self.hosts[name].addresses.local.url
 
-    def fronted(self, name):
+    def proxied(self, name):
         return f"{self.url()}/agents/{name}"
 
     def token(self, name, **options):

@@ -15,7 +15,7 @@ from tests.support.waiting import eventually
 
 async def test_one_trail_follows_a_call_across_the_mesh(office):
     token = office.corp.token("audited@finance.example")
-    reply = await office.say(office.fronted("front"), token, "to payroll hello")
+    reply = await office.say(office.proxied("front"), token, "to payroll hello")
 
     async def both_hops():
         rows = await office.rows("audit", "--caller", "corp:audited@finance.example")
@@ -38,8 +38,8 @@ async def test_a_stream_through_the_router_names_its_agent_and_task(office):
 
 
 async def test_refusals_are_kept_and_callers_text_stays_text(office):
-    assert await office.status(office.fronted("x%1B[2J%0A"), office.token("prowler")) == 403
-    async with Client(office.fronted("front"), token=office.token("prowler")) as client:
+    assert await office.status(office.proxied("x%1B[2J%0A"), office.token("prowler")) == 403
+    async with Client(office.proxied("front"), token=office.token("prowler")) as client:
         with pytest.raises(TaskNotFound):
             await client.get("absent")
     rows = await office.rows("audit", "--caller", "prowler", "--outcome", "refused")

@@ -88,7 +88,7 @@ async def test_a_credential_pasted_with_its_header_is_revoked_and_not_kept(offic
     assert refused.status_code == 400
     await office.moot("keys", "revoke", f"Authorization: Bearer {key}")
     with pytest.raises(Unauthenticated, match="has been revoked"):
-        await office.say(office.fronted("front"), key)
+        await office.say(office.proxied("front"), key)
     assert key[:-1] not in await office.moot("audit", "-ojsonl")
     assert [r["status"] for r in await office.rows("keys") if r["name"] == "careless"] == [
         "revoked"
@@ -167,7 +167,7 @@ async def test_an_open_gateway_neither_makes_strangers_operators_nor_opens_a_clo
     assert (await mesh.http.get(f"{mesh.url()}/admin/audit")).status_code == 401
     assert await mesh.status(mesh.url("front"), "") == 401
     body = {"message": {"messageId": "1", "role": "ROLE_USER", "parts": [{"text": "hello"}]}}
-    sent = await mesh.http.post(f"{mesh.fronted('front')}/rest/message:send", json=body)
+    sent = await mesh.http.post(f"{mesh.proxied('front')}/rest/message:send", json=body)
     assert sent.is_error
 
 

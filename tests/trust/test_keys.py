@@ -27,7 +27,7 @@ async def invited(mesh, name, **settings):
 async def test_an_invite_enrols_one_key_once(mesh):
     await mesh.gateway()
     invite, thief = await invited(mesh, "front"), str(mesh.folder / "other")
-    assert (await mesh.say(mesh.fronted("front"), mesh.token("reader"))).text == "reader for reader"
+    assert (await mesh.say(mesh.proxied("front"), mesh.token("reader"))).text == "reader for reader"
     assert not key_path(mesh.state, "front").exists()
     own = mesh.folder / "front"
     with pytest.raises(UsageError, match="that gateway's host"):
@@ -69,7 +69,7 @@ async def test_rotation_fails_no_call(mesh):
     old = read_keys(key_path(mesh.folder / "front", "front"))[0].kid
 
     async def call_all_along():
-        async with Client(mesh.fronted("front"), token=early) as client:
+        async with Client(mesh.proxied("front"), token=early) as client:
             while True:
                 replies.append((await client.send("to back hello", skill="who")).text)
 
@@ -95,7 +95,7 @@ async def test_rotation_fails_no_call(mesh):
     retiring = [row for row in await mesh.rows("keys", "list") if row["status"] == "retiring"]
     await mesh.moot("keys", "revoke", next(r["id"] for r in retiring if r["name"] == "gateway"))
     await mesh.until_status(mesh.url("back"), early, 401)
-    reply = await mesh.say(mesh.fronted("front"), mesh.token("reader"), "to back hello")
+    reply = await mesh.say(mesh.proxied("front"), mesh.token("reader"), "to back hello")
     assert reply.text == "agent:front for reader"
     with pytest.raises(Forbidden, match="no key"):
         await mesh.moot("keys", "revoke", "gateway")
@@ -123,7 +123,7 @@ async def test_a_revocation_reaches_replicas_and_agents_and_outlasts_the_gateway
 async def test_a_revoked_caller_and_a_revoked_agent_can_be_let_in_again(mesh):
     await mesh.gateway()
     await invited(mesh, "front")
-    url = mesh.fronted("front")
+    url = mesh.proxied("front")
     await mesh.say(url, mesh.token("reader"))
     before = mesh.token("reader")
     await mesh.moot("keys", "revoke", "reader")

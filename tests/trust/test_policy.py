@@ -29,12 +29,12 @@ server.run()
 
 
 def places(office, name):
-    return office.url(name), office.fronted(name)
+    return office.url(name), office.proxied(name)
 
 
 async def test_an_agent_is_no_way_round_its_users_policy(office):
     async def through_front(user):
-        return await office.say(office.fronted("front"), office.token(user), "to payroll hello")
+        return await office.say(office.proxied("front"), office.token(user), "to payroll hello")
 
     assert (await through_front("clerk")).text == "agent:front for clerk"
     refused = await through_front("outsider")  # though `agent:front` itself may call payroll
@@ -75,7 +75,7 @@ async def test_a_reused_context_id_shares_no_history(office):
 
 async def test_no_feature_shows_a_task_to_another_caller_or_to_a_narrower_token(office):
     owner = office.token("clerk")
-    task = (await office.say(office.fronted("payroll"), owner, "hushed words")).task_id
+    task = (await office.say(office.proxied("payroll"), owner, "hushed words")).task_id
     paths = [
         "/rest/tasks",
         f"/rest/tasks/{task}",
@@ -113,7 +113,7 @@ async def test_a_tokens_scopes_narrow_it(office):
     assert (await office.say(office.url("front"), token)).text == "clerk for clerk"
     with pytest.raises(Forbidden):
         await office.say(office.url("front"), token, skill="pay")
-    assert await office.status(office.fronted("payroll"), token) == 403
+    assert await office.status(office.proxied("payroll"), token) == 403
 
 
 async def test_private_agents_and_skills_are_hidden(office):
@@ -137,7 +137,7 @@ async def test_private_agents_and_skills_are_hidden(office):
             headers={"a2a-version": "1.0", **bearer(office.token("reader"))},
         )
         assert "account" not in extended.raise_for_status().text
-    private, absent = [await card(office.fronted(name), "reader") for name in ("payroll", "absent")]
+    private, absent = [await card(office.proxied(name), "reader") for name in ("payroll", "absent")]
     assert private.status_code == 404
     assert private.text.replace("payroll", "absent") == absent.text
     for path in ("/.well-known/ard.json", "/.well-known/ai-catalog.json", "/agents"):
@@ -167,7 +167,7 @@ async def test_each_hop_down_to_a_tool_knows_the_user_and_the_calling_agent(mesh
 
     await mesh.gateway('[policy.agents.first]\n[policy.agents.last]\ncallers = ["* via first"]')
     await mesh.join("first", last)
-    reply = await mesh.say(mesh.fronted("first"), mesh.token("reader"), "to last go")
+    reply = await mesh.say(mesh.proxied("first"), mesh.token("reader"), "to last go")
     caller, user, meta = json.loads(reply.text)
     assert (caller, user) == ("agent:first", "reader")
     assert {"reader", "last"} <= set(json.loads(meta).values())

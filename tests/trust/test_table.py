@@ -138,13 +138,13 @@ async def attempt(remote, operation, task, headers):
 @pytest.fixture(scope="module")
 async def waiting_task(office):
     owner = office.corp.token("owner@finance.example")
-    return (await office.say(office.fronted("payroll"), owner, "ask")).task_id
+    return (await office.say(office.proxied("payroll"), owner, "ask")).task_id
 
 
 @pytest.mark.parametrize("binding", ["JSONRPC", "HTTP+JSON", "GRPC"])
 @pytest.mark.parametrize("service", ["gateway", "payroll"])
 async def test_operations_on_another_callers_task(office, api_key, waiting_task, service, binding):
-    url = office.fronted("payroll") if service == "gateway" else office.url(service)
+    url = office.proxied("payroll") if service == "gateway" else office.url(service)
     kinds = callers(office, api_key, service) | {"outsider": bearer(office.token("outsider"))}
     fetched = await office.http.get(f"{url}/.well-known/agent-card.json", headers=kinds["token"])
     card = read_card(fetched.content)[0]

@@ -39,7 +39,7 @@ async def certificate(mesh, name):
 
 async def test_a_certificate_is_one_caller_on_every_binding(mutual):
     shown = {"ca": mutual.ca, "cert": await certificate(mutual, "reader")}
-    for url in (mutual.url("front"), mutual.fronted("front")):
+    for url in (mutual.url("front"), mutual.proxied("front")):
         assert url.startswith("https://")
         for binding in BINDINGS:
             reply = await mutual.say(url, None, "to back hello", binding=binding, **shown)
@@ -65,10 +65,10 @@ async def test_a_certificate_can_be_revoked(mutual):
     shown = {"ca": mutual.ca, "cert": await certificate(mutual, "leaver")}
     await mutual.moot("keys", "revoke", "leaver")
     with pytest.raises(Unauthenticated, match="revoked"):
-        await mutual.say(mutual.fronted("front"), None, binding="grpc", **shown)
+        await mutual.say(mutual.proxied("front"), None, binding="grpc", **shown)
     (mutual.folder / "leaver.pem").unlink()
     await certificate(mutual, "leaver")  # most often within the second of the revocation
-    assert (await mutual.say(mutual.fronted("front"), None, **shown)).text == "leaver for leaver"
+    assert (await mutual.say(mutual.proxied("front"), None, **shown)).text == "leaver for leaver"
 
 
 async def test_a_certificate_is_revoked_by_its_file_or_its_serial_as_openssl_shows_it(mutual):

@@ -67,7 +67,7 @@ async def test_a_revoked_callers_webhooks_stop_and_its_later_tasks_have_theirs(m
         assert "result of before" not in str(hook.bodies)
 
 
-@pytest.mark.parametrize(("way", "kind"), [("url", "token"), ("fronted", "api-key")])
+@pytest.mark.parametrize(("way", "kind"), [("url", "token"), ("proxied", "api-key")])
 async def test_a_revoked_credential_takes_only_its_own_webhooks(mesh, slow, release, way, kind):
     await mesh.gateway()
     await mesh.join(slow, webhook_allow=LOOPBACK)

@@ -1,1 +1,1 @@
-"""The mesh's keys, invites, policy and audit trail."""
+"""The gateway's own part of administration: enrolment, the audit trail and policy warnings."""

@@ -10,6 +10,7 @@ from starlette.routing import Route
 
 from moot.protocol.codec import invalid
 from moot.protocol.errors import Forbidden, Unauthenticated
+from moot.server.address import Addresses
 from moot.server.admin.enrolment import Application, CertificateRequest, SignedKeyring, Successor
 from moot.server.admin.keyring_manager import TrustRecord
 from moot.server.admin.routes import Certificate, authority_of, check_agent_name
@@ -17,16 +18,19 @@ from moot.server.bindings.http import http_call
 from moot.server.endpoints import agent_of, as_invalid, endpoint, operator_of, read_json
 from moot.server.pipeline import RequestPipeline
 from moot.server.tls import LOOPBACK
+from moot.store.database import Database
 from moot.store.documents import Documents
 from moot.trust import authority, invites, tokens
 from moot.trust.callers import Caller
 from moot.trust.keyring import Keyring
 from moot.trust.keys import Jwk, Key, signing_jwk
-from moot_gateway.state import Gateway
+from moot_gateway.mesh_keyring import MeshKeyring
 
 _LARGEST = 16 * 1024
 _HOST = re.compile(r"[a-z0-9_.:-]{1,253}")
-_SPENT = "The invite has expired, has been used, or is another gateway's; ask for a new one"
+_INVALID_INVITE = (
+    "The invite has expired, has been used, or is another gateway's; ask for a new one"
+)
 
 
 class NewInvite(Struct, forbid_unknown_fields=True):
@@ -40,7 +44,7 @@ class Invitation(Struct):
     url: str
 
 
-class _Pending(Struct):
+class _StoredInvite(Struct):
     name: str
     key: Jwk
     hosts: list[str]
@@ -48,20 +52,22 @@ class _Pending(Struct):
     used_by: str = ""  # That key may ask again, in case the first answer was lost.
 
 
-def routes(gateway: Gateway, pipeline: RequestPipeline) -> list[Route]:
-    api = _Api(gateway, pipeline)
-    return [
-        Route("/admin/invites", endpoint(api.invite), methods=["POST"]),
-        Route("/registry/enrol", endpoint(api.enrol), methods=["POST"]),
-        Route("/registry/certificate", endpoint(api.certify), methods=["POST"]),
-        Route("/registry/successor", endpoint(api.succeed), methods=["POST"]),
-    ]
+class EnrolmentApi:
+    """Issues and redeems invites, signs agents' certificates and enrols their next keys."""
 
+    def __init__(
+        self, pipeline: RequestPipeline, keys: MeshKeyring, addresses: Addresses, database: Database
+    ) -> None:
+        self._pipeline, self._keys, self._addresses = pipeline, keys, addresses
+        self._pending = Documents(database, "invites", _StoredInvite)
 
-class _Api:
-    def __init__(self, gateway: Gateway, pipeline: RequestPipeline) -> None:
-        self._gateway, self._pipeline, self._keys = gateway, pipeline, gateway.keys
-        self._pending = Documents(gateway.database, "invites", _Pending)
+    def routes(self) -> list[Route]:
+        return [
+            Route("/admin/invites", endpoint(self.invite), methods=["POST"]),
+            Route("/registry/enrol", endpoint(self.enrol), methods=["POST"]),
+            Route("/registry/certificate", endpoint(self.certify), methods=["POST"]),
+            Route("/registry/successor", endpoint(self.succeed), methods=["POST"]),
+        ]
 
     async def invite(self, request: Request) -> Invitation:
         caller = await operator_of(self._pipeline, request, named=True)
@@ -70,12 +76,12 @@ class _Api:
         hosts = [host.lower() for host in asked.hosts]
         if not all(map(_HOST.fullmatch, hosts)):
             raise invalid("hosts", "each must be a host name or an IP address")
-        pending = _Pending(asked.name, key.jwk, hosts, time.time())
+        pending = _StoredInvite(asked.name, key.jwk, hosts, time.time())
         await self._pending.put(key.kid, pending, ttl=asked.lifetime)
         await self._keys.audit.change(caller, "invite", agent=asked.name, detail=key.kid)
         ca = self._keys.guard.keyring.mesh_ca
-        invite = invites.Invite.of(asked.name, key, self._gateway.signer.key.jwk, ca)
-        return Invitation(invite.text(), self._gateway.addresses.advertised().url)
+        invite = invites.Invite.of(asked.name, key, self._keys.signer.key.jwk, ca)
+        return Invitation(invite.text(), self._addresses.advertised().url)
 
     async def enrol(self, request: Request) -> SignedKeyring:
         try:
@@ -88,11 +94,11 @@ class _Api:
         await self._keys.audit.change(Caller("agent", name), "enrol", agent=name, detail=key["kid"])
         return self._keys.signed()
 
-    async def _redeem(self, application: Application) -> tuple[_Pending, Jwk]:
+    async def _redeem(self, application: Application) -> tuple[_StoredInvite, Jwk]:
         id = str(tokens.unchecked(application.token)[0].get("kid"))
         stored = await self._pending.get(id) if re.fullmatch(r"[\w-]{43}", id, re.ASCII) else None
         if stored is None:
-            raise Unauthenticated(_SPENT)
+            raise Unauthenticated(_INVALID_INVITE)
         pending = stored.value
         ring = Keyring({pending.name: [pending.key]})
         claims = tokens.verified_claims(application.token, ring, [invites.AUDIENCE])
@@ -107,9 +113,9 @@ class _Api:
         if not pending.used_by:
             pending.used_by = key["kid"]
             if not await self._pending.put(id, pending, version=stored.version, ttl=60):
-                raise Unauthenticated(_SPENT)
+                raise Unauthenticated(_INVALID_INVITE)
         if pending.used_by != key["kid"]:
-            raise Unauthenticated(_SPENT)
+            raise Unauthenticated(_INVALID_INVITE)
         return pending, key
 
     async def certify(self, request: Request) -> Certificate:

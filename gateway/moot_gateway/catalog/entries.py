@@ -35,16 +35,16 @@ class Publisher(NamedTuple):
     url: str
     mesh: str  # Tells this mesh's entries from others', wherever they have been copied to.
 
-    def item(self, entry: RegisteredAgent) -> Item:
-        card, seen = entry.card, [each.first_seen for each in list(entry.history.values())]
+    def item(self, agent: RegisteredAgent) -> Item:
+        card, seen = agent.card, [each.first_seen for each in list(agent.history.values())]
         turns = zip_longest(*(skill.examples for skill in card.skills[:5]))
         examples = list(dict.fromkeys(text for turn in turns for text in turn if text))[:5]
         modes = [*card.default_input_modes, *card.default_output_modes]
         modes += [mode for each in card.skills for mode in (*each.input_modes, *each.output_modes)]
         provider = {"provider": card.provider.organization} if card.provider else {}
         return {
-            **self._head(entry.name, card.name, AGENT_CARD),
-            "url": f"{self.url}/agents/{entry.name}{CARD_PATH}",
+            **self._head(agent.name, card.name, AGENT_CARD),
+            "url": f"{self.url}/agents/{agent.name}{CARD_PATH}",
             "description": card.description,
             "version": card.version,
             "tags": list(dict.fromkeys(tag for skill in card.skills for tag in skill.tags)),
@@ -54,16 +54,16 @@ class Publisher(NamedTuple):
             "modes": list(dict.fromkeys(modes)),
             "createdAt": _stamp(min(seen, default=0)),
             "updatedAt": _stamp(max(seen, default=0)),
-            "metadata": {"verified": entry.verified, "mesh": self.mesh, **provider},
+            "metadata": {"verified": agent.verified, "mesh": self.mesh, **provider},
         }
 
-    def catalog(self, entries: list[RegisteredAgent]) -> Item:
+    def catalog(self, agents: list[RegisteredAgent]) -> Item:
         registry = {
             **self._head("registry:search", self.name, REGISTRY),
             "url": f"{self.url}/",
             "description": "Searches this mesh's agents by what they can do.",
         }
-        items = [*map(self.item, entries), registry]
+        items = [*map(self.item, agents), registry]
         return {"specVersion": "1.0", "host": {"displayName": self.name}, "entries": items}
 
     def _head(self, name: str, title: str, kind: str) -> Item:

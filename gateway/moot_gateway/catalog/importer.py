@@ -1,6 +1,6 @@
 """Lists the agents of another catalogue here, under a prefix.
 
-The catalogue only says where to look: each card is vetted by this gateway's own rules. What is
+The catalogue only says where to look: each card is checked by this gateway's own rules. What is
 imported is never published in this gateway's catalogue, so imports cannot go round in a circle.
 """
 
@@ -20,12 +20,14 @@ from moot.client.credentials import UrlOrigin
 from moot.client.secrets import Outbound
 from moot.protocol.codec import digest
 from moot.protocol.errors import BadCard, MootError, NotFound
+from moot.server.address import Addresses
+from moot.settings import Settings
 from moot.telemetry import log
 from moot.trust.keys import slug
 from moot_gateway.catalog.entries import AGENT_CARD, CATALOG, WELL_KNOWN, Item
+from moot_gateway.external.agents import ExternalAgents
 from moot_gateway.external.upstream import Source, check_host
 from moot_gateway.registry.registry import version_order
-from moot_gateway.state import Gateway
 
 ADDED_BY = "catalog:"
 
@@ -47,15 +49,31 @@ class Import(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Importer:
-    def __init__(self, gateway: Gateway, prefix: str, table: Import, mesh: str) -> None:
-        """Raises UsageError if a secret is missing."""
-        self._gateway, self._prefix, self._table, self._mesh = gateway, prefix, table, mesh
+    """Keeps the agents of one other catalogue listed here.
+
+    Raises:
+        UsageError: A secret that the table names is missing.
+    """
+
+    def __init__(
+        self,
+        prefix: str,
+        table: Import,
+        mesh: str,
+        *,
+        http: httpx.AsyncClient,
+        addresses: Addresses,
+        external: ExternalAgents,
+        settings: Settings,
+    ) -> None:
+        self._http, self._addresses, self._external = http, addresses, external
+        self._prefix, self._table, self._mesh = prefix, table, mesh
         self._home = UrlOrigin.of(table.url)
         self._hosts = (self._home.host, *table.hosts)
-        self._credentials = table.credentials.provider(gateway.http) if table.credentials else None
-        patience = min(2 * gateway.settings.connect_timeout, gateway.settings.idle_timeout)
-        largest = gateway.settings.max_body
-        self._limits = replace(gateway.settings, idle_timeout=patience, max_card=largest)
+        self._credentials = table.credentials.provider(http) if table.credentials else None
+        timeout = min(2 * settings.connect_timeout, settings.idle_timeout)
+        largest = settings.max_body
+        self._limits = replace(settings, idle_timeout=timeout, max_card=largest)
         self._slots = asyncio.Semaphore(_AT_ONCE)
         self._problems: set[str] = set()
         self._reported: set[str] = set()
@@ -65,17 +83,17 @@ class Importer:
         self._problems = set()
         found: dict[str, tuple[Item, str]] = {}
         is_whole = await self._noting("", lambda: self._read_root(found))
-        foreign, added_by = self._gateway.foreign, ADDED_BY + self._prefix
+        external, added_by = self._external, ADDED_BY + self._prefix
         wanted = self._sources(found)
-        held = {
-            n: each for n, each in (await foreign.sources()).items() if each.added_by == added_by
+        present = {
+            n: each for n, each in (await external.sources()).items() if each.added_by == added_by
         }
-        gone = held.keys() - wanted.keys() if is_whole else set()
+        gone = present.keys() - wanted.keys() if is_whole else set()
         for name in gone:
             with suppress(NotFound):  # Another replica was first.
-                await foreign.remove(name, added_by)
+                await external.remove(name, added_by)
         await asyncio.gather(
-            *(self._add(n, new) for n, new in wanted.items() if held.get(n) != new)
+            *(self._add(n, new) for n, new in wanted.items() if present.get(n) != new)
         )
         for problem in sorted(self._problems - self._reported):
             log.warning("importing %s: %s", self._prefix, problem)
@@ -163,7 +181,7 @@ class Importer:
         return sources
 
     def _is_ours(self, item: Item, url: str) -> bool:
-        addresses, metadata = self._gateway.addresses, item.get("metadata")
+        addresses, metadata = self._addresses, item.get("metadata")
         own = tuple(f"{each.url}/" for each in (addresses.local, addresses.advertised()))
         return url.startswith(own) or (
             isinstance(metadata, dict) and metadata.get("mesh") == self._mesh
@@ -171,7 +189,7 @@ class Importer:
 
     async def _add(self, name: str, source: Source) -> None:
         async def add() -> bool:
-            await self._gateway.foreign.add(source, name)
+            await self._external.add(source, name)
             return True
 
         async with self._slots:
@@ -179,7 +197,7 @@ class Importer:
 
     async def _fetch(self, url: str) -> tuple[Item, str]:
         got = await fetch_card(
-            self._gateway.http,
+            self._http,
             url,
             settings=self._limits,
             credentials=self._credentials if self._home.covers(UrlOrigin.of(url)) else None,

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import re
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack, suppress
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 from urllib.parse import quote, urlsplit
@@ -12,21 +12,20 @@ from urllib.parse import quote, urlsplit
 from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import BaseRoute, Route
+from starlette.routing import Route
 
-from moot._utils.periodic import PeriodicTask, background
 from moot.client.cards import check_url
 from moot.mesh.peers import at
 from moot.mesh.registry_client import Revision
-from moot.protocol.codec import convert, digest, dumps, invalid
+from moot.protocol.codec import convert, dumps, invalid
 from moot.protocol.errors import Busy, NotFound, UsageError
 from moot.protocol.wire import error_mapping
+from moot.server.address import Addresses
 from moot.server.bindings.http import JSON, http_call, json_response
 from moot.server.endpoints import Endpoint, caller_of, endpoint, read_json
 from moot.server.errors import presentable
 from moot.server.pipeline import RequestPipeline
-from moot.settings import read_table
-from moot.store.documents import store_id
+from moot.settings import Settings, read_table
 from moot.trust.callers import ANONYMOUS
 from moot.trust.guard import authorization
 from moot_gateway.catalog.entries import (
@@ -39,12 +38,10 @@ from moot_gateway.catalog.entries import (
     read_filter,
     read_order,
 )
-from moot_gateway.catalog.importer import ADDED_BY, Import, Importer
-from moot_gateway.registry.registry import RegisteredAgent
-from moot_gateway.registry.search import Hit, Query
-from moot_gateway.state import Gateway
-
-TABLES = ("catalog",)
+from moot_gateway.catalog.importer import ADDED_BY, Import
+from moot_gateway.external.agents import ExternalAgents
+from moot_gateway.registry.registry import RegisteredAgent, Registry
+from moot_gateway.registry.search import Hit, Query, Search
 
 _DOMAIN = re.compile(r"([a-z0-9-]+\.)+[a-z][a-z0-9-]*", re.IGNORECASE)
 _PREFIX = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,31}")
@@ -56,7 +53,7 @@ PageSize = Annotated[int, Meta(ge=1)]
 Scalar = str | bool | int | float
 
 
-class Config(Struct, frozen=True, forbid_unknown_fields=True):
+class CatalogConfig(Struct, frozen=True, forbid_unknown_fields=True):
     """The [catalog] table."""
 
     domain: str = ""
@@ -64,13 +61,13 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
     imports: dict[str, Import] = {}
 
 
-class _Wanted(Struct):
+class _SearchQuery(Struct):
     text: str
     filter: Annotated[dict[str, Scalar | list[Scalar]], Meta(max_length=32)] = {}
 
 
 class _SearchRequest(Struct, rename="camel"):
-    query: _Wanted
+    query: _SearchQuery
     federation: Literal["auto", "referrals", "none"] = "auto"
     page_size: PageSize = 10
     page_token: str = ""
@@ -83,8 +80,8 @@ class _ListRequest(Struct, rename="camel"):
     page_token: str = ""
 
 
-def check(document: Mapping[str, Any]) -> Config:
-    config = read_table(document.get("catalog", {}), Config, "moot.toml: [catalog]")
+def read_catalog(document: Mapping[str, Any]) -> CatalogConfig:
+    config = read_table(document.get("catalog", {}), CatalogConfig, "moot.toml: [catalog]")
     if config.domain and not _DOMAIN.fullmatch(config.domain):
         raise UsageError("moot.toml: [catalog]: domain must be a name such as example.org")
     for prefix, table in config.imports.items():
@@ -98,48 +95,51 @@ def check(document: Mapping[str, Any]) -> Config:
     return config
 
 
-async def install(
-    gateway: Gateway, pipeline: RequestPipeline, stack: AsyncExitStack
-) -> list[BaseRoute]:
-    config, mesh = check(gateway.config), digest(await store_id(gateway.database))[:16]
-    await _drop_former_imports(gateway, config)
-    for prefix, table in config.imports.items():
-        importer = Importer(gateway, prefix, table, mesh)
-        await stack.enter_async_context(background(PeriodicTask(importer.refresh, table.refresh)()))
-    api = _Api(gateway, pipeline, config, mesh)
-    return [
-        *(Route(path, _ard(api.catalog)) for path in WELL_KNOWN),
-        Route("/search", _ard(api.search), methods=["POST"]),
-        Route("/explore", _not_implemented, methods=["POST"]),
-        Route("/agents", _ard(api.list_agents)),
-        Route("/agents/{name}/history", endpoint(api.history)),
-    ]
-
-
-async def _drop_former_imports(gateway: Gateway, config: Config) -> None:
-    for name, source in (await gateway.foreign.sources()).items():
+async def drop_former_imports(external: ExternalAgents, config: CatalogConfig) -> None:
+    """Remove the agents of imports that have been taken out of moot.toml."""
+    for name, source in (await external.sources()).items():
         prefix = source.added_by.removeprefix(ADDED_BY)
         if prefix != source.added_by and prefix not in config.imports:
             with suppress(NotFound):
-                await gateway.foreign.remove(name, source.added_by)
+                await external.remove(name, source.added_by)
 
 
-class _Api:
+class CatalogApi:
+    """Serves the catalogue and its search. `mesh` tells this mesh's entries from others'."""
+
     def __init__(
-        self, gateway: Gateway, pipeline: RequestPipeline, config: Config, mesh: str
+        self,
+        config: CatalogConfig,
+        mesh: str,
+        *,
+        pipeline: RequestPipeline,
+        addresses: Addresses,
+        registry: Registry,
+        search: Search,
+        settings: Settings,
     ) -> None:
-        self._gateway, self._pipeline, self._config, self._mesh = gateway, pipeline, config, mesh
-        self._search = gateway.search
-        host = urlsplit(gateway.settings.public_url).hostname or ""
+        self._pipeline, self._addresses, self._registry = pipeline, addresses, registry
+        self._search = search
+        self._config, self._mesh = config, mesh
+        host = urlsplit(settings.public_url).hostname or ""
         self._domain = config.domain or (host if _DOMAIN.fullmatch(host) else _LOCAL_DOMAIN)
 
+    def routes(self) -> list[Route]:
+        return [
+            *(Route(path, _ard(self.catalog)) for path in WELL_KNOWN),
+            Route("/search", _ard(self.search), methods=["POST"]),
+            Route("/explore", _not_implemented, methods=["POST"]),
+            Route("/agents", _ard(self.list_agents)),
+            Route("/agents/{name}/history", endpoint(self.history)),
+        ]
+
     def _publisher(self, request: Request) -> Publisher:
-        url = self._gateway.addresses.seen_by(request).url
+        url = self._addresses.seen_by(request).url
         return Publisher(self._domain, self._config.name, url, self._mesh)
 
-    def _is_imported(self, entry: RegisteredAgent) -> bool:
-        prefix, dot, _ = entry.name.partition(".")
-        return bool(dot) and prefix in self._config.imports and entry.is_foreign
+    def _is_imported(self, agent: RegisteredAgent) -> bool:
+        prefix, dot, _ = agent.name.partition(".")
+        return bool(dot) and prefix in self._config.imports and agent.is_external
 
     async def catalog(self, request: Request) -> Response:
         """A crawler needs no token, and is shown what is public."""
@@ -147,11 +147,11 @@ class _Api:
         caller = await caller_of(self._pipeline, request) if has_token else ANONYMOUS
         # One failed call should not take an agent out of everyone's copy.
         listed = self._search.listed(caller, Query(), failing=True)
-        entries, publisher = (
+        agents, publisher = (
             [e for e in listed if not self._is_imported(e)],
             self._publisher(request),
         )
-        body = await asyncio.to_thread(lambda: dumps(publisher.catalog(entries)))
+        body = await asyncio.to_thread(lambda: dumps(publisher.catalog(agents)))
         headers = {
             "etag": f'"{hashlib.sha256(body).hexdigest()[:32]}"',
             "cache-control": f"{'private' if has_token else 'public'}, max-age=10",
@@ -170,8 +170,8 @@ class _Api:
         start, end = _window(asked.page_token, asked.page_size)
         wanted = {k: v if isinstance(v, list) else [v] for k, v in asked.query.filter.items()}
 
-        def passes(entry: RegisteredAgent) -> bool:
-            item = publisher.item(entry)
+        def passes(agent: RegisteredAgent) -> bool:
+            item = publisher.item(agent)
             return all(has_any(item, path, values) for path, values in wanted.items())
 
         hits: list[Hit] = []
@@ -184,7 +184,7 @@ class _Api:
         return {"results": results, **_next(end, len(hits))}
 
     def _result(self, publisher: Publisher, hit: Hit) -> Item:
-        item, match = publisher.item(hit.entry), hit.match
+        item, match = publisher.item(hit.agent), hit.match
         assert match is not None
         method = self._search.method
         item["metadata"].update(skill=match.skill, confident=match.confident, method=method)
@@ -195,12 +195,12 @@ class _Api:
         asked = convert(dict(request.query_params), _ListRequest, strict=False)
         tests, (field, descends) = read_filter(asked.filter), read_order(asked.order_by)
         start, end = _window(asked.page_token, asked.page_size)
-        entries = list(self._search.listed(caller, Query()))
+        agents = list(self._search.listed(caller, Query()))
 
         def chosen() -> tuple[list[Item], int]:
             if not (tests or asked.order_by):
-                return [publisher.item(entry) for entry in entries[start:end]], len(entries)
-            items = [i for i in map(publisher.item, entries) if all(test(i) for test in tests)]
+                return [publisher.item(agent) for agent in agents[start:end]], len(agents)
+            items = [i for i in map(publisher.item, agents) if all(test(i) for test in tests)]
             items.sort(key=lambda item: item[field].casefold(), reverse=descends)
             return items[start:end], len(items)
 
@@ -209,11 +209,11 @@ class _Api:
 
     async def history(self, request: Request) -> list[Revision]:
         caller, name = await caller_of(self._pipeline, request), request.path_params["name"]
-        entry, base = self._gateway.registry.entries.get(name), self._publisher(request).url
+        agent, base = self._registry.agents.get(name), self._publisher(request).url
         revisions = []
-        for key, (card, first_seen) in reversed(list(entry.history.items()) if entry else []):
-            if entry and (shown := self._search.visible_card(caller, name, card)):
-                running = sum(each.presence.card == key for each in entry.members.values())
+        for key, (card, first_seen) in reversed(list(agent.history.items()) if agent else []):
+            if agent and (shown := self._search.visible_card(caller, name, card)):
+                running = sum(each.presence.card == key for each in agent.instances.values())
                 url = f"{base}/agents/{name}@{quote(card.version, safe='+')}"
                 when = datetime.fromtimestamp(first_seen / 1000, UTC)
                 revisions.append(Revision(at(shown, url), when, running, url))

@@ -12,10 +12,13 @@ from moot.match.index import Match
 from moot.mesh.registry_client import Query
 from moot.protocol.cards.model import Card
 from moot.protocol.errors import NotFound
+from moot.server.address import Addresses
 from moot.trust.callers import Caller
-from moot_gateway.console.routes import read_query
-from moot_gateway.registry.registry import AgentInstance, RegisteredAgent
-from moot_gateway.state import Gateway
+from moot.trust.guard import Guard
+from moot_gateway.console.endpoints import read_query
+from moot_gateway.external.agents import ExternalAgents
+from moot_gateway.registry.registry import AgentInstance, RegisteredAgent, Registry
+from moot_gateway.registry.search import Search
 
 Health = Literal["healthy", "degraded", "failing", "down"]
 
@@ -23,14 +26,14 @@ _MOST_RANKED = 20
 _SKILLS_SHOWN = 3
 
 
-class Wanted(Struct):
+class AgentQuery(Struct):
     text: str = ""
     show: Literal["", "healthy", "unwell", "unverified"] = ""
     offset: Annotated[int, Meta(ge=0)] = 0
     limit: Annotated[int, Meta(ge=1, le=200)] = 48
 
 
-class Summary(Struct, rename="camel"):
+class AgentSummary(Struct, rename="camel"):
     name: str
     description: str
     version: str
@@ -43,14 +46,14 @@ class Summary(Struct, rename="camel"):
     score: float | None  # of the first skill, where a search ranked it
 
 
-class Page(Struct):
-    agents: list[Summary]
+class AgentPage(Struct):
+    agents: list[AgentSummary]
     total: int
     health: dict[Health, int]  # of all the caller's agents, whatever the filters
     method: str
 
 
-class Instance(Struct, rename="camel"):
+class InstanceDetail(Struct, rename="camel"):
     id: str
     url: str
     version: str
@@ -59,105 +62,118 @@ class Instance(Struct, rename="camel"):
     ejected: bool
 
 
-class Detail(Struct):
-    summary: Summary
+class AgentDetail(Struct):
+    summary: AgentSummary
     card: Card
     url: str
-    instances: list[Instance]
+    instances: list[InstanceDetail]
     problem: str  # why another vendor's agent is not listed; for operators
 
 
-class Agents:
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway, self._search = gateway, gateway.search
+class AgentsApi:
+    def __init__(
+        self,
+        guard: Guard,
+        addresses: Addresses,
+        registry: Registry,
+        search: Search,
+        external: ExternalAgents,
+    ) -> None:
+        self._guard, self._addresses, self._registry = guard, addresses, registry
+        self._search, self._external = search, external
 
-    async def page(self, caller: Caller, request: Request) -> Page:
-        wanted, matches = read_query(request, Wanted), {}
-        if text := wanted.text.strip():
+    async def page(self, caller: Caller, request: Request) -> AgentPage:
+        query, matches = read_query(request, AgentQuery), {}
+        if text := query.text.strip():
             hits = await self._search.find(caller, Query(text, limit=_MOST_RANKED), failing=True)
-            matches = {hit.entry.name: hit.match for hit in hits if hit.match}
+            matches = {hit.agent.name: hit.match for hit in hits if hit.match}
         visible = await self._visible(caller)
         found = _found(visible, text.casefold(), matches) if text else visible
-        found = [entry for entry in found if _shown(entry, wanted.show)]
-        page = found[wanted.offset : wanted.offset + wanted.limit]
-        summaries = [_summary(entry, matches.get(entry.name)) for entry in page]
-        return Page(summaries, len(found), Counter(map(health, visible)), self._search.method)
+        found = [agent for agent in found if _shown(agent, query.show)]
+        page = found[query.offset : query.offset + query.limit]
+        summaries = [_summary(agent, matches.get(agent.name)) for agent in page]
+        return AgentPage(summaries, len(found), Counter(map(health, visible)), self._search.method)
 
     async def _visible(self, caller: Caller) -> list[RegisteredAgent]:
         """By name, with those that are down last."""
-        entries = list(self._gateway.registry.entries.values())
-        entries.sort(key=lambda entry: (not entry.is_live, entry.name))
-        return [seen for entry in entries if (seen := self._search.visible(caller, entry))]
+        agents = list(self._registry.agents.values())
+        agents.sort(key=lambda agent: (not agent.is_live, agent.name))
+        return [seen for agent in agents if (seen := self._search.visible(caller, agent))]
 
-    async def one(self, caller: Caller, request: Request) -> Detail:
+    async def one(self, caller: Caller, request: Request) -> AgentDetail:
         name = request.path_params["name"]
-        entry = self._gateway.registry.entries.get(name)
-        if entry is None or (seen := self._search.visible(caller, entry)) is None:
+        agent = self._registry.agents.get(name)
+        if agent is None or (seen := self._search.visible(caller, agent)) is None:
             raise NotFound(f"No agent is named {name[:100]!r}")
-        url = f"{self._gateway.addresses.seen_by(request).url}/agents/{name}"
-        instances = [_instance(member) for member in entry.members.values()]
+        url = f"{self._addresses.seen_by(request).url}/agents/{name}"
+        instances = [_instance(instance) for instance in agent.instances.values()]
         # Another vendor's own addresses are the operator's business, and may hold a key.
         card = replace(seen.card, supported_interfaces=[])
-        told = entry.is_foreign and self._gateway.keys.guard.is_operator(caller)
-        problem = self._gateway.foreign.problem(name) if told else ""
-        return Detail(_summary(seen, None), card, url, instances, problem)
+        told = agent.is_external and self._guard.is_operator(caller)
+        problem = self._external.problem(name) if told else ""
+        return AgentDetail(_summary(seen, None), card, url, instances, problem)
 
 
-def health(entry: RegisteredAgent) -> Health:
-    if not entry.is_live:
+def health(agent: RegisteredAgent) -> Health:
+    if not agent.is_live:
         return "down"
-    if not entry.is_healthy:
+    if not agent.is_healthy:
         return "failing"
-    return "degraded" if any(map(_is_ejected, entry.members.values())) else "healthy"
+    return "degraded" if any(map(_is_ejected, agent.instances.values())) else "healthy"
 
 
-def _is_ejected(member: AgentInstance) -> bool:
-    return member.ejected_until > time.monotonic()
+def _is_ejected(instance: AgentInstance) -> bool:
+    return instance.ejected_until > time.monotonic()
 
 
 def _found(
-    entries: list[RegisteredAgent], text: str, matches: dict[str, Match]
+    agents: list[RegisteredAgent], text: str, matches: dict[str, Match]
 ) -> list[RegisteredAgent]:
     """Half a word means nothing to the ranking, so names and texts are also searched by letter."""
 
-    def order(entry: RegisteredAgent) -> tuple[bool, bool, float]:
-        match, name = matches.get(entry.name), entry.name.casefold()
+    def order(agent: RegisteredAgent) -> tuple[bool, bool, float]:
+        match, name = matches.get(agent.name), agent.name.casefold()
         return name != text, text not in name, -match.score if match else 0
 
-    return sorted((e for e in entries if e.name in matches or text in _words(e)), key=order)
+    return sorted((e for e in agents if e.name in matches or text in _words(e)), key=order)
 
 
-def _words(entry: RegisteredAgent) -> str:
-    skills = (word for skill in entry.card.skills for word in (skill.id, skill.name, *skill.tags))
-    return "\n".join((entry.name, entry.card.description, *skills)).casefold()
+def _words(agent: RegisteredAgent) -> str:
+    skills = (word for skill in agent.card.skills for word in (skill.id, skill.name, *skill.tags))
+    return "\n".join((agent.name, agent.card.description, *skills)).casefold()
 
 
-def _shown(entry: RegisteredAgent, show: str) -> bool:
+def _shown(agent: RegisteredAgent, show: str) -> bool:
     if show == "unverified":
-        return not entry.verified
-    return not show or (health(entry) == "healthy") == (show == "healthy")
+        return not agent.verified
+    return not show or (health(agent) == "healthy") == (show == "healthy")
 
 
-def _summary(entry: RegisteredAgent, match: Match | None) -> Summary:
-    card = entry.card
+def _summary(agent: RegisteredAgent, match: Match | None) -> AgentSummary:
+    card = agent.card
     skills = sorted(card.skills, key=lambda skill: not (match and skill.id == match.skill))
-    return Summary(
-        entry.name,
+    return AgentSummary(
+        agent.name,
         card.description[:400],
         card.version[:40],
-        health(entry),
-        len(entry.members),
-        entry.verified,
-        entry.is_foreign,
+        health(agent),
+        len(agent.instances),
+        agent.verified,
+        agent.is_external,
         [skill.name[:80] for skill in skills[:_SKILLS_SHOWN]],
         len(skills),
         match.score if match else None,
     )
 
 
-def _instance(member: AgentInstance) -> Instance:
-    presence = member.presence
+def _instance(instance: AgentInstance) -> InstanceDetail:
+    presence = instance.presence
     url = presence.url if presence.store else ""
-    return Instance(
-        member.id, url, member.card.version, presence.since, member.in_flight, _is_ejected(member)
+    return InstanceDetail(
+        instance.id,
+        url,
+        instance.card.version,
+        presence.since,
+        instance.in_flight,
+        _is_ejected(instance),
     )

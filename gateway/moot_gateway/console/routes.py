@@ -1,46 +1,36 @@
-"""What the console's JSON routes share."""
+"""The table of the console's routes."""
 
-from collections.abc import Awaitable, Callable
-from functools import lru_cache
-from typing import Any, TypeVar
+from functools import partial
 
-import msgspec
-from starlette.requests import Request
-from starlette.responses import Response
 from starlette.routing import Route
 
-from moot.protocol.codec import invalid
-from moot.server import endpoints
-from moot.server.bindings.http import json_response
-from moot.server.endpoints import caller_of, endpoint
+from moot.mesh import traffic
 from moot.server.pipeline import RequestPipeline
-from moot.trust.callers import ANONYMOUS, Caller
-
-T = TypeVar("T")
-Handler = Callable[[Caller, Request], Awaitable[Any]]
-
-_HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
-
-
-def route(pipeline: RequestPipeline | None, address: str, handler: Handler) -> Route:
-    """`address` is a verb and a path. With no `front`, the route takes no credentials."""
-    verb, path = address.split()
-
-    async def serve(request: Request) -> Response:
-        caller = await caller_of(pipeline, request) if pipeline else ANONYMOUS
-        return json_response(await handler(caller, request), headers=_HEADERS)
-
-    return Route(path, endpoint(serve), methods=[verb])
+from moot_gateway.console import files
+from moot_gateway.console.agents import AgentsApi
+from moot_gateway.console.endpoints import route
+from moot_gateway.console.sign_in import SignIn
+from moot_gateway.console.tasks import TasksApi
+from moot_gateway.console.traffic_map import TrafficMap
 
 
-def read_query(request: Request, kind: type[T]) -> T:
-    for name, value in request.query_params.items():
-        if "\0" in value:  # PostgreSQL's text cannot hold one.
-            raise invalid(name[:50], "it holds a null character")
-    return endpoints.read_query(request, kind)
-
-
-@lru_cache(4096)
-def caller_from(owner: str) -> Caller:
-    """The caller whose tasks are stored under `owner`, without its scopes."""
-    return Caller(*msgspec.json.decode(owner, type=tuple[str, str, str]))
+def console_routes(
+    pipeline: RequestPipeline,
+    sign_in: SignIn,
+    agents: AgentsApi,
+    tasks: TasksApi,
+    calls: TrafficMap,
+) -> list[Route]:
+    """Return the routes of the console's files and of its JSON API."""
+    return [
+        Route("/console", partial(files.page, pipeline.guard)),
+        Route("/console/static/{path:path}", files.static),
+        route(None, "POST /console/api/sign-in", sign_in.redeem),
+        route(pipeline, "POST /console/api/links", sign_in.make_link),
+        route(pipeline, "GET /console/api/me", sign_in.me),
+        route(pipeline, "GET /console/api/agents", agents.page),
+        route(pipeline, "GET /console/api/agents/{name}", agents.one),
+        route(pipeline, "GET /console/api/tasks", tasks.page),
+        route(pipeline, "GET /console/api/map", calls.edges),
+        route(pipeline, f"POST {traffic.PATH}", calls.report),
+    ]

@@ -1,4 +1,4 @@
-"""One-time links.
+"""Signs a browser in to the console with a one-time link.
 
 The gateway makes no token here. An operator leaves the one that it came with, and the first browser
 to bring the link's code takes it away. So a link grants no more than that token, for no longer.
@@ -14,12 +14,13 @@ from msgspec import Struct
 from starlette.requests import Request
 
 from moot.protocol.errors import Forbidden, Unauthenticated
+from moot.server.address import Addresses
 from moot.server.bindings.http import http_call
 from moot.server.endpoints import read_json
 from moot.server.pipeline import RequestPipeline
+from moot.store.database import Database
 from moot.store.documents import Documents
 from moot.trust.callers import Caller
-from moot_gateway.state import Gateway
 
 LINK_LIFETIME = 3600
 
@@ -36,9 +37,10 @@ class Me(Struct):
 
 
 class SignIn:
-    def __init__(self, gateway: Gateway, pipeline: RequestPipeline) -> None:
-        self._gateway, self._pipeline, self._guard = gateway, pipeline, gateway.keys.guard
-        self._links = Documents(gateway.database, "console-links", bytes)
+    def __init__(self, pipeline: RequestPipeline, addresses: Addresses, database: Database) -> None:
+        self._pipeline, self._addresses = pipeline, addresses
+        self._guard = pipeline.guard
+        self._links = Documents(database, "console-links", bytes)
 
     async def me(self, caller: Caller, request: Request) -> Me:
         guard = self._guard
@@ -47,7 +49,7 @@ class SignIn:
         )
 
     async def make_link(self, caller: Caller, request: Request) -> dict[str, str]:
-        url = f"{self._gateway.addresses.seen_by(request).url}/console"
+        url = f"{self._addresses.seen_by(request).url}/console"
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         if not self._guard.is_named_operator(caller) or scheme.lower() != "bearer":
             if not self._guard.closed:

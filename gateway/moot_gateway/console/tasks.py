@@ -13,16 +13,17 @@ from moot.protocol.errors import A2AError, TaskNotFound, Unavailable
 from moot.protocol.lifecycle import ENDED
 from moot.protocol.types import GetTaskRequest, ListTasksRequest, TaskState
 from moot.server.service import CallContext
-from moot.store.forwarded import Forwarded
+from moot.store.forwarded import Forwarded, ForwardedTasks
 from moot.trust.callers import Caller
-from moot_gateway.console.routes import caller_from, read_query
-from moot_gateway.proxy.forwarder import forwarder
-from moot_gateway.state import Gateway
+from moot.trust.guard import Guard
+from moot_gateway.console.endpoints import caller_from, read_query
+from moot_gateway.proxy.factory import ForwarderFactory
+from moot_gateway.registry.registry import Registry
 
-_LOOK = 1.0  # seconds that a page waits for any one agent
+_AGENT_TIMEOUT = 1.0  # seconds that a page waits for any one agent
 
 
-class Wanted(Struct):
+class TaskQuery(Struct):
     id: str = ""  # a task's or a context's
     agent: str = ""
     state: TaskState = TaskState.UNSPECIFIED
@@ -31,7 +32,7 @@ class Wanted(Struct):
     limit: Annotated[int, Meta(ge=1, le=100)] = 25
 
 
-class Row(Struct, rename="camel"):
+class TaskSummary(Struct, rename="camel"):
     id: str
     agent: str
     title: str
@@ -43,35 +44,42 @@ class Row(Struct, rename="camel"):
     stale: bool  # Its agent did not answer, so the state is the one last seen.
 
 
-class Page(Struct):
-    tasks: list[Row]
+class TaskSummaryPage(Struct):
+    tasks: list[TaskSummary]
     next: str
     total: int
 
 
-class Tasks:
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway, self._guard = gateway, gateway.keys.guard
+class TasksApi:
+    def __init__(
+        self,
+        guard: Guard,
+        registry: Registry,
+        forwarded: ForwardedTasks,
+        forwarders: ForwarderFactory,
+    ) -> None:
+        self._guard, self._registry, self._forwarded = guard, registry, forwarded
+        self._forwarders = forwarders
 
-    async def page(self, caller: Caller, request: Request) -> Page:
-        wanted = read_query(request, Wanted)
-        everyone = self._guard.is_named_operator(caller) and not wanted.mine
-        known, token, total = await self._gateway.ledger.search(
+    async def page(self, caller: Caller, request: Request) -> TaskSummaryPage:
+        query = read_query(request, TaskQuery)
+        everyone = self._guard.is_named_operator(caller) and not query.mine
+        known, token, total = await self._forwarded.search(
             "" if everyone else caller.owner,
-            wanted.agent,
-            wanted.id,
-            ListTasksRequest("", wanted.state, wanted.limit, wanted.page),
+            query.agent,
+            query.id,
+            ListTasksRequest("", query.state, query.limit, query.page),
         )
         rows = await asyncio.gather(*(self._row(caller, each) for each in known))
-        kept = [row for row in rows if row and wanted.state in (TaskState.UNSPECIFIED, row.state)]
-        return Page(kept, token, total - len(rows) + len(kept))
+        kept = [row for row in rows if row and query.state in (TaskState.UNSPECIFIED, row.state)]
+        return TaskSummaryPage(kept, token, total - len(rows) + len(kept))
 
-    async def _row(self, caller: Caller, known: Forwarded) -> Row | None:
+    async def _row(self, caller: Caller, known: Forwarded) -> TaskSummary | None:
         if not self._guard.allows(caller, known.agent):
             return None
         mine = known.owner == caller.owner
         owner = caller if mine else replace(caller_from(known.owner), scopes=caller.scopes)
-        row = Row(
+        row = TaskSummary(
             known.id,
             known.agent,
             known.route.title,
@@ -93,9 +101,11 @@ class Tasks:
 
     async def _state(self, known: Forwarded, owner: Caller) -> TaskState:
         """A task goes on when its caller stops watching. Looking at it also mends the record."""
-        if (entry := self._gateway.registry.live(known.agent)) is None:
+        if (agent := self._registry.live(known.agent)) is None:
             raise Unavailable
         call = CallContext("", {}, agent=known.agent, caller=owner)
-        async with asyncio.timeout(_LOOK):
-            task = await forwarder(self._gateway, entry).get_task(call, GetTaskRequest(known.id, 0))
+        async with asyncio.timeout(_AGENT_TIMEOUT):
+            task = await self._forwarders.for_agent(agent).get_task(
+                call, GetTaskRequest(known.id, 0)
+            )
         return task.status.state

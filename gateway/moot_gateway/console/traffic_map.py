@@ -1,4 +1,4 @@
-"""Who calls whom.
+"""Counts who calls whom, for the console's map.
 
 Calls from outside the mesh are counted from the gateway's record of tasks. Agents call each other
 directly, so each reports its own calls, and those are kept by the minute for an hour.
@@ -14,11 +14,14 @@ from starlette.requests import Request
 from moot.mesh.traffic import MOST_CALLEES, MOST_CALLS, Tally
 from moot.protocol.errors import Busy, Forbidden
 from moot.server.endpoints import read_json
+from moot.store.database import Database
 from moot.store.documents import Documents
+from moot.store.forwarded import ForwardedTasks
 from moot.trust.callers import Caller
+from moot.trust.guard import Guard
 from moot_gateway.console.agents import Health, health
-from moot_gateway.console.routes import caller_from, read_query
-from moot_gateway.state import Gateway
+from moot_gateway.console.endpoints import caller_from, read_query
+from moot_gateway.registry.registry import Registry
 
 _MINUTES = 60
 _MOST_COUNTS = 3000  # for one agent; beyond it, the oldest minutes go
@@ -29,7 +32,7 @@ _TRIES = 5
 Minutes = dict[int, dict[str, Tally]]
 
 
-class Wanted(Struct):
+class TrafficQuery(Struct):
     minutes: Annotated[int, Meta(ge=1, le=_MINUTES)] = _MINUTES
     around: str = ""  # Only the calls from and to this agent.
 
@@ -50,16 +53,18 @@ class Map(Struct):
 
 
 class TrafficMap:
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway, self._guard = gateway, gateway.keys.guard
-        self._reported: Documents[Minutes] = Documents(gateway.database, "traffic", Minutes)
+    def __init__(
+        self, guard: Guard, registry: Registry, forwarded: ForwardedTasks, database: Database
+    ) -> None:
+        self._guard, self._registry, self._forwarded = guard, registry, forwarded
+        self._reported: Documents[Minutes] = Documents(database, "traffic", Minutes)
 
     async def report(self, caller: Caller, request: Request) -> None:
         """An agent speaks only of its own calls."""
         if not caller.is_agent:
             raise Forbidden("Only an agent of the mesh reports its calls")
         told = await read_json(request, dict[str, Tally], MOST_CALLEES * 128)
-        tallies = {name: t for name, t in told.items() if name in self._gateway.registry.entries}
+        tallies = {name: t for name, t in told.items() if name in self._registry.agents}
         for _ in range(_TRIES):  # Its replicas share one document.
             stored = await self._reported.get(caller.subject)
             minutes, version = (stored.value, stored.version) if stored else ({}, 0)
@@ -69,8 +74,8 @@ class TrafficMap:
         raise Busy("Too many reports came at once")
 
     async def edges(self, caller: Caller, request: Request) -> Map:
-        wanted = read_query(request, Wanted)
-        since = time.time() - wanted.minutes * 60
+        query = read_query(request, TrafficQuery)
+        since = time.time() - query.minutes * 60
         owner = "" if self._guard.is_named_operator(caller) else caller.owner
         edges, cut = await self._from_outside(owner, since)
         if self._guard.is_operator(caller):  # These counts mix the work of all callers.
@@ -78,19 +83,19 @@ class TrafficMap:
         edges = [
             edge
             for edge in edges
-            if self._guard.allows(caller, edge.callee) and wanted.around in ("", *_agents(edge))
+            if self._guard.allows(caller, edge.callee) and query.around in ("", *_agents(edge))
         ]
         busiest = sorted(edges, key=lambda e: (-e.calls, e.caller, e.callee))[:_MOST_EDGES]
-        entries = self._gateway.registry.entries
+        agents = self._registry.agents
         states: dict[str, Health] = {
-            name: health(entries[name]) if name in entries else "down"
+            name: health(agents[name]) if name in agents else "down"
             for edge in busiest
             for name in _agents(edge)
         }
         return Map(busiest, len(edges), states, cut)
 
     async def _from_outside(self, owner: str, since: float) -> tuple[list[Edge], bool]:
-        rows = await self._gateway.ledger.counts(owner, int(since * 1e6), _MOST_TASKS)
+        rows = await self._forwarded.counts(owner, int(since * 1e6), _MOST_TASKS)
         totals: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
         for key, agent, calls, failed in rows:
             if not (who := caller_from(key)).is_agent:  # An agent's are in its own reports.

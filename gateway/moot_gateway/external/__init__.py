@@ -1,1 +1,1 @@
-"""Other vendors' agents, listed and called through the gateway."""
+"""External agents: those of other vendors, which the gateway lists and calls for its callers."""

@@ -7,13 +7,15 @@ polls each agent, and renews its lease in the registry for as long as it answers
 import asyncio
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from contextvars import Context
 from typing import NamedTuple
 
 import httpx
 
 from moot._utils import backoff
+from moot._utils.periodic import PeriodicTask, background
 from moot.client.transports.pool import shown
 from moot.protocol.codec import digest
 from moot.protocol.errors import BadCard, Forbidden, MootError, NotFound, Unreachable, UsageError
@@ -22,8 +24,8 @@ from moot.store.database import Database
 from moot.store.documents import Documents
 from moot.telemetry import log, log_failure
 from moot.trust.keys import NAME, slug
-from moot_gateway.admin.mesh_keyring import MeshKeyring
-from moot_gateway.external.upstream import Source, Trust, Upstream, Vetted, fronted
+from moot_gateway.external.upstream import CheckedCard, Source, TrustedKeys, Upstream, proxied_card
+from moot_gateway.mesh_keyring import MeshKeyring
 from moot_gateway.registry.registry import RegisteredAgent, Registry
 
 _INSTANCE = "foreign"
@@ -32,10 +34,12 @@ _POLLS_AT_ONCE = 256
 
 class Added(NamedTuple):
     name: str
-    vetted: Vetted
+    checked: CheckedCard
 
 
-class ForeignAgents:
+class ExternalAgents:
+    """Adds, removes and polls external agents, and lists them in the registry."""
+
     def __init__(
         self,
         database: Database,
@@ -70,7 +74,7 @@ class ForeignAgents:
         if name in self._config:
             raise Forbidden(f"The name {name} is taken in moot.toml; choose another")
         trust = self._trust(name, source)
-        vetted = upstream.accept(trust)
+        checked = upstream.accept(trust)
         async with self._changing:
             known = await self._stored.get(name)
             if known and not _may_replace(known.value, source, trust):
@@ -82,9 +86,9 @@ class ForeignAgents:
             if not await self._stored.put(name, source, version=known.version if known else 0):
                 raise Forbidden(f"The name {name} was taken just now; choose another")
             await self._stop(name)
-            await self._list(name, upstream, vetted)
+            await self._list(name, upstream, checked)
             await self._start(name, upstream, fresh=True)
-        return Added(name, vetted)
+        return Added(name, checked)
 
     async def remove(self, name: str, added_by: str | None = None) -> None:
         """With `added_by`, only an agent that was added by it. Raises NotFound."""
@@ -107,20 +111,20 @@ class ForeignAgents:
         """Why an agent is not listed, as far as this replica knows."""
         return self._problems.get(name, "")
 
-    async def reach(self, entry: RegisteredAgent) -> Upstream:
+    async def reach(self, agent: RegisteredAgent) -> Upstream:
         """Make an agent ready to be called, even if it was another replica that listed it."""
-        name = entry.name
+        name = agent.name
         if name not in self._upstreams and await self._stored.get(name):
             await self.sync()
         upstream = self._upstreams.get(name)
         if upstream is None and name not in self._problems:
             raise NotFound(f"No agent is named {name!r}")
-        if upstream is not None and upstream.remote is None and entry.is_live:
+        if upstream is not None and upstream.remote is None and agent.is_live:
             await self._poll(name, upstream, fetch=True)
         if upstream is None or upstream.remote is None:
             raise Unreachable(f"The agent {name} is not running")
-        for member in entry.members.values():
-            member.remote = upstream.remote
+        for instance in agent.instances.values():
+            instance.remote = upstream.remote
         return upstream
 
     async def sync(self) -> None:
@@ -129,9 +133,9 @@ class ForeignAgents:
             sources = await self.sources()
             for name in {*self._upstreams, *self._problems} - sources.keys():
                 await self._drop(name)
-            for entry in list(self._registry.entries.values()):
-                if entry.is_foreign and entry.name not in sources:  # Or it has left moot.toml.
-                    await self._registry.forget(entry.name)
+            for agent in list(self._registry.agents.values()):
+                if agent.is_external and agent.name not in sources:  # Or it has left moot.toml.
+                    await self._registry.forget(agent.name)
             for name, source in sources.items():
                 if name not in self._upstreams or self._upstreams[name].source != source:
                     try:
@@ -139,17 +143,35 @@ class ForeignAgents:
                     except UsageError as error:  # This replica lacks one of its secrets.
                         self._report(name, error)
 
-    async def start(self) -> None:
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Poll the agents, and follow other replicas' changes, for as long as the block lasts.
+
+        Raises:
+            UsageError: An agent in moot.toml needs a secret that is missing.
+        """
+        for name, source in self._config.items():
+            try:
+                if source is not None:
+                    Upstream(source, self._http, self._settings)
+            except UsageError as error:
+                raise UsageError(f"moot.toml: agents.{name}: {error}") from None
+        try:
+            await self._load_salt()
+            await self.sync()
+            period = self._settings.registration_lease / 3
+            async with background(PeriodicTask(self.sync, period)()):
+                yield
+        finally:
+            for name in list(self._upstreams):
+                await self._stop(name)
+
+    async def _load_salt(self) -> None:
         facts = Documents(self._database, "foreign-facts", str)
         await facts.put("salt", secrets.token_hex(16), version=0)
         stored = await facts.get("salt")
         assert stored is not None
         self.salt = stored.value
-        await self.sync()
-
-    async def aclose(self) -> None:
-        for name in list(self._upstreams):
-            await self._stop(name)
 
     async def _start(self, name: str, upstream: Upstream, *, fresh: bool = False) -> None:
         await self._stop(name)
@@ -192,13 +214,13 @@ class ForeignAgents:
                         await self._keys.refresh_vendors()
                     await upstream.check_health()
             try:
-                vetted = upstream.accept(self._trust(name, upstream.source))
+                checked = upstream.accept(self._trust(name, upstream.source))
             except (BadCard, Forbidden) as error:
                 self._report(name, error)  # Whoever sees it gone can see why.
                 await self._registry.leave(name, _INSTANCE)
                 raise
             if self._upstreams.get(name) is upstream:
-                await self._list(name, upstream, vetted)
+                await self._list(name, upstream, checked)
         except MootError as error:
             self._report(name, error)
             return False
@@ -209,27 +231,27 @@ class ForeignAgents:
             log.info("%s is listed again", name)
         return True
 
-    async def _list(self, name: str, upstream: Upstream, vetted: Vetted) -> None:
-        card, url = fronted(vetted.card), _shown(upstream.source)
-        tag = digest([card, vetted.verified, url])
+    async def _list(self, name: str, upstream: Upstream, checked: CheckedCard) -> None:
+        card, url = proxied_card(checked.card), _shown(upstream.source)
+        tag = digest([card, checked.verified, url])
         if not await self._registry.renew(name, _INSTANCE, tag):
             await self._registry.join(
-                name, _INSTANCE, card, url=url, store="", verified=vetted.verified, tag=tag
+                name, _INSTANCE, card, url=url, store="", verified=checked.verified, tag=tag
             )
 
-    def _trust(self, name: str, source: Source) -> Trust:
+    def _trust(self, name: str, source: Source) -> TrustedKeys:
         """Raises Forbidden if one of Moot's own agents has the name."""
-        entry, trusted = self._registry.entries.get(name), self._keys.trusted.get(name, [])
-        running = entry and any(member.presence.store for member in entry.members.values())
+        agent, trusted = self._registry.agents.get(name), self._keys.trusted.get(name, [])
+        running = agent and any(instance.presence.store for instance in agent.instances.values())
         if running or (not trusted and name in self._keys.guard.keyring.keys):
             raise Forbidden(f"The name {name} belongs to another key; choose another")
         if trusted:
-            return Trust(name, trusted, exclusive=True)
+            return TrustedKeys(name, trusted, exclusive=True)
         vendors = (each for each in self._keys.records if each.kind == "vendor")
         named = any(each.name == name and self._keys.is_valid(each) for each in vendors)
         # One key signs all of a catalogue's cards, and is trusted under the catalogue's prefix.
         keys = self._keys.for_card(source.added_by.partition(":")[2] or name)
-        return Trust(name, keys, exclusive=named)
+        return TrustedKeys(name, keys, exclusive=named)
 
     def _report(self, name: str, error: MootError) -> None:
         if self._problems.get(name) != str(error):
@@ -245,7 +267,7 @@ def check_name(name: str) -> str:
     return name
 
 
-def _may_replace(old: Source, new: Source, trust: Trust) -> bool:
+def _may_replace(old: Source, new: Source, trust: TrustedKeys) -> bool:
     """An import never displaces what another added. Only its own key can move an agent."""
     entitled = new.added_by in ("", old.added_by)
     return entitled and (trust.exclusive or old.url == new.url or bool(new.added_by))

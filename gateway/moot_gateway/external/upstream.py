@@ -33,7 +33,7 @@ from moot.trust.keys import Jwk
 from moot.trust.signing import Changed, verify_card
 
 
-class Table(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class AgentTable(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """An [agents.NAME] table that has a `url`."""
 
     url: str  # of the card, or the agent's base URL
@@ -42,7 +42,7 @@ class Table(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     poll: Annotated[float, msgspec.Meta(gt=0)] | None = None  # seconds between looks at the card
 
 
-class Source(Table, frozen=True):
+class Source(AgentTable, frozen=True):
     """Where an agent comes from. It is stored, and holds no secret."""
 
     added_by: str = ""  # Empty for an operator; otherwise whatever imported it.
@@ -50,13 +50,13 @@ class Source(Table, frozen=True):
     hosts: tuple[str, ...] = ("*",)  # Those that its card may be on, or may name.
 
 
-class Vetted(NamedTuple):
+class CheckedCard(NamedTuple):
     card: Card
     verified: bool
     warnings: list[str]
 
 
-class Trust(NamedTuple):
+class TrustedKeys(NamedTuple):
     """The keys that the operator trusts to sign the card of `name`."""
 
     name: str
@@ -64,7 +64,7 @@ class Trust(NamedTuple):
     exclusive: bool  # The name belongs to these keys: no other card may have it.
 
 
-def vet(raw: bytes, url: str, trust: Trust, allow_unsigned: bool) -> Vetted:
+def check_card(raw: bytes, url: str, trust: TrustedKeys, allow_unsigned: bool) -> CheckedCard:
     """Read a card, or only its signed fields if it has a trusted signature. Raises BadCard."""
     try:
         signed = verify_card(load_document(raw), trust.keys).document
@@ -79,9 +79,9 @@ def vet(raw: bytes, url: str, trust: Trust, allow_unsigned: bool) -> Vetted:
                 f"{error}; trust its signer's key with `moot keys trust`, or list it as "
                 "unverified with --allow-unsigned (allow_unsigned in moot.toml)"
             ) from None
-        return Vetted(card, False, warnings)
+        return CheckedCard(card, False, warnings)
     card, warnings = read_card(signed, url)
-    return Vetted(card, True, warnings)
+    return CheckedCard(card, True, warnings)
 
 
 def check_host(hosts: tuple[str, ...], target: UrlOrigin) -> None:
@@ -92,7 +92,7 @@ def check_host(hosts: tuple[str, ...], target: UrlOrigin) -> None:
         raise BadCard(f"{target.host[:100]} is not the catalogue's host; add it to `hosts`")
 
 
-def fronted(card: Card) -> Card:
+def proxied_card(card: Card) -> Card:
     """The card with only what the gateway can honour.
 
     It streams whatever the agent does, by polling. A webhook would come straight from the agent,
@@ -123,7 +123,7 @@ class Upstream:
         self._credentials = source.credentials.provider(http) if source.credentials else None
         self._raw = b"" if source.card is None else dumps(source.card)
         self._url, self._etag = source.url, ""
-        self._vetted: tuple[object, Vetted] | None = None
+        self._checked: tuple[object, CheckedCard] | None = None
         self._replaced: list[Remote] = []
 
     async def fetch(self) -> bool:
@@ -132,7 +132,7 @@ class Upstream:
             if len(self._raw) > self._settings.max_card:
                 raise BadCard(f"the card is over max_card ({self._settings.max_card} bytes)")
             return False
-        quick = replace(self._settings, idle_timeout=self._patience)
+        quick = replace(self._settings, idle_timeout=self._probe_timeout)
         try:
             found = await fetch_card(
                 self._http,
@@ -159,14 +159,14 @@ class Upstream:
     def own_name(self) -> str:
         return read_card(self._raw, self._url)[0].name
 
-    def accept(self, trust: Trust) -> Vetted:
+    def accept(self, trust: TrustedKeys) -> CheckedCard:
         """Vet the card that was last fetched, and call the agent by it from now on."""
         basis = (self._raw, trust)
-        if self._vetted is None or self._vetted[0] != basis:
-            vetted = vet(self._raw, self._url, trust, self.source.allow_unsigned)
-            self._connect(replace(vetted.card, signatures=[]))
-            self._vetted = basis, vetted
-        return self._vetted[1]
+        if self._checked is None or self._checked[0] != basis:
+            checked = check_card(self._raw, self._url, trust, self.source.allow_unsigned)
+            self._connect(replace(checked.card, signatures=[]))
+            self._checked = basis, checked
+        return self._checked[1]
 
     def _connect(self, card: Card) -> None:
         if self.remote is not None and self.remote.card == card:
@@ -194,7 +194,7 @@ class Upstream:
         if not self.suspect or self.remote is None:
             return
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._probe_timeout):
                 await self.remote.call(GET_TASK, t.GetTaskRequest(t.new_id()))
         except TimeoutError:
             raise TimedOut("its endpoint does not answer") from None
@@ -205,7 +205,7 @@ class Upstream:
         self.suspect = False
 
     @property
-    def _patience(self) -> float:
+    def _probe_timeout(self) -> float:
         return min(2 * self._settings.connect_timeout, self._settings.idle_timeout)
 
     async def aclose(self) -> None:

@@ -7,36 +7,32 @@ sends the same messageId, which gets the same task. All times are the database's
 
 import asyncio
 from collections.abc import Mapping
-from contextlib import AsyncExitStack
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from moot._utils.periodic import PeriodicTask, background
+from moot._utils.periodic import PeriodicTask
 from moot.protocol import operations as op
 from moot.protocol import types as t
 from moot.protocol.codec import digest
 from moot.protocol.errors import A2AError, Busy, NotFound, Retryable, Unreachable, UsageError
 from moot.protocol.extensions import DEDUPE
+from moot.server.pipeline import RequestPipeline
 from moot.server.service import CallContext
-from moot.settings import read_table, unknown_name
+from moot.settings import Settings, read_table, unknown_name
+from moot.store.database import Database
 from moot.store.documents import Documents, clock
+from moot.store.forwarded import ForwardedTasks
 from moot.telemetry import log
 from moot.trust.callers import SCOPE, Caller
 from moot.trust.keys import NAME
-from moot_gateway.registry.topics import warn_if_unknown
+from moot_gateway.proxy.task_list import PendingSends
+from moot_gateway.registry.registry import Registry
 
-if TYPE_CHECKING:
-    from starlette.routing import BaseRoute
-
-    from moot.server.pipeline import RequestPipeline
-    from moot_gateway.state import Gateway
-
-TABLES = ("schedules",)
 SCHEDULER = Caller("moot", "scheduler", scopes=(SCOPE,))
 
 _POLL = 0.5
@@ -98,7 +94,8 @@ class Progress(Struct, omit_defaults=True):
     claimed: float = 0  # and when.
 
 
-def check(document: Mapping[str, Any]) -> dict[str, Schedule]:
+def read_schedules(document: Mapping[str, Any]) -> dict[str, Schedule]:
+    """Read the [schedules] tables of moot.toml, or raise UsageError."""
     tables = read_table(document.get("schedules", {}), dict[str, Any], "moot.toml: schedules")
     schedules = {}
     for name, table in tables.items():
@@ -115,38 +112,43 @@ def check(document: Mapping[str, Any]) -> dict[str, Schedule]:
     return schedules
 
 
-async def install(
-    gateway: "Gateway", pipeline: "RequestPipeline", stack: AsyncExitStack
-) -> "list[BaseRoute]":
-    timers = []
-    for name, rule in check(gateway.config).items():
-        warn_if_unknown(gateway, f"schedules.{name}", rule.agent)
-        timers.append(Timer(gateway, pipeline, name, rule))
-    await stack.enter_async_context(
-        background(*(PeriodicTask(each.look, _POLL)() for each in timers))
-    )
-    return []
+class ScheduleRunner:
+    """Sends the ticks of one schedule."""
 
-
-class Timer:
     def __init__(
-        self, gateway: "Gateway", pipeline: "RequestPipeline", name: str, rule: Schedule
+        self,
+        name: str,
+        rule: Schedule,
+        *,
+        pipeline: RequestPipeline,
+        settings: Settings,
+        database: Database,
+        registry: Registry,
+        forwarded: ForwardedTasks,
+        pending: PendingSends,
     ) -> None:
-        self._gateway, self._pipeline, self._name, self._rule = gateway, pipeline, name, rule
-        self._stored = Documents(gateway.database, "schedules", Progress)
+        self._pipeline, self._settings, self._database = pipeline, settings, database
+        self._registry, self._forwarded, self._pending = registry, forwarded, pending
+        self._name, self._rule = name, rule
+        self._stored = Documents(database, "schedules", Progress)
         # A schedule with new times starts afresh, rather than owing ticks that never were.
         self._key = f"{name}/{digest([rule.cron, rule.timezone, rule.idle])}"
-        self._complaint = ""
+        self._last_warning = ""
         self._quiet_until = 0.0
 
-    async def look(self) -> None:
-        now = await clock(self._gateway.database) / 1000
+    async def run(self) -> None:
+        """Poll the schedule until cancelled."""
+        await PeriodicTask(self.poll, _POLL)()
+
+    async def poll(self) -> None:
+        """Claim and send a tick, if one is due."""
+        now = await clock(self._database) / 1000
         stored = await self._stored.get(self._key)
         if stored is None:
             await self._stored.put(self._key, Progress(now, now), version=0)
             return
         progress = stored.value
-        if progress.sending and now < progress.claimed + self._gateway.settings.lease:
+        if progress.sending and now < progress.claimed + self._settings.lease:
             return
         if self._rule.idle and not progress.sending and self._is_awaited():
             if now > progress.began + self._rule.idle / 4:  # So that other gateways know too.
@@ -157,8 +159,8 @@ class Timer:
         tick = progress.sending or await self._due(progress, now)
         if not tick:
             return
-        if not self._gateway.registry.live(self._rule.agent):
-            self._complain(f"{self._rule.agent} is not running")
+        if not self._registry.live(self._rule.agent):
+            self._warn(f"{self._rule.agent} is not running")
             return
         claim = replace(progress, sending=tick, claimed=now)
         if version := await self._stored.put(self._key, claim, version=stored.version):
@@ -166,10 +168,10 @@ class Timer:
             await self._stored.put(self._key, outcome, version=version)
 
     def _is_awaited(self) -> bool:
-        """A blocking send's task is not in the ledger until the reply comes."""
+        """A blocking send's task is not on record until the reply comes."""
         return any(
             agent == self._rule.agent and owner != SCHEDULER.owner
-            for owner, agent, _ in self._gateway.sending.values()
+            for owner, agent, _ in self._pending.values()
         )
 
     async def _due(self, progress: Progress, now: float) -> float | None:
@@ -179,7 +181,7 @@ class Timer:
         if now < self._quiet_until:
             return None
         since = int((progress.done - idle - 1) * 1e6)
-        latest = await self._gateway.ledger.last_activity(
+        latest = await self._forwarded.last_activity(
             self._rule.agent, since, except_owner=SCHEDULER.owner
         )
         tick = max(latest / 1e6, progress.began) + idle
@@ -190,22 +192,22 @@ class Timer:
 
     async def _fire(self, claim: Progress, *, again: bool) -> Progress:
         """Send a tick, and give what to store. `again`: it may have been sent before."""
-        tick, entry = claim.sending, self._gateway.registry.entries.get(self._rule.agent)
+        tick, agent = claim.sending, self._registry.agents.get(self._rule.agent)
         if claim.claimed - tick > self._rule.catch_up:
             return self._give_up(claim, "it is too late now (catch_up)")
-        if again and not (entry and entry.card.extension(DEDUPE)):
+        if again and not (agent and agent.card.extension(DEDUPE)):
             return self._give_up(claim, "it was cut off, and the agent might run it twice")
         try:
-            async with asyncio.timeout(self._gateway.settings.delivery_timeout):
+            async with asyncio.timeout(self._settings.delivery_timeout):
                 event = await self._send(tick)
         except (Retryable, NotFound, TimeoutError) as error:
-            self._complain(str(error) or "no answer in time")
+            self._warn(str(error) or "no answer in time")
             if not again and isinstance(error, Unreachable | Busy | NotFound):
                 return replace(claim, sending=0)  # Nothing was sent: a later tick may replace it.
             return claim
         except A2AError as error:
             return self._give_up(claim, str(error))
-        self._complaint = ""
+        self._last_warning = ""
         opened = f"task {event.task.id}" if event.task else "no task"
         log.info("schedule %s sent %s its message: %s", self._name, self._rule.agent, opened)
         return Progress(claim.began, tick)
@@ -221,10 +223,10 @@ class Timer:
         event: t.Event = await self._pipeline.invoke(call, op.SEND, request)
         return event
 
-    def _complain(self, reason: str) -> None:
-        if reason != self._complaint:
+    def _warn(self, reason: str) -> None:
+        if reason != self._last_warning:
             log.warning("schedule %s will try again: %s", self._name, reason)
-        self._complaint = reason
+        self._last_warning = reason
 
     def _give_up(self, claim: Progress, reason: str) -> Progress:
         tick = _shown(claim.sending)

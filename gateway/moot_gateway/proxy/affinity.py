@@ -19,13 +19,15 @@ from moot_gateway.registry.registry import STORE_MEMORY, AgentInstance, Register
 _MOST_RECENT = 50_000
 
 
-def place_of(member: AgentInstance) -> str:
-    store = member.presence.store
-    return f"{store}@{member.card.version}" if store else ""
+def location_of(instance: AgentInstance) -> str:
+    """Return where the instance's tasks can be served: its store and its agent's version."""
+    store = instance.presence.store
+    return f"{store}@{instance.card.version}" if store else ""
 
 
-def split_place(place: str) -> tuple[str, str]:
-    store, _, version = place.partition("@")
+def split_location(location: str) -> tuple[str, str]:
+    """Return the store and the version of a location."""
+    store, _, version = location.partition("@")
     return store, version
 
 
@@ -37,18 +39,20 @@ class Claim(NamedTuple):
 
 
 class Affinity:
+    """Binds messages and conversations to stores, in a way that all gateways share."""
+
     def __init__(self, database: Database, settings: Settings) -> None:
         self._settings = settings
         self._chosen = Documents(database, "places", str)
-        self._ledger = ForwardedTasks(database)
+        self._forwarded = ForwardedTasks(database)
         self._recent: OrderedDict[int, str] = OrderedDict()
 
-    async def claim(self, entry: RegisteredAgent, owner: str, message: Message, free: str) -> Claim:
+    async def claim(self, agent: RegisteredAgent, owner: str, message: Message, free: str) -> Claim:
         """The store that must have this message: `free`, unless something binds it to another."""
-        recent = hash((entry.name, owner, message.message_id))
+        recent = hash((agent.name, owner, message.message_id))
         if (known := self._recent.get(recent)) is not None:
             return Claim(known, False, {})
-        if len(entry.stores) < 2:
+        if len(agent.stores) < 2:
             self._recent[recent] = free
             if len(self._recent) > _MOST_RECENT:
                 self._recent.popitem(last=False)
@@ -56,8 +60,8 @@ class Affinity:
         written: dict[str, int] = {}
         store = free
         if message.context_id:
-            store = await self._conversation(entry, owner, message.context_id, free, written)
-        key = digest([entry.name, owner, "message", message.message_id])
+            store = await self._conversation(agent, owner, message.context_id, free, written)
+        key = digest([agent.name, owner, "message", message.message_id])
         store = await self._take(key, store, written)
         return Claim(store, len(written) == 1 + bool(message.context_id), written)
 
@@ -70,24 +74,24 @@ class Affinity:
 
     async def _conversation(
         self,
-        entry: RegisteredAgent,
+        agent: RegisteredAgent,
         owner: str,
         context_id: str,
         free: str,
         written: dict[str, int],
     ) -> str:
-        for task in await self._ledger.latest(owner, entry.name, context_id, 1):
-            if self._is_held(entry, store := split_place(task.route.store)[0]):
+        for task in await self._forwarded.latest(owner, agent.name, context_id, 1):
+            if self._is_present(agent, store := split_location(task.route.store)[0]):
                 return store
         # It has no task yet, or none whose store is still there.
-        key = digest([entry.name, owner, "context", context_id])
-        if (old := await self._chosen.get(key)) and not self._is_held(entry, old.value):
+        key = digest([agent.name, owner, "context", context_id])
+        if (old := await self._chosen.get(key)) and not self._is_present(agent, old.value):
             await self._chosen.delete(key, version=old.version)
         return await self._take(key, free, written)
 
-    def _is_held(self, entry: RegisteredAgent, store: str) -> bool:
+    def _is_present(self, agent: RegisteredAgent, store: str) -> bool:
         """A conversation waits one lease for its store to come back, then goes on elsewhere."""
-        seen = entry.stores.get(store)
+        seen = agent.stores.get(store)
         return seen is not None and time.monotonic() - seen < self._settings.registration_lease
 
     async def _take(self, key: str, store: str, written: dict[str, int]) -> str:

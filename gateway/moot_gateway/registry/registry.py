@@ -1,14 +1,15 @@
-"""Which agents there are, and which of their instances are alive.
+"""Keeps track of which agents there are, and which of their instances are alive.
 
-The store holds the truth and each gateway a copy in memory, which it brings up to date every
-second. A lease runs from when this gateway saw it renewed, so no two clocks are ever compared,
-and after a restart every stored instance has one lease in which to renew.
+The store holds the truth, and each gateway holds a copy in memory that it brings up to date every
+second. A lease runs from when this gateway saw it renewed, so no two clocks are ever compared.
+After a restart, every stored instance has one lease in which to renew.
 """
 
 import dataclasses
 import math
 import re
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -25,6 +26,7 @@ from moot.settings import Settings
 from moot.store.database import Database
 from moot.store.documents import Document, Documents, clock
 from moot.telemetry import log
+from moot.telemetry.metrics import Metrics
 
 _OVERLAP = 2000  # ms; a commit can become visible after one that was stamped later
 _MOST_CARDS = 50  # in an agent's history
@@ -46,6 +48,8 @@ class Presence(msgspec.Struct, omit_defaults=True):
 
 @dataclass(eq=False)
 class AgentInstance:
+    """One running replica of an agent, with the figures that the balancer chooses by."""
+
     id: str
     presence: Presence
     card: Card
@@ -70,66 +74,88 @@ class RegisteredAgent:
     name: str
     card: Card
     verified: bool = False
-    members: dict[str, AgentInstance] = field(default_factory=dict)
+    instances: dict[str, AgentInstance] = field(default_factory=dict)
     history: dict[str, PastCard] = field(default_factory=dict)  # by key, oldest first
     stores: dict[str, float] = field(default_factory=dict)  # when each went; infinite while here
     whole: "RegisteredAgent | None" = None  # of which this is one version
 
     @property
     def is_live(self) -> bool:
-        return bool(self.members)
+        return bool(self.instances)
 
     @property
     def is_healthy(self) -> bool:
         now = time.monotonic()
         # A copy, since searches ask from another thread.
-        return any(member.ejected_until <= now for member in list(self.members.values()))
+        return any(instance.ejected_until <= now for instance in list(self.instances.values()))
 
     @property
-    def is_foreign(self) -> bool:
+    def is_external(self) -> bool:
         """Another vendor's agent. Moot's own are stored without the addresses in their cards."""
         return bool(self.card.supported_interfaces)
 
 
 class Registry:
+    """Holds this gateway's copy of the registered agents, and writes changes to the store."""
+
     def __init__(self, database: Database, settings: Settings) -> None:
-        self.entries: dict[str, RegisteredAgent] = {}
+        self.agents: dict[str, RegisteredAgent] = {}
         # Each is told when an agent comes, goes or changes its card.
         self.watchers: list[Callable[[RegisteredAgent], Awaitable[None]]] = []
         self._database, self._settings = database, settings
-        self._instances = Documents(database, "instances", Presence)  # by NAME/INSTANCE
+        self._presences = Documents(database, "instances", Presence)  # by NAME/INSTANCE
         self._cards = Documents(database, "cards", Card)  # by NAME/DIGEST: their histories
         self._forgotten = Documents(database, "forgotten", bool)  # by name, for other gateways
         self._synced = 0
 
     def named(self, name: str) -> RegisteredAgent | None:
         """An agent, running or not. NAME@VERSION gives it with only that version's instances."""
-        if (entry := self.entries.get(name)) or "@" not in name:
-            return entry
+        if (agent := self.agents.get(name)) or "@" not in name:
+            return agent
         name, _, version = name.partition("@")
-        if (entry := self.entries.get(name)) is None:
+        if (agent := self.agents.get(name)) is None:
             return None
-        members = {key: m for key, m in entry.members.items() if m.card.version == version}
-        past = [each.card for each in entry.history.values() if each.card.version == version]
-        if not (members or past):
+        instances = {key: m for key, m in agent.instances.items() if m.card.version == version}
+        past = [each.card for each in agent.history.values() if each.card.version == version]
+        if not (instances or past):
             return None
-        card = _foremost(members).card if members else past[-1]
-        return dataclasses.replace(entry, card=card, members=members, whole=entry)
+        card = _newest(instances).card if instances else past[-1]
+        return dataclasses.replace(agent, card=card, instances=instances, whole=agent)
+
+    def is_external(self, name: str) -> bool:
+        """Return whether `name` is a registered agent of another vendor."""
+        return (agent := self.agents.get(name)) is not None and agent.is_external
 
     def live(self, name: str) -> RegisteredAgent | None:
-        entry = self.named(name)
-        return entry if entry is not None and entry.is_live else None
+        agent = self.named(name)
+        return agent if agent is not None and agent.is_live else None
 
     async def load(self) -> None:
         self._synced = await clock(self._database)
         cards = [card async for card in self._cards.scan()]
         for card in sorted(cards, key=lambda each: each.updated_at):
             self._remember(card).card = card.value
-        async for instance in self._instances.scan():
-            await self._absorb(instance)
+        async for stored in self._presences.scan():
+            await self._absorb(stored)
+
+    def add_gauges(self, metrics: Metrics) -> None:
+        """Report the numbers of agents and of instances at each scrape."""
+        metrics.gauge("moot_registry_agents", "Agents that are known.", self._by_status, "status")
+        metrics.gauge(
+            "moot_registry_instances",
+            "Their instances that are running.",
+            lambda: sum(len(agent.instances) for agent in self.agents.values()),
+        )
+
+    def _by_status(self) -> dict[tuple[str, ...], float]:
+        counts = Counter(
+            "healthy" if agent.is_healthy else "failing" if agent.is_live else "down"
+            for agent in self.agents.values()
+        )
+        return {(status,): counts[status] for status in ("healthy", "failing", "down")}
 
     def check_room(self, name: str) -> None:
-        if name not in self.entries and len(self.entries) >= self._settings.max_agents:
+        if name not in self.agents and len(self.agents) >= self._settings.max_agents:
             raise Forbidden(
                 "The registry is full (max_agents); `moot register --remove NAME` makes room"
             )
@@ -137,7 +163,7 @@ class Registry:
     async def join(
         self,
         name: str,
-        instance: str,
+        instance_id: str,
         card: Card,
         *,
         url: str,
@@ -152,112 +178,116 @@ class Registry:
             card = replace(card, supported_interfaces=[])
         key = digest(card)
         await self._cards.put(f"{name}/{key}", card, version=0)
-        await self._put(name, instance, Presence(url, store, key, verified, time.time(), tag))
-        if entry := self.entries.get(name):
-            for old in _outdated(entry):
+        await self._put(name, instance_id, Presence(url, store, key, verified, time.time(), tag))
+        if agent := self.agents.get(name):
+            for old in _outdated(agent):
                 await self._cards.delete(f"{name}/{old}")
 
-    async def renew(self, name: str, instance: str, tag: str) -> bool:
+    async def renew(self, name: str, instance_id: str, tag: str) -> bool:
         """False if the instance must join again, with its card."""
-        member = self._member(name, instance)
-        if member is None or member.presence.tag != tag:
+        instance = self._instance(name, instance_id)
+        if instance is None or instance.presence.tag != tag:
             return False
         # An instance that is heard from stays listed, even while the store cannot say so.
-        member.expires = time.monotonic() + self._settings.registration_lease
-        await self._put(name, instance, member.presence)
+        instance.expires = time.monotonic() + self._settings.registration_lease
+        await self._put(name, instance_id, instance.presence)
         return True
 
-    async def leave(self, name: str, instance: str) -> None:
-        if member := self._member(name, instance):
-            await self._put(name, instance, replace(member.presence, left=True))
+    async def leave(self, name: str, instance_id: str) -> None:
+        if instance := self._instance(name, instance_id):
+            await self._put(name, instance_id, replace(instance.presence, left=True))
 
     async def forget(self, name: str) -> None:
         """Take an agent out with its history, unless it is running. It may join again."""
-        entry = self.entries.get(name)
-        if entry is None or entry.is_live:
+        agent = self.agents.get(name)
+        if agent is None or agent.is_live:
             return
-        for key in list(entry.history):
+        for key in list(agent.history):
             await self._cards.delete(f"{name}/{key}")
         await self._forgotten.put(name, True, ttl=STORE_MEMORY)
         await self._drop_if_forgotten(name)
 
     async def _drop_if_forgotten(self, name: str) -> None:
         """Its cards decide, since it may have come and gone again since it was forgotten."""
-        entry = self.entries.get(name)
-        if entry is None or entry.is_live:
+        agent = self.agents.get(name)
+        if agent is None or agent.is_live:
             return
-        for key in list(entry.history):
+        for key in list(agent.history):
             if await self._cards.get(f"{name}/{key}"):
                 return
-        if not entry.is_live and self.entries.get(name) is entry:
-            del self.entries[name]
+        if not agent.is_live and self.agents.get(name) is agent:
+            del self.agents[name]
 
     async def sync(self) -> None:
         """Take in what other gateways have stored, and drop the instances that fell silent."""
         now = await clock(self._database)
-        for instance in await self._instances.changed(self._synced - _OVERLAP):
-            await self._absorb(instance)
+        for stored in await self._presences.changed(self._synced - _OVERLAP):
+            await self._absorb(stored)
         for forgotten in await self._forgotten.changed(self._synced - _OVERLAP):
             await self._drop_if_forgotten(forgotten.key)
         self._synced, moment = now, time.monotonic()
         silent = [
-            (entry, member)
-            for entry in self.entries.values()
-            for member in entry.members.values()
-            if member.expires < moment
+            (agent, instance)
+            for agent in self.agents.values()
+            for instance in agent.instances.values()
+            if instance.expires < moment
         ]
-        for entry, member in silent:
-            if member.expires < moment and entry.members.get(member.id) is member:
-                del entry.members[member.id]
-                log.warning("%s at %s fell silent", entry.name, member.presence.url)
-                await self._changed(entry)
-                await self._instances.delete(f"{entry.name}/{member.id}", version=member.version)
+        for agent, instance in silent:
+            if instance.expires < moment and agent.instances.get(instance.id) is instance:
+                del agent.instances[instance.id]
+                log.warning("%s at %s fell silent", agent.name, instance.presence.url)
+                await self._changed(agent)
+                await self._presences.delete(
+                    f"{agent.name}/{instance.id}", version=instance.version
+                )
 
     def _remember(self, stored: Document[Card]) -> RegisteredAgent:
         name, _, key = stored.key.partition("/")
-        entry = self.entries.setdefault(name, RegisteredAgent(name, stored.value))
-        entry.history.setdefault(key, PastCard(stored.value, stored.updated_at))
-        return entry
+        agent = self.agents.setdefault(name, RegisteredAgent(name, stored.value))
+        agent.history.setdefault(key, PastCard(stored.value, stored.updated_at))
+        return agent
 
-    def _member(self, name: str, instance: str) -> AgentInstance | None:
-        entry = self.entries.get(name)
-        return entry.members.get(instance) if entry else None
+    def _instance(self, name: str, instance_id: str) -> AgentInstance | None:
+        agent = self.agents.get(name)
+        return agent.instances.get(instance_id) if agent else None
 
-    async def _put(self, name: str, instance: str, presence: Presence) -> None:
+    async def _put(self, name: str, instance_id: str, presence: Presence) -> None:
         key, ttl = (
-            f"{name}/{instance}",
+            f"{name}/{instance_id}",
             self._settings.registration_lease if presence.left else None,
         )
-        version = await self._instances.put(key, presence, ttl=ttl)
+        version = await self._presences.put(key, presence, ttl=ttl)
         await self._absorb(Document(key, presence, version or 0, 0))
 
     async def _absorb(self, stored: Document[Presence]) -> None:
-        name, _, instance = stored.key.partition("/")
-        presence, member = stored.value, self._member(name, instance)
+        name, _, instance_id = stored.key.partition("/")
+        presence, instance = stored.value, self._instance(name, instance_id)
         expires = time.monotonic() + self._settings.registration_lease
-        if member is not None and member.presence == presence:
-            if member.version != stored.version:
-                member.version, member.expires = stored.version, expires
+        if instance is not None and instance.presence == presence:
+            if instance.version != stored.version:
+                instance.version, instance.expires = stored.version, expires
         elif presence.left:
-            if member is not None:
-                del self.entries[name].members[instance]
-                await self._changed(self.entries[name])
+            if instance is not None:
+                del self.agents[name].instances[instance_id]
+                await self._changed(self.agents[name])
         elif card := await self._cards.get(f"{name}/{presence.card}"):
-            entry = self._remember(card)
-            shared = entry.history[presence.card].card
-            entry.members[instance] = AgentInstance(
-                instance, presence, shared, stored.version, expires
+            agent = self._remember(card)
+            shared = agent.history[presence.card].card
+            agent.instances[instance_id] = AgentInstance(
+                instance_id, presence, shared, stored.version, expires
             )
-            await self._changed(entry)
+            await self._changed(agent)
 
-    async def _changed(self, entry: RegisteredAgent) -> None:
-        _note_stores(entry)
-        if entry.members:
-            if (card := _foremost(entry.members).card) != entry.card:
-                entry.card = card
-            entry.verified = all(member.presence.verified for member in entry.members.values())
+    async def _changed(self, agent: RegisteredAgent) -> None:
+        _note_stores(agent)
+        if agent.instances:
+            if (card := _newest(agent.instances).card) != agent.card:
+                agent.card = card
+            agent.verified = all(
+                instance.presence.verified for instance in agent.instances.values()
+            )
         for watcher in self.watchers:
-            await watcher(entry)
+            await watcher(agent)
 
 
 def marked(card: Card, *, verified: bool) -> Card:
@@ -269,8 +299,8 @@ def marked(card: Card, *, verified: bool) -> Card:
     return replace(card, capabilities=replace(card.capabilities, extensions=extensions))
 
 
-def _foremost(members: dict[str, AgentInstance]) -> AgentInstance:
-    return max(members.values(), key=lambda m: (version_order(m.card.version), m.presence.since))
+def _newest(instances: dict[str, AgentInstance]) -> AgentInstance:
+    return max(instances.values(), key=lambda m: (version_order(m.card.version), m.presence.since))
 
 
 def version_order(version: str) -> tuple[list[int], bool]:
@@ -279,20 +309,22 @@ def version_order(version: str) -> tuple[list[int], bool]:
     return ([int(part) for part in found[1].split(".")], not found[2]) if found else ([], True)
 
 
-def _note_stores(entry: RegisteredAgent) -> None:
+def _note_stores(agent: RegisteredAgent) -> None:
     now = time.monotonic()
-    for store, went in list(entry.stores.items()):
+    for store, went in list(agent.stores.items()):
         if went < now - STORE_MEMORY:
-            del entry.stores[store]
+            del agent.stores[store]
         else:
-            entry.stores[store] = min(went, now)
-    entry.stores.update((member.presence.store, math.inf) for member in entry.members.values())
+            agent.stores[store] = min(went, now)
+    agent.stores.update(
+        (instance.presence.store, math.inf) for instance in agent.instances.values()
+    )
 
 
-def _outdated(entry: RegisteredAgent) -> list[str]:
+def _outdated(agent: RegisteredAgent) -> list[str]:
     """Take the oldest cards out of a history that is too long, and give their keys."""
-    running = {member.presence.card for member in entry.members.values()}
-    keys = [key for key in list(entry.history)[:-_MOST_CARDS] if key not in running]
+    running = {instance.presence.card for instance in agent.instances.values()}
+    keys = [key for key in list(agent.history)[:-_MOST_CARDS] if key not in running]
     for key in keys:
-        del entry.history[key]
+        del agent.history[key]
     return keys

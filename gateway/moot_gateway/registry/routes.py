@@ -9,11 +9,11 @@ from moot.protocol.cards.model import JSONRPC, REST, Interface
 from moot.protocol.cards.reader import read_card
 from moot.protocol.codec import invalid
 from moot.protocol.errors import BadCard, Forbidden, Unauthenticated, UsageError
-from moot.server.address import check_url
+from moot.server.address import Addresses, check_url
 from moot.server.admin.enrolment import SignedKeyring
 from moot.server.endpoints import as_invalid, caller_of, endpoint, read_json
 from moot.server.pipeline import RequestPipeline
-from moot.settings import GATEWAY
+from moot.settings import GATEWAY, Settings
 from moot.trust import tokens
 from moot.trust.callers import Caller
 from moot.trust.guard import Security
@@ -21,34 +21,41 @@ from moot.trust.keyring import Keyring
 from moot.trust.keys import NAME, Jwk, signing_jwk, slug
 from moot.trust.policy import ANY
 from moot.trust.signing import verify_card
-from moot_gateway.registry.search import Hit, Query
-from moot_gateway.state import Gateway
+from moot_gateway.mesh_keyring import MeshKeyring
+from moot_gateway.registry.registry import Registry
+from moot_gateway.registry.search import Hit, Query, Search
 
 
-def routes(gateway: Gateway, pipeline: RequestPipeline) -> list[Route]:
-    api = _Api(gateway, pipeline)
-    instance = "/registry/agents/{name}/{instance}"
-    return [
-        Route("/registry/find", endpoint(api.find), methods=["POST"]),
-        Route("/registry/keyring", endpoint(api.keyring)),
-        Route(instance, endpoint(api.register), methods=["PUT"]),
-        Route(instance, endpoint(api.leave), methods=["DELETE"]),
-    ]
+class RegistryApi:
+    """Registers instances, renews their leases, and answers look-ups."""
 
+    def __init__(
+        self,
+        pipeline: RequestPipeline,
+        settings: Settings,
+        addresses: Addresses,
+        keys: MeshKeyring,
+        registry: Registry,
+        search: Search,
+    ) -> None:
+        self._pipeline, self._settings, self._addresses = pipeline, settings, addresses
+        self._keys, self._registry, self._search = keys, registry, search
 
-class _Api:
-    def __init__(self, gateway: Gateway, pipeline: RequestPipeline) -> None:
-        self._gateway, self._pipeline = gateway, pipeline
-        self._registry, self._keys = gateway.registry, gateway.keys
+    def routes(self) -> list[Route]:
+        path = "/registry/agents/{name}/{instance}"
+        return [
+            Route("/registry/find", endpoint(self.find), methods=["POST"]),
+            Route("/registry/keyring", endpoint(self.keyring)),
+            Route(path, endpoint(self.register), methods=["PUT"]),
+            Route(path, endpoint(self.leave), methods=["DELETE"]),
+        ]
 
     async def find(self, request: Request) -> Found:
-        caller, search = await caller_of(self._pipeline, request), self._gateway.search
+        caller, search = await caller_of(self._pipeline, request), self._search
         if caller.is_agent and not caller.on_behalf_of:
             caller = replace(caller, on_behalf_of=ANY)  # One look-up serves all of its users.
-        hits = await search.find(
-            caller, await read_json(request, Query, self._gateway.settings.max_card)
-        )
-        base = self._gateway.addresses.seen_by(request).url
+        hits = await search.find(caller, await read_json(request, Query, self._settings.max_card))
+        base = self._addresses.seen_by(request).url
         security = self._keys.guard.security()
         return Found([listing(hit, base, security) for hit in hits], search.method)
 
@@ -62,21 +69,23 @@ class _Api:
         return self._keys.signed()
 
     async def register(self, request: Request) -> Lease:
-        caller, settings = await caller_of(self._pipeline, request), self._gateway.settings
-        name, instance = request.path_params["name"], request.path_params["instance"]
-        if not (NAME.fullmatch(name) and NAME.fullmatch(instance)) or name.lower() == GATEWAY:
+        caller, settings = await caller_of(self._pipeline, request), self._settings
+        name, instance_id = request.path_params["name"], request.path_params["instance"]
+        if not (NAME.fullmatch(name) and NAME.fullmatch(instance_id)) or name.lower() == GATEWAY:
             raise invalid("name", "it must be 1 to 64 letters, digits, dots, dashes or underscores")
         if self._keys.guard.closed and not _is(caller, name):
             raise Forbidden(f"The name {name} belongs to another key")
         asked = await read_json(request, Registration, settings.max_card)
         if asked.card is not None:
-            await self._join(request, caller, name, instance, asked)
-        elif not (_is(caller, name) and await self._registry.renew(name, instance, asked.digest)):
+            await self._join(request, caller, name, instance_id, asked)
+        elif not (
+            _is(caller, name) and await self._registry.renew(name, instance_id, asked.digest)
+        ):
             return Lease(0, self._keys.digest)
         return Lease(settings.registration_lease, self._keys.digest)
 
     async def _join(
-        self, request: Request, caller: Caller, name: str, instance: str, asked: Registration
+        self, request: Request, caller: Caller, name: str, instance_id: str, asked: Registration
     ) -> None:
         known = _is(caller, name)
         keys = self._keys.guard.keyring.keys[name] if known else self._guest(request, name, asked)
@@ -90,10 +99,10 @@ class _Api:
         if not NAME.fullmatch(asked.store):
             raise invalid("store", "it must be the id of the instance's store")
         if not known:
-            await self._keys.welcome(name, keys[0])
+            await self._keys.add_guest(name, keys[0])
         verified = name in self._keys.trusted
         await self._registry.join(
-            name, instance, card, url=url, store=asked.store, verified=verified, tag=asked.digest
+            name, instance_id, card, url=url, store=asked.store, verified=verified, tag=asked.digest
         )
         detail = f"{url} ({'verified' if verified else 'unverified'})"
         await self._keys.audit.change(Caller("agent", name), "register", agent=name, detail=detail)
@@ -122,15 +131,19 @@ def _is(caller: Caller, name: str) -> bool:
 
 
 def listing(hit: Hit, base: str, security: Security | None = None) -> Listing:
-    entry, match = hit
-    own = [member.presence for member in entry.members.values() if member.presence.store]
+    agent, match = hit
+    own = [
+        instance_id.presence
+        for instance_id in agent.instances.values()
+        if instance_id.presence.store
+    ]
     instances = list(dict.fromkeys(Instance(each.url, each.store) for each in own))
-    url = f"{base}/agents/{entry.name}"
-    fronted = [Interface(f"{url}/rpc", JSONRPC, "1.0"), Interface(f"{url}/rest", REST, "1.0")]
-    card = replace(entry.card, supported_interfaces=fronted)
+    url = f"{base}/agents/{agent.name}"
+    interfaces = [Interface(f"{url}/rpc", JSONRPC, "1.0"), Interface(f"{url}/rest", REST, "1.0")]
+    card = replace(agent.card, supported_interfaces=interfaces)
     if security is not None:
         card.security_schemes, card.security_requirements = security
-    found = Listing(entry.name, card, entry.verified, url, instances)
+    found = Listing(agent.name, card, agent.verified, url, instances)
     if match is not None:
         found.skill, found.score, found.confident = match.skill, match.score, match.confident
     return found

@@ -31,7 +31,7 @@ _MOST_RANKED = 1000
 
 
 class Hit(NamedTuple):
-    entry: RegisteredAgent  # as the caller may see it
+    agent: RegisteredAgent  # It has only the skills that the caller may use.
     match: Match | None
 
 
@@ -63,21 +63,21 @@ class Search:
         self._check(query)
         if not query.text:
             listed = islice(self.listed(caller, query, failing=failing), query.limit)
-            return [Hit(entry, None) for entry in listed]
-        entries, names, allows = self._registry.entries, self._candidates(query), self._guard.allows
+            return [Hit(registered, None) for registered in listed]
+        agents, names, allows = self._registry.agents, self._candidates(query), self._guard.allows
         narrows = bool(query.skill or query.tag or query.media_type)
 
         def allow(agent: str, skill_id: str) -> bool:
-            if (names is not None and agent not in names) or not (entry := entries.get(agent)):
+            if (names is not None and agent not in names) or not (registered := agents.get(agent)):
                 return False
             if narrows and not any(
-                skill.id == skill_id and skill_passes(query, entry.card, skill)
-                for skill in entry.card.skills
+                skill.id == skill_id and skill_passes(query, registered.card, skill)
+                for skill in registered.card.skills
             ):
                 return False
-            if not (_passes(query, entry, failing) and allows(caller, agent, skill_id)):
+            if not (_passes(query, registered, failing) and allows(caller, agent, skill_id)):
                 return False
-            return where is None or bool((seen := self.visible(caller, entry)) and where(seen))
+            return where is None or bool((seen := self.visible(caller, registered)) and where(seen))
 
         limit = min(query.limit, _MOST_RANKED)
         matches = await _on(
@@ -94,19 +94,19 @@ class Search:
         ordered = self._names if names is None else sorted(names)
         narrows = bool(query.skill or query.tag or query.media_type)
         for name in islice(ordered, bisect_right(ordered, after), None):
-            entry = self._registry.entries.get(name)
-            seen = entry and _passes(query, entry, failing) and self.visible(caller, entry)
+            agent = self._registry.agents.get(name)
+            seen = agent and _passes(query, agent, failing) and self.visible(caller, agent)
             if seen and (
                 not narrows or any(skill_passes(query, seen.card, s) for s in seen.card.skills)
             ):
                 yield seen
 
-    def visible(self, caller: Caller, entry: RegisteredAgent) -> RegisteredAgent | None:
+    def visible(self, caller: Caller, agent: RegisteredAgent) -> RegisteredAgent | None:
         """The agent with only the skills that the caller may use; None if it may use none."""
-        card = self.visible_card(caller, entry.name, entry.card)
+        card = self.visible_card(caller, agent.name, agent.card)
         if card is None:
             return None
-        return entry if card is entry.card else dataclasses.replace(entry, card=card)
+        return agent if card is agent.card else dataclasses.replace(agent, card=card)
 
     def visible_card(self, caller: Caller, name: str, card: Card) -> Card | None:
         if not self._guard.allows(caller, name):
@@ -130,8 +130,8 @@ class Search:
         passing = sorted((self._holders.get(key, set()) for key in keys_wanted(query)), key=len)
         return set.intersection(*passing) if passing else None
 
-    async def _update(self, entry: RegisteredAgent) -> None:
-        name, card = entry.name, entry.card if entry.is_live else None
+    async def _update(self, agent: RegisteredAgent) -> None:
+        name, card = agent.name, agent.card if agent.is_live else None
         if self._indexed.get(name) is card:
             return
         if card is None:
@@ -158,7 +158,7 @@ class Search:
             for key in keys_of(name, card):
                 self._holders[key].add(name)
 
-    async def add_meaning(self) -> None:
+    async def load_embedder(self) -> None:
         """Rank by words until the model is ready, and for good if there is none."""
         from moot.match.embedder import load
 
@@ -184,9 +184,9 @@ class Search:
         log.info("search ranks by meaning, with %s", settings.search_model)
 
 
-def _passes(query: Query, entry: RegisteredAgent, failing: bool) -> bool:
-    healthy = entry.is_live if failing or query.name else entry.is_healthy
-    return healthy and query.verified in (None, entry.verified)
+def _passes(query: Query, agent: RegisteredAgent, failing: bool) -> bool:
+    healthy = agent.is_live if failing or query.name else agent.is_healthy
+    return healthy and query.verified in (None, agent.verified)
 
 
 async def _on(thread: ThreadPoolExecutor, work: Callable[..., T], *args: Any, **kwargs: Any) -> T:

@@ -1,8 +1,9 @@
 """Chooses the one agent that gets a message, by the agents' skills and the conversation so far."""
 
 import re
+from collections.abc import Mapping
 from itertools import islice
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -11,9 +12,11 @@ from moot.protocol.codec import invalid
 from moot.protocol.errors import UnsupportedOperation
 from moot.protocol.lifecycle import WAITING
 from moot.protocol.types import Message
+from moot.settings import Settings, read_table
 from moot.trust.callers import Caller
-from moot_gateway.registry.registry import RegisteredAgent
-from moot_gateway.registry.search import Query
+from moot.trust.guard import Guard
+from moot_gateway.registry.registry import RegisteredAgent, Registry
+from moot_gateway.registry.search import Query, Search
 from moot_gateway.router.memory import (
     Candidate,
     Choice,
@@ -22,20 +25,19 @@ from moot_gateway.router.memory import (
     Decision,
     Turn,
 )
-from moot_gateway.state import Gateway
 
 _CONSIDERED = 4
 _OFFERED = 3
 _INTRODUCED = 10  # agents, where none is near
 _NOISE = {"lexical": 0.08, "semantic": 0.19}  # what an unrelated text can score by chance
 _SMALL_TALK = COMMON | {"hello", "hey", "hi"}
-_LOYALTY = 0.05  # how far another agent must outscore the one that has the conversation
+_STICKINESS = 0.05  # how far another agent must outscore the one that has the conversation
 _PLAIN_MATCH = 0.4
 _FILLERS = {"ask", "number", "one", "option", "please", "the", "use"}
 _ORDINALS = ("first", "second", "third")
 
 
-class Config(Struct, frozen=True, forbid_unknown_fields=True):
+class RouterConfig(Struct, frozen=True, forbid_unknown_fields=True):
     """The [router] table."""
 
     fallback: str = ""
@@ -44,16 +46,31 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
     share_with: tuple[str, ...] = ()
 
 
+def read_router(document: Mapping[str, Any]) -> RouterConfig:
+    """Read the [router] table of moot.toml, or raise UsageError."""
+    return read_table(document.get("router", {}), RouterConfig, "moot.toml: [router]")
+
+
 class Chooser:
-    def __init__(self, gateway: Gateway, config: Config) -> None:
-        self._gateway, self._search, self._config = gateway, gateway.search, config
+    """Ranks the agents for a message, and applies the router's rules to the ranking."""
+
+    def __init__(
+        self,
+        config: RouterConfig,
+        settings: Settings,
+        guard: Guard,
+        registry: Registry,
+        search: Search,
+    ) -> None:
+        self._config, self._settings, self._guard = config, settings, guard
+        self._registry, self._search = registry, search
 
     async def choose(
-        self, caller: Caller, message: Message, talk: Conversation
+        self, caller: Caller, message: Message, conversation: Conversation
     ) -> Decision | list[Candidate]:
         """Where the message goes; or, if the caller should be asked, what to offer."""
-        last = talk.turns[-1] if talk.turns else None
-        if last is not None and not self._gateway.keys.guard.allows(caller, last.agent, last.skill):
+        last = conversation.turns[-1] if conversation.turns else None
+        if last is not None and not self._guard.allows(caller, last.agent, last.skill):
             last = None
         previous, wanted = last.agent if last else "", message.metadata.get("skill") or ""
         if not isinstance(wanted, str):
@@ -67,15 +84,15 @@ class Chooser:
         if last is not None and last.state in WAITING and wanted in ("", last.skill):
             asker = Candidate(last.agent, last.skill)
             return Decision(chosen(asker, "answer", []), task_id=last.id)
-        if talk.question and (pick := _picked(talk.question, message)):
-            choice = chosen(pick, "picked", talk.question.options)
-            return Decision(choice, request=talk.question.request)
+        if conversation.question and (pick := _picked(conversation.question, message)):
+            choice = chosen(pick, "picked", conversation.question.options)
+            return Decision(choice, request=conversation.question.request)
         ranked, sure = await self._rank(caller, message, wanted)
         if wanted:
             pick = _best(ranked, previous) or self._holder(caller, wanted)
             return Decision(chosen(pick, "named-skill", ranked))
         if previous:
-            sure = [c for c in sure if c.agent == previous or not self._is_slight(message, c)]
+            sure = [c for c in sure if c.agent == previous or not self._is_weak(message, c)]
         if pick := _best(sure, previous):
             return Decision(chosen(pick, "match", ranked))
         if default := self._default(caller, last, ranked):
@@ -86,7 +103,7 @@ class Chooser:
         self, caller: Caller, message: Message, skill: str
     ) -> tuple[list[Candidate], list[Candidate]]:
         """The best agents, and those of them that are confident matches."""
-        text = message.text.strip()[: self._gateway.settings.max_query]
+        text = message.text.strip()[: self._settings.max_query]
         if not text:
             return [], []
         # The right agent is worth a retry even if it has just failed; another would do harm.
@@ -95,7 +112,7 @@ class Chooser:
         ranked = [Candidate(each.agent, each.skill, each.score) for each in matches]
         return ranked, [each for each, m in zip(ranked, matches, strict=True) if m.confident]
 
-    def _is_slight(self, message: Message, match: Candidate) -> bool:
+    def _is_weak(self, message: Message, match: Candidate) -> bool:
         """Whether a match rests on one stray word, as "and tomorrow?" does with any forecaster.
 
         That is too little to take a conversation away from the agent that has it.
@@ -103,7 +120,7 @@ class Chooser:
         telling = {stem(word) for word in words(message.text[:200]) if word not in COMMON}
         if len(telling) > 1 or match.score >= _PLAIN_MATCH:
             return False
-        card = self._gateway.registry.entries[match.agent].card
+        card = self._registry.agents[match.agent].card
         own = [
             f"{s.name} {s.description} {' '.join(s.tags)}"
             for s in card.skills
@@ -112,8 +129,8 @@ class Chooser:
         return telling.isdisjoint(map(stem, words(" ".join([card.name, card.description, *own]))))
 
     def _holder(self, caller: Caller, skill: str) -> Candidate:
-        for entry in self._search.listed(caller, Query(skill=skill), failing=True):
-            return Candidate(entry.name, skill)
+        for agent in self._search.listed(caller, Query(skill=skill), failing=True):
+            return Candidate(agent.name, skill)
         raise invalid("message.metadata.skill", f"no running agent has the skill {skill[:100]!r}")
 
     def _default(
@@ -124,8 +141,8 @@ class Chooser:
         def scored(agent: str, skill: str = "") -> Candidate:
             return Candidate(agent, skill, next((c.score for c in ranked if c.agent == agent), 0.0))
 
-        if last is not None and (entry := self._usable(caller, last.agent)):
-            still = any(skill.id == last.skill for skill in entry.card.skills)
+        if last is not None and (registered := self._usable(caller, last.agent)):
+            still = any(skill.id == last.skill for skill in registered.card.skills)
             return scored(last.agent, last.skill if still else ""), "follow-up"
         if self._usable(caller, self._config.fallback):
             return scored(self._config.fallback), "fallback"
@@ -147,11 +164,11 @@ class Chooser:
             raise UnsupportedOperation(
                 "No agent fits this message" + (f"; the nearest are {names}" if near else "")
             )
-        return near or [Candidate(entry.name) for entry in some]
+        return near or [Candidate(agent.name) for agent in some]
 
     def _usable(self, caller: Caller, name: str) -> RegisteredAgent | None:
-        entry = self._gateway.registry.live(name)
-        return entry and self._search.visible(caller, entry)
+        agent = self._registry.live(name)
+        return agent and self._search.visible(caller, agent)
 
     def _some(self, caller: Caller, count: int) -> list[RegisteredAgent]:
         return list(islice(self._search.listed(caller, Query(), failing=True), count))
@@ -163,7 +180,7 @@ class Chooser:
             some = "some of " if len(options) == _INTRODUCED else ""
             lines = [f"I pass each message to the agent that fits it. Here is {some}what they do:"]
         for number, option in enumerate(options, 1):
-            card = self._gateway.registry.entries[option.agent].card
+            card = self._registry.agents[option.agent].card
             about = next((each for each in card.skills if each.id == option.skill), card)
             skill = f" ({option.skill})" if option.skill else ""
             summary = " ".join(about.description.split())[:160]
@@ -172,7 +189,7 @@ class Chooser:
 
 
 def _best(ranked: list[Candidate], previous: str) -> Candidate | None:
-    close = (c for c in ranked if c.agent == previous and c.score >= ranked[0].score - _LOYALTY)
+    close = (c for c in ranked if c.agent == previous and c.score >= ranked[0].score - _STICKINESS)
     return next(close, ranked[0] if ranked else None)
 
 

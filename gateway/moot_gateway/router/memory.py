@@ -85,10 +85,10 @@ class Memory:
         key = digest([owner, context_id])
         while True:
             found = await self._conversations.get(key)
-            talk, version = (found.value, found.version) if found else (Conversation(), 0)
-            edit(talk)
-            _trim(talk)
-            if await self._conversations.put(key, talk, version=version, ttl=self._ttl):
+            conversation, version = (found.value, found.version) if found else (Conversation(), 0)
+            edit(conversation)
+            _trim(conversation)
+            if await self._conversations.put(key, conversation, version=version, ttl=self._ttl):
                 return
 
     async def decision(self, owner: str, message_id: str) -> Decision | None:
@@ -111,12 +111,12 @@ class Memory:
         await self._choices.put(key, choice, version=0, ttl=self._ttl)
 
 
-def put_turn(talk: Conversation, turn: Turn) -> None:
-    for index, known in enumerate(talk.turns):
+def put_turn(conversation: Conversation, turn: Turn) -> None:
+    for index, known in enumerate(conversation.turns):
         if (known.id, known.agent) == (turn.id, turn.agent):
-            talk.turns[index] = replace(turn, skill=known.skill)
+            conversation.turns[index] = replace(turn, skill=known.skill)
             return
-    talk.turns.append(turn)
+    conversation.turns.append(turn)
 
 
 def said_in(task: t.Task, agent: str, earlier: list[t.Message]) -> list[t.Message]:
@@ -151,10 +151,14 @@ def carried(message: t.Message, agent: str) -> t.Message:
     return t.Message(message.message_id[:256], message.role, parts, metadata=who)
 
 
-def _trim(talk: Conversation) -> None:
+def _trim(conversation: Conversation) -> None:
     """Drop the oldest words. The last turn stays, since it says who has the conversation."""
-    del talk.turns[:-_MOST_TURNS]
-    excess = len(dumps(talk.turns)) - LONGEST_TRANSCRIPT
-    while excess > 0 and (len(talk.turns) > 1 or talk.turns[0].said):
-        oldest = talk.turns.pop(0) if len(talk.turns) > 1 else talk.turns[0].said.pop(0)
+    del conversation.turns[:-_MOST_TURNS]
+    excess = len(dumps(conversation.turns)) - LONGEST_TRANSCRIPT
+    while excess > 0 and (len(conversation.turns) > 1 or conversation.turns[0].said):
+        oldest = (
+            conversation.turns.pop(0)
+            if len(conversation.turns) > 1
+            else conversation.turns[0].said.pop(0)
+        )
         excess -= len(dumps(oldest))

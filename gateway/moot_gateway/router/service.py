@@ -29,11 +29,14 @@ from moot.protocol.extensions import DEDUPE, RESUME, ROUTE
 from moot.protocol.lifecycle import ENDED
 from moot.server.checks import check_capabilities
 from moot.server.service import CallContext, Service
-from moot_gateway.proxy.forwarder import forwarder
-from moot_gateway.proxy.task_list import list_tasks
-from moot_gateway.registry.registry import RegisteredAgent
-from moot_gateway.registry.search import Query
-from moot_gateway.router.choice import Chooser, Config
+from moot.settings import Settings
+from moot.store.database import Database
+from moot.store.forwarded import ForwardedTasks
+from moot.trust.guard import Guard
+from moot_gateway.proxy.factory import ForwarderFactory
+from moot_gateway.registry.registry import RegisteredAgent, Registry
+from moot_gateway.registry.search import Query, Search
+from moot_gateway.router.choice import Chooser, RouterConfig
 from moot_gateway.router.memory import (
     Candidate,
     Choice,
@@ -45,58 +48,80 @@ from moot_gateway.router.memory import (
     put_turn,
     said_in,
 )
-from moot_gateway.router.turn import Once, Passage, labelled, labelled_frame, with_past
-from moot_gateway.state import Gateway
+from moot_gateway.router.turn import (
+    Deduplicator,
+    TurnRecorder,
+    labelled,
+    labelled_frame,
+    with_transcript,
+)
 
 _MODES = ["text/plain", "application/json", "*/*"]
 _OWN_SKILL = "route"
-_CATCHING_UP = 2  # seconds that a turn waits to learn how earlier ones ended
-_MOST_CAUGHT_UP = 5
-_LARGEST_HELD = 1024 * 1024  # a message that waits for its caller to pick an agent
+_REFRESH_TIMEOUT = 2  # seconds that a turn waits to learn how earlier ones ended
+_MOST_REFRESHED = 5
+_LARGEST_PENDING = 1024 * 1024  # a message that waits for its caller to pick an agent
 
 
-class _Leg(NamedTuple):
-    service: Service | Once
+class _Routed(NamedTuple):
+    """A message that is ready to be sent on: to whom, in what form, and what records the reply."""
+
+    service: Service | Deduplicator
     request: t.SendRequest
-    passage: Passage
+    recorder: TurnRecorder
 
 
 class Router:
-    def __init__(self, gateway: Gateway, config: Config) -> None:
-        self._gateway, self._config = gateway, config
-        self._chooser = Chooser(gateway, config)
-        self._memory = Memory(gateway.database, gateway.settings)
+    """Implements `Service` for the requests that name no agent."""
+
+    def __init__(
+        self,
+        config: RouterConfig,
+        *,
+        settings: Settings,
+        guard: Guard,
+        registry: Registry,
+        search: Search,
+        forwarded: ForwardedTasks,
+        forwarders: ForwarderFactory,
+        database: Database,
+    ) -> None:
+        self._settings, self._guard, self._registry = settings, guard, registry
+        self._search, self._forwarded, self._forwarders = search, forwarded, forwarders
+        self._config = config
+        self._chooser = Chooser(config, settings, guard, registry, search)
+        self._memory = Memory(database, settings)
         self._cards = {dedupes: _card(dedupes=dedupes) for dedupes in (False, True)}
-        self._repeating = {e.name for e in gateway.registry.entries.values() if _repeats(e)}
-        gateway.registry.watchers.append(self._watch)
+        self._repeating = {each.name for each in registry.agents.values() if _repeats(each)}
+        registry.watchers.append(self._watch)
 
     @property
     def card(self) -> Card:
         """It promises that a send is safe to repeat only while every agent does."""
         return self._cards[not self._repeating]
 
-    async def _watch(self, entry: RegisteredAgent) -> None:
-        (self._repeating.add if _repeats(entry) else self._repeating.discard)(entry.name)
+    async def _watch(self, agent: RegisteredAgent) -> None:
+        (self._repeating.add if _repeats(agent) else self._repeating.discard)(agent.name)
 
     async def send(self, call: CallContext, request: t.SendRequest) -> t.Event:
-        leg = await self._route(call, request)
-        if isinstance(leg, t.Message):
-            return t.Event(message=leg)
-        with _naming(call, leg.request):
-            event = await leg.service.send(call, leg.request)
-        return await leg.passage.reply(event)
+        routed = await self._route(call, request)
+        if isinstance(routed, t.Message):
+            return t.Event(message=routed)
+        with _naming(call, routed.request):
+            event = await routed.service.send(call, routed.request)
+        return await routed.recorder.reply(event)
 
     async def stream(self, call: CallContext, request: t.SendRequest) -> t.Stream:
-        leg = await self._route(call, request)
-        if isinstance(leg, t.Message):
-            return _only(leg)
-        with _naming(call, leg.request):
-            stream = leg.passage.relay(await leg.service.stream(call, leg.request))
+        routed = await self._route(call, request)
+        if isinstance(routed, t.Message):
+            return _only(routed)
+        with _naming(call, routed.request):
+            stream = routed.recorder.relay(await routed.service.stream(call, routed.request))
         await anext(stream)
         return stream
 
-    async def _route(self, call: CallContext, request: t.SendRequest) -> _Leg | t.Message:
-        """Where the message goes; or the router's own question."""
+    async def _route(self, call: CallContext, request: t.SendRequest) -> _Routed | t.Message:
+        """Return the message made ready for its agent, or the router's own question."""
         message, owner = request.message, call.caller.owner
         if self._names_own_skill(call, message):
             others = {key: value for key, value in message.metadata.items() if key != "skill"}
@@ -105,97 +130,108 @@ class Router:
             name = await self._agent_of(call, message.task_id)
             first = await self._memory.choice(owner, name, message.task_id)
             decision = Decision(Choice(name, "answer", first.skill if first else "", previous=name))
-            return self._leg(call, replace(request, message=message), decision, Conversation())
-        talk = await self._caught_up(call, message.context_id)
-        decided = await self._decide(call, message, talk)
+            return self._prepare(call, replace(request, message=message), decision, Conversation())
+        conversation = await self._refreshed_conversation(call, message.context_id)
+        decided = await self._decide(call, message, conversation)
         if isinstance(decided, list):
             return await self._ask(owner, message, decided)
-        return self._leg(call, replace(request, message=message), decided, talk)
+        return self._prepare(call, replace(request, message=message), decided, conversation)
 
     def _names_own_skill(self, call: CallContext, message: t.Message) -> bool:
         """A client may name the one skill on the router's card, which asks for nothing."""
         return message.metadata.get("skill") == _OWN_SKILL and not any(
-            self._gateway.search.listed(call.caller, Query(skill=_OWN_SKILL), failing=True)
+            self._search.listed(call.caller, Query(skill=_OWN_SKILL), failing=True)
         )
 
     async def _decide(
-        self, call: CallContext, message: t.Message, talk: Conversation
+        self, call: CallContext, message: t.Message, conversation: Conversation
     ) -> Decision | list[Candidate]:
         owner, content = call.caller.owner, digest(replace(message, extensions=[]))
         while True:
             known = await self._memory.decision(owner, message.message_id)
-            entry = known and self._gateway.registry.entries.get(known.choice.agent)
-            if known and entry and known.content == content:
+            agent = known and self._registry.agents.get(known.choice.agent)
+            if known and agent and known.content == content:
                 return known
-            if entry and entry.card.extension(DEDUPE):
+            if agent and agent.card.extension(DEDUPE):
                 problem = "it was used before, for a message with other content"
                 raise invalid("message.messageId", problem)
-            decision = await self._chooser.choose(call.caller, message, talk)
+            decision = await self._chooser.choose(call.caller, message, conversation)
             if isinstance(decision, list):
                 return decision
             decision.content = content
             if await self._memory.decide(owner, message.message_id, decision, anew=bool(known)):
                 return decision
 
-    def _leg(
-        self, call: CallContext, request: t.SendRequest, decision: Decision, talk: Conversation
-    ) -> _Leg:
+    def _prepare(
+        self,
+        call: CallContext,
+        request: t.SendRequest,
+        decision: Decision,
+        conversation: Conversation,
+    ) -> _Routed:
         choice, message = decision.choice, request.message
-        entry = self._gateway.registry.entries.get(choice.agent)
-        if not (entry and self._gateway.keys.guard.allows(call.caller, entry.name, choice.skill)):
+        agent = self._registry.agents.get(choice.agent)
+        if not (agent and self._guard.allows(call.caller, agent.name, choice.skill)):
             raise Forbidden(f"The agent {choice.agent} is no longer open to {call.caller}")
-        call.reached = entry.name
-        if held := decision.request:
-            message = replace(held, message_id=message.message_id, context_id=message.context_id)
+        call.reached = agent.name
+        if earlier := decision.request:
+            message = replace(earlier, message_id=message.message_id, context_id=message.context_id)
         message = replace(message, task_id=message.task_id or decision.task_id)
         if choice.skill and not message.task_id:
             message = replace(message, metadata={**message.metadata, "skill": choice.skill})
         request = replace(request, message=message)
         # Another vendor learns what was said to others only if the operator allows it.
-        if not message.task_id and (not entry.is_foreign or entry.name in self._config.share_with):
-            request = with_past(request, entry, talk, self._gateway.settings.max_history)
-        service = forwarder(self._gateway, entry)
+        if not message.task_id and (not agent.is_external or agent.name in self._config.share_with):
+            request = with_transcript(request, agent, conversation, self._settings.max_history)
+        service = self._forwarders.for_agent(agent)
         check_capabilities(call, op.SEND, request, service.card)
-        passage = Passage(
-            self._memory, call.caller.owner, message, choice, talk, announce=self._config.announce
+        recorder = TurnRecorder(
+            self._memory,
+            call.caller.owner,
+            message,
+            choice,
+            conversation,
+            announce=self._config.announce,
         )
-        if entry.is_foreign and decision.content and not entry.card.extension(DEDUPE):
-            return _Leg(Once(service, self._memory, decision), request, passage)
-        return _Leg(service, request, passage)
+        if agent.is_external and decision.content and not agent.card.extension(DEDUPE):
+            return _Routed(Deduplicator(service, self._memory, decision), request, recorder)
+        return _Routed(service, request, recorder)
 
     async def _ask(self, owner: str, message: t.Message, options: list[Candidate]) -> t.Message:
         context_id, text = message.context_id or t.new_id(), self._chooser.wording(options)
-        if len(dumps(message)) > _LARGEST_HELD:
+        if len(dumps(message)) > _LARGEST_PENDING:
             text = text.rpartition("\n")[0] + "\nSend it to one of them, or say what you need."
         else:
             question = Clarification(message, options)
             await self._memory.change(
-                owner, context_id, lambda talk: setattr(talk, "question", question)
+                owner, context_id, lambda conversation: setattr(conversation, "question", question)
             )
-        choice = Choice("", "unmatched", runners_up=options, method=self._gateway.search.method)
+        choice = Choice("", "unmatched", runners_up=options, method=self._search.method)
         reply = t.Message(t.new_id(), t.Role.AGENT, [t.Part(text=text)], context_id)
         return labelled(reply, "router", choice)
 
-    async def _caught_up(self, call: CallContext, context_id: str) -> Conversation:
+    async def _refreshed_conversation(self, call: CallContext, context_id: str) -> Conversation:
         """A task goes on when its caller stops watching, and can be answered past the router."""
         owner = call.caller.owner
-        talk = await self._memory.conversation(owner, context_id)
-        stale = [turn for turn in talk.turns if turn.state not in ENDED][-_MOST_CAUGHT_UP:]
-        looked = await asyncio.gather(*(self._look(copy.copy(call), turn) for turn in stale))
+        conversation = await self._memory.conversation(owner, context_id)
+        stale = [turn for turn in conversation.turns if turn.state not in ENDED][-_MOST_REFRESHED:]
+        looked = await asyncio.gather(
+            *(self._refresh_turn(copy.copy(call), turn) for turn in stale)
+        )
         if changed := [new for old, new in zip(stale, looked, strict=True) if new != old]:
 
-            def update(talk: Conversation) -> None:
+            def update(conversation: Conversation) -> None:
                 for turn in changed:
-                    put_turn(talk, turn)
+                    put_turn(conversation, turn)
 
-            update(talk)
+            update(conversation)
             await self._memory.change(owner, context_id, update)
-        return talk
+        return conversation
 
-    async def _look(self, call: CallContext, turn: Turn) -> Turn:
+    async def _refresh_turn(self, call: CallContext, turn: Turn) -> Turn:
         with suppress(A2AError, TimeoutError):
             try:
-                async with asyncio.timeout(_CATCHING_UP):
+                async with asyncio.timeout(_REFRESH_TIMEOUT):
                     service = await self._of_task(call, turn.id)
                     task = await service.get_task(call, t.GetTaskRequest(turn.id))
             except TaskNotFound:
@@ -204,17 +240,17 @@ class Router:
         return turn
 
     async def _agent_of(self, call: CallContext, task_id: str) -> str:
-        known = await self._gateway.ledger.owned(call.caller.owner, "", task_id)
-        if known is None or known.agent not in self._gateway.registry.entries:
+        known = await self._forwarded.owned(call.caller.owner, "", task_id)
+        if known is None or known.agent not in self._registry.agents:
             raise TaskNotFound
-        if not self._gateway.keys.guard.allows(call.caller, known.agent):
+        if not self._guard.allows(call.caller, known.agent):
             raise TaskNotFound
         call.reached = known.agent
         return known.agent
 
     def _service(self, name: str) -> Service:
-        if entry := self._gateway.registry.entries.get(name):
-            return forwarder(self._gateway, entry)
+        if agent := self._registry.agents.get(name):
+            return self._forwarders.for_agent(agent)
         raise TaskNotFound
 
     async def _of_task(self, call: CallContext, task_id: str) -> Service:
@@ -232,7 +268,7 @@ class Router:
         return await self._labelled(call, name, await self._service(name).cancel(call, request))
 
     async def list_tasks(self, call: CallContext, request: t.ListTasksRequest) -> t.TaskPage:
-        page = await list_tasks(self._gateway, forwarder, call, "", request)
+        page = await self._forwarders.task_list.page(call, "", request)
         tasks = (self._labelled(call, task.metadata["agent"], task) for task in page.tasks)
         return replace(page, tasks=list(await asyncio.gather(*tasks)))
 
@@ -297,8 +333,8 @@ def _naming(call: CallContext, request: t.SendRequest) -> Iterator[None]:
         raise InvalidParams(f"{error} (sent to {chosen})", field=error.field) from None
 
 
-def _repeats(entry: RegisteredAgent) -> bool:
-    return entry.is_live and entry.card.extension(DEDUPE) is None
+def _repeats(agent: RegisteredAgent) -> bool:
+    return agent.is_live and agent.card.extension(DEDUPE) is None
 
 
 async def _only(message: t.Message) -> t.Stream:

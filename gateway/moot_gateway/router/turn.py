@@ -29,10 +29,9 @@ from moot_gateway.router.memory import (
 
 R = TypeVar("R", t.Task, t.Message)
 
-# In a reply's metadata: who answered, and why.
-
 
 def labelled(reply: R, agent: str, choice: Choice | None) -> R:
+    """Add to a reply's metadata which agent answered, and why."""
     metadata: dict[str, Any] = {**reply.metadata, "agent": agent}
     if choice is not None:
         metadata[ROUTE] = msgspec.to_builtins(choice)
@@ -45,16 +44,16 @@ def labelled_frame(frame: t.Frame, agent: str, choice: Choice | None) -> t.Frame
     return frame._replace(event=t.Event(labelled(task, agent, choice))) if task else frame
 
 
-def with_past(
-    request: t.SendRequest, entry: RegisteredAgent, talk: Conversation, most: int
+def with_transcript(
+    request: t.SendRequest, agent: RegisteredAgent, conversation: Conversation, most: int
 ) -> t.SendRequest:
     """Add the last `most` turns: in the metadata or, for an agent that would not look there, as a
     leading text."""
     message = request.message
     # A retry is told what its first try was.
-    turns = list(takewhile(lambda turn: not _holds(turn, message), talk.turns))
-    as_text = entry.is_foreign and not entry.card.extension(TRANSCRIPT)
-    told = [n for n, turn in enumerate(turns, 1) if as_text and turn.agent == entry.name]
+    turns = list(takewhile(lambda turn: not _holds(turn, message), conversation.turns))
+    as_text = agent.is_external and not agent.card.extension(TRANSCRIPT)
+    told = [n for n, turn in enumerate(turns, 1) if as_text and turn.agent == agent.name]
     said = [each for turn in turns[max(0, len(turns) - most, *told) :] for each in turn.said]
     if not said:
         return request
@@ -70,8 +69,8 @@ def _holds(turn: Turn, message: t.Message) -> bool:
     return any(each.message_id == message.message_id for each in turn.said)
 
 
-class Once:
-    """Stands in front of another vendor's agent that would run a repeated message again."""
+class Deduplicator:
+    """Keeps a repeated message from an external agent that would run it again."""
 
     def __init__(self, service: Service, memory: Memory, decision: Decision) -> None:
         self._service, self._memory, self._decision = service, memory, decision
@@ -115,7 +114,7 @@ class Once:
             await self._memory.decide(call.caller.owner, message_id, self._decision, anew=True)
 
 
-class Passage:
+class TurnRecorder:
     """Labels the replies to one message, and adds them to the conversation before they are seen."""
 
     def __init__(
@@ -124,11 +123,16 @@ class Passage:
         owner: str,
         message: t.Message,
         choice: Choice,
-        talk: Conversation,
+        conversation: Conversation,
         *,
         announce: bool,
     ) -> None:
-        self._memory, self._owner, self._choice, self._talk = memory, owner, choice, talk
+        self._memory, self._owner, self._choice, self._conversation = (
+            memory,
+            owner,
+            choice,
+            conversation,
+        )
         self._asked, self._context_id = carried(message, ""), message.context_id
         self._is_answer = bool(message.task_id)
         self._announces = announce and not self._is_answer and choice.agent != choice.previous
@@ -181,15 +185,15 @@ class Passage:
     async def _keep(self, context_id: str, turn_id: str, reply: t.Task | t.Message) -> None:
         agent, skill = self._choice.agent, self._choice.skill
 
-        def add(talk: Conversation) -> None:
-            talk.question = None
-            talk.turns = talk.turns or list(self._talk.turns)
+        def add(conversation: Conversation) -> None:
+            conversation.question = None
+            conversation.turns = conversation.turns or list(self._conversation.turns)
             if isinstance(reply, t.Message):
                 state, said = t.TaskState.COMPLETED, [self._asked, carried(reply, agent)]
             else:
-                known = [m for turn in talk.turns if turn.id == turn_id for m in turn.said]
+                known = [m for turn in conversation.turns if turn.id == turn_id for m in turn.said]
                 state, said = reply.status.state, said_in(reply, agent, [*known, self._asked])
-            put_turn(talk, Turn(turn_id, agent, skill, state, said))
+            put_turn(conversation, Turn(turn_id, agent, skill, state, said))
 
         # If the agent changed the context, its caller may go on with either.
         for each in {context_id, self._context_id} - {""}:

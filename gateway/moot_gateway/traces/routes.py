@@ -1,14 +1,11 @@
-"""The gateway's /metrics, and /traces: a task's tree of calls, joined from its agents' records."""
+"""Serves /traces: a task's tree of calls, its events and its results."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Mapping
-from contextlib import AsyncExitStack
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from starlette.requests import Request
-from starlette.routing import BaseRoute, Route
+from starlette.routing import Route
 
 from moot.protocol import types as t
 from moot.protocol.codec import invalid, loads
@@ -26,127 +23,121 @@ from moot.server.endpoints import caller_of, endpoint, operator_of
 from moot.server.inspection import TRACE
 from moot.server.pipeline import RequestPipeline
 from moot.server.service import CallContext
-from moot.settings import GATEWAY
-from moot.store.forwarded import Forwarded
+from moot.store.forwarded import Forwarded, ForwardedTasks
 from moot.trust.callers import Caller
-from moot_gateway.proxy.affinity import split_place
-from moot_gateway.proxy.forwarder import forwarder
+from moot_gateway.proxy.affinity import split_location
+from moot_gateway.proxy.factory import ForwarderFactory
 from moot_gateway.registry.registry import RegisteredAgent, Registry
-from moot_gateway.state import Gateway
-from moot_gateway.traces.walk import ITSELF, PATIENCE, Walk, as_gap, ask, path_of, silent
+from moot_gateway.traces.walk import (
+    AGENT_TIMEOUT,
+    GATEWAY_CALLER,
+    RecordsClient,
+    TreeWalk,
+    as_gap,
+    path_of,
+    silent,
+)
 
 T = TypeVar("T")
 
-TABLES: tuple[str, ...] = ()
 
 _MOST_SEARCHED = 200  # agents that are asked for a task that did not pass through the gateway
 
 
-def check(document: Mapping[str, Any]) -> None:
-    """It has no settings."""
+class TracesApi:
+    """Finds a task's agent, and shows the caller what it may see of the task's records."""
 
-
-async def install(
-    gateway: Gateway, pipeline: RequestPipeline, stack: AsyncExitStack
-) -> list[BaseRoute]:
-    gauge, registry = pipeline.telemetry.metrics.gauge, gateway.registry
-    gauge("moot_registry_agents", "Agents that are known.", partial(_agents, registry), "status")
-    gauge(
-        "moot_registry_instances",
-        "Their instances that are running.",
-        lambda: sum(len(entry.members) for entry in registry.entries.values()),
-    )
-    traces = _Traces(gateway, pipeline)
-    return [
-        await inspection.observe(GATEWAY, pipeline, stack),
-        Route(TRACE, endpoint(traces.tree)),
-        Route(f"{TRACE}/events", endpoint(traces.events)),
-        Route(f"{TRACE}/results/{{key}}", endpoint(traces.result)),
-    ]
-
-
-def _agents(registry: Registry) -> dict[tuple[str, ...], float]:
-    counts = Counter(
-        "healthy" if entry.is_healthy else "failing" if entry.is_live else "down"
-        for entry in registry.entries.values()
-    )
-    return {(status,): counts[status] for status in ("healthy", "failing", "down")}
-
-
-class _Traces:
-    def __init__(self, gateway: Gateway, pipeline: RequestPipeline) -> None:
-        self._gateway, self._pipeline = gateway, pipeline
+    def __init__(
+        self,
+        pipeline: RequestPipeline,
+        records: RecordsClient,
+        registry: Registry,
+        forwarded: ForwardedTasks,
+        forwarders: ForwarderFactory,
+    ) -> None:
+        self._pipeline, self._records, self._registry = pipeline, records, registry
+        self._forwarded, self._forwarders = forwarded, forwarders
         self._sees_all = pipeline.guard.is_named_operator
 
+    def routes(self) -> list[Route]:
+        return [
+            Route(TRACE, endpoint(self.tree)),
+            Route(f"{TRACE}/events", endpoint(self.events)),
+            Route(f"{TRACE}/results/{{key}}", endpoint(self.result)),
+        ]
+
     async def tree(self, request: Request) -> Node:
-        caller, walk = await caller_of(self._pipeline, request), Walk(self._gateway)
-        task_id, entry, known = await self._locate(caller, request)
-        if entry is None:
-            recalled = await walk.search(task_id, self._searched(caller), self._sees_all(caller))
-        elif entry.is_foreign:
-            return _foreign(entry, task_id, known)
+        caller, walk = (
+            await caller_of(self._pipeline, request),
+            TreeWalk(self._records, self._registry, self._forwarded),
+        )
+        task_id, agent, known = await self._locate(caller, request)
+        if agent is None:
+            tree = await walk.search(task_id, self._searched(caller), self._sees_all(caller))
+        elif agent.is_external:
+            return _external_node(agent, task_id, known)
         else:
             try:
-                recalled = await walk.recall(entry, task_id, _store(known))
+                tree = await walk.fetch_tree(agent, task_id, _store(known))
             except Unavailable as error:
-                return as_gap(Node("task", "", entry.name, task_id), known, "down", error)
-        if not (self._sees_all(caller) or recalled.owner == caller.owner):
+                return as_gap(Node("task", "", agent.name, task_id), known, "down", error)
+        if not (self._sees_all(caller) or tree.owner == caller.owner):
             raise TaskNotFound
-        root = await walk.expand(recalled)
+        root = await walk.expand(tree)
         allows = partial(self._pipeline.guard.allows, caller)
         return root if self._sees_all(caller) else for_caller(root, allows)
 
     async def events(self, request: Request) -> Events:
         caller, after = await caller_of(self._pipeline, request), inspection.position_of(request)
-        task_id, entry, known = await self._locate(caller, request)
-        if entry is None:
+        task_id, agent, known = await self._locate(caller, request)
+        if agent is None:
             raise _no_agent()
-        if not entry.is_foreign:
+        if not agent.is_external:
             path = f"{path_of(task_id, 'events')}?after={after}"
-            return await self._relay(caller, entry, known, path, Events)
+            return await self._relay(caller, agent, known, path, Events)
         if known is None:
             raise TaskNotFound
         # It has no log that can be read, so the task as it stands is its one event.
         call = CallContext("", {}, caller=Caller(*loads(known.owner.encode())))
         try:
-            async with asyncio.timeout(2 * PATIENCE):
-                task = await forwarder(self._gateway, entry).get_task(
+            async with asyncio.timeout(2 * AGENT_TIMEOUT):
+                task = await self._forwarders.for_agent(agent).get_task(
                     call, t.GetTaskRequest(task_id)
                 )
         except TimeoutError:
-            raise silent(entry) from None
+            raise silent(agent) from None
         return Events([] if after else [Positioned(1, t.Event(task))], False)
 
     async def result(self, request: Request) -> Result:
         caller = await operator_of(self._pipeline, request, named=True)
-        task_id, entry, known = await self._locate(caller, request)
-        if entry is None:
+        task_id, agent, known = await self._locate(caller, request)
+        if agent is None:
             raise _no_agent()
         path = path_of(task_id, "results", request.path_params["key"])
-        return await self._relay(caller, entry, known, path, Result)
+        return await self._relay(caller, agent, known, path, Result)
 
     async def _relay(
         self,
         caller: Caller,
-        entry: RegisteredAgent,
+        agent: RegisteredAgent,
         known: Forwarded | None,
         path: str,
         kind: type[T],
     ) -> T:
         """The agent checks for itself whose the task is."""
-        as_whom = ITSELF if self._sees_all(caller) else caller
-        return await ask(self._gateway, entry, _store(known), path, kind, as_whom)
+        as_whom = GATEWAY_CALLER if self._sees_all(caller) else caller
+        return await self._records.ask(agent, _store(known), path, kind, as_whom)
 
     async def _locate(
         self, caller: Caller, request: Request
     ) -> tuple[str, RegisteredAgent | None, Forwarded | None]:
         """A task's agent, if it is named or on record, and the gateway's record of the task."""
-        gateway, name = self._gateway, request.query_params.get("agent", "")
-        task_id = inspection.task_id_of(request, gateway.settings.max_id_length)
+        name = request.query_params.get("agent", "")
+        task_id = inspection.task_id_of(request, self._pipeline.settings.max_id_length)
         known = next(
             (
                 each
-                for each in await gateway.ledger.get(task_id)
+                for each in await self._forwarded.get(task_id)
                 if name in ("", each.agent)
                 and (self._sees_all(caller) or each.owner == caller.owner)
             ),
@@ -154,15 +145,15 @@ class _Traces:
         )
         if not (name := known.agent if known else name):
             return task_id, None, None
-        entry = gateway.registry.entries.get(name)
-        if entry is None or not self._may_see(caller, name):
+        agent = self._registry.agents.get(name)
+        if agent is None or not self._may_see(caller, name):
             raise NotFound(f"No agent is named {name[:100]!r}")
-        return task_id, entry, known
+        return task_id, agent, known
 
     def _searched(self, caller: Caller) -> list[RegisteredAgent]:
-        entries = self._gateway.registry.entries.values()
-        own = [e for e in entries if not e.is_foreign and self._may_see(caller, e.name)]
-        if sum(entry.is_live for entry in own) > _MOST_SEARCHED:
+        agents = self._registry.agents.values()
+        own = [e for e in agents if not e.is_external and self._may_see(caller, e.name)]
+        if sum(agent.is_live for agent in own) > _MOST_SEARCHED:
             raise _no_agent()
         return own
 
@@ -170,15 +161,15 @@ class _Traces:
         return self._sees_all(caller) or self._pipeline.guard.allows(caller, agent)
 
 
-def _foreign(entry: RegisteredAgent, task_id: str, known: Forwarded | None) -> Node:
+def _external_node(agent: RegisteredAgent, task_id: str, known: Forwarded | None) -> Node:
     if known is None:
         raise TaskNotFound
-    node = Node("task", "", entry.name, task_id, readable=True)
+    node = Node("task", "", agent.name, task_id, readable=True)
     return as_gap(node, known, "foreign", FOREIGN)
 
 
 def _store(known: Forwarded | None) -> str | None:
-    return split_place(known.route.store)[0] if known else None
+    return split_location(known.route.store)[0] if known else None
 
 
 def _no_agent() -> A2AError:

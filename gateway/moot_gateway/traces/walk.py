@@ -7,6 +7,7 @@ from collections.abc import Coroutine, Iterable
 from typing import Any, TypeVar
 from urllib.parse import quote
 
+import httpx
 import msgspec
 
 from moot._utils.clock import moment_of
@@ -23,45 +24,47 @@ from moot.runtime.inspection.models import (
     left_out,
 )
 from moot.settings import GATEWAY
-from moot.store.forwarded import Forwarded
+from moot.store.forwarded import Forwarded, ForwardedTasks
 from moot.trust.callers import OPERATOR, SCOPE, Caller
-from moot_gateway.registry.registry import AgentInstance, RegisteredAgent
-from moot_gateway.state import Gateway
+from moot.trust.tokens import Signer
+from moot_gateway.registry.registry import AgentInstance, RegisteredAgent, Registry
 
 T = TypeVar("T")
 
-PATIENCE = 2  # seconds, with any one agent
+AGENT_TIMEOUT = 2  # A walk waits this many seconds for any one agent.
 _LONGEST_WALK = 10
 _AT_ONCE = 8  # requests to one agent
 _DEEPEST = 60  # levels of a tree, which JSON readers would not follow much further
-ITSELF = Caller("moot", GATEWAY, scopes=(SCOPE, OPERATOR))
+GATEWAY_CALLER = Caller("moot", GATEWAY, scopes=(SCOPE, OPERATOR))
 
 
-class Walk:
+class TreeWalk:
     """One gathering of a tree. An agent that has not answered once is not asked again."""
 
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
+    def __init__(
+        self, records: "RecordsClient", registry: Registry, forwarded: ForwardedTasks
+    ) -> None:
+        self._records, self._registry, self._forwarded = records, registry, forwarded
         self._turns: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_AT_ONCE))
         self._silent: dict[tuple[str, str | None], Unavailable] = {}
         self._room = MOST_NODES
         self._until = time.monotonic() + _LONGEST_WALK
 
-    async def recall(self, entry: RegisteredAgent, task_id: str, store: str | None) -> TaskTree:
-        async with self._turns[entry.name]:
-            if error := self._silent.get((entry.name, store)):
+    async def fetch_tree(self, agent: RegisteredAgent, task_id: str, store: str | None) -> TaskTree:
+        async with self._turns[agent.name]:
+            if error := self._silent.get((agent.name, store)):
                 raise error
             try:
                 path = path_of(task_id, "records")
-                return await ask(self._gateway, entry, store, path, TaskTree, ITSELF)
+                return await self._records.ask(agent, store, path, TaskTree, GATEWAY_CALLER)
             except Unavailable as error:
-                self._silent[entry.name, store] = error
+                self._silent[agent.name, store] = error
                 raise
 
-    async def search(self, task_id: str, entries: list[RegisteredAgent], explain: bool) -> TaskTree:
+    async def search(self, task_id: str, agents: list[RegisteredAgent], explain: bool) -> TaskTree:
         """Find a task that was sent straight to its agent."""
         try:
-            return await _first(self.recall(entry, task_id, None) for entry in entries)
+            return await _first(self.fetch_tree(agent, task_id, None) for agent in agents)
         except A2AError:
             if not (explain and self._silent):
                 raise TaskNotFound from None
@@ -69,20 +72,20 @@ class Walk:
         listed = ", ".join(names[:10]) + (", …" if names[10:] else "")
         raise TaskNotFound(f"No agent that answered has this task; these did not: {listed}")
 
-    async def expand(self, recalled: TaskTree, depth: int = 0) -> Node:
+    async def expand(self, tree: TaskTree, depth: int = 0) -> Node:
         """The task, with each task that it opened in place of its gap."""
-        self._room -= sum(1 for _ in recalled.node.walk())
-        await self._fill(recalled, recalled.node, depth)
-        return recalled.node
+        self._room -= sum(1 for _ in tree.node.walk())
+        await self._fill(tree, tree.node, depth)
+        return tree.node
 
-    async def _fill(self, recalled: TaskTree, node: Node, depth: int) -> None:
+    async def _fill(self, tree: TaskTree, node: Node, depth: int) -> None:
         before = sum(child.tokens for child in node.children)
 
         async def fill(index: int, child: Node) -> None:
             if child.kind == "task":
-                node.children[index] = await self._opened(recalled, child, depth + 1)
+                node.children[index] = await self._opened(tree, child, depth + 1)
             else:
-                await self._fill(recalled, child, depth + 1)
+                await self._fill(tree, child, depth + 1)
 
         await asyncio.gather(
             *(fill(*each) for each in enumerate(node.children) if each[1].children or each[1].gap)
@@ -90,23 +93,23 @@ class Walk:
         node.tokens += sum(child.tokens for child in node.children) - before
 
     async def _opened(self, by: TaskTree, gap: Node, depth: int) -> Node:
-        entry = self._gateway.registry.entries.get(gap.agent)
+        agent = self._registry.agents.get(gap.agent)
         if gap.gap == "foreign" and gap.task_id:
-            for known in await self._gateway.ledger.get(gap.task_id):
+            for known in await self._forwarded.get(gap.task_id):
                 if known.agent == gap.agent and loads(known.owner.encode())[1] == by.node.agent:
                     gap.state, gap.readable = known.state.label, True
         if gap.gap != "elsewhere":
             return gap
-        if entry is None:
+        if agent is None:
             return as_gap(gap, None, "down", f"{gap.agent} is no longer in the mesh")
         try:
             if self._has_room(depth):
-                recalled = await self.recall(entry, gap.task_id, by.stores.get(gap.task_id))
+                tree = await self.fetch_tree(agent, gap.task_id, by.stores.get(gap.task_id))
                 # The child must agree, or an agent could have any task shown as its own.
-                if recalled.node.parent != Parent(by.node.agent, by.node.task_id):
+                if tree.node.parent != Parent(by.node.agent, by.node.task_id):
                     raise TaskNotFound
                 if self._has_room(depth):
-                    return await self.expand(recalled, depth)
+                    return await self.expand(tree, depth)
         except Unavailable as error:
             return as_gap(gap, None, "down", error)
         except TaskNotFound:
@@ -117,37 +120,47 @@ class Walk:
         return self._room > 0 and depth < _DEEPEST and time.monotonic() < self._until
 
 
-async def ask(
-    gateway: Gateway,
-    entry: RegisteredAgent,
-    store: str | None,
-    path: str,
-    kind: type[T],
-    caller: Caller,
-) -> T:
-    """Ask all of the instances that may have a task at once, so that one that hangs costs nothing.
+class RecordsClient:
+    """Reads the records of a task from its agent's instances."""
 
-    Raises TaskNotFound or Unavailable.
-    """
+    def __init__(self, http: httpx.AsyncClient, signer: Signer) -> None:
+        self._http, self._signer = http, signer
 
-    async def credentials() -> dict[str, str]:
-        return {"authorization": gateway.signer.header(entry.name, caller=caller)}
+    async def ask(
+        self,
+        agent: RegisteredAgent,
+        store: str | None,
+        path: str,
+        kind: type[T],
+        caller: Caller,
+    ) -> T:
+        """Ask all instances that may have the task at once, so that one that hangs costs nothing.
 
-    async def at(member: AgentInstance) -> T:
-        agent = RegistryClient(gateway.http, member.presence.url, credentials, PATIENCE)
-        try:
-            return await agent.request("GET", path, kind)
-        except (TaskNotFound, NotFound) as error:
-            raise TaskNotFound(str(error)[:200]) from None
-        except A2AError:  # Its text has the instance's address, which is not the caller's to know.
-            raise silent(entry) from None
+        Raises TaskNotFound or Unavailable.
+        """
 
-    members = [
-        m for m in entry.members.values() if m.presence.store and store in (None, m.presence.store)
-    ]
-    if not members:
-        raise Unavailable(f"{entry.name} is not running")
-    return await _first(map(at, members))
+        async def credentials() -> dict[str, str]:
+            return {"authorization": self._signer.header(agent.name, caller=caller)}
+
+        async def at(instance: AgentInstance) -> T:
+            client = RegistryClient(self._http, instance.presence.url, credentials, AGENT_TIMEOUT)
+            try:
+                return await client.request("GET", path, kind)
+            except (TaskNotFound, NotFound) as error:
+                raise TaskNotFound(str(error)[:200]) from None
+            except (
+                A2AError
+            ):  # Its text has the instance's address, which is not the caller's to know.
+                raise silent(agent) from None
+
+        instances = [
+            m
+            for m in agent.instances.values()
+            if m.presence.store and store in (None, m.presence.store)
+        ]
+        if not instances:
+            raise Unavailable(f"{agent.name} is not running")
+        return await _first(map(at, instances))
 
 
 async def _first(attempts: Iterable[Coroutine[Any, Any, T]]) -> T:
@@ -188,5 +201,5 @@ def path_of(task_id: str, *rest: str) -> str:
     return f"/traces/{'/'.join(segments)}"
 
 
-def silent(entry: RegisteredAgent) -> Unavailable:
-    return Unavailable(f"{entry.name} does not answer")
+def silent(agent: RegisteredAgent) -> Unavailable:
+    return Unavailable(f"{agent.name} does not answer")

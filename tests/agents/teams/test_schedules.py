@@ -11,7 +11,7 @@ from moot.store.connect import connect
 from moot.store.documents import Documents
 from moot.trust.tokens import issue
 from moot_gateway.app import running_gateway
-from moot_gateway.ingress.schedules import Progress, Schedule, Timer
+from moot_gateway.ingress.schedules import Progress, Schedule, ScheduleRunner
 from tests.agents.teams.mesh import member, mesh_of, settings_for, team
 from tests.support.waiting import eventually
 
@@ -66,7 +66,7 @@ async def test_two_gateways_send_each_tick_once_and_the_tasks_can_be_found(tmp_p
 
 
 async def test_a_tick_cut_off_after_sending_is_sent_again_and_runs_once(tmp_path, monkeypatch):
-    send, sent = Timer._send, []
+    send, sent = ScheduleRunner._send, []
 
     async def die_once(self, tick):
         sent.append((await send(self, tick)).task.id)
@@ -74,7 +74,7 @@ async def test_a_tick_cut_off_after_sending_is_sent_again_and_runs_once(tmp_path
             raise RuntimeError("the gateway stops here")
         return await send(self, tick)
 
-    monkeypatch.setattr(Timer, "_send", die_once)
+    monkeypatch.setattr(ScheduleRunner, "_send", die_once)
     a = member("a")
     async with mesh_of(tmp_path, a, toml=table(idle=0.01), lease=1):
         await eventually(lambda: len(sent) == 2)

@@ -15,7 +15,7 @@ QUIET = [
     "--disable-sync",
     "--no-first-run",
 ]
-PATIENCE = 60_000
+TIMEOUT = 60_000
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,7 @@ async def browser():
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
     if program is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("there is no chromium on PATH")
-    expect.set_options(timeout=PATIENCE)
+    expect.set_options(timeout=TIMEOUT)
     async with async_playwright() as playwright:
         started = await playwright.chromium.launch(executable_path=program, args=QUIET)
         yield started
@@ -44,7 +44,7 @@ async def browser():
 async def page(browser):
     """A tab that fails its test if anything is left in `page.problems`."""
     context = await browser.new_context(reduced_motion="reduce")
-    context.set_default_timeout(PATIENCE)
+    context.set_default_timeout(TIMEOUT)
     tab = await context.new_page()
     tab.problems = problems = []
     tab.on("console", lambda said: said.type == "error" and problems.append(said.text))

@@ -22,25 +22,24 @@ from moot.server.errors import presentable
 from moot.server.service import CallContext, Pipeline
 from moot.settings import unknown_name
 from moot_gateway.ingress.mcp import tools
-from moot_gateway.registry.search import Hit, Query
-from moot_gateway.state import Gateway
+from moot_gateway.registry.search import Hit, Query, Search
 
 Progress = Callable[[str], Awaitable[None]]
 
 _MOST_SKILLS = 20  # of one agent, so that a search does not fill a model's context
 
 
-def manager(gateway: Gateway, pipeline: Pipeline) -> StreamableHTTPSessionManager:
+def manager(pipeline: Pipeline, search: Search) -> StreamableHTTPSessionManager:
     """It keeps no session, so any replica can take any request."""
-    server = tools.server(_Calls(gateway, pipeline).call_tool)
+    server = tools.server(_Calls(pipeline, search).call_tool)
     return StreamableHTTPSessionManager(
-        server, stateless=True, max_request_body_size=gateway.settings.max_body
+        server, stateless=True, max_request_body_size=pipeline.settings.max_body
     )
 
 
 class _Calls:
-    def __init__(self, gateway: Gateway, pipeline: Pipeline) -> None:
-        self._gateway, self._pipeline = gateway, pipeline
+    def __init__(self, pipeline: Pipeline, search: Search) -> None:
+        self._pipeline, self._search = pipeline, search
 
     async def call_tool(
         self, context: ServerRequestContext[Any], params: mcp.CallToolRequestParams
@@ -56,7 +55,7 @@ class _Calls:
         try:
             # Models write null for what they mean to leave out.
             given = {k: v for k, v in (params.arguments or {}).items() if v is not None}
-            check_depth(given, self._gateway.settings.max_nesting)
+            check_depth(given, self._pipeline.settings.max_nesting)
             asked = convert(given, tools.ARGUMENTS[params.name])
             call = copy.copy(context.request.scope["moot.call"])
             call.headers = {**call.headers, **tools.trace_of(params)}
@@ -68,7 +67,7 @@ class _Calls:
         match asked:
             case tools.FindAgents():
                 query = Query(asked.query, tag=asked.tag, limit=asked.limit)
-                hits = await self._gateway.search.find(call.caller, query)
+                hits = await self._search.find(call.caller, query)
                 return tools.structured({"agents": [_described(hit) for hit in hits]})
             case tools.SendMessage():
                 return tools.result(await self._send(call, asked, progress))
@@ -143,13 +142,13 @@ def _reply(answer: t.Task | t.Message, agent: str = "") -> Reply:
 
 
 def _described(hit: Hit) -> dict[str, Any]:
-    (entry, match), card = hit, hit.entry.card
+    (agent, match), card = hit, hit.agent.card
     schemas = extension.params if (extension := card.extension(SCHEMAS)) else {}
     skills = sorted(card.skills, key=lambda skill: not (match and skill.id == match.skill))
     described: dict[str, Any] = {
-        "agent": entry.name,
+        "agent": agent.name,
         "description": card.description,
-        "verified": entry.verified,
+        "verified": agent.verified,
         "skills": [
             {"id": skill.id, "description": skill.description, "examples": skill.examples[:2]}
             | ({"input_schema": schemas[skill.id]} if skill.id in schemas else {})

@@ -1,41 +1,27 @@
-"""/mcp: the mesh as an MCP server. The library takes a second to import, so that waits for use."""
+"""Serves the mesh as an MCP server, at /mcp.
+
+The MCP library takes a second to import, so that waits for the first request.
+"""
 
 import asyncio
-from collections.abc import Mapping
-from contextlib import AsyncExitStack
 from importlib import import_module
-from typing import Any
 
 from starlette.requests import Request
-from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from moot._utils.periodic import background
 from moot.server.bindings.http import error_response, http_call
 from moot.server.errors import presentable
 from moot.server.pipeline import RequestPipeline
-from moot_gateway.state import Gateway
-
-TABLES: tuple[str, ...] = ()
+from moot_gateway.registry.search import Search
 
 _BINDING = "MCP"
 
 
-def check(document: Mapping[str, Any]) -> None:
-    """It has no table."""
+class McpEndpoint:
+    """The ASGI application at /mcp. It answers only while `run` is running."""
 
-
-async def install(
-    gateway: Gateway, pipeline: RequestPipeline, stack: AsyncExitStack
-) -> list[BaseRoute]:
-    door = _Door(gateway, pipeline)
-    await stack.enter_async_context(background(door.run()))
-    return [Route("/mcp", door)]
-
-
-class _Door:
-    def __init__(self, gateway: Gateway, pipeline: RequestPipeline) -> None:
-        self._gateway, self._pipeline = gateway, pipeline
+    def __init__(self, pipeline: RequestPipeline, search: Search) -> None:
+        self._pipeline, self._search = pipeline, search
         self._wanted = asyncio.Event()
         self._app: asyncio.Future[ASGIApp] = asyncio.get_running_loop().create_future()
 
@@ -44,7 +30,7 @@ class _Door:
         await self._wanted.wait()
         try:
             calls = await asyncio.to_thread(import_module, "moot_gateway.ingress.mcp.calls")
-            manager = calls.manager(self._gateway, self._pipeline)
+            manager = calls.manager(self._pipeline, self._search)
         except Exception as error:
             self._app.set_exception(error)
             return

@@ -1,4 +1,4 @@
-"""Forwarding to another vendor's agent, which takes all of the gateway's callers for one.
+"""Forwards to an external agent, which takes all of the gateway's callers for one.
 
 So the gateway keeps them apart. Each messageId gets its caller's mark on the way there, and so
 does each contextId but those that the agent gave to that caller. Marks come off on the way back.
@@ -23,34 +23,51 @@ from moot.protocol.operations import Operation
 from moot.server.service import CallContext
 from moot.store.documents import Documents
 from moot.store.forwarded import Forwarded
-from moot_gateway.proxy.forwarder import Forwarder, Opened
+from moot_gateway.external.agents import ExternalAgents
+from moot_gateway.proxy.forwarder import Forwarder, Opened, ProxyParts
+from moot_gateway.registry.registry import RegisteredAgent
 
 _WAIT = 30 * 86_400  # Retention counts from a task's end, and a task may wait long for an answer.
 _WITH_IDS = (t.Event, t.Task, t.TaskStatus, t.Message, t.StatusUpdate, t.ArtifactUpdate)
 _HOLDERS = {"task", "message", "status_update", "artifact_update", "status", "history"}
 
 
-class ForeignForwarder(Forwarder):
+class ExternalForwarder(Forwarder):
+    """Implements `Service` for an external agent.
+
+    `contexts` remembers the context ids that the agent made, and for which caller.
+    """
+
+    def __init__(
+        self,
+        parts: ProxyParts,
+        agent: RegisteredAgent,
+        external: ExternalAgents,
+        contexts: Documents[bool],
+    ) -> None:
+        super().__init__(parts, agent)
+        self._external, self._contexts = external, contexts
+
     async def _call(
-        self, call: CallContext, store: str | None, operation: Operation, request: Any
+        self, call: CallContext, location: str | None, operation: Operation, request: Any
     ) -> tuple[Any, str]:
         async with self._exchange(call, request) as (outgoing, mark):
-            response, store = await super()._call(call, store, operation, outgoing)
+            response, location = await super()._call(call, location, operation, outgoing)
         if isinstance(response, t.Event):
             await self._grant(response, mark)
-        return _unmarked(response, mark), store
+        return _unmarked(response, mark), location
 
     async def _open(
-        self, call: CallContext, store: str | None, operation: Operation, request: Any
+        self, call: CallContext, location: str | None, operation: Operation, request: Any
     ) -> Opened:
         async with self._exchange(call, request) as (outgoing, mark):
-            frames, rest, store = await super()._open(call, store, operation, outgoing)
+            frames, rest, location = await super()._open(call, location, operation, outgoing)
         try:
             await self._grant(frames[0].event, mark)
         except BaseException:
             await rest.aclose()
             raise
-        return frames, rest, store
+        return frames, rest, location
 
     def _shown(self, call: CallContext, frames: list[t.Frame]) -> list[t.Frame]:
         mark = self._mark(call)
@@ -59,14 +76,14 @@ class ForeignForwarder(Forwarder):
     @asynccontextmanager
     async def _exchange(self, call: CallContext, request: Any) -> AsyncIterator[tuple[Any, str]]:
         """Gives the request as the agent is to see it, and the caller's mark."""
-        upstream, mark = await self._gateway.foreign.reach(self._entry), self._mark(call)
+        upstream, mark = await self._external.reach(self._agent), self._mark(call)
         if isinstance(request, t.SendRequest):
             request = replace(request, message=await self._marked(call, request.message, mark))
         try:
             yield request, mark
         except (Unauthenticated, Forbidden):  # The caller would take it to be about its own token.
             raise InvalidAgentResponse(
-                f"{self._entry.name} refused the gateway's credentials; tell the operator"
+                f"{self._agent.name} refused the gateway's credentials; tell the operator"
             ) from None
         except Unavailable:
             upstream.suspect = True
@@ -89,20 +106,20 @@ class ForeignForwarder(Forwarder):
     async def _is_here(self, call: CallContext, task_id: str) -> bool:
         """The id of a caller's task at another agent could be someone else's at this one."""
         owner = call.caller.owner
-        agents = [each.agent for each in await self._ledger.get(task_id) if each.owner == owner]
+        agents = [each.agent for each in await self._forwarded.get(task_id) if each.owner == owner]
         if not agents:
             raise TaskNotFound("A task in referenceTaskIds was not found")
-        return self._entry.name in agents
+        return self._agent.name in agents
 
     async def _grant(self, event: t.Event, mark: str) -> None:
         """Store that the agent gave this caller a context of its own making."""
         answer = event.task or event.message
         if answer is not None and answer.context_id and not answer.context_id.endswith(mark):
-            key, retention = self._key(answer.context_id, mark), self._gateway.settings.retention
+            key, retention = self._key(answer.context_id, mark), self._parts.settings.retention
             await self._contexts.put(key, True, ttl=retention + _WAIT if retention else None)
 
-    async def _known(self, call: CallContext, task_id: str) -> Forwarded:
-        known = await super()._known(call, task_id)
+    async def _record_of(self, call: CallContext, task_id: str) -> Forwarded:
+        known = await super()._record_of(call, task_id)
         if known is None:
             raise TaskNotFound
         return known
@@ -112,11 +129,7 @@ class ForeignForwarder(Forwarder):
         return {}
 
     def _mark(self, call: CallContext) -> str:
-        return "." + digest([self._gateway.foreign.salt, self._entry.name, call.caller.owner])[:20]
-
-    @property
-    def _contexts(self) -> Documents[bool]:
-        return Documents(self._gateway.database, "foreign-contexts", bool)
+        return "." + digest([self._external.salt, self._agent.name, call.caller.owner])[:20]
 
     def _key(self, context_id: str, mark: str) -> str:
         return digest([mark, context_id])

@@ -1,4 +1,4 @@
-"""The mesh's keyring, of which the gateway is the keeper."""
+"""The mesh's keyring, which the gateway builds, signs and hands to its agents."""
 
 import time
 
@@ -15,11 +15,13 @@ _VENDOR_GAP = 1
 
 
 class MeshKeyring(KeyringManager):
-    """Enrolled keys are the operator's. An open gateway also lets guests hold a free name."""
+    """Holds the keys that the operator enrolled. An open gateway also lets a guest take a free
+    name.
+    """
 
     _signed = ("", 0.0, SignedKeyring([]))
 
-    async def welcome(self, name: str, key: Jwk) -> None:
+    async def add_guest(self, name: str, key: Jwk) -> None:
         self.check_free(name, key)
         await self.add(TrustRecord("guest", key["kid"], name, key=key))
 

@@ -1,0 +1,70 @@
+"""Builds the right forwarder for an agent."""
+
+import httpx
+from msgspec.structs import replace
+
+from moot.server.cards import Cards
+from moot.settings import Settings
+from moot.store.database import Database
+from moot.store.documents import Documents
+from moot.store.forwarded import ForwardedTasks
+from moot.trust.guard import Guard
+from moot.trust.tokens import Signer
+from moot_gateway.external.agents import ExternalAgents
+from moot_gateway.proxy.affinity import Affinity
+from moot_gateway.proxy.balancer import Balancer
+from moot_gateway.proxy.external_forwarder import ExternalForwarder
+from moot_gateway.proxy.forwarder import Forwarder, ProxyParts
+from moot_gateway.proxy.task_list import PendingSends, TaskList
+from moot_gateway.registry.registry import RegisteredAgent, Registry
+
+
+class ForwarderFactory:
+    """Holds what forwarders share, and makes one for each request.
+
+    Attributes:
+        pending: The sends that await their reply.
+        task_list: Lists a caller's tasks, at one agent or at all of them.
+    """
+
+    def __init__(
+        self,
+        *,
+        settings: Settings,
+        database: Database,
+        http: httpx.AsyncClient,
+        signer: Signer,
+        guard: Guard,
+        cards: Cards,
+        registry: Registry,
+        external: ExternalAgents,
+        forwarded: ForwardedTasks,
+    ) -> None:
+        self.pending: PendingSends = {}
+        self.task_list = TaskList(
+            self.for_agent,
+            registry=registry,
+            guard=guard,
+            forwarded=forwarded,
+            pending=self.pending,
+        )
+        self._external = external
+        self._contexts = Documents(database, "foreign-contexts", bool)
+        self._parts = ProxyParts(
+            settings=settings,
+            # The forwarder resumes a cut stream itself, so that it can move to another instance.
+            instance_settings=replace(settings, reconnect_timeout=0),
+            http=http,
+            signer=signer,
+            cards=cards,
+            forwarded=forwarded,
+            balancer=Balancer(Affinity(database, settings)),
+            pending=self.pending,
+            task_list=self.task_list,
+        )
+
+    def for_agent(self, agent: RegisteredAgent) -> Forwarder:
+        """Return the service that passes requests on to `agent`."""
+        if agent.is_external:
+            return ExternalForwarder(self._parts, agent, self._external, self._contexts)
+        return Forwarder(self._parts, agent)
