@@ -1,1 +1,1 @@
-"""The gateway: registry, search and forwarding."""
+"""Implements the gateway: registry, search and forwarding."""

@@ -64,7 +64,7 @@ async def running_gateway(settings: Settings, document: Mapping[str, Any]) -> As
                 gateway.search.load_embedder(),
             )
         )
-        stack.push_async_callback(gateway.drain.drain)
+        stack.push_async_callback(gateway.drain.finish)
         yield host
 
 

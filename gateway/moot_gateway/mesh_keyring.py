@@ -1,4 +1,4 @@
-"""The mesh's keyring, which the gateway builds, signs and hands to its agents."""
+"""Builds and signs the mesh's keyring, which the gateway hands to its agents."""
 
 import time
 
@@ -26,12 +26,12 @@ class MeshKeyring(KeyringManager):
         await self.add(TrustRecord("guest", key["kid"], name, key=key))
 
     async def refresh_vendors(self) -> None:
-        """For a card whose key is not known: a vendor may just have rotated it."""
+        """Fetch the vendors' keys again, since one of them may just have rotated its key."""
         await self.reload()
         await self.fetch_key_sets(_VENDOR_GAP)
 
     def signed(self) -> SignedKeyring:
-        """Every agent asks after each change, so one signing serves them all."""
+        """Return the signed keyring. Every agent asks after a change, so one signing serves all."""
         now, keyring = time.time(), self.guard.keyring
         if self._signed[0] != self.digest or abs(now - self._signed[1]) > _LIFETIME / 10:
             claims = {"iss": GATEWAY, "sub": GATEWAY, "aud": KEYRING_AUDIENCE}

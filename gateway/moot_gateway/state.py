@@ -1,4 +1,4 @@
-"""The parts of one running gateway."""
+"""Holds the parts of one running gateway."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

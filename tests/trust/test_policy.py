@@ -28,7 +28,7 @@ server.run()
 """
 
 
-def places(office, name):
+def urls_of(office, name):
     return office.url(name), office.proxied(name)
 
 
@@ -61,7 +61,7 @@ async def test_an_agent_cannot_claim_its_users_tasks(office):
 
 
 async def test_a_reused_context_id_shares_no_history(office):
-    for url in places(office, "front"):
+    for url in urls_of(office, "front"):
         async with (
             Client(url, token=office.token("caller-a")) as first,
             Client(url, token=office.token("caller-b")) as second,
@@ -101,7 +101,7 @@ async def test_no_feature_shows_a_task_to_another_caller_or_to_a_narrower_token(
 
 async def test_skill_policy_holds_however_the_skill_is_chosen(office):
     text, reader = "transfer wages into the bank", office.token("reader")
-    for url in places(office, "front"):
+    for url in urls_of(office, "front"):
         assert (await office.say(url, office.token("clerk"), text, None)).text == "paid"
         assert (await office.say(url, reader, text, None)).text != "paid"
         with pytest.raises(Forbidden):
@@ -127,7 +127,7 @@ async def test_private_agents_and_skills_are_hidden(office):
     assert await seen(office.token("reader")) == {"front": 1}
     assert await seen(office.token("clerk")) == {"front": 2, "payroll": 2}
     assert set(await seen(office.corp.token("chief"))) == {"front", "payroll", "unnamed"}
-    for url in places(office, "front"):
+    for url in urls_of(office, "front"):
         assert [skill["id"] for skill in (await card(url)).json()["skills"]] == ["who"]
         assert len((await card(url, "clerk")).json()["skills"]) == 2
         assert "account" in (await card(url, "clerk")).text  # in the input schema of `pay`

@@ -17,7 +17,7 @@ BINDINGS = ("jsonrpc", "rest", "grpc")
 
 
 @pytest.fixture(autouse=True)
-def impatient(monkeypatch):
+def no_retries(monkeypatch):
     monkeypatch.setenv("MOOT_RECONNECT_TIMEOUT", "0")
 
 

@@ -1,1 +1,1 @@
-"""The gateway's own part of administration: enrolment, the audit trail and policy warnings."""
+"""Holds the administration that only a gateway does: enrolment, audit and policy warnings."""

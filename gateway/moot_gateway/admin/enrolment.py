@@ -1,4 +1,6 @@
-"""The routes by which an agent's key comes to be trusted: invites, certificates and rotation."""
+"""Serves the routes by which an agent's key comes to be trusted: invites, certificates and
+rotation.
+"""
 
 import re
 import time
@@ -34,12 +36,16 @@ _INVALID_INVITE = (
 
 
 class NewInvite(Struct, forbid_unknown_fields=True):
+    """An operator's request for an invite."""
+
     name: str
     lifetime: Annotated[float, Meta(gt=0, le=7 * authority.DAY)] = 900
     hosts: Annotated[list[str], Meta(max_length=20)] = []
 
 
 class Invitation(Struct):
+    """An invite, with the URL of the gateway that takes it."""
+
     invite: str
     url: str
 

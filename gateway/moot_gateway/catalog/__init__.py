@@ -1,1 +1,1 @@
-"""The mesh as a catalogue, and the import of other catalogues."""
+"""Publishes the mesh as a catalogue, and imports other catalogues."""

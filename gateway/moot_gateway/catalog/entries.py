@@ -1,4 +1,4 @@
-"""Agents as the entries of AI Catalog and Agentic Resource Discovery (ARD), and ARD's filters."""
+"""Writes agents as entries of AI Catalog and Agentic Resource Discovery (ARD), and filters them."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -30,6 +30,8 @@ _ORDERS = {
 
 
 class Publisher(NamedTuple):
+    """Writes this mesh's catalogue and its entries."""
+
     domain: str
     name: str
     url: str
@@ -78,7 +80,7 @@ def _stamp(milliseconds: int) -> str:
 
 
 def has_any(item: Item, path: str, wanted: list[Any]) -> bool:
-    """One key of a search's filter (ARD 7.1)."""
+    """Return whether an item passes one key of a search's filter (ARD 7.1)."""
     if path in ("publisher", "publisherId"):
         return item["identifier"].split(":")[2] in wanted
     texts = set(map(_text, wanted))
@@ -101,7 +103,7 @@ def _at(value: Any, path: list[str]) -> Iterator[Any]:
 
 
 def read_filter(expression: str) -> list[Test]:
-    """The `filter` of GET /agents (ARD appendix A)."""
+    """Parse the `filter` of GET /agents (ARD appendix A)."""
     tests, rest = [], expression.strip()
     while rest:
         if not (clause := _CLAUSE.match(rest)):
@@ -125,7 +127,7 @@ def _test(field: str, value: str) -> Test:
 
 
 def read_order(text: str) -> tuple[str, bool]:
-    """The field of an `orderBy`, and whether it descends."""
+    """Return the field of an `orderBy`, and whether it descends."""
     field, _, direction = " ".join(text.lower().split()).partition(" ")
     known = _ORDERS.get(field.replace("_", "") or "identifier")
     if known is None or direction not in ("", "asc", "desc"):

@@ -1,4 +1,4 @@
-"""The mesh as an AI Catalog and as an Agentic Resource Discovery (ARD) registry."""
+"""Serves the mesh as an AI Catalog and as an Agentic Resource Discovery (ARD) registry."""
 
 import asyncio
 import hashlib
@@ -142,7 +142,10 @@ class CatalogApi:
         return bool(dot) and prefix in self._config.imports and agent.is_external
 
     async def catalog(self, request: Request) -> Response:
-        """A crawler needs no token, and is shown what is public."""
+        """Serve the whole catalogue.
+
+        A crawler needs no token, and is shown what is public.
+        """
         has_token = bool(authorization(request.headers) or http_call(request).certificate)
         caller = await caller_of(self._pipeline, request) if has_token else ANONYMOUS
         # One failed call should not take an agent out of everyone's copy.

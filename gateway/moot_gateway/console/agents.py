@@ -1,4 +1,4 @@
-"""The agents that a caller may use, those that are down included."""
+"""Shows the agents that a caller may use, those that are down included."""
 
 import time
 from collections import Counter
@@ -27,6 +27,8 @@ _SKILLS_SHOWN = 3
 
 
 class AgentQuery(Struct):
+    """The filters and the page that the list of agents is asked for."""
+
     text: str = ""
     show: Literal["", "healthy", "unwell", "unverified"] = ""
     offset: Annotated[int, Meta(ge=0)] = 0
@@ -34,6 +36,8 @@ class AgentQuery(Struct):
 
 
 class AgentSummary(Struct, rename="camel"):
+    """One row of the list of agents."""
+
     name: str
     description: str
     version: str
@@ -47,6 +51,8 @@ class AgentSummary(Struct, rename="camel"):
 
 
 class AgentPage(Struct):
+    """One page of the list of agents."""
+
     agents: list[AgentSummary]
     total: int
     health: dict[Health, int]  # of all the caller's agents, whatever the filters
@@ -54,6 +60,8 @@ class AgentPage(Struct):
 
 
 class InstanceDetail(Struct, rename="camel"):
+    """One instance, as its agent's page shows it."""
+
     id: str
     url: str
     version: str
@@ -63,6 +71,8 @@ class InstanceDetail(Struct, rename="camel"):
 
 
 class AgentDetail(Struct):
+    """Everything that an agent's page shows."""
+
     summary: AgentSummary
     card: Card
     url: str
@@ -71,6 +81,8 @@ class AgentDetail(Struct):
 
 
 class AgentsApi:
+    """Serves the list of agents, and each agent's page."""
+
     def __init__(
         self,
         guard: Guard,

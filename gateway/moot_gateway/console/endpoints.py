@@ -1,4 +1,4 @@
-"""What the console's JSON routes share."""
+"""Holds what the console's JSON routes share."""
 
 from collections.abc import Awaitable, Callable
 from functools import lru_cache
@@ -23,7 +23,10 @@ _HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 
 
 def route(pipeline: RequestPipeline | None, address: str, handler: Handler) -> Route:
-    """`address` is a verb and a path. With no `pipeline`, the route takes no credentials."""
+    """Return a route that answers in JSON.
+
+    `address` is a verb and a path. With no `pipeline`, the route takes no credentials.
+    """
     verb, path = address.split()
 
     async def serve(request: Request) -> Response:
@@ -42,5 +45,5 @@ def read_query(request: Request, kind: type[T]) -> T:
 
 @lru_cache(4096)
 def caller_from(owner: str) -> Caller:
-    """The caller whose tasks are stored under `owner`, without its scopes."""
+    """Return the caller whose tasks are stored under `owner`, without its scopes."""
     return Caller(*msgspec.json.decode(owner, type=tuple[str, str, str]))

@@ -1,4 +1,4 @@
-"""The table of the console's routes."""
+"""Lists the console's routes."""
 
 from functools import partial
 

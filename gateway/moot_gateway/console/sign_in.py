@@ -26,10 +26,14 @@ LINK_LIFETIME = 3600
 
 
 class Code(Struct):
+    """The code in a one-time link."""
+
     code: str
 
 
 class Me(Struct):
+    """What the console needs to know about its caller."""
+
     name: str
     operator: bool
     everyone: bool  # whether it sees other callers' tasks
@@ -37,6 +41,8 @@ class Me(Struct):
 
 
 class SignIn:
+    """Makes and redeems one-time links."""
+
     def __init__(self, pipeline: RequestPipeline, addresses: Addresses, database: Database) -> None:
         self._pipeline, self._addresses = pipeline, addresses
         self._guard = pipeline.guard

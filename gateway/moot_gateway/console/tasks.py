@@ -1,4 +1,4 @@
-"""Pages of the tasks that went through the gateway: an operator's has everyone's."""
+"""Lists the tasks that went through the gateway. An operator sees those of every caller."""
 
 import asyncio
 from datetime import datetime
@@ -24,6 +24,8 @@ _AGENT_TIMEOUT = 1.0  # seconds that a page waits for any one agent
 
 
 class TaskQuery(Struct):
+    """The filters and the page that the list of tasks is asked for."""
+
     id: str = ""  # a task's or a context's
     agent: str = ""
     state: TaskState = TaskState.UNSPECIFIED
@@ -33,6 +35,8 @@ class TaskQuery(Struct):
 
 
 class TaskSummary(Struct, rename="camel"):
+    """One row of the list of tasks."""
+
     id: str
     agent: str
     title: str
@@ -45,12 +49,16 @@ class TaskSummary(Struct, rename="camel"):
 
 
 class TaskSummaryPage(Struct):
+    """One page of the list of tasks."""
+
     tasks: list[TaskSummary]
     next: str
     total: int
 
 
 class TasksApi:
+    """Serves the list of tasks, and asks the agents of unfinished ones for their states."""
+
     def __init__(
         self,
         guard: Guard,

@@ -33,11 +33,15 @@ Minutes = dict[int, dict[str, Tally]]
 
 
 class TrafficQuery(Struct):
+    """The period and the part of the mesh that the map is asked for."""
+
     minutes: Annotated[int, Meta(ge=1, le=_MINUTES)] = _MINUTES
     around: str = ""  # Only the calls from and to this agent.
 
 
 class Edge(Struct):
+    """The calls from one caller to one agent."""
+
     caller: str
     outside: bool  # The caller is no agent of the mesh.
     callee: str
@@ -46,6 +50,8 @@ class Edge(Struct):
 
 
 class Map(Struct):
+    """The edges that the map draws, and the health of their agents."""
+
     edges: list[Edge]  # the busiest
     total: int
     health: dict[str, Health]
@@ -53,6 +59,8 @@ class Map(Struct):
 
 
 class TrafficMap:
+    """Stores the agents' reports, and serves the map."""
+
     def __init__(
         self, guard: Guard, registry: Registry, forwarded: ForwardedTasks, database: Database
     ) -> None:
@@ -60,7 +68,7 @@ class TrafficMap:
         self._reported: Documents[Minutes] = Documents(database, "traffic", Minutes)
 
     async def report(self, caller: Caller, request: Request) -> None:
-        """An agent speaks only of its own calls."""
+        """Store an agent's counts. It can report only its own calls."""
         if not caller.is_agent:
             raise Forbidden("Only an agent of the mesh reports its calls")
         told = await read_json(request, dict[str, Tally], MOST_CALLEES * 128)

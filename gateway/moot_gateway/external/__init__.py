@@ -1,1 +1,1 @@
-"""External agents: those of other vendors, which the gateway lists and calls for its callers."""
+"""Lists and connects to external agents, which are those of other vendors."""

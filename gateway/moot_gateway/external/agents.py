@@ -1,4 +1,4 @@
-"""The agents of other vendors that this mesh lists.
+"""Keeps track of the agents of other vendors that this mesh lists.
 
 Their sources are in the store, so they outlive a restart and all replicas share them. Each replica
 polls each agent, and renews its lease in the registry for as long as it answers and can be trusted.
@@ -33,6 +33,8 @@ _POLLS_AT_ONCE = 256
 
 
 class Added(NamedTuple):
+    """An agent that has just been added, with its checked card."""
+
     name: str
     checked: CheckedCard
 
@@ -91,7 +93,7 @@ class ExternalAgents:
         return Added(name, checked)
 
     async def remove(self, name: str, added_by: str | None = None) -> None:
-        """With `added_by`, only an agent that was added by it. Raises NotFound."""
+        """Remove an agent, or raise NotFound. With `added_by`, it must have been added by that."""
         if name in self._config:
             raise Forbidden(f"{name} is in moot.toml; remove it there")
         async with self._changing:
@@ -103,12 +105,12 @@ class ExternalAgents:
             await self._registry.forget(name)
 
     async def sources(self) -> dict[str, Source]:
-        """Every agent by name, whether or not it is listed just now."""
+        """Return every agent's source by name, whether or not the agent is listed just now."""
         stored = {each.key: each.value async for each in self._stored.scan()}
         return {name: each for name, each in {**stored, **self._config}.items() if each}
 
     def problem(self, name: str) -> str:
-        """Why an agent is not listed, as far as this replica knows."""
+        """Return why an agent is not listed, as far as this replica knows."""
         return self._problems.get(name, "")
 
     async def reach(self, agent: RegisteredAgent) -> Upstream:

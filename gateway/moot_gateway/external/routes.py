@@ -23,7 +23,7 @@ class _AddRequest(AgentTable, frozen=True):
 
 
 def read_sources(document: Mapping[str, Any]) -> dict[str, Source | None]:
-    """Each agent in the file: its source, or None if it is not another vendor's."""
+    """Return the source of each agent in moot.toml, or None for one that is not external."""
     tables = read_table(document.get("agents", {}), dict[str, Any], "moot.toml: agents")
     return {name: _configured(name, table) for name, table in tables.items()}
 

@@ -1,4 +1,4 @@
-"""One agent of another vendor: its card, whether that can be trusted, and the way to call it."""
+"""Fetches one external agent's card, checks that it can be trusted, and connects to the agent."""
 
 import asyncio
 from contextlib import suppress
@@ -51,6 +51,8 @@ class Source(AgentTable, frozen=True):
 
 
 class CheckedCard(NamedTuple):
+    """A card that has been accepted, with whether a trusted key signed it."""
+
     card: Card
     verified: bool
     warnings: list[str]
@@ -93,7 +95,7 @@ def check_host(hosts: tuple[str, ...], target: UrlOrigin) -> None:
 
 
 def proxied_card(card: Card) -> Card:
-    """The card with only what the gateway can honour.
+    """Return the card with only what the gateway can honour.
 
     It streams whatever the agent does, by polling. A webhook would come straight from the agent,
     in the agent's version, and an extended card would be the gateway's, not the caller's.
@@ -112,6 +114,8 @@ def proxied_card(card: Card) -> Card:
 
 
 class Upstream:
+    """Holds one external agent's latest card, and the `remote` that calls it."""
+
     def __init__(self, source: Source, http: httpx.AsyncClient, settings: Settings) -> None:
         """Raises UsageError for a bad URL or a missing secret."""
         check_url(source.url)
@@ -160,7 +164,7 @@ class Upstream:
         return read_card(self._raw, self._url)[0].name
 
     def accept(self, trust: TrustedKeys) -> CheckedCard:
-        """Vet the card that was last fetched, and call the agent by it from now on."""
+        """Check the card that was last fetched, and call the agent by it from here on."""
         basis = (self._raw, trust)
         if self._checked is None or self._checked[0] != basis:
             checked = check_card(self._raw, self._url, trust, self.source.allow_unsigned)

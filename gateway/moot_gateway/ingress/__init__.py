@@ -1,1 +1,1 @@
-"""Ways into the mesh other than A2A."""
+"""Holds the ways into the mesh other than A2A."""

@@ -1,4 +1,4 @@
-"""`[schedules.NAME]`: sends an agent a message by the clock, or when it has been left alone.
+"""Sends an agent a message by the clock or when it has been idle, as `[schedules.NAME]` says.
 
 Each schedule has one stored `Progress`. A gateway claims a tick in it by compare-and-set before it
 sends, and settles it afterwards. If it dies between the two, another takes the claim over and
@@ -46,6 +46,8 @@ _SHORTHANDS = {
 
 
 class Schedule(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A [schedules.NAME] table."""
+
     agent: str
     message: Annotated[str, Meta(min_length=1)] | dict[str, Any]
     skill: str = ""
@@ -55,7 +57,7 @@ class Schedule(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     catch_up: Annotated[float, Meta(ge=2)] = 3600
 
     def latest_tick(self, after: float, now: float) -> float | None:
-        """The last moment that the cron expression names, later than `after` and not than `now`."""
+        """Return the last moment that the cron expression names after `after`, up to `now`."""
         backwards = self._ticks(int(now) + 1, reverse=True)
         tick = next((each.timestamp() for each in backwards if each.timestamp() <= now), after)
         return tick if tick > after else None
@@ -88,6 +90,8 @@ class Schedule(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class Progress(Struct, omit_defaults=True):
+    """How far a schedule has got. All gateways share it through the store."""
+
     began: float  # No quiet stretch starts before this.
     done: float  # Every tick up to this one has been sent or given up.
     sending: float = 0  # The tick that a gateway has claimed,

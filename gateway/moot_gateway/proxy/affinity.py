@@ -32,6 +32,8 @@ def split_location(location: str) -> tuple[str, str]:
 
 
 class Claim(NamedTuple):
+    """The store that was chosen for a message, with what it takes to undo the choice."""
+
     store: str
     is_free: bool  # False if an earlier request had made the choice
     written: dict[str, int]  # the keys that this claim made, and their versions
@@ -48,7 +50,7 @@ class Affinity:
         self._recent: OrderedDict[int, str] = OrderedDict()
 
     async def claim(self, agent: RegisteredAgent, owner: str, message: Message, free: str) -> Claim:
-        """The store that must have this message: `free`, unless something binds it to another."""
+        """Return the store for this message, which is `free` unless it is bound to another."""
         recent = hash((agent.name, owner, message.message_id))
         if (known := self._recent.get(recent)) is not None:
             return Claim(known, False, {})

@@ -26,7 +26,8 @@ class Drain:
         self._waits: set[asyncio.Timeout] = set()
         self._working = 0  # Subscriptions do not count: they may be idle for good.
 
-    async def drain(self) -> None:
+    async def finish(self) -> None:
+        """Refuse new messages, wait out the grace, and then cut what is left."""
         self.draining, end = True, time.monotonic() + self._grace
         while self._working and time.monotonic() < end:
             await asyncio.sleep(0.02)

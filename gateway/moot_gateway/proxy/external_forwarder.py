@@ -125,7 +125,7 @@ class ExternalForwarder(Forwarder):
         return known
 
     def _identity(self, call: CallContext) -> dict[str, str]:
-        """The agent sees only the gateway's own credentials, which its Remote adds."""
+        """The agent sees only the gateway's own credentials, which its `Remote` adds."""
         return {}
 
     def _mark(self, call: CallContext) -> str:

@@ -106,8 +106,9 @@ class Forwarder:
     async def _wait_until_settled(
         self, call: CallContext, task: t.Task, history: int | None
     ) -> t.Task:
-        """A stopping agent gives a task as it stands. Follow it to whoever takes it up; if nobody
-        does, the caller at least gets its id.
+        """Follow a task that a stopping agent returned unfinished, to whoever takes it up.
+
+        If nobody does, the caller at least gets its id.
         """
         settings, waits = self._parts.settings, backoff.delays(0.05, 1)
         heard = time.monotonic()
@@ -188,7 +189,10 @@ class Forwarder:
         return await self._parts.task_list.page(call, self._agent.name, request)
 
     async def record_pending(self, call: CallContext, message_ids: set[str]) -> None:
-        """A blocking send tells its task's id only at the end. Until then, ask the agent."""
+        """Record the tasks that these messages opened.
+
+        A blocking send tells its task's id only at the end. Until then, ask the agent.
+        """
         for location in {location_of(instance) for instance in self._agent.instances.values()}:
             for state in (t.TaskState.SUBMITTED, t.TaskState.WORKING):
                 request = t.ListTasksRequest(status=state, page_size=MOST_REFRESHED)
@@ -378,12 +382,13 @@ class Forwarder:
         return instance.remote
 
     def _shown(self, call: CallContext, frames: list[t.Frame]) -> list[t.Frame]:
-        """A stream's frames as the caller is to see them."""
+        """Return a stream's frames as the caller is to see them."""
         return frames
 
     async def _record_of(self, call: CallContext, task_id: str) -> Forwarded | None:
-        """The caller's record of a task. Moot's own agents check owners too, so a task that was
-        begun there directly needs none.
+        """Return the caller's record of a task.
+
+        Moot's own agents check owners too, so a task that was begun there directly needs none.
         """
         return await self._forwarded.owned(call.caller.owner, self._agent.name, task_id)
 
@@ -431,7 +436,7 @@ class Forwarder:
         return {name: value for name, value in passed.items() if value and value.isascii()}
 
     def _identity(self, call: CallContext) -> dict[str, str]:
-        """The headers that tell the agent who is calling."""
+        """Return the headers that tell the agent who is calling."""
         token = self._parts.signer.header(
             self._agent.name, caller=call.caller, credential=call.proof.credential
         )

@@ -51,7 +51,7 @@ class TaskList:
         self._source_for = source_for
 
     async def page(self, call: CallContext, agent: str, request: t.ListTasksRequest) -> t.TaskPage:
-        """The caller's tasks at one agent or, with an empty name, at all of them."""
+        """Return the caller's tasks at one agent or, with an empty name, at all of them."""
         owner = call.caller.owner
         call = copy(call)  # A list reaches no one agent.
 

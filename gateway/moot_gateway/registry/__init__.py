@@ -1,1 +1,1 @@
-"""Which agents there are, how they join, and how they are found."""
+"""Records which agents there are, lets them join, and finds them."""

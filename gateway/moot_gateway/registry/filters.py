@@ -1,4 +1,4 @@
-"""What a search can be narrowed by."""
+"""Defines what a search can be narrowed by."""
 
 from moot.mesh.registry_client import Query
 from moot.protocol.cards.model import GRPC, JSONRPC, REST, Card, Skill

@@ -63,6 +63,8 @@ class AgentInstance:
 
 
 class PastCard(NamedTuple):
+    """A card in an agent's history."""
+
     card: Card
     first_seen: int  # milliseconds, by the database's clock
 
@@ -109,7 +111,7 @@ class Registry:
         self._synced = 0
 
     def named(self, name: str) -> RegisteredAgent | None:
-        """An agent, running or not. NAME@VERSION gives it with only that version's instances."""
+        """Return an agent, running or not. NAME@VERSION keeps only that version's instances."""
         if (agent := self.agents.get(name)) or "@" not in name:
             return agent
         name, _, version = name.partition("@")
@@ -184,7 +186,7 @@ class Registry:
                 await self._cards.delete(f"{name}/{old}")
 
     async def renew(self, name: str, instance_id: str, tag: str) -> bool:
-        """False if the instance must join again, with its card."""
+        """Renew an instance's lease. Return False if it must join again, with its card."""
         instance = self._instance(name, instance_id)
         if instance is None or instance.presence.tag != tag:
             return False
@@ -291,7 +293,7 @@ class Registry:
 
 
 def marked(card: Card, *, verified: bool) -> Card:
-    """The card with the gateway's word on its trust, in place of any that the agent gave."""
+    """Return the card with the gateway's word on its trust, in place of any that the agent gave."""
     extensions = [each for each in card.capabilities.extensions if not _TRUST_CLAIM.match(each.uri)]
     if not verified:
         about = "Unverified: no key that this gateway trusts signed the agent's own card."

@@ -1,4 +1,4 @@
-"""The routes under /registry, where agents join the mesh and look each other up."""
+"""Serves the routes under /registry, where agents join the mesh and look each other up."""
 
 from msgspec.structs import replace
 from starlette.requests import Request

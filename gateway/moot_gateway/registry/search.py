@@ -31,11 +31,15 @@ _MOST_RANKED = 1000
 
 
 class Hit(NamedTuple):
+    """An agent that was found, with its best skill if the search had a text."""
+
     agent: RegisteredAgent  # It has only the skills that the caller may use.
     match: Match | None
 
 
 class Search:
+    """Keeps an index of the registry's live agents, and searches it."""
+
     def __init__(self, registry: Registry, settings: Settings, guard: Guard) -> None:
         self._registry, self._settings, self._guard = registry, settings, guard
         self._index = Index()
@@ -56,7 +60,7 @@ class Search:
     async def find(
         self, caller: Caller, query: Query, *, failing: bool = False, where: Where | None = None
     ) -> list[Hit]:
-        """By rank where there is a text, else by name. `where` is one more filter.
+        """Return hits by rank if the query has a text, or else by name. `where` is one more filter.
 
         An agent whose instances are all ejected is found only by its name, or with `failing`.
         """
@@ -89,7 +93,7 @@ class Search:
     def listed(
         self, caller: Caller, query: Query, *, after: str = "", failing: bool = False
     ) -> Iterator[RegisteredAgent]:
-        """Those that pass the filters, by name. Do not await while iterating."""
+        """Yield the agents that pass the filters, by name. Do not await while iterating."""
         names = self._candidates(query)
         ordered = self._names if names is None else sorted(names)
         narrows = bool(query.skill or query.tag or query.media_type)
@@ -102,7 +106,7 @@ class Search:
                 yield seen
 
     def visible(self, caller: Caller, agent: RegisteredAgent) -> RegisteredAgent | None:
-        """The agent with only the skills that the caller may use; None if it may use none."""
+        """Return the agent with only the skills that the caller may use, or None if it has none."""
         card = self.visible_card(caller, agent.name, agent.card)
         if card is None:
             return None

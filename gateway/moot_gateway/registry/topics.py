@@ -26,6 +26,8 @@ _REMEMBERED = 24 * 3600
 
 
 class Subscription(Struct, forbid_unknown_fields=True):
+    """An agent that `[topics]` names as a receiver, perhaps with one of its skills."""
+
     agent: str
     skill: str = ""
 
@@ -35,7 +37,7 @@ class _AudienceRequest(Struct, forbid_unknown_fields=True):
 
 
 def read_topics(document: Mapping[str, Any]) -> dict[str, list[Subscription]]:
-    """The subscribers in the file, by their topic's tag."""
+    """Return the subscribers in the file, by their topic's tag."""
     found = {}
     for topic, listed in read_table(
         document.get("topics", {}), dict[str, Any], "moot.toml: topics"
@@ -98,7 +100,7 @@ class Audiences:
                 self._tagged[tag].add(agent.name)
 
     def of(self, caller: Caller, tag: str) -> dict[str, list[str]]:
-        """Each receiver's skills for this tag. An empty id leaves the choice to the receiver."""
+        """Return each receiver's skills for this tag. An empty id lets the receiver choose."""
         found: dict[str, list[str]] = {}
         for name in sorted(self._tagged.get(tag, ())):
             agent = self._registry.agents.get(name)

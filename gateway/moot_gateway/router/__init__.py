@@ -1,1 +1,1 @@
-"""The agent at the gateway's own card, which passes each message to the agent that fits it."""
+"""Implements the router, which passes each message to the agent that fits it."""

@@ -68,7 +68,7 @@ class Chooser:
     async def choose(
         self, caller: Caller, message: Message, conversation: Conversation
     ) -> Decision | list[Candidate]:
-        """Where the message goes; or, if the caller should be asked, what to offer."""
+        """Return where the message goes or, if the caller should be asked, what to offer."""
         last = conversation.turns[-1] if conversation.turns else None
         if last is not None and not self._guard.allows(caller, last.agent, last.skill):
             last = None
@@ -174,7 +174,7 @@ class Chooser:
         return list(islice(self._search.listed(caller, Query(), failing=True), count))
 
     def wording(self, options: list[Candidate]) -> str:
-        """The question that offers these."""
+        """Return the question that offers these options."""
         lines = ["I am not sure which agent should take that. The nearest are:"]
         if not any(option.skill for option in options):
             some = "some of " if len(options) == _INTRODUCED else ""

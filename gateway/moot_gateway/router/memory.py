@@ -1,4 +1,4 @@
-"""What the router remembers. It is all in the store, and apart for each caller."""
+"""Stores what the router remembers, separately for each caller."""
 
 from collections.abc import Callable
 
@@ -18,6 +18,8 @@ _MOST_TURNS = 100
 
 
 class Candidate(t.WireModel):
+    """An agent and skill that might take a message."""
+
     agent: str
     skill: str = ""
     score: float = 0.0
@@ -56,18 +58,22 @@ class Turn(Struct, omit_defaults=True):
 
 
 class Clarification(Struct):
-    """The router's own, when nothing matched."""
+    """The question that the router asks when nothing matches."""
 
     request: t.Message
     options: list[Candidate]
 
 
 class Conversation(Struct, omit_defaults=True):
+    """The latest turns of one context, and the router's open question if it has one."""
+
     turns: list[Turn] = []
     question: Clarification | None = None
 
 
 class Memory:
+    """Reads and writes conversations, decisions and choices."""
+
     def __init__(self, database: Database, settings: Settings) -> None:
         self._ttl = settings.retention or None
         self._conversations = Documents(database, "conversations", Conversation)
@@ -81,7 +87,7 @@ class Memory:
     async def change(
         self, owner: str, context_id: str, edit: Callable[[Conversation], None]
     ) -> None:
-        """`edit` runs again if another turn was stored meanwhile."""
+        """Edit a conversation. `edit` runs again if another turn was stored meanwhile."""
         key = digest([owner, context_id])
         while True:
             found = await self._conversations.get(key)
@@ -98,7 +104,7 @@ class Memory:
     async def decide(
         self, owner: str, message_id: str, decision: Decision, *, anew: bool = False
     ) -> bool:
-        """False if a copy of the message was decided first."""
+        """Store a decision. Return False if a copy of the message was decided first."""
         key, version = digest([owner, message_id]), None if anew else 0
         return bool(await self._decisions.put(key, decision, version=version, ttl=self._ttl))
 
@@ -120,7 +126,7 @@ def put_turn(conversation: Conversation, turn: Turn) -> None:
 
 
 def said_in(task: t.Task, agent: str, earlier: list[t.Message]) -> list[t.Message]:
-    """A task as a conversation. `earlier` makes up for an agent that keeps no history."""
+    """Return a task's messages. `earlier` makes up for an agent that keeps no history."""
     said = {each.message_id: each for each in earlier}
     ending = [task.status.message] if task.status.message and _is_settled(task) else []
     for message in (*task.history, *ending):
@@ -136,7 +142,7 @@ def _is_settled(task: t.Task) -> bool:
 
 
 def carried(message: t.Message, agent: str) -> t.Message:
-    """A message as a transcript holds it: long texts are cut, and files are only named."""
+    """Return a message as a transcript holds it: long texts are cut, and files are only named."""
     parts, room = [], _LONGEST_TEXT
     for part in message.parts if message.role is t.Role.USER else joined(message.parts):
         if room <= 0:

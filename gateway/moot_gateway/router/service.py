@@ -1,4 +1,4 @@
-"""The agent at the gateway's own card: it passes each message to the one agent that fits it.
+"""Serves the agent at the gateway's own card, which passes each message to the agent that fits.
 
 It has no tasks of its own. The choice for a messageId is committed before the message is sent on,
 so a retry reaches the same agent, whatever has joined the mesh since.

@@ -1,4 +1,4 @@
-"""One message on its way through the router: what the agent is sent, and what is kept."""
+"""Handles one message on its way through the router: what the agent is sent, and what is kept."""
 
 import asyncio
 from contextlib import aclosing, suppress
@@ -39,7 +39,7 @@ def labelled(reply: R, agent: str, choice: Choice | None) -> R:
 
 
 def labelled_frame(frame: t.Frame, agent: str, choice: Choice | None) -> t.Frame:
-    """Each snapshot replaces the whole task, metadata and all."""
+    """Label a frame that holds a task, since each snapshot replaces the task's metadata."""
     task = frame.event.task
     return frame._replace(event=t.Event(labelled(task, agent, choice))) if task else frame
 
@@ -138,7 +138,7 @@ class TurnRecorder:
         self._announces = announce and not self._is_answer and choice.agent != choice.previous
 
     async def reply(self, event: t.Event) -> t.Event:
-        """For the reply to a send, or the first event of a stream."""
+        """Record and label the reply to a send, or the first event of a stream."""
         choice = self._choice
         if task := event.task:
             await asyncio.gather(self._keep_task(task), self._keep_choice(task))

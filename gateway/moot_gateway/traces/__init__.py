@@ -1,1 +1,1 @@
-"""A task's tree of calls, joined from its agents' records."""
+"""Shows a task's tree of calls, joined from its agents' records."""

@@ -39,7 +39,7 @@ GATEWAY_CALLER = Caller("moot", GATEWAY, scopes=(SCOPE, OPERATOR))
 
 
 class TreeWalk:
-    """One gathering of a tree. An agent that has not answered once is not asked again."""
+    """Gathers one tree. An agent that has once failed to answer is not asked again."""
 
     def __init__(
         self, records: "RecordsClient", registry: Registry, forwarded: ForwardedTasks
@@ -73,7 +73,7 @@ class TreeWalk:
         raise TaskNotFound(f"No agent that answered has this task; these did not: {listed}")
 
     async def expand(self, tree: TaskTree, depth: int = 0) -> Node:
-        """The task, with each task that it opened in place of its gap."""
+        """Return the task, with each task that it opened in place of its gap."""
         self._room -= sum(1 for _ in tree.node.walk())
         await self._fill(tree, tree.node, depth)
         return tree.node

@@ -1,4 +1,4 @@
-"""Where a service listens, and which address it tells others."""
+"""Works out where a service listens, and which address it tells others."""
 
 import errno
 import ipaddress
@@ -17,6 +17,8 @@ _PREFIX = re.compile(r"(/[A-Za-z0-9._~%-]+){0,16}")
 
 
 class Address(NamedTuple):
+    """A service's base URL and its gRPC address."""
+
     url: str
     grpc: str  # host:port; empty where it is not known to be reachable
 
@@ -66,7 +68,7 @@ def listen(host: str, port: int, *, shared: bool = False) -> socket.socket:
 
 
 class Addresses:
-    """A card never holds a wildcard, nor a host that a caller merely claimed."""
+    """Gives a service's addresses. None is a wildcard, or a host that a caller merely claimed."""
 
     def __init__(self, settings: Settings, host: str, port: int, scheme: str = "http") -> None:
         self._settings, self._host, self._scheme = settings, host, scheme
@@ -80,12 +82,12 @@ class Addresses:
 
     @property
     def local(self) -> Address:
-        """For programs on this machine."""
+        """The address for programs on this machine."""
         loopback = "::1" if self._host == "::" else "127.0.0.1"
         return self._at(loopback if is_wildcard(self._host) else self._host)
 
     def advertised(self, towards: str = "") -> Address:
-        """For others in general or, given its URL, for one peer."""
+        """Return the address for others in general or, given its URL, for one peer."""
         if self._public:
             return self._behind(self._public)
         if not is_wildcard(self._host):

@@ -1,4 +1,4 @@
-"""The audit trail: who did what, for whom, and how it ended.
+"""Keeps the audit trail: who did what, for whom, and how it ended.
 
 A call only adds an entry to a list. The list is stored as one row, with some other write's sync
 if one comes in time, so a crash can lose the last second's calls. A change to keys or to the
@@ -37,6 +37,8 @@ Text = Annotated[str, Meta(max_length=_LONGEST)]
 
 
 class AuditEntry(msgspec.Struct, omit_defaults=True, gc=False):
+    """One request or change in the audit trail."""
+
     time: Annotated[float, Meta(ge=0, le=1e11)]
     service: Text  # where it happened
     event: Text  # an A2A operation, a route, or a change such as "revoke"

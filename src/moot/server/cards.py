@@ -39,6 +39,8 @@ _MAX_AGE = 60
 
 
 class Published(NamedTuple):
+    """A signed card, with the values of its cache headers."""
+
     body: bytes
     etag: str
     modified: str
@@ -118,7 +120,7 @@ class Cards:
         raise refusal or Unauthenticated("This agent's card is private; give a token")
 
     def routes(self, find: Callable[[Request], Awaitable[Card]], prefix: str = "") -> list[Route]:
-        """The well-known routes, for the card that `find` gives."""
+        """Return the well-known routes, for the card that `find` gives."""
 
         async def serve(request: Request) -> Response:
             caller, agent = await self._reader(request), request.path_params.get("agent", "")

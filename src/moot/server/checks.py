@@ -1,4 +1,4 @@
-"""What every request must satisfy, whichever binding and version it came by."""
+"""Checks what every request must satisfy, whichever binding and version it came by."""
 
 from typing import Any
 

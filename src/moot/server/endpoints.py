@@ -1,4 +1,4 @@
-"""Routes other than the A2A operations: they answer in JSON, and refuse in the REST form."""
+"""Helps to write routes other than the A2A operations, which answer and refuse as REST does."""
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -54,7 +54,10 @@ async def caller_of(pipeline: RequestPipeline, request: Request) -> Caller:
 async def operator_of(
     pipeline: RequestPipeline, request: Request, *, named: bool = False
 ) -> Caller:
-    """With `named`, it is not enough that the service is open and local."""
+    """Return the caller, who must be an operator.
+
+    With `named`, it is not enough that the service is open and local.
+    """
     caller, guard = await caller_of(pipeline, request), pipeline.guard
     if (guard.is_named_operator if named else guard.is_operator)(caller):
         return caller

@@ -41,7 +41,10 @@ _CLOSING = 1  # seconds for answers still on their way out
 
 
 class Host:
-    """Takes its HTTP port at once, so that a busy one is reported before anything else starts."""
+    """Listens for one service.
+
+    It takes its HTTP port at once, so that a busy one is reported before anything else starts.
+    """
 
     def __init__(self, name: str, settings: Settings, default_port: int) -> None:
         self.name, self.settings = name, settings
@@ -225,7 +228,7 @@ def run_until_stopped(service: AbstractAsyncContextManager[Host], settings: Sett
 
 
 def stop_signal() -> asyncio.Event:
-    """Set on SIGTERM or SIGINT, and when the supervisor is gone."""
+    """Return an event that is set on SIGTERM or SIGINT, and when the supervisor is gone."""
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)

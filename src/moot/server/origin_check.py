@@ -15,6 +15,8 @@ from moot.settings import Settings
 
 
 class OriginCheck:
+    """Refuses a request whose Origin or Host is not the service's own."""
+
     def __init__(self, settings: Settings) -> None:
         public = urlsplit(settings.public_url.lower())
         self._public = public.hostname

@@ -1,4 +1,4 @@
-"""The one interface that every binding calls. An agent implements it, and so does the gateway."""
+"""Defines the interface that every binding calls, which agents and the gateway implement."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

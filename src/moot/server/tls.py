@@ -1,4 +1,4 @@
-"""One service's TLS: its certificate, which is renewed while it runs, and whom it trusts."""
+"""Keeps one service's certificate, which is renewed while it runs, and the CAs that it trusts."""
 
 import ipaddress
 import socket
@@ -26,7 +26,10 @@ Certifier = Callable[[Key, list[str]], Awaitable[tuple[str, str]]]
 
 
 class Tls:
-    """With both kinds of certificate, the operator's own is for callers who use a host name."""
+    """Holds a service's TLS contexts.
+
+    With both kinds of certificate, the operator's own is for callers who use a host name.
+    """
 
     def __init__(self, name: str, settings: Settings, addresses: Addresses) -> None:
         self._settings, self._addresses = settings, addresses
@@ -58,7 +61,7 @@ class Tls:
             self.client.show(self._pairs()[-1])
 
     def listen(self, roots: str) -> tuple[ssl.SSLContext | None, grpc.ServerCredentials | None]:
-        """What to serve HTTP and gRPC with. Client certificates must come from `roots`."""
+        """Return what to serve HTTP and gRPC with. Client certificates must come from `roots`."""
         if self.client is None or not self._pairs():
             return None, None
         self._servers = [_server_context(roots) for _ in self._pairs()]

@@ -1,4 +1,4 @@
-"""Small versioned values, and append-only trails, each in a named space."""
+"""Stores small versioned values and append-only trails, each in a named space."""
 
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, Generic, TypeVar
@@ -14,6 +14,8 @@ _PAGE = 500
 
 
 class Document(msgspec.Struct, Generic[T]):
+    """A stored value, with its key and its version."""
+
     key: str
     value: T
     version: int
@@ -55,7 +57,7 @@ class Documents(Generic[T]):
         return bool(await self._database.write(("delete_document", values)))
 
     async def scan(self, after: str = "") -> AsyncIterator[Document[T]]:
-        """The documents whose keys sort after `after`, in order."""
+        """Yield the documents whose keys sort after `after`, in order."""
         while rows := await self._database.read(
             "list_documents", space=self._space, after=after, limit=_PAGE
         ):
@@ -112,12 +114,12 @@ class Trail(Generic[T]):
         )
 
     async def after(self, seq: int = 0, limit: int = _PAGE) -> list[tuple[int, T]]:
-        """Numbered entries, oldest first."""
+        """Return numbered entries, oldest first."""
         rows = await self._database.read("read_log", space=self._space, after=seq, limit=limit)
         return [(number, self._decode(body)) for number, body in rows]
 
     async def before(self, seq: int = 2**63 - 1, limit: int = _PAGE) -> list[tuple[int, T]]:
-        """Numbered entries, newest first."""
+        """Return numbered entries, newest first."""
         rows = await self._database.read(
             "read_log_backwards", space=self._space, before=seq, limit=limit
         )
@@ -125,7 +127,7 @@ class Trail(Generic[T]):
 
 
 async def store_id(database: Database) -> str:
-    """Tells one store from another: processes that give the same id can serve the same tasks."""
+    """Return the store's id. Processes that give the same id can serve the same tasks."""
     facts = Documents(database, "store", str)
     await facts.put("id", new_id(), version=0)
     found = await facts.get("id")
@@ -134,7 +136,7 @@ async def store_id(database: Database) -> str:
 
 
 async def clock(database: Database) -> int:
-    """The database's time, in milliseconds."""
+    """Return the database's time, in milliseconds."""
     ((now,),) = await database.read("get_time")
     return int(now)
 

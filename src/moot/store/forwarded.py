@@ -1,4 +1,4 @@
-"""A gateway's record of the tasks that it passed on: whose they are, and where they are served."""
+"""Records the tasks that a gateway passed on: whose they are, and where they are served."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,12 +12,16 @@ from moot.store.paging import page_arguments, page_size, page_token
 
 
 class Route(msgspec.Struct, omit_defaults=True):
+    """Where a forwarded task is served, with what a list shows of it."""
+
     store: str = ""
     trace_id: str = ""
     title: str = ""  # how its first message begins, so that a list need ask no agent
 
 
 class Forwarded(NamedTuple):
+    """The gateway's record of one task."""
+
     id: str
     agent: str
     owner: str
@@ -53,7 +57,7 @@ class ForwardedTasks:
         return bool(await self._database.write(("put_forwarded", values)))
 
     async def get(self, task_id: str) -> list[Forwarded]:
-        """The tasks with this id: other vendors' agents may use the same ones."""
+        """Return the tasks with this id. External agents may use the same ids as each other."""
         return await self._read("get_forwarded", id=task_id)
 
     async def owned(self, owner: str, agent: str, task_id: str) -> Forwarded | None:
@@ -61,7 +65,7 @@ class ForwardedTasks:
         return next((t for t in found if t.owner == owner and agent in ("", t.agent)), None)
 
     async def latest(self, owner: str, agent: str, context_id: str, limit: int) -> list[Forwarded]:
-        """A context's tasks, newest first."""
+        """Return a context's tasks, newest first."""
         values = {**page_arguments(ListTasksRequest(context_id)), "limit": limit}
         return await self._read("list_forwarded_in_context", owner=owner, agent=agent, **values)
 
@@ -71,7 +75,7 @@ class ForwardedTasks:
     async def page(
         self, owner: str, agent: str, request: ListTasksRequest
     ) -> tuple[list[Forwarded], str, int]:
-        """A page, the next page's token, and the total."""
+        """Return a page, the next page's token, and the total."""
         values = {"owner": owner, "agent": agent, **page_arguments(request)}
         where = "_in_context" if request.context_id else ""
         counted = where or ("_since" if values["since"] else "")

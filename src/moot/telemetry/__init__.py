@@ -1,4 +1,4 @@
-"""Logs, traces and metrics."""
+"""Provides logs, traces and metrics."""
 
 from moot.telemetry.logs import current_task, encodable, log, log_failure, set_up_logging
 from moot.telemetry.service import Telemetry, span

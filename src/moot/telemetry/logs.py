@@ -1,4 +1,4 @@
-"""Logs: readable on a terminal, and JSON lines elsewhere.
+"""Writes logs that are readable on a terminal, and JSON lines elsewhere.
 
 A message may quote a caller. In neither form can its text act on a terminal or pass for a record.
 """
@@ -33,7 +33,7 @@ def log_failure(what: str, error: BaseException) -> str:
 
 
 def encodable(text: str) -> str:
-    """The text without lone surrogates, which UTF-8 cannot hold."""
+    """Return the text without lone surrogates, which UTF-8 cannot hold."""
     return text.encode(errors="replace").decode()
 
 
@@ -50,6 +50,8 @@ class _Formatter(logging.Formatter):
 
 
 class JsonLines(_Formatter):
+    """Formats each record as one line of JSON."""
+
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         line = {"time": time, "level": record.levelname.lower(), "logger": record.name}
@@ -58,7 +60,7 @@ class JsonLines(_Formatter):
 
 
 class Readable(_Formatter):
-    """Only a record's first line starts at the margin."""
+    """Formats records for a terminal. Only a record's first line starts at the margin."""
 
     def __init__(self, colour: bool) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Counters and histograms that belong to one service, and their Prometheus form.
+"""Keeps the counters and histograms of one service, and writes them in Prometheus's form.
 
 They are plain dictionaries, which cost a request far less than locked metric objects would.
 prometheus_client only writes them out, and is not imported before the first scrape.
@@ -27,6 +27,8 @@ _BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 1
 
 
 class Counter:
+    """Keeps a total for each set of labels."""
+
     def __init__(self, name: str, about: str, labels: Labels = ()) -> None:
         self._header = name, about
         self._labels = labels
@@ -48,6 +50,8 @@ class Counter:
 
 
 class Histogram:
+    """Counts durations in buckets, for each set of labels."""
+
     def __init__(self, name: str, about: str, labels: Labels) -> None:
         self._header = name, about
         self._labels = labels
@@ -73,7 +77,7 @@ class Histogram:
 
 
 class Timer:
-    """How often something ended in each way, and how long it took."""
+    """Records how often something ended in each way, and how long it took."""
 
     def __init__(self, count: Counter, duration: Histogram) -> None:
         self.count, self._duration = count, duration
@@ -132,7 +136,7 @@ class Metrics:
         self._gauges.append(Gauge(name, about, read, labels))
 
     async def scrape(self) -> bytes:
-        """All of them and the process's own, in Prometheus's text format."""
+        """Return every metric, with the process's own, in Prometheus's text format."""
         from prometheus_client import PROCESS_COLLECTOR, generate_latest
 
         families = [await gauge.family() for gauge in self._gauges]

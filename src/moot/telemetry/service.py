@@ -1,4 +1,4 @@
-"""One service's spans and metrics. Nothing is shared, so several can run in one process."""
+"""Holds one service's spans and metrics. Nothing is shared, so several can run in one process."""
 
 import os
 from collections.abc import AsyncIterator, Mapping
@@ -37,7 +37,7 @@ class Telemetry:
         )
 
     def request(self, operation: str, binding: str, headers: Mapping[str, str]) -> Span:
-        """The span of an A2A request that came in."""
+        """Start the span of an A2A request that came in."""
         parent, labels = read_context(headers), (operation, binding)
         return Span(self, operation, parent, {"binding": binding}, self._requests, labels)
 
@@ -45,11 +45,13 @@ class Telemetry:
         self._refusals.add((outcome_of(error),))
 
     def resume(self, name: str, headers: Mapping[str, str], **attributes: str | int) -> Span:
-        """A span for work that outlives its request, under the headers that were stored with it."""
+        """Start a span for work that outlives its request, under the headers that were stored with
+        it.
+        """
         return Span(self, name, read_context(headers), attributes)
 
     def sending(self, agent: str, headers: Mapping[str, str]) -> Span:
-        """The span of one attempt to deliver a message from the outbox."""
+        """Start the span of one attempt to deliver a message from the outbox."""
         parent, timer = read_context(headers), self.operations
         return Span(self, f"send {agent}", parent, {"agent": agent}, timer, ("send", agent))
 
@@ -66,7 +68,7 @@ class Telemetry:
 
 
 def span(name: str, **attributes: str) -> Span:
-    """A part of the current span's work. `name` is a kind and a target, such as `tool git_log`."""
+    """Start a child of the current span. `name` is a kind and a target, such as `tool git_log`."""
     parent = current_span.get()
     if parent is None or parent.telemetry is None:
         return Span(None, name, parent.context if parent else None, attributes)

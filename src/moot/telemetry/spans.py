@@ -1,4 +1,4 @@
-"""Spans, and the W3C trace context that joins them across services.
+"""Defines spans, and the W3C trace context that joins them across services.
 
 A service that exports nothing passes its caller's context on as it came, so that the services
 which do export still make one connected trace.
@@ -32,6 +32,8 @@ if hasattr(os, "register_at_fork"):
 
 
 class TraceContext(NamedTuple):
+    """The fields of the `traceparent` and `tracestate` headers."""
+
     trace_id: str
     span_id: str
     flags: int
@@ -70,7 +72,7 @@ class Recorder(Protocol):
 
 
 def read_context(headers: Mapping[str, str]) -> TraceContext | None:
-    """A traceparent that is not valid is ignored, along with its tracestate."""
+    """Return the headers' trace context. An invalid traceparent is ignored, with its tracestate."""
     text = headers.get("traceparent")
     if not text or not (found := _TRACEPARENT.fullmatch(text)):
         return None
@@ -163,7 +165,7 @@ current_span: ContextVar[Span | None] = ContextVar("span", default=None)
 
 
 def outcome_of(error: BaseException) -> str:
-    """One of a few words. An error's text may hold a secret, so it goes into no span or metric."""
+    """Return one word for an error. Its text may hold a secret, so no span or metric gets it."""
     if isinstance(error, A2AError):
         return error.reason.lower()
     return "failed" if isinstance(error, Exception) else CANCELED
@@ -186,6 +188,6 @@ def prolonged() -> Iterator[None]:
 
 
 def trace_headers() -> dict[str, str]:
-    """What a request sent now should carry."""
+    """Return the headers that a request sent now should carry."""
     current = current_span.get()
     return current.headers if current else {}

@@ -1,1 +1,1 @@
-"""The mesh as an MCP server."""
+"""Serves the mesh as an MCP server."""

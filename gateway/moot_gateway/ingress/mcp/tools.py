@@ -1,4 +1,4 @@
-"""The tools that an MCP host sees, and how an agent's reply looks to it."""
+"""Defines the tools that an MCP host sees, and how an agent's reply looks to it."""
 
 import base64
 from importlib.metadata import version

@@ -1,1 +1,1 @@
-"""Keys, enrolment, membership of a mesh and the forwarding of its audit trail."""
+"""Manages keys, enrolment, membership of a mesh and the forwarding of its audit trail."""

@@ -17,6 +17,8 @@ _SEND_TIMEOUT = 2
 
 
 class AuditBatch(msgspec.Struct):
+    """Audit entries that are sent to the gateway together."""
+
     id: str  # The gateway stores each once, however often it is sent.
     entries: list[AuditEntry]
 

@@ -32,11 +32,13 @@ KEYRING_AUDIENCE = "moot:keyring"
 
 
 class Application(Struct):
+    """A request to enrol a key, signed with an invite."""
+
     token: str
 
 
 class SignedKeyring(Struct):
-    """Signed with each of the gateway's keys, so that an agent which missed a rotation follows."""
+    """The keyring, signed by each gateway key so that an agent which missed a rotation follows."""
 
     tokens: list[str]
 
@@ -49,11 +51,15 @@ class SignedKeyring(Struct):
 
 
 class CertificateRequest(Struct):
+    """An agent's request for a TLS certificate."""
+
     request: str
     hosts: list[str]
 
 
 class Successor(Struct):
+    """The key that is to replace an agent's present one."""
+
     key: Jwk
 
 

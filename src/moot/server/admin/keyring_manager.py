@@ -109,7 +109,7 @@ class KeyringManager:
         self._build()
 
     def for_card(self, name: str) -> list[Jwk]:
-        """The keys whose signature on the card of `name` counts."""
+        """Return the keys whose signature on the card of `name` counts."""
         keys = [*self.trusted.get(name, ())]
         for vendor in self._valid("vendor"):
             keys += [vendor.key] if vendor.key else self._sets.keys(vendor.url)

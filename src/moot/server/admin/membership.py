@@ -38,7 +38,10 @@ _RETRY = 1.0
 
 
 class Membership:
-    """The last keyring is kept on disk, so callers are known even while the gateway is down."""
+    """Registers one agent with its gateway, and applies the mesh's keyring to its guard.
+
+    The last keyring is kept on disk, so callers are known even while the gateway is down.
+    """
 
     def __init__(
         self, http: httpx.AsyncClient, signer: Signer, guard: Guard, settings: Settings
@@ -100,7 +103,10 @@ class Membership:
         return policy
 
     async def refresh(self, issuer: str | None = None) -> None:
-        """Given an issuer (empty for Moot's own), the gateway first refreshes its own keys."""
+        """Fetch the keyring.
+
+        Given an issuer (empty for Moot's own), the gateway first refreshes its own keys.
+        """
         with suppress(MootError, TimeoutError):
             async with asyncio.timeout(self._settings.connect_timeout):
                 await self._fetch_keyring(issuer)

@@ -1,4 +1,4 @@
-"""The routes under /admin, behind `moot keys` and `moot audit`.
+"""Serves the routes under /admin, behind `moot keys` and `moot audit`.
 
 A gateway serves them for its mesh, and an agent that has no gateway for itself.
 """
@@ -36,6 +36,8 @@ _ROWS = 50  # of the trail, for one page; a row has up to 1,000 entries
 
 
 class TrustRequest(Struct, forbid_unknown_fields=True):
+    """An operator's request to trust a vendor's or an agent's keys."""
+
     name: str
     keys: Annotated[list[Jwk], Meta(max_length=100)] = []
     url: str = ""
@@ -43,6 +45,8 @@ class TrustRequest(Struct, forbid_unknown_fields=True):
 
 
 class NewApiKey(Struct, forbid_unknown_fields=True):
+    """An operator's request to accept an API key."""
+
     name: str
     hash: str  # The key itself stays with whoever made it.
     only: list[str] = []
@@ -51,17 +55,23 @@ class NewApiKey(Struct, forbid_unknown_fields=True):
 
 
 class NewCertificate(Struct, forbid_unknown_fields=True):
+    """An operator's request for a caller's client certificate."""
+
     name: str
     request: str
     lifetime: Seconds
 
 
 class Certificate(Struct):
+    """A certificate and that of its CA, both in PEM."""
+
     certificate: str
     ca: str
 
 
 class Revocation(Struct, forbid_unknown_fields=True):
+    """An operator's request to revoke an id, or all that a name holds."""
+
     what: str
 
 
@@ -78,6 +88,8 @@ class KeyListing(Struct, omit_defaults=True):
 
 
 class AuditQuery(Struct, forbid_unknown_fields=True):
+    """The filters and the cursor that the audit trail is read with."""
+
     caller: str = ""  # or the user that the caller acted for
     agent: str = ""
     event: str = ""
@@ -103,6 +115,8 @@ class AuditQuery(Struct, forbid_unknown_fields=True):
 
 
 class AuditPage(Struct):
+    """One page of the audit trail."""
+
     entries: list[AuditEntry]  # in the order that they were stored
     next: int | None  # the cursor of the next page, if there may be one
 

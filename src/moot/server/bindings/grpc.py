@@ -1,4 +1,4 @@
-"""The gRPC binding (specification 10), with health and reflection."""
+"""Serves the gRPC binding (specification 10), with health and reflection."""
 
 import asyncio
 import ssl
@@ -29,7 +29,7 @@ _HEALTH_POLL = 0.5
 def create_server(
     pipeline: Pipeline, ready: Callable[[], bool], *, reuse_port: bool = False, tls: bool = False
 ) -> grpc.aio.Server:
-    """A server that is not yet bound or started."""
+    """Return a server that is not yet bound or started."""
     settings = pipeline.settings
     server = grpc.aio.server(
         options=[

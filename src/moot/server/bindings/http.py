@@ -1,4 +1,4 @@
-"""Requests and responses, for both HTTP bindings and for the routes beside them."""
+"""Reads requests and writes responses, for both HTTP bindings and for the routes beside them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -30,7 +30,7 @@ def http_call(request: Request, binding: str = "") -> CallContext:
 
 
 def named_version(request: Request, call: CallContext) -> str:
-    """The version that the header or the query asks for; empty if neither does."""
+    """Return the version that the header or the query asks for, or "" if neither does."""
     text = call.headers.get("a2a-version", "")
     if not text and request.scope["query_string"]:
         query = request.query_params
@@ -56,7 +56,7 @@ def require_json(call: CallContext) -> None:
 
 
 async def read_body(request: Request, limit: int) -> bytes:
-    """The body, of which no more than `limit` bytes are ever held."""
+    """Return the body, of which no more than `limit` bytes are ever held."""
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and (len(declared) > 20 or int(declared) > limit):
         raise _too_large(limit)
@@ -84,6 +84,6 @@ def json_response(
 
 
 def error_response(error: A2AError, version: str = "1.0", media_type: str = JSON) -> Response:
-    """The error in the REST binding's form."""
+    """Return the error in the REST binding's form."""
     body = error_mapping.to_rest(error, version)
     return json_response(body, error.http_status, error_mapping.http_headers(error), media_type)

@@ -1,4 +1,4 @@
-"""The JSON-RPC 2.0 binding (specification 9).
+"""Serves the JSON-RPC 2.0 binding (specification 9).
 
 A request with no id is a notification: success gets no reply, but a refusal does, with a null id,
 because otherwise the caller would believe that its message had been accepted.

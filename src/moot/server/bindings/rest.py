@@ -1,4 +1,4 @@
-"""The HTTP+JSON binding (specification 11)."""
+"""Serves the HTTP+JSON binding (specification 11)."""
 
 import re
 from functools import partial

@@ -1,4 +1,4 @@
-"""A task's stream as Server-Sent Events.
+"""Sends a task's stream as Server-Sent Events.
 
 A response ends cleanly only when the service's stream has. An error goes out as the last event.
 When the reader stalls, the connection is dropped without HTTP's closing chunk.
