@@ -165,7 +165,9 @@ async def test_retention_removes_a_task_and_all_that_goes_with_it(store_url):
 
 
 def test_every_setting_is_documented():
-    limits, others = ((ROOT / "docs" / name).read_text() for name in ("limits.md", "settings.md"))
+    limits, others = (
+        (ROOT / "docs" / "reference" / name).read_text() for name in ("limits.md", "settings.md")
+    )
     for name in Settings.__struct_fields__:
         page = limits if name in Limits.__struct_fields__ else others
         assert f"| `{name}` |" in page, name
