@@ -3,19 +3,23 @@
 import inspect
 import math
 import os
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
 from msgspec.structs import replace
 
+from moot.context import Context
 from moot.protocol.cards.model import Capabilities, Card, Extension, Skill
 from moot.protocol.cards.reader import read_texts
 from moot.protocol.errors import BadCard, UsageError
 from moot.protocol.extensions import AUCTION, BUDGET, DEDUPE, RESUME, SCHEMAS, TOPIC_TAG
+from moot.runtime.definition import AgentDefinition
 from moot.runtime.skills import REPLY, Handler
-from moot.settings import read_table, read_text, unknown_name
+from moot.settings import Settings, read_table, read_text, unknown_name
 from moot.telemetry import log
+from moot.tools.toolbox import Toolbox
 from moot.tools.types import Tool
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -160,6 +164,29 @@ class Agent:
         written = next((each for each in self._file.skills if each.id == skill.id), skill)
         fields = {field: getattr(written, field) for field in Skill.__struct_fields__}
         return replace(skill, **{field: value for field, value in fields.items() if value})
+
+
+@asynccontextmanager
+async def started(
+    agent: Agent, settings: Settings
+) -> AsyncIterator[tuple[AgentDefinition, Toolbox]]:
+    """Start an agent's MCP servers, run its startup hooks, and freeze it."""
+    async with aclosing(Toolbox(agent._mcp, settings)) as toolbox:
+        await toolbox.start()
+        for startup in agent._startups:
+            await startup(await toolbox.tools())
+        definition = AgentDefinition(
+            version=agent.version,
+            card=describe(agent, extended=False),
+            extended_card=describe(agent, extended=True),
+            handlers=dict(agent._handlers),
+            reply=agent._reply,
+            bid=agent._bid,
+            dedupe=agent._dedupe,
+            input_modes=agent._input_modes,
+            context=Context,
+        )
+        yield definition, toolbox
 
 
 def describe(agent: Agent, *, extended: bool) -> Card:

@@ -1,7 +1,7 @@
 """What a handler is given: the request, and all that it can do."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from moot.client.reply import Reply
 from moot.mesh.registry_client import Listing
@@ -16,12 +16,10 @@ from moot.runtime.operations.tool import call_tool
 from moot.runtime.output import frozen_parts
 from moot.runtime.replay import Effect
 from moot.runtime.skills import run_any
+from moot.runtime.state import RunState
 from moot.telemetry import span
 from moot.tools.types import Tool, ToolError
 from moot.trust.callers import Caller
-
-if TYPE_CHECKING:
-    from moot.runtime.run import Run
 
 T = TypeVar("T")
 
@@ -39,7 +37,7 @@ class Context:
         caller: Caller,
         skill: str,
         history: list[Message],
-        run: "Run | None",
+        run: RunState | None,
     ) -> None:
         self.message = message
         """The message that opened the task."""
@@ -80,7 +78,7 @@ class Context:
         return Notes(self._run)
 
     @property
-    def _run(self) -> "Run":
+    def _run(self) -> RunState:
         if self._task is None:
             raise UsageError("an @agent.reply function has no task; do this in a skill")
         return self._task
@@ -114,7 +112,7 @@ class Context:
         run = self._run
         await self._emit(Effect("charge", usage=Usage(tokens=int(tokens))))
         if not run.replay.retracing:
-            run.runtime.meters.tokens.add((self.skill,), int(tokens))
+            run.runtime.metrics.tokens.add((self.skill,), int(tokens))
         try:
             run.account.check_tokens()
         except Exhausted as error:
@@ -151,7 +149,7 @@ class Context:
 
         Its questions are put to this task's caller. Raises CallFailed.
         """
-        request = calls.Request(
+        request = calls.CallRequest(
             frozen_parts(content), agent, skill, context_id, dict(metadata or {})
         )
 
@@ -170,7 +168,7 @@ class Context:
         metadata: Mapping[str, Any] | None = None,
     ) -> None:
         """Give an agent a task without waiting for it. Delivery outlives this task and crashes."""
-        request = calls.Request(
+        request = calls.CallRequest(
             frozen_parts(content), agent, skill, context_id, dict(metadata or {})
         )
 

@@ -7,7 +7,7 @@ from moot import TaskState as S
 from moot.client.transports.pool import open_http
 from moot.protocol import errors
 from moot.protocol.types import PushConfig, new_id
-from moot.runtime.outbox.webhook_client import Poster, Targets
+from moot.runtime.outbox.webhook_client import AllowedTargets, WebhookClient
 from moot.settings import Settings
 from tests.support.subject import SUBJECT
 from tests.support.waiting import eventually
@@ -79,7 +79,9 @@ async def test_a_name_that_resolves_to_a_private_address_is_never_dialled(addres
 
     with pytest.raises(errors.Forbidden, match="--webhook-allow"):
         # With no HTTP client, any attempt to dial would raise something else.
-        await Poster(None, Targets([]), resolver).post(PushConfig("http://hook.test/"), b"{}", {})
+        await WebhookClient(None, AllowedTargets([]), resolver).post(
+            PushConfig("http://hook.test/"), b"{}", {}
+        )
 
 
 async def test_the_address_that_was_checked_is_the_one_dialled():
@@ -91,7 +93,7 @@ async def test_the_address_that_was_checked_is_the_one_dialled():
 
     async with receiver() as hook, open_http(Settings()) as http:
         config = PushConfig(hook.url.replace("127.0.0.1", "hook.test"))
-        await Poster(http, Targets(["hook.test"]), resolver).post(config, b"{}", {})
+        await WebhookClient(http, AllowedTargets(["hook.test"]), resolver).post(config, b"{}", {})
     assert lookups == ["hook.test"]
     assert hook.received[0][0]["host"].startswith("hook.test:")
 
@@ -111,11 +113,11 @@ async def test_the_address_that_was_checked_is_the_one_dialled():
 )
 def test_a_plainly_wrong_url_is_refused_at_once(url):
     with pytest.raises(errors.InvalidParams):
-        Targets([]).check(PushConfig(url))
+        AllowedTargets([]).check(PushConfig(url))
 
 
 def test_allowances_and_credentials():
-    targets = Targets(["10.0.0.0/24"])
+    targets = AllowedTargets(["10.0.0.0/24"])
     targets.check(PushConfig("https://hook.test/"))
     targets.check(PushConfig("http://10.0.0.7/"))
     for config in (

@@ -16,6 +16,8 @@ from moot.store.outbox import CANCEL, WEBHOOK, Outbox, Webhook
 from moot.store.tasks import Status, TaskRow, Tasks
 from tests.support.waiting import eventually
 
+KINDS = [WEBHOOK, CANCEL]
+
 
 @pytest.fixture
 async def database(store_url):
@@ -161,7 +163,7 @@ async def test_expiry_takes_events_records_and_configs_but_not_what_is_owed(task
         await outbox.add_config(Webhook(t.PushConfig("http://hook.test", "id", task_id), "1.0"), 1)
         await end(tasks, task_id, at=5)
     await end(tasks, recent, at=20)
-    for delivery in await outbox.claim("w", 10, 60):
+    for delivery in await outbox.claim("w", 10, 60, KINDS):
         if delivery.task_id == old:
             delivery.attempts = 1
             await outbox.update(delivery, 60)
@@ -185,14 +187,16 @@ async def test_each_kind_of_delivery_falls_due_at_its_own_time(tasks, database):
         outbox.enqueue(task_id, CANCEL, "c", {}),
     ]
     await tasks.append(task_id, 1, 1, None, None, owed)
-    assert await outbox.claim(leases.worker, 10, 60) == []
+    assert await outbox.claim(leases.worker, 10, 60, KINDS) == []
     await tasks.append(task_id, 1, 2, None, dumps([said("news")]))
-    (webhook,) = await outbox.claim(leases.worker, 10, 60)
+    (webhook,) = await outbox.claim(leases.worker, 10, 60, KINDS)
     await tasks.cancel(task_id, said("cancel"), 3)
-    assert [delivery.kind for delivery in await outbox.claim(leases.worker, 10, 60)] == [CANCEL]
-    assert await outbox.claim("next", 10, 60) == []
+    assert [delivery.kind for delivery in await outbox.claim(leases.worker, 10, 60, KINDS)] == [
+        CANCEL
+    ]
+    assert await outbox.claim("next", 10, 60, KINDS) == []
     await leases.end()
-    assert len(await outbox.claim("next", 10, 60)) == 2
+    assert len(await outbox.claim("next", 10, 60, KINDS)) == 2
     assert not await outbox.update(webhook, 0), "its first holder has lost it"
 
 
@@ -241,22 +245,22 @@ async def test_a_forwarded_task_keeps_its_owner_and_its_ending(database):
 
 
 @pytest.mark.parametrize("ending", ["answer", "cancel"])
-async def test_a_waiting_tasks_deliveries_rest_until_it_moves(tasks, database, ending):
+async def test_a_waiting_tasks_deliveries_are_suspended_until_it_moves(tasks, database, ending):
     outbox, task_id = Outbox(database, "one"), await create(tasks)
     owed = [
         outbox.enqueue(task_id, WEBHOOK, key, {}, at) for key, at in (("behind", 1), ("level", 2))
     ]
     await tasks.append(task_id, 1, 1, None, None, [*owed, outbox.enqueue(task_id, CANCEL, "c", {})])
     await end(tasks, task_id, state=S.INPUT_REQUIRED)
-    assert await database.write(("rest_deliveries", {"agent": "one"}))
+    assert await database.write(("suspend_deliveries", {"agent": "one"}))
     await outbox.suspend()
-    assert [each.id for each in await outbox.claim("w", 10, 60)] == ["behind"]
+    assert [each.id for each in await outbox.claim("w", 10, 60, KINDS)] == ["behind"]
     assert await outbox.given_up(task_id) == []
     if ending == "answer":
         await tasks.answer(task_id, 2, [said("yes")], Status(S.WORKING, 3, "w"))
     else:
         await tasks.cancel(task_id, said("cancel"), 3)
-    due = {each.id for each in await outbox.claim("w", 10, 60)}
+    due = {each.id for each in await outbox.claim("w", 10, 60, KINDS)}
     assert due == ({"level"} if ending == "answer" else {"level", "c"})
 
 
@@ -276,3 +280,10 @@ async def test_the_gateways_totals_follow_every_change(database):
     ]:
         page, _, counted = await ledger.page("me", agent, t.ListTasksRequest(status=state))
         assert len(page) == counted == total
+
+
+async def test_only_the_kinds_that_a_process_handles_are_claimed(tasks, database):
+    outbox, task_id = Outbox(database, "one"), await create(tasks)
+    await tasks.append(task_id, 1, 1, None, None, [outbox.enqueue(task_id, "newer", "n", {})])
+    assert await outbox.claim("w", 10, 60, KINDS) == []
+    assert [each.id for each in await outbox.claim("w", 10, 60, ["newer"])] == ["n"]

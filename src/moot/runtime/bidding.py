@@ -12,7 +12,6 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, ValidationError, convert
 
-from moot.context import Context
 from moot.match.index import best_skill
 from moot.protocol import types as t
 from moot.protocol.codec import explain, invalid
@@ -35,8 +34,7 @@ def usual_bid(fit: float, load: int = 0) -> float:
 
 
 async def negotiate(
-    runner: Worker,
-    own_bid: Callable[..., Any] | None,
+    worker: Worker,
     caller: Caller,
     message: t.Message,
     handler: Handler | None,
@@ -54,27 +52,29 @@ async def negotiate(
     if asked.act == "reject-proposal":
         return _say(message, "Noted.", None)
     try:
-        bid = _usual(runner, message, handler, asked.fit)
-        if own_bid is not None:
-            context = Context(message, caller, handler.skill.id if handler else "", [], None)
-            async with asyncio.timeout(runner.runtime.settings.deadline):
+        bid = _usual(worker, message, handler, asked.fit)
+        if own_bid := worker.runtime.agent.bid:
+            context = worker.runtime.agent.context(
+                message, caller, handler.skill.id if handler else "", [], None
+            )
+            async with asyncio.timeout(worker.runtime.settings.deadline):
                 bid = await _own(own_bid, context, bid)
     except (A2AError, Failed, Rejected) as refusal:
         return _say(message, str(refusal), {"act": "refuse"})
     return _say(message, f"I bid {bid:g}.", {"act": "propose", "bid": bid})
 
 
-def _usual(runner: Worker, message: t.Message, handler: Handler | None, fit: float | None) -> float:
-    runner.has_room()  # Raises if the award would be refused.
+def _usual(worker: Worker, message: t.Message, handler: Handler | None, fit: float | None) -> float:
+    worker.has_room()  # Raises if the award would be refused.
     if handler is not None:
         handler.arguments(message)
         if fit is None:
-            text = message.text[: runner.runtime.settings.max_query]
+            text = message.text[: worker.runtime.settings.max_query]
             fit = best_skill([handler.skill], text).score
-    return usual_bid(fit or 0, len(runner.runs) + runner.queued)
+    return usual_bid(fit or 0, len(worker.runs) + worker.queued)
 
 
-async def _own(function: Callable[..., Any], context: Context, usual: float) -> float:
+async def _own(function: Callable[..., Any], context: Any, usual: float) -> float:
     wanted = len(inspect.signature(function).parameters)
     bid = await run_any(function, *(context, usual)[:wanted])
     if bid is None:

@@ -9,8 +9,6 @@ import msgspec
 from msgspec.structs import replace
 
 from moot._utils.clock import micros
-from moot.agent import Agent
-from moot.context import Context
 from moot.protocol import types as t
 from moot.protocol.codec import convert, digest, dumps, invalid
 from moot.protocol.errors import (
@@ -26,10 +24,12 @@ from moot.runtime.bidding import negotiate
 from moot.runtime.budget import grant
 from moot.runtime.failures import Failed, Rejected
 from moot.runtime.journal import status_event
+from moot.runtime.outbox.webhook_client import AllowedTargets
 from moot.runtime.output import frozen_parts
-from moot.runtime.run import TaskSpec, conversation, read_spec
+from moot.runtime.run import conversation
 from moot.runtime.skill_selection import check_media, choose
 from moot.runtime.skills import Handler, run_any
+from moot.runtime.state import TaskSpec, read_spec
 from moot.runtime.worker import Worker
 from moot.store.database import Statement
 from moot.store.outbox import Webhook
@@ -53,10 +53,11 @@ class Subscriber(NamedTuple):
 
 
 class Intake:
-    def __init__(self, agent: Agent, runner: Worker) -> None:
-        self._agent, self._runner = agent, runner
-        self._runtime = runtime = runner.runtime
+    def __init__(self, worker: Worker) -> None:
+        self._agent, self._worker = worker.runtime.agent, worker
+        self._runtime = runtime = worker.runtime
         self._tasks, self._settings = runtime.tasks, runtime.settings
+        self._targets = AllowedTargets(runtime.settings.webhook_allow)
 
     async def row(self, caller: Caller, task_id: str) -> TaskRow:
         """Another caller's task is not found, just like one that does not exist."""
@@ -86,11 +87,11 @@ class Intake:
             return await asyncio.shield(self._answer(caller, request, subscriber))
         handler = choose(self._runtime, caller, request.message)
         self._check_media(request.message, handler)
-        if act := await negotiate(self._runner, self._agent._bid, caller, request.message, handler):
+        if act := await negotiate(self._worker, caller, request.message, handler):
             return act
         carried = _transcript(request)
         earlier = [] if carried else await self._earlier(caller, request.message.context_id)
-        if self._agent._reply is not None:
+        if self._agent.reply is not None:
             history = carried or await conversation(self._tasks, earlier)
             reply = await self._reply(caller, request.message, handler, history)
             if reply is not None:
@@ -98,29 +99,29 @@ class Intake:
         if handler is None:
             raise UnsupportedOperation("This agent has no answer to that, and opens no tasks")
         handler.arguments(request.message)
-        origin = TaskSpec(
-            caller,
-            handler.skill.id,
-            self._runtime.version,
-            grant(request.metadata, self._settings),
-            _content(request.message) if self._agent._dedupe else "",
-            trace_headers(),
-            earlier,
-            carried,
-            _parent(caller, request),
+        spec = TaskSpec(
+            caller=caller,
+            skill=handler.skill.id,
+            version=self._agent.version,
+            budget=grant(request.metadata, self._settings),
+            digest=_content(request.message) if self._agent.dedupe else "",
+            trace=trace_headers(),
+            earlier=earlier,
+            transcript=carried,
+            parent=_parent(caller, request),
         )
-        opening = self._open(request, origin, subscriber)
+        opening = self._open(request, spec, subscriber)
         return await (opening if handler.resume else asyncio.shield(opening))
 
     async def _open(
-        self, request: t.SendRequest, origin: TaskSpec, subscriber: Subscriber
+        self, request: t.SendRequest, spec: TaskSpec, subscriber: Subscriber
     ) -> Snapshot:
-        runner, message, owner = self._runner, request.message, origin.caller.owner
-        key = digest([self._runtime.name, owner, message.message_id]) if origin.digest else None
+        worker, message, owner = self._worker, request.message, spec.caller.owner
+        key = digest([self._runtime.name, owner, message.message_id]) if spec.digest else None
         try:
-            starts = runner.has_room()
+            starts = worker.has_room()
         except Retryable:
-            if repeated := await self._repeated(key, origin):
+            if repeated := await self._repeated(key, spec):
                 return repeated
             raise
         task_id, context_id, now = t.new_id(), message.context_id or t.new_id(), datetime.now(UTC)
@@ -134,87 +135,94 @@ class Intake:
         if starts:  # WORKING shares the first commit.
             update = t.StatusUpdate(task_id, context_id, t.TaskStatus(state, None, now))
             log.append(t.Event(status_update=update))
-        row = TaskRow(task_id, owner, context_id, state, len(log), 1, 0, dumps(origin))
-        status = Status(state, micros(now), runner.worker if starts else "")
+        row = TaskRow(
+            id=task_id,
+            owner=owner,
+            context_id=context_id,
+            state=state,
+            seq=len(log),
+            fence=1,
+            crashes=0,
+            origin=dumps(spec),
+        )
+        status = Status(state, micros(now), worker.id if starts else "")
         webhook = await self._webhook(request, subscriber, task_id, 0)
-        runner.queued += not starts
-        with runner.arriving(task_id):
+        worker.queued += not starts
+        with worker.arriving(task_id):
             created = await self._tasks.create(row, key, status, dumps(log), webhook)
         if not created:
-            return await self._repeated(key, origin) or await self._open(
-                request, origin, subscriber
-            )
+            return await self._repeated(key, spec) or await self._open(request, spec, subscriber)
         if starts:
-            runner.run(row, origin, log).feed.publish(row.seq, log)
+            worker.run(row, spec, log).feed.publish(row.seq, log)
         else:
-            runner.enqueued()
+            worker.enqueued()
         if webhook:
-            runner.dispatcher.wake()
+            worker.dispatcher.wake()
         return Snapshot(task, 1)
 
-    async def _repeated(self, key: str | None, origin: TaskSpec) -> Snapshot | None:
+    async def _repeated(self, key: str | None, spec: TaskSpec) -> Snapshot | None:
         row = await self._tasks.get_by_message(key) if key else None
         if row is None:
             return None
-        if read_spec(row.origin).digest != origin.digest:
+        if read_spec(row.origin).digest != spec.digest:
             raise _reused()
         return await self.snapshot(row.id)
 
     async def _answer(
         self, caller: Caller, request: t.SendRequest, subscriber: Subscriber
     ) -> Snapshot:
-        runner, row = self._runner, await self.row(caller, request.message.task_id)
+        worker, row = self._worker, await self.row(caller, request.message.task_id)
         if request.message.context_id not in ("", row.context_id):
             raise invalid("message.contextId", "it is not the context of this task")
-        message, origin = (
+        message, spec = (
             replace(request.message, context_id=row.context_id),
             read_spec(row.origin),
         )
         while True:
             log = await self.log(row.id)
             task = fold(log)
-            if self._agent._dedupe and _is_repeat(message, log):
+            if self._agent.dedupe and _is_repeat(message, log):
                 return Snapshot(task, len(log))
             state = after(task.status.state, Move.ANSWER)
             if state is None:
                 raise UnsupportedOperation(
                     f"The task is {task.status.state.label}, and is not waiting for a message"
                 )
-            if not self._runtime.permits(caller, origin.skill):
+            if not self._runtime.authorizer.permits(caller, spec.skill):
                 raise Forbidden(f"{caller} may no longer use this skill")
-            self._check_media(message, self._runtime.handlers.get(origin.skill))
-            runner.check_room_for_answer()
+            self._check_media(message, self._runtime.agent.handlers.get(spec.skill))
+            worker.check_room_for_answer()
             working, stamp = status_event(row, state)
             events = [t.Event(message=message), working]
             webhook = await self._webhook(request, subscriber, row.id, len(log))
-            with runner.arriving(row.id):
-                status = Status(state, stamp, runner.worker)
+            with worker.arriving(row.id):
+                status = Status(state, stamp, worker.id)
                 fence = await self._tasks.answer(row.id, len(log), events, status, webhook)
             if fence is not None:
                 break
         log += events
         row = row._replace(state=state, seq=len(log), fence=fence, crashes=0)
-        runner.run(row, origin, log).feed.publish(row.seq, events)
-        runner.dispatcher.wake()
+        worker.run(row, spec, log).feed.publish(row.seq, events)
+        worker.dispatcher.wake()
         return Snapshot(fold(log), len(log))
 
     async def cancel(self, caller: Caller, task_id: str) -> t.Task:
-        row, runner = await self.row(caller, task_id), self._runner
+        row, worker = await self.row(caller, task_id), self._worker
         if row.state not in ENDED:
-            run = runner.runs.get(task_id)
+            run = worker.runs.get(task_id)
             event, stamp = status_event(row, t.TaskState.CANCELED, None, run.usage if run else None)
             if seq := await self._tasks.cancel(task_id, event, stamp):
                 self._runtime.feeds.publish(task_id, seq, [event])
-                self._runtime.meters.settled(read_spec(row.origin).skill, t.TaskState.CANCELED)
-                if run := runner.runs.get(task_id):
+                self._runtime.metrics.settled(read_spec(row.origin).skill, t.TaskState.CANCELED)
+                if run := worker.runs.get(task_id):
                     run.journal.abandon()
-                runner.dispatcher.wake()
+                worker.dispatcher.wake()
                 return (await self.snapshot(task_id)).task
         state = (await self.row(caller, task_id)).state
         raise TaskNotCancelable(f"The task has already ended as {state.label}")
 
     async def check_webhook(self, config: t.PushConfig, subscriber: Subscriber) -> Webhook:
-        self._runner.dispatcher.targets.check(config)
+        self._targets.check(config)
         config = replace(config, id=config.id or t.new_id(), tenant="")
         others = [
             c for c in await self._runtime.outbox.configs(config.task_id) if c.id != config.id
@@ -236,7 +244,7 @@ class Intake:
         )
 
     def _check_media(self, message: t.Message, handler: Handler | None) -> None:
-        check_media(message, (handler and handler.skill.input_modes) or self._agent._input_modes)
+        check_media(message, (handler and handler.skill.input_modes) or self._agent.input_modes)
 
     async def _earlier(self, caller: Caller, context_id: str) -> list[str]:
         if not context_id:
@@ -248,15 +256,17 @@ class Intake:
     async def _reply(
         self, caller: Caller, message: t.Message, handler: Handler | None, history: list[t.Message]
     ) -> t.Message | None:
-        function = self._agent._reply
+        function = self._agent.reply
         assert function is not None
-        context = Context(message, caller, handler.skill.id if handler else "", history, None)
+        context = self._agent.context(
+            message, caller, handler.skill.id if handler else "", history, None
+        )
         (parameter, *_) = inspect.signature(function).parameters.values()
         wants_message = (
             parameter.annotation in (t.Message, "Message") or parameter.name == "message"
         )
         try:
-            async with self._runner.replying():
+            async with self._worker.replying():
                 content = await run_any(function, message if wants_message else context)
         except (Failed, Rejected) as error:
             raise UnsupportedOperation(error.reason) from None

@@ -25,6 +25,7 @@ import msgspec
 from moot._utils.clock import micros_now
 from moot.protocol.codec import digest
 from moot.protocol.types import Message, Part
+from moot.runtime import keys
 from moot.runtime.budget import Account, Usage
 from moot.runtime.failures import Exhausted, Failure
 from moot.runtime.journal import Journal, halt
@@ -132,15 +133,14 @@ class Replay:
     def branches_at_work(self) -> int:
         """How many operations are under way that are not calls, and contain no other."""
         innermost = self._active - {scope.parent for scope in self._active}
-        return sum(kind_of(scope.key) != "call" for scope in innermost)
+        return sum(keys.kind_of(scope.key) != "call" for scope in innermost)
 
     def key(self, kind: str, name: str, arguments: Any) -> str:
         scope = self.scope
         hashed = _hashable([name, arguments])
-        label = "".join(c if c.isprintable() and c not in "/#" else "_" for c in name[:60])
-        base = f"{kind}:{label}:{digest(hashed)}"
+        base = keys.base(scope.key, kind, name, digest(hashed))
         scope.occurrences[base] = occurrence = scope.occurrences.get(base, 0) + 1
-        return f"{scope.key}/{base}:{occurrence}"
+        return f"{base}:{occurrence}"
 
     def noted(self, key: str, kind: type[T]) -> T | None:
         """What an earlier run stored under `key`."""
@@ -318,12 +318,8 @@ class Replay:
                 scope.task.cancel()
 
 
-def kind_of(key: str) -> str:
-    return key.rpartition("/")[2].partition(":")[0]
-
-
 def _is_ask(key: str) -> bool:
-    return kind_of(key) == "ask"
+    return keys.kind_of(key) == "ask"
 
 
 def _hashable(value: Any, depth: int = 0) -> Any:

@@ -4,69 +4,60 @@ import asyncio
 import contextvars
 import time
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import msgspec
 
 from moot._utils.clock import micros_now
 from moot.client.reply import Reply
-from moot.context import Context
 from moot.protocol.codec import dumps
 from moot.protocol.extensions import BUDGET
 from moot.protocol.lifecycle import WAITING, Move, fold
 from moot.protocol.types import Event, Message, Part, Role, TaskState
-from moot.runtime.budget import Account, Budget
+from moot.runtime import keys
+from moot.runtime.budget import Account
 from moot.runtime.failures import CallFailed, Exhausted, Failed, Rejected
 from moot.runtime.journal import Journal, halt
 from moot.runtime.output import frozen_parts
 from moot.runtime.replay import Replay
 from moot.runtime.skills import Handler
+from moot.runtime.state import Runtime, TaskSpec
 from moot.store.database import retry_unavailable
 from moot.store.tasks import TaskRow, Tasks
 from moot.telemetry import current_task, encodable, log_failure
-from moot.trust.callers import Caller
-
-if TYPE_CHECKING:
-    from moot.runtime.worker import Worker
 
 
-class TaskSpec(msgspec.Struct, omit_defaults=True):
-    """All that a rerun needs besides the log. Stored with the task."""
+class RunOwner(Protocol):
+    """What a run needs of the worker that started it."""
 
-    caller: Caller
-    skill: str
-    version: str
-    budget: Budget
-    digest: str = ""  # of the opening message's content
-    trace: dict[str, str] = {}  # the headers that put its spans under the opening request's
-    earlier: list[str] = []  # the tasks that make up `ctx.history`
-    transcript: list[Message] = []  # or that history itself, where the request carried it
-    parent: str = ""  # where the caller is an agent: its task
+    id: str
+    runtime: Runtime
 
+    async def confirm_lease(self) -> None: ...
 
-read_spec = msgspec.json.Decoder(TaskSpec).decode
+    def release(self, run: "Run") -> None: ...
 
 
 class Run:
     replay: Replay
 
-    def __init__(self, runner: "Worker", row: TaskRow, origin: TaskSpec) -> None:
-        self.runtime, self.row, self.origin = runner.runtime, row, origin
-        self.account = Account(origin.budget)
+    def __init__(self, worker: RunOwner, row: TaskRow, spec: TaskSpec) -> None:
+        self.runtime, self.row, self.spec = worker.runtime, row, spec
+        self.account = Account(spec.budget)
         self.recovered = False  # An earlier attempt at this turn was cut off.
-        self.owes = False  # It has put something in the outbox.
-        self._runner = runner
+        self.has_deliveries = False  # It has put something in the outbox.
+        self._worker = worker
         self._steps = 0
         self._started = time.monotonic()
         self._deadline = 0.0
-        self._handler: Handler | None = self.runtime.handlers.get(origin.skill)
+        self._handler: Handler | None = self.runtime.agent.handlers.get(spec.skill)
         self._begun = False
         self._timer: asyncio.TimerHandle | None = None
         self.feed = self.runtime.feeds.hold(row.id)
         self.feed.runs += 1
         self.feed.reach(row.seq)
         self.journal = Journal(
-            self.runtime.tasks, self.feed, row, runner.worker, self.runtime.settings, self._ended
+            self.runtime.tasks, self.feed, row, worker.id, self.runtime.settings, self._ended
         )
 
     def start(self, log: list[Event] | None) -> None:
@@ -79,8 +70,8 @@ class Run:
 
     async def _main(self, log: list[Event] | None) -> None:
         current_task.set(self.row.id)
-        name, telemetry = f"task {self.origin.skill}", self.runtime.telemetry
-        with telemetry.resume(name, self.origin.trace, task=self.row.id) as span:
+        name, telemetry = f"task {self.spec.skill}", self.runtime.telemetry
+        with telemetry.resume(name, self.spec.trace, task=self.row.id) as span:
             try:
                 result = await self._attempt(log)
                 if self.journal.closed:
@@ -100,20 +91,20 @@ class Run:
             log = await retry_unavailable(lambda: tasks.log(self.row.id))
         handler = self._admit()
         if self.recovered:
-            self.runtime.meters.recoveries.add()
-            self.journal.record(f"#rerun:{self.row.fence}", micros_now())
+            self.runtime.metrics.recoveries.add()
+            self.journal.record(keys.mark("", keys.Mark.RERUN, self.row.fence), micros_now())
             await self.journal.sync()
         answers = [_copy(event.message) for event in log if event.message is not None]
         records = {}
         if answers or self.recovered:
             records = await retry_unavailable(lambda: tasks.records(self.row.id))
-        history = list(self.origin.transcript)
-        if self.origin.earlier:
-            history = await retry_unavailable(lambda: conversation(tasks, self.origin.earlier))
+        history = list(self.spec.transcript)
+        if self.spec.earlier:
+            history = await retry_unavailable(lambda: conversation(tasks, self.spec.earlier))
         if self.journal.state is TaskState.SUBMITTED:
-            if self.origin.version != self.runtime.version:  # It was queued before an upgrade.
-                self.origin.version = self.runtime.version
-                self.journal.also(Tasks.origin(self.row.id, dumps(self.origin)))
+            if self.spec.version != self.runtime.agent.version:  # It was queued before an upgrade.
+                self.spec.version = self.runtime.agent.version
+                self.journal.also(Tasks.origin(self.row.id, dumps(self.spec)))
             self.journal.move(Move.START)
             await self.journal.sync()
         self._set_deadline(log)
@@ -122,23 +113,25 @@ class Run:
         self._begun = True
         assert log[0].task is not None
         message = _copy(log[0].task.history[0])
-        context = Context(message, self.origin.caller, self.origin.skill, history, self)
+        context = self.runtime.agent.context(
+            message, self.spec.caller, self.spec.skill, history, self
+        )
         return await handler(context, message)
 
     def _admit(self) -> Handler:
         """The handler, if this attempt may run it."""
-        began, version = self.row.state is not TaskState.SUBMITTED, self.runtime.version
+        began, version = self.row.state is not TaskState.SUBMITTED, self.runtime.agent.version
         if self.row.crashes >= self.runtime.settings.max_attempts:
             raise Failed(
                 f"The agent crashed during each of {self.row.crashes} attempts at this task"
             )
-        if began and self.origin.version != version:
+        if began and self.spec.version != version:
             raise Failed(
-                f"The task began under version {self.origin.version} of the agent, "
+                f"The task began under version {self.spec.version} of the agent, "
                 f"and cannot go on under version {version}"
             )
         if self._handler is None:
-            raise Failed(f"The agent no longer has the skill {self.origin.skill}")
+            raise Failed(f"The agent no longer has the skill {self.spec.skill}")
         if self.recovered and not self._handler.resume:
             raise Failed("The agent stopped in mid-task, and this skill is not safe to run again")
         return self._handler
@@ -149,7 +142,7 @@ class Run:
         for event in log:
             if (status := event.status) is not None and status.timestamp is not None:
                 moment = status.timestamp.timestamp()
-                deadline = deadline or moment + self.origin.budget.seconds
+                deadline = deadline or moment + self.spec.budget.seconds
                 deadline += moment - asked if asked else 0
                 asked = moment if status.state in WAITING else 0
         self._deadline = deadline
@@ -159,7 +152,11 @@ class Run:
         self._timer = loop.call_later(self.seconds_left, lambda: self._abort(self._overdue()))
 
     def _overdue(self) -> Exhausted:
-        return Exhausted(f"The deadline ({self.origin.budget.seconds:.10g} s) was reached")
+        return Exhausted(f"The deadline ({self.spec.budget.seconds:.10g} s) was reached")
+
+    def enqueue(self, kind: str, key: str, body: Any) -> None:
+        self.journal.also(self.runtime.outbox.enqueue(self.row.id, kind, key, body))
+        self.has_deliveries = True
 
     async def count_step(self) -> None:
         self._steps += 1
@@ -170,7 +167,7 @@ class Run:
 
     async def before_new_work(self) -> None:
         """A process that was frozen must learn whether the task is still its own."""
-        await self._runner.confirm_lease()
+        await self._worker.confirm_lease()
         if self.journal.closed:
             await halt()
 
@@ -194,7 +191,7 @@ class Run:
         if isinstance(cause, Failed | Rejected):
             reason = encodable(str(cause.reason))
         else:
-            log_id = log_failure(f"the skill {self.origin.skill} raised an error", error)
+            log_id = log_failure(f"the skill {self.spec.skill} raised an error", error)
             reason = f"The agent met an internal error (log id {log_id})"
         move = Move.REJECT if isinstance(cause, Rejected) else Move.FAIL
         ran_out = isinstance(cause, Exhausted) or (
@@ -222,7 +219,7 @@ class Run:
                 report[BUDGET]["exhausted"] = True
             self.journal.move(move, parts, report)
             seconds = time.monotonic() - self._started
-            self.runtime.meters.settled(self.origin.skill, self.journal.state, seconds)
+            self.runtime.metrics.settled(self.spec.skill, self.journal.state, seconds)
 
     def wind_down(self) -> None:
         """Leave at the next point where nothing is half done, if the task can be resumed."""
@@ -241,7 +238,7 @@ class Run:
             self.replay.cancel_operations()
         self.feed.runs -= 1
         self.runtime.feeds.release(self.row.id)
-        self._runner.release(self)
+        self._worker.release(self)
 
 
 def _copy(message: Message) -> Message:

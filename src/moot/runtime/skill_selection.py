@@ -15,12 +15,12 @@ from moot.trust.callers import Caller
 
 def choose(runtime: Runtime, caller: Caller, message: Message) -> Handler | None:
     """Of the caller's skills: the one that the message names, else the best fit."""
-    handlers = runtime.handlers
+    handlers = runtime.agent.handlers
     if not handlers:
-        if not runtime.permits(caller, REPLY):
+        if not runtime.authorizer.permits(caller, REPLY):
             raise Forbidden(f"{caller} may not use this skill")
         return None
-    candidates = [each for key, each in handlers.items() if runtime.permits(caller, key)]
+    candidates = [each for key, each in handlers.items() if runtime.authorizer.permits(caller, key)]
     if wanted := message.metadata.get("skill"):
         if not isinstance(wanted, str) or wanted not in handlers:
             known = [each.skill.id for each in candidates]

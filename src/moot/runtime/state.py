@@ -1,44 +1,100 @@
-"""The parts that one agent's process shares among its tasks."""
+"""What the parts of the runtime share: a task's spec, the process's services and a run's state."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
+
+import msgspec
 
 from moot.mesh.peers import Peers
+from moot.protocol.types import Message
+from moot.runtime.budget import Account, Budget
+from moot.runtime.definition import AgentDefinition
 from moot.runtime.feeds import Feeds
+from moot.runtime.journal import Journal
 from moot.runtime.metrics import TaskMetrics
-from moot.runtime.skills import Handler
+from moot.runtime.replay import Replay
 from moot.settings import Settings
 from moot.store.database import Database
 from moot.store.documents import Documents
 from moot.store.outbox import Outbox
-from moot.store.tasks import Tasks
+from moot.store.tasks import TaskRow, Tasks
 from moot.telemetry import Telemetry
 from moot.tools.toolbox import Toolbox
 from moot.trust.callers import Caller
 
 
+class TaskSpec(msgspec.Struct, omit_defaults=True, kw_only=True):
+    """Holds all that a rerun needs besides the log. It is stored in the task's `origin` column."""
+
+    caller: Caller
+    skill: str
+    version: str
+    budget: Budget
+    digest: str = ""  # of the opening message's content
+    trace: dict[str, str] = {}  # the headers that put its spans under the opening request's
+    earlier: list[str] = []  # the tasks that make up `ctx.history`
+    transcript: list[Message] = []  # or that history itself, where the request carried it
+    parent: str = ""  # where the caller is an agent: its task
+
+
+read_spec = msgspec.json.Decoder(TaskSpec).decode
+
+
+class Authorizer(Protocol):
+    """Answers for the keyring and the policy as they are at this moment."""
+
+    def permits(self, caller: Caller, skill: str) -> bool:
+        """Return whether a caller may use a skill. An empty id stands for any skill."""
+
+    def revoked_at(self, caller: Caller) -> float:
+        """Return when a caller's name was last revoked, or 0 if it never was."""
+
+    def is_revoked(self, credential: str) -> bool:
+        """Return whether the credential with this id is revoked."""
+
+
 class Runtime:
+    """Holds the services that one agent's process shares among its tasks."""
+
     def __init__(
         self,
         name: str,
-        version: str,
-        handlers: Mapping[str, Handler],
+        agent: AgentDefinition,
+        *,
         settings: Settings,
         database: Database,
         toolbox: Toolbox,
         peers: Peers | None,
+        authorizer: Authorizer,
+        telemetry: Telemetry,
     ) -> None:
-        self.name, self.version, self.handlers = name, version, handlers
-        self.settings, self.database, self.toolbox, self.peers = settings, database, toolbox, peers
+        self.name, self.agent, self.settings = name, agent, settings
+        self.database, self.toolbox, self.peers = database, toolbox, peers
+        self.authorizer, self.telemetry = authorizer, telemetry
         self.tasks = Tasks(database, name)
         self.outbox = Outbox(database, name)
         self.notes: Documents[Any] = Documents(database, f"notes/{name}", object)
         self.feeds = Feeds(self.tasks)
-        self.telemetry = Telemetry()
-        self.meters = TaskMetrics(self.telemetry.metrics)
-        # Whether a caller may use a skill, given its id.
-        self.permits: Callable[[Caller, str], bool] = lambda caller, skill: True
-        # When a caller's name was last revoked; 0 if it never was.
-        self.revoked_at: Callable[[Caller], float] = lambda caller: 0
-        # Whether a credential is revoked, given its id.
-        self.is_revoked: Callable[[str], bool] = lambda credential: False
+        self.metrics = TaskMetrics(telemetry.metrics)
+
+
+class RunState(Protocol):
+    """What an operation may use of the run that it belongs to."""
+
+    runtime: Runtime
+    row: TaskRow
+    spec: TaskSpec
+    account: Account
+    journal: Journal
+    replay: Replay
+    recovered: bool  # An earlier attempt at this turn was cut off.
+
+    @property
+    def seconds_left(self) -> float: ...
+
+    def enqueue(self, kind: str, key: str, body: Any) -> None:
+        """Put a delivery in the outbox, in the journal's next commit."""
+
+    async def count_step(self) -> None: ...
+
+    async def before_new_work(self) -> None:
+        """Return only if the task is still this run's own."""

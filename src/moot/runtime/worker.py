@@ -14,8 +14,8 @@ from moot._utils.periodic import PeriodicTask
 from moot.protocol.errors import Busy, TimedOut, Unavailable
 from moot.protocol.types import Event
 from moot.runtime.outbox.dispatcher import Dispatcher
-from moot.runtime.run import Run, TaskSpec, read_spec
-from moot.runtime.state import Runtime
+from moot.runtime.run import Run
+from moot.runtime.state import Runtime, TaskSpec, read_spec
 from moot.store.documents import expire_documents
 from moot.store.leases import Leases
 from moot.store.tasks import TaskRow
@@ -32,8 +32,8 @@ class Worker:
         self.draining = False
         self._settings = settings = runtime.settings
         self._leases = Leases(runtime.database, runtime.name)
-        self.worker = self._leases.worker
-        self.dispatcher = Dispatcher(runtime, self.worker)
+        self.id = self._leases.worker
+        self.dispatcher = Dispatcher(runtime, self.id)
         self._arriving: list[str] = []  # being stored as ours, and not yet in `runs`
         self._replies: set[asyncio.Timeout] = set()
         self._renewed = self._valid_until = self._lenient_until = 0.0
@@ -41,7 +41,7 @@ class Worker:
         self._taking = asyncio.Lock()
         self._ticker = PeriodicTask(self._tick, settings.lease / 8)
         self._claimer = PeriodicTask(self._claim, settings.lease / 8)
-        self._sweeper = PeriodicTask(self._sweep, min(60, max(settings.retention / 4 or 60, 0.25)))
+        self._cleaner = PeriodicTask(self._expire, min(60, max(settings.retention / 4 or 60, 0.25)))
         runtime.database.on_append = self._appended_elsewhere
 
     async def start(self) -> list[Coroutine[Any, Any, None]]:
@@ -51,7 +51,7 @@ class Worker:
         return [
             self._ticker(),
             self._claimer(),
-            self._sweeper(),
+            self._cleaner(),
             self.dispatcher.run(),
             feeds.poll(),
         ]
@@ -105,16 +105,16 @@ class Worker:
         finally:
             self._replies.discard(limit)
 
-    def run(self, row: TaskRow, origin: TaskSpec, log: list[Event] | None) -> Run:
+    def run(self, row: TaskRow, spec: TaskSpec, log: list[Event] | None) -> Run:
         if earlier := self.runs.get(row.id):
             earlier.journal.abandon()
-        self.runs[row.id] = run = Run(self, row, origin)
+        self.runs[row.id] = run = Run(self, row, spec)
         run.start(log)
         return run
 
     def release(self, run: Run) -> None:
         del self.runs[run.row.id]
-        if run.owes:
+        if run.has_deliveries:
             self.dispatcher.wake()
         if self.queued:
             self._claimer.wake()
@@ -174,7 +174,7 @@ class Worker:
                     self.run(row, read_spec(row.origin), None)
             self.queued = max(self.queued - len(rows), 0) if rows else 0
 
-    async def _sweep(self) -> None:
+    async def _expire(self) -> None:
         await expire_documents(self.runtime.database)
         if self._settings.retention:
             await self.runtime.tasks.expire(int((time.time() - self._settings.retention) * 1e6))

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.routing import BaseRoute
 
 from moot._utils.periodic import PeriodicTask, background
-from moot.agent import Agent
+from moot.agent import Agent, started
 from moot.client.transports.pool import open_http
 from moot.mesh import traffic
 from moot.mesh.lookup_cache import LookupCache
@@ -36,12 +36,28 @@ from moot.settings import AGENT_PORT, GATEWAY, Settings
 from moot.store.connect import connect
 from moot.store.database import Database
 from moot.store.documents import store_id
-from moot.tools.toolbox import Toolbox
+from moot.trust.callers import Caller
 from moot.trust.guard import Guard
 from moot.trust.keyring import Keyring, identity
 from moot.trust.keys import slug
 from moot.trust.rules import Rules
 from moot.trust.tokens import Signer
+
+
+class GuardAuthorizer:
+    """Answers the runtime's questions from the guard's current keyring."""
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+
+    def permits(self, caller: Caller, skill: str) -> bool:
+        return self._guard.allows(caller, self._guard.audience, skill)
+
+    def revoked_at(self, caller: Caller) -> float:
+        return self._guard.keyring.revoked_at(caller)
+
+    def is_revoked(self, credential: str) -> bool:
+        return credential in self._guard.keyring.revoked
 
 
 def serve_agent(agent: Agent, settings: Settings, rules: Rules | None = None) -> None:
@@ -84,35 +100,37 @@ async def running_agent(
         def is_ready() -> bool:
             """Whoever waits for this will call through the gateway next, unless that is down."""
             is_joining = membership is not None and not membership.has_tried
-            return database.healthy and not (runner.draining or is_joining)
+            return database.healthy and not (worker.draining or is_joining)
 
-        directory, membership = stand_in, None
+        registry, membership = stand_in, None
         routes: list[BaseRoute] = []
         if settings.join:
             guard = Guard(name, Keyring())
             membership, audit = await _join(stack, host, guard, http, database, signer)
             pipeline = RequestPipeline(settings, guard, only_service, audit=audit)
-            directory = membership.registry
+            registry = membership.registry
         else:
-            keeper = KeyringManager(settings, database, signer)
-            pipeline = RequestPipeline(settings, keeper.guard, only_service, audit=keeper.audit)
-            routes += await stack.enter_async_context(administering(keeper, pipeline, rules, http))
+            keyring = KeyringManager(settings, database, signer)
+            pipeline = RequestPipeline(settings, keyring.guard, only_service, audit=keyring.audit)
+            routes += await stack.enter_async_context(administering(keyring, pipeline, rules, http))
         lookups = LookupCache(database, name)
-        peers = Peers(directory, http, signer, settings, lookups) if directory else None
+        peers = Peers(registry, http, signer, settings, lookups) if registry else None
 
-        toolbox = await stack.enter_async_context(aclosing(Toolbox(agent._mcp, settings)))
-        await toolbox.start()
-        for startup in agent._startups:
-            await startup(await toolbox.tools())
-        runtime = Runtime(name, agent.version, agent._handlers, settings, database, toolbox, peers)
-        runtime.permits = lambda caller, skill: pipeline.guard.allows(caller, name, skill)
-        runtime.revoked_at = lambda caller: pipeline.guard.keyring.revoked_at(caller)
-        runtime.is_revoked = lambda credential: credential in pipeline.guard.keyring.revoked
-        pipeline.telemetry = runtime.telemetry
-        runner = Worker(runtime)
+        definition, toolbox = await stack.enter_async_context(started(agent, settings))
+        runtime = Runtime(
+            name,
+            definition,
+            settings=settings,
+            database=database,
+            toolbox=toolbox,
+            peers=peers,
+            authorizer=GuardAuthorizer(pipeline.guard),
+            telemetry=pipeline.telemetry,
+        )
+        worker = Worker(runtime)
         cards = Cards(signer.keys, pipeline.guard, host.addresses)
-        service = AgentService(agent, runner, cards)
-        skills = {*agent._handlers, *(skill.id for skill in service.card.skills)}
+        service = AgentService(worker, cards)
+        skills = {*definition.handlers, *(skill.id for skill in service.card.skills)}
         if membership:
             membership.check_policy(skills, rules)
         elif mistake := pipeline.guard.keyring.policy.misspelling(name, skills):
@@ -124,19 +142,19 @@ async def running_agent(
             *cards.routes(only_card),
             *routes,
         ]
-        routes += await inspection.install(runner, pipeline, stack)
+        routes += await inspection.install(worker, pipeline, stack)
         host.ready = is_ready
         await stack.enter_async_context(host.serving(pipeline, routes))
-        stack.push_async_callback(runner.end_lease)
-        await stack.enter_async_context(background(*await runner.start()))
-        stack.push_async_callback(runner.drain)
+        stack.push_async_callback(worker.end_lease)
+        await stack.enter_async_context(background(*await worker.start()))
+        stack.push_async_callback(worker.drain)
         if membership:
             stack.push_async_callback(membership.leave)
             keeping = membership.keep(await store_id(database), described)
             assert peers is not None
             reporting = PeriodicTask(peers.traffic.report, traffic.PERIOD)()
             await stack.enter_async_context(background(keeping, reporting))
-        stack.callback(setattr, runner, "draining", True)
+        stack.callback(setattr, worker, "draining", True)
         yield host
 
 
@@ -154,10 +172,10 @@ async def _join(
     await host.tls.obtain(partial(certify, signer, settings))
     membership.apply()
     await membership.refresh()
-    courier = AuditForwarder(signer.name, membership.registry, database)
-    audit = Audit(signer.name, database, courier.deliver)
+    forwarder = AuditForwarder(signer.name, membership.registry, database)
+    audit = Audit(signer.name, database, forwarder.deliver)
     await stack.enter_async_context(audit.running())
     period = min(settings.trust_refresh, 1)
-    chores = PeriodicTask(courier.catch_up, period)(), PeriodicTask(membership.rotate, period)()
-    await stack.enter_async_context(background(*chores))
+    jobs = PeriodicTask(forwarder.catch_up, period)(), PeriodicTask(membership.rotate, period)()
+    await stack.enter_async_context(background(*jobs))
     return membership, audit

@@ -3,7 +3,6 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 
-from moot.agent import Agent, describe
 from moot.protocol import types as t
 from moot.protocol.cards.model import Card
 from moot.protocol.codec import invalid
@@ -17,12 +16,12 @@ from moot.store.paging import page_size
 
 
 class AgentService:
-    def __init__(self, agent: Agent, runner: Worker, cards: Cards) -> None:
-        self.card = describe(agent, extended=False)
-        self._extended = describe(agent, extended=True)
-        self._cards, self._runner = cards, runner
-        self._intake = Intake(agent, runner)
-        self._runtime = runner.runtime
+    def __init__(self, worker: Worker, cards: Cards) -> None:
+        self.card = worker.runtime.agent.card
+        self._extended = worker.runtime.agent.extended_card
+        self._cards, self._worker = cards, worker
+        self._intake = Intake(worker)
+        self._runtime = worker.runtime
 
     async def send(self, call: CallContext, request: t.SendRequest) -> t.Event:
         accepted = await self._intake.accept(call.caller, request, _subscriber(call))
@@ -109,7 +108,7 @@ class AgentService:
         webhook = await self._intake.check_webhook(request, _subscriber(call))
         if not await self._runtime.outbox.add_config(webhook, row.seq):
             raise TaskNotFound
-        self._runner.dispatcher.wake()
+        self._worker.dispatcher.wake()
         return webhook.config
 
     async def get_push(self, call: CallContext, request: t.PushConfigRef) -> t.PushConfig:

@@ -9,7 +9,7 @@ from starlette.routing import BaseRoute, Route
 
 from moot.protocol.codec import invalid
 from moot.protocol.errors import Forbidden, TaskNotFound
-from moot.runtime.inspection.call_tree import recall, result
+from moot.runtime.inspection.call_tree import result, task_tree
 from moot.runtime.inspection.models import Events, Node, Positioned, Result, TaskTree, for_caller
 from moot.runtime.worker import Worker
 from moot.server.endpoints import caller_of, endpoint, operator_of
@@ -41,18 +41,18 @@ async def observe(name: str, pipeline: RequestPipeline, stack: AsyncExitStack) -
 
 
 async def install(
-    runner: Worker, pipeline: RequestPipeline, stack: AsyncExitStack
+    worker: Worker, pipeline: RequestPipeline, stack: AsyncExitStack
 ) -> list[BaseRoute]:
     """An agent's routes."""
-    runtime, records = runner.runtime, _Records(runner, pipeline)
+    runtime, records = worker.runtime, _Records(worker, pipeline)
     gauge = runtime.telemetry.metrics.gauge
-    gauge("moot_running_tasks", "Tasks that this process runs.", lambda: len(runner.runs))
-    gauge("moot_queued_tasks", "Tasks in the store that wait for a place.", lambda: runner.queued)
+    gauge("moot_running_tasks", "Tasks that this process runs.", lambda: len(worker.runs))
+    gauge("moot_queued_tasks", "Tasks in the store that wait for a place.", lambda: worker.queued)
     gauge("moot_outbox_backlog", "Deliveries under way or to be retried.", runtime.outbox.backlog)
     return [
         await observe(runtime.name, pipeline, stack),
         Route(TRACE, endpoint(records.tree)),
-        Route(f"{TRACE}/records", endpoint(records.recalled)),
+        Route(f"{TRACE}/records", endpoint(records.records)),
         Route(f"{TRACE}/events", endpoint(records.events)),
         Route(f"{TRACE}/results/{{key}}", endpoint(records.result)),
     ]
@@ -75,20 +75,20 @@ def position_of(request: Request) -> int:
 class _Records:
     """It takes an operator's token even on an open service, where callers still stay apart."""
 
-    def __init__(self, runner: Worker, pipeline: RequestPipeline) -> None:
-        self._runner, self._pipeline = runner, pipeline
-        self._tasks = runner.runtime.tasks
+    def __init__(self, worker: Worker, pipeline: RequestPipeline) -> None:
+        self._worker, self._pipeline = worker, pipeline
+        self._tasks = worker.runtime.tasks
 
     async def tree(self, request: Request) -> Node:
         caller, row = await self._find(request)
-        node = (await recall(self._runner, row)).node
+        node = (await task_tree(self._worker, row)).node
         if self._pipeline.guard.is_named_operator(caller):
             return node
         return for_caller(node, partial(self._pipeline.guard.allows, caller))
 
-    async def recalled(self, request: Request) -> TaskTree:
+    async def records(self, request: Request) -> TaskTree:
         _, row = await self._find(request, inside=True)
-        return await recall(self._runner, row)
+        return await task_tree(self._worker, row)
 
     async def events(self, request: Request) -> Events:
         _, row = await self._find(request)
@@ -99,7 +99,7 @@ class _Records:
 
     async def result(self, request: Request) -> Result:
         _, row = await self._find(request, inside=True)
-        return await result(self._runner, row.id, request.path_params["key"])
+        return await result(self._worker, row.id, request.path_params["key"])
 
     async def _find(self, request: Request, *, inside: bool = False) -> tuple[Caller, TaskRow]:
         pipeline = self._pipeline

@@ -1,6 +1,7 @@
 """What tasks owe the outside world, stored with the events that cause it; and push configs."""
 
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import asdict
@@ -29,6 +30,12 @@ class Delivery(msgspec.Struct):
         """What a caller may know of it. A webhook has had every event up to `after`."""
         shown = {"kind": self.kind, "id": self.id, "after": str(self.position)}
         return {**shown, "attempts": self.attempts, "error": self.error}
+
+
+class PendingMessage(NamedTuple):
+    body: bytes
+    error: str
+    given_up: bool
 
 
 class Webhook(msgspec.Struct):
@@ -77,10 +84,10 @@ class Outbox:
         )
 
     async def claim(
-        self, worker: str, limit: int, hold: float, *, webhooks: bool = True, others: bool = True
+        self, worker: str, limit: int, hold: float, kinds: Collection[str]
     ) -> list[Delivery]:
         values = {"agent": self._agent, "worker": worker, "limit": limit, "hold": int(hold * 1000)}
-        values.update(webhooks=webhooks, others=others)
+        values["ids"] = dumps(list(kinds)).decode()
         return [Delivery(*row) for row in await self._database.write(("claim_deliveries", values))]
 
     async def suspend(self) -> None:
@@ -103,6 +110,11 @@ class Outbox:
         return [
             Delivery(*row) for row in await self._database.read("get_given_up", task_id=task_id)
         ]
+
+    async def messages(self, task_id: str) -> list[PendingMessage]:
+        """Return the messages that a task has sent, and that have not been delivered."""
+        rows = await self._database.read("get_pending_messages", task_id=task_id)
+        return [PendingMessage(body, error, bool(given_up)) for body, error, given_up in rows]
 
     async def backlog(self) -> int:
         """How many deliveries are under way or waiting for a retry."""

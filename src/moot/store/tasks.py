@@ -199,6 +199,13 @@ class Tasks:
     async def records(self, task_id: str) -> dict[str, bytes]:
         return {row[0]: row[1] for row in await self.database.read("get_records", id=task_id)}
 
+    async def record_keys(self, task_id: str) -> list[str]:
+        return [key for (key,) in await self.database.read("get_record_keys", id=task_id)]
+
+    async def get_record(self, task_id: str, key: str) -> bytes | None:
+        rows = await self.database.read("get_record", id=task_id, key=key)
+        return rows[0][0] if rows else None
+
     async def heads(self, task_ids: Collection[str]) -> dict[str, int]:
         """The last position of each of these tasks that exists."""
         rows = await self.database.read("get_heads", ids=dumps(list(task_ids)).decode())

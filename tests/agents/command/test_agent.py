@@ -13,7 +13,7 @@ from moot.testing import serve
 from moot_agents import from_entry
 from tests.agents.adapters.helpers import FAMILY, PROGRAM, all_end, ended, first_output
 
-HERE = Path(__file__).parent
+HERE = Path(PROGRAM[-1]).parent
 SECRET = "sk-not-a-real-key"
 
 

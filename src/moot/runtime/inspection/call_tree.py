@@ -15,6 +15,7 @@ from moot.protocol.codec import digest
 from moot.protocol.errors import NotFound
 from moot.protocol.lifecycle import ENDED, WAITING
 from moot.protocol.types import Event, TaskState, TaskStatus
+from moot.runtime import keys
 from moot.runtime.budget import Usage
 from moot.runtime.failures import Failure
 from moot.runtime.inspection.models import (
@@ -26,11 +27,13 @@ from moot.runtime.inspection.models import (
     TaskTree,
     left_out,
 )
+from moot.runtime.keys import Mark, kind_of
 from moot.runtime.operations.call import Intent
 from moot.runtime.operations.child import Target
-from moot.runtime.operations.send import Posted
-from moot.runtime.replay import Effect, Question, Record, kind_of
-from moot.runtime.run import Run, read_spec
+from moot.runtime.operations.send import OutboxMessage
+from moot.runtime.replay import Effect, Question, Record
+from moot.runtime.run import Run
+from moot.runtime.state import read_spec
 from moot.runtime.worker import Worker
 from moot.store.tasks import TaskRow
 from moot.telemetry.spans import read_context
@@ -40,12 +43,12 @@ _DELEGATING = ("call", "send", "publish")
 _DEEPEST = 16  # operations inside operations; any deeper are shown at this depth
 
 
-async def recall(runner: Worker, row: TaskRow) -> TaskTree:
-    runtime = runner.runtime
+async def task_tree(worker: Worker, row: TaskRow) -> TaskTree:
+    runtime = worker.runtime
     # In this order, something that moves on between two reads is seen twice rather than never.
-    run = runner.runs.get(row.id)
+    run = worker.runs.get(row.id)
     under_way = run.replay.under_way if run and hasattr(run, "replay") else []
-    owed = await runtime.database.read("get_owed_messages", task_id=row.id)
+    owed = await runtime.outbox.messages(row.id)
     records = await runtime.tasks.records(row.id)
     log = await runtime.tasks.log(row.id)
     if not log:
@@ -53,20 +56,20 @@ async def recall(runner: Worker, row: TaskRow) -> TaskTree:
     tree = _Tree(runtime.name, row, log)
     for scope in under_way:
         tree.operation(scope.key, scope.began).tokens = _spent(scope.effects)
-    for body, error, given_up in owed:
-        tree.add_owed(decode(body, type=Posted), error, bool(given_up))
+    for pending in owed:
+        tree.add_owed(decode(pending.body, type=OutboxMessage), pending.error, pending.given_up)
     for key, body in records.items():
         tree.add_record(key, body)
     return tree.finish(run)
 
 
-async def result(runner: Worker, task_id: str, key: str) -> Result:
+async def result(worker: Worker, task_id: str, key: str) -> Result:
     """What an operation gave, by the key that its node shows."""
-    database = runner.runtime.database
-    for (stored,) in await database.read("get_record_keys", id=task_id):
-        if _short(stored) == key and "#" not in stored and kind_of(stored) != "ask":
-            for (body,) in await database.read("get_record", id=task_id, key=stored):
-                return Result(decode(body, type=Record).value)
+    tasks = worker.runtime.tasks
+    for stored in await tasks.record_keys(task_id):
+        is_wanted = _short(stored) == key and "#" not in stored and kind_of(stored) != "ask"
+        if is_wanted and (body := await tasks.get_record(task_id, stored)):
+            return Result(decode(body, type=Record).value)
     raise NotFound("The task has no such result")
 
 
@@ -78,7 +81,7 @@ class _Tree:
         pairs = zip(self._statuses, after, strict=True)
         self._waits = [pair for pair in pairs if pair[0].state in WAITING]
         self._root = root = _task(agent, row, self._statuses)
-        self._recalled = TaskTree(root, row.owner)
+        self._tree = TaskTree(root, row.owner)
         self._operations: dict[str, Node] = {}
         self._opened: dict[str, dict[str, Node]] = {}  # by operation, then by message
         self._delegated: dict[str, int] = {}
@@ -88,28 +91,28 @@ class _Tree:
     def operation(self, key: str, began: int = 0) -> Node:
         node = self._operations.get(key)
         if node is None:
-            kind, name = kind_of(key), key.rpartition("/")[2].partition(":")[2].rsplit(":", 2)[0]
+            kind, name = kind_of(key), keys.label_of(key)
             if kind == "step" and name.partition(" ")[0] == "model":
                 kind, name = "model", name.partition(" ")[2]
             root = self._root
             node = Node(kind, name, root.agent, root.task_id, "working", key=_short(key))
             self._operations[key] = node
-            if outer := key.rpartition("/")[0]:
+            if outer := keys.parent_of(key):
                 self.operation(outer)
         if began:
             node.start = _earliest([node.start, moment_of(began)])
         return node
 
     def add_record(self, stored: str, body: bytes) -> None:
-        key, _, mark = stored.partition("#")
-        match mark.partition(":")[0]:
-            case "rerun":
+        key, mark = keys.split(stored)
+        match mark:
+            case Mark.RERUN:
                 self._root.attempts += 1
-            case "call":
+            case Mark.CALL:
                 intent = decode(body, type=Intent)
                 self.operation(key, intent.began).name = intent.target.agent
                 self._add_task(key, intent.target)
-            case "sent":
+            case Mark.SENT:
                 self._add_task(key, decode(body, type=Target))
             case "" if kind_of(key) == "ask":
                 self._add_question(self.operation(key), decode(body, type=Question))
@@ -145,12 +148,12 @@ class _Tree:
             task.gap, task.reason = "foreign", FOREIGN
         elif target.task_id:
             task.gap, task.reason = "elsewhere", f"{target.agent} has the records of this task"
-            self._recalled.stores[target.task_id] = target.store
+            self._tree.stores[target.task_id] = target.store
         else:  # It answered with a bare message, or not yet at all.
             return
         opened[target.message_id] = task
 
-    def add_owed(self, posted: Posted, error: str, given_up: bool) -> None:
+    def add_owed(self, posted: OutboxMessage, error: str, given_up: bool) -> None:
         task = Node("task", posted.request.skill, posted.request.agent, gap="pending")
         task.state = "failed" if given_up else "unknown"
         task.reason = "Delivery was given up" if given_up else "Not yet delivered"
@@ -173,19 +176,19 @@ class _Tree:
         _arrange(root)
         if len(shown) < len(kept):
             root.children.append(left_out())
-        self._recalled.is_partial = state is TaskState.WORKING and run is None
-        return self._recalled
+        self._tree.is_partial = state is TaskState.WORKING and run is None
+        return self._tree
 
     @staticmethod
-    def _within_bounds(keys: list[str]) -> set[str]:
+    def _within_bounds(ordered: list[str]) -> set[str]:
         """The earliest operations, each with those that contain it."""
         shown: set[str] = set()
-        for key in keys:
+        for key in ordered:
             if len(shown) >= MOST_NODES:
                 break
             while key and key not in shown:
                 shown.add(key)
-                key = key.rpartition("/")[0]
+                key = keys.parent_of(key)
         return shown
 
     def _close(self, key: str, state: TaskState) -> None:
@@ -206,17 +209,17 @@ class _Tree:
 
 
 def _task(agent: str, row: TaskRow, statuses: list[TaskStatus]) -> Node:
-    origin, last = read_spec(row.origin), statuses[-1]
-    node = Node("task", origin.skill, agent, row.id, last.state.label, statuses[0].timestamp)
+    spec, last = read_spec(row.origin), statuses[-1]
+    node = Node("task", spec.skill, agent, row.id, last.state.label, statuses[0].timestamp)
     node.end = last.timestamp if last.state in ENDED else None
     node.attempts = int(any(each.state is TaskState.WORKING for each in statuses))
-    node.readable, node.caller = True, str(origin.caller)
+    node.readable, node.caller = True, str(spec.caller)
     if last.state in ENDED and last.state is not TaskState.COMPLETED and last.message:
         node.reason = last.message.text[:_LONGEST_REASON]
-    if context := read_context(origin.trace):
+    if context := read_context(spec.trace):
         node.trace_id = context.trace_id
-    if origin.parent:
-        node.parent = Parent(origin.caller.subject, origin.parent)
+    if spec.parent:
+        node.parent = Parent(spec.caller.subject, spec.parent)
     return node
 
 

@@ -10,7 +10,7 @@ import random
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -24,21 +24,21 @@ from moot.protocol.codec import digest
 from moot.protocol.errors import A2AError, Retryable
 from moot.protocol.extensions import DEDUPE
 from moot.protocol.lifecycle import WAITING
+from moot.runtime import keys
 from moot.runtime.budget import Usage, ran_out
 from moot.runtime.failures import CallFailed
+from moot.runtime.keys import Mark
 from moot.runtime.operations.child import Child, Target
 from moot.runtime.replay import Effect
+from moot.runtime.state import RunState
 from moot.store.outbox import CANCEL, WITHDRAWAL
 from moot.telemetry import span
-
-if TYPE_CHECKING:
-    from moot.runtime.run import Run
 
 T = TypeVar("T")
 _ENDINGS = {t.TaskState.REJECTED: "declined", t.TaskState.CANCELED: "was canceled"}
 
 
-class Request(msgspec.Struct):
+class CallRequest(msgspec.Struct):
     parts: list[t.Part]
     agent: str
     skill: str
@@ -52,14 +52,16 @@ class Intent(msgspec.Struct):
     began: int = msgspec.field(default_factory=micros_now)
 
 
-async def find(run: "Run", text: str, name: str, skill: str, tag: str, limit: int) -> list[Listing]:
+async def find(
+    run: RunState, text: str, name: str, skill: str, tag: str, limit: int
+) -> list[Listing]:
     peers = peers_of(run)
     return await look_up(run, lambda: peers.find(text, name, skill, tag, limit))
 
 
-async def call(run: "Run", key: str, request: Request, timeout: float | None) -> Reply:
+async def call(run: RunState, key: str, request: CallRequest, timeout: float | None) -> Reply:
     peers, account = peers_of(run), run.account
-    intent = run.replay.noted(f"{key}#call", Intent)
+    intent = run.replay.noted(keys.mark(key, Mark.CALL), Intent)
     new = intent is None
     if intent is None:
         share = await account.reserve(run.replay.idle, run.replay.branches_at_work)
@@ -109,7 +111,7 @@ async def call(run: "Run", key: str, request: Request, timeout: float | None) ->
     return reply
 
 
-def aim(listing: Listing, request: Request, message_id: str, user: str) -> Target:
+def target_for(listing: Listing, request: CallRequest, message_id: str, user: str) -> Target:
     """Settle on one agent, and on one of its stores. A conversation keeps to the same store."""
     stores = sorted({instance.store for instance in listing.instances})
     chooser = random.Random(request.context_id or message_id)
@@ -126,13 +128,13 @@ def aim(listing: Listing, request: Request, message_id: str, user: str) -> Targe
     )
 
 
-def peers_of(run: "Run") -> Peers:
+def peers_of(run: RunState) -> Peers:
     if run.runtime.peers is None:
         raise CallFailed("This agent is in no mesh; start it with `moot up` or with --join")
     return run.runtime.peers
 
 
-async def look_up(run: "Run", ask: Callable[[], Awaitable[T]]) -> T:
+async def look_up(run: RunState, ask: Callable[[], Awaitable[T]]) -> T:
     """Ride out a restart of the gateway and, after a crash, of the other agents too."""
     settings = run.runtime.settings
     began = time.monotonic()
@@ -149,7 +151,7 @@ async def look_up(run: "Run", ask: Callable[[], Awaitable[T]]) -> T:
     raise AssertionError("the delays never end")
 
 
-async def _choose(run: "Run", key: str, request: Request) -> Target:
+async def _choose(run: RunState, key: str, request: CallRequest) -> Target:
     peers, own, agent, skill = peers_of(run), run.runtime.name, request.agent, request.skill
     if agent or skill:
         found = await look_up(run, lambda: peers.find(name=agent, skill=skill))
@@ -168,18 +170,17 @@ async def _choose(run: "Run", key: str, request: Request) -> Target:
         if agent:
             peers.traffic.add(agent, calls=1, failed=1)
         raise CallFailed(f"No running agent {wanted}", agent)
-    return aim(found[0], request, digest([run.row.id, key]), run.origin.caller.user)
+    return target_for(found[0], request, digest([run.row.id, key]), run.spec.caller.user)
 
 
-async def _store(run: "Run", key: str, intent: Intent) -> None:
-    run.journal.record(f"{key}#call", intent)
-    run.journal.also(run.runtime.outbox.enqueue(run.row.id, CANCEL, digest(key), intent.target))
-    run.owes = True
+async def _store(run: RunState, key: str, intent: Intent) -> None:
+    run.journal.record(keys.mark(key, Mark.CALL), intent)
+    run.enqueue(CANCEL, digest(key), intent.target)
     await run.journal.sync()
 
 
 async def _converse(
-    run: "Run", key: str, request: Request, intent: Intent, child: Child, new: bool
+    run: RunState, key: str, request: CallRequest, intent: Intent, child: Child, new: bool
 ) -> t.Task | t.Message:
     target = intent.target
 
@@ -199,7 +200,7 @@ async def _converse(
             target.agent,
         )
     turn = 0
-    while run.replay.noted(f"{key}#answered:{turn}", bool):
+    while run.replay.noted(keys.mark(key, Mark.ANSWERED, turn), bool):
         turn += 1
     while isinstance(answer, t.Task) and answer.status.state in WAITING:
         status = answer.status
@@ -213,16 +214,16 @@ async def _converse(
             # again, but never give one question's answer to the next.
             parts = status.message and status.message.parts
             follow_up = await _relay_question(run, key, answer, [turn, parts])
-            run.journal.record(f"{key}#answered:{turn}", True)
+            run.journal.record(keys.mark(key, Mark.ANSWERED, turn), True)
             await run.journal.sync()
             turn += 1
         answer = await child.send(follow_up, remember)
     return answer
 
 
-async def _relay_question(run: "Run", key: str, task: t.Task, identity: Any) -> t.SendRequest:
+async def _relay_question(run: RunState, key: str, task: t.Task, identity: Any) -> t.SendRequest:
     """Put the child's question to this task's caller, and address the answer to the child."""
-    question, asked = task.status.message, f"{key}/ask::{digest(identity)}:1"
+    question, asked = task.status.message, keys.question(key, digest(identity))
     parts = (
         question.parts if question and question.parts else [t.Part(text="More input is needed.")]
     )
@@ -234,7 +235,7 @@ async def _relay_question(run: "Run", key: str, task: t.Task, identity: Any) -> 
     return t.SendRequest(message)
 
 
-async def _withdraw(run: "Run", key: str, child: Child) -> Usage:
+async def _withdraw(run: RunState, key: str, child: Child) -> Usage:
     """Stop a child that is no longer wanted, since its share is taken back. Gives what it used."""
     task = None
     try:
@@ -245,5 +246,5 @@ async def _withdraw(run: "Run", key: str, child: Child) -> Usage:
         outbox, task_id = run.runtime.outbox, run.row.id
         run.journal.also(outbox.delete(task_id, CANCEL, digest(key)))
         if task is None:
-            run.journal.also(outbox.enqueue(task_id, WITHDRAWAL, digest(key), child.target))
+            run.enqueue(WITHDRAWAL, digest(key), child.target)
     return Usage.reported(task.metadata if task else {})

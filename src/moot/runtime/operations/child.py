@@ -46,14 +46,16 @@ class Target(msgspec.Struct, omit_defaults=True):
 
 
 class NotRunning(Unreachable):
-    """No instance of the agent is registered"""
+    """No instance of the agent is registered."""
+
+    default_message = "No instance of the agent is registered"
 
 
 class Child:
-    def __init__(self, peers: Peers, target: Target, patience: float, new: bool = False) -> None:
+    def __init__(self, peers: Peers, target: Target, retry_for: float, new: bool = False) -> None:
         self.target = target
         self._new = new  # No earlier run can have reached the agent.
-        self._peers, self._patience = peers, patience
+        self._peers, self._retry_for = peers, retry_for
         self._heard = False
         self._tried: Counter[str] = Counter()
 
@@ -176,7 +178,7 @@ class Child:
                 return await attempt(await self._connect(failures > 0))
             except Retryable as error:
                 if give_up is None or self._heard:
-                    give_up = time.monotonic() + self._patience
+                    give_up = time.monotonic() + self._retry_for
                 self._new &= isinstance(error, Unreachable) and not self.target.task_id
                 # With nothing at stake there, an agent that has left is not worth waiting for.
                 if time.monotonic() > give_up or (self._new and isinstance(error, NotRunning)):

@@ -1,16 +1,14 @@
 """Durable values that an agent keeps between tasks."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Raw
 
 from moot.protocol.codec import digest
 from moot.runtime.failures import Failed
 from moot.runtime.output import as_json
+from moot.runtime.state import RunState
 from moot.store.database import retry_unavailable
-
-if TYPE_CHECKING:
-    from moot.runtime.run import Run
 
 
 class Note(NamedTuple):
@@ -21,7 +19,7 @@ class Note(NamedTuple):
 class Notes:
     """JSON values by key. They are not recorded: use them inside a `step` to act only once."""
 
-    def __init__(self, run: "Run") -> None:
+    def __init__(self, run: RunState) -> None:
         self._run = run
         self._documents = run.runtime.notes
 

@@ -3,8 +3,6 @@
 A subscription is the tag `topic:NAME` on a skill, so any vendor's card can carry one.
 """
 
-from typing import TYPE_CHECKING
-
 import msgspec
 
 from moot.protocol.codec import digest
@@ -12,23 +10,21 @@ from moot.protocol.extensions import TOPIC_TAG
 from moot.protocol.types import Part
 from moot.runtime.budget import Budget, Usage
 from moot.runtime.failures import Exhausted
-from moot.runtime.operations.call import Request, look_up, peers_of
+from moot.runtime.operations.call import CallRequest, look_up, peers_of
 from moot.runtime.replay import Effect
+from moot.runtime.state import RunState
 from moot.store.outbox import MESSAGE
 from moot.telemetry import trace_headers
-
-if TYPE_CHECKING:
-    from moot.runtime.run import Run
 
 # Nobody reports what a receiver used, so its whole share counts as spent. The sender keeps this
 # many shares back, to send again.
 _KEPT = 20
 
 
-class Posted(msgspec.Struct):
+class OutboxMessage(msgspec.Struct):
     """A message in the outbox."""
 
-    request: Request
+    request: CallRequest
     message_id: str
     user: str
     budget: Budget
@@ -36,20 +32,21 @@ class Posted(msgspec.Struct):
     key: str  # of the operation that sent it
 
 
-async def send(run: "Run", key: str, requests: list[Request]) -> None:
+async def send(run: RunState, key: str, requests: list[CallRequest]) -> None:
     peers_of(run)
     share = await _charge(run, len(requests))
     budget = run.account.offer(share, run.account.budget.seconds)
     for request in requests:
         message_id = digest([run.row.id, key, request.agent, request.skill])
-        posted = Posted(request, message_id, run.origin.caller.user, budget, trace_headers(), key)
-        run.journal.also(run.runtime.outbox.enqueue(run.row.id, MESSAGE, message_id, posted))
-    run.owes = True
+        posted = OutboxMessage(
+            request, message_id, run.spec.caller.user, budget, trace_headers(), key
+        )
+        run.enqueue(MESSAGE, message_id, posted)
 
 
-async def publish(run: "Run", key: str, parts: list[Part], topic: str, tag: str) -> list[str]:
+async def publish(run: RunState, key: str, parts: list[Part], topic: str, tag: str) -> list[str]:
     peers = peers_of(run)
-    user = run.origin.caller.user
+    user = run.spec.caller.user
     audience = await look_up(run, lambda: peers.audience(tag or TOPIC_TAG + topic, user))
     if topic:
         receivers = [(name, skill) for name, skills in audience.items() for skill in skills]
@@ -58,11 +55,13 @@ async def publish(run: "Run", key: str, parts: list[Part], topic: str, tag: str)
         receivers = [(name, "" if skills[1:] else skills[0]) for name, skills in audience.items()]
     if receivers:
         about = {"topic": topic} if topic else {"tag": tag}
-        await send(run, key, [Request(parts, name, skill, "", about) for name, skill in receivers])
+        await send(
+            run, key, [CallRequest(parts, name, skill, "", about) for name, skill in receivers]
+        )
     return sorted(audience)
 
 
-async def _charge(run: "Run", receivers: int) -> Usage:
+async def _charge(run: RunState, receivers: int) -> Usage:
     """Pay for all of the receivers or for none, and give each one's share."""
     account = run.account
     account.take_back(await account.reserve(run.replay.idle))  # Checks depth and tokens.

@@ -7,7 +7,7 @@ ends in a question is recorded, so the rerun that brings the answer goes straigh
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
@@ -15,13 +15,13 @@ from moot.client.reply import Reply
 from moot.protocol.codec import digest, whole_numbers
 from moot.protocol.lifecycle import ENDED
 from moot.protocol.types import Message, Part
+from moot.runtime import keys
 from moot.runtime.failures import Failed
+from moot.runtime.keys import Mark
+from moot.runtime.state import RunState
 from moot.store.database import retry_unavailable
 from moot.telemetry import span
 from moot.tools.types import Answer, CutOff, Elicitation, Expired, InputNeeded, Pause, Resume, Tool
-
-if TYPE_CHECKING:
-    from moot.runtime.run import Run
 
 Progress = Callable[[str], Awaitable[None]]
 
@@ -39,7 +39,7 @@ class _Stop(msgspec.Struct, omit_defaults=True):
 
 
 async def call_tool(
-    run: "Run", key: str, name: str, arguments: dict[str, Any], progress: Progress
+    run: RunState, key: str, name: str, arguments: dict[str, Any], progress: Progress
 ) -> Reply:
     """Runs inside the recorded operation `key`. Raises Failed or ToolError."""
     tool = await run.runtime.toolbox.find(name)
@@ -48,7 +48,7 @@ async def call_tool(
 
 class _ToolCall:
     def __init__(
-        self, run: "Run", key: str, tool: Tool, arguments: dict[str, Any], progress: Progress
+        self, run: RunState, key: str, tool: Tool, arguments: dict[str, Any], progress: Progress
     ) -> None:
         self._run, self._key, self._tool = run, key, tool
         self._arguments, self._progress = arguments, progress
@@ -61,12 +61,12 @@ class _ToolCall:
     async def finish(self) -> Reply:
         resume = None
         for leg in range(_MOST_LEGS):
-            end = self._run.replay.noted(f"{self._key}#leg{leg}", _Stop)
+            end = self._run.replay.noted(keys.leg_mark(self._key, Mark.LEG, leg), _Stop)
             if end is None:
                 outcome = await self._perform(leg, resume)
                 if isinstance(outcome, Reply):
                     return outcome
-                await self._record(f"#leg{leg}", end := outcome)
+                await self._record(keys.leg_mark(self._key, Mark.LEG, leg), end := outcome)
             if end.pause is None:
                 await self._begin_again()
                 resume = None
@@ -81,9 +81,9 @@ class _ToolCall:
         raise Failed(f"The tool {self._tool.name} asked more than {_MOST_LEGS} times in one call")
 
     async def _perform(self, leg: int, resume: Resume | None) -> Reply | _Stop:
-        run, tool, mark = self._run, self._tool, f"#started{leg or ''}"
+        run, tool, mark = self._run, self._tool, keys.leg_mark(self._key, Mark.STARTED, leg)
         if not self._repeatable:
-            if run.replay.noted(self._key + mark, bool):
+            if run.replay.noted(mark, bool):
                 raise OutcomeUnknown(
                     f"The tool {tool.name} was cut off by a restart, so its outcome is unknown; "
                     "it is not called again, since it does not declare itself idempotent"
@@ -92,7 +92,7 @@ class _ToolCall:
         with span(f"tool {tool.name}", tool=tool.name) as current:
             meta = {
                 **current.headers,
-                "moot/user": run.origin.caller.user,
+                "moot/user": run.spec.caller.user,
                 "moot/agent": run.runtime.name,
             }
             try:
@@ -144,11 +144,11 @@ class _ToolCall:
 
     async def _ask(self, part: Part) -> Message:
         return await self._run.replay.ask(
-            f"{self._key}/ask::tool:{next(self._asked)}", [part], False
+            keys.question(self._key, "tool", next(self._asked)), [part], False
         )
 
     async def _record(self, mark: str, value: Any) -> None:
-        self._run.journal.record(self._key + mark, value)
+        self._run.journal.record(mark, value)
         await self._run.journal.sync()
 
     async def _is_wanted(self) -> bool:

@@ -31,7 +31,7 @@ async def resolve(host: str, port: int) -> list[str]:
     return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
 
-class Targets:
+class AllowedTargets:
     """Public addresses, and the names, addresses and networks that the operator allows."""
 
     def __init__(self, allowed: Iterable[str]) -> None:
@@ -68,27 +68,27 @@ class Targets:
             raise invalid("authentication", "credentials and token must be printable ASCII")
 
 
-class Crowded(Exception):
+class ReceiverBusy(Exception):
     """A receiver has its share of posts under way, and is not answering them."""
 
 
 @dataclass
-class _Lane:
+class _Receiver:
     places: asyncio.Semaphore
     moved: float
 
 
-class Lanes:
+class ReceiverLimits:
     """Bounds the posts under way to one host and port, so that one that hangs delays no other."""
 
     def __init__(self, width: int) -> None:
         self._width = width
-        self._lanes: WeakValueDictionary[str, _Lane] = WeakValueDictionary()
+        self._lanes: WeakValueDictionary[str, _Receiver] = WeakValueDictionary()
 
     @asynccontextmanager
     async def enter(self, url: str) -> AsyncIterator[None]:
         now, receiver = asyncio.get_running_loop().time, urlsplit(url).netloc.lower()
-        lane = self._lanes.setdefault(receiver, _Lane(asyncio.Semaphore(self._width), now()))
+        lane = self._lanes.setdefault(receiver, _Receiver(asyncio.Semaphore(self._width), now()))
         while True:
             moved = lane.moved
             with suppress(TimeoutError):
@@ -96,7 +96,7 @@ class Lanes:
                     await lane.places.acquire()
                 break
             if lane.moved == moved:
-                raise Crowded
+                raise ReceiverBusy
         lane.moved = now()
         try:
             yield
@@ -104,9 +104,9 @@ class Lanes:
             lane.places.release()
 
 
-class Poster:
+class WebhookClient:
     def __init__(
-        self, http: httpx.AsyncClient, targets: Targets, resolver: Resolver = resolve
+        self, http: httpx.AsyncClient, targets: AllowedTargets, resolver: Resolver = resolve
     ) -> None:
         self._http, self._targets, self._resolver = http, targets, resolver
 

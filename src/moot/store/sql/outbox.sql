@@ -12,7 +12,7 @@ DELETE FROM moot_push_configs WHERE task_id = :task_id AND id = :id
 UPDATE moot_tasks SET seq = seq WHERE id = :task_id
 
 -- name: enqueue_delivery
--- Owing the same thing again changes its body and revives it, but keeps its place in the log.
+-- Enqueueing the same thing again changes its body and revives it, but keeps its place in the log.
 INSERT INTO moot_outbox (task_id, kind, id, agent, body, position, due_at)
 VALUES (:task_id, :kind, :id, :agent, :body, :position, {now})
 ON CONFLICT (task_id, kind, id) DO UPDATE
@@ -28,7 +28,7 @@ UPDATE moot_outbox SET worker = :worker, fence = fence + 1, due_at = {now} + :ho
 WHERE (task_id, kind, id) IN (
     SELECT task_id, kind, id FROM moot_outbox AS owed
     WHERE agent = :agent AND due_at < {suspended}
-      AND (kind = 'webhook' AND :webhooks OR kind <> 'webhook' AND :others)
+      AND kind IN ({ids})
       AND (due_at <= {now} OR worker <> :worker AND NOT EXISTS (
           SELECT 1 FROM moot_workers WHERE id = owed.worker AND expires_at > {now}
       ))
@@ -73,3 +73,6 @@ SELECT {delivery} FROM moot_outbox WHERE task_id = :task_id AND due_at IS NULL O
 -- name: count_deliveries
 SELECT count(*) FROM moot_outbox AS owed
 WHERE agent = :agent AND due_at < {suspended} AND (attempts > 0 OR worker IS NOT NULL)
+
+-- name: get_pending_messages
+SELECT body, error, due_at IS NULL FROM moot_outbox WHERE task_id = :task_id AND kind = 'message'

@@ -134,3 +134,9 @@ DELETE FROM moot_tasks WHERE id IN (
     LIMIT :limit
 )
 RETURNING id
+
+-- name: get_record_keys
+SELECT key FROM moot_records WHERE task_id = :id
+
+-- name: get_record
+SELECT body FROM moot_records WHERE task_id = :id AND key = :key

@@ -1,0 +1,57 @@
+"""Builds and parses the keys of a task's records. They are part of the stored format.
+
+An operation's key is `PARENT/KIND:LABEL:DIGEST:OCCURRENCE`, where PARENT is the key of the
+operation that contains it, or nothing. A *mark* is a further record that belongs to an operation
+or to the task itself. Its key is `OPERATION#MARK`, perhaps followed by `:DETAIL`.
+"""
+
+from enum import StrEnum
+
+_LONGEST_LABEL = 60
+
+
+class Mark(StrEnum):
+    RERUN = "rerun"  # An attempt began after a crash or a handover.
+    CALL = "call"  # It holds the target of a call, and is stored before anything is sent.
+    SENT = "sent"  # It holds the task that a delivered message opened.
+    ANSWERED = "answered"  # An answer was passed on to an external agent.
+    STARTED = "started"  # A tool that must not run twice was called.
+    LEG = "leg"  # A tool's server stopped to ask a question.
+
+
+def base(parent: str, kind: str, name: str, digest: str) -> str:
+    """Return an operation's key without its occurrence."""
+    label = "".join(c if c.isprintable() and c not in "/#" else "_" for c in name[:_LONGEST_LABEL])
+    return f"{parent}/{kind}:{label}:{digest}"
+
+
+def mark(key: str, kind: Mark, detail: object = None) -> str:
+    return f"{key}#{kind}" if detail is None else f"{key}#{kind}:{detail}"
+
+
+def leg_mark(key: str, kind: Mark, leg: int) -> str:
+    """Return the mark of one leg of a tool call. The first leg's start has no number."""
+    return f"{key}#{kind}{leg or ''}" if kind is Mark.STARTED else f"{key}#{kind}{leg}"
+
+
+def question(parent: str, identity: str, occurrence: int = 1) -> str:
+    """Return the key of a question that an operation passes on for a callee or a tool."""
+    return f"{base(parent, 'ask', '', identity)}:{occurrence}"
+
+
+def split(stored: str) -> tuple[str, str]:
+    """Return the operation's key and the kind of mark, which is empty for its own record."""
+    key, _, marked = stored.partition("#")
+    return key, marked.partition(":")[0]
+
+
+def parent_of(key: str) -> str:
+    return key.rpartition("/")[0]
+
+
+def kind_of(key: str) -> str:
+    return key.rpartition("/")[2].partition(":")[0]
+
+
+def label_of(key: str) -> str:
+    return key.rpartition("/")[2].partition(":")[2].rsplit(":", 2)[0]

@@ -1,0 +1,31 @@
+"""Delivers a message of `ctx.send` or `ctx.publish`."""
+
+import msgspec
+
+from moot.mesh.peers import Peers
+from moot.protocol.codec import dumps
+from moot.runtime import keys
+from moot.runtime.operations.call import target_for
+from moot.runtime.operations.child import Child, NotRunning
+from moot.runtime.operations.send import OutboxMessage
+from moot.runtime.state import Runtime
+from moot.store.database import Statement
+from moot.store.outbox import Delivery
+from moot.store.tasks import Tasks
+
+
+async def deliver(runtime: Runtime, peers: Peers, delivery: Delivery) -> list[Statement]:
+    """Send the message, and return the record of the task that it opened."""
+    posted = msgspec.json.decode(delivery.body, type=OutboxMessage)
+    request = posted.request
+    if (listing := await peers.named(request.agent)) is None:
+        raise NotRunning(f"{request.agent} is not running")
+    child = Child(peers, target_for(listing, request, posted.message_id, posted.user), 0)
+    with runtime.telemetry.sending(request.agent, posted.trace):
+        await child.post(child.request(request.parts, request.metadata, posted.budget))
+    key = keys.mark(posted.key, keys.Mark.SENT, posted.message_id)
+    return [Tasks.record(delivery.task_id, key, dumps(child.target))]
+
+
+def receiver(delivery: Delivery) -> str:
+    return msgspec.json.decode(delivery.body, type=OutboxMessage).request.agent
