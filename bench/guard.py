@@ -1,6 +1,6 @@
 """What authentication, policy and the audit trail add to one call: `python bench/guard.py`.
 
-Calls go through the real Reception to a service that does nothing. The figure is this process's
+Calls go through the real pipeline to a service that does nothing. The figure is this process's
 CPU time for a closed, audited service, less that for an open one with no trail.
 """
 
@@ -40,14 +40,14 @@ async def resolve(call):
     return Idle()
 
 
-async def microseconds(front, credentials):
+async def microseconds(pipeline, credentials):
     request, began = t.CancelRequest(t.new_id()), time.process_time()
     for headers in credentials:
         call = CallContext("JSONRPC", headers, peer="127.0.0.1")
-        await front.admit(call)
-        await front.invoke(call, CANCEL, request)
-    if front.audit:
-        await front.audit.flush()
+        await pipeline.admit(call)
+        await pipeline.invoke(call, CANCEL, request)
+    if pipeline.audit:
+        await pipeline.audit.flush()
     return (time.process_time() - began) / len(credentials) * 1e6
 
 
@@ -68,7 +68,7 @@ async def main(folder):
         whole = await microseconds(closed, [known] * CALLS)
         first = await microseconds(closed, [headers() for _ in range(TOKENS)])
     print(f"added to a call:            {statistics.median(added):6.1f} µs")
-    print(f"the whole of Reception:     {whole:6.1f} µs")
+    print(f"the whole of RequestPipeline:     {whole:6.1f} µs")
     print(f"with a token not yet seen:  {first:6.1f} µs")
 
 

@@ -11,7 +11,7 @@ from moot.protocol import types as t
 from moot.protocol.codec import invalid, loads
 from moot.protocol.errors import A2AError, NotFound, TaskNotFound, Unavailable
 from moot.runtime.inspection.models import (
-    FOREIGN,
+    EXTERNAL,
     Events,
     Node,
     Positioned,
@@ -165,7 +165,7 @@ def _external_node(agent: RegisteredAgent, task_id: str, known: Forwarded | None
     if known is None:
         raise TaskNotFound
     node = Node("task", "", agent.name, task_id, readable=True)
-    return as_gap(node, known, "foreign", FOREIGN)
+    return as_gap(node, known, "foreign", EXTERNAL)
 
 
 def _store(known: Forwarded | None) -> str | None:

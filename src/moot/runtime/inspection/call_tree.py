@@ -19,7 +19,7 @@ from moot.runtime import keys
 from moot.runtime.budget import Usage
 from moot.runtime.failures import Failure
 from moot.runtime.inspection.models import (
-    FOREIGN,
+    EXTERNAL,
     MOST_NODES,
     Node,
     Parent,
@@ -145,7 +145,7 @@ class _Tree:
         opened.pop(target.message_id, None)
         task = Node("task", target.skill, target.agent, target.task_id)
         if not target.store:
-            task.gap, task.reason = "foreign", FOREIGN
+            task.gap, task.reason = "foreign", EXTERNAL
         elif target.task_id:
             task.gap, task.reason = "elsewhere", f"{target.agent} has the records of this task"
             self._tree.stores[target.task_id] = target.store

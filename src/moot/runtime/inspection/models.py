@@ -9,7 +9,7 @@ from msgspec import UNSET, Struct, UnsetType
 from moot.protocol.types import Event
 
 MOST_NODES = 5000  # in one tree
-FOREIGN = "Another vendor's agent keeps its own records"
+EXTERNAL = "Another vendor's agent keeps its own records"
 
 Gap = Literal["", "down", "foreign", "missing", "pending", "hidden", "more", "elsewhere"]
 
