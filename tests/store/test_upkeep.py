@@ -4,13 +4,14 @@ import asyncio
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+import time
+from contextlib import aclosing, closing
 
 import pytest
 
 from moot.protocol.errors import UsageError
 from moot.store.connect import connect, sqlite_path
-from moot.store.documents import store_id
+from moot.store.documents import Documents, store_id
 from tests.support.postgres import run_sql
 from tests.support.services import environment
 from tests.support.subject import SUBJECT
@@ -31,6 +32,41 @@ async def test_a_newer_format_is_refused(store_url):
         await run_sql(store_url, "INSERT INTO moot_format VALUES (99)")
     with pytest.raises(UsageError, match=r"has format 99.*upgrade Moot"):
         await connect(store_url)
+
+
+async def test_a_store_opened_for_reading_is_neither_made_nor_changed(store_url):
+    path = sqlite_path(store_url)
+    with pytest.raises(UsageError, match=r"no store at|is empty") as refusal:
+        await connect(store_url, read_only=True)
+    assert store_url.rpartition("/")[2] in str(refusal.value)
+    if path:
+        assert not path.exists()
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+        with pytest.raises(UsageError, match="is empty"):
+            await connect(store_url, read_only=True)
+    async with aclosing(await connect(store_url)) as database:
+        await Documents(database, "notes", str).put("a", "kept")
+    async with aclosing(await connect(store_url, read_only=True)) as database:
+        notes = Documents(database, "notes", str)
+        with pytest.raises(UsageError, match="reading only"):
+            await notes.put("a", "changed")
+        assert (await notes.get("a")).value == "kept"
+
+
+async def test_a_blocked_event_loop_does_not_hold_sqlites_write_lock(tmp_path):
+    async with aclosing(await connect(f"sqlite:///{tmp_path}/store.db")) as database:
+        with closing(sqlite3.connect(tmp_path / "store.db", isolation_level=None)) as neighbour:
+            neighbour.execute("BEGIN IMMEDIATE")
+            writing = asyncio.ensure_future(Documents(database, "notes", str).put("a", "b"))
+            await asyncio.sleep(0.05)
+            neighbour.execute("COMMIT")
+            # From here on the loop is blocked, and the write must end without it.
+            deadline = time.monotonic() + 5
+            while not neighbour.execute("SELECT 1 FROM moot_documents").fetchall():
+                assert time.monotonic() < deadline
+            neighbour.execute("BEGIN IMMEDIATE")
+        assert await writing == 1
 
 
 async def test_both_databases_have_the_same_tables(postgres, tmp_path):

@@ -13,10 +13,19 @@ def sqlite_path(url: str) -> Path | None:
     return Path(path).expanduser() if path != url and path not in ("", ":memory:") else None
 
 
-async def connect(url: str) -> Database:
+async def connect(url: str, *, read_only: bool = False) -> Database:
+    """Open a store, creating it or bringing it up to date if need be.
+
+    Args:
+        url: The store's URL.
+        read_only: Open an existing store as it is, perhaps in an older format. Writes then raise.
+
+    Raises:
+        UsageError: The store cannot be opened, or `read_only` is set and it is missing or empty.
+    """
     database: Database
     if path := sqlite_path(url):
-        database = Sqlite(path)
+        database = Sqlite(path, read_only=read_only)
     elif url.startswith(("postgresql://", "postgres://")):
         try:
             from moot.store.postgres import Postgres
@@ -24,7 +33,7 @@ async def connect(url: str) -> Database:
             raise UsageError(
                 'PostgreSQL needs the `postgres` extra: pip install ".[postgres]" in the checkout'
             ) from None
-        database = Postgres(url)
+        database = Postgres(url, read_only=read_only)
     else:
         raise UsageError("--store must be sqlite:///FILE or postgresql://USER@HOST/DATABASE")
     await database.open()

@@ -45,8 +45,9 @@ _TIMEOUT = 10
 
 
 class Postgres(Database):
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, read_only: bool = False) -> None:
         super().__init__()
+        self._read_only = read_only
         self._url = url
         parts = urlsplit(url)
         self._where = f"postgresql://{parts.netloc.rpartition('@')[2]}{parts.path}"
@@ -55,7 +56,7 @@ class Postgres(Database):
 
     async def open(self) -> None:
         try:
-            await self._migrate()
+            await (self._check_format() if self._read_only else self._migrate())
             self._readers = await asyncpg.create_pool(
                 self._url,
                 min_size=0,
@@ -69,6 +70,16 @@ class Postgres(Database):
             raise UsageError(
                 f"cannot open the store {self._where}: {error}; check --store"
             ) from None
+
+    async def _check_format(self) -> None:
+        connection = await asyncpg.connect(self._url, timeout=_TIMEOUT)
+        try:
+            version = await connection.fetchval("SELECT max(version) FROM moot_format")
+        except asyncpg.UndefinedTableError:
+            raise UsageError(f"the store {self._where} is empty; check --store") from None
+        finally:
+            await connection.close()
+        migrations_after(version, "postgres", self._where)  # A newer format is refused.
 
     async def _migrate(self) -> None:
         connection = await asyncpg.connect(self._url, timeout=_TIMEOUT)
@@ -94,6 +105,8 @@ class Postgres(Database):
             raise self._failed(error) from error
 
     async def _commit(self, group: list[Write]) -> list[Rows]:
+        if self._read_only:
+            raise UsageError(f"the store {self._where} was opened for reading only")
         try:
             try:
                 return await self._transact(group)

@@ -3,6 +3,9 @@
 Statements run on the event loop, where they take microseconds; only what can block (the sync at
 commit, and waiting for another process's lock) goes to a thread. With the statements there too,
 each would have to win back the interpreter lock from a busy loop.
+
+Whoever holds the write lock never waits for the loop, which a handler may block for long. So a
+transaction that has to wait for the lock runs in the thread from start to end.
 """
 
 import asyncio
@@ -60,16 +63,21 @@ def _finish(done: asyncio.Future[None], failure: Exception | None) -> None:
 
 
 class Sqlite(Database):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, read_only: bool = False) -> None:
         super().__init__()
         self.path = path
+        self._read_only = read_only
         self.statements = read_statements(_MACROS)
         self._thread = _Thread()
 
     async def open(self) -> None:
         try:
-            await self._thread.run(self._open)
+            await self._thread.run(self._open_to_read if self._read_only else self._open)
+        except UsageError:
+            self._thread.stop()
+            raise
         except (OSError, sqlite3.Error) as error:
+            self._thread.stop()
             raise UsageError(f"cannot open the store {self.path}: {error}; check --store") from None
 
     def _open(self) -> None:
@@ -84,9 +92,20 @@ class Sqlite(Database):
         self._migrate()
         self._reader = self._connect(timeout=_LOCK_WAIT)
 
+    def _open_to_read(self) -> None:
+        if not self.path.exists():
+            raise UsageError(f"there is no store at {self.path}; check --store")
+        with closing(self._connect(timeout=_LOCK_WAIT)) as store:
+            (version,) = store.execute("PRAGMA user_version").fetchone()
+        if not version:
+            raise UsageError(f"the store {self.path} is empty; check --store")
+        migrations_after(version, "sqlite", str(self.path))  # A newer format is refused.
+        self._reader = self._writer = self._connect(timeout=_LOCK_WAIT)
+
     def _connect(self, timeout: float) -> sqlite3.Connection:
+        uri = f"{self.path.absolute().as_uri()}?mode={'ro' if self._read_only else 'rw'}"
         return sqlite3.connect(
-            self.path, timeout=timeout, isolation_level=None, check_same_thread=False
+            uri, uri=True, timeout=timeout, isolation_level=None, check_same_thread=False
         )
 
     def _migrate(self) -> None:
@@ -107,23 +126,49 @@ class Sqlite(Database):
             raise self._failed(error) from error
 
     async def _commit(self, group: list[Write]) -> list[Rows]:
-        writer = self._writer
+        if self._read_only:
+            raise UsageError(f"the store {self.path} was opened for reading only")
+        results: list[Rows] = []
+
+        def wait_and_transact() -> None:
+            _when_unlocked(self._writer, "BEGIN IMMEDIATE")
+            results.extend(self._run_group(group))
+            self._sync()
+
         try:
             try:
-                writer.execute("BEGIN IMMEDIATE")
+                self._writer.execute("BEGIN IMMEDIATE")
             except sqlite3.OperationalError:
-                await self._thread.run(lambda: _when_unlocked(writer, "BEGIN IMMEDIATE"))
-            results = [self._run(write) for write in group]
-            if any(results):
-                await self._thread.run(writer.commit)
-                self._worked()
-            return results
+                await self._thread.run(wait_and_transact)
+            else:
+                results.extend(self._run_group(group))
+                if any(results):
+                    await self._thread.run(self._sync)
         except sqlite3.OperationalError as error:
             raise self._failed(error) from error
+        if any(results):
+            self._worked()
+        return results
+
+    def _run_group(self, group: list[Write]) -> list[Rows]:
+        """The transaction stays open only if there is something to commit."""
+        results: list[Rows] = []
+        try:
+            results = [self._run(write) for write in group]
+            return results
         finally:
-            if writer.in_transaction:
-                with suppress(sqlite3.OperationalError):
-                    writer.rollback()
+            if not any(results):
+                self._roll_back()
+
+    def _sync(self) -> None:
+        try:
+            self._writer.commit()
+        finally:
+            self._roll_back()
+
+    def _roll_back(self) -> None:
+        with suppress(sqlite3.OperationalError):
+            self._writer.rollback()
 
     def _run(self, write: Write) -> Rows:
         execute, statements = self._writer.execute, self.statements
