@@ -5,6 +5,7 @@ gaps. The note `head` only says where to start looking for the end.
 """
 
 import asyncio
+from typing import Any
 
 import msgspec
 
@@ -26,6 +27,8 @@ START = Post("", "", "")
 
 
 class Transcript:
+    """Its steps return plain JSON, so that no record depends on the name of a class."""
+
     def __init__(self, ctx: Context) -> None:
         self._ctx, self._notes = ctx, ctx.notes
 
@@ -44,13 +47,13 @@ class Transcript:
         found = await asyncio.gather(*map(self._get, range(max(first, 1), last + 1)))
         return [post for post in found if post is not None]
 
-    async def _last(self) -> Post:
+    async def _last(self) -> Any:
         last = await self._get((await self._notes.get("head")).value or 0) or START
         while following := await self._get(last.number + 1):
             last = following
-        return last
+        return msgspec.to_builtins(last)
 
-    async def _append(self, post: Post, last: Post) -> Post:
+    async def _append(self, post: Post, last: Post) -> Any:
         while last.id != post.id:
             if following := await self._get(last.number + 1):
                 last = following
@@ -64,7 +67,7 @@ class Transcript:
             if await self._notes.put(f"post/{numbered.number}", numbered, version=0):
                 last = numbered
         await self._notes.put("head", last.number)
-        return last
+        return msgspec.to_builtins(last)
 
     async def _get(self, number: int) -> Post | None:
         note = await self._notes.get(f"post/{number}")

@@ -35,6 +35,14 @@ class Caller(Struct, frozen=True, omit_defaults=True):
         return self.on_behalf_of or self.name
 
     @property
+    def top(self) -> "Caller":
+        """The user as a direct caller. Its issuer and scopes do not pass through agents."""
+        if not self.on_behalf_of:
+            return self
+        name = self.on_behalf_of.removeprefix("agent:")
+        return Caller("moot" if name == self.on_behalf_of else "agent", name)
+
+    @property
     def owner(self) -> str:
         """The key that this caller's tasks and contexts are stored under."""
         return dumps((self.issuer, self.subject, self.on_behalf_of)).decode()

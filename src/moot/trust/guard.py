@@ -116,6 +116,16 @@ class Guard:
         skills = [*policy.named_skills(agent), "*"] if opaque else [skill]
         return all(policy.allows(caller, agent, each) for each in skills)
 
+    def may_see(self, caller: Caller, agent: str) -> bool:
+        """Return whether the user at the top of the caller's chain may know of an agent.
+
+        A user who reaches the agent only through another, as in "guest via front", may not.
+        """
+        policy, user = self.keyring.policy, caller.top
+        if not self.closed or self.is_named_operator(user) or policy.is_operator(user):
+            return True
+        return policy.allows(user, agent)
+
     def is_public(self, agent: str, skill: str = "") -> bool:
         """Whether it may be shown to someone who has not said who they are."""
         policy = self.keyring.policy
