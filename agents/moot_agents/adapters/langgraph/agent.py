@@ -64,12 +64,12 @@ def from_langgraph(
     make_input, make_result = input or _usual_input(compiled), output or _usual_result
 
     async def handle(ctx: Context) -> list[Part] | None:
-        async def run() -> list[Part]:
+        async def run() -> Any:
             going = GraphRun(ctx, compiled, config or {}, streamed)
             result = make_result(await going.finish(make_input(ctx)))
             if result is None or (isinstance(result, str) and result in ("", *going.listener.said)):
                 return []
-            return [_jsonable(part) for part in to_parts(result)]
+            return msgspec.to_builtins([_jsonable(part) for part in to_parts(result)])
 
         # Inside one step, a node that has finished is stored even while the agent is stopping.
         return msgspec.convert(await ctx.step("graph", run), list[Part]) or None

@@ -114,8 +114,7 @@ class ModelListener(AsyncCallbackHandler):
         await self._give_way(reply)
         usage = getattr(message, "usage_metadata", None) or {}
         tokens = usage.get("total_tokens") or count_tokens_approximately([*reply.prompt, message])
-        await self._log.add(TokensRecord(tokens))
-        await self._ctx.spend(tokens=tokens)
+        await self._log.add(TokensRecord(tokens, charged=True))
 
     async def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
         self.errors.append(error)

@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from moot import Context
+from moot_agents.adapters.conversation import as_json
 
 T = TypeVar("T")
 Typed = tuple[str, bytes]  # a value as LangGraph's serializer gives it
@@ -39,6 +40,7 @@ class WritesRecord(Struct, tag="writes"):
 
 class TokensRecord(Struct, tag="tokens"):
     tokens: int
+    charged: bool = False  # Whether the entry's own step charged them, as its record does again.
 
 
 class CallRecord(Struct, tag="call"):
@@ -79,8 +81,10 @@ class GraphLog:
                 yield msgspec.convert(entry, GraphRecord)
 
     async def add(self, entry: GraphRecord) -> None:
-        async def give() -> GraphRecord:
-            return entry
+        async def give() -> Any:
+            if isinstance(entry, TokensRecord):
+                await self._ctx.spend(tokens=entry.tokens)
+            return as_json(msgspec.to_builtins(entry))
 
         async def store() -> None:
             async with self._order:

@@ -74,7 +74,8 @@ class GraphRun:
         async for entry in self.log.read():
             match entry:
                 case TokensRecord():
-                    await self.ctx.spend(tokens=entry.tokens)
+                    if not entry.charged:
+                        await self.ctx.spend(tokens=entry.tokens)
                 case CallRecord():  # Its record charges the budget again.
                     self._results[entry.key] = await self.ctx.step("call", _recorded, entry.key)
                 case PauseRecord():
