@@ -32,6 +32,7 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Sizes, rates and times. docs/reference/limits.md has a row for each."""
 
     max_body: Count = 16 * MIB
+    max_in_flight: Count = 64 * MIB
     max_nesting: Annotated[int, Meta(ge=8, le=200)] = 64
     max_batch: Count = 32
     max_id_length: Count = 256
