@@ -8,9 +8,11 @@ from moot.protocol.cards.model import Card
 from moot.protocol.codec import invalid
 from moot.protocol.errors import (
     ExtensionRequired,
+    Forbidden,
     PushNotSupported,
     UnsupportedOperation,
 )
+from moot.protocol.extensions import TRANSCRIPT
 from moot.server.service import CallContext
 
 _MOST_REFERENCES = 100
@@ -18,12 +20,13 @@ _LARGEST_PAGE = 100
 
 
 def check_request(call: CallContext, request: Any, longest: int) -> None:
-    """Raise InvalidParams, naming the field."""
+    """Raise InvalidParams, naming the field, or Forbidden at a transcript from a user."""
     match request:
         case t.SendRequest(message=message, configuration=configuration):
             _check_id("message.messageId", message.message_id, longest, required=True)
             _check_id("message.taskId", message.task_id, longest)
             _check_id("message.contextId", message.context_id, longest)
+            _check_speakers(call, request)
             if not message.parts:
                 raise invalid("message.parts", "at least one part is required")
             if len(message.reference_task_ids) > _MOST_REFERENCES:
@@ -67,6 +70,22 @@ def check_capabilities(
         for extension in able.extensions:
             if extension.required and extension.uri not in asked:
                 raise ExtensionRequired(f"Name {extension.uri} in A2A-Extensions: it is required")
+
+
+def _check_speakers(call: CallContext, request: t.SendRequest) -> None:
+    """Keep a user from putting words in an agent's mouth, by a transcript or by a role.
+
+    The gateway runs this check on what it is sent, and its router adds a transcript only
+    afterwards. So one in a forwarded request is the router's or an agent's.
+    """
+    is_trusted = call.caller.is_agent or call.proof.forwarded
+    if request.metadata.get(TRANSCRIPT) is not None and not is_trusted:
+        raise Forbidden(
+            f"Only the gateway's router and the mesh's agents may send {TRANSCRIPT}; "
+            "to go on with a conversation, send its contextId"
+        )
+    if not call.caller.is_agent:  # It is no error, as some SDKs' helpers default to ROLE_AGENT.
+        request.message.role = t.Role.USER
 
 
 def _check_id(field: str, value: str, longest: int, *, required: bool = False) -> None:
