@@ -156,7 +156,32 @@ class Provider:
 
     def token(self, subject, **changes):
         claims = {"iss": self.url, "sub": subject, "aud": "mesh", "exp": time.time() + 3600}
-        return jwt.encode({**claims, **changes}, self.key, "RS256", {"kid": self.kid})
+        given = {name: value for name, value in (claims | changes).items() if value is not None}
+        return jwt.encode(given, self.key, "RS256", {"kid": self.kid})
+
+    def keycloak(self, kind="Bearer", **changes):
+        """Every kind has the header `typ: JWT`. An access token alone has roles and scopes."""
+        claims = {"typ": kind, "azp": "app", "sid": new_id(), "email_verified": False}
+        if kind == "Bearer":
+            claims |= {
+                "aud": ["mesh", "account"],
+                "scope": "openid profile email",
+                "realm_access": {"roles": ["offline_access", "staff"]},
+                "resource_access": {"desk.app": {"roles": ["clerk"]}},
+            }
+        return self.token("f81d4fae", **claims | changes)
+
+    def entra(self, kind="access", **changes):
+        """Version 2.0 tokens, which have no `email_verified` and no claim for their kind."""
+        claims = {"tid": new_id(), "oid": new_id(), "uti": new_id(), "ver": "2.0"}
+        if kind == "access":
+            claims |= {"azp": new_id(), "azpacr": "0", "scp": "access_as_user"}
+        return self.token("AAAAAIkz", **claims | changes)
+
+    def google(self, **changes):
+        """An ID token, the only JWT that Google gives its users."""
+        claims = {"iss": "https://accounts.google.com", "azp": "mesh", "at_hash": "HK6E_P6D"}
+        return self.token("10769150", **claims | {"email_verified": True} | changes)
 
     def table(self, name="corp", more=""):
         return f'[auth.oidc.{name}]\nissuer = "{self.url}"\naudience = "mesh"\n{more}\n'

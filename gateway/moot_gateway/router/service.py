@@ -172,7 +172,7 @@ class Router:
         choice, message = decision.choice, request.message
         agent = self._registry.agents.get(choice.agent)
         if not (agent and self._guard.allows(call.caller, agent.name, choice.skill)):
-            raise Forbidden(f"The agent {choice.agent} is no longer open to {call.caller}")
+            raise Forbidden(f"The agent for this message is no longer open to {call.caller}")
         call.reached = agent.name
         if earlier := decision.request:
             message = replace(earlier, message_id=message.message_id, context_id=message.context_id)

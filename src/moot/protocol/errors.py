@@ -5,7 +5,9 @@ MootError               its text is one line, fit to show to a person
 ├── BadCard             a card that cannot be used or does not verify
 └── A2AError            crosses the wire; knows its form on each binding
     ├── the five JSON-RPC errors and the nine of A2A section 5.4
-    ├── Unauthenticated, Forbidden, NotFound, TooLarge
+    ├── Forbidden, NotFound, TooLarge
+    ├── Unauthenticated
+    │   └── Revoked
     └── Retryable       nothing was acknowledged; the same request may work later
         ├── Busy
         └── Unavailable
@@ -174,6 +176,13 @@ class Unauthenticated(A2AError):
 
     default_message = "Credentials are missing or not valid"
     code, reason, http_status, grpc_status = -31401, "UNAUTHENTICATED", 401, "UNAUTHENTICATED"
+
+
+class Revoked(Unauthenticated):
+    """The credentials have been revoked. Only its `reason` sets it apart on the wire."""
+
+    default_message = "The credentials have been revoked"
+    reason = "CREDENTIALS_REVOKED"
 
 
 class Forbidden(A2AError):

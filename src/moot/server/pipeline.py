@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from moot.protocol.errors import A2AError, Busy, Forbidden, Unauthenticated
+from moot.protocol.errors import A2AError, Busy, Forbidden, Revoked
 from moot.protocol.operations import GET_TASK, LIST_TASKS, Operation
 from moot.protocol.types import Event, Stream
 from moot.server.audit import OK, Audit, AuditEntry, clip
@@ -182,7 +182,7 @@ class RequestPipeline:
     def _check_again(self, call: CallContext) -> None:
         """A request outlives the check at its start, but not a revocation or a new policy."""
         if self.guard.keyring.revokes(call.proof):
-            raise Unauthenticated("The credentials have been revoked")
+            raise Revoked
         self._check_policy(call)
 
     def _check_stream(self, call: CallContext, opening: AuditEntry) -> None:

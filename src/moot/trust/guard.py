@@ -12,12 +12,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from moot.protocol.cards.model import Card, Skill
-from moot.protocol.errors import Forbidden, Unauthenticated, Unavailable
+from moot.protocol.errors import Forbidden, Revoked, Unauthenticated, Unavailable
 from moot.protocol.extensions import SCHEMAS
 from moot.settings import GATEWAY
 from moot.trust import authority
 from moot.trust.callers import NO_PROOF, OPERATOR, SCOPE, Caller, Proof
 from moot.trust.keyring import Keyring
+from moot.trust.refusal_log import RefusalLog
 from moot.trust.token_verification import KeyringOutdated, prove
 
 API_KEY_HEADER = "x-api-key"
@@ -61,6 +62,7 @@ class Guard:
         self._proofs: dict[str | bytes, Proof] = {}
         self._answers: dict[tuple[Caller, str, str, bool], bool] = {}
         self._refreshes: defaultdict[str, Throttle] = defaultdict(Throttle)
+        self._refusals = RefusalLog()
 
     @property
     def closed(self) -> bool:
@@ -161,11 +163,16 @@ class Guard:
             return NO_PROOF
 
     async def prove_token(self, header: str) -> Proof:
-        proof = self._proofs.get(header)
-        if proof is None:
-            proof = self._admit(header, await self._verify(header))
-        if proof.expires <= time.time():
-            raise Unauthenticated("The token has expired")
+        try:
+            proof = self._proofs.get(header)
+            if proof is None:
+                proof = self._admit(header, await self._verify(header))
+            if proof.expires <= time.time():
+                raise Unauthenticated("The token has expired")
+        except Unauthenticated as refusal:
+            if header and self.closed:
+                self._refusals.add(header, refusal)
+            raise
         return proof
 
     async def _verify(self, header: str) -> Proof:
@@ -195,7 +202,7 @@ class Guard:
     def _admit(self, credential: str | bytes, proof: Proof) -> Proof:
         caller = proof.caller
         if self.keyring.revokes(proof):
-            raise Unauthenticated("The credentials have been revoked")
+            raise Revoked
         is_guest = caller.is_agent and caller.subject in self.keyring.guests
         if self.insists and (is_guest or not caller.issuer):
             raise Unauthenticated("This agent requires a token, though its gateway does not")

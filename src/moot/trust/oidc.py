@@ -5,10 +5,12 @@ from urllib.parse import urlsplit
 
 import jwt
 from msgspec import Meta, Struct
+from msgspec.structs import force_setattr
 
 from moot.protocol.errors import Unauthenticated
 from moot.settings import GATEWAY
 from moot.trust.callers import SCOPE, Caller, Proof
+from moot.trust.claims import Claims, holds, is_unverified, lookup, purpose, required
 from moot.trust.keys import Jwk
 
 Text = Annotated[str, Meta(min_length=1)]
@@ -20,6 +22,8 @@ _KEY_TYPES = {
 }
 _SHORTEST_RSA = 2048
 _CLOCK_SKEW = 60
+# Google writes either as `iss`. Its discovery document has the first.
+_GOOGLE = ("https://accounts.google.com", "accounts.google.com")
 
 
 class UnknownKey(Unauthenticated):
@@ -28,7 +32,7 @@ class UnknownKey(Unauthenticated):
     default_message = "The token was not signed by a key that is trusted here"
 
 
-class Issuer(Struct, frozen=True, forbid_unknown_fields=True):
+class Issuer(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """One [auth.oidc.NAME] table. Its users are called NAME:SUBJECT."""
 
     issuer: Text
@@ -36,9 +40,13 @@ class Issuer(Struct, frozen=True, forbid_unknown_fields=True):
     jwks_url: str = ""  # for an issuer that has no discovery document
     subject_claim: Text = "sub"
     scopes: list[str] = []
-    claims: dict[str, str | bool | int] = {}
+    claims: dict[str, Any] = {}
+    id_tokens: bool = False  # whether an ID token may stand in for an access token
 
     def __post_init__(self) -> None:
+        if self.issuer in _GOOGLE:
+            force_setattr(self, "issuer", _GOOGLE[0])
+        force_setattr(self, "claims", dict(required(self.claims)))
         if not is_safe(self.jwks_url or self.issuer):
             key = "jwks_url" if self.jwks_url else "issuer"
             raise ValueError(f"{key} must be an https address, or on loopback")
@@ -48,6 +56,11 @@ class Issuer(Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError(f"issuer cannot be {GATEWAY!r}, which issues Moot's own tokens")
         if any(each.split() != [each] for each in self.scopes):
             raise ValueError('scopes must be one word each, as in ["read", "write"]')
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The values that its tokens' `iss` may have."""
+        return _GOOGLE if self.issuer in _GOOGLE else (self.issuer,)
 
     @property
     def discovery_url(self) -> str:
@@ -67,23 +80,41 @@ def is_safe(url: str) -> bool:
 def verify(token: str, header: dict[str, Any], name: str, issuer: Issuer, keys: list[Jwk]) -> Proof:
     """Raises Unauthenticated or one of PyJWT's errors."""
     claims, kid = _signed_claims(token, header, issuer, keys)
-    granted = claims.get("scope", claims.get("scp", ""))
-    scopes = granted if isinstance(granted, list) else str(granted).split()
-    if not all(scope in scopes for scope in issuer.scopes):
-        raise Unauthenticated("The token lacks a scope that is required here")
-    for claim, wanted in issuer.claims.items():
-        value = claims.get(claim)
-        if value != wanted and not (isinstance(value, list) and wanted in value):
-            raise Unauthenticated("The token lacks a claim that is required here")
-    subject = claims.get(issuer.subject_claim)
+    _check_purpose(header, claims, issuer)
+    _check_requirements(claims, issuer)
+    subject = lookup(claims, issuer.subject_claim)
     if not (isinstance(subject, str) and 0 < len(subject) <= 255 and subject.isprintable()):
         raise Unauthenticated(f"The token has no usable {issuer.subject_claim} claim")
-    if issuer.subject_claim == "email" and claims.get("email_verified") in (False, "false"):
-        raise Unauthenticated("The token's email address is not verified")
+    for path in (issuer.subject_claim, *issuer.claims):
+        if is_unverified(claims, path):
+            raise Unauthenticated(
+                f"The address in the token's {path} claim is not verified; its issuer must say "
+                "that it is, as with email_verified or xms_edov"
+            )
     # The issuer's own scopes are not kept: they could be named like Moot's.
     caller = Caller("oidc", f"{name}:{subject}", scopes=(SCOPE,))
     ids = (str(claims.get("jti", ""))[:255], kid)
     return Proof(caller, float(claims["exp"]), float(claims.get("iat", 0)), ids)
+
+
+def _check_purpose(header: Claims, claims: Claims, issuer: Issuer) -> None:
+    kind = purpose(header, claims)
+    if kind == "other":
+        raise Unauthenticated("The token's type (typ) is not that of a bearer access token")
+    # Google's access tokens are opaque, so its ID tokens are what a service is given.
+    if kind == "id" and not (issuer.id_tokens or issuer.issuer in _GOOGLE):
+        raise Unauthenticated("The token is an ID token; send the access token")
+
+
+def _check_requirements(claims: Claims, issuer: Issuer) -> None:
+    granted = claims.get("scope", claims.get("scp", ""))
+    scopes = granted if isinstance(granted, list) else str(granted).split()
+    for scope in issuer.scopes:
+        if scope not in scopes:
+            raise Unauthenticated(f"The token lacks a scope that is required here: {scope}")
+    for path, wanted in issuer.claims.items():
+        if not holds(claims, path, wanted):
+            raise Unauthenticated(f"The token lacks a claim that is required here: {path}")
 
 
 def _signed_claims(
@@ -106,7 +137,7 @@ def _signed_claims(
                 key,
                 algorithms=[algorithm],
                 audience=issuer.audience,
-                issuer=issuer.issuer,
+                issuer=issuer.names,
                 leeway=_CLOCK_SKEW,  # For `nbf`. The guard holds every token to its `exp` exactly.
                 options={"require": ["exp", "aud", "iss"]},
             )

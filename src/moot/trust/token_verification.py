@@ -2,7 +2,7 @@
 
 import math
 
-from moot.protocol.errors import Unauthenticated
+from moot.protocol.errors import Revoked, Unauthenticated
 from moot.trust import oidc, tokens
 from moot.trust.callers import Caller, Proof
 from moot.trust.keyring import API_KEY_PREFIX, Keyring, api_key_hash, api_key_id
@@ -24,7 +24,7 @@ def prove(header: str, keyring: Keyring, audience: str) -> Proof:
         return _api_key(token, keyring)
     jose, claims = tokens.unchecked(token)
     signer = claims.get("iss")
-    if names := [name for name, each in keyring.issuers.items() if each.issuer == signer]:
+    if names := [name for name, each in keyring.issuers.items() if signer in each.names]:
         return _outside(token, jose, names, keyring)
     if not NAME.fullmatch(str(signer)):
         raise Unauthenticated("The token's issuer (iss) is not exactly one that is trusted here")
@@ -38,7 +38,7 @@ def _api_key(token: str, keyring: Keyring) -> Proof:
     hashed = api_key_hash(token)
     key = keyring.api_keys.get(hashed)
     if api_key_id(hashed) in keyring.revoked:
-        raise Unauthenticated(f"The API key {api_key_id(hashed)} has been revoked")
+        raise Revoked(f"The API key {api_key_id(hashed)} has been revoked")
     if key is None:
         raise KeyringOutdated("The API key is not valid")
     caller = Caller("moot", key.name, scopes=key.scopes)
@@ -47,7 +47,7 @@ def _api_key(token: str, keyring: Keyring) -> Proof:
 
 def _outside(token: str, jose: dict[str, object], names: list[str], keyring: Keyring) -> Proof:
     """Several tables may share an issuer. The first that takes the token names the caller."""
-    refusal = Unauthenticated()
+    reasons = []
     for name in names:
         try:
             with tokens.refusing():
@@ -56,5 +56,5 @@ def _outside(token: str, jose: dict[str, object], names: list[str], keyring: Key
         except oidc.UnknownKey as error:
             raise KeyringOutdated(str(error), name) from None
         except Unauthenticated as error:
-            refusal = error
-    raise refusal
+            reasons.append(str(error))
+    raise Unauthenticated("; ".join(dict.fromkeys(reasons)))

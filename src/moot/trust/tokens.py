@@ -15,7 +15,7 @@ from typing import Any
 import jwt
 import msgspec
 
-from moot.protocol.errors import Unauthenticated, UsageError
+from moot.protocol.errors import Revoked, Unauthenticated, UsageError
 from moot.protocol.types import new_id
 from moot.settings import GATEWAY
 from moot.trust.callers import ANONYMOUS, OPERATOR, SCOPE, Caller, Proof, check_name
@@ -118,9 +118,15 @@ def refusing() -> Iterator[None]:
     except jwt.ImmatureSignatureError:
         raise Unauthenticated("The token is not valid yet; check the clocks") from None
     except jwt.InvalidAudienceError:
-        raise Unauthenticated("The token was made for another service") from None
+        raise Unauthenticated("The token was made for another service (aud)") from None
+    except jwt.MissingRequiredClaimError as error:
+        raise Unauthenticated(f"The token has no {error.claim} claim") from None
+    except jwt.InvalidSignatureError:
+        raise Unauthenticated("The token is not valid: its signature does not match") from None
+    except jwt.exceptions.InvalidSubjectError:
+        raise Unauthenticated("The token's sub claim is not a text") from None
     except (jwt.PyJWTError, ValueError, TypeError, OverflowError, RecursionError):
-        raise Unauthenticated("The token is not valid") from None
+        raise Unauthenticated("The token is not valid: it is not a well-formed JWT") from None
 
 
 def unchecked(token: str) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -147,7 +153,7 @@ def verified_claims(token: str, keyring: Keyring, audiences: list[str]) -> dict[
     kid = str(header.get("kid"))
     key = keyring.find(str(claims.get("iss")), kid)
     if key is None and kid in keyring.revoked:
-        raise Unauthenticated(f"The key {kid} has been revoked")
+        raise Revoked(f"The key {kid} has been revoked")
     if key is None:
         raise UnknownKey
     with refusing():

@@ -15,6 +15,7 @@ from moot.protocol.errors import (
     A2AError,
     MootError,
     Retryable,
+    Revoked,
     Unauthenticated,
     Untrusted,
     UsageError,
@@ -143,7 +144,7 @@ class Membership:
                         signed = await self._as(key).request("GET", path, SignedKeyring)
                         self._signer.use(key)
                         return signed
-            if "been revoked" in str(refusal) and not self._guard.expelled:
+            if isinstance(refusal, Revoked) and not self._guard.expelled:
                 self._expel()
             raise
 
