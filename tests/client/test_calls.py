@@ -169,7 +169,7 @@ async def test_compressed_responses_are_read_and_bounded(play):
     assert (await agent.send()).task.artifacts[0].text == text
 
     bomb = gzip.compress(bytes(30_000_000), 1)
-    agent = await play(respond(bomb, content_encoding="gzip"), max_task_size=200_000)
+    agent = await play(respond(bomb, content_encoding="gzip"), max_task_size=200_000, max_body=1)
     tracemalloc.start()
     try:
         with pytest.raises(errors.InvalidAgentResponse, match="max_task_size"):

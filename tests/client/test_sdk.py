@@ -156,7 +156,8 @@ async def test_a_wrong_token_is_refused(agent, http, form):
 
 
 async def test_a_response_is_bounded(agent, http, form):
-    async with await remote_for(agent, http, form, Settings(max_task_size=2000)) as remote:
+    small = Settings(max_task_size=250, max_body=1)
+    async with await remote_for(agent, http, form, small) as remote:
         with pytest.raises(errors.InvalidAgentResponse, match="max_task_size"):
             await remote.call(operations.SEND, sending("x" * 3000))
 

@@ -244,7 +244,7 @@ async def test_keep_alives_do_not_outlast_the_total(play):
 )
 async def test_events_and_their_sum_are_bounded(play, step):
     with pytest.raises(errors.InvalidAgentResponse, match="max_task_size"):
-        await (await play(step, max_task_size=2000)).stream()
+        await (await play(step, max_task_size=900, max_body=1)).stream()
 
 
 async def test_rest_subscribes_with_either_verb(play):

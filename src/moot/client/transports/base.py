@@ -6,9 +6,15 @@ from typing import Any, Protocol
 
 from moot.client.credentials import UrlOrigin
 from moot.protocol.cards.model import GRPC, JSONRPC, REST, Card, Interface
-from moot.protocol.errors import InvalidRequest, UnsupportedOperation, VersionNotSupported
-from moot.protocol.operations import Dialect, Operation
-from moot.protocol.types import Stream
+from moot.protocol.errors import (
+    InvalidAgentResponse,
+    InvalidRequest,
+    UnsupportedOperation,
+    VersionNotSupported,
+)
+from moot.protocol.operations import CANCEL, Dialect, Operation
+from moot.protocol.types import Stream, Task, TaskState, TaskStatus
+from moot.settings import Limits
 
 _BINDINGS = {"jsonrpc": JSONRPC, "json-rpc": JSONRPC, "http+json": REST, "rest": REST, "grpc": GRPC}
 # 0.2 has no wire form of its own here: its agents are called as 0.3's are.
@@ -67,6 +73,29 @@ def method_name(dialect: Dialect, version: str, operation: Operation) -> str:
     if operation not in dialect.names:
         raise UnsupportedOperation(f"A2A {version} has no {operation.name}")
     return dialect.names[operation]
+
+
+def response_limit(settings: Limits, interface: Interface, *, streams: bool = False) -> int:
+    """Return the most bytes that a task within `max_task_size` can take on this interface.
+
+    An agent measures a task as A2A 1.0 JSON, and `max_body` leaves room for its final status.
+    """
+    if interface.protocol_binding == GRPC or interface.protocol_version == "0.3":
+        growth = 8  # 0.3 wraps a one-digit data part in 72 bytes, and protobuf a digit in 11.
+    else:
+        growth = 3 if streams else 1  # An event stream writes U+0085 as a six-byte escape.
+    return growth * (settings.max_task_size + settings.max_body)
+
+
+def too_large(limit: int) -> InvalidAgentResponse:
+    return InvalidAgentResponse(f"the response is over the {limit} bytes that max_task_size allows")
+
+
+def oversized_response(operation: Operation, request: Any, limit: int) -> Task:
+    """Return what stands for a success that is too large to read, or raise if nothing can."""
+    if operation is not CANCEL:
+        raise too_large(limit)
+    return Task(id=request.id, status=TaskStatus(TaskState.CANCELED))
 
 
 def bad_header() -> InvalidRequest:

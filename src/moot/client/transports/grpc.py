@@ -11,10 +11,16 @@ import grpc
 
 from moot.client.credentials import UrlOrigin
 from moot.client.retry import ConnectionLost
-from moot.client.transports.base import bad_header, method_name
+from moot.client.transports.base import (
+    bad_header,
+    method_name,
+    oversized_response,
+    response_limit,
+    too_large,
+)
 from moot.client.transports.pool import configured_tls
 from moot.protocol.cards.model import GRPC, Interface
-from moot.protocol.errors import A2AError, InvalidAgentResponse, TimedOut, Unavailable, Unreachable
+from moot.protocol.errors import A2AError, TimedOut, Unavailable, Unreachable
 from moot.protocol.operations import SEND, Operation
 from moot.protocol.types import Stream
 from moot.protocol.wire import error_mapping
@@ -35,6 +41,7 @@ class GrpcTransport:
         self._version = interface.protocol_version
         self._dialect = dialect(GRPC, self._version)
         self._settings, self._tls = settings, tls
+        self._limit = min(response_limit(settings, interface), 2**31 - 1)
         self._channel: grpc.aio.Channel | None = None
 
     async def call(self, operation: Operation, request: Any, headers: Mapping[str, str]) -> Any:
@@ -45,6 +52,8 @@ class GrpcTransport:
         try:
             return self._dialect.read_response(operation, await call)
         except grpc.aio.AioRpcError as error:
+            if _is_over_our_limit(error):
+                return oversized_response(operation, request, self._limit)
             raise self._failure(error) from None
         except asyncio.CancelledError:
             self._unless_closed()
@@ -115,7 +124,7 @@ class GrpcTransport:
 
     def _open(self) -> grpc.aio.Channel:
         options = [
-            ("grpc.max_receive_message_length", min(self._settings.max_task_size, 2**31 - 1)),
+            ("grpc.max_receive_message_length", self._limit),
             ("grpc.primary_user_agent", "moot"),
             ("grpc.enable_http_proxy", int(not self._origin.is_local)),
             ("grpc.service_config_disable_resolution", 1),  # DNS must not switch retries on.
@@ -146,7 +155,11 @@ class GrpcTransport:
             return ConnectionLost(f"the connection to {self._where} was cut: {message[:200]}")
         if is_bare and code is grpc.StatusCode.DEADLINE_EXCEEDED:
             return TimedOut(f"{self._where} did not answer in time")
-        limit = self._settings.max_task_size
-        if code is grpc.StatusCode.RESOURCE_EXHAUSTED and _OUR_LIMIT.search(message):
-            return InvalidAgentResponse(f"the response is over max_task_size ({limit} bytes)")
+        if _is_over_our_limit(error):
+            return too_large(self._limit)
         return error_mapping.from_grpc(code.name, message, trailers)
+
+
+def _is_over_our_limit(error: grpc.aio.AioRpcError) -> bool:
+    is_exhausted = error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
+    return is_exhausted and bool(_OUR_LIMIT.search(error.details() or ""))

@@ -10,7 +10,13 @@ from urllib.parse import urlencode
 import httpx
 
 from moot.client.credentials import UrlOrigin
-from moot.client.transports.base import bad_header, method_name
+from moot.client.transports.base import (
+    bad_header,
+    method_name,
+    oversized_response,
+    response_limit,
+    too_large,
+)
 from moot.client.transports.pool import HTTP_ERRORS, failure, pieces, read_body, refusal, shown
 from moot.client.transports.sse import Sse, SseReader
 from moot.protocol import codec
@@ -56,7 +62,8 @@ class _HttpTransport(ABC):
         self._dialect = (
             exact_dialect() if exact else dialect(interface.protocol_binding, self._version)
         )
-        self._limit = settings.max_task_size
+        self._limit = response_limit(settings, interface)
+        self._event_limit = response_limit(settings, interface, streams=True)
         self._depth = settings.max_nesting + _WRAPPING
         connect = {"connect": settings.connect_timeout}
         self._prompt = {"timeout": connect | {"read": settings.idle_timeout}}
@@ -75,7 +82,7 @@ class _HttpTransport(ABC):
         except HTTP_ERRORS as error:
             raise failure(error, self._where) from error
         if body is None:
-            raise self._too_large()
+            return oversized_response(operation, request, self._limit)
         return self._read(operation, self._decode(body) if body else None, response.headers)
 
     async def stream(
@@ -145,7 +152,7 @@ class _HttpTransport(ABC):
 
     async def _events(self, body: AsyncIterator[bytes]) -> AsyncGenerator[list[Sse], None]:
         """A body's events. Its first byte tells SSE from JSON better than its headers do."""
-        reader = SseReader(self._limit)
+        reader = SseReader(self._event_limit)
         opening, has_ids = b"", False
         async for piece in body:
             opening = opening or piece.lstrip(b"\xef\xbb\xbf \t\r\n")[:1]
@@ -165,7 +172,7 @@ class _HttpTransport(ABC):
             if (piece := await anext(others, None)) is None:
                 return bytes(whole)
             whole += piece
-        raise self._too_large()
+        raise too_large(self._limit)
 
     def _frames(self, operation: Operation, event: Sse, headers: Mapping[str, str]) -> list[Frame]:
         if event.name in _KEEP_ALIVES or event.data.strip() in (b"", b"[DONE]"):
@@ -187,9 +194,6 @@ class _HttpTransport(ABC):
             return codec.loads(raw, self._depth)
         except ParseError as error:
             raise InvalidAgentResponse(f"{self._where} did not answer in A2A. {error}") from None
-
-    def _too_large(self) -> A2AError:
-        return InvalidAgentResponse(f"the response is over max_task_size ({self._limit} bytes)")
 
 
 class JsonRpcTransport(_HttpTransport):

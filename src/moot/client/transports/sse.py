@@ -67,4 +67,6 @@ class SseReader:
 
     def _check(self, more: int) -> None:
         if len(self._data) + more > self._limit:
-            raise InvalidAgentResponse(f"an event is over max_task_size ({self._limit} bytes)")
+            raise InvalidAgentResponse(
+                f"an event is over the {self._limit} bytes that max_task_size allows"
+            )
