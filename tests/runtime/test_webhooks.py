@@ -1,8 +1,13 @@
 """Push notifications. The guard is tested with a stubbed resolver, so nothing leaves loopback."""
 
+import asyncio
+import time
+
 import httpx
 import pytest
+from aiohttp import web
 
+from moot import Agent, Context
 from moot import TaskState as S
 from moot.client.transports.pool import open_http
 from moot.protocol import errors
@@ -12,6 +17,7 @@ from moot.settings import Settings
 from tests.support.subject import SUBJECT
 from tests.support.waiting import eventually
 from tests.support.webhook import receiver
+from tests.trust.mesh import Mesh
 
 
 async def send(agent, hook, **data):
@@ -126,3 +132,46 @@ def test_allowances_and_credentials():
     ):
         with pytest.raises(errors.InvalidParams):
             targets.check(config)
+
+
+@pytest.mark.parametrize("layout", ["ports", "paths"])
+async def test_fifty_receivers_that_hang_delay_no_other(tmp_path, layout):
+    hung, healthy = set(), asyncio.Queue()
+
+    async def handle(request):
+        if request.path == "/healthy":
+            healthy.put_nowait(time.monotonic())
+            return web.Response()
+        hung.add(str(request.url))
+        return await asyncio.Future()
+
+    agent = Agent("brief", "Answers at once.")
+
+    @agent.skill()
+    async def answer(ctx: Context) -> str:
+        """Say yes."""
+        return "yes"
+
+    runner = web.ServerRunner(web.Server(handle, handler_cancellation=True), shutdown_timeout=0.1)
+    await runner.setup()
+    for _ in range(50 if layout == "ports" else 1):
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+    servers = [f"http://127.0.0.1:{port}" for _, port in runner.addresses]
+    urls = [f"{servers[number % len(servers)]}/{number}" for number in range(50)]
+    async with Mesh(tmp_path) as mesh:
+        mesh.push_async_callback(runner.cleanup)
+        await mesh.lone(agent, webhook_allow=("127.0.0.1",))
+        http = await mesh.enter_async_context(open_http(Settings()))
+
+        async def send_with(url):
+            message = {"messageId": new_id(), "role": "ROLE_USER", "parts": [{"text": "go"}]}
+            asked = {"taskPushNotificationConfig": {"url": url}}
+            body = {"message": message, "configuration": asked}
+            assert (await http.post(f"{mesh.url('brief')}/rest/message:send", json=body)).is_success
+
+        for url in urls:
+            await asyncio.gather(*(send_with(url) for _ in range(20)))
+        began = time.monotonic()
+        await send_with(f"{servers[0]}/healthy")
+        assert await healthy.get() - began < 1
+        await eventually(lambda: len(hung) == 50)

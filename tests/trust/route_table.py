@@ -38,6 +38,7 @@ ROWS = {
     "POST /registry/certificate": AGENT,
     "POST /registry/successor": AGENT,
     "POST /registry/audit": AGENT,
+    "GET /registry/revocations": AGENT,
     "POST /registry/traffic": AGENT,
     "GET /registry/foreign": OPERATOR,
     "POST /registry/foreign": OPERATOR,

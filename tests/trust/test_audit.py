@@ -5,12 +5,13 @@ from contextlib import aclosing
 import pytest
 
 from moot import Client
-from moot.protocol.errors import TaskNotFound
+from moot.protocol.errors import TaskNotFound, Unavailable
 from moot.server.audit import Audit, AuditEntry
 from moot.store.connect import connect
-from moot.store.documents import Documents
+from moot.store.documents import Documents, Trail
 from tests.gateway.mesh import running_mesh
 from tests.support.waiting import eventually
+from tests.trust.mesh import bearer
 
 
 async def test_one_trail_follows_a_call_across_the_mesh(office):
@@ -118,3 +119,51 @@ async def test_audit_retention_prunes_a_running_gateways_trail(tmp_path):
             return {entry["event"] for entry in entries} == {"prune"}
 
         await eventually(only_the_record_is_left)
+
+
+async def test_a_revocation_is_not_confirmed_without_its_entry(mesh, monkeypatch):
+    async def fail(*arguments, **options):
+        raise Unavailable("The store is down")
+
+    await mesh.gateway()
+    with monkeypatch.context() as patch:
+        patch.setattr(Trail, "append", fail)
+        headers = bearer(mesh.token("boss", operator=True))
+        url = f"{mesh.url()}/admin/revocations"
+        assert (await mesh.http.post(url, json={"what": "x"}, headers=headers)).status_code == 503
+    assert [row["detail"] for row in await mesh.rows("audit", "--event", "revoke")] == ["x"]
+
+
+@pytest.mark.parametrize("service", ["gateway", "front"])
+async def test_a_clean_stop_loses_no_entry_or_count(mesh, monkeypatch, service):
+    monkeypatch.setattr("moot.server.audit._BURST", 3)
+    await mesh.gateway()
+    await mesh.join("front")
+    url = mesh.proxied("front") if service == "gateway" else mesh.url("front")
+    token = mesh.token("reader")
+    sends = [
+        asyncio.create_task(mesh.say(url, token, "count", binding=binding))
+        for binding in ("jsonrpc", "grpc")
+    ]
+
+    async def both_run():
+        async with Client(mesh.url("front"), token=token) as client:
+            return len([task async for task in client.tasks()]) == 2
+
+    await eventually(both_run)
+    for _ in range(10):
+        assert await mesh.status(url, "") == 401
+        assert await mesh.status(url, mesh.token("lister")) == 200
+    await mesh.stop(service)
+    for send in sends:
+        send.cancel()
+    await asyncio.gather(*sends, return_exceptions=True)
+    if service == "gateway":
+        await mesh.gateway()
+
+    async def count(*filters):
+        return sum(row.get("count", 1) for row in await mesh.rows("audit", *filters))
+
+    assert await count("--outcome", "UNAUTHENTICATED") == 10
+    assert await count("--caller", "lister") == 10
+    assert await count("--caller", "reader", "--event", "SendMessage") >= 2

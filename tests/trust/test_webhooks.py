@@ -1,12 +1,17 @@
 """A webhook does not outlive the right to it."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import aclosing, suppress
 
 import pytest
 
 from moot import Agent, Client, Context
 from moot.protocol.errors import Unauthenticated
+from moot.server.admin.keyring_manager import KeyringManager
+from moot.store.connect import connect
+from moot.trust.callers import Caller
+from moot.trust.keyring import identity
+from moot.trust.tokens import Signer
 from tests.support.waiting import eventually
 from tests.support.webhook import receiver
 from tests.trust.mesh import bearer
@@ -106,3 +111,50 @@ async def test_a_policy_that_shuts_a_caller_out_stops_its_webhooks(mesh, slow, r
         await eventually(lambda: "result of stayer" in str(hook.bodies))
         await eventually(lambda: "leaver may no longer call this agent" in caplog.text)
         assert "result of leaver" not in str(hook.bodies)
+
+
+@pytest.mark.parametrize("where", ["agent", "replica"])
+async def test_no_post_starts_once_a_revocation_is_confirmed(mesh, slow, release, caplog, where):
+    token = mesh.token("leaver")
+    seldom = {"trust_refresh": 600, "registration_lease": 2400}
+    if where == "agent":  # The revocation is made at one gateway, and the agent hears from another.
+        await mesh.gateway(**seldom)
+        await mesh.join(slow, webhook_allow=LOOPBACK, **seldom)
+        await mesh.gateway(name="other", **seldom)
+    else:  # The revocation is made by a replica, which shares only the store.
+        await mesh.lone(slow, auth=True, webhook_allow=LOOPBACK, **seldom)
+        settings = mesh.hosts["slow"].settings
+    async with receiver() as hook:
+        await send(mesh, mesh.url("slow"), token, "before", hook)
+        await eventually(lambda: len(hook.received) == 2)
+        if where == "agent":
+            operator = mesh.token("boss", operator=True)
+            await post(mesh, f"{mesh.url('other')}/admin/revocations", operator, {"what": "leaver"})
+        else:
+            async with aclosing(await connect(settings.store_url("slow"))) as database:
+                replica = KeyringManager(
+                    settings, database, Signer("slow", identity(mesh.state, "slow"))
+                )
+                await replica.revoke(Caller("moot", "boss"), "leaver")
+        release.set()
+        await eventually(lambda: "leaver was revoked" in caplog.text)
+        assert hook.attempts == 2
+
+
+async def test_a_post_waits_while_the_gateway_cannot_say_what_is_revoked(mesh, slow, release):
+    await mesh.gateway()
+    await mesh.join(slow, webhook_allow=LOOPBACK, delivery_attempts=1)
+    token = mesh.token("stayer")
+    assert await mesh.status(mesh.url("slow"), token) == 200
+    await mesh.stop("gateway")
+    release.set()
+    async with receiver() as hook, Client(mesh.url("slow"), token=token) as client:
+        task = await send(mesh, mesh.url("slow"), token, "later", hook)
+
+        async def has_result():
+            return (await client.get(task)).artifacts
+
+        await eventually(has_result)
+        assert not hook.attempts
+        await mesh.gateway()
+        await eventually(lambda: "result of later" in str(hook.bodies))

@@ -10,9 +10,10 @@ from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.routing import Route
 
-from moot.protocol.codec import invalid
+from moot.protocol.codec import digest, invalid
 from moot.protocol.errors import Forbidden, Unauthenticated
 from moot.server.address import Addresses
+from moot.server.admin import revocations
 from moot.server.admin.enrolment import Application, CertificateRequest, SignedKeyring, Successor
 from moot.server.admin.keyring_manager import TrustRecord
 from moot.server.admin.routes import Certificate, authority_of, check_agent_name
@@ -73,6 +74,7 @@ class EnrolmentApi:
             Route("/registry/enrol", endpoint(self.enrol), methods=["POST"]),
             Route("/registry/certificate", endpoint(self.certify), methods=["POST"]),
             Route("/registry/successor", endpoint(self.succeed), methods=["POST"]),
+            Route(revocations.PATH, endpoint(self.digest_revocations)),
         ]
 
     async def invite(self, request: Request) -> Invitation:
@@ -152,6 +154,12 @@ class EnrolmentApi:
         }
         is_own = "." not in name and re.fullmatch(in_cluster, host)
         return host in (*LOOPBACK, peer.removeprefix("::ffff:"), *granted) or bool(is_own)
+
+    async def digest_revocations(self, request: Request) -> str:
+        """Return a digest of what is revoked, for an agent to check its keyring against."""
+        await agent_of(self._pipeline, request)
+        await self._keys.revocations.ensure_within(revocations.GATEWAY_AGE)
+        return digest(self._keys.guard.keyring.revoked)
 
     async def succeed(self, request: Request) -> None:
         call = await agent_of(self._pipeline, request)

@@ -108,11 +108,12 @@ async def running_agent(
             guard = Guard(name, Keyring())
             membership, audit = await _join(stack, host, guard, http, database, signer)
             pipeline = RequestPipeline(settings, guard, only_service, audit=audit)
-            registry = membership.registry
+            registry, revocations = membership.registry, membership.revocations
         else:
             keyring = KeyringManager(settings, database, signer)
             pipeline = RequestPipeline(settings, keyring.guard, only_service, audit=keyring.audit)
             routes += await stack.enter_async_context(administering(keyring, pipeline, rules, http))
+            revocations = keyring.revocations
         lookups = LookupCache(database, name)
         peers = Peers(registry, http, signer, settings, lookups) if registry else None
 
@@ -128,6 +129,7 @@ async def running_agent(
             telemetry=pipeline.telemetry,
         )
         worker = Worker(runtime)
+        worker.dispatcher.sync_revocations = revocations.ensure_current
         cards = Cards(signer.keys, pipeline.guard, host.addresses)
         service = AgentService(worker, cards)
         skills = {*definition.handlers, *(skill.id for skill in service.card.skills)}
@@ -174,6 +176,7 @@ async def _join(
     await membership.refresh()
     forwarder = AuditForwarder(signer.name, membership.registry, database)
     audit = Audit(signer.name, database, forwarder.deliver)
+    stack.push_async_callback(forwarder.finish)
     await stack.enter_async_context(audit.running())
     period = min(settings.trust_refresh, 1)
     jobs = PeriodicTask(forwarder.catch_up, period)(), PeriodicTask(membership.rotate, period)()

@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Meta
 
 from moot._utils.periodic import PeriodicTask, background
-from moot.protocol.errors import A2AError
+from moot.protocol.errors import A2AError, Unavailable
 from moot.store.database import Database
 from moot.store.documents import Trail, commit_queued
 from moot.telemetry import encodable, log
@@ -27,6 +27,7 @@ BATCH = 1000
 
 _LONGEST = 400
 _PERIOD = 0.5
+_LAST_TRIES = 2  # A stop waits this many seconds for a store that is failing.
 _MOST_WAITING = 100_000
 # Of each kind of refusal, this many are kept singly at once, then one each so many seconds.
 _BURST, _REFILL = 1000, 5
@@ -100,12 +101,19 @@ class Audit:
     async def change(
         self, caller: Caller, event: str, *, agent: str = "", detail: str = ""
     ) -> None:
-        """Record something that was done to the mesh, and wait until it is stored."""
-        entry = AuditEntry(time.time(), self.service, event, OK, caller.name, caller.on_behalf_of)
+        """Record something that was done to the mesh, and wait until it is stored.
+
+        Raises:
+            Unavailable: The store failed. The entry waits in memory for its return.
+        """
+        entry = AuditEntry(time.time(), self.service, event, OK)
+        entry.caller, entry.user = clip(caller.name), clip(caller.on_behalf_of)
         entry.agent, entry.detail = clip(agent), clip(detail)
         self._waiting.append(entry)
-        with suppress(A2AError):  # The change is made. Its entry waits for the store's return.
+        try:
             await self.flush()
+        except A2AError as error:
+            raise Unavailable("The change is not yet in the audit trail; try again") from error
 
     async def flush(self, linger: float = 0) -> None:
         batches = [self._waiting[at : at + BATCH] for at in range(0, len(self._waiting), BATCH)]
@@ -152,11 +160,21 @@ class Audit:
             async with background(PeriodicTask(self._tick, _PERIOD)()):
                 yield
         finally:
+            await self._finish()
+
+    async def _finish(self) -> None:
+        give_up = time.monotonic() + _LAST_TRIES
+        while True:
             self._close_summaries(0)
             try:
                 await self.settle()
             except A2AError as error:
-                log.error("%d audit entries are lost: %s", len(self._waiting), error)
+                if time.monotonic() > give_up:
+                    log.error("%d audit entries are lost: %s", len(self._waiting), error)
+                    return
+                await asyncio.sleep(0.1)
+            if not (self._waiting or self._summaries):  # More may have come during the write.
+                return
 
     async def _tick(self) -> None:
         self._close_summaries(_SUMMARY_PERIOD)

@@ -111,6 +111,8 @@ class Host:
                 yield
         finally:
             await asyncio.gather(web.stop(), rpc.stop(_CLOSING))
+            # Both servers cancel the requests that are left, but neither waits for them.
+            await pipeline.wait_until_idle(_CLOSING)
 
     def _app(self, pipeline: RequestPipeline) -> ASGIApp:
         router = Router(self.routes, redirect_slashes=False, default=_no_route)

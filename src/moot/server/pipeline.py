@@ -5,6 +5,7 @@ then calls `invoke`, which runs the checks in order, finds the service, calls it
 outcome to the audit trail.
 """
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
@@ -80,6 +81,7 @@ class RequestPipeline:
         self.settings, self.guard = settings, guard
         self.telemetry, self.audit = telemetry or Telemetry(), audit
         self.streams = 0
+        self._invoked = 0
         self._resolve, self._wrap = resolve, wrap
         self._checks: tuple[Check, ...] = (*checks, self._check_policy, self._check_fields)
         self._rates = RateLimiter(settings.rate)
@@ -119,6 +121,7 @@ class RequestPipeline:
             # This outcome stands if the caller goes away before the service answers.
             entry = self._entry(call, operation.name, "CANCELLED")
             entry.trace, entry.task = current.trace_id, clip(_task(request))
+            self._invoked += 1
             try:
                 for check in self._checks:
                     check(call, request)
@@ -137,9 +140,16 @@ class RequestPipeline:
                     entry.detail = clip(str(error))
                 raise error from None
             finally:
+                self._invoked -= 1
                 if self.audit and not call.proof.forwarded:  # The gateway records those.
                     entry.agent = entry.agent or clip(self._agent(call))
                     self.audit.add(entry, is_read=operation is GET_TASK or operation is LIST_TASKS)
+
+    async def wait_until_idle(self, timeout: float) -> None:
+        """Wait until every request has ended, and so has its audit entry, or `timeout` is up."""
+        give_up = time.monotonic() + timeout
+        while self._invoked and time.monotonic() < give_up:
+            await asyncio.sleep(0.01)
 
     def refused(self, call: CallContext, error: A2AError, event: str) -> None:
         """Add a refusal to the audit trail, under the name `event`."""
@@ -156,8 +166,8 @@ class RequestPipeline:
             self.guard.audience,
             event,
             outcome,
-            caller.name if caller.issuer else "",
-            caller.on_behalf_of,
+            clip(caller.name) if caller.issuer else "",
+            clip(caller.on_behalf_of),
             clip(self._agent(call)),
             credential=clip(call.proof.credential),
             peer=call.peer,

@@ -17,6 +17,7 @@ from moot.mesh.peers import Peers
 from moot.protocol.errors import A2AError, Retryable, TimedOut, Unavailable
 from moot.runtime.outbox import cancel, message
 from moot.runtime.outbox.webhook import LINGER, WebhookHandler
+from moot.runtime.outbox.webhook_limits import Postponed
 from moot.runtime.state import Runtime
 from moot.store.database import Statement
 from moot.store.outbox import CANCEL, MESSAGE, WEBHOOK, WITHDRAWAL, Delivery
@@ -46,19 +47,20 @@ class Dispatcher:
         # Webhooks have places of their own, so that no receiver can hold up a cancel.
         self._webhooks: set[asyncio.Task[None]] = set()
         self._others: set[asyncio.Task[None]] = set()
+        self._active: set[asyncio.Task[None]] = set()  # A slow post is here, but has no place.
+        # This returns once the authorizer knows of every confirmed revocation.
+        self.sync_revocations: Callable[[], Awaitable[None]] | None = None
         self._claimer = PeriodicTask(self._claim, _POLL)
         self._stopping = asyncio.Event()
         self.wake = self._claimer.wake
 
-    @property
-    def _active(self) -> set[asyncio.Task[None]]:
-        return self._webhooks | self._others
-
     async def run(self) -> None:
         suspender = PeriodicTask(self._outbox.suspend, _SUSPEND_PERIOD)
         async with open_http(self._settings) as http, background(suspender()):
-            webhooks = WebhookHandler(self._runtime, self._worker, http, self._hold)
-            self._handlers[WEBHOOK] = partial(webhooks.deliver, stopping=self._stopping)
+            webhooks = WebhookHandler(
+                self._runtime, self._worker, http, self._hold, self.sync_revocations
+            )
+            self._handlers[WEBHOOK] = partial(self._reach_receiver, webhooks)
             try:
                 await self._claimer()
             finally:
@@ -85,13 +87,15 @@ class Dispatcher:
         for delivery in claimed:
             task = asyncio.create_task(self._deliver(delivery), context=contextvars.Context())
             self._places(delivery.kind).add(task)
-            task.add_done_callback(partial(self._done, delivery.kind))
+            self._active.add(task)
+            task.add_done_callback(partial(self._free_place, delivery.kind))
+            task.add_done_callback(self._active.discard)
         if len(claimed) == limit:  # Another kind may still have places.
             self.wake()
 
-    def _done(self, kind: str, task: asyncio.Task[None]) -> None:
+    def _free_place(self, kind: str, task: asyncio.Task[None]) -> None:
         places = self._places(kind)
-        if len(places) >= self._settings.max_deliveries:
+        if task in places and len(places) >= self._settings.max_deliveries:
             self.wake()
         places.discard(task)
 
@@ -106,6 +110,18 @@ class Dispatcher:
             except Exception as error:
                 log_id = log_failure(f"a {delivery.kind} could not be delivered", error)
                 await self._retry(delivery, f"internal error (log id {log_id})", True)
+
+    async def _reach_receiver(self, webhooks: WebhookHandler, delivery: Delivery) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        try:
+            await webhooks.deliver(
+                delivery, self._stopping, partial(self._free_place, WEBHOOK, task)
+            )
+        except Postponed as postponed:  # It was not tried, so no attempt is counted.
+            await self._outbox.update(delivery, postponed.wait)
+            if postponed.wait < _POLL:
+                asyncio.get_running_loop().call_later(postponed.wait, self.wake)
 
     async def _reach_agent(self, handler: AgentHandler, delivery: Delivery) -> None:
         if (peers := self._runtime.peers) is None:

@@ -6,7 +6,9 @@ it. The dispatcher retries a delivery that fails here.
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
+from functools import partial
 
 import httpx
 import msgspec
@@ -17,40 +19,58 @@ from moot.protocol.errors import A2AError, Forbidden, TimedOut, Unavailable
 from moot.protocol.lifecycle import ENDED, apply, fold
 from moot.protocol.types import Event, Task
 from moot.protocol.wire.dialects import webhook_body
-from moot.runtime.outbox.webhook_client import (
-    AllowedTargets,
-    ReceiverBusy,
-    ReceiverLimits,
-    WebhookClient,
-)
+from moot.runtime.outbox.webhook_client import AllowedTargets, WebhookClient
+from moot.runtime.outbox.webhook_limits import PROMPT, Postponed, Receiver, ReceiverLimits
 from moot.runtime.state import Runtime, read_spec
 from moot.store.outbox import Delivery, Webhook
 from moot.trust.callers import Caller
 
 LINGER = 1.0  # How long a webhook that has caught up keeps its place, waiting for more.
-_CROWDED_WAIT = 5.0
+_UNSYNCED_WAIT = 2.0
 
 
 class WebhookHandler:
-    def __init__(self, runtime: Runtime, worker: str, http: httpx.AsyncClient, hold: float) -> None:
+    """Posts the events that one process's webhooks are owed.
+
+    Args:
+        runtime: The agent's services.
+        worker: The id that this process claims deliveries under.
+        http: The pool that the posts go through.
+        hold: How long a claim lasts, in seconds.
+        sync_revocations: Returns once the authorizer knows of every confirmed revocation.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        worker: str,
+        http: httpx.AsyncClient,
+        hold: float,
+        sync_revocations: Callable[[], Awaitable[None]] | None,
+    ) -> None:
         self._runtime, self._worker, self._hold = runtime, worker, hold
         self._outbox, self._settings = runtime.outbox, runtime.settings
         self._poster = WebhookClient(http, AllowedTargets(runtime.settings.webhook_allow))
-        self._lanes = ReceiverLimits(max(runtime.settings.max_deliveries // 4, 1))
+        self._limits = ReceiverLimits(runtime.settings)
+        self._sync_revocations = sync_revocations
 
-    async def deliver(self, delivery: Delivery, stopping: asyncio.Event) -> None:
-        try:
-            await self._follow(delivery, stopping)
-        except ReceiverBusy:  # It was not tried, so no attempt is counted.
-            await self._outbox.update(delivery, backoff.delay(0, _CROWDED_WAIT, _CROWDED_WAIT))
+    async def deliver(
+        self, delivery: Delivery, stopping: asyncio.Event, free_place: Callable[[], None]
+    ) -> None:
+        """Post what is owed. `free_place` is called if the receiver keeps a post waiting.
 
-    async def _follow(self, delivery: Delivery, stopping: asyncio.Event) -> None:
+        Raises:
+            Postponed: The next post was not tried.
+            A2AError: A post failed.
+        """
         webhook = msgspec.json.decode(delivery.body, type=Webhook)
-        task = await self._as_delivered(delivery, webhook)
+        receiver = self._limits.receiver(webhook.config.url)
+        self._limits.check(receiver)
         row = await self._runtime.tasks.get(delivery.task_id)
         if row is None or (row.state in ENDED and row.seq <= delivery.position):
             return await self._outbox.finish(delivery)
-        caller, cleared = read_spec(row.origin).caller, 0.0
+        task = await self._as_delivered(delivery, webhook)
+        authorize = partial(self._authorize, read_spec(row.origin).caller, webhook, row.id)
         events = self._runtime.feeds.follow(delivery.task_id, delivery.position)
         until = time.monotonic() + self._hold
         async with aclosing(events):
@@ -62,10 +82,11 @@ class WebhookHandler:
                     break
                 for event in batch:
                     task = apply(task, event) if webhook.version != "1.0" else None
-                    if self._runtime.authorizer.is_revoked(webhook.credential):
-                        raise Forbidden("the credential that set this webhook up was revoked")
-                    cleared = await self._check_caller(caller, delivery.task_id, cleared)
-                    await self._post(delivery, webhook, event, task)
+                    if event.message is None:  # The caller's own answers are not sent back to it.
+                        post = _written(webhook, event, task, delivery.position + 1)
+                        await self._post(receiver, webhook, *post, authorize, free_place)
+                    delivery.position += 1
+                    delivery.attempts, delivery.error = 0, ""
                     if event.status is not None and event.status.state in ENDED:
                         return await self._outbox.finish(delivery)
                     if not await self._outbox.update(delivery, self._hold, self._worker):
@@ -79,18 +100,25 @@ class WebhookHandler:
             return None
         return fold((await self._runtime.tasks.log(delivery.task_id))[: delivery.position])
 
-    async def _check_caller(self, caller: Caller, task_id: str, cleared: float) -> float:
-        """Like a stream, a webhook does not outlive a revocation or a new policy.
-
-        Gives the time of a revocation that came before the task, to be passed back as `cleared`.
-        """
-        if not self._runtime.authorizer.permits(caller, ""):
-            raise Forbidden(f"{caller} may no longer call this agent")
-        # A name can be let in again, so only the tasks that it had by then are cut off.
-        revoked = self._runtime.authorizer.revoked_at(caller)
-        if revoked > cleared and revoked >= await self._opened(task_id):
-            raise Forbidden(f"{caller.name} was revoked after it opened this task")
-        return revoked
+    async def _authorize(self, caller: Caller, webhook: Webhook, task_id: str) -> None:
+        """Like a stream, a webhook does not outlive a revocation or a new policy."""
+        authorizer, cleared = self._runtime.authorizer, 0.0
+        while True:
+            if self._sync_revocations and (caller.issuer or webhook.credential):
+                try:
+                    await self._sync_revocations()
+                except Unavailable:
+                    raise Postponed(backoff.delay(0, _UNSYNCED_WAIT, _UNSYNCED_WAIT)) from None
+            if authorizer.is_revoked(webhook.credential):
+                raise Forbidden("the credential that set this webhook up was revoked")
+            if not authorizer.permits(caller, ""):
+                raise Forbidden(f"{caller} may no longer call this agent")
+            if (revoked := authorizer.revoked_at(caller)) <= cleared:
+                return
+            # A name can be let in again, so only the tasks that it had by then are cut off.
+            if revoked >= await self._opened(task_id):
+                raise Forbidden(f"{caller.name} was revoked after it opened this task")
+            cleared = revoked  # Reading the task took time, so everything is checked again.
 
     async def _opened(self, task_id: str) -> float:
         events = await self._runtime.tasks.events(task_id, 0)
@@ -98,21 +126,36 @@ class WebhookHandler:
         return moment.timestamp() if moment else 0
 
     async def _post(
-        self, delivery: Delivery, webhook: Webhook, event: Event, task: Task | None
+        self,
+        receiver: Receiver,
+        webhook: Webhook,
+        body: bytes,
+        headers: dict[str, str],
+        authorize: Callable[[], Awaitable[None]],
+        free_place: Callable[[], None],
     ) -> None:
-        if event.message is None:  # The caller's own answers are not sent back to it.
-            headers = {
-                "content-type": f"application/{'a2a+json' if task is None else 'json'}",
-                "moot-position": str(delivery.position + 1),
-            }
-            body = dumps(event) if task is None else webhook_body(webhook.version, event, task)
-            try:
-                lane = self._lanes.enter(webhook.config.url)
-                async with lane, asyncio.timeout(self._settings.delivery_timeout):
-                    await self._poster.post(webhook.config, body, headers)
-            except TimeoutError:
-                raise TimedOut("the webhook did not answer in time") from None
-            except A2AError as error:
-                raise (error if isinstance(error, Forbidden) else Unavailable(str(error))) from None
-        delivery.position += 1
-        delivery.attempts, delivery.error = 0, ""
+        try:
+            async with (
+                self._limits.posting(receiver, len(body)),
+                asyncio.timeout(self._settings.delivery_timeout),
+            ):
+                slow = asyncio.get_running_loop().call_later(PROMPT, free_place)
+                try:
+                    await self._poster.post(webhook.config, body, headers, authorize)
+                finally:
+                    slow.cancel()
+        except TimeoutError:
+            raise TimedOut("the webhook did not answer in time") from None
+        except A2AError as error:
+            raise (error if isinstance(error, Forbidden) else Unavailable(str(error))) from None
+
+
+def _written(
+    webhook: Webhook, event: Event, task: Task | None, position: int
+) -> tuple[bytes, dict[str, str]]:
+    """Return a post's body and headers."""
+    headers = {
+        "content-type": f"application/{'a2a+json' if task is None else 'json'}",
+        "moot-position": str(position),
+    }
+    return dumps(event) if task is None else webhook_body(webhook.version, event, task), headers

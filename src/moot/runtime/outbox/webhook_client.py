@@ -4,11 +4,8 @@ import asyncio
 import ipaddress
 import re
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
-from urllib.parse import urlsplit
-from weakref import WeakValueDictionary
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 
 import httpx
 
@@ -23,7 +20,6 @@ Resolver = Callable[[str, int], Awaitable[list[str]]]
 _HEADER_VALUE = re.compile(r"[ -~]{0,8192}")
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _LOCALHOST = ("127.0.0.1", "::1")
-_STALLED = 1.0  # seconds in which no post to a receiver could begin
 
 
 async def resolve(host: str, port: int) -> list[str]:
@@ -68,50 +64,25 @@ class AllowedTargets:
             raise invalid("authentication", "credentials and token must be printable ASCII")
 
 
-class ReceiverBusy(Exception):
-    """A receiver has its share of posts under way, and is not answering them."""
-
-
-@dataclass
-class _Receiver:
-    places: asyncio.Semaphore
-    moved: float
-
-
-class ReceiverLimits:
-    """Bounds the posts under way to one host and port, so that one that hangs delays no other."""
-
-    def __init__(self, width: int) -> None:
-        self._width = width
-        self._lanes: WeakValueDictionary[str, _Receiver] = WeakValueDictionary()
-
-    @asynccontextmanager
-    async def enter(self, url: str) -> AsyncIterator[None]:
-        now, receiver = asyncio.get_running_loop().time, urlsplit(url).netloc.lower()
-        lane = self._lanes.setdefault(receiver, _Receiver(asyncio.Semaphore(self._width), now()))
-        while True:
-            moved = lane.moved
-            with suppress(TimeoutError):
-                async with asyncio.timeout_at(moved + _STALLED):
-                    await lane.places.acquire()
-                break
-            if lane.moved == moved:
-                raise ReceiverBusy
-        lane.moved = now()
-        try:
-            yield
-        finally:
-            lane.places.release()
-
-
 class WebhookClient:
     def __init__(
         self, http: httpx.AsyncClient, targets: AllowedTargets, resolver: Resolver = resolve
     ) -> None:
         self._http, self._targets, self._resolver = http, targets, resolver
 
-    async def post(self, config: PushConfig, body: bytes, headers: dict[str, str]) -> None:
-        """Raises Forbidden if it may never be sent, and another A2AError if this try failed."""
+    async def post(
+        self,
+        config: PushConfig,
+        body: bytes,
+        headers: dict[str, str],
+        authorize: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        """Post the body. `authorize` is awaited last of all before an address is dialled.
+
+        Raises:
+            Forbidden: It may never be sent.
+            A2AError: This try failed.
+        """
         url = httpx.URL(config.url)
         host = url.raw_host.decode()
         try:
@@ -122,10 +93,15 @@ class WebhookClient:
         if not permitted:
             raise Forbidden(_refusal(url))
         headers = {**headers, **_credentials(config), "host": url.netloc.decode()}
-        for address in permitted[:-1]:
-            with suppress(Unreachable):
-                return await self._post_to(address, url, body, headers)
-        return await self._post_to(permitted[-1], url, body, headers)
+        for address in permitted:
+            if authorize:
+                await authorize()
+            try:
+                await self._post_to(address, url, body, headers)
+                return
+            except Unreachable:
+                if address == permitted[-1]:
+                    raise
 
     async def _post_to(
         self, address: str, url: httpx.URL, body: bytes, headers: dict[str, str]

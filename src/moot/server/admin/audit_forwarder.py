@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 
 import msgspec
 
@@ -45,6 +46,12 @@ class AuditForwarder:
             await self._send_unsent()
         except A2AError:
             self._is_behind = True
+
+    async def finish(self) -> None:
+        """Send what is still in the store, since a stopped agent may never start again."""
+        with suppress(A2AError, TimeoutError):
+            async with asyncio.timeout(_SEND_TIMEOUT):
+                await self._send_unsent()
 
     async def _send_unsent(self) -> None:
         async for unsent in self._unsent.scan():

@@ -17,6 +17,7 @@ import msgspec
 from moot.client.key_sets import KeySets
 from moot.protocol.codec import digest
 from moot.protocol.errors import Forbidden, Unavailable, UsageError
+from moot.server.admin.revocations import CONFIRM_AFTER, RevocationSync
 from moot.server.audit import Audit
 from moot.settings import GATEWAY, Settings
 from moot.store.database import Database
@@ -77,6 +78,7 @@ class KeyringManager:
         self.guard = Guard(signer.name, Keyring(auth=settings.auth), is_opaque)
         self.guard.refresh = self._refresh
         self.rotation = Rotation(signer, self.guard, settings, self._announce)
+        self.revocations = RevocationSync(self._read_revocations)
         self.records: list[TrustRecord] = []  # The state folder's keys are among them.
         self.trusted: dict[str, list[Jwk]] = {}  # The enrolled keys: all but guests' and vendors'.
         self.digest = ""
@@ -100,6 +102,13 @@ class KeyringManager:
             stored = [each.value async for each in self._stored.scan()]
             self.records = [*await asyncio.to_thread(self._read_folder), *stored]
             self._build()
+
+    async def _read_revocations(self) -> None:
+        """Take up what a replica has revoked. This is much cheaper than a reload."""
+        stored = [each.value async for each in self._stored.scan(after="revoked")]
+        revoked = {each.id: each.made for each in stored if each.kind == "revoked"}
+        if revoked != self.guard.keyring.revoked:
+            await self.reload()
 
     async def fetch_key_sets(self, age: float | None = None) -> None:
         """Fetch the keys of outside issuers and of vendors, where they are older than `age`."""
@@ -142,8 +151,11 @@ class KeyringManager:
         detail = f"{old} gives way to {new['kid']}"
         await self.audit.change(Caller("agent", name), "rotate", agent=name, detail=detail)
 
-    async def revoke(self, what: str) -> list[TrustRecord]:
-        """Revoke an id, or all that a name holds. Gives the records that this ended."""
+    async def revoke(self, caller: Caller, what: str) -> list[TrustRecord]:
+        """Revoke an id, or all that a name holds, and return the records that this ended.
+
+        By then the revocation is in the audit trail, and no process can start a webhook against it.
+        """
         await self.reload()
         held = list(self._valid("agent", "guest", "vendor", "api-key", "certificate"))
         ended = [each for each in held if what in (each.short_id, each.name)]
@@ -152,9 +164,11 @@ class KeyringManager:
         valid = {each.id for each in held if each.name == self.signer.name}
         if not (own & valid) - {each.id for each in ended}:
             raise Forbidden(f"That would leave {self.signer.name} with no key; rotate it first")
-        ids = {what, *(each.short_id for each in ended)}
+        ids = dict.fromkeys([what, *(each.short_id for each in ended)])
         await self.add(*(TrustRecord("revoked", each) for each in ids))
+        await self.audit.change(caller, "revoke", detail=" ".join(ids))
         await self.rotation.step()
+        await asyncio.sleep(CONFIRM_AFTER)
         return ended
 
     def check_free(self, name: str, key: Jwk) -> None:

@@ -17,11 +17,13 @@ from moot.protocol.errors import (
     Retryable,
     Revoked,
     Unauthenticated,
+    Unavailable,
     Untrusted,
     UsageError,
 )
 from moot.protocol.types import new_id
 from moot.server.address import check_url, is_loopback
+from moot.server.admin import revocations
 from moot.server.admin.enrolment import SignedKeyring, Successor, keyring_path
 from moot.server.cards import Published
 from moot.settings import GATEWAY, Settings
@@ -57,6 +59,7 @@ class Membership:
         self._path = keyring_path(settings, signer.name)
         self._expulsion = self._path.with_suffix(".revoked")
         self._instance = new_id()
+        self.revocations = revocations.RevocationSync(self._read_revocations)
         self._last_error = ""
         self.has_tried = False  # to register; it may have failed
         self._fetching = asyncio.Lock()
@@ -111,6 +114,16 @@ class Membership:
         with suppress(MootError, TimeoutError):
             async with asyncio.timeout(self._settings.connect_timeout):
                 await self._fetch_keyring(issuer)
+
+    async def _read_revocations(self) -> None:
+        with suppress(MootError, TimeoutError):
+            async with asyncio.timeout(self._settings.connect_timeout):
+                latest = await self.registry.request("GET", revocations.PATH, str)
+                if latest != digest(self._guard.keyring.revoked):
+                    await self._fetch_keyring()
+                if latest == digest(self._guard.keyring.revoked):
+                    return
+        raise Unavailable("the gateway has not said what is revoked")
 
     async def _fetch_keyring(self, issuer: str | None = None) -> None:
         async with self._fetching:  # An older answer must not overwrite a newer.

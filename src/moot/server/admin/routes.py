@@ -263,9 +263,7 @@ class _AdminApi:
             raise invalid("what", "a wildcard would revoke nothing; give one name or id")
         if CREDENTIAL.search(what):  # It would revoke nothing, and be handed to every agent.
             raise invalid("what", "give the credential's id, or use `moot keys revoke`")
-        ended = await self._manager.revoke(what)
-        detail = " ".join(dict.fromkeys([what, *(each.short_id for each in ended)]))
-        await self._audit.change(caller, "revoke", detail=detail)
+        ended = await self._manager.revoke(caller, what)
         return list({each.short_id: self._listing(each) for each in ended}.values())
 
     async def audit(self, request: Request) -> AuditPage:
