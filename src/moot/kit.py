@@ -11,7 +11,7 @@ from moot._utils.lazy import importer
 if TYPE_CHECKING:
     from moot._utils.backoff import delays
     from moot.client.secrets import REFERENCE, SECRET_NAME
-    from moot.protocol.codec import digest, dumps, loads
+    from moot.protocol.codec import digest, dumps, loads, well_formed
     from moot.protocol.errors import ParseError, UsageError
     from moot.protocol.extensions import SCHEMAS
     from moot.protocol.types import Role, to_parts
@@ -63,13 +63,14 @@ __all__ = [
     "to_parts",
     "trace_headers",
     "unknown_name",
+    "well_formed",
     "yes_or_no",
 ]
 
 _MODULES = {
     "_utils.backoff": ["delays"],
     "client.secrets": ["REFERENCE", "SECRET_NAME"],
-    "protocol.codec": ["digest", "dumps", "loads"],
+    "protocol.codec": ["digest", "dumps", "loads", "well_formed"],
     "protocol.errors": ["ParseError", "UsageError"],
     "protocol.extensions": ["SCHEMAS"],
     "protocol.types": ["Role", "to_parts"],

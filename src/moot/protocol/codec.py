@@ -16,10 +16,23 @@ _decode = msgspec.json.Decoder().decode
 _canonical = msgspec.json.Encoder(order="sorted").encode
 _PROBLEM = re.compile(r"(?P<problem>.*?)(?: - at `(?:key` in `)?\$\.?(?P<path>.*)`)?", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
+# An escaped backslash and a whole pair are matched too, so that neither is taken for a half.
+_ESCAPE = re.compile(
+    rb"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE
+)
 
 
-def loads(raw: bytes | str, max_depth: int = 64) -> Any:
-    """Decode untrusted JSON. NaN, invalid UTF-8 and deep nesting raise ParseError."""
+def loads(raw: bytes | str, max_depth: int = 64, *, repair: bool = False) -> Any:
+    """Decode untrusted JSON. NaN, invalid UTF-8 and deep nesting raise ParseError.
+
+    A result cannot be sent again as a request can, so it is read with `repair`, which turns a
+    broken character into U+FFFD.
+    """
+    if repair:
+        try:
+            return loads(raw, max_depth)
+        except ParseError:
+            raw = repair_json(well_formed(raw).encode() if isinstance(raw, str) else raw)
     try:
         raw = raw.encode() if isinstance(raw, str) else raw
         value = _decode(raw.removeprefix(b"\xef\xbb\xbf"))
@@ -33,6 +46,21 @@ def loads(raw: bytes | str, max_depth: int = 64) -> Any:
     if raw.count(b"{") + raw.count(b"[") > max_depth:
         check_depth(value, max_depth)
     return value
+
+
+def repair_json(raw: bytes) -> bytes:
+    """Return JSON text with U+FFFD for each invalid byte and each escaped lone surrogate."""
+    valid = raw.decode(errors="replace").encode()
+    return _ESCAPE.sub(lambda found: rb"\ufffd" if found[1] else found[0], valid)
+
+
+def well_formed(value: Any) -> Any:
+    """Return text, or lists and dicts of it, with U+FFFD for each lone surrogate."""
+    if isinstance(value, str) and not value.isascii():
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, dict):
+        return {well_formed(key): well_formed(each) for key, each in value.items()}
+    return [well_formed(each) for each in value] if isinstance(value, list) else value
 
 
 def check_depth(value: Any, max_depth: int) -> None:

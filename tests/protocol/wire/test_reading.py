@@ -3,7 +3,10 @@
 from datetime import UTC, datetime
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 
+from moot import Client
 from moot.protocol import errors as e
 from moot.protocol import operations as op
 from moot.protocol import types as t
@@ -122,15 +125,45 @@ def test_old_rest_reads_file_bytes_encoded_once_or_twice():
     assert [part.bytes for part in request.message.parts] == [b"\x00\xff"] * 2
 
 
-def test_grpc_rounds_integers_past_a_double():
+def test_grpc_sends_integers_past_a_double_as_decimal_strings():
     def trip(number):
         wire = dialect(GRPC, "1.0")
         written = wire.write_response(op.GET_TASK, task([t.Part(data=number)]))
         return repr(wire.read_response(op.GET_TASK, written).artifacts[0].parts[0].data)
 
-    assert (trip(3.0), trip(2**53 + 1), trip(2**60)) == ("3", str(2**53), repr(2.0**60))
+    assert trip([3.0, 2**53, -(2**53), 2.0**60]) == repr([3, 2**53, -(2**53), 2.0**60])
+    for number in (2**53 + 1, -(2**53) - 1, 2**60, 10**400):
+        assert trip({"ids": [number]}) == repr({"ids": [str(number)]})
     with pytest.raises(e.InvalidAgentResponse, match=r"artifacts\.parts\.data"):
-        trip(10**400)
+        trip(10**5000)
+
+
+@pytest.mark.parametrize(
+    ("written", "text"),
+    [
+        (rb"a\ud83d", "a�"),
+        (rb"\uDE00\ud83d\ud83d\uDE00", "��😀"),
+        (rb"\\ud83d\\\ud83d", "\\ud83d\\�"),
+        (b"a\xf0\x9f", "a�"),
+    ],
+)
+async def test_half_an_emoji_does_not_cost_another_agents_result(written, text):
+    async def answer(request):
+        body = b'{"message": {"messageId": "m", "role": "ROLE_AGENT", "parts": [{"text": "%b"}]}}'
+        if request.path.endswith(":stream"):
+            return web.Response(body=b"data: " + body % written, content_type="text/event-stream")
+        return web.Response(body=body % written, content_type="application/json")
+
+    async def card(request):
+        interface = {"url": url, "protocolBinding": REST, "protocolVersion": "1.0"}
+        about = {"name": "other", "capabilities": {"streaming": True}}
+        return web.json_response({**about, "supportedInterfaces": [interface]})
+
+    app = web.Application()
+    app.add_routes([web.get("/{path:.*}", card), web.post("/{path:.*}", answer)])
+    async with TestServer(app) as server, Client(url := str(server.make_url(""))) as client:
+        assert (await client.send("go")).text == text
+        assert [event.message.text async for event in client.stream("go")] == [text]
 
 
 def test_webhook_bodies():

@@ -191,7 +191,7 @@ class _HttpTransport(ABC):
 
     def _decode(self, raw: bytes) -> Any:
         try:
-            return codec.loads(raw, self._depth)
+            return codec.loads(raw, self._depth, repair=True)
         except ParseError as error:
             raise InvalidAgentResponse(f"{self._where} did not answer in A2A. {error}") from None
 
@@ -240,6 +240,6 @@ def _moved(url: httpx.URL, response: httpx.Response) -> httpx.URL | None:
 
 def _is_json(raw: bytes, depth: int) -> bool:
     try:
-        return isinstance(codec.loads(raw, depth), dict)
+        return isinstance(codec.loads(raw, depth, repair=True), dict)
     except ParseError:
         return False

@@ -150,7 +150,7 @@ def from_http(status: int, headers: Mapping[str, str], body: Any) -> A2AError:
     """
     if isinstance(body, bytes):
         try:
-            body = loads(body)
+            body = loads(body, repair=True)
         except e.ParseError:
             text = body[:_LONGEST_MESSAGE].decode(errors="replace")
             body = "" if text.lstrip().startswith("<") else text

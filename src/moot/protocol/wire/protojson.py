@@ -177,6 +177,9 @@ def _fill_value(target: Any, value: Any) -> None:
         target.string_value = value
     elif isinstance(value, bool):
         target.bool_value = value
+    elif isinstance(value, int) and abs(value) > 2**53:
+        # A double would round it. Protobuf's own JSON also writes 64-bit integers as strings.
+        target.string_value = str(int(value))
     elif isinstance(value, int | float):
         target.number_value = float(value)
     elif isinstance(value, dict):
