@@ -16,16 +16,18 @@ import httpx2
 from mcp import Client, MCPError
 from mcp import types as mcp
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+from pydantic import ValidationError
 
 from moot._utils import backoff
 from moot.client.credentials import Credentials
-from moot.client.secrets import SECRET_NAME
 from moot.protocol.errors import MootError, UsageError
 from moot.protocol.types import Part
 from moot.settings import Settings
 from moot.tools import convert
+from moot.tools.auth import RenewingAuth
 from moot.tools.config import Server
 from moot.tools.pending_calls import PendingCalls, Report, Wanted
+from moot.tools.tool_list import ToolList
 from moot.tools.transports import McpTransport, StdioTransport, StreamableHttpTransport
 from moot.tools.types import CutOff, Expired, InputNeeded, Pause, Resume, Tool, ToolError
 from moot.tools.variables import scrub
@@ -33,7 +35,6 @@ from moot.tools.variables import scrub
 log = logging.getLogger(__name__)
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.1, 10.0
-_MAX_PAGES = 1000
 _LONGEST_REASON = 2000
 _NOT_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, SessionNotFoundError)
 _ELICITATION = mcp.ElicitationCapability(
@@ -54,27 +55,29 @@ class Connection:
         server: Server,
         secrets: set[str],
         settings: Settings,
-        credentials: Credentials | None,
+        credentials: Callable[[], Credentials] | None,
     ) -> None:
         self.name = name
-        self.tools: list[Tool] | None = None  # None until the server has first answered.
+        self._list = ToolList(name, server)
         self._server = server
         self._secrets = secrets
-        self._tokens: set[str] = set()
         self._settings = settings
-        self._credentials = credentials
+        self._auth = RenewingAuth(server.url, credentials) if credentials else None
         self._pending = PendingCalls(settings, self._renew)
-        self._fixed: dict[str, dict[str, Any]] = {}
         self._session: _Session | None = None
         self._problem = "it has not answered yet"
         self._failures = 0
         self._mistaken = False
-        self._stale = False
         self._attempted = asyncio.Event()
         # Older stdio servers die or hang when asked for their version, so they get the handshake.
         usual = "legacy" if server.command or server.type == "sse" else "modern"
         self._mode = "legacy" if (server.protocol or usual) == "legacy" else "auto"
         self._owner = asyncio.create_task(self._keep(), name=f"mcp:{name}")
+
+    @property
+    def tools(self) -> list[Tool] | None:
+        """The tools as last listed, or None until the server has first answered."""
+        return self._list.offered
 
     async def started(self) -> None:
         """Wait for the first attempt. Only a remote server may be absent: it may come up later."""
@@ -90,14 +93,14 @@ class Connection:
         self._problem = "the agent is stopping"
         self._attempted.set()
 
-    async def current_tools(self) -> list[Tool]:
-        """The tools as last listed; they stay known while the server restarts."""
+    async def current_tools(self, *, afresh: bool = False) -> list[Tool]:
+        """The tools, listed again if that is due. They stay known while the server restarts."""
         if self.tools is None:
             await self._ready()
-        elif self._stale and self._session:
-            with suppress(MCPError, ToolError, TimeoutError):
+        elif (afresh or self._list.is_stale) and self._session:
+            with suppress(MCPError, MootError, TimeoutError, ValidationError):
                 async with asyncio.timeout(self._settings.connect_timeout):
-                    await self._list(self._session.client)
+                    await self._list.read(self._session.client)
         return self.tools or []
 
     async def call(
@@ -127,9 +130,12 @@ class Connection:
 
         async def send(client: Client) -> _Outcome:
             answers = resume.answers.items() if resume else ()
+            listed = self._list.listed.get(tool.name)
+            taken = listed.input_schema.get("properties", ()) if listed else self._server.arguments
+            fixed = {name: value for name, value in self._server.arguments.items() if name in taken}
             result = await client.session.call_tool(
                 tool.name,
-                {**arguments, **self._fixed.get(tool.name, {})},
+                {**arguments, **fixed},
                 progress_callback=progress,
                 input_responses={name: convert.from_answer(a) for name, a in answers} or None,
                 request_state=resume.pause.state if resume else None,
@@ -138,6 +144,8 @@ class Connection:
             )
             if isinstance(result, mcp.InputRequiredResult):
                 return convert.to_pause(result)
+            if listed and listed.output_schema is not None and not result.is_error:
+                convert.check_result(result, listed.output_schema)
             return convert.to_parts(result), bool(result.is_error)
 
         delays = backoff.delays(_FIRST_DELAY, 1)
@@ -174,7 +182,7 @@ class Connection:
                 if not_sent or (cut_off and self._server.type == "sse"):
                     transport.ended.set()
                 if outdated := code == mcp.HEADER_MISMATCH:  # The tool's schema has changed.
-                    self._stale = True
+                    self._list.invalidate()
                     await self.current_tools()
                 repeatable = tool.read_only or tool.idempotent
                 if not (may_repeat and (not_sent or outdated or (cut_off and repeatable))):
@@ -243,17 +251,7 @@ class Connection:
     def _new_transport(self) -> McpTransport:
         if self._server.command:
             return StdioTransport(self._server, self._settings, self._log_remark)
-        return StreamableHttpTransport(
-            self._server, self._settings, self._credentials and self._authorize
-        )
-
-    async def _authorize(self) -> Mapping[str, str]:
-        assert self._credentials is not None
-        headers = await self._credentials()
-        self._tokens = {
-            value.rpartition(" ")[2] for name, value in headers.items() if SECRET_NAME.search(name)
-        }
-        return headers
+        return StreamableHttpTransport(self._server, self._settings, self._auth)
 
     async def _serve(self, transport: McpTransport) -> None:
         """Connect, and stay until the transport ends."""
@@ -262,43 +260,33 @@ class Connection:
             transport.open(),
             mode=self._mode,
             cache=None,
-            message_handler=self._notice,
+            message_handler=partial(self._notice, transport),
+            validate_tool_results=False,  # The library cannot read every legal `pattern`.
             elicitation_callback=self._elicit,
             elicitation_capabilities=_ELICITATION,
         )
         async with asyncio.timeout(self._settings.idle_timeout) as starting, client:
-            await self._list(client)
+            await self._list.read(client)
             starting.reschedule(None)
             transport.was_up = True
             self._session = _Session(client, transport)
             self._end_attempt()
+            following = asyncio.create_task(self._list.follow(client))
             try:
                 await transport.ended.wait()
             finally:
+                following.cancel()
                 self._session = None
 
     def _end_attempt(self) -> None:
         self._attempted.set()
         self._attempted = asyncio.Event()
 
-    async def _list(self, client: Client) -> None:
-        self._stale = False
-        listed = await _list_all(client)
-        if self.tools is None:
-            convert.check_names(self._server, listed)
-        self._fixed = {
-            tool.name: {
-                name: value
-                for name, value in self._server.arguments.items()
-                if name in tool.input_schema.get("properties", ())
-            }
-            for tool in listed
-        }
-        self.tools = convert.offered(self.name, self._server, listed)
-
-    async def _notice(self, message: object) -> None:
+    async def _notice(self, transport: McpTransport, message: object) -> None:
         if isinstance(message, mcp.ToolListChangedNotification):
-            self._stale = True
+            self._list.invalidate()
+        elif isinstance(message, ValidationError):
+            transport.unreadable(message)
 
     def _log_remark(self, line: str) -> str:
         shown = self._clean(line)
@@ -321,24 +309,7 @@ class Connection:
         return self._clean(reason)[:_LONGEST_REASON]
 
     def _clean(self, text: str) -> str:
-        return scrub(text, self._secrets | self._tokens)
-
-
-async def _list_all(client: Client) -> list[mcp.Tool]:
-    tools: dict[str, mcp.Tool] = {}
-    cursor = None
-    for _ in range(_MAX_PAGES):
-        try:
-            page = await client.list_tools(cursor=cursor)
-        except MCPError as error:
-            # A server of only prompts or resources.
-            if error.code == mcp.METHOD_NOT_FOUND and not client.server_capabilities.tools:
-                return []
-            raise
-        tools.update((tool.name, tool) for tool in page.tools)
-        if not (cursor := page.next_cursor):
-            return list(tools.values())
-    raise ToolError(f"its list of tools has more than {_MAX_PAGES} pages")
+        return scrub(text, self._secrets.union(self._auth.tokens if self._auth else ()))
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:

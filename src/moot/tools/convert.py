@@ -1,8 +1,8 @@
 """Converts MCP's tools and results to Moot's types."""
 
-import base64
 from collections.abc import Sequence
 from pathlib import PurePosixPath
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from mcp import MCPError
@@ -11,8 +11,10 @@ from mcp.shared.exceptions import UrlElicitationRequiredError
 
 from moot.protocol.errors import UsageError
 from moot.protocol.types import Part
+from moot.protocol.wire.reading import from_base64
 from moot.settings import unknown_name
 from moot.tools.config import Server
+from moot.tools.schemas import check_schema, schema_errors
 from moot.tools.types import Answer, Elicitation, Pause, Tool, ToolError
 
 
@@ -58,6 +60,19 @@ def _to_tool(name: str, server: Server, tool: mcp.Tool) -> Tool:
     )
 
 
+def check_result(result: mcp.CallToolResult, schema: dict[str, Any]) -> None:
+    """Refuse a result that breaks its tool's `outputSchema`."""
+    if "structured_content" not in result.model_fields_set:
+        raise ToolError("it has an outputSchema, but gave no structured content")
+    try:
+        check_schema(schema, "outputSchema")
+        problems = schema_errors(result.structured_content, schema)
+    except UsageError:
+        return  # The tool has run, and a schema that we cannot follow says nothing against it.
+    if problems:
+        raise ToolError(f"its result does not fit its outputSchema: {problems}")
+
+
 def to_parts(result: mcp.CallToolResult) -> list[Part]:
     parts: list[Part] = []
     for block in result.content:
@@ -82,7 +97,7 @@ def _to_part(block: mcp.ContentBlock) -> Part:
     if isinstance(block, mcp.TextContent):
         return Part(text=block.text)
     if isinstance(block, mcp.ImageContent | mcp.AudioContent):
-        return Part(bytes=base64.b64decode(block.data), media_type=block.mime_type)
+        return Part(bytes=_decode(block.data), media_type=block.mime_type)
     if isinstance(block, mcp.ResourceLink):
         return Part(url=block.uri, filename=block.name, media_type=block.mime_type or "")
     resource = block.resource
@@ -90,10 +105,18 @@ def _to_part(block: mcp.ContentBlock) -> Part:
         part = Part(text=resource.text, media_type=resource.mime_type or "text/plain")
     else:
         media_type = resource.mime_type or "application/octet-stream"
-        part = Part(bytes=base64.b64decode(resource.blob), media_type=media_type)
+        part = Part(bytes=_decode(resource.blob), media_type=media_type)
     part.filename = PurePosixPath(unquote(urlsplit(resource.uri).path)).name
     part.metadata = {"uri": resource.uri}
     return part
+
+
+def _decode(text: str) -> bytes:
+    # Some servers give a whole data URL.
+    decoded = from_base64(text.partition(";base64,")[2] if text.startswith("data:") else text)
+    if not isinstance(decoded, bytes) or (text.startswith("data:") and ";base64," not in text):
+        raise ToolError("its result holds a file that is not valid base64")
+    return decoded
 
 
 def progress_text(done: float, total: float | None, message: str | None) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import httpx
@@ -15,6 +16,7 @@ from moot.protocol.types import Part, TaskState
 from moot.settings import Settings, unknown_name
 from moot.tools.config import OptionalServer, Server, expand, leave_out, read_server
 from moot.tools.types import Resume, Tool, ToolError
+from moot.tools.variables import Variables
 
 if TYPE_CHECKING:
     from moot.tools.connection import Connection
@@ -29,11 +31,14 @@ class Toolbox:
         self._settings = settings
         self._optional = {name for name in servers if isinstance(servers[name], OptionalServer)}
         self._servers: dict[str, tuple[Server, set[str]]] = {}
+        self._headers: dict[str, dict[str, str]] = {}  # as written, with their variables
         problems: list[UsageError] = []
         for name, entry in servers.items():
             where = f"MCP server {name!r}"
             with self._doing_without(name, problems):
-                self._servers[name] = expand(read_server(entry, where), where)
+                server = read_server(entry, where)
+                self._servers[name] = expand(server, where)
+                self._headers[name] = server.headers
         leave_out(problems, bool(self._servers))
         self._connections: dict[str, Connection] = {}
         self._http: httpx.AsyncClient | None = None  # for fetching tokens
@@ -46,7 +51,7 @@ class Toolbox:
 
         try:
             for name, (server, secrets) in self._servers.items():
-                credentials = self._credentials(name, server)
+                credentials = partial(self._credentials, name, server) if server.url else None
                 self._connections[name] = Connection(
                     name, server, secrets, self._settings, credentials
                 )
@@ -87,7 +92,12 @@ class Toolbox:
     async def find(self, name: str) -> Tool:
         """The tool called `name`, or `server.name` where two servers share a name."""
         known = [each for each in self._connections.values() if each.tools is not None]
-        found = _named(name, [tool for each in known for tool in await each.current_tools()])
+        # Only a server that had the tool is asked again, so that a slow one delays no other.
+        owners = [each for each in known if _named(name, each.tools or [])]
+        found = _named(name, [tool for each in owners for tool in await each.current_tools()])
+        if not found:  # The announcement of a new tool may still be on its way.
+            lists = await asyncio.gather(*(each.current_tools(afresh=True) for each in known))
+            found = _named(name, [tool for tools in lists for tool in tools])
         if not found:
             tools = await self.tools()
             if not (found := _named(name, tools)):
@@ -137,14 +147,23 @@ class Toolbox:
             await asyncio.gather(call, return_exceptions=True)
         return Reply(parts=call.result(), agent=tool.server, state=TaskState.COMPLETED)
 
-    def _credentials(self, name: str, server: Server) -> Credentials | None:
-        if server.credentials is None:
-            return None
-        self._http = self._http or open_http(self._settings)
-        try:
-            return server.credentials.provider(self._http)
-        except UsageError as error:
-            raise UsageError(f"MCP server {name!r}: {error}") from None
+    def _credentials(self, name: str, server: Server) -> Credentials:
+        """Read the entry's secrets afresh, since a file may hold another token by now."""
+        where = f"MCP server {name!r}"
+        headers = Variables(where).fill_headers(self._headers[name])
+        own = None
+        if server.credentials:
+            self._http = self._http or open_http(self._settings)
+            try:
+                own = server.credentials.provider(self._http)
+            except UsageError as error:
+                raise UsageError(f"{where}: {error}") from None
+
+        async def give() -> Mapping[str, str]:
+            given = {key.lower(): value for key, value in headers.items()}
+            return {**given, **await own()} if own else given
+
+        return give
 
     async def _in_time(self, tool: Tool, call: Callable[[], Awaitable[list[Part]]]) -> list[Part]:
         limit = self._settings.tool_timeout
