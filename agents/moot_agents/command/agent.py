@@ -10,6 +10,7 @@ from moot import Agent, Context, Part
 from moot.kit import MIB, Count, UsageError, dumps, read_table, unknown_name
 from moot_agents import card_files
 from moot_agents.command.lines import converse
+from moot_agents.command.output import relay_output
 from moot_agents.command.program import Program
 from moot_agents.wrapping import blaming, wrap
 
@@ -46,7 +47,7 @@ def build(name: str, table: Mapping[str, Any], folder: Path) -> Agent:
         if entry.format == "jsonl":
             await converse(ctx, program)
         else:
-            await program.run(b"\n".join(map(_as_input, ctx.message.parts)), ctx.write)
+            await relay_output(ctx, program, b"\n".join(map(_as_input, ctx.message.parts)))
 
     card = card_files.named(entry.card, folder, where)
     with blaming(where):

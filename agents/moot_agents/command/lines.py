@@ -67,22 +67,21 @@ class _LineHandler:
 
     def __init__(self, ctx: Context, program: Program) -> None:
         self._ctx, self._program = ctx, program
-        self._unfinished: list[str] = []
+        self._unfinished: list[bytes] = []
         self._number = self._understood = 0
         self._stray = ""
         self._question: dict[str, Any] | None = None
 
-    async def hear(self, text: str) -> None:
-        # Not splitlines: JSON may hold U+2028 and its like unescaped.
-        *ends, rest = text.split("\n")
+    async def hear(self, output: bytes) -> None:
+        *ends, rest = output.split(b"\n")
         for end in ends:
-            line, self._unfinished = "".join([*self._unfinished, end]), []
-            await self._take(line.strip())
+            line, self._unfinished = b"".join([*self._unfinished, end]), []
+            await self._take(line.decode("utf-8-sig", "replace").strip())
         self._unfinished.append(rest)
 
     async def finish(self) -> dict[str, Any] | None:
         """The question that the program left, if any."""
-        await self.hear("\n")
+        await self.hear(b"\n")
         if self._stray and not self._understood:
             raise self._program.failure("The program wrote no JSON line", self._stray)
         return self._question
@@ -94,7 +93,7 @@ class _LineHandler:
             self._program.remark(text)
             return
         try:
-            line = read_table(loads(text), _Line, "line")
+            line = read_table(loads(text, repair=True), _Line, "line")
         except MootError as error:
             reason = f"Line {self._number} of the program's output is not valid"
             raise self._program.failure(reason, str(error)) from None

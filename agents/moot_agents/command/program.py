@@ -1,7 +1,6 @@
 """Runs a program once: it writes the input, reads the output and ends it with the task."""
 
 import asyncio
-import codecs
 import os
 import re
 import signal
@@ -54,7 +53,7 @@ class Program:
             raise UsageError(f"{where}: {scrub(str(error), secrets)}") from None
         return cls(command, folder, _DEFAULTS | env, secrets, max_output)
 
-    async def run(self, given: bytes, heard: Callable[[str], Awaitable[None]]) -> None:
+    async def run(self, given: bytes, heard: Callable[[bytes], Awaitable[None]]) -> None:
         """Hand `heard` each piece of output as it comes. Raises Failed unless it exits with 0."""
         remarks = bytearray()
         try:
@@ -86,16 +85,14 @@ class Program:
         self.remark(said)
 
     async def _listen(
-        self, output: asyncio.StreamReader, heard: Callable[[str], Awaitable[None]]
+        self, output: asyncio.StreamReader, heard: Callable[[bytes], Awaitable[None]]
     ) -> None:
-        decoder = codecs.getincrementaldecoder("utf-8-sig")(errors="replace")
         room = self.max_output
         while chunk := await output.read(_READ):
-            await heard(decoder.decode(chunk[:room]))
+            await heard(chunk[:room])
             room -= len(chunk)
             if room < 0:
                 raise Failed(f"The program wrote more than max_output ({self.max_output} bytes)")
-        await heard(decoder.decode(b"", final=True))
 
     def failure(self, reason: str, detail: str) -> Failed:
         """The caller gets the reason. The program's own words go only to the log."""

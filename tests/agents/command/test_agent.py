@@ -1,4 +1,5 @@
 import asyncio
+import gzip
 import json
 import logging
 import re
@@ -55,12 +56,37 @@ async def test_output_streams_and_a_character_may_be_split_between_reads(text, t
 import os, time
 os.write(1, b"caf\\xc3")
 while not os.path.exists({str(tmp_path / "go")!r}): time.sleep(0.01)
-os.write(1, b"\\xa9 \\xff \\xe2\\x82")
+os.write(1, b"\\xa9")
 """
     task_id, first = await first_output(text, code)
     assert first == "caf"
     (tmp_path / "go").touch()
-    assert (await ended(text, task_id)).artifacts[0].text == "café � �"
+    assert (await ended(text, task_id)).artifacts[0].text == "café"
+
+
+async def test_output_that_is_not_utf_8_is_a_file_byte_for_byte(text, tmp_path):
+    async with serve(agent(["gzip"])) as client:
+        (file,) = (await client.send("pack me")).parts
+    assert gzip.decompress(file.bytes) == b"pack me"
+    for written in (r'b"\xef\xbb\xbf" + b"a" * 150_000 + b"\xe9"', r'b"cut \xe2\x82"'):
+        (file,) = (await text.send(f"sys.stdout.buffer.write({written})")).parts
+        assert (file.bytes, file.media_type) == (eval(written), "application/octet-stream")
+    assert (await text.send(r"print('\ufeffmarked')")).text == "marked\n"
+
+    code = f"""
+import os, time
+os.write(1, b"%PDF")
+while not os.path.exists({str(tmp_path / "go")!r}): time.sleep(0.01)
+os.write(1, b"\\xff")
+"""
+    task_id, _ = await first_output(text, code)
+    (tmp_path / "go").touch()
+    assert (await ended(text, task_id)).artifacts[-1].parts[0].bytes == b"%PDF\xff"
+
+
+async def test_half_an_emoji_in_a_line_is_replaced(lines):
+    reply = await lines.send(r"print(json.dumps({'text': 'a\ud83d', 'data': {'\udc00': '😀'}}))")
+    assert (reply.text, reply.data) == ("a�", {"�": "😀"})
 
 
 async def test_endless_output_is_cut_at_the_limit(text):
