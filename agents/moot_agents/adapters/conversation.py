@@ -6,7 +6,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from moot import Context, Failed
-from moot.kit import Role
+from moot.kit import Role, well_formed
 from moot_agents.mesh_tools import MeshTool, ends_task, mesh_tools
 from moot_agents.model.errors import cut_by
 from moot_agents.model.schemas import SchemaMismatch, read_json
@@ -22,7 +22,32 @@ def chat(ctx: Context) -> list[Any]:
 
 
 def as_json(value: Any) -> Any:
-    return to_jsonable_python(value, bytes_mode="base64", fallback=str)
+    return well_formed(to_jsonable_python(well_formed(value), bytes_mode="base64", fallback=_plain))
+
+
+def _plain(value: Any) -> Any:
+    """Return numpy's numbers and arrays as Python's, and any other object as its text."""
+    # A long double stays one in `tolist`.
+    plain = value.tolist() if hasattr(value, "tolist") else str(value)
+    return float(value) if type(plain) is type(value) else plain
+
+
+class Chunks:
+    """Joins an emoji whose halves come in two chunks of a model's stream."""
+
+    def __init__(self) -> None:
+        self._half = ""
+
+    def add(self, chunk: str) -> str:
+        """Return the text that is complete with this chunk."""
+        text, self._half = self._half + chunk, ""
+        if "\ud800" <= text[-1:] <= "\udbff":
+            text, self._half = text[:-1], text[-1]
+        return str(well_formed(text))
+
+    def rest(self) -> str:
+        """Return what is left once the stream has ended."""
+        return "\ufffd" if self._half else ""
 
 
 def offered(only: Sequence[str] | None) -> list[MeshTool]:

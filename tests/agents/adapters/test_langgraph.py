@@ -18,7 +18,7 @@ from moot.protocol.extensions import BUDGET
 from moot.testing import serve
 from moot_agents import from_langgraph, langgraph_tools
 from tests.agents.adapters.helpers import ended, expert, job
-from tests.support.model_server import Calls, ModelServer, Refuses, Says, results
+from tests.support.model_server import Calls, Chunks, ModelServer, Refuses, Says, chunk, results
 from tests.support.waiting import eventually
 
 
@@ -273,6 +273,44 @@ async def test_a_graph_may_go_on_after_an_unfinished_reply_but_not_end_on_one():
         async with serve(from_langgraph(chain(first, second), "twice")) as client:
             assert (await client.send("go")).state is TaskState.COMPLETED
             assert "cut short by the limit on its output" in (await client.send("go")).text
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_only_a_known_good_ending_is_success(stream):
+    refusal = Chunks([chunk(role="assistant", refusal="I will not."), chunk("stop")])
+    endings = [
+        (refusal, "The model declined to answer"),
+        (Says("Half an", finish="content_filter: RECITATION"), "content filter"),
+        (Says(finish="function_call_filter: MALFORMED_FUNCTION_CALL"), "MALFORMED_FUNCTION_CALL"),
+    ]
+    async with ModelServer() as server:
+
+        async def note(state):
+            return {"log": [(await model(server).ainvoke("go")).text]}
+
+        async def copy(state):
+            return {"messages": [AIMessage((await model(server).ainvoke("go")).text)]}
+
+        for agent in (
+            looping(server, stream=stream),
+            from_langgraph(chain(note), "g", stream=stream),
+            from_langgraph(chain(copy, state=MessagesState), "g", stream=stream),
+        ):
+            async with serve(agent) as client:
+                for server.otherwise, reason in endings:
+                    reply = await client.send("go")
+                    assert reply.state is TaskState.FAILED and reason in reply.text
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_half_an_emoji_is_joined_or_replaced(stream):
+    halves = [chunk(role="assistant", content="a\ud83d"), chunk("stop", content="\ude00 \ud83d")]
+    async with (
+        ModelServer(Chunks(halves)) as server,
+        serve(looping(server, stream=stream)) as client,
+    ):
+        reply = await client.send("go")
+    assert (reply.state, reply.text) == (TaskState.COMPLETED, "a😀 �")
 
 
 def test_mistakes_are_named():

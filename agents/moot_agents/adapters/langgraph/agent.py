@@ -13,9 +13,10 @@ from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
 from moot import Agent, Context, Part, Rejected
-from moot.kit import UsageError, dumps, to_parts, unknown_name
+from moot.kit import UsageError, dumps, to_parts, unknown_name, well_formed
 from moot_agents.adapters.conversation import as_json, chat, offered, use
 from moot_agents.adapters.langgraph.run import Graph, GraphRun, current
+from moot_agents.adapters.langgraph.serializer import forget
 from moot_agents.mesh_tools import MeshTool
 from moot_agents.wrapping import wrap
 
@@ -67,12 +68,19 @@ def from_langgraph(
         async def run() -> Any:
             going = GraphRun(ctx, compiled, config or {}, streamed)
             result = make_result(await going.finish(make_input(ctx)))
+            result = well_formed(result)
             if result is None or (isinstance(result, str) and result in ("", *going.listener.said)):
                 return []
             return msgspec.to_builtins([_jsonable(part) for part in to_parts(result)])
 
         # Inside one step, a node that has finished is stored even while the agent is stopping.
-        return msgspec.convert(await ctx.step("graph", run), list[Part]) or None
+        try:
+            parts = await ctx.step("graph", run)
+        except Exception:  # A question is a cancellation, after which the values are needed.
+            forget(ctx.task_id)
+            raise
+        forget(ctx.task_id)
+        return msgspec.convert(parts, list[Part]) or None
 
     return wrap(handle, name, description, **options)
 
@@ -147,6 +155,7 @@ def _tool(tool: MeshTool) -> BaseTool:
     def prepare(arguments: dict[str, Any]) -> tuple[GraphRun, Any]:
         if (run := current.get(None)) is None:
             raise UsageError(f"the tool {tool.name} works only in a graph served by from_langgraph")
+        arguments = well_formed(arguments)
         identity = [get_config()["configurable"]["checkpoint_ns"], tool.name, arguments]
         return run, run.once(identity, lambda: use(run.ctx, tool, dumps(arguments).decode()))
 

@@ -13,7 +13,9 @@ from langgraph.checkpoint.base import (
     CheckpointTuple,
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.types import ERROR
 
+from moot_agents.adapters.langgraph.branches import Branches
 from moot_agents.adapters.langgraph.records import CheckpointRecord, GraphLog, Typed, WritesRecord
 
 _Write = tuple[str, str, Typed]  # task, channel, value
@@ -23,15 +25,20 @@ class TaskCheckpointer(BaseCheckpointSaver[int]):
     """`said_by(task)` gives the text that is to be stored along with a finished node's writes."""
 
     def __init__(
-        self, log: GraphLog, said_by: Callable[[str], list[str]], serde: SerializerProtocol | None
+        self,
+        log: GraphLog,
+        said_by: Callable[[str], list[str]],
+        branches: Branches,
+        serde: SerializerProtocol,
     ) -> None:
         super().__init__(serde=serde)
-        self._log, self._said_by = log, said_by
+        self._log, self._said_by, self._branches = log, said_by, branches
         self._checkpoints: dict[str, dict[str, CheckpointRecord]] = {}
         self._values: dict[tuple[str, str, Any], Typed] = {}
         self._writes: dict[tuple[str, str], dict[tuple[str, str, int], _Write]] = {}
 
     def restore(self, entry: CheckpointRecord | WritesRecord) -> None:
+        self._branches.restore_numbers(entry.numbers)
         if isinstance(entry, CheckpointRecord):
             self._checkpoints.setdefault(entry.namespace, {})[entry.id] = entry
             versions = self.serde.loads_typed(entry.checkpoint)["channel_versions"]
@@ -98,6 +105,8 @@ class TaskCheckpointer(BaseCheckpointSaver[int]):
         task_path: str = "",
     ) -> None:
         finished = any(channel not in WRITES_IDX_MAP for channel, _ in writes)
+        # A node's error is kept as text, since the object may hold a request and its key.
+        writes = [(name, repr(value) if name == ERROR else value) for name, value in writes]
         await self._keep(
             WritesRecord(
                 _namespace(config),
@@ -124,6 +133,7 @@ class TaskCheckpointer(BaseCheckpointSaver[int]):
         self._log.from_thread(self.aput_writes(config, writes, task_id, task_path))
 
     async def _keep(self, entry: CheckpointRecord | WritesRecord) -> None:
+        entry.numbers = self._branches.take_numbers()
         await self._log.on_loop(self._log.add(entry))
         self.restore(entry)
 

@@ -12,8 +12,11 @@ from langchain_core.outputs import ChatGeneration, LLMResult
 from langgraph.constants import TAG_NOSTREAM
 
 from moot import Context, Failed
-from moot_agents.adapters.conversation import cut_short
+from moot.kit import well_formed
+from moot_agents.adapters.conversation import Chunks, cut_short
 from moot_agents.adapters.langgraph.records import GraphLog, TokensRecord
+
+_ENDING_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
 
 
 @dataclass(eq=False)
@@ -22,6 +25,7 @@ class _Reply:
     shown: bool
     prompt: list[BaseMessage]
     unsaid: list[str] = field(default_factory=list)
+    chunks: Chunks = field(default_factory=Chunks)
 
 
 class ModelListener(AsyncCallbackHandler):
@@ -38,7 +42,8 @@ class ModelListener(AsyncCallbackHandler):
         self._spoke = False
         self.said: list[str] = []
         self.errors: list[BaseException] = []
-        self.last_flaw: Failed | None = None  # of the latest reply that was shown
+        self.last_reply: BaseMessage | None = None  # the latest shown, or else the latest
+        self._has_shown = False
 
     def said_by(self, task: str) -> list[str]:
         own = [each for each in self._unsaved if task in each[0]]
@@ -86,7 +91,7 @@ class ModelListener(AsyncCallbackHandler):
     async def on_llm_new_token(self, token: Any, *, run_id: UUID, **kwargs: Any) -> None:
         chunk, reply = kwargs.get("chunk"), self._replies.get(run_id)
         text = str(chunk.text) if chunk else token
-        if reply and reply.shown and text:
+        if reply and reply.shown and (text := reply.chunks.add(text)):
             await self._log.on_loop(self._hear(reply, text))
 
     async def _hear(self, reply: _Reply, text: str) -> None:
@@ -104,9 +109,13 @@ class ModelListener(AsyncCallbackHandler):
             await self._log.on_loop(self._end(reply, best.message))
 
     async def _end(self, reply: _Reply, message: BaseMessage) -> None:
-        if reply.shown and (text := str(message.text)):
+        text = well_formed(str(message.text))
+        if (text or flaw(message)) and (reply.shown or not self._has_shown):
+            self.last_reply, self._has_shown = message, reply.shown
+        if reply.shown and text:
+            if rest := reply.chunks.rest():
+                await self._hear(reply, rest)
             self._unsaved.append((reply.place, text))
-            self.last_flaw = flaw(message)
             if self._speaker is reply:
                 self.said.append(text)
             else:
@@ -129,7 +138,12 @@ class ModelListener(AsyncCallbackHandler):
 def flaw(message: BaseMessage) -> Failed | None:
     """Why a model's message is no whole answer, if it is not. Each vendor has a key of its own."""
     about = message.response_metadata
-    endings = [about.get(key) for key in ("finish_reason", "stop_reason", "done_reason")]
-    if message.additional_kwargs.get("refusal") or "refusal" in endings:
+    endings = [about.get(key) for key in _ENDING_KEYS]
+    blocks = [each.get("type") for each in message.content if isinstance(each, dict)]
+    # Only the normalized reason tells of a streamed refusal, whose own ending is "stop".
+    signs = [*endings, *blocks, about.get("normalized_finish_reason")]
+    if message.additional_kwargs.get("refusal") or any("refusal" in str(each) for each in signs):
         return Failed("The model declined to answer")
-    return cut_short(*endings, (about.get("incomplete_details") or {}).get("reason"))
+    # vLLM gives the stop string or token that it met as `stop_reason`, beside `finish_reason`.
+    ending = next(filter(None, endings), None)
+    return cut_short((about.get("incomplete_details") or {}).get("reason"), ending)

@@ -27,6 +27,7 @@ class CheckpointRecord(Struct, tag="checkpoint"):
     checkpoint: Typed
     metadata: Typed
     changed: dict[str, Typed]  # the channels with a new value
+    numbers: list[tuple[str, str, int]] = []  # those that branches were given since the last entry
 
 
 class WritesRecord(Struct, tag="writes"):
@@ -36,6 +37,7 @@ class WritesRecord(Struct, tag="writes"):
     path: str
     writes: list[tuple[str, Typed]]
     said: list[str]
+    numbers: list[tuple[str, str, int]] = []
 
 
 class TokensRecord(Struct, tag="tokens"):

@@ -9,13 +9,15 @@ from typing import Any, TypeAlias, cast
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import merge_configs
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.errors import GraphRecursionError
 from langgraph.pregel import Pregel
-from langgraph.types import Command, StateSnapshot
+from langgraph.types import StateSnapshot
 
 from moot import Context, Exhausted, Failed, Message, Part
 from moot.kit import confirm, digest, dumps, yes_or_no
 from moot_agents.adapters.conversation import as_json, endpoint_failure
+from moot_agents.adapters.langgraph.branches import Branches
 from moot_agents.adapters.langgraph.checkpointer import TaskCheckpointer
 from moot_agents.adapters.langgraph.models import ModelListener, flaw
 from moot_agents.adapters.langgraph.records import (
@@ -26,6 +28,7 @@ from moot_agents.adapters.langgraph.records import (
     TokensRecord,
     WritesRecord,
 )
+from moot_agents.adapters.langgraph.serializer import serializer_for
 from moot_agents.model.schemas import SchemaMismatch, read_json
 
 Graph: TypeAlias = Pregel[Any, Any, Any, Any]
@@ -38,12 +41,14 @@ class GraphRun:
     ) -> None:
         self.ctx, self.log = ctx, GraphLog(ctx)
         self.listener = ModelListener(ctx, self.log, stream)
-        serde = getattr(graph.checkpointer, "serde", None)
-        self._checkpointer = TaskCheckpointer(self.log, self.listener.said_by, serde)
+        self._branches = Branches(ctx.task_id)
+        own = getattr(graph.checkpointer, "serde", None) or JsonPlusSerializer()
+        self._checkpointer = TaskCheckpointer(
+            self.log, self.listener.said_by, self._branches, serializer_for(ctx.task_id, own)
+        )
         self._graph = graph.copy({"checkpointer": self._checkpointer})
         place = {"thread_id": ctx.task_id}
         self._config = merge_configs(config, {"configurable": place, "callbacks": [self.listener]})
-        self._answers: dict[str, Any] = {}
         self._passed = ""  # the checkpoint of the latest pause
         self._results: dict[str, Any] = {}
         self._calls: Counter[str] = Counter()
@@ -51,9 +56,11 @@ class GraphRun:
     async def finish(self, given: Any) -> Any:
         """The graph's output. Each interrupt on the way is put to the caller."""
         current.set(self)
+        self._branches.activate()
         await self._retrace()
         if await self._checkpointer.aget_tuple(self._config):
-            given = await self._way_on()
+            await self._ask_at_breakpoint()
+            given = None
         while True:
             output = await self._stream(given)
             state = await self._graph.aget_state(self._config)
@@ -61,13 +68,17 @@ class GraphRun:
                 self._check_ending(output)
                 return output
             await self._pause(state)
-            given = Command(resume=self._answers) if self._answers else None
+            given = None  # The graph goes on, and each interrupt finds its answer in the branches.
 
     def _check_ending(self, output: Any) -> None:
         """A graph may cap a reply on purpose, or go on after one. It may not end on one."""
         messages = output.get("messages") if isinstance(output, dict) else None
         last = messages[-1] if isinstance(messages, list) and messages else None
-        if failure := flaw(last) if isinstance(last, AIMessage) else self.listener.last_flaw:
+        reply = self.listener.last_reply
+        # A node may have copied the reply's text into a message of its own.
+        if isinstance(last, AIMessage) and (flaw(last) or not reply or last.text != reply.text):
+            reply = last
+        if reply and (failure := flaw(reply)):
             raise failure
 
     async def _retrace(self) -> None:
@@ -85,16 +96,12 @@ class GraphRun:
                     for text in entry.said if isinstance(entry, WritesRecord) else ():
                         await self.listener.say(text)
 
-    async def _way_on(self) -> Command[Any] | None:
+    async def _ask_at_breakpoint(self) -> None:
         state = await self._graph.aget_state(self._config)
         guarded = self._graph.interrupt_before_nodes
         at_breakpoint = any(guarded == "*" or node in guarded for node in state.next)
         if at_breakpoint and _checkpoint(state) != self._passed:
             await self._pause(state)  # Going on would count as a yes.
-        # LangGraph would take a used answer for the same node's next interrupt.
-        pending = {each.id for each in state.interrupts}
-        unused = {key: value for key, value in self._answers.items() if key in pending}
-        return Command(resume=unused) if unused else None
 
     async def _stream(self, given: Any) -> Any:
         output = None
@@ -126,7 +133,7 @@ class GraphRun:
     async def _pause(self, state: StateSnapshot) -> None:
         questions = [
             PendingInterrupt(each.id, as_json(each.value), cast(Any, each.response_schema))
-            for each in state.interrupts
+            for each in await self._branches.interrupts(state)
         ]
         pause = PauseRecord(_checkpoint(state), questions, list(state.next))
         await self.log.add(pause)
@@ -138,7 +145,8 @@ class GraphRun:
             allowed, _ = await confirm(self.ctx.ask, f"Go on with {steps}?", steps, {})
             if not allowed:
                 raise Failed(f"The caller stopped the graph before {steps}")
-        self._answers = {each.id: await _answer(self.ctx, each) for each in pause.questions}
+        for each in pause.questions:
+            self._branches.add_answer(each, await _answer(self.ctx, each))
         self._passed = pause.checkpoint
         self.listener.new_turn()
 

@@ -15,7 +15,7 @@ from openai.types.responses import ResponseCompletedEvent, ResponseIncompleteEve
 import agents as sdk
 from moot import Context, Failed
 from moot.kit import dumps
-from moot_agents.adapters.conversation import as_json, cut_short
+from moot_agents.adapters.conversation import Chunks, as_json, cut_short
 from moot_agents.adapters.openai_agents.finish_reasons import noting_endings
 
 _CUT_SHORT = "The model's reply was cut short"
@@ -126,9 +126,7 @@ class _Recorded(sdk.Model):
                 # Not recorded: it may quote the key, and the SDK's retries need the real one.
                 errors.append(error)
                 return None
-            record = event.model_dump(
-                mode="json", by_alias=True, exclude_unset=True, warnings=False
-            )
+            record = as_json(event.model_dump(by_alias=True, exclude_unset=True, warnings=False))
             usage = event.response.usage
             size = len(dumps([as_json(args[:2]), record["response"]["output"]]))
             reported = usage.total_tokens if usage else 0
@@ -136,8 +134,8 @@ class _Recorded(sdk.Model):
             if isinstance(event, ResponseIncompleteEvent):
                 details = event.response.incomplete_details
                 raise cut_short(details and details.reason) or Failed(_CUT_SHORT)
-            # A reply with no text is the SDK's to judge: it may be a refusal, or a tool call.
-            if _has_text(event) and (failure := cut_short(*endings)):
+            # The SDK reports a refusal itself, with the model's words.
+            if not _is_refusal(event) and (failure := cut_short(*endings, event.response.status)):
                 raise failure
             return {"event": record, "said": "".join(said), "tokens": reported}
 
@@ -149,21 +147,29 @@ class _Recorded(sdk.Model):
         yield ResponseCompletedEvent.construct(**record["event"])
 
     async def _listen(self, events: Any, said: list[str]) -> _End:
-        last = None
+        last, chunks = None, Chunks()
+
+        async def say(text: str) -> None:
+            if text:
+                gap = "\n\n" if self._recorder.said and not said else ""
+                said.append(text)
+                await self._recorder.ctx.write(gap + text)
+
         async with aclosing(events):
             async for event in events:
-                if event.type == "response.output_text.delta" and self._shown and event.delta:
-                    gap = "\n\n" if self._recorder.said and not said else ""
-                    said.append(event.delta)
-                    await self._recorder.ctx.write(gap + event.delta)
+                if event.type == "response.output_text.delta" and self._shown:
+                    await say(chunks.add(event.delta or ""))
                 elif isinstance(event, ResponseIncompleteEvent):
                     return event
                 elif isinstance(event, ResponseCompletedEvent):
                     last = event
+        await say(chunks.rest())
         if last is None:
             raise Failed(_CUT_SHORT)
         return last
 
 
-def _has_text(event: ResponseCompletedEvent) -> bool:
-    return any(map(sdk.ItemHelpers.extract_text, event.response.output))
+def _is_refusal(event: ResponseCompletedEvent) -> bool:
+    output = event.response.output
+    has_text = any(map(sdk.ItemHelpers.extract_text, output))
+    return not has_text and any(map(sdk.ItemHelpers.extract_refusal, output))
