@@ -9,7 +9,7 @@ from moot_agents.parts import relay
 from moot_agents.teams import options
 from moot_agents.teams.team_run import ResolvedMember, TeamRun, as_text, quoted, shape, spelt_out
 
-SUMMARY = "Gives a task to whichever of {} bids highest for it."
+SUMMARY = "Gives a task to whichever of its members bids highest for it."
 AUCTION = "urn:moot:ext:auction:v1"
 
 

@@ -18,7 +18,7 @@ from moot_agents.teams.team_run import (
     spelt_out,
 )
 
-SUMMARY = "Has {} debate a question, and gives the decision with the dissent."
+SUMMARY = "Has its members debate a question, and gives the decision with the dissent."
 
 _CRITICISE = (
     "You are {name}, in a debate on the question that follows. Say where the other answers are "

@@ -9,7 +9,7 @@ from moot.kit import UsageError, read_table, unknown_name
 from moot_agents import card_files
 from moot_agents.model import Model
 from moot_agents.teams import auction, debate, lead, pipeline, room
-from moot_agents.teams.options import TeamOptions, wanted
+from moot_agents.teams.options import TeamOptions
 from moot_agents.teams.team_run import TeamRun
 from moot_agents.wrapping import blaming, wrap
 
@@ -37,6 +37,7 @@ def build(name: str, table: Mapping[str, Any], folder: Path) -> Agent:
 
     with blaming(where):
         options.prepare(name, folder)
-        about = options.description or kind.SUMMARY.format(", ".join(map(wanted, options.members)))
+        # A card is the same for every reader, and the policy may hide a member from some of them.
+        about = options.description or kind.SUMMARY
         tags = options.tags or ["team", chosen]
         return wrap(work, name, about, tags=tags, examples=options.examples, card=card)

@@ -17,7 +17,7 @@ from moot_agents.teams.team_run import (
     spelt_out,
 )
 
-SUMMARY = "Shares a request among {}, and merges their answers with the sources."
+SUMMARY = "Shares a request among its members, and merges their answers with the sources."
 
 _PLAN = (
     "You lead a team. Split the request into subtasks that do not overlap, each for the member "

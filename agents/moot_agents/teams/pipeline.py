@@ -19,7 +19,7 @@ from moot_agents.teams.team_run import (
     spelt_out,
 )
 
-SUMMARY = "Passes work through {}, in that order."
+SUMMARY = "Passes work through its members, one after another."
 
 _CHECK = "Check the work that follows. Reply APPROVED alone if it is good; else say what to change."
 _REVISE = "Your work was sent back. Do it again, from the input that follows."

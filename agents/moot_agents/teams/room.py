@@ -17,7 +17,7 @@ from moot_agents.teams.team_run import (
 )
 from moot_agents.teams.transcript import Post, Transcript
 
-SUMMARY = "A room where people talk with {}."
+SUMMARY = "A room where people talk with agents."
 
 _SPEAK = (
     "You are {name}, in a room with people and with these members: {members}. Write only your own "
@@ -37,7 +37,7 @@ class RoomOptions(options.TeamOptions):
 
 async def run(team: TeamRun, rules: RoomOptions) -> Part | None:
     ctx, transcript = team.ctx, Transcript(team.ctx)
-    access = RoomAccess(ctx, rules.people)
+    access = RoomAccess(ctx, rules.people, rules.timeout * rules.max_turns)
     known = await team.present(rules.members) if ctx.caller.is_agent else []
     await access.admit([member.agent for member in known])
     if (result := await run_command(ctx, access)) is not None:

@@ -1,44 +1,57 @@
 """Decides who may be in a room. Callers go by `ctx.caller.name`, which tells issuers apart."""
 
+import hashlib
+import time
 from collections.abc import Iterable, Sequence
 
 from moot import Context, Rejected
 
 _SCHEDULER = "scheduler"  # It sends the schedules in moot.toml; nobody can be given its name.
+_OPERATOR = "operator"  # The scope that an operator's credentials have.
 _MOST_GUESTS = 1000
 
 
 class RoomAccess:
-    """The hosts are those in moot.toml or, where it names none, whoever came first."""
+    """The hosts are those in moot.toml or, where it names none, the mesh's operators."""
 
-    def __init__(self, ctx: Context, listed: Sequence[str]) -> None:
-        self._caller, self._notes = ctx.caller, ctx.notes
-        self._listed = {name.strip() for name in listed}
+    def __init__(self, ctx: Context, listed: Sequence[str], longest_post: float) -> None:
+        self._caller, self._notes, self._longest_post = ctx.caller, ctx.notes, longest_post
+        self._hosts = {name.strip() for name in listed}
+        # Only an open service has callers with no issuer, and it tells none from its operator.
+        is_operator = _OPERATOR in ctx.caller.scopes or not ctx.caller.issuer
+        self._is_operators = not self._hosts
+        if self._is_operators and is_operator:
+            self._hosts = {ctx.caller.name}
 
     async def admit(self, members: Iterable[str]) -> None:
         """Raise Rejected at an outsider. It is not recorded, so a rerun heeds a removal."""
         # An agent's word on whom it works for grants no access, but can deny it: otherwise an
         # outsider could have a member read the room aloud.
         asking = {self._caller.name, self._caller.user} - {_SCHEDULER}
-        strangers = asking - {f"agent:{name}" for name in members}
-        if not self._listed and self._caller.user in strangers and not await self._hosts():
-            await self._notes.put("hosts", sorted(strangers), version=0)
-        if strangers - await self.inside():
-            raise Rejected(f"{self._caller} is not in this room; ask its host for an invitation")
+        strangers = asking - {f"agent:{name}" for name in members} - await self.inside()
+        if self._is_operators:
+            # An operator's right does not pass through agents, so the room notes each visit for
+            # the members who call back while they answer.
+            visit = f"operator/{hashlib.sha256(self._caller.user.encode()).hexdigest()}"
+            if self._hosts:
+                await self._notes.put(visit, time.time() + self._longest_post)
+            elif self._caller.is_agent and time.time() < (
+                (await self._notes.get(visit)).value or 0
+            ):
+                strangers.discard(self._caller.user)
+        if strangers:
+            host = "an operator" if self._is_operators else "its host"
+            raise Rejected(f"{self._caller} is not in this room; ask {host} for an invitation")
 
     async def inside(self) -> set[str]:
-        return await self._hosts() | set((await self._notes.get("guests")).value or ())
-
-    async def _hosts(self) -> set[str]:
-        return self._listed or set((await self._notes.get("hosts")).value or ())
+        return self._hosts | set((await self._notes.get("guests")).value or ())
 
     async def set_guest(self, guest: str, welcome: bool) -> None:
-        hosts = await self._hosts()
-        if self._caller.name not in hosts:
+        if self._caller.name not in self._hosts:
             raise Rejected("Only a host may invite or remove someone")
         if len(guest) > 256 or not guest.isprintable():
             raise Rejected("A name has up to 256 printable characters")
-        if guest in hosts:
+        if guest in self._hosts and not self._is_operators:
             raise Rejected(f"{guest} is a host; hosts are set by `people` in moot.toml")
         while True:
             note = await self._notes.get("guests")

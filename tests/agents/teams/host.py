@@ -15,7 +15,7 @@ KINDS = {
     "pipeline": {},
     "debate": {"rounds": 0},
     "auction": {"bid_timeout": 60, "members": ["steady", "victim", "spare"]},
-    "room": {"gate": "turns", "max_turns": 2},
+    "room": {"gate": "turns", "max_turns": 2, "people": ["caller-a"]},
 }
 
 

@@ -70,7 +70,9 @@ class Mesh:
 
     def client(self, agent="", caller="caller-a"):
         url = f"{self.url}/agents/{agent}" if agent else self.url
-        client = Client(url, token=issue(self.state, caller, lifetime=3600))
+        client = Client(
+            url, token=issue(self.state, caller, operator=caller == "operator", lifetime=3600)
+        )
         self.stack.push_async_callback(client.aclose)
         return client
 

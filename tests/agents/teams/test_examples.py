@@ -53,5 +53,7 @@ async def test_support(tmp_path):
 async def test_room(tmp_path):
     async with example("room", tmp_path) as (mesh, [draft, question]):
         both = "editor: Cut: really, very.\n\nproofreader: Written twice: to."
-        assert (await mesh.send("workshop", draft)).text == both
-        assert (await mesh.send("workshop", question)).text == "proofreader: Written twice: this."
+        assert (await mesh.send("workshop", draft, "operator")).text == both
+        assert (
+            await mesh.send("workshop", question, "operator")
+        ).text == "proofreader: Written twice: this."

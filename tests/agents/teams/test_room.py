@@ -133,26 +133,41 @@ async def mesh(tmp_path_factory):
     async def relay(ctx):
         return (await ctx.call(ctx.message.parts[-1], agent="room")).text
 
+    async def look(ctx):
+        return (await ctx.call("/note k", agent="unowned")).text
+
     rooms = [
         team("room", ["helper"], "room", gate="mention", max_turns=1, people=["host"]),
-        team("room", ["helper"], "unowned", gate="mention"),
+        team("room", ["scribe"], "unowned", gate="mention"),
     ]
-    agents = member("helper", relay), member("stranger", relay)
+    agents = member("helper", relay), member("stranger", relay), member("scribe", look)
     async with mesh_of(tmp_path_factory.mktemp("room"), *rooms, *agents) as started:
         yield started
 
 
-async def test_a_second_person_is_let_in_and_put_out_by_the_host(mesh):
-    await mesh.send("unowned", "the secret", "host")
+async def test_a_room_with_no_people_belongs_to_operators(mesh):
+    assert "ask an operator" in (await mesh.send("unowned", "first!", "guest")).text
+    await mesh.send("unowned", "the secret", "operator")
     for attempt in ("hello", "/read", "/who", "/note k", "/invite guest"):
         reply = await mesh.send("unowned", attempt, "guest")
         assert (reply.state, "not in this room" in reply.text) == (TaskState.REJECTED, True)
-    await mesh.send("unowned", "/invite guest", "host")
+    await mesh.send("unowned", "/invite guest", "operator")
     await mesh.send("unowned", "hello", "guest")
-    assert await transcript(mesh.client("unowned", "guest")) == ["host: the secret", "guest: hello"]
+    said = ["operator: the secret", "guest: hello"]
+    assert await transcript(mesh.client("unowned", "guest")) == said
     assert "Only a host" in (await mesh.send("unowned", "/invite other", "guest")).text
-    await mesh.send("unowned", "/remove guest", "host")
+    await mesh.send("unowned", "/remove guest", "operator")
     assert (await mesh.send("unowned", "/read", "guest")).state is TaskState.REJECTED
+    # A member may call back for the operator whom it answers, but not for an outsider.
+    assert (await mesh.send("unowned", "@scribe", "operator")).text.startswith("scribe: k (version")
+    assert "not in this room" in (await mesh.send("scribe", "hello", "guest")).text
+
+
+async def test_a_host_who_is_named_lets_people_in_and_an_operator_is_no_host(mesh):
+    assert "not in this room" in (await mesh.send("room", "/who", "operator")).text
+    await mesh.send("room", "/invite guest", "host")
+    assert (await mesh.send("room", "/who", "guest")).text == "guest\nhost"
+    await mesh.send("room", "/remove guest", "host")
 
 
 async def test_an_agent_gets_in_only_if_it_and_its_user_both_belong(mesh):
