@@ -71,9 +71,9 @@ services:
       MOOT_HOST: "0.0.0.0"
       MOOT_PORT: "8710"
       MOOT_AUTH: 'true'
+      MOOT_TLS: 'true'
       MOOT_PUBLIC_URL: https://localhost:8710
       MOOT_GRPC_PORT: "8712"
-      MOOT_TLS: 'true'
     env_file:
       - .moot/env/gateway.env
     secrets:
@@ -125,6 +125,7 @@ services:
       MOOT_HOST: "0.0.0.0"
       MOOT_PORT: "8711"
       MOOT_AUTH: 'true'
+      MOOT_TLS: 'true'
       MOOT_GRPC_PORT: "8712"
       MOOT_JOIN: https://gateway:8710
     env_file:
@@ -176,6 +177,7 @@ services:
       MOOT_HOST: "0.0.0.0"
       MOOT_PORT: "8711"
       MOOT_AUTH: 'true'
+      MOOT_TLS: 'true'
       MOOT_GRPC_PORT: "8712"
       MOOT_JOIN: https://gateway:8710
     env_file:

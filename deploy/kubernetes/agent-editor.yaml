@@ -49,6 +49,8 @@ spec:
               value: "8711"
             - name: MOOT_AUTH
               value: 'true'
+            - name: MOOT_TLS
+              value: 'true'
             - name: MOOT_GRPC_PORT
               value: "8712"
             - name: MOOT_JOIN

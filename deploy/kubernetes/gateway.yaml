@@ -50,12 +50,12 @@ spec:
               value: "8710"
             - name: MOOT_AUTH
               value: 'true'
+            - name: MOOT_TLS
+              value: 'true'
             - name: MOOT_PUBLIC_URL
               value: https://localhost:8710
             - name: MOOT_GRPC_PORT
               value: "8712"
-            - name: MOOT_TLS
-              value: 'true'
           envFrom:
             - secretRef:
                 name: gateway-env

@@ -91,7 +91,7 @@ class Settings(Limits, frozen=True, kw_only=True):
     auth: bool = False
     open: bool = False
     invite: str = ""
-    tls: bool = False
+    tls: bool | None = None  # Left out, it is on where a mesh reaches beyond loopback.
     tls_cert: str = ""
     tls_key: str = ""
     tls_ca: str = ""

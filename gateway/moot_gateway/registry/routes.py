@@ -13,6 +13,7 @@ from moot.server.address import Addresses, check_url
 from moot.server.admin.enrolment import SignedKeyring
 from moot.server.endpoints import as_invalid, caller_of, endpoint, read_json
 from moot.server.pipeline import RequestPipeline
+from moot.server.tls_mode import is_cleartext
 from moot.settings import GATEWAY, Settings
 from moot.trust import tokens
 from moot.trust.callers import Caller
@@ -94,6 +95,13 @@ class RegistryApi:
             card, _ = read_card(verify_card(asked.card or {}, keys).document)
         except (BadCard, UsageError) as error:
             raise invalid("card" if isinstance(error, BadCard) else "url", str(error)) from None
+        if (
+            is_cleartext(url)
+            and self._keys.guard.keyring.mesh_ca
+            and self._settings.tls is not False
+        ):
+            problem = "this mesh uses TLS beyond loopback, so the agent must serve https"
+            raise invalid("url", f"{problem}; or set tls = false at the gateway too")
         if slug(card.name) != name:
             raise invalid("card", f"it is the card of {card.name[:100]!r}, not of {name!r}")
         if not NAME.fullmatch(asked.store):

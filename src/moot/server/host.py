@@ -30,6 +30,7 @@ from moot.server.origin_check import OriginCheck
 from moot.server.pipeline import RequestPipeline
 from moot.server.service import CallContext
 from moot.server.tls import Tls
+from moot.server.tls_mode import serves_tls
 from moot.settings import GATEWAY, Settings
 from moot.telemetry import log, set_up_logging
 from moot.trust.keys import write_private
@@ -61,7 +62,7 @@ class Host:
         # Connections inherit this. Plain asyncio sets it only on sockets that it made itself.
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         try:
-            scheme = "https" if Tls.is_wanted(settings) else "http"
+            scheme = "https" if serves_tls(name, settings) else "http"
             self.addresses = Addresses(settings, self._bound, port, scheme)
             self.tls = Tls(name, settings, self.addresses)
         except UsageError:
@@ -85,7 +86,7 @@ class Host:
         guard.local = is_loopback(settings.host) and not is_proxied
         context, credentials = self.tls.listen(guard.keyring.client_ca)
         if guard.closed and not (context or is_proxied or is_loopback(settings.host)):
-            log.warning("tokens will cross the network unencrypted; add --tls at the gateway")
+            log.warning("tokens will cross the network unencrypted; set tls = true")
         self.routes = [*routes, Route("/healthz", _alive), Route("/readyz", self._readiness)]
         rpc = grpc.create_server(
             pipeline, lambda: self.ready(), reuse_port=self._shared, tls=credentials is not None

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import grpc
 
 from moot.protocol.errors import MootError, UsageError
+from moot.server import tls_mode
 from moot.server.address import Addresses, is_wildcard
 from moot.settings import Settings
 from moot.telemetry import log
@@ -35,22 +36,31 @@ class Tls:
         self._settings, self._addresses = settings, addresses
         self._given = tls.given_pair(settings)
         self._issued = tls.Issued(settings.folder, name)
-        self._is_private = tls.is_private(settings)
+        self._is_private = tls_mode.is_private(name, settings)
         self._certifier: Certifier | None = None
         self._servers: list[ssl.SSLContext] = []  # one for each of `_pairs`
         self._loaded: list[tuple[bytes, bytes]] = []
         self._last_error = ""
-        is_plain = not (self.is_wanted(settings) or settings.tls_ca)
+        tls_mode.check_urls(name, settings)
+        uses_ca = tls_mode.uses_private_ca(name, settings)
+        is_plain = not (uses_ca or settings.tls_cert or settings.tls_ca)
         self.client = None if is_plain else tls.client_context(settings)
-        if self._is_private and not settings.join:
-            tls.keep_ca(settings.folder, Authority(settings.folder).pem)
-        if self._is_private and self.client:
+        if uses_ca and not settings.join:
+            self._keep_authority()
+        if uses_ca and self.client:
             self.client.trust(tls.mesh_ca(settings.folder))
+        if self._is_private:
             self._make()
 
-    @staticmethod
-    def is_wanted(settings: Settings) -> bool:
-        return bool(settings.tls_cert) or tls.is_private(settings)
+    def _keep_authority(self) -> None:
+        folder = self._settings.folder
+        try:
+            tls.keep_ca(folder, Authority(folder).pem)
+        except UsageError as error:  # The keys may be a mounted secret.
+            raise UsageError(
+                f"{error}; the private CA is needed for TLS, and `moot keys new gateway --ca` "
+                "makes it ahead of time"
+            ) from None
 
     async def obtain(self, certifier: Certifier) -> None:
         """Get a certificate from the gateway, unless one is at hand."""

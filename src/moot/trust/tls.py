@@ -97,14 +97,6 @@ def keep_ca(state: Path, pem: str) -> None:
         write_private(ca_path(state), pem.encode())
 
 
-def is_private(settings: Settings) -> bool:
-    """Whether a service takes a certificate from the private CA. An agent follows its gateway."""
-    if settings.tls or settings.tls_cert:
-        return settings.tls or (settings.mtls and not settings.client_ca)
-    follows = settings.join.startswith("https:") and ca_path(settings.folder).exists()
-    return bool(follows or settings.mtls or settings.client_ca)
-
-
 def held_authority(state: Path) -> authority.Authority | None:
     """The mesh's CA, if this state folder has its key."""
     held = authority.Authority(state) if authority.authority_path(state).exists() else None

@@ -37,7 +37,7 @@ _SET_HERE = frozenset(f"MOOT_{key.upper()}" for key in _DECIDED_HERE)
 _CONTAINERS_OWN = _SET_HERE | {"PATH", "HOME", "HOSTNAME"}
 _PLACES = {"PWD": WORKDIR, "TMPDIR": "/tmp"}  # Likewise, but nothing sets them there.
 _UNSUITABLE = {
-    "tls_cert": "containers take theirs from the private CA (tls = true); give yours to a proxy",
+    "tls_cert": "containers take theirs from the private CA; give yours to a proxy",
     "invite": "the keys are enrolled ahead of time; remove it",
     "open": "a deployed mesh requires tokens; remove it",
 }
@@ -135,10 +135,11 @@ def read(path: Path, *, name: str = "", image: str = "", public_url: str = "") -
     if image and not re.fullmatch(r"[a-z0-9][\w./:@-]*", image, re.ASCII):
         raise UsageError("--image must be an image's name, such as registry.example.org/mesh:1")
     settings = {each: _settings(file, each) for each in (GATEWAY, *file.entries)}
-    tls = any(each.tls or each.mtls or each.client_ca for each in settings.values())
+    tls = settings[GATEWAY].tls is not False
+    tls |= any(each.tls or each.mtls or each.client_ca for each in settings.values())
     gateway = _gateway(file, settings[GATEWAY], tls, public_url)
     join = f"{'https' if tls else 'http'}://{GATEWAY}:{gateway.port}"
-    agents = [_agent(file, each, settings[each], join) for each in file.entries]
+    agents = [_agent(file, each, settings[each], join, tls) for each in file.entries]
     return Stack(name, image or f"{name}:dev", file.folder, tls, [gateway, *agents])
 
 
@@ -172,19 +173,22 @@ def _gateway(
     needs = _needs({**file.document, "agents": foreign}, "", settings, file.folder)
     port, public = settings.port or GATEWAY_PORT, public_url or settings.public_url
     local = f"{'https' if tls else 'http'}://localhost:{port}"
-    env = _listening(port) | {"MOOT_PUBLIC_URL": check_url(public or local, "--public-url")}
+    env = _listening(port, tls) | {"MOOT_PUBLIC_URL": check_url(public or local, "--public-url")}
     if tls and env["MOOT_PUBLIC_URL"].lower().startswith("http:"):
-        raise UsageError("--public-url must begin with https://, since this mesh uses TLS")
+        raise UsageError(
+            "--public-url must begin with https://, since this mesh uses TLS "
+            "unless moot.toml has tls = false"
+        )
     # Behind a public URL, gRPC goes into the card only if the user says that it gets through.
     if settings.grpc_port or settings.public_grpc or not public:
         env["MOOT_GRPC_PORT"] = str(settings.grpc_port or GRPC_PORT + (port == GRPC_PORT))
-    if tls:
-        env["MOOT_TLS"] = "true"
     arguments = ["gateway", f"--config={file.path.name}"]
     return StackService(GATEWAY, GATEWAY, arguments, env | _keep_local(needs), settings, needs)
 
 
-def _agent(file: config.MeshConfig, name: str, settings: Settings, join: str) -> StackService:
+def _agent(
+    file: config.MeshConfig, name: str, settings: Settings, join: str, tls: bool
+) -> StackService:
     where, own = f"agents.{name}", file.entry(name).process.env
     if settings.public_url or settings.public_grpc:
         raise UsageError(f"{where}: each replica announces its own address; remove the public one")
@@ -195,7 +199,7 @@ def _agent(file: config.MeshConfig, name: str, settings: Settings, join: str) ->
         if not REFERENCE.search(text):
             needs.variables.pop(variable, None)
     _check(file, name, needs)
-    env = _listening(AGENT_PORT) | {"MOOT_GRPC_PORT": str(GRPC_PORT), "MOOT_JOIN": join}
+    env = _listening(AGENT_PORT, tls) | {"MOOT_GRPC_PORT": str(GRPC_PORT), "MOOT_JOIN": join}
     arguments = ["serve", posixpath.join(".", f"{file.path.name}:{name}")]
     taken = (POSTGRES, DATABASES, "localhost")
     return StackService(
@@ -203,8 +207,9 @@ def _agent(file: config.MeshConfig, name: str, settings: Settings, join: str) ->
     )
 
 
-def _listening(port: int) -> dict[str, str]:
-    return {"MOOT_HOST": "0.0.0.0", "MOOT_PORT": str(port), "MOOT_AUTH": "true"}
+def _listening(port: int, tls: bool) -> dict[str, str]:
+    env = {"MOOT_HOST": "0.0.0.0", "MOOT_PORT": str(port), "MOOT_AUTH": "true"}
+    return env | {"MOOT_TLS": "true" if tls else "false"}
 
 
 def _check(file: config.MeshConfig, name: str, needs: Requirements) -> None:

@@ -109,7 +109,8 @@ def test_compose_for_every_kind_of_entry(deploy, large):
         mounts = compose_mounts(config, label)
         assert all(Path(path).stat().st_mode & stat.S_IROTH for path in mounts.values())
         private = [place for place, path in mounts.items() if "PRIVATE" in Path(path).read_text()]
-        assert private == [f"/var/lib/moot/keys/{name}.pem"]
+        ca = ["/var/lib/moot/keys/mesh.ca"] * (name == "gateway")
+        assert private == [f"/var/lib/moot/keys/{name}.pem", *ca]
         assert [Key.read(Path(mounts[private[0]])).jwk] == enrolled(into / ".moot")[name]
         held[name] = {k: v for k, v in services[label]["environment"].items() if k in VARIABLES}
     assert stat.S_IMODE((into / ".moot").stat().st_mode) == 0o700
@@ -118,8 +119,19 @@ def test_compose_for_every_kind_of_entry(deploy, large):
         Path(compose_mounts(config, "script")["/srv/mesh/pass $1.txt"]).read_text() == "open-sesame"
     )
     assert "MOOT_STORE" not in services["script"]["environment"]
-    assert services["crew"]["environment"]["MOOT_JOIN"] == "http://gateway:9000"
+    assert services["crew"]["environment"]["MOOT_JOIN"] == "https://gateway:9000"
     assert [services[name]["stop_grace_period"] for name in ("crew", "script")] == ["46s", "6s"]
+
+
+def test_tls_can_be_turned_off(deploy, project):
+    with (project / "moot.toml").open("a") as file:
+        file.write("[settings]\ntls = false\n")
+    deploy("compose", project)
+    services = compose(project / "deploy/compose")["services"]
+    assert services["editor"]["environment"]["MOOT_JOIN"] == "http://gateway:8710"
+    assert {services[name]["environment"]["MOOT_TLS"] for name in ("gateway", "editor")} == {
+        "false"
+    }
 
 
 def assert_each_has_its_own(held):
@@ -140,8 +152,9 @@ def test_kubernetes_for_every_kind_of_entry(deploy, large, tmp_path):
     for label, deployment in cluster.all("Deployment").items():
         pod = deployment["spec"]["template"]["spec"]
         name = pod["containers"][0]["args"][1].partition(":")[2] or "gateway"
-        assert list(cluster.mounts(pod)["/var/lib/moot/keys"]) == [f"{name}.pem"]
-        assert str(cluster.mounts(pod)).count("BEGIN PRIVATE") == 1
+        ca = ["mesh.ca"] * (name == "gateway")
+        assert list(cluster.mounts(pod)["/var/lib/moot/keys"]) == [f"{name}.pem", *ca]
+        assert str(cluster.mounts(pod)).count("BEGIN PRIVATE") == 1 + len(ca)
         held[name] = {k: v for k, v in cluster.env(pod).items() if k in VARIABLES}
         assert deployment["spec"]["replicas"] == 2
         assert pod["terminationGracePeriodSeconds"] == {"gateway": 51, "script": 6}.get(name, 46)
@@ -310,7 +323,7 @@ def test_a_pod_has_room_for_each_worker(deploy, project):
         (RUN + '[settings]\nstore = "postgresql://a:sk-0123@db/a"', "store holds a secret"),
         (RUN + "[settings]\nopen = true", "requires tokens"),
         (RUN + '[settings]\ntls_cert = "a.pem"', "private CA"),
-        (RUN + '[settings]\ntls = true\npublic_url = "http://hub:8710"', "begin with https"),
+        (RUN + '[settings]\npublic_url = "http://hub:8710"', "begin with https"),
         (RUN + "[polcy]", "did you mean 'policy'"),
     ],
 )

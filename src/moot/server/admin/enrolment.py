@@ -15,9 +15,17 @@ from moot.client.credentials import static
 from moot.client.transports.pool import open_http
 from moot.mesh.registry_client import RegistryClient
 from moot.protocol.codec import digest
-from moot.protocol.errors import A2AError, Retryable, Unauthenticated, Untrusted, UsageError
+from moot.protocol.errors import (
+    A2AError,
+    Retryable,
+    Unauthenticated,
+    Unreachable,
+    Untrusted,
+    UsageError,
+)
 from moot.server.address import check_url
 from moot.server.admin.routes import Certificate
+from moot.server.tls_mode import check_urls
 from moot.settings import GATEWAY, Settings
 from moot.telemetry import log
 from moot.trust import tls
@@ -78,8 +86,10 @@ async def accept_invite(name: str, key: Key, settings: Settings) -> None:
         return
     url, context = check_url(settings.join, "--join"), tls.client_context(settings)
     ca = ssl.DER_cert_to_PEM_cert(invite.ca) if invite.ca else ""
-    if ca and not url.startswith("https:"):
-        raise UsageError("this gateway uses TLS; its URL begins with https://")
+    check_urls(name, settings)
+    # A gateway behind a proxy has a CA for its agents, though its own port may be plain.
+    hint = "; if the gateway uses TLS, its URL begins with https://"
+    advice = hint if ca and not url.startswith("https:") else ""
     context.trust(ca)
     async with open_http(settings, tls=context) as http:
         registry, application = RegistryClient(http, url), Application(invite.application(key.jwk))
@@ -87,6 +97,7 @@ async def accept_invite(name: str, key: Key, settings: Settings) -> None:
             lambda: registry.request("POST", "/registry/enrol", SignedKeyring, application),
             "cannot use the invite",
             settings,
+            advice,
         )
     keyring = signed.verified([invite.gateway])
     if keyring is None or keyring.find(name, key.kid) is None:
@@ -119,7 +130,9 @@ async def certify(
     return got.certificate, got.ca
 
 
-async def _retry(attempt: Callable[[], Awaitable[T]], failure: str, settings: Settings) -> T:
+async def _retry(
+    attempt: Callable[[], Awaitable[T]], failure: str, settings: Settings, advice: str = ""
+) -> T:
     """The gateway may be starting at the same moment."""
     loop, waits = asyncio.get_running_loop(), backoff.delays(0.1, 2)
     give_up = loop.time() + settings.reconnect_timeout
@@ -128,6 +141,10 @@ async def _retry(attempt: Callable[[], Awaitable[T]], failure: str, settings: Se
             return await attempt()
         except A2AError as error:
             is_lasting = not isinstance(error, Retryable) or isinstance(error, Untrusted)
+            # A TLS port hangs up on plain HTTP, which waiting does not mend.
+            is_lasting |= bool(advice) and not isinstance(error, Unreachable)
+            if isinstance(error, Untrusted):
+                advice = "; join with a new invite, or copy the gateway's tls/ca.crt here"
             if is_lasting or loop.time() > give_up:
-                raise UsageError(f"{failure}: {error}") from None
+                raise UsageError(f"{failure}: {error}{advice}") from None
         await asyncio.sleep(next(waits))

@@ -19,6 +19,7 @@ from moot.protocol.codec import digest
 from moot.protocol.errors import Forbidden, Unavailable, UsageError
 from moot.server.admin.revocations import CONFIRM_AFTER, RevocationSync
 from moot.server.audit import Audit
+from moot.server.tls_mode import uses_private_ca
 from moot.settings import GATEWAY, Settings
 from moot.store.database import Database
 from moot.store.documents import Documents
@@ -86,7 +87,7 @@ class KeyringManager:
         self._rules: Rules | None = None
         self._sets = KeySets(None, settings)
         self._folder: list[TrustRecord] | None = None
-        ca = tls.mesh_ca(settings.folder) if tls.is_private(settings) else ""
+        ca = tls.mesh_ca(settings.folder) if uses_private_ca(signer.name, settings) else ""
         self._roots = ca, tls.client_roots(settings)
         self._reloading = asyncio.Lock()
         self._last_error = ""
