@@ -110,7 +110,7 @@ async def test_each_call_of_a_tool_node_gets_its_own_answer_and_runs_once(way):
     assert sorted(ran) == [("A", "a"), ("B", "b")]
 
 
-@pytest.mark.parametrize("way", ["gather", "batch", "subgraph"])
+@pytest.mark.parametrize("way", ["gather", "batch", "subgraph", "task"])
 async def test_each_branch_that_a_node_starts_gets_its_own_answer(way):
     delay = delays()
 
@@ -122,7 +122,7 @@ async def test_each_branch_that_a_node_starts_gets_its_own_answer(way):
         await asyncio.sleep(delay(name))
         if way == "subgraph":
             return (await SUBGRAPH.ainvoke({"value": name}))["value"]
-        return interrupt(name)
+        return await confirm_task(name) if way == "task" else interrupt(name)
 
     async def both(state):
         if way == "batch":
@@ -149,6 +149,21 @@ async def test_a_nodes_own_questions_may_be_reworded_and_are_not_asked_again_by_
     graph = chain(plain).add_node(retried, retry_policy=policy).add_edge("plain", "retried")
     asked, reply = await answer_each(agent_of(graph))
     assert (len(asked), reply.data) == (3, {"value": "abc"})
+
+
+async def test_a_task_in_sequence_is_not_repeated_though_its_input_differs():
+    ran = []
+
+    @task
+    def stamp(moment):
+        ran.append(moment)
+
+    async def node(state):
+        await stamp(time.time())
+        return {"value": interrupt("A")}
+
+    asked, _ = await answer_each(agent_of(chain(node)))
+    assert (asked, len(ran)) == (["A"], 1)
 
 
 async def test_a_graph_with_a_thread_of_its_own_is_answered_by_its_node():

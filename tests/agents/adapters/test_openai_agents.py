@@ -14,7 +14,7 @@ from moot.protocol.extensions import BUDGET
 from moot.testing import serve
 from moot_agents import from_openai_agent, openai_agent_tools
 from tests.agents.adapters.helpers import expert, job
-from tests.support.model_server import Calls, ModelServer, Refuses, Says, results
+from tests.support.model_server import Calls, Chunks, ModelServer, Refuses, Says, chunk, results
 from tests.support.services import ROOT
 from tests.support.waiting import eventually
 
@@ -268,3 +268,18 @@ for name in "from_langgraph", "openai_agent_tools":
     loaded, first, second = ran.stdout.splitlines()
     assert loaded == "[]", ran.stderr
     assert '".[langgraph]"' in first and '".[openai-agents]"' in second
+
+
+async def test_only_a_known_good_ending_is_success_and_half_an_emoji_is_no_bad_one():
+    endings = [
+        (Says("Half an", finish="content_filter: RECITATION"), "content filter"),
+        (Says(finish="function_call_filter: MALFORMED_FUNCTION_CALL"), "MALFORMED_FUNCTION_CALL"),
+        (Chunks([chunk(refusal="I will not."), chunk("stop")]), "declined to answer"),
+    ]
+    async with ModelServer() as server, serve(from_openai_agent(assistant(server))) as client:
+        for server.otherwise, reason in endings:
+            reply = await client.send("go")
+            assert reply.state is TaskState.FAILED and reason in reply.text
+        server.otherwise = Chunks([chunk(content="a\ud83d"), chunk("stop", content="\ude00\ud83d")])
+        reply = await client.send("go")
+    assert (reply.state, reply.text) == (TaskState.COMPLETED, "a😀�")

@@ -6,7 +6,7 @@ of a ToolNode, happen in any order, so one would get what belongs to another.
 
 LangGraph has no hook for this, so the counters in a node's scratchpad are replaced, in the graphs
 that Moot runs and in no other. The replacements count within each tool call. In a branch that the
-node's own code started, they go by the interrupt's value or the subgraph's input.
+node's own code started, they go by the interrupt's value or the call's input.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ from typing import Any
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph._internal._scratchpad import PregelScratchpad
 from langgraph.errors import GraphInterrupt
-from langgraph.pregel import _algo
+from langgraph.pregel import _algo, _runner
 from langgraph.types import Interrupt, StateSnapshot, _interrupt_id
 
 from moot.kit import digest
@@ -33,6 +33,7 @@ from moot_agents.adapters.langgraph.records import PendingInterrupt
 
 _TOOL_CALL = "lc_tool_call_id"  # ToolNode puts this in the metadata of each call.
 _active: ContextVar["Branches"] = ContextVar("branches")
+_scheduled_by: ContextVar[dict[str, Any]] = ContextVar("branch")
 
 
 class Branches:
@@ -128,7 +129,8 @@ class _CallCounter:
 
     def __call__(self) -> int:
         caller = sys._getframe(1)
-        branch = digest(_branch(caller, "input"))
+        is_scheduled = caller.f_code.co_name == "_acall_impl"
+        branch = digest(_scheduled_by.get() if is_scheduled else _branch(caller, "input"))
         with self._branches.lock:
             self._seen[branch] += 1
             return self._branches.number(self._name, f"{branch}:{self._seen[branch]}")
@@ -167,6 +169,7 @@ def _branch(frame: FrameType, argument: str) -> dict[str, Any]:
     branch = {"call": call} if call else {}
     if _is_concurrent(frame, in_tool_call=bool(call)):
         branch["argument"] = as_json(frame.f_locals[argument])
+        branch["task"] = getattr(frame.f_locals.get("func"), "__name__", "")
     return branch
 
 
@@ -211,5 +214,13 @@ def _scratchpad(
     return _Scratchpad(**given)
 
 
-_usual_scratchpad = _algo._scratchpad
+def _acall(task: Any, func: Any, input: Any, **options: Any) -> Any:
+    """Note the branch that calls a `@task`, since its number is drawn in another asyncio task."""
+    if _active.get(None):
+        _scheduled_by.set(_branch(sys._getframe(), "input"))
+    return _usual_acall(task, func, input, **options)
+
+
+_usual_scratchpad, _usual_acall = _algo._scratchpad, _runner._acall
+_runner._acall = _acall
 _algo._scratchpad = _scratchpad  # type: ignore[assignment]
