@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -16,9 +16,9 @@ from moot.server.host import Host, run_until_stopped
 from moot.server.pipeline import RequestPipeline
 from moot.server.service import CallContext, Service
 from moot.settings import GATEWAY, GATEWAY_PORT, Settings
-from moot.store.connect import connect
 from moot.store.documents import expire_documents
 from moot.store.forwarded import ForwardedTasks
+from moot.store.identity import open_store
 from moot.trust.keyring import identity
 from moot.trust.tokens import Signer
 from moot_gateway import config
@@ -72,7 +72,7 @@ async def _assemble(stack: AsyncExitStack, host: Host, document: Mapping[str, An
     """Build the gateway's parts, each from those before it."""
     settings = host.settings
     signer = Signer(GATEWAY, identity(settings.folder, GATEWAY))
-    database = await stack.enter_async_context(aclosing(await connect(settings.store_url(GATEWAY))))
+    database = await stack.enter_async_context(open_store(settings, GATEWAY))
     http = await stack.enter_async_context(open_http(settings, tls=host.tls.client))
     registry = Registry(database, settings)
     keys = MeshKeyring(settings, database, signer, is_opaque=registry.is_external)

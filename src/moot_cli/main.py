@@ -34,6 +34,8 @@ COMMANDS = {
     "audit": ("commands.audit:audit", "Show who did what."),
     "trace": ("commands.trace:trace", "Show a task's tree of calls."),
     "backup": ("commands.backup:backup", "Copy a running SQLite store."),
+    "restore": ("commands.backup:restore", "Bring a backup back."),
+    "store": ("commands.store:app", "Move a stopped mesh to another store, or start afresh."),
     "deploy": ("deploy.command:deploy", "Write Compose or Kubernetes files for a moot.toml."),
     "doctor": ("doctor.command:doctor", "Check a mesh, and say what to fix."),
 }

@@ -40,7 +40,7 @@ def enter_folder(mesh: config.MeshConfig, name: str, settings: Settings) -> Sett
     """Go to the file's folder, where its paths start. Flags and variables keep their meaning."""
     if mesh.folder == Path.cwd():
         return settings
-    from moot.store.connect import sqlite_path
+    from moot.store.urls import sqlite_path
     from moot_cli.supervisor.plan import SAMPLE
 
     if mesh.path == SAMPLE:  # It works on the folder that it is started in.

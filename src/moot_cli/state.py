@@ -12,7 +12,7 @@ import msgspec
 from moot.protocol.errors import UsageError
 from moot.settings import GATEWAY
 
-_OWN = {"keys", "trusted", "joined", "data", "run", "logs", "tls"}
+_OWN = {"keys", "trusted", "joined", "data", "stores", "run", "logs", "tls"}
 
 
 class ServiceAddress(msgspec.Struct):

@@ -14,6 +14,7 @@ from moot.protocol.codec import loads
 from moot.protocol.types import new_id
 from moot.server.agent_app import running_agent
 from moot.settings import GATEWAY, Settings
+from moot.store.identity import unbind
 from moot.trust.keyring import identity
 from moot.trust.signing import publish
 from moot.trust.tokens import Signer, issue
@@ -50,6 +51,7 @@ class Mesh:
         self._agents.append(stack := AsyncExitStack())
         url = f"sqlite:///{self.folder}/{agent.name}-{store}.db"
         settings = replace(self.settings, join=self.url, store=url)
+        unbind(settings.folder, agent.name)  # Its instances stand for those of several hosts.
         stack.url = (
             await stack.enter_async_context(running_agent(agent, settings))
         ).addresses.local.url

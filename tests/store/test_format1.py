@@ -19,7 +19,7 @@ from moot.client.retry import ConnectionLost
 from moot.protocol.errors import TaskNotFound, Unauthenticated
 from moot.runtime.operations.child import NotRunning
 from moot.runtime.operations.tool import OutcomeUnknown
-from moot.store.connect import sqlite_path
+from moot.store.urls import sqlite_path
 from moot.tools.types import CutOff
 from moot_agents.model.errors import ModelError
 from moot_agents.model.schemas import SchemaMismatch

@@ -10,8 +10,9 @@ from contextlib import aclosing, closing
 import pytest
 
 from moot.protocol.errors import UsageError
-from moot.store.connect import connect, sqlite_path
+from moot.store.connect import connect
 from moot.store.documents import Documents, store_id
+from moot.store.urls import sqlite_path
 from tests.support.postgres import run_sql
 from tests.support.services import environment
 from tests.support.subject import SUBJECT

@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -43,6 +44,14 @@ class LocalServer:
     def pid(self):
         return int((self._data / "postmaster.pid").read_text().split()[0])
 
+    def write(self, name, content):
+        """Put a private file in the data folder."""
+        path = self._data / name
+        path.write_bytes(content)
+        path.chmod(0o600)
+        if self._user:
+            shutil.chown(path, self._user)
+
     def start(self):
         self._run("pg_ctl", "-w", "-l", self._data / "log", "-o", self._options, "start")
 
@@ -63,6 +72,43 @@ def local_server(durable=False):
             yield server
         finally:
             server.crash()
+
+
+@contextmanager
+def pgbouncer(server_url, mode):
+    """The URL of the same database through a PgBouncer that has stock settings but for its mode."""
+    program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
+    if program is None:
+        raise NoPostgres("PgBouncer is not installed")
+    server, user = urlsplit(server_url), "postgres" if os.geteuid() == 0 else None
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory(prefix="moot-pgbouncer-") as name:
+        folder = Path(name)
+        (folder / "users").write_text(f'"{server.username}" "{server.password or ""}"')
+        (folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host={server.hostname} port={server.port or 5432}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            f"auth_type = trust\nauth_file = {folder}/users\npool_mode = {mode}\n"
+            # Each transaction then goes to another server connection, as it would under load.
+            "server_round_robin = 1\n"
+        )
+        if user:
+            shutil.chown(folder, user)
+        process = subprocess.Popen([program, "-q", folder / "pgbouncer.ini"], user=user, cwd="/")
+        try:
+            while not _is_listening(port):
+                assert process.poll() is None, "PgBouncer did not start"
+                time.sleep(0.02)
+            yield server._replace(netloc=f"{server.username}@127.0.0.1:{port}").geturl()
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 @contextmanager

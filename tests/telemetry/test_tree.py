@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from moot import Client
 from moot.server.agent_app import running_agent
+from moot.store.identity import unbind
 from moot_cli.commands.trace import trace
 from tests.cli.command import moot
 from tests.gateway.mesh import running_mesh
@@ -113,6 +114,7 @@ async def test_a_caller_sees_the_shape_of_its_own_tree_and_no_more(mesh, coped):
 
 async def test_an_open_agent_keeps_callers_apart_and_exceptions_to_itself(mesh):
     settings = replace(mesh.settings, auth=False, store=f"sqlite:///{mesh.folder}/open.db")
+    unbind(settings.folder, "manager")
     async with running_agent(manager(), settings) as host:
         url = host.addresses.local.url
         for token, status in ((None, 200), (mesh.token("caller-a"), 404)):

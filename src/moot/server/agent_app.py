@@ -1,7 +1,7 @@
 """Puts one agent's service together, and takes it apart in the reverse order."""
 
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 import httpx
@@ -33,9 +33,8 @@ from moot.server.host import Host, run_until_stopped
 from moot.server.pipeline import RequestPipeline
 from moot.server.service import CallContext, Service
 from moot.settings import AGENT_PORT, GATEWAY, Settings
-from moot.store.connect import connect
 from moot.store.database import Database
-from moot.store.documents import store_id
+from moot.store.identity import open_store, service_store_id
 from moot.trust.callers import Caller
 from moot.trust.guard import Guard
 from moot.trust.keyring import Keyring, identity
@@ -83,9 +82,7 @@ async def running_agent(
         host = Host(name, settings, AGENT_PORT)
         stack.callback(host.close)
         http = await stack.enter_async_context(open_http(settings, tls=host.tls.client))
-        database = await stack.enter_async_context(
-            aclosing(await connect(settings.store_url(name)))
-        )
+        database = await stack.enter_async_context(open_store(settings, name))
 
         async def only_service(call: CallContext) -> Service:
             return service
@@ -152,7 +149,7 @@ async def running_agent(
         stack.push_async_callback(worker.drain)
         if membership:
             stack.push_async_callback(membership.leave)
-            keeping = membership.keep(await store_id(database), described)
+            keeping = membership.keep(await service_store_id(database, name), described)
             assert peers is not None
             reporting = PeriodicTask(peers.traffic.report, traffic.PERIOD)()
             await stack.enter_async_context(background(keeping, reporting))

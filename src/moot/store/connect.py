@@ -1,16 +1,11 @@
 """Opens the store that a URL names."""
 
-from pathlib import Path
+from importlib.util import find_spec
 
 from moot.protocol.errors import UsageError
 from moot.store.database import Database
 from moot.store.sqlite import Sqlite
-
-
-def sqlite_path(url: str) -> Path | None:
-    """`sqlite:///tasks.db` is relative and `sqlite:////var/tasks.db` absolute, as is usual."""
-    path = url.removeprefix("sqlite:///")
-    return Path(path).expanduser() if path != url and path not in ("", ":memory:") else None
+from moot.store.urls import sqlite_path
 
 
 async def connect(url: str, *, read_only: bool = False) -> Database:
@@ -21,20 +16,26 @@ async def connect(url: str, *, read_only: bool = False) -> Database:
         read_only: Open an existing store as it is, perhaps in an older format. Writes then raise.
 
     Raises:
-        UsageError: The store cannot be opened, or `read_only` is set and it is missing or empty.
+        NoStore: `read_only` is set, and the store is missing or empty.
+        UsageError: The store cannot be opened.
     """
     database: Database
     if path := sqlite_path(url):
         database = Sqlite(path, read_only=read_only)
     elif url.startswith(("postgresql://", "postgres://")):
-        try:
-            from moot.store.postgres import Postgres
-        except ImportError:
-            raise UsageError(
-                'PostgreSQL needs the `postgres` extra: pip install ".[postgres]" in the checkout'
-            ) from None
+        require_postgres()
+        from moot.store.postgres import Postgres
+
         database = Postgres(url, read_only=read_only)
     else:
         raise UsageError("--store must be sqlite:///FILE or postgresql://USER@HOST/DATABASE")
     await database.open()
     return database
+
+
+def require_postgres() -> None:
+    """Raise UsageError unless PostgreSQL's driver is installed."""
+    if find_spec("asyncpg") is None:
+        raise UsageError(
+            'PostgreSQL needs the `postgres` extra: pip install ".[postgres]" in the checkout'
+        )

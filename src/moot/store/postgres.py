@@ -5,103 +5,70 @@ import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
-from urllib.parse import urlsplit
 
 import asyncpg
 
 from moot.protocol.errors import UsageError
+from moot.store.connector import BEGIN, FAILURES, OUTAGES, TIMEOUT, Connector
 from moot.store.database import CHANGED, Database, Rows, Write, migrations_after, read_statements
+from moot.store.urls import NoStore
 
 _MACROS = {
     "now": "CAST(extract(epoch FROM statement_timestamp()) * 1000 AS BIGINT)",
     "skip_locked": "FOR UPDATE SKIP LOCKED",
     "ids": "SELECT json_array_elements_text(CAST(:ids AS JSON))",
 }
-_SESSION = {
-    "application_name": "moot",
-    # A frozen replica must let go of its rows before its lease runs out.
-    "idle_in_transaction_session_timeout": "4000",
-}
-_OUTAGES = (
-    OSError,
-    asyncpg.InterfaceError,
-    asyncpg.InternalClientError,
-    asyncpg.PostgresConnectionError,
-    asyncpg.OperatorInterventionError,
-    asyncpg.InsufficientResourcesError,
-    asyncpg.InvalidTransactionStateError,
-    asyncpg.PostgresSystemError,
-    # A database that is closed, locked, being restored or having its password changed.
-    asyncpg.ObjectNotInPrerequisiteStateError,
-    asyncpg.InvalidCatalogNameError,
-    asyncpg.InvalidAuthorizationSpecificationError,
-    asyncpg.InsufficientPrivilegeError,
-    asyncpg.TransactionRollbackError,
-)
+# A frozen replica must let go of its rows before its lease runs out.
+_BEGIN = f"{BEGIN} SET LOCAL idle_in_transaction_session_timeout = 4000"
 _MIGRATION_LOCK = 0x6D6F6F74
 _CHANNEL = "moot_appended"
 _IDS_PER_NOTICE = 200  # A notification holds 8,000 bytes.
-_TIMEOUT = 10
 
 
 class Postgres(Database):
     def __init__(self, url: str, *, read_only: bool = False) -> None:
         super().__init__()
         self._read_only = read_only
-        self._url = url
-        parts = urlsplit(url)
-        self._where = f"postgresql://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        self._connector = Connector(url)
+        self._where = self._connector.where
         self.statements = {name: _number(text) for name, text in read_statements(_MACROS).items()}
         self._writer: Any = None
+        self._may_listen = False
 
     async def open(self) -> None:
         try:
-            await (self._check_format() if self._read_only else self._migrate())
+            # A migration takes as long as the store is large.
+            connection = await self._connector.connect(command_timeout=None)
+            try:
+                await (self._check_format if self._read_only else self._migrate)(connection)
+            finally:
+                await connection.close(timeout=TIMEOUT)
             self._readers = await asyncpg.create_pool(
-                self._url,
                 min_size=0,
                 max_size=4,
-                timeout=_TIMEOUT,
-                command_timeout=_TIMEOUT,
-                server_settings=_SESSION,
+                connect=lambda *_, **__: self._connector.connect(),
                 reset=_keep_session,
             )
-        except (*_OUTAGES, asyncpg.PostgresError, ValueError) as error:
-            raise UsageError(
-                f"cannot open the store {self._where}: {error}; check --store"
-            ) from None
+        except FAILURES as error:
+            raise self._connector.refusal(error) from None
 
-    async def _check_format(self) -> None:
-        connection = await asyncpg.connect(self._url, timeout=_TIMEOUT)
-        try:
-            version = await connection.fetchval("SELECT max(version) FROM moot_format")
-        except asyncpg.UndefinedTableError:
-            raise UsageError(f"the store {self._where} is empty; check --store") from None
-        finally:
-            await connection.close()
+    async def _check_format(self, connection: Any) -> None:
+        if not (version := await read_format(connection)):
+            raise NoStore(f"the store {self._where} is empty; check --store")
         migrations_after(version, "postgres", self._where)  # A newer format is refused.
 
-    async def _migrate(self) -> None:
-        connection = await asyncpg.connect(self._url, timeout=_TIMEOUT)
-        try:
-            async with connection.transaction():
-                # Replicas that start together take turns here.
-                await connection.execute("SELECT pg_advisory_xact_lock($1)", _MIGRATION_LOCK)
-                await connection.execute("CREATE TABLE IF NOT EXISTS moot_format (version INTEGER)")
-                version = await connection.fetchval("SELECT max(version) FROM moot_format")
-                for number, script in migrations_after(version or 0, "postgres", self._where):
-                    await connection.execute(script)
-                    await connection.execute("INSERT INTO moot_format VALUES ($1)", number)
-        finally:
-            await connection.close()
+    async def _migrate(self, connection: Any) -> None:
+        await begin_migration(connection)
+        await migrate(connection, self._where)
+        await connection.execute("COMMIT")
 
     async def read(self, name: str, **arguments: Any) -> Rows:
         text, names = self.statements[name]
         try:
-            async with self._readers.acquire(timeout=_TIMEOUT) as connection:
+            async with self._readers.acquire(timeout=TIMEOUT) as connection:
                 rows: Rows = await connection.fetch(text, *[arguments[each] for each in names])
                 return rows
-        except _OUTAGES as error:
+        except OUTAGES as error:
             raise self._failed(error) from error
 
     async def _commit(self, group: list[Write]) -> list[Rows]:
@@ -112,7 +79,7 @@ class Postgres(Database):
                 return await self._transact(group)
             except asyncpg.DeadlockDetectedError:
                 return await self._transact(group)
-        except _OUTAGES as error:
+        except OUTAGES as error:
             raise self._failed(error) from error
 
     async def _transact(self, group: list[Write]) -> list[Rows]:
@@ -130,14 +97,16 @@ class Postgres(Database):
     @asynccontextmanager
     async def _transaction(self) -> AsyncIterator[Any]:
         if self._writer is None or self._writer.is_closed():
-            self._writer = await asyncpg.connect(
-                self._url, timeout=_TIMEOUT, command_timeout=_TIMEOUT, server_settings=_SESSION
-            )
-            # Lease renewals keep this connection alive, so it does the listening too.
-            await self._writer.add_listener(_CHANNEL, self._notified)
+            self._writer = await self._connector.connect()
+            # LISTEN needs a session. Behind a pooler, polling alone finds others' writes.
+            self._may_listen = not self._connector.is_pooled
         writer = self._writer
         try:
-            await writer.execute("BEGIN")
+            if self._may_listen and self.on_append is not None:
+                self._may_listen = False
+                # Whatever ends this connection is noticed at the next write, so it listens too.
+                await writer.add_listener(_CHANNEL, self._notified)
+            await writer.execute(_BEGIN)
             yield writer
             await writer.execute("COMMIT")
         except BaseException:
@@ -165,9 +134,30 @@ class Postgres(Database):
     async def _disconnect(self) -> None:
         self._readers.terminate()
         if self._writer is not None:
-            with suppress(*_OUTAGES):
+            with suppress(*OUTAGES):
                 async with asyncio.timeout(1):
                     await self._writer.close()
+
+
+async def read_format(connection: Any) -> int:
+    """Return the store's format, or 0 if the database holds no store."""
+    if await connection.fetchval("SELECT to_regclass('moot_format') IS NULL"):
+        return 0
+    return await connection.fetchval("SELECT max(version) FROM moot_format") or 0
+
+
+async def begin_migration(connection: Any) -> None:
+    """Begin a transaction that may change the tables. Replicas that start together take turns."""
+    await connection.execute(f"{BEGIN} SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+
+
+async def migrate(connection: Any, where: str, through: int | None = None) -> None:
+    """Bring the store to the format `through`, or else to the latest."""
+    await connection.execute("CREATE TABLE IF NOT EXISTS moot_format (version INTEGER)")
+    for number, script in migrations_after(await read_format(connection), "postgres", where):
+        if through is None or number <= through:
+            await connection.execute(script)
+            await connection.execute("INSERT INTO moot_format VALUES ($1)", number)
 
 
 async def _keep_session(connection: Any) -> None:

@@ -20,6 +20,7 @@ from typing import Any
 
 from moot.protocol.errors import UsageError
 from moot.store.database import CHANGED, Database, Rows, Write, migrations_after, read_statements
+from moot.store.urls import NoStore
 
 _MACROS = {
     "now": "CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)",
@@ -94,11 +95,11 @@ class Sqlite(Database):
 
     def _open_to_read(self) -> None:
         if not self.path.exists():
-            raise UsageError(f"there is no store at {self.path}; check --store")
+            raise NoStore(f"there is no store at {self.path}; check --store")
         with closing(self._connect(timeout=_LOCK_WAIT)) as store:
             (version,) = store.execute("PRAGMA user_version").fetchone()
         if not version:
-            raise UsageError(f"the store {self.path} is empty; check --store")
+            raise NoStore(f"the store {self.path} is empty; check --store")
         migrations_after(version, "sqlite", str(self.path))  # A newer format is refused.
         self._reader = self._writer = self._connect(timeout=_LOCK_WAIT)
 
@@ -113,11 +114,7 @@ class Sqlite(Database):
         # The version is read under the write lock, so processes may start together.
         _when_unlocked(writer, "BEGIN IMMEDIATE")
         with writer:
-            (version,) = writer.execute("PRAGMA user_version").fetchone()
-            for number, script in migrations_after(version, "sqlite", str(self.path)):
-                for statement in _split(script):
-                    writer.execute(statement)
-                writer.execute(f"PRAGMA user_version = {number}")
+            migrate(writer, str(self.path))
 
     async def read(self, name: str, **arguments: Any) -> Rows:
         try:
@@ -197,6 +194,16 @@ def _when_unlocked(connection: sqlite3.Connection, statement: str) -> None:
             if not error.sqlite_errorname.startswith("SQLITE_BUSY") or time.monotonic() > deadline:
                 raise
             time.sleep(0.0005)
+
+
+def migrate(connection: sqlite3.Connection, where: str, through: int | None = None) -> None:
+    """Bring the store to the format `through`, or else to the latest, in an open transaction."""
+    (version,) = connection.execute("PRAGMA user_version").fetchone()
+    for number, script in migrations_after(version, "sqlite", where):
+        if through is None or number <= through:
+            for statement in _split(script):
+                connection.execute(statement)
+            connection.execute(f"PRAGMA user_version = {number}")
 
 
 def _split(script: str) -> Iterator[str]:

@@ -15,9 +15,10 @@ from moot_cli.access import Access
 from moot_cli.doctor import keys as doctor_keys
 from moot_cli.doctor.findings import Finding, Level, Report
 from moot_cli.doctor.mesh import check_mesh
-from moot_cli.doctor.store import check_store
+from moot_cli.doctor.store import check_bindings, check_store
 from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Store, Token
 from moot_cli.output import emit_each, one_line, say
+from moot_cli.stores import configured_stores
 
 _STYLES = {Level.OK: "dim", Level.WARNING: "yellow", Level.PROBLEM: "red"}
 
@@ -37,7 +38,7 @@ def doctor(
     mesh = config.read(file) if file.exists() else None
     written = mesh.settings_of(GATEWAY) if mesh else {}
     settings = config.load_settings(written, state=str(state), store=store)
-    findings = asyncio.run(examine(Access(state, gateway, token), settings, mesh))
+    findings = asyncio.run(examine(Access(state, gateway, token), settings, mesh, store))
     if output is Format.TEXT:
         _show(findings)
     else:
@@ -47,14 +48,21 @@ def doctor(
 
 
 async def examine(
-    access: Access, settings: Settings, mesh: config.MeshConfig | None = None
+    access: Access,
+    settings: Settings,
+    mesh: config.MeshConfig | None = None,
+    store: str | None = None,
 ) -> list[Finding]:
-    """The findings, with the gravest last."""
+    """The findings, with the gravest last. `store` is the flag, which overrides moot.toml."""
     report = Report()
     keys = doctor_keys.check_keys(report, access.state)
     doctor_keys.check_certificates(report, settings)
     doctor_keys.check_processes(report, access.state)
-    await check_store(report, settings)
+    try:
+        await check_store(report, settings)
+        await check_bindings(report, settings, configured_stores(mesh, store))
+    except UsageError as error:
+        report.problem("store", access.state, f"not checked: {error}", "fix that, and run again")
     try:
         if mesh and not (access.gateway or settings.join):  # Only a gateway reads these.
             await _check_rules(report, mesh, settings)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from moot.client.credentials import Credentials, bearer, static
 from moot.client.transports.pool import open_http
-from moot.mesh.registry_client import Listing
+from moot.mesh.registry_client import Listing, RegistryClient
 from moot.protocol.errors import Forbidden, MootError, Unauthenticated
 from moot.server.address import check_url
 from moot.server.admin.enrolment import keyring_path
@@ -113,9 +113,22 @@ class _MeshChecks:
         with suppress(MootError):  # These are for operators.
             held = await registry.request("GET", "/admin/keys", list[KeyListing])
             self._check_foreign(await registry.request("GET", "/registry/foreign", list[_Foreign]))
+        expected = {each.name for each in held or () if each.kind in ("agent", "guest")}
+        for name in sorted((expected | self._members) - listed.keys() - {GATEWAY}):
+            listed |= await self._find_failing(registry, name)
         await asyncio.gather(*(self._check_agent(url, each, held) for each in listed.values()))
         if held is not None:  # Anyone else sees only the agents that the policy shows them.
             self._check_absent(listed, held)
+
+    async def _find_failing(self, registry: RegistryClient, name: str) -> dict[str, Listing]:
+        """An agent that the gateway's calls have failed to reach is found only by its name."""
+        with suppress(MootError):
+            for agent in (await registry.find(name=name)).agents:
+                detail = "it is running, but the gateway cannot reach it"
+                advice = "open its port to the gateway, or fix its --public-url"
+                self._report.problem("reachable", name, detail, advice)
+                return {name: agent}
+        return {}
 
     async def _check_enrolled(self, url: str, name: str) -> Credentials | None:
         """Ask as the agent itself. During a rotation, any of its keys may be the known one."""

@@ -5,26 +5,27 @@ import os
 import shutil
 import sqlite3
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from moot.protocol.errors import UsageError
 from moot.settings import MIB, Settings
-from moot.store.connect import sqlite_path
+from moot.store.connect import require_postgres
 from moot.store.database import migrations_after
+from moot.store.identity import OtherStore, bound_stores, check_binding, default_url
+from moot.store.urls import sqlite_path
 from moot_cli.doctor.findings import Report
+from moot_cli.state import address
 
 _LOW_SPACE = 256 * MIB
 _FEW_CONNECTIONS = 10
 _LONGEST_SCAN = 10  # seconds
 _FACTS = """
 SELECT extract(epoch FROM clock_timestamp())::float AS now,
-       current_setting('fsync') = 'on' AND current_setting('synchronous_commit') <> 'off' AS syncs,
+       current_setting('fsync') = 'on' AS syncs,
        current_setting('transaction_read_only') = 'off' AS writes,
        current_setting('max_connections')::int
            - (SELECT sum(numbackends) FROM pg_stat_database) AS spare,
-       to_regclass('moot_format') IS NOT NULL AS is_used,
        has_schema_privilege(current_schema(), 'CREATE') AS may_create
 """
 
@@ -32,14 +33,32 @@ SELECT extract(epoch FROM clock_timestamp())::float AS now,
 async def check_store(report: Report, settings: Settings) -> None:
     url = settings.store
     if url.startswith(("postgresql://", "postgres://")):
-        await _check_postgres(report, url, settings.connect_timeout)
+        await _check_postgres(report, url)
     elif url and not sqlite_path(url):
         advice = "give sqlite:///FILE or postgresql://USER@HOST/DATABASE"
         report.problem("store", "--store", "it is not a store's URL", advice)
     else:
         given = sqlite_path(url)
-        for path in [given] if given else sorted((settings.folder / "data").glob("*.db")):
+        known = {
+            path for url in bound_stores(settings.folder).values() if (path := sqlite_path(url))
+        }
+        for path in [given] if given else sorted(filter(Path.exists, known)):
             await asyncio.to_thread(_check_sqlite, report, path)
+
+
+async def check_bindings(report: Report, settings: Settings, configured: dict[str, str]) -> None:
+    """Report each service whose start would be refused. `configured` has moot.toml's stores."""
+    state = settings.folder
+    for name, bound in bound_stores(state).items():
+        # Nothing tells how a service outside moot.toml is started, but for a --store given here.
+        url = configured.get(name, settings.store or bound)
+        if address(state, name) and not url:
+            continue  # It has been given its store in some other way.
+        with suppress(UsageError):  # A store that cannot be opened has its own finding.
+            try:
+                await check_binding(state, name, url or default_url(state, name))
+            except OtherStore as refusal:
+                report.problem("store", name, refusal.detail, refusal.advice)
 
 
 def _check_sqlite(report: Report, path: Path) -> None:
@@ -80,41 +99,42 @@ def _check_format(report: Report, version: int, dialect: str, where: str) -> boo
     return True
 
 
-async def _check_postgres(report: Report, url: str, timeout: float) -> None:
+async def _check_postgres(report: Report, url: str) -> None:
     try:
-        import asyncpg
-    except ImportError:
-        advice = 'pip install ".[postgres]" in the checkout'
-        report.problem("store", "PostgreSQL", "its driver is not installed", advice)
+        require_postgres()
+        from moot.store.connector import BEGIN, FAILURES, Connector
+        from moot.store.postgres import read_format
+
+        connector = Connector(url)
+    except UsageError as error:
+        report.problem("store", "PostgreSQL", str(error), "fix that, and run again")
         return
-    where = "PostgreSQL"
+    where = connector.where
     try:
-        parts = urlsplit(url)
-        where = f"postgresql://{parts.hostname or ''}:{parts.port or 5432}{parts.path}"
-        connection = await asyncpg.connect(url, timeout=timeout, command_timeout=timeout)
+        connection = await connector.connect()
         try:
+            await connection.execute(BEGIN)
             asked, facts = time.time(), await connection.fetchrow(_FACTS)
             report.clock(where, facts["now"], asked)
-            query = "SELECT max(version) FROM moot_format"
-            version = await connection.fetchval(query) if facts["is_used"] else 0
+            version = await read_format(connection)
+            await connection.execute("ROLLBACK")
         finally:
             connection.terminate()
-    except ValueError:  # Its text may quote a part of the password.
-        report.problem("store", where, "its URL is malformed", "percent-encode the password")
-        return
-    except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
+    except FAILURES as error:
         advice = "start the server, or fix the host, user, password or database in --store"
         report.problem("store", where, f"cannot use it: {str(error) or 'no answer'}", advice)
         return
     if not facts["writes"]:
         report.problem("store", where, "it is read-only", "point --store at the primary")
-    elif not (facts["is_used"] or facts["may_create"]):
+    elif not (version or facts["may_create"]):
         report.problem("store", where, "this user cannot make tables", "make it the owner")
     elif not facts["syncs"]:
-        advice = "turn fsync and synchronous_commit on"
+        advice = "turn fsync on"
         report.warning("store", where, "a crash can lose tasks that were acknowledged", advice)
     if facts["spare"] < _FEW_CONNECTIONS:
-        advice = "raise max_connections; each process takes five"
+        advice = "raise max_connections; each process takes up to seven"
         report.warning("store", where, f"only {facts['spare']} connections are free", advice)
-    if _check_format(report, version or 0, "postgres", where) and facts["writes"]:
-        report.ok("store", where, "it answers")
+    if _check_format(report, version, "postgres", where) and facts["writes"]:
+        report.ok(
+            "store", where, "it answers through a pooler" if connector.is_pooled else "it answers"
+        )

@@ -18,6 +18,7 @@ from aiohttp.test_utils import TestServer
 from moot.protocol.cards.model import JWKS_PATH
 from moot.settings import Settings
 from moot.store.connect import connect
+from moot.store.identity import unbind
 from moot.trust import authority, tls
 from moot.trust.keys import Key, own_key
 from moot_cli import config
@@ -30,7 +31,7 @@ from moot_cli.doctor.findings import Report
 from tests.cli.command import moot, url_of
 from tests.support.postgres import run_sql
 from tests.support.waiting import eventually
-from tests.trust.mesh import Mesh, agent, provider
+from tests.trust.mesh import Mesh, agent, bearer, provider
 
 
 @pytest.fixture
@@ -225,6 +226,7 @@ async def test_enrolment(mesh, tmp_path):
     await mesh.lone(agent("apart"))
     async with Mesh(tmp_path) as twin:
         twin.hosts = dict(mesh.hosts)
+        unbind(mesh.state, "desk")
         await twin.join("desk", store=f"sqlite:///{tmp_path / 'other.db'}")
         found = await doctor(mesh.state)
     assert has(found, "warning reachable gone", "enrolled, but not running")
@@ -236,6 +238,21 @@ async def test_enrolment(mesh, tmp_path):
     assert has(await doctor(away, mesh.url(), "stale"), "problem", "agents were not checked")
     own_key(away, "stranger")
     assert has(await doctor(away, mesh.url()), "problem enrolment stranger", "moot invite stranger")
+
+
+async def test_an_agent_that_the_gateway_cannot_reach_is_still_running(mesh, nowhere):
+    await mesh.gateway()
+    await mesh.lone(agent("desk"), join=mesh.url(), public_url=nowhere)
+    await eventually(lambda: mesh.rows("agents"))
+    (mesh.state / "run/desk.json").unlink()  # It is as if on another host.
+    message = {"messageId": "1", "role": "ROLE_USER", "parts": [{"text": "hello"}]}
+    headers = {"a2a-version": "1.0", **bearer(mesh.token("reader"))}
+    url = f"{mesh.proxied('desk')}/rest/message:send"
+    assert (await mesh.http.post(url, json={"message": message}, headers=headers)).is_server_error
+    assert await mesh.rows("agents") == []
+    found = await doctor(mesh.state)
+    assert has(found, "problem reachable desk", "running, but the gateway cannot reach it")
+    assert has(found, f"problem address desk at {nowhere}") and "not running" not in found
 
 
 async def test_a_guest_a_vendor_and_another_gateway(mesh, tmp_path, nowhere):
@@ -286,7 +303,11 @@ async def test_postgres(postgres, nowhere, monkeypatch):
         found = await store(url)
         assert has(found, "problem store") and "sesame" not in found
     assert has(await store(f"{postgres}_gone"), "problem store", "does not exist")
-    assert has(await store(f"{postgres}?synchronous_commit=off"), "warning", "can lose tasks")
+    syncs = await run_sql(
+        postgres, "SELECT FROM pg_settings WHERE (name, setting) = ('fsync', 'on')"
+    )
+    found = await store(f"{postgres}?synchronous_commit=off&connect_timeout=5")
+    assert has(found, "warning", "can lose tasks") != bool(syncs) and "problem" not in found
     assert has(await store(f"{postgres}?default_transaction_read_only=on"), "problem", "read-only")
     assert has(await store(f"{postgres}?search_path=none"), "problem", "cannot make tables")
     monkeypatch.setattr(doctor_store, "_FEW_CONNECTIONS", 1_000_000)

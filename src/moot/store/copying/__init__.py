@@ -1,0 +1,1 @@
+"""Copies whole stores, between SQLite and PostgreSQL or within either."""

@@ -1,0 +1,84 @@
+"""`moot store` moves a mesh to another store, or lets it start afresh."""
+
+import asyncio
+from collections import defaultdict
+from typing import Annotated
+
+import typer
+
+from moot.protocol.errors import UsageError
+from moot.store import revocations
+from moot.store.copying.transfer import Source, copy_stores
+from moot.store.identity import bind, unbind
+from moot.store.urls import NoStore, redact
+from moot_cli.options import DEFAULT_STATE, State
+from moot_cli.output import say
+from moot_cli.state import prepare
+from moot_cli.stores import ProgressLines, find_stores, require_stopped
+
+app = typer.Typer(help="Move a stopped mesh to another store, or start afresh.")
+Current = Annotated[
+    str | None,
+    typer.Option("--store", metavar="URL", help="The present store, if it needs a password."),
+]
+
+
+@app.command()
+def copy(
+    to: Annotated[
+        str, typer.Option(metavar="URL", help="An empty store: sqlite:///FILE or postgresql://…")
+    ],
+    store: Current = None,
+    state: State = DEFAULT_STATE,
+) -> None:
+    """Copy all of a stopped mesh's data into one store, and verify it.
+
+    The present stores are left as they are. After an interruption, run it again.
+    """
+    target = redact(to)
+    require_stopped(state)
+    stores, users = find_stores(state, store, but=to), defaultdict[str, list[str]](list)
+    for name, url in stores.items():
+        users[url].append(name)
+    if store and redact(store) not in (target, *map(redact, users)):
+        if users:
+            raise UsageError(f"no service of {state} uses {redact(store)}; check --state")
+        users[store] = []
+    if not users:
+        raise UsageError(f"there is no store in {state}; check --state, or give --store")
+    sources = [Source(*each) for each in users.items()]
+    try:
+        copied = asyncio.run(copy_stores(sources, to, ProgressLines()))
+    except NoStore as error:
+        raise UsageError(f"{error}; `moot store forget NAME` leaves a service out") from None
+    prepare(state)
+    for name, url in stores.items():
+        asyncio.run(revocations.rescue(url, state, name))
+        bind(state, name, copied.serial, to, copied_from=redact(url))
+    say(f"{target} holds all {sum(copied.rows.values()):,} rows, and they have been verified.")
+    say("Give its URL as `store` in moot.toml's [settings], as MOOT_STORE or as --store.")
+
+
+@app.command()
+def forget(
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME]...", help="[default: every service]")
+    ] = None,
+    store: Current = None,
+    state: State = DEFAULT_STATE,
+) -> None:
+    """Let services start on another store, without their tasks and API keys.
+
+    What has been revoked stays revoked, and no store is deleted.
+    """
+    stores = find_stores(state, store)
+    if unknown := set(names or ()) - stores.keys():
+        raise UsageError(f"{state} knows no store of {min(unknown)}; check the name and --state")
+    if not stores:
+        raise UsageError(f"{state} knows no store; check --state")
+    require_stopped(state, names or ())
+    prepare(state)
+    for name in names or stores:
+        asyncio.run(revocations.rescue(stores[name], state, name))
+        unbind(state, name)
+        say(f"{name} may start on any store; its data stays in {redact(stores[name])}")
