@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING
 from moot._utils.lazy import importer
 
 if TYPE_CHECKING:
+    from ssl import SSLContext
+
     from moot._utils.backoff import delays
     from moot.client.secrets import REFERENCE, SECRET_NAME
+    from moot.context import Context
     from moot.protocol.codec import digest, dumps, loads, well_formed
     from moot.protocol.errors import ParseError, UsageError
     from moot.protocol.extensions import SCHEMAS
@@ -60,6 +63,7 @@ __all__ = [
     "schema_errors",
     "scrub",
     "span",
+    "tls_context",
     "to_parts",
     "trace_headers",
     "unknown_name",
@@ -84,6 +88,14 @@ _MODULES = {
     "tools.types": ["Tool"],
     "tools.variables": ["Variables", "check_url", "scrub"],
 }
+
+
+def tls_context(ctx: "Context") -> "SSLContext | None":
+    """Return the TLS context that the service's settings ask for, or None if they ask for none."""
+    from moot.client.transports.pool import configured_tls
+
+    return configured_tls(ctx._run.runtime.settings)
+
 
 if not TYPE_CHECKING:
     __getattr__ = importer(

@@ -29,6 +29,7 @@ class Says:
     hold: asyncio.Event | None = None
     held: int = 0
     calls: tuple = ()
+    fields: dict = field(default_factory=dict)  # further fields of the message, such as reasoning
 
 
 class Calls(Says):
@@ -54,10 +55,13 @@ class Chunks:
 
 
 class ModelServer:
-    def __init__(self, *script, otherwise=None):
+    def __init__(self, *script, otherwise=None, tls=None):
         self.script, self.otherwise = list(script), otherwise
+        self._tls = tls
         self.requests = []  # the body of each request so far
         self.headers = []
+        self.paths = []
+        self.fields = {}  # further fields of every chunk and reply
         self.abandoned = 0  # how many requests the client gave up on
         self.url = ""
 
@@ -67,14 +71,18 @@ class ModelServer:
 
     async def __aenter__(self):
         app = web.Application(client_max_size=2**26)
-        app.router.add_post("/v1/chat/completions", self._answer)
+        self.route(app.router)
         self._runner = web.AppRunner(
             app, access_log=None, handler_cancellation=True, shutdown_timeout=0.01
         )
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", 0).start()
-        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1"
+        await web.TCPSite(self._runner, "127.0.0.1", 0, ssl_context=self._tls).start()
+        scheme = "https" if self._tls else "http"
+        self.url = f"{scheme}://127.0.0.1:{self._runner.addresses[0][1]}/v1"
         return self
+
+    def route(self, router):
+        router.add_post("/v1/chat/completions", self._answer)
 
     async def __aexit__(self, *error):
         await self._runner.cleanup()
@@ -83,6 +91,7 @@ class ModelServer:
         body = await request.json()
         self.requests.append(body)
         self.headers.append(request.headers)
+        self.paths.append(request.path)
         number = len(self.requests)
         try:
             reply = await self._next(body)
@@ -90,17 +99,22 @@ class ModelServer:
                 error = {"error": {"message": reply.message, "code": reply.code}}
                 return web.json_response(error, status=reply.status, headers=reply.headers)
             if body.get("stream"):
-                return await _stream(request, reply, number)
+                return await _stream(request, reply, number, self.fields)
             if reply.hold:
                 await reply.hold.wait()
-            return web.json_response(_whole(reply, number))
+            return web.json_response(_whole(reply, number) | self.fields)
         except asyncio.CancelledError:
             self.abandoned += 1
             raise
 
     async def _next(self, body):
-        if problem := _fault(body["messages"]):
+        if problem := _fault(body["messages"]) or schema_fault(
+            tool["function"].get("parameters", {}) for tool in body.get("tools") or ()
+        ):
             return Refuses(400, problem)
+        return await self.scripted(body)
+
+    async def scripted(self, body):
         reply = self.script.pop(0) if self.script else self.otherwise
         if callable(reply):
             reply = reply(body)
@@ -131,6 +145,23 @@ def _fault(messages):
     return "a tool call has no result" if due else ""
 
 
+def schema_fault(schemas):
+    """Like OpenAI, refuse a tool whose schema is no plain object or has an array without items."""
+
+    def bare_array(value):
+        if isinstance(value, dict):
+            bare = value.get("type") == "array" and "items" not in value
+            return bare or bare_array([*value.values()])
+        return isinstance(value, list) and any(map(bare_array, value))
+
+    for schema in schemas:
+        if schema.keys() & {"oneOf", "anyOf", "allOf", "enum", "not"}:
+            return "schema must not have 'oneOf'/'anyOf'/'allOf'/'enum'/'not' at the top level"
+        if bare_array(schema):
+            return "array schema missing items"
+    return ""
+
+
 def _calls(reply, number):
     return [
         {
@@ -154,7 +185,7 @@ def _envelope(kind, choices, tokens=None):
 
 
 def _whole(reply, number):
-    message = {"role": "assistant", "content": reply.text or None}
+    message = {"role": "assistant", "content": reply.text or None, **reply.fields}
     if reply.calls:
         message["tool_calls"] = _calls(reply, number)
     choice = {"index": 0, "message": message, "finish_reason": reply.finish}
@@ -167,7 +198,7 @@ def chunk(finish=None, **delta):
 
 
 def _events(reply, number):
-    yield chunk(role="assistant", content="")
+    yield chunk(role="assistant", content="", **reply.fields)
     for word in re.findall(r"\s*\S+|\s+", reply.text):
         yield chunk(content=word)
     calls = _calls(reply, number)
@@ -184,14 +215,14 @@ def _events(reply, number):
         yield _envelope("chat.completion.chunk", [], reply.tokens)
 
 
-async def _stream(request, reply, number):
+async def _stream(request, reply, number, fields):
     events = reply.events if isinstance(reply, Chunks) else _events(reply, number)
     reply = reply if isinstance(reply, Says) else Says()
     response = web.StreamResponse(headers={"content-type": "text/event-stream"})
     with suppress(ConnectionError):
         await response.prepare(request)
         for sent, event in enumerate(events):
-            await response.write(f"data: {json.dumps(event)}\n\n".encode())
+            await response.write(f"data: {json.dumps(event | fields)}\n\n".encode())
             if reply.hold and sent == reply.held:
                 await reply.hold.wait()
             if sent == reply.cut:

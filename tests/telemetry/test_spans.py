@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import grpc
 import pytest
@@ -16,7 +17,9 @@ from moot import Client
 from moot.telemetry import Telemetry
 from moot.telemetry.spans import read_context
 from moot.testing import serve
+from moot_agents import ModelAgent
 from tests.gateway.mesh import running_mesh
+from tests.support.model_server import ModelServer, Says
 from tests.telemetry.office import SECRET, clerk, manager, outline, tree
 
 TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
@@ -110,6 +113,31 @@ async def test_failures_are_marked_without_their_text(collector):
         "clerk: task refuse (error)",
     ]
     assert SECRET not in str(collector.spans)
+
+
+async def test_a_model_span_follows_the_genai_conventions(collector, monkeypatch):
+    monkeypatch.setenv("NAME", "large")
+    async with (
+        ModelServer(Says(SECRET, tokens=42)) as server,
+        serve(ModelAgent("helper", model=server.entry(name="${NAME}"))) as client,
+    ):
+        await client.send(SECRET)
+    span = collector.named("helper: model ${NAME}")
+    values = {a.key: getattr(a.value, a.value.WhichOneof("value")) for a in span.attributes}
+    reasons = values.pop("gen_ai.response.finish_reasons").values
+    assert [reason.string_value for reason in reasons] == ["stop"]
+    assert values == {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": "openai",
+        "gen_ai.request.model": "large",
+        "gen_ai.response.model": "stand-in",
+        "gen_ai.response.id": "reply",
+        "gen_ai.usage.input_tokens": 41,
+        "gen_ai.usage.output_tokens": 1,
+        "server.address": "127.0.0.1",
+        "server.port": urlsplit(server.url).port,
+    }
+    assert span.span_id.hex() in server.headers[0]["traceparent"]
 
 
 async def test_export_over_grpc(monkeypatch):

@@ -1,4 +1,4 @@
-"""Asks a model at an OpenAI-compatible endpoint. Importing this does not import `openai`."""
+"""Asks a model through pydantic-ai, which is not imported until the first request."""
 
 from moot_agents.model.completion import Completion, ToolCall
 from moot_agents.model.model import Model

@@ -1,137 +1,255 @@
-"""One request to the endpoint, through the `openai` client, and what its failures mean."""
+"""Sends one request to the endpoint through pydantic-ai, and says what its failures mean."""
 
-import asyncio
 import logging
 import re
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import suppress
-from email.utils import parsedate_to_datetime
-from time import time
-from typing import Any
+from base64 import b64encode
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from json import JSONDecodeError
+from ssl import SSLContext
+from typing import Any, cast
 
 import httpx2
-import msgspec
-import openai
+from pydantic_ai import direct
+from pydantic_ai import exceptions as failures
+from pydantic_ai.messages import PartDeltaEvent, PartStartEvent
+from pydantic_ai.settings import ModelSettings
 
 from moot.kit import UsageError, Variables, check_url, scrub, trace_headers
+from moot_agents.model import ollama, providers, translation
+from moot_agents.model.draft import Draft
 from moot_agents.model.errors import ModelError
-from moot_agents.model.options import EXAMPLE_URL, ModelOptions
+from moot_agents.model.options import EXAMPLE_URL, Api, ModelOptions
 
-_DEFAULT_URL = "${OPENAI_BASE_URL:-https://api.openai.com/v1}"
-_DEFAULT_KEY = "${OPENAI_API_KEY}"
 _CONNECT_TIMEOUT = 10
 _LONGEST_QUOTE = 300
-# Helpful where they are understood, and dropped for an endpoint that refuses them.
-_OPTIONAL = ("stream_options", "response_format")
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|prompt is too long", re.IGNORECASE)
+# Helpful where they are understood, and dropped for an endpoint that refuses them.
+_OPTIONAL = {
+    "stream_options": re.compile("stream_options"),
+    "response_format": re.compile(
+        r"response_format|text\.format|output_(config\.)?format|response_(json_)?schema"
+    ),
+}
+# The parameters of a chat completion that mean the same to the Responses API.
+_PORTABLE = {
+    *("max_tokens", "max_completion_tokens", "temperature", "top_p", "reasoning_effort"),
+    *("parallel_tool_calls", "tool_choice", "user", "metadata", "service_tier", "store"),
+}
+_NO_TOOLS = re.compile("tools with reasoning_effort", re.IGNORECASE)
+_CHAT_ONLY = re.compile("-(search|audio)")
 
 # The library logs each request's URL, which may hold a key.
 logging.getLogger("httpx2").setLevel(logging.WARNING)
 
 
 class Endpoint:
-    """Raises UsageError if a variable that the options name is not set."""
+    """Where a model is served. Raises UsageError if a variable that the options name is not set."""
 
-    def __init__(self, options: ModelOptions) -> None:
-        self._options = options
-        self._refused: set[str] = set()
+    def __init__(self, options: ModelOptions, tls: SSLContext | None) -> None:
+        self._options, provider = options, providers.PROVIDERS[options.api or "chat"]
         self.name = Variables("name").fill(options.name)
         variables = Variables("its entry")
-        self.url = variables.fill(options.url or _DEFAULT_URL).strip()
+        self.url = variables.fill(options.url or provider.url).strip()
         check_url(self.url, "its entry", EXAMPLE_URL)
-        # OpenAI's own variables are for OpenAI's own endpoint, never for one that `url` names.
-        source = options.key or ("" if options.url else _DEFAULT_KEY)
+        url = httpx2.URL(self.url)
+        # A provider's own variables are for its own endpoint, never for one that `url` names.
+        source = options.key or ("" if options.url else provider.key)
         key = variables.fill_table({"key": source})["key"].strip()
         if source and not key:
             raise UsageError(f"its key, {source}, is empty; set the variable")
-        bearer = {"Authorization": f"Bearer {key}"} if key else {}
-        given = variables.fill_headers({**bearer, **options.headers})
+        keyed = {provider.header: provider.scheme + key} if key else {}
+        self._headers = variables.fill_headers({**keyed, **options.headers})
+        if url.userinfo:
+            pair = b64encode(f"{url.username}:{url.password}".encode()).decode()
+            self._headers["Authorization"] = f"Basic {pair}"
         ambient = ("OpenAI-Organization", "OpenAI-Project") if options.url else ()
-        unset = {"Authorization", *ambient} - {name.title() for name in given}
-        self._headers: dict[str, Any] = {**dict.fromkeys(unset, openai.omit), **given}
-        url = httpx2.URL(self.url)
-        self._host = url.netloc.decode()
+        self._unwanted = ("Authorization", provider.header, *ambient)
+        self._query = url.params
         self._secrets = variables.secrets | {
             value for value in (url.password, *url.params.values()) if len(value) > 7
         }
-        self._client = openai.AsyncOpenAI(
-            api_key="unused",
-            base_url=url.copy_with(query=None),
-            default_query=dict(url.params),
-            max_retries=0,
+        self.host, self.port = url.host, url.port or (443 if url.scheme == "https" else 80)
+        self._address = url.netloc.decode()
+        self._base = str(url.copy_with(query=None, userinfo=b"")).rstrip("/")
+        self._http = httpx2.AsyncClient(
+            verify=tls or True,
             timeout=httpx2.Timeout(options.timeout, connect=_CONNECT_TIMEOUT),
-            http_client=openai.DefaultAsyncHttpxClient(follow_redirects=False),
+            limits=httpx2.Limits(max_connections=1000, max_keepalive_connections=100),
+            event_hooks={"request": [self._prepare], "response": [self._refuse_redirect]},
         )
-        self.loop: asyncio.AbstractEventLoop | None = None
+        self._refused: set[str] = set()
+        self._added: dict[str, Any] = {}
+        self._is_ollama = False
+        self._use(options.api or ("responses" if self._suits_responses() else "chat"))
 
-    async def chunks(self, request: Mapping[str, Any]) -> AsyncGenerator[Any]:
-        """The reply's chunks as JSON values. Raises ModelError."""
-        try:
-            async with await self._open(request) as stream:
-                if "text/event-stream" not in stream.response.headers.get("content-type", ""):
-                    yield self._whole(await stream.response.aread())
-                    return
-                async for chunk in stream:
-                    yield chunk
-        except openai.APIStatusError as error:
-            raise self._refusal(error) from None
-        except (openai.APITimeoutError, httpx2.TimeoutException):
-            raise ModelError(f"{self._host} did not answer in time", retryable=True) from None
-        except (openai.APIConnectionError, httpx2.TransportError) as error:
-            cause = self.quote(error.__cause__ or error)
+    def _suits_responses(self) -> bool:
+        return (
+            f".{self.host}".endswith(".api.openai.com")
+            and self._is_portable()
+            and not _CHAT_ONLY.search(self.name)
+        )
+
+    def _is_portable(self) -> bool:
+        given = self._options.parameters
+        return given.keys() <= _PORTABLE and not isinstance(given.get("tool_choice"), dict)
+
+    def _use(self, api: Api) -> None:
+        self.api, self._model = api, providers.build(api, self.name, self._base, self._http)
+
+    async def _prepare(self, request: httpx2.Request) -> None:
+        """Give a request the entry's credentials and no others, whichever client made it."""
+        for name in self._unwanted:
+            request.headers.pop(name, None)
+        for name, value in (trace_headers() | self._headers).items():
+            request.headers[name] = value
+        if self._query:
+            request.url = request.url.copy_merge_params(self._query)
+
+    async def _refuse_redirect(self, response: httpx2.Response) -> None:
+        """Following a redirect would take the credentials to another host."""
+        if response.is_redirect:
             raise ModelError(
-                f"the connection to {self._host} failed{cause}", retryable=True
-            ) from None
-        except openai.APIError as error:
-            raise ModelError(f"it reported an error{self.quote(error)}", retryable=True) from None
-        except ValueError:
-            raise ModelError("its stream held something other than JSON", retryable=True) from None
+                f"{self._address} redirected the request (HTTP {response.status_code}); check `url`"
+            )
 
-    async def _open(self, request: Mapping[str, Any]) -> openai.AsyncStream[object]:
-        streaming = {"stream": True, "stream_options": {"include_usage": True}}
-        body = {**(streaming if self._options.stream else {}), **request, "model": self.name}
+    def draft(self, request: dict[str, Any]) -> Draft:
+        return Draft(request)
+
+    async def texts(self, draft: Draft) -> AsyncGenerator[str]:
+        """Send the draft's request, fill the draft, and yield its text. Raises ModelError."""
+        fits = self._is_ollama and await self._check_window(draft)
+        asked = False
+        async with aclosing(self._pieces(draft)) as pieces:
+            async for piece in pieces:
+                if not (fits or asked) and draft.details.get("fingerprint") == ollama.FINGERPRINT:
+                    self._is_ollama = asked = True
+                    fits = await self._check_window(draft)
+                yield draft.add(piece)
+        if asked and not fits:
+            ollama.check_usage(draft.prompt_tokens, draft.usage.get("input_tokens", 0))
+
+    async def _check_window(self, draft: Draft) -> bool:
+        return await ollama.check_window(self._http, self._base, self.name, draft.prompt_tokens)
+
+    async def _pieces(self, draft: Draft) -> AsyncGenerator[object]:
         while True:
-            body = {name: value for name, value in body.items() if name not in self._refused}
+            state = self._state()
             try:
-                return await self._client.post(
-                    "/chat/completions",
-                    body=body,
-                    options={"headers": {**trace_headers(), **self._headers}},
-                    cast_to=object,
-                    stream=True,
-                    stream_cls=openai.AsyncStream[object],
+                messages, options = self._translated(draft.request)
+                if not self._options.stream:
+                    draft.source = await direct.model_request(self._model, messages, **options)
+                    for part in draft.source.parts:
+                        yield part
+                    return
+                async with direct.model_request_stream(self._model, messages, **options) as stream:
+                    draft.source = stream
+                    for part in stream.get().parts:  # A reply that came whole has no events.
+                        yield part
+                    async for event in stream:
+                        if isinstance(event, PartStartEvent):
+                            yield event.part
+                        elif isinstance(event, PartDeltaEvent):
+                            yield event.delta
+                return
+            except failures.ModelHTTPError as error:
+                if state == self._state():  # Otherwise another request has just adapted.
+                    self._adapt(error, draft.request)
+                if draft.begun or state == self._state():
+                    raise self._refusal(error) from None
+            except Exception as error:  # The clients raise anything at a reply of the wrong shape.
+                raise self._failure(error) from None
+
+    def _translated(self, request: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        fields = {name: value for name, value in request.items() if name not in self._refused}
+        messages = translation.messages(fields.pop("messages"), self._model.system)
+        tools, schema = fields.pop("tools", ()), None
+        if self.api == "chat":
+            from openai import omit
+
+            fields = dict.fromkeys(self._refused, omit) | (self._added if tools else {}) | fields
+            if tools:
+                fields.setdefault("tool_choice", omit)  # Not every endpoint knows the field.
+        elif "json_schema" in fields.get("response_format", ()):
+            wanted = fields.pop("response_format")["json_schema"]["schema"]
+            # Anthropic's mode is always strict, and would close the schema's open objects.
+            if self.api != "anthropic" and self._model.profile.get("supports_json_schema_output"):
+                schema = wanted
+        return messages, {
+            "model_settings": cast(ModelSettings, translation.settings(fields, self.api)),
+            "model_request_parameters": translation.parameters(tools, schema),
+            "instrument": False,
+        }
+
+    def _state(self) -> object:
+        return self.api, len(self._refused), len(self._added)
+
+    def _adapt(self, error: failures.ModelHTTPError, request: dict[str, Any]) -> None:
+        """Change later requests if a refusal says how they would be taken."""
+        said, status = str(error.body), error.status_code
+        if status in (400, 422):
+            sent = {*request, "stream_options"}
+            self._refused |= {
+                n for n, words in _OPTIONAL.items() if n in sent and words.search(said)
+            }
+        # Newer OpenAI models take tools on chat completions only if they do not reason. Behind a
+        # proxy the Responses API is tried first, since it keeps the reasoning.
+        free = self._options.api is None and not self._suits_responses()
+        if self.api == "chat" and status == 400 and _NO_TOOLS.search(said) and not self._added:
+            self._added = {"reasoning_effort": "none"}
+            if free and self._is_portable():
+                self._use("responses")
+        elif self.api == "responses" and status in (404, 405) and free:
+            self._use("chat")
+
+    def _failure(self, error: Exception) -> ModelError:
+        causes: list[BaseException] = [error]
+        while causes[-1].__cause__ is not None:
+            causes.append(causes[-1].__cause__)
+        for cause in causes:
+            if isinstance(cause, ModelError):
+                return cause
+        if any(isinstance(c, failures.ModelTimeoutError | httpx2.TimeoutException) for c in causes):
+            return ModelError(f"{self._address} did not answer in time", retryable=True)
+        match error:
+            case failures.ModelConnectionError() | httpx2.TransportError():
+                said = self.quote(next(filter(None, map(str, reversed(causes))), ""))
+                return ModelError(f"the connection to {self._address} failed{said}", retryable=True)
+            case failures.ModelEmptyResponseError():
+                return ModelError("the stream ended early", retryable=True)
+            case failures.UserError():
+                return ModelError(f"the request does not suit it{self.quote(error)}")
+            case failures.ModelInvalidResponseError():
+                pass
+            case failures.ModelAPIError():
+                lasting = failures.ModelRequestRejectedError | failures.ModelQuotaExceededError
+                return ModelError(
+                    f"it reported an error{self.quote(_words(error.body) or error)}",
+                    retryable=error.in_stream and not isinstance(error, lasting),
                 )
-            except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
-                named = {name for name in _OPTIONAL if name in body and name in error.message}
-                if not named:
-                    raise
-                self._refused |= named
+        if any(isinstance(cause, JSONDecodeError) for cause in causes) and self._options.stream:
+            return ModelError("its stream held something other than JSON", retryable=True)
+        kind = "a chat completion" if self.api == "chat" else f"one of the {self.api} API"
+        return ModelError(f"its reply is not {kind} ({type(error).__name__}); check `url`")
 
-    def _whole(self, raw: bytes) -> Any:
-        with suppress(msgspec.DecodeError, RecursionError):
-            value = msgspec.json.decode(raw)
-            if isinstance(value, dict) and value.get("choices"):
-                return value
-            if isinstance(value, dict) and value.get("error"):
-                raise ModelError(f"it reported an error{self.quote(_words(value))}")
-        raise ModelError(f"{self._host} did not answer with a chat completion; check `url`")
-
-    def _refusal(self, error: openai.APIStatusError) -> ModelError:
+    def _refusal(self, error: failures.ModelHTTPError) -> ModelError:
         status, said = error.status_code, self.quote(_words(error.body))
-        if status in (401, 403):
-            # The endpoint's own words are left out: some quote part of the key.
-            return ModelError(f"{self._host} refused the key (HTTP {status}); check `key`")
-        if status == 404 or error.code == "model_not_found":
-            return ModelError(f"{self._host} does not know it{said}; check `name` and `url`")
-        if status < 400:
-            return ModelError(f"{self._host} redirected the request (HTTP {status}); check `url`")
-        if status < 429 and _TOO_LONG.search(f"{error.code} {said}"):
+        code, host = error.provider_error_code, self._address
+        if status == 404 or code == "model_not_found":
+            return ModelError(f"{host} does not know it{said}; check `name` and `url`")
+        # The endpoint's own words are left out of these two: some quote part of the key.
+        if status == 401 or isinstance(error, failures.ModelAuthenticationError):
+            return ModelError(f"{host} refused the key (HTTP {status}); check `key`")
+        if status == 403:
+            return ModelError(f"{host} did not allow the request (HTTP 403){self.quote(code)}")
+        too_long = isinstance(error, failures.ModelContextWindowExceededError)
+        if too_long or (status < 429 and _TOO_LONG.search(f"{code} {said}")):
             return ModelError(f"the prompt is too long for it{said}; lower `context_tokens`")
         retryable = status in (408, 409, 429) or (status >= 500 and status != 501)
         return ModelError(
-            f"{self._host} answered HTTP {status}{said}",
-            retryable=retryable and error.code != "insufficient_quota",
-            wait=_retry_after(error.response.headers),
+            f"{host} answered HTTP {status}{said}",
+            retryable=retryable and not isinstance(error, failures.ModelQuotaExceededError),
+            wait=error.retry_after or 0,
         )
 
     def quote(self, words: object) -> str:
@@ -148,13 +266,3 @@ def _words(body: object) -> object:
             return f"{'.'.join(map(str, body['loc']))}: {body['msg']}"
         return _words(next(filter(None, map(body.get, ("message", "error", "detail", "msg"))), ""))
     return "" if str(body).lstrip().startswith("<") else body
-
-
-def _retry_after(headers: Mapping[str, str]) -> float:
-    with suppress(KeyError, ValueError):
-        return float(headers["retry-after-ms"]) / 1000
-    with suppress(KeyError, ValueError):
-        return float(headers["retry-after"])
-    with suppress(KeyError, ValueError):
-        return parsedate_to_datetime(headers["retry-after"]).timestamp() - time()
-    return 0

@@ -12,6 +12,14 @@ class ModelError(Exception):
         self.wait = wait
 
 
+class SmallWindow(ModelError):
+    """The endpoint would silently cut a prompt of more than `room` tokens."""
+
+    def __init__(self, reason: str, room: int) -> None:
+        super().__init__(reason)
+        self.room = room
+
+
 # The words for a finished reply, from OpenAI, Anthropic, Gemini, Cohere, Together and TGI.
 # LangChain joins the words of a stream's chunks, so one can come twice.
 _FINISHED = re.compile(

@@ -6,17 +6,18 @@ again and go on; only what lies beyond the shown text is shown, and a reply that
 
 import asyncio
 import time
+from collections import Counter
+from collections.abc import Callable
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
 from moot import Context, Exhausted
 from moot.kit import delays
-from moot_agents.model.completion import Completion, Draft, estimate_tokens
-from moot_agents.model.errors import ModelError, cut_by
+from moot_agents.model.completion import Completion, estimate_tokens
+from moot_agents.model.errors import ModelError, SmallWindow, cut_by
 
 if TYPE_CHECKING:
+    from moot_agents.model.draft import Draft
     from moot_agents.model.endpoint import Endpoint
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.25, 15.0
@@ -29,20 +30,25 @@ _START_AGAIN = (
 
 
 class Exchange:
+    """Asks until a reply is whole. `note` takes the attributes of the model's span."""
+
     def __init__(
-        self, ctx: Context, endpoint: "Endpoint", request: dict[str, Any], stream: bool
+        self, ctx: Context, endpoint: "Endpoint", stream: bool, note: Callable[..., None]
     ) -> None:
-        self._ctx, self._endpoint, self._request, self._stream = ctx, endpoint, request, stream
+        self._ctx, self.endpoint, self.stream, self._note = ctx, endpoint, stream, note
         self._shown: list[str] = []
         self._owed = ""  # what this attempt has still to repeat
         self._blank = True
         self._cuts = 0
+        self._usage: Counter[str] = Counter()
 
-    async def run(self, retry_for: float) -> Completion:
+    async def run(self, request: dict[str, Any], retry_for: float) -> Completion:
         give_up = 0.0
         for attempt, delay in enumerate(delays(_FIRST_DELAY, _LONGEST_DELAY), 1):
             try:
-                return await self._attempt()
+                return await self._attempt(request)
+            except SmallWindow:
+                raise
             except ModelError as error:
                 give_up = give_up or time.monotonic() + retry_for
                 left = min(
@@ -56,8 +62,8 @@ class Exchange:
             await asyncio.sleep(wait)
         raise AssertionError("the delays never end")
 
-    async def _attempt(self) -> Completion:
-        request, self._owed, self._blank = self._request, "".join(self._shown), True
+    async def _attempt(self, request: dict[str, Any]) -> Completion:
+        self._owed, self._blank = "".join(self._shown), True
         if self._owed:
             again = [Completion(self._owed).message, {"role": "user", "content": _START_AGAIN}]
             request = {**request, "messages": [*request["messages"], *again]}
@@ -67,41 +73,42 @@ class Exchange:
                 f"The tokens limit was reached: the next prompt needs about {needed}, "
                 f"and {allowed} are left"
             )
-        draft = Draft(request)
+        draft = self.endpoint.draft(request)
         try:
-            await self._read(request, draft, allowed)
+            await self._read(draft, allowed)
         except (ModelError, Exhausted) as error:
-            await self._ctx.spend(tokens=draft.tokens)
+            await self._charge(draft)
             if not (draft.begun and isinstance(error, ModelError) and error.retryable):
                 raise
             if not draft.finish:  # Otherwise only the count of tokens was lost.
                 self._cuts += 1
                 raise ModelError(f"its reply was cut short: {error}", retryable=True) from None
         else:
-            await self._ctx.spend(tokens=draft.tokens)
+            await self._charge(draft)
         if draft.refusal:
-            raise ModelError(f"it declined to answer{self._endpoint.quote(draft.refusal)}")
+            raise ModelError(f"it declined to answer{self.endpoint.quote(draft.refusal)}")
         if cause := cut_by(draft.finish):
             raise ModelError(f"its reply was cut short by {cause}")
         if self._owed.strip():
             raise _differs()
         return draft.completion()
 
-    async def _read(self, request: dict[str, Any], draft: Draft, allowed: int) -> None:
-        async with aclosing(self._endpoint.chunks(request)) as chunks:
-            async for chunk in chunks:
-                try:
-                    text = draft.add(chunk)
-                except msgspec.ValidationError:
-                    raise ModelError("its reply is not a chat completion; check `url`") from None
-                if self._stream:
+    async def _read(self, draft: "Draft", allowed: int) -> None:
+        async with aclosing(self.endpoint.texts(draft)) as texts:
+            async for text in texts:
+                if self.stream:
                     await self._show(text)
-                if draft.tokens > allowed and not draft.finish:
+                if draft.estimate > allowed and not draft.finish:
                     raise Exhausted(
                         f"The tokens limit was reached: {allowed} were left for this reply"
                     )
         if not draft.finish:
             raise ModelError("the stream ended early", retryable=True)
+
+    async def _charge(self, draft: "Draft") -> None:
+        self._usage.update(draft.usage)
+        self._note(**self._usage, **draft.facts)
+        await self._ctx.spend(tokens=draft.tokens)
 
     async def _show(self, text: str) -> None:
         if self._blank:

@@ -67,7 +67,9 @@ async def work(ctx: Context, job: Job) -> Part | None:
     prompt = Prompt(job.instructions, ctx.history, ctx.message)
     for turn in range(1, job.max_turns + 1):
         messages = prompt.within(job.model.options.context_tokens - fixed)
-        reply = await job.model.complete(ctx, messages, tools=tools, schema=job.output, stream=True)
+        reply = await job.model.complete(
+            ctx, messages, tools=tools, schema=job.output, stream=True, within=prompt.within
+        )
         if not reply.calls:
             if not reply.text:
                 raise Failed(f"The model {job.model.options.name} gave an empty answer")
@@ -100,10 +102,13 @@ async def _offers(ctx: Context, job: Job) -> dict[str, _OfferedTool]:
     async def call(tool: Tool, arguments: dict[str, Any]) -> str:
         return in_words((await ctx.tool(f"{tool.server}.{tool.name}", arguments)).parts)
 
+    async def list_tools() -> Any:
+        return msgspec.to_builtins(await ctx.tools())
+
     offers = {
         each.name: _OfferedTool(as_tool(each), partial(each.run, ctx)) for each in job.mesh_tools()
     }
-    served = msgspec.convert(await ctx.step("tools", ctx.tools), list[Tool])
+    served = msgspec.convert(await ctx.step("tools", list_tools), list[Tool])
     names = [*offers, *(tool.name for tool in served)]
     for tool in served:
         name = tool.name if names.count(tool.name) == 1 else f"{tool.server}_{tool.name}"

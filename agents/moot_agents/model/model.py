@@ -1,17 +1,16 @@
 """Asks a model. Each request is recorded, charged to the budget, retried and perhaps cached."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
-from importlib import import_module
+from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from moot import Context, Failed
-from moot.kit import Tool, UsageError, digest, dumps, span
-from moot_agents.model.completion import Completion
-from moot_agents.model.errors import ModelError
+from moot.kit import Tool, UsageError, digest, dumps, span, tls_context
+from moot_agents.model.completion import Completion, estimate_tokens
+from moot_agents.model.errors import ModelError, SmallWindow
 from moot_agents.model.exchange import Exchange
 from moot_agents.model.options import ModelOptions, read_options
 from moot_agents.model.schemas import SchemaMismatch, read_json
@@ -21,20 +20,28 @@ if TYPE_CHECKING:
 
 Messages = Sequence[Mapping[str, Any]]
 Schema = Mapping[str, Any] | None
+_Builder = Callable[[int | None], dict[str, Any]]
 
 _MOST_REPAIRS = 2
+# OpenTelemetry's names for the provider and the operation, where they are not OpenAI's.
+_SPAN_NAMES: dict[str | None, tuple[str, str]] = {
+    "anthropic": ("anthropic", "chat"),
+    "gemini": ("gcp.gemini", "generate_content"),
+}
 
 
 class Model:
     def __init__(self, options: ModelOptions) -> None:
         self.options = options
         self._endpoint: Endpoint | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._connecting = asyncio.Lock()
 
     @classmethod
     def from_entry(cls, value: Any, where: str) -> "Model":
         """From a model's name or its table. Raises UsageError, and contacts nobody."""
         options = read_options(value, where)
-        if find_spec("openai") is None:
+        if find_spec("pydantic_ai") is None:
             raise UsageError(f'{where}: models need an extra; run pip install ".[models]"')
         return cls(options)
 
@@ -46,19 +53,29 @@ class Model:
         tools: Sequence[Tool] = (),
         schema: Schema = None,
         stream: bool = False,
+        within: Callable[[int], Messages] | None = None,
     ) -> Completion:
         """The model's next message. Each request is a recorded step. Raises Failed.
 
         With `stream`, the text also goes to `ctx.write` as it comes. With `schema`, an answer
         is JSON that fits it, in `data`, and is not streamed; a mismatch goes back to be corrected.
+        `within` gives the messages again in at most so many tokens, for an endpoint whose window
+        turns out to be too small for them.
         """
+        corrections: list[Mapping[str, Any]] = []
+
+        def request(room: int | None = None) -> dict[str, Any]:
+            chosen = messages
+            if room is not None and within is not None:
+                chosen = within(room - estimate_tokens(request()) + estimate_tokens([*messages]))
+            if schema is not None:
+                chosen = _asking_for(schema, chosen)
+            return self._request([*chosen, *corrections], tools, schema)
+
         if schema is None:
-            return await self._step(ctx, self._request(messages, tools, None), None, stream)
-        messages = _asking_for(schema, messages)
+            return await self._step(ctx, request, None, stream)
         for _ in range(1 + _MOST_REPAIRS):
-            completion = await self._step(
-                ctx, self._request(messages, tools, schema), schema, False
-            )
+            completion = await self._step(ctx, request, schema, False)
             try:
                 if not completion.calls:
                     completion.data = read_json(completion.text, schema)
@@ -68,7 +85,7 @@ class Model:
             except SchemaMismatch as mismatch:
                 problem = str(mismatch)
             correction = f"That does not fit the schema: {problem}. Give the corrected JSON alone."
-            messages = [*messages, completion.message, {"role": "user", "content": correction}]
+            corrections += [completion.message, {"role": "user", "content": correction}]
             tools = ()
         raise self._failure(f"its answer does not fit the schema: {problem}")
 
@@ -85,47 +102,72 @@ class Model:
         return request
 
     async def _step(
-        self, ctx: Context, request: dict[str, Any], schema: Schema, stream: bool
+        self, ctx: Context, build: _Builder, schema: Schema, stream: bool
     ) -> Completion:
-        async def ask(request: dict[str, Any]) -> Completion:
+        name = self.options.name
+
+        async def ask(request: dict[str, Any]) -> Any:
+            provider, operation = _SPAN_NAMES.get(self.options.api, ("openai", "chat"))
             try:
-                with span(f"model {self.options.name}", model=self.options.name):
-                    return await self._cached(ctx, request, schema, stream)
+                with span(
+                    f"model {name}", model=name, provider=provider, operation=operation
+                ) as current:
+                    endpoint = await self._connect(ctx)
+                    current.note(model=endpoint.name, host=endpoint.host, port=endpoint.port)
+                    exchange = Exchange(ctx, endpoint, stream, current.note)
+                    try:
+                        completion = await self._cached(ctx, exchange, request, schema)
+                    except SmallWindow as small:
+                        completion = await self._cached(ctx, exchange, _less(build, small), schema)
+                    return msgspec.to_builtins(completion)
             except (ModelError, UsageError) as error:
                 raise self._failure(error) from None
 
-        return msgspec.convert(
-            await ctx.step(f"model {self.options.name}", ask, request), Completion
-        )
+        return msgspec.convert(await ctx.step(f"model {name}", ask, build(None)), Completion)
 
     async def _cached(
-        self, ctx: Context, request: dict[str, Any], schema: Schema, stream: bool
+        self, ctx: Context, exchange: Exchange, request: dict[str, Any], schema: Schema
     ) -> Completion:
-        endpoint, lifetime = await self._connect(), self.options.cache
+        endpoint, lifetime = exchange.endpoint, self.options.cache
         key = f"model/{digest([endpoint.url, endpoint.name, request])}" if lifetime else ""
         if key and (note := await ctx.notes.get(key)).version:
             completion = msgspec.convert(note.value, Completion)
-            if stream:
+            if exchange.stream:
                 await ctx.write(completion.text)
             return completion
-        completion = await Exchange(ctx, endpoint, request, stream).run(self.options.retry_for)
+        completion = await exchange.run(request, self.options.retry_for)
         if key and _is_usable(completion, schema):
-            await ctx.notes.put(key, completion, ttl=lifetime)
+            await ctx.notes.put(key, msgspec.to_builtins(completion), ttl=lifetime)
         return completion
 
-    async def _connect(self) -> "Endpoint":
+    async def _connect(self, ctx: Context) -> "Endpoint":
+        def connect() -> "Endpoint":
+            from moot_agents.model.endpoint import Endpoint
+
+            return Endpoint(self.options, tls_context(ctx))
+
         loop = asyncio.get_running_loop()
-        if self._endpoint is None or self._endpoint.loop is not loop:
-            # In a thread, since the import takes over a second and leases must be renewed.
-            module = await asyncio.to_thread(import_module, "moot_agents.model.endpoint")
-            if self._endpoint is None or self._endpoint.loop is not loop:
-                self._endpoint = module.Endpoint(self.options)
-        assert self._endpoint is not None
-        self._endpoint.loop = loop
-        return self._endpoint
+        if self._loop is not loop:
+            self._endpoint, self._loop, self._connecting = None, loop, asyncio.Lock()
+        async with self._connecting:
+            if self._endpoint is None:
+                # In a thread, since the imports take seconds and leases must be renewed.
+                self._endpoint = await asyncio.to_thread(connect)
+            return self._endpoint
 
     def _failure(self, reason: object) -> Failed:
         return Failed(f"The model {self.options.name} failed: {reason}")
+
+
+def _less(build: _Builder, small: SmallWindow) -> dict[str, Any]:
+    """Return a request that fits the window. If there is none, raise `small`."""
+    try:
+        request = build(small.room)
+    except Failed:
+        raise small from None
+    if estimate_tokens(request) > small.room:
+        raise small
+    return request
 
 
 def _is_usable(completion: Completion, schema: Schema) -> bool:

@@ -30,6 +30,15 @@ _KINDS = {
 _NAMES = {
     "agent": "gen_ai.agent.name",
     "model": "gen_ai.request.model",
+    "provider": "gen_ai.provider.name",
+    "operation": "gen_ai.operation.name",
+    "response_model": "gen_ai.response.model",
+    "response_id": "gen_ai.response.id",
+    "finish_reasons": "gen_ai.response.finish_reasons",
+    "input_tokens": "gen_ai.usage.input_tokens",
+    "output_tokens": "gen_ai.usage.output_tokens",
+    "host": "server.address",
+    "port": "server.port",
     "tool": "gen_ai.tool.name",
     "task": "moot.task.id",
 }

@@ -133,7 +133,7 @@ class Span:
         parent = f"00-{trace_id}-{span_id}-0{flags}"
         return {"traceparent": parent, "tracestate": state} if state else {"traceparent": parent}
 
-    def note(self, **attributes: str | int) -> None:
+    def note(self, **attributes: str | int | list[str]) -> None:
         if self._exported is not None:
             self._exported.note(attributes)
 

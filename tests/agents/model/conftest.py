@@ -1,12 +1,12 @@
 import pytest
 
 from tests.agents.model.office import over_http
-from tests.support.model_server import ModelServer
+from tests.agents.model.provider_server import ProviderServer
 
 
 @pytest.fixture
 async def server():
-    async with ModelServer() as started:
+    async with ProviderServer() as started:
         yield started
 
 
