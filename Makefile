@@ -23,6 +23,7 @@ chaos: $(READY)
 bench: $(READY)
 	$(BIN)/python -m bench.compare
 	$(BIN)/python -m bench.scale
+	$(BIN)/python -m bench.memory
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -24,10 +24,11 @@ from moot._utils import backoff
 from moot._utils.clock import micros
 from moot.client.remote import Remote
 from moot.client.retry import never_ran
+from moot.client.transports.in_flight import Transfer, current_transfer
 from moot.mesh.peers import at
 from moot.protocol import operations as op
 from moot.protocol import types as t
-from moot.protocol.cards.model import Card
+from moot.protocol.cards.model import GRPC, JSONRPC, REST, Card
 from moot.protocol.errors import (
     Busy,
     InvalidAgentResponse,
@@ -52,6 +53,7 @@ from moot_gateway.proxy.task_list import MOST_REFRESHED, PendingSends, TaskList
 from moot_gateway.registry.registry import AgentInstance, RegisteredAgent, marked
 
 _BLOCKING = t.SendConfiguration()
+_SEND_AGAIN = "did not answer this large message; try again, with the same messageId"
 
 # A stream's first frames, the rest of it, and the location that serves it.
 Opened = tuple[list[t.Frame], t.Stream, str]
@@ -90,6 +92,7 @@ class Forwarder:
         location = await self._message_location(call, request.message)
         pending, ticket = self._parts.pending, object()
         pending[ticket] = call.caller.owner, self._agent.name, request.message.message_id
+        self._allow_dropping(call, request)
         try:
             event, location = await self._call(call, location, op.SEND, request)
         except TooLarge as error:
@@ -102,6 +105,20 @@ class Forwarder:
             if not (how.return_immediately or settles(event) or self._agent.is_external):
                 return t.Event(await self._wait_until_settled(call, event.task, how.history_length))
         return cast(t.Event, event)
+
+    def _allow_dropping(self, call: CallContext, request: t.SendRequest) -> Transfer | None:
+        """Let a large message be dropped once it is sent, if its memory is needed.
+
+        A long task then holds up no other request, at the price that the gateway cannot send the
+        message again. The router, /mcp and the clients of external agents keep what they are given.
+        """
+        transfer = current_transfer.get()
+        if transfer is None or not transfer.is_large or self._agent.is_external:
+            return None
+        if transfer.is_batch or not call.agent or call.binding not in (JSONRPC, REST, GRPC):
+            return None
+        transfer.drop_message = partial(_empty, request)
+        return transfer
 
     async def _wait_until_settled(
         self, call: CallContext, task: t.Task, history: int | None
@@ -139,6 +156,7 @@ class Forwarder:
         self, call: CallContext, location: str | None, operation: op.Operation, request: Any
     ) -> t.Stream:
         headers = self._headers(call)
+        transfer = self._allow_dropping(call, request) if operation is op.STREAM else None
         frames, rest, location = await self._open(call, location, operation, request)
         try:
             task = self._shown(call, frames[:1])[0].event.task
@@ -152,6 +170,10 @@ class Forwarder:
                         with suppress(Retryable):  # The next look at the task will catch up.
                             await self._forwarded.put(_seen(record, last.status_update.status))
                     yield self._shown(call, frames)
+                if transfer and task:  # The snapshot that has just gone out repeats the message.
+                    task.history.clear()
+                    transfer.passed_on()
+                    transfer = None
                 try:
                     frames = await anext(rest)
                 except StopAsyncIteration:
@@ -331,6 +353,8 @@ class Forwarder:
         counts = not operation.streams  # A stream counts itself, for as long as it is open.
         response: Any
         for instance in instances:
+            if isinstance(request, t.SendRequest) and _is_dropped():
+                raise Unavailable(f"{self._agent.name} {_SEND_AGAIN}")
             self._balancer.attempting(instance)
             instance.in_flight += counts
             try:
@@ -441,6 +465,18 @@ class Forwarder:
             self._agent.name, caller=call.caller, credential=call.proof.credential
         )
         return {"authorization": token, CALLER_VERSION: call.version}
+
+
+def _empty(request: t.SendRequest) -> None:
+    """Free a request's content in place, since every frame up to the binding refers to it."""
+    request.message.parts.clear()
+    request.message.metadata.clear()
+    request.metadata.clear()
+
+
+def _is_dropped() -> bool:
+    transfer = current_transfer.get()
+    return transfer is not None and transfer.is_dropped
 
 
 def _explain_size(error: TooLarge, agent: RegisteredAgent) -> TooLarge:

@@ -25,6 +25,7 @@ from moot.protocol.codec import dumps
 from moot.protocol.errors import NotFound, UsageError
 from moot.server.address import Addresses, authority, is_loopback, listen
 from moot.server.bindings import grpc
+from moot.server.bindings.flow_control import FlowControl
 from moot.server.bindings.http import error_response
 from moot.server.origin_check import OriginCheck
 from moot.server.pipeline import RequestPipeline
@@ -116,7 +117,8 @@ class Host:
             await pipeline.wait_until_idle(_CLOSING)
 
     def _app(self, pipeline: RequestPipeline) -> ASGIApp:
-        router = Router(self.routes, redirect_slashes=False, default=_no_route)
+        routes = Router(self.routes, redirect_slashes=False, default=_no_route)
+        router = FlowControl(routes, pipeline.in_flight, self.settings)
         prefix, guard = self.addresses.prefix, pipeline.guard
         origin_check = OriginCheck(self.settings)
 

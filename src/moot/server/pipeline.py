@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from typing import Any
 
+from moot.client.transports.in_flight import InFlight, current_transfer
 from moot.protocol.errors import A2AError, Busy, Forbidden, Revoked
 from moot.protocol.operations import GET_TASK, LIST_TASKS, Operation
 from moot.protocol.types import Event, Stream
@@ -20,6 +21,7 @@ from moot.server.errors import presentable
 from moot.server.service import CallContext, Service
 from moot.settings import GATEWAY, Settings
 from moot.telemetry import Telemetry, prolonged
+from moot.trust.callers import Caller
 from moot.trust.guard import Guard, authorization, forbidden
 
 Resolver = Callable[[CallContext], Awaitable[Service]]
@@ -28,6 +30,9 @@ Wrapper = Callable[[Operation, Awaitable[Any]], Awaitable[Any]]
 Opener = Callable[[CallContext, Any], Awaitable[Stream]]
 
 _MOST_CALLERS = 100_000
+# An agent has stored a message within this many seconds. From then on it is its task's, and a
+# blocking send that kept its room could hold up the calls that the task makes.
+_INTAKE = 0.5
 
 
 class RateLimiter:
@@ -80,6 +85,7 @@ class RequestPipeline:
     ) -> None:
         self.settings, self.guard = settings, guard
         self.telemetry, self.audit = telemetry or Telemetry(), audit
+        self.in_flight = InFlight(settings, is_gateway=guard.audience == GATEWAY)
         self.streams = 0
         self._invoked = 0
         self._resolve, self._wrap = resolve, wrap
@@ -103,10 +109,21 @@ class RequestPipeline:
                 call.proof = await self.guard.prove(call.headers, call.certificate)
             call.caller = caller = call.proof.caller
             self._rates.take((caller.issuer, caller.subject))
+            if transfer := current_transfer.get():
+                transfer.holder = _holder(caller, call.peer)
         except A2AError as error:
             self.telemetry.refused(error)
             self.refused(call, error, "admit")
             raise
+
+    async def identify(self, call: CallContext) -> str:
+        """Return whose share of the bytes in flight a request takes, before it is admitted."""
+        try:
+            return _holder(
+                (await self.guard.prove(call.headers, call.certificate)).caller, call.peer
+            )
+        except A2AError:
+            return ""
 
     async def invoke(self, call: CallContext, operation: Operation, request: Any) -> Any:
         """Check an admitted request and pass it to its service.
@@ -211,6 +228,9 @@ class RequestPipeline:
         entry: AuditEntry,
     ) -> Any:
         method, keyring = getattr(service, operation.method), self.guard.keyring
+        transfer = current_transfer.get()
+        if transfer and transfer.is_large and self.guard.audience != GATEWAY:
+            asyncio.get_running_loop().call_later(_INTAKE, transfer.passed_on)
         if operation.streams:
             return await self._open(method, call, request, entry)
         response = await method(call, request)
@@ -248,6 +268,13 @@ class RequestPipeline:
                 raise presentable(error) from None
             finally:
                 self.streams -= 1
+
+
+def _holder(caller: Caller, peer: str) -> str:
+    """Callers that have no name are told apart by their address, without gRPC's port."""
+    if caller.issuer:
+        return f"{caller.name} {caller.on_behalf_of}"
+    return peer.rpartition(":")[0].partition(":")[2] if peer.startswith("ipv") else peer
 
 
 def _task(request: Any) -> str:

@@ -10,6 +10,7 @@ import httpx
 import uvicorn
 from starlette.applications import Starlette
 
+from moot.client.transports.in_flight import InFlight
 from moot.protocol import operations as op
 from moot.protocol import types as t
 from moot.protocol.cards import model as c
@@ -59,6 +60,7 @@ class StubPipeline:
 
     def __init__(self, **limits):
         self.settings = Settings(**limits)
+        self.in_flight = InFlight(self.settings)
         self.reset()
 
     def reset(self):
@@ -74,6 +76,9 @@ class StubPipeline:
     @property
     def request(self):
         return self.invoked[-1][1]
+
+    async def identify(self, call):
+        return ""
 
     async def admit(self, call):
         self.admitted.append(call.agent)

@@ -17,6 +17,7 @@ from moot.client.transports.base import (
     response_limit,
     too_large,
 )
+from moot.client.transports.in_flight import SMALL, Transfer, current_transfer
 from moot.client.transports.pool import HTTP_ERRORS, failure, pieces, read_body, refusal, shown
 from moot.client.transports.sse import Sse, SseReader
 from moot.protocol import codec
@@ -42,6 +43,7 @@ _STREAMING = _UNARY | {
     "accept-encoding": "identity",
 }
 _KEEP_ALIVES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
+_UPLOAD_PIECE = 256 * 1024
 _MAX_REFUSAL = 64 * 1024
 # A part lies deeper in a response than it did in the request that brought it.
 _WRAPPING = 8
@@ -78,6 +80,7 @@ class _HttpTransport(ABC):
     async def call(self, operation: Operation, request: Any, headers: Mapping[str, str]) -> Any:
         try:
             async with aclosing(await self._open(operation, request, headers)) as response:
+                await self._wait_for_room(response)
                 body = await read_body(response, self._limit)
         except HTTP_ERRORS as error:
             raise failure(error, self._where) from error
@@ -97,8 +100,9 @@ class _HttpTransport(ABC):
                 async for events in batches:
                     frames: list[Frame] = []
                     try:
-                        for event in events:
-                            frames += self._frames(operation, event, response.headers)
+                        events.reverse()
+                        while events:  # An idle stream should not hold its last events' bytes.
+                            frames += self._frames(operation, events.pop(), response.headers)
                     except A2AError:
                         if frames:
                             yield frames
@@ -111,16 +115,31 @@ class _HttpTransport(ABC):
     async def aclose(self) -> None:  # noqa: B027 (the pool belongs to whoever opened it)
         pass
 
+    async def _wait_for_room(self, response: httpx.Response) -> None:
+        """At a gateway, leave a large response in the socket until there is memory for it."""
+        declared = response.headers.get("content-length", "")
+        size = int(declared[:30]) if declared.isdecimal() else 0
+        if SMALL < size <= self._limit and (transfer := current_transfer.get()):
+            await transfer.reserve_response(size)
+
     async def _open(
         self, operation: Operation, request: Any, given: Mapping[str, str]
     ) -> httpx.Response:
         """Send the request. Gives a successful response, its body unread, or raises."""
+        body: bytes | AsyncIterator[bytes] | None
         try:
             verb, url, body = self._write(operation, request)
         except UnicodeError:
             raise codec.invalid("params", "the text is not valid Unicode") from None
         headers = {**(_STREAMING if operation.streams else _UNARY), **given}
         timeouts = self._blocking if operation is SEND else self._prompt
+        if (
+            isinstance(body, bytes)
+            and (transfer := current_transfer.get())
+            and transfer.drop_message
+        ):
+            headers["content-length"] = str(len(body))
+            body = _upload(body, None if operation.streams else transfer)
         for _ in range(2):
             if body is not None:
                 headers["content-type"] = "application/json"
@@ -133,7 +152,7 @@ class _HttpTransport(ABC):
                 return response
             async with aclosing(response):
                 refused = await read_body(response, _MAX_REFUSAL)
-            if moved := _moved(url, response):
+            if isinstance(body, bytes | None) and (moved := _moved(url, response)):
                 url = moved
             elif response.status_code == 405 and operation is SUBSCRIBE and self._by_path:
                 # The specification names both verbs for this, and many agents serve only one.
@@ -225,6 +244,14 @@ class RestTransport(_HttpTransport):
 
     def _unwrap(self, document: Any) -> Any:
         return document
+
+
+async def _upload(body: bytes, transfer: Transfer | None) -> AsyncIterator[bytes]:
+    """Yield a body in pieces, so that it is freed once it is sent, and tell `transfer` then."""
+    for start in range(0, len(body), _UPLOAD_PIECE):
+        yield body[start : start + _UPLOAD_PIECE]
+    if transfer:
+        transfer.passed_on()
 
 
 def _moved(url: httpx.URL, response: httpx.Response) -> httpx.URL | None:

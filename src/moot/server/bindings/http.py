@@ -1,5 +1,6 @@
 """Reads requests and writes responses, for both HTTP bindings and for the routes beside them."""
 
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -75,6 +76,13 @@ async def read_body(request: Request, limit: int) -> bytes:
 
 def _too_large(limit: int) -> TooLarge:
     return TooLarge(f"The request is larger than the limit of {limit} bytes")
+
+
+def free_frames(error: BaseException | None) -> None:
+    """Free the request that an error's frames hold. In a cycle, it would outlive its answer."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def json_response(

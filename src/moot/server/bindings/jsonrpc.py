@@ -20,6 +20,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from moot.client.transports.in_flight import current_transfer
 from moot.protocol.cards.model import CARD_PATH, JSONRPC
 from moot.protocol.codec import loads
 from moot.protocol.errors import A2AError, InvalidRequest, MethodNotFound, VersionNotSupported
@@ -27,6 +28,7 @@ from moot.protocol.operations import Operation
 from moot.protocol.wire import error_mapping
 from moot.protocol.wire.dialects import VERSIONS, dialect
 from moot.server.bindings.http import (
+    free_frames,
     http_call,
     json_response,
     named_version,
@@ -78,6 +80,8 @@ class _RpcMethod:
         operation = self._operation
         try:
             request = self._dialect.read_request(operation, params)
+            if params:
+                params.clear()  # The envelope must not keep a large message in memory.
             response = await self._pipeline.invoke(call, operation, request)
             if operation.streams:
                 return Success(response)
@@ -111,7 +115,9 @@ class _Binding:
         except Exception as caught:
             error = presentable(caught)
             status, headers = error_mapping.jsonrpc_status(error), error_mapping.http_headers(error)
-            return json_response(_failure(_id(body), error), status, headers)
+            request_id, body = _id(body), None
+            free_frames(caught)
+            return json_response(_failure(request_id, error), status, headers)
 
     async def _serve_one(self, request: Request, call: CallContext, body: Any) -> Response:
         operation = _operation(request, call, body)
@@ -140,6 +146,8 @@ class _Binding:
             raise InvalidRequest(
                 f"A batch must hold 1 to {self._pipeline.settings.max_batch} requests"
             )
+        if transfer := current_transfer.get():
+            transfer.is_batch = True
         replies = []
         used: dict[str, None] = {}
         for index, body in enumerate(batch):

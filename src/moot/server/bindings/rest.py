@@ -28,7 +28,9 @@ def routes(pipeline: Pipeline, prefix: str = "") -> list[Route]:
         try:
             return await _serve(pipeline, request, call)
         except Exception as error:
-            return http.error_response(presentable(error), call.version, _answer_type(call))
+            refusal = presentable(error)
+            http.free_frames(error)
+            return http.error_response(refusal, call.version, _answer_type(call))
 
     return [Route(prefix + path, serve, methods=_VERBS) for path in ("/rest/{path:path}", "/rest")]
 
@@ -56,6 +58,7 @@ async def _serve(pipeline: Pipeline, request: Request, call: CallContext) -> Res
     body = loads(raw, settings.max_nesting) if raw else None
     query = request.query_params if request.scope["query_string"] else {}
     operation, payload = found.operation, rest.from_http(version, found, query, body)
+    del raw, body  # These must not keep a large message in memory.
     response = await pipeline.invoke(call, operation, payload)
 
     write = partial(dialect(REST, version).write_response, operation)
