@@ -218,6 +218,17 @@ async def test_a_backup_comes_back_and_later_revocations_stay(mesh, postgres, tm
     )
 
 
+async def test_a_store_that_is_gone_does_not_cost_the_others_their_backup(mesh, tmp_path):
+    await start(mesh)
+    await stop(mesh)
+    (mesh.state / "data/back.db").unlink()
+    with pytest.raises(UsageError, match=r"back\.db is gone.*moot store forget"):
+        await mesh.moot("backup", tmp_path / "first")
+    assert sorted(path.stem for path in (tmp_path / "first").iterdir()) == ["front", "gateway"]
+    await mesh.moot("store", "forget", "back")
+    await mesh.moot("backup", tmp_path / "second")
+
+
 def test_a_url_is_not_taken_for_a_folder(tmp_path):
     for command in ("backup", "restore"):
         line = refusal(moot(tmp_path, command, "postgresql://moot:hunter2@127.0.0.1/moot"))

@@ -42,13 +42,18 @@ def backup(
         raise UsageError(f"there is no store in {state}; check --state, or give --store")
     if not (sources := [path for url in urls if (path := sqlite_path(url))]):
         raise UsageError(_ONLY_SQLITE)
-    for source in sources:
+    for url in urls:
+        if not sqlite_path(url):
+            note(f"{url} is left out: {_ONLY_SQLITE}", style="yellow")
+    # A store that is gone is refused last, so that it does not cost the others their backup.
+    for source in sorted(sources, key=lambda path: not path.exists()):
+        if not (store or source.exists()):
+            raise UsageError(
+                f"{source} is gone; if its service is too, run `moot store forget NAME`"
+            )
         copy = target if store and not target.is_dir() else target / source.name
         back_up(source, copy)
         say(str(copy))
-    for url in urls:
-        if not sqlite_path(url):
-            note(f"{url} was left out: {_ONLY_SQLITE}", style="yellow")
 
 
 def restore(

@@ -81,4 +81,4 @@ def forget(
     for name in names or stores:
         asyncio.run(revocations.rescue(stores[name], state, name))
         unbind(state, name)
-        say(f"{name} may start on any store; its data stays in {redact(stores[name])}")
+        say(f"{name} may start on any store; no data has been deleted")
