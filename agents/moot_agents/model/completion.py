@@ -10,6 +10,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from moot.kit import well_formed
+
 _IMAGE_TOKENS = 1000
 
 
@@ -73,12 +75,7 @@ def estimate_tokens(value: Any) -> int:
 
 def is_object(text: str) -> bool:
     try:
-        msgspec.json.decode(mended(text), type=dict[str, msgspec.Raw])
+        msgspec.json.decode(well_formed(text), type=dict[str, msgspec.Raw])
     except (msgspec.DecodeError, RecursionError):
         return False
     return True
-
-
-def mended(text: str) -> str:
-    """Join the halves of each surrogate pair, and replace a half that stands alone."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

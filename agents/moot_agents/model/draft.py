@@ -7,8 +7,8 @@ from typing import Any
 from pydantic_ai import messages as ai
 from pydantic_ai.models import StreamedResponse
 
-from moot.kit import dumps
-from moot_agents.model.completion import Completion, ToolCall, estimate_tokens, is_object, mended
+from moot.kit import dumps, well_formed
+from moot_agents.model.completion import Completion, ToolCall, estimate_tokens, is_object
 
 _LONGEST_WORD = 80
 
@@ -77,7 +77,7 @@ class Draft:
         facts = {
             "response_model": self.source.model_name,
             "response_id": self.source.provider_response_id,
-            "finish_reasons": self.finish and [mended(self.finish[:_LONGEST_WORD])],
+            "finish_reasons": self.finish and [well_formed(self.finish[:_LONGEST_WORD])],
         }
         return {name: value for name, value in facts.items() if value}
 
@@ -95,8 +95,8 @@ class Draft:
         text, self._half = self._half + text, ""
         if "\ud800" <= text[-1:] <= "\udbff":  # Half of an emoji; the rest is in the next chunk.
             text, self._half = text[:-1], text[-1]
-        self._texts.append(text := mended(text))
-        return text
+        self._texts.append(well_formed(text))
+        return self._texts[-1]
 
     def _count(self, text: str | None) -> None:
         self._size += len((text or "").encode(errors="replace"))
@@ -107,8 +107,8 @@ class Draft:
         text = "".join(self._texts).lstrip()
         calls = [
             ToolCall(
-                mended(call.tool_call_id),
-                mended(call.tool_name),
+                well_formed(call.tool_call_id),
+                well_formed(call.tool_name),
                 _as_text(call.args),
                 (call.provider_details or {}).get("extra_content"),
             )
@@ -116,14 +116,14 @@ class Draft:
         ]
         if not calls:
             return Completion(text)
-        reasoning = mended(response.thinking or "")
+        reasoning = well_formed(response.thinking or "")
         return Completion(text, calls, reasoning=reasoning, original=_serialized(response))
 
 
 def _as_text(arguments: str | Mapping[str, Any] | None) -> str:
     if isinstance(arguments, Mapping):
-        return dumps(_all_mended(arguments)).decode()
-    return mended(arguments or "")
+        return dumps(well_formed(arguments)).decode()
+    return str(well_formed(arguments or ""))
 
 
 def _serialized(response: ai.ModelResponse) -> dict[str, Any]:
@@ -135,17 +135,9 @@ def _serialized(response: ai.ModelResponse) -> dict[str, Any]:
         for part in response.parts
     ]
     adapter = ai.ModelMessagesTypeAdapter
-    # JSON cannot hold half of a surrogate pair, so the texts are mended on the way.
+    # JSON cannot hold half of a surrogate pair, so the texts are repaired on the way.
     whole = adapter.validate_python(
-        _all_mended(adapter.dump_python([replace(response, parts=parts)], warnings=False))
+        well_formed(adapter.dump_python([replace(response, parts=parts)], warnings=False))
     )
     plain: dict[str, Any] = adapter.dump_python(whole, mode="json")[0]
     return {name: value for name, value in plain.items() if value and name != "usage"}
-
-
-def _all_mended(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {_all_mended(key): _all_mended(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [*map(_all_mended, value)]
-    return mended(value) if isinstance(value, str) else value
