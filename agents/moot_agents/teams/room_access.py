@@ -41,7 +41,9 @@ class RoomAccess:
                 strangers.discard(self._caller.user)
         if strangers:
             host = "an operator" if self._is_operators else "its host"
-            raise Rejected(f"{self._caller} is not in this room; ask {host} for an invitation")
+            # The user may come to read this, and may not know of the agent.
+            who = self._caller.user if self._caller.user in strangers else "The calling agent"
+            raise Rejected(f"{who} is not in this room; ask {host} for an invitation")
 
     async def inside(self) -> set[str]:
         return self._hosts | set((await self._notes.get("guests")).value or ())

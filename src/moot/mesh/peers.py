@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections import Counter
+from functools import partial
 
 import httpx
 from msgspec.structs import replace
@@ -15,6 +16,8 @@ from moot.mesh.traffic import Traffic
 from moot.protocol.cards.model import JSONRPC, Card, Interface
 from moot.protocol.errors import Retryable
 from moot.settings import GATEWAY, Settings
+from moot.trust.callers import SCOPE, Caller
+from moot.trust.guard import Guard, with_skills
 from moot.trust.tokens import Signer
 
 _LOOKUP_TIMEOUT = 1.0  # Seconds to wait for the gateway when there is an older answer to use.
@@ -33,11 +36,12 @@ class Peers:
         signer: Signer,
         settings: Settings,
         lookups: LookupCache,
+        guard: Guard,
     ) -> None:
         self._registry, self._http, self._signer = registry, http, signer
         # A cut stream is taken up by the caller, which can turn to another instance.
         self._settings = replace(settings, reconnect_timeout=0)
-        self._lookups = lookups
+        self._lookups, self._guard = lookups, guard
         self.traffic = Traffic(registry)
 
     async def find(
@@ -66,17 +70,60 @@ class Peers:
         await self._lookups.keep(lookup, found.agents)
         return found.agents
 
+    async def find_for(
+        self,
+        user: str,
+        text: str = "",
+        name: str = "",
+        skill: str = "",
+        tag: str = "",
+        limit: int = 10,
+    ) -> list[Listing]:
+        """Find only the agents and skills that this agent may call for `user`.
+
+        The answer of `find` serves all of this agent's users, and mostly it is right for each.
+        """
+        shared = await self.find(text, name, skill, tag, limit)
+        if not self._guard.closed:
+            return shared
+        caller = Caller("agent", self._signer.name, user, (SCOPE,))
+        usable = [each for each in shared if self._allows_all(caller, each)]
+        if len(usable) == len(shared):
+            return shared
+        try:  # The gateway ranks again without the rest, so that they use up none of the limit.
+            async with asyncio.timeout(_LOOKUP_TIMEOUT if usable else None):
+                found = await self._as(user).find(
+                    text[: self._settings.max_query], name=name, skill=skill, tag=tag, limit=limit
+                )
+        except (Retryable, TimeoutError):
+            return [each for listing in shared if (each := self._narrowed(caller, listing, skill))]
+        return found.agents
+
+    def _allows_all(self, caller: Caller, listing: Listing) -> bool:
+        skills = ("", *(skill.id for skill in listing.card.skills))
+        return all(self._guard.allows(caller, listing.name, each) for each in skills)
+
+    def _narrowed(self, caller: Caller, listing: Listing, wanted: str) -> Listing | None:
+        """Return a listing with only the skills that the caller may use, if it still fits."""
+        allows = partial(self._guard.allows, caller, listing.name)
+        skills = [skill for skill in listing.card.skills if allows(skill.id)]
+        if not (skills and allows(wanted or listing.skill)):
+            return None
+        return replace(listing, card=with_skills(listing.card, skills))
+
     async def named(self, name: str, *, anew: bool = False) -> Listing | None:
         return next(iter(await self.find(name=name, limit=1, anew=anew)), None)
 
     async def audience(self, tag: str, user: str = "") -> dict[str, list[str]]:
         """The skills with a tag that `user` may call, by agent, even if it is down."""
-        registry = self._registry
-        if type(registry) is RegistryClient:  # A stand-in has no policy, and no address.
-            as_user = static({"authorization": self._signer.header(GATEWAY, user=user)})
-            registry = RegistryClient(self._http, registry.url, as_user)
         kind = dict[str, list[str]]
-        return await registry.request("POST", "/registry/audience", kind, {"tag": tag})
+        return await self._as(user).request("POST", "/registry/audience", kind, {"tag": tag})
+
+    def _as(self, user: str) -> RegistryClient:
+        if type(self._registry) is not RegistryClient:  # A stand-in has no policy, and no address.
+            return self._registry
+        as_user = static({"authorization": self._signer.header(GATEWAY, user=user)})
+        return RegistryClient(self._http, self._registry.url, as_user)
 
     def connect(
         self, listing: Listing, store: str, user: str, tried: Counter[str]

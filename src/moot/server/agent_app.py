@@ -112,7 +112,9 @@ async def running_agent(
             routes += await stack.enter_async_context(administering(keyring, pipeline, rules, http))
             revocations = keyring.revocations
         lookups = LookupCache(database, name)
-        peers = Peers(registry, http, signer, settings, lookups) if registry else None
+        peers = (
+            Peers(registry, http, signer, settings, lookups, pipeline.guard) if registry else None
+        )
 
         definition, toolbox = await stack.enter_async_context(started(agent, settings))
         runtime = Runtime(

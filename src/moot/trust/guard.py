@@ -229,6 +229,9 @@ def authorization(headers: Mapping[str, str]) -> str:
 
 def forbidden(caller: Caller, deed: str) -> Forbidden:
     """A narrowed credential's scopes are named, since the policy may well allow its holder."""
+    if caller.on_behalf_of:  # The user may come to read this, and may know of neither agent.
+        deed = "call that agent" if deed.startswith("call ") else deed
+        return Forbidden(f"An agent that works for {caller.on_behalf_of} may not {deed}")
     is_narrowed = caller.scopes and SCOPE not in caller.scopes
     how = f" with the scopes {' '.join(caller.scopes)[:200]}" if is_narrowed else ""
     return Forbidden(f"{caller} may not {deed}{how}")
