@@ -119,3 +119,14 @@ def test_tls_is_off_only_if_both_sides_say_so(network, tmp_path):
     hub.start(*gateway, MOOT_TLS="false").wait_for("tokens will cross the network unencrypted")
     first.wait_for("registered with")
     assert instance_of(hub) == f"http://{first.address}:8711"
+
+
+def test_moot_up_beyond_loopback_serves_tls(network, tmp_path):
+    hub, first = two_hosts(network, tmp_path)
+    hub.start("moot", "up", "--host", "0.0.0.0").wait_for("The mesh is up at https://")
+    ca, token = tmp_path / hub.address / "tls/ca.crt", hub.run("moot", "token", "reader")
+    url = f"https://{hub.address}:8710"
+    send = ("moot", "send", "-a", "editor", "Ferry runs", "--gateway", url, "--token", token)
+    assert first.run(*send, MOOT_TLS_CA=str(ca)) == "2 words: it fits"
+    hub.process.terminate()
+    hub.process.wait(30)
