@@ -64,7 +64,7 @@ class ReceiverLimits:
         is_full = self._total >= (self._most if has_few else self._most // 2)
         if is_full or (receiver.posts >= receiver.width and not receiver.is_prompt):
             silence = self._timeout if is_full else time.monotonic() - receiver.silent_since
-            raise Postponed(backoff.delay(0, max(2 * silence, PROMPT), self._timeout))
+            raise Postponed(backoff.delay(0, max(8 * silence, PROMPT), self._timeout))
 
     @asynccontextmanager
     async def posting(self, receiver: Receiver, size: int) -> AsyncIterator[None]:

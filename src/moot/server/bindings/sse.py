@@ -14,6 +14,7 @@ from sse_starlette import EventSourceResponse, ServerSentEvent
 from sse_starlette.sse import SendTimeoutError
 from starlette.types import Receive, Scope, Send
 
+from moot.client.transports.in_flight import SMALL
 from moot.protocol.codec import dumps
 from moot.protocol.errors import A2AError
 from moot.protocol.types import Event, Frame, Stream
@@ -94,9 +95,12 @@ async def _blocks(
 ) -> AsyncIterator[bytes]:
     try:
         async for frames in stream:
-            if frames:
-                yield b"".join([data_event(write_event(each.event), _id(each)) for each in frames])
+            block = b"".join([data_event(write_event(each.event), _id(each)) for each in frames])
             del frames  # An idle stream should not hold its last batch.
+            if block:
+                yield block
+            if len(block) > SMALL:  # The library holds each block until it is given the next.
+                yield (block := b"")
     except Exception as error:
         yield write_error(presentable(error))
 
