@@ -32,7 +32,8 @@ async def work(ctx: Context) -> str:
 """
 TEAMS = f"""
 agents.lead = {{ team = "lead", members = {WORKERS} }}
-agents.room = {{ team = "room", members = ["worker-1"], gate = "mention" }}
+agents.room = {{ team = "room"
+people = ["bench"], members = ["worker-1"], gate = "mention" }}
 """
 
 

@@ -41,6 +41,7 @@ from moot_gateway.router.choice import read_router
 from moot_gateway.state import Gateway
 from moot_gateway.team_cycles import check_teams
 from moot_gateway.traces.routes import TracesApi
+from moot_gateway.traces.wake import wake_route
 from moot_gateway.traces.walk import RecordsClient
 
 Routes = Sequence[BaseRoute]
@@ -176,9 +177,10 @@ async def _metrics(gateway: Gateway, stack: AsyncExitStack) -> Routes:
 
 async def _traces(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     records = RecordsClient(gateway.http, gateway.keys.signer)
-    return TracesApi(
+    traces = TracesApi(
         gateway.pipeline, records, gateway.registry, gateway.forwarded, gateway.forwarders
-    ).routes()
+    )
+    return [*traces.routes(), wake_route(gateway.pipeline, gateway.registry, records)]
 
 
 async def _console(gateway: Gateway, stack: AsyncExitStack) -> Routes:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from moot.protocol.errors import MootError
     from moot.protocol.types import Message, Part, TaskState
     from moot.runtime.failures import CallFailed, Exhausted, Failed, Rejected
+    from moot.runtime.operations.step import retry
 
 __all__ = [
     "Agent",
@@ -26,6 +27,7 @@ __all__ = [
     "Rejected",
     "Reply",
     "TaskState",
+    "retry",
 ]
 
 _HOMES = {
@@ -41,6 +43,7 @@ _HOMES = {
     "Rejected": "runtime.failures",
     "Reply": "client.reply",
     "TaskState": "protocol.types",
+    "retry": "runtime.operations.step",
 }
 
 if not TYPE_CHECKING:

@@ -14,7 +14,17 @@ from moot.context import Context
 from moot.protocol.cards.model import Capabilities, Card, Extension, Skill
 from moot.protocol.cards.reader import read_texts
 from moot.protocol.errors import BadCard, UsageError
-from moot.protocol.extensions import AUCTION, BUDGET, DEDUPE, RESUME, SCHEMAS, TOPIC_TAG
+from moot.protocol.extensions import (
+    AUCTION,
+    BUDGET,
+    DEDUPE,
+    QUESTION,
+    RESUME,
+    SCHEMAS,
+    TOPIC_TAG,
+    WAITS,
+    WITHDRAWN,
+)
 from moot.runtime.definition import AgentDefinition
 from moot.runtime.skills import REPLY, Handler
 from moot.settings import Settings, read_table, read_text, unknown_name
@@ -200,6 +210,9 @@ def describe(agent: Agent, *, extended: bool) -> Card:
     handlers = [each for each in agent._handlers.values() if each.listed or extended]
     extensions = [
         Extension(RESUME, "A stream can be resumed from an event's position."),
+        Extension(QUESTION, "A question has an id, and an answer to an earlier one is refused."),
+        Extension(WAITS, "A task that is suspended or held says so in its metadata."),
+        Extension(WITHDRAWN, "An artifact of a crashed attempt can be taken back."),
         Extension(AUCTION, "A call for proposals gets a bid, and starts no work."),
         Extension(BUDGET, "Deadline, depth, calls and tokens hold for a whole tree of calls."),
     ]

@@ -1,34 +1,43 @@
 """What a handler is given: the request, and all that it can do."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, TypeVar
+from datetime import datetime, timedelta
+from functools import cached_property
+from typing import Any, ParamSpec, TypeVar, overload
 
 from moot.client.reply import Reply
 from moot.mesh.registry_client import Listing
+from moot.protocol.codec import well_formed
 from moot.protocol.errors import UsageError
 from moot.protocol.types import Message
-from moot.runtime.budget import Budget, Usage
+from moot.runtime.budget import Budget
 from moot.runtime.failures import Exhausted, Failed
-from moot.runtime.operations import call as calls
-from moot.runtime.operations import send as posting
+from moot.runtime.operations import ask, call, send, sleep, step, tool
+from moot.runtime.operations.ask import Answer
 from moot.runtime.operations.notes import Notes
-from moot.runtime.operations.tool import call_tool
+from moot.runtime.operations.recorded import recorded
+from moot.runtime.operations.sleep import Duration
 from moot.runtime.output import frozen_parts
-from moot.runtime.replay import Effect
-from moot.runtime.skills import run_any
+from moot.runtime.replay.records import Effect
 from moot.runtime.state import RunState
-from moot.telemetry import span
 from moot.tools.types import Tool, ToolError
 from moot.trust.callers import Caller
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
 class Context:
     """A handler's view of its task.
 
-    After a crash or an answer the handler runs again from the top, and `step`, `call`, `send`,
-    `find`, `tool` and `ask` give what they gave before. Code outside them runs again.
+    After a crash, a wait or an answer, the handler runs again from the top. Its *operations*, such
+    as `step`, `call` and `ask`, then give what they gave before. Code outside them runs again.
+    Any operation raises `Exhausted` when a limit of the task's budget is used up.
+
+    Attributes:
+        message: The message that opened the task.
+        caller: Who is asking. Its `subject` is the direct caller, and `user` is who that works for.
+        skill: The id of the skill that was chosen.
     """
 
     def __init__(
@@ -36,46 +45,56 @@ class Context:
         message: Message,
         caller: Caller,
         skill: str,
-        history: list[Message],
+        load_history: Callable[[], list[Message]],
         run: RunState | None,
     ) -> None:
-        self.message = message
-        """The message that opened the task."""
-        self.caller = caller
-        """Who is asking: `subject`, and the `user` that it works for."""
-        self.skill = skill
-        """The id of the skill that was chosen."""
-        self.history = history
-        """The conversation before this task, oldest first."""
-        self._task = run
+        self.message, self.caller, self.skill = message, caller, skill
+        self._load_history, self._task = load_history, run
 
     @property
     def text(self) -> str:
+        """The text parts of the opening message, joined by newlines."""
         return self.message.text
 
     @property
     def data(self) -> Any:
-        """The value of the message's first data part, or None."""
+        """The value of the opening message's first data part, or None if it has none."""
         return self.message.data
+
+    @cached_property
+    def history(self) -> list[Message]:
+        """The messages and results of the caller's earlier tasks in this context, oldest first."""
+        return self._load_history()
 
     @property
     def task_id(self) -> str:
+        """The id of this task."""
         return self.message.task_id
 
     @property
     def context_id(self) -> str:
+        """The id of the conversation that this task belongs to."""
         return self.message.context_id
 
     @property
     def remaining(self) -> Budget:
-        """What is left of the budget now: `seconds`, `depth`, `calls` and `tokens`."""
+        """What is left of the budget now, as `seconds`, `depth`, `calls` and `tokens`."""
         run, free = self._run, self._run.account.free
         return Budget(max(run.seconds_left, 0), run.account.budget.depth, free.calls, free.tokens)
 
     @property
     def notes(self) -> Notes:
-        """The agent's own durable values, shared by all its tasks and replicas."""
+        """The agent's own durable values, which all its tasks and replicas share."""
         return Notes(self._run)
+
+    @property
+    def idempotency_key(self) -> str:
+        """A string that is the same on each attempt at the current step, and on no other step.
+
+        Give it to an outside system, so that a step that a crash cut off takes effect only once.
+        Reading it outside a step or an undo raises `Failed`.
+        """
+        return step.current_idempotency_key()
 
     @property
     def _run(self) -> RunState:
@@ -84,56 +103,164 @@ class Context:
         return self._task
 
     async def write(self, text: str) -> None:
-        """Append a chunk to the streamed result."""
+        """Append a chunk to the streamed result.
+
+        Args:
+            text: The chunk. An empty one is ignored.
+
+        Raises:
+            TypeError: The chunk is not text.
+        """
         if not isinstance(text, str):
             raise TypeError("ctx.write takes text; use ctx.artifact for anything else")
         if text:
-            await self._emit(Effect("write", [text]))
+            await self._emit(Effect("write", [well_formed(str.__str__(text))]))
 
     async def status(self, text: Any, final: bool = False) -> None:
-        """Report progress or, with `final`, set the message that the task closes with."""
+        """Report progress to whoever follows the task.
+
+        Args:
+            text: What to report: text, JSON, bytes or Parts.
+            final: If True, this is instead the message that the task closes with.
+        """
         await self._emit(Effect("closing" if final else "progress", parts=frozen_parts(text)))
 
     async def artifact(self, content: Any, name: str = "") -> None:
-        """Add a further output: text, JSON, bytes or Parts."""
+        """Add a further output to the task.
+
+        Args:
+            content: The output: text, JSON, bytes or Parts.
+            name: The name that callers see.
+        """
         await self._emit(Effect("artifact", parts=frozen_parts(content), name=name))
 
     async def draft(self, content: Any, name: str = "") -> None:
         """Set aside an artifact that is added only if a limit ends the task.
 
-        It replaces the earlier draft of that name.
+        Args:
+            content: The output: text, JSON, bytes or Parts.
+            name: The artifact's name. It replaces an earlier draft of that name.
         """
         await self._emit(Effect("draft", parts=frozen_parts(content), name=name))
 
     async def spend(self, *, tokens: int) -> None:
-        """Charge this tree's budget. Raises, and fails the task, when it is used up."""
+        """Charge the budget of this task's tree of calls.
+
+        Args:
+            tokens: How many tokens were used.
+
+        Raises:
+            Exhausted: The budget is used up. The task fails even if the handler catches this.
+            ValueError: The number is negative.
+        """
         if tokens < 0:
             raise ValueError("tokens cannot be negative")
-        run = self._run
-        await self._emit(Effect("charge", usage=Usage(tokens=int(tokens))))
-        if not run.replay.retracing:
+        run, effects = self._run, self._run.replay.effects
+        if not (effects.is_muted or run.journal.is_dry):
             run.runtime.metrics.tokens.add((self.skill,), int(tokens))
+        await (run.journal.sync() if effects.spend(int(tokens)) else run.journal.keep_pace())
         try:
             run.account.check_tokens()
         except Exhausted as error:
-            run.replay.emit(Effect("exhausted", name=error.reason))
+            effects.emit(Effect("exhausted", name=error.reason))
             raise
 
-    async def ask(self, prompt: Any, auth: bool = False) -> Message:
-        """Ask the caller, and give the answer. The task waits in the store, for any time."""
-        parts, replay = frozen_parts(prompt), self._run.replay
-        return await replay.ask(replay.key("ask", "", [parts, auth]), parts, auth)
+    @overload
+    async def step(
+        self, name: str, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
+
+    @overload
+    async def step(
+        self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
 
     async def step(
         self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        """Run a function, plain or async, and record its JSON result or its exception."""
+        """Run a function once, and record its result or its exception for every rerun.
 
-        async def perform(key: str) -> Any:
-            with span(f"step {name}"):
-                return await run_any(function, *args, **kwargs)
+        Args:
+            name: The step's name. Together with the arguments, it identifies the record.
+            function: An async function, or a plain one, which runs in a thread. Mark it with
+                `moot.retry` to have it tried again when it raises.
+            *args: Arguments for the function. They must be the same on every run.
+            **kwargs: Keyword arguments for the function, under the same rule.
 
-        return await self._recorded("step", name, [args, kwargs], perform, object)
+        Returns:
+            A copy of the function's result, with the same type.
+
+        Raises:
+            Failed: The result is of a type that cannot be recorded.
+            Exception: The function raised it.
+        """
+        return await step.step(self._run, name, function, args, kwargs)
+
+    async def undo(
+        self, name: str, function: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        """Register a step that runs only if the task fails, is rejected or is cancelled.
+
+        Undos run in reverse order. Each is recorded, and is tried again until it succeeds.
+
+        Args:
+            name: The undo's name.
+            function: An async function or a plain one.
+            *args: Arguments for the function. They must be the same on every run.
+            **kwargs: Keyword arguments for the function, under the same rule.
+
+        Raises:
+            Failed: This was called inside a step.
+        """
+        await step.undo(self._run, name, function, args, kwargs)
+
+    async def now(self) -> datetime:
+        """Return the time in UTC. A rerun gets the same time at this place."""
+        return await sleep.now(self._run)
+
+    async def uuid(self) -> str:
+        """Return a random UUID as a string. A rerun gets the same one at this place."""
+        return await sleep.uuid(self._run)
+
+    async def sleep(self, time: Duration | datetime) -> None:
+        """Wait, for seconds or for months. The task is suspended, and uses none of its deadline.
+
+        Args:
+            time: How long to wait, in seconds or as a timedelta, or a datetime to wait until.
+
+        Raises:
+            Failed: The time is negative or NaN, or is a datetime with no time zone.
+        """
+        await sleep.sleep(self._run, time)
+
+    async def ask(
+        self,
+        prompt: Any,
+        auth: bool = False,
+        *,
+        timeout: Duration | None = None,
+        schema: Any = None,
+    ) -> Answer:
+        """Ask a question, and wait in the store for its answer.
+
+        Args:
+            prompt: The question: text, JSON, bytes or Parts. It must be the same on every run.
+            auth: If True, the task waits in AUTH_REQUIRED instead of INPUT_REQUIRED.
+            timeout: How long to wait, in seconds or as a timedelta. By default there is no end.
+            schema: A JSON Schema, or a type that describes one. An answer that does not fit it
+                is refused, and the question stays open.
+
+        Returns:
+            The answer, which is a `Message` whose `sender` names who gave it. With a schema, its
+            `data` is the value that fits.
+
+        Raises:
+            TimeoutError: Nobody answered in time.
+            Failed: The time-out or the schema is not valid.
+        """
+        seconds = None if timeout is None else sleep.seconds_of(timeout, "The timeout of ctx.ask")
+        parts = frozen_parts(prompt)
+        return await ask.ask(self._run, parts, auth, seconds, ask.read_schema(schema))
 
     async def call(
         self,
@@ -143,20 +270,33 @@ class Context:
         skill: str = "",
         context_id: str = "",
         metadata: Mapping[str, Any] | None = None,
-        timeout: float | None = None,
+        timeout: Duration | None = None,
     ) -> Reply:
-        """Call the agent with this name or skill or, given neither, the one that fits the text.
+        """Call another agent, and wait for its result. Its questions go to this task's caller.
 
-        Its questions are put to this task's caller. Raises CallFailed.
+        Args:
+            content: The message: text, JSON, bytes or Parts.
+            agent: The agent's name.
+            skill: The id of the skill. With neither this nor `agent`, the text chooses the agent.
+            context_id: The id of an earlier conversation with that agent, to continue it.
+            metadata: Further values for the message's metadata.
+            timeout: How long to wait before the call is cancelled. It starts anew after an answer.
+
+        Returns:
+            The agent's reply.
+
+        Raises:
+            CallFailed: No agent fits, or its task did not complete in time or at all.
         """
-        request = calls.CallRequest(
-            frozen_parts(content), agent, skill, context_id, dict(metadata or {})
-        )
+        run, request = self._run, _request(content, agent, skill, context_id, metadata)
+        limit = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        # A time-out is often what is left of a longer one, and so may be past already.
+        seconds = limit and sleep.seconds_of(min(max(limit, 0), 1e9), "The timeout of ctx.call")
 
         async def perform(key: str) -> Reply:
-            return await calls.call(self._run, key, request, timeout)
+            return await call.call(run, key, request, seconds)
 
-        return await self._recorded("call", agent or skill, request, perform, Reply)
+        return await recorded(run, "call", agent or skill, request, perform, Reply)
 
     async def send(
         self,
@@ -167,75 +307,116 @@ class Context:
         context_id: str = "",
         metadata: Mapping[str, Any] | None = None,
     ) -> None:
-        """Give an agent a task without waiting for it. Delivery outlives this task and crashes."""
-        request = calls.CallRequest(
-            frozen_parts(content), agent, skill, context_id, dict(metadata or {})
-        )
+        """Give an agent a task without waiting for it. Delivery outlasts this task and crashes.
+
+        Args:
+            content: The message: text, JSON, bytes or Parts.
+            agent: The agent's name.
+            skill: The id of the skill. Without it, the agent chooses one.
+            context_id: The id of an earlier conversation with that agent, to continue it.
+            metadata: Further values for the message's metadata.
+
+        Raises:
+            CallFailed: This agent is in no mesh.
+        """
+        run, request = self._run, _request(content, agent, skill, context_id, metadata)
 
         async def perform(key: str) -> None:
-            await posting.send(self._run, key, [request])
+            await send.send(run, key, [request])
 
-        await self._recorded("send", agent, request, perform, object)
+        await recorded(run, "send", agent, request, perform, object)
 
     async def publish(self, content: Any, *, topic: str = "", tag: str = "") -> list[str]:
-        """Send to each subscriber of a topic, or to each agent with a tag. Gives their names."""
+        """Send a message to each subscriber of a topic, or to each agent with a tag.
+
+        Args:
+            content: The message: text, JSON, bytes or Parts.
+            topic: The topic's name.
+            tag: A tag of skills. Give either this or `topic`.
+
+        Returns:
+            The names of the agents that will get the message.
+
+        Raises:
+            CallFailed: The subscribers could not be looked up.
+            TypeError: Both a topic and a tag were given, or neither.
+        """
         if bool(topic) == bool(tag):
             raise TypeError("ctx.publish takes either a topic or a tag")
-        parts = frozen_parts(content)
+        run, parts = self._run, frozen_parts(content)
 
         async def perform(key: str) -> list[str]:
-            return await posting.publish(self._run, key, parts, topic, tag)
+            return await send.publish(run, key, parts, topic, tag)
 
-        return await self._recorded("publish", topic or tag, [parts, tag], perform, list[str])
+        return await recorded(run, "publish", topic or tag, [parts, tag], perform, list[str])
 
     async def find(
         self, text: str = "", *, name: str = "", skill: str = "", tag: str = "", limit: int = 10
     ) -> list[Listing]:
-        """The live agents that fit, best first. Each has `name`, `card`, `skill` and `score`."""
+        """Look up the live agents that fit a description and some filters.
+
+        Args:
+            text: What the agent should be able to do.
+            name: Only the agent with this name.
+            skill: Only agents with a skill of this id.
+            tag: Only agents with a skill that has this tag.
+            limit: How many to return at most.
+
+        Returns:
+            The agents, best first. Each has `name`, `card`, `skill` and `score`.
+
+        Raises:
+            CallFailed: The registry could not be asked.
+        """
+        run = self._run
 
         async def perform(key: str) -> list[Listing]:
-            return await calls.find(self._run, text, name, skill, tag, limit)
+            return await call.find(run, text, name, skill, tag, limit)
 
         query = [text, name, skill, tag, limit]
-        return await self._recorded("find", "", query, perform, list[Listing])
+        return await recorded(run, "find", "", query, perform, list[Listing])
 
     async def tools(self) -> list[Tool]:
-        """The tools of the agent's MCP servers."""
+        """List the tools of the agent's MCP servers. The list is not recorded.
+
+        Raises:
+            Failed: A server could not be reached.
+        """
         try:
             return await self._run.runtime.toolbox.tools()
         except ToolError as error:
             raise Failed(str(error)) from error
 
     async def tool(self, name: str, arguments: Mapping[str, Any] | None = None) -> Reply:
-        """Call a tool of the agent's MCP servers. Raises Failed with the tool's reason."""
-        given = dict(arguments or {})
+        """Call a tool of the agent's MCP servers. Its questions go to this task's caller.
+
+        Args:
+            name: The tool's name, or `SERVER.TOOL` where two servers have it.
+            arguments: The tool's arguments.
+
+        Returns:
+            The tool's result.
+
+        Raises:
+            Failed: The tool is unknown, reported an error or was cut off.
+        """
+        run, given = self._run, dict(arguments or {})
 
         async def perform(key: str) -> Reply:
             try:
-                return await call_tool(self._run, key, name, given, self.status)
+                return await tool.call_tool(run, key, name, given, self.status)
             except ToolError as error:
                 raise Failed(str(error)) from error
 
-        return await self._recorded("tool", name, given, perform, Reply)
+        return await recorded(run, "tool", name, given, perform, Reply)
 
     async def _emit(self, effect: Effect) -> None:
         run = self._run
         run.replay.emit(effect)
         await run.journal.keep_pace()
 
-    async def _recorded(
-        self,
-        kind: str,
-        name: str,
-        arguments: Any,
-        perform: Callable[[str], Awaitable[Any]],
-        result: type[T],
-    ) -> T:
-        run = self._run
-        await run.count_step()
-        key = run.replay.key(kind, name, arguments)
-        try:
-            return await run.replay.run(key, lambda: perform(key), result)
-        except Exhausted as error:
-            run.replay.emit(Effect("exhausted", name=error.reason))
-            raise
+
+def _request(
+    content: Any, agent: str, skill: str, context_id: str, metadata: Mapping[str, Any] | None
+) -> call.CallRequest:
+    return call.CallRequest(frozen_parts(content), agent, skill, context_id, dict(metadata or {}))

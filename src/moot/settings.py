@@ -56,6 +56,7 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_steps: Count = 10_000
 
     lease: Seconds = 8
+    max_blocked: Seconds = 300
     max_attempts: Count = 3
     grace: Span = 5
     retention: Span = 0

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 def test_the_public_names():
     assert set(moot.__all__) == {
-        *("Agent", "Context", "Part", "Message", "Reply", "TaskState", "Client"),
+        *("Agent", "Context", "Part", "Message", "Reply", "TaskState", "retry", "Client"),
         *("Rejected", "Failed", "CallFailed", "Exhausted", "MootError"),
     }
     assert moot.testing.__all__ == ["serve"]

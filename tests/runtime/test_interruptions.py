@@ -32,7 +32,7 @@ def runners():
 
 @pytest.fixture(scope="module")
 async def mesh(runners):
-    async with serve(agent, helper) as client:
+    async with serve(agent, helper, replay=False) as client:
         yield client
 
 

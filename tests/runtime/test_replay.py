@@ -60,13 +60,13 @@ class Point:
 
 
 @agent.skill
-async def through_json(ctx: Context):
+async def typed(ctx: Context):
     return repr(await ctx.step("make", lambda: (Point(1), {2: 2**70})))
 
 
-async def test_even_the_first_run_gets_its_value_through_json(client):
-    reply, _ = await converse(client, "through_json")
-    assert reply.text == repr([{"x": 1}, {"2": 2**70}])
+async def test_a_value_keeps_its_type(client):
+    reply, _ = await converse(client, "typed")
+    assert reply.text == repr((Point(1), {2: 2**70}))
 
 
 class Custom(KeyError):

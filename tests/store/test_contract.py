@@ -36,6 +36,10 @@ def tasks(database):
     return Tasks(database, "one")
 
 
+def leases_of(database, agent):
+    return Leases(database, agent, "1.0.0", t.new_id())
+
+
 def said(text):
     return t.Event(message=t.Message("m", t.Role.USER, [t.Part(text=text)]))
 
@@ -118,24 +122,28 @@ async def test_only_one_answer_takes_a_waiting_task(tasks, replica):
 
 
 async def test_tasks_change_hands_only_when_their_lease_runs_out(tasks, database, replica):
-    owner, other, stranger = Leases(database, "one"), Leases(replica, "one"), Leases(replica, "two")
+    owner, other, stranger = (
+        leases_of(database, "one"),
+        leases_of(replica, "one"),
+        leases_of(replica, "two"),
+    )
     await owner.renew(600)
     task_id = await create(tasks, owner.worker)
-    assert (await other.requeue_orphans(), await owner.owned()) == (0, {task_id: 1})
+    assert (await other.requeue_orphans(), await owner.owned()) == (0, {task_id: (1, False)})
     await owner.renew(0.05)
     await eventually(other.requeue_orphans)
-    assert await stranger.claim(10) == [] and await Tasks(replica, "two").get(task_id) is None
-    (row,) = await other.claim(10)
+    assert await stranger.claim("me", 10) == [] and await Tasks(replica, "two").get(task_id) is None
+    (row,) = await other.claim("me", 10)
     assert (row.id, row.crashes, await owner.owned()) == (task_id, 1, {})
     assert not await tasks.append(task_id, 1, 2, None, dumps([said("late")]))
     await other.hand_over(task_id, row.fence)
-    assert [row.crashes for row in await owner.claim(10)] == [1]
+    assert [row.crashes for row in await owner.claim("me", 10)] == [1]
 
 
 async def test_replicas_never_claim_the_same_task(tasks, database, replica):
     queued = await asyncio.gather(*(create(tasks, "") for _ in range(40)))
     claims = await asyncio.gather(
-        *(Leases(each, "one").claim(5) for each in [database, replica] * 6)
+        *(leases_of(each, "one").claim("me", 5) for each in [database, replica] * 6)
     )
     assert sorted(row.id for rows in claims for row in rows) == sorted(queued)
 
@@ -179,7 +187,7 @@ async def test_expiry_takes_events_records_and_configs_but_not_what_is_owed(task
 
 
 async def test_each_kind_of_delivery_falls_due_at_its_own_time(tasks, database):
-    outbox, leases = Outbox(database, "one"), Leases(database, "one")
+    outbox, leases = Outbox(database, "one"), leases_of(database, "one")
     await leases.renew(600)
     task_id = await create(tasks)
     owed = [

@@ -40,7 +40,7 @@ from moot.protocol.errors import (
     Unreachable,
 )
 from moot.protocol.extensions import DEDUPE
-from moot.protocol.lifecycle import SETTLED, settles
+from moot.protocol.lifecycle import SETTLED, pause_of, settles
 from moot.server.cards import Cards
 from moot.server.service import CALLER_VERSION, CallContext
 from moot.settings import Settings
@@ -131,7 +131,7 @@ class Forwarder:
         heard = time.monotonic()
         with suppress(TimeoutError):
             async with asyncio.timeout(settings.total_timeout):
-                while task.status.state not in SETTLED:
+                while not (task.status.state in SETTLED or pause_of(task.metadata)):
                     await asyncio.sleep(next(waits))
                     try:
                         task = await self.get_task(call, t.GetTaskRequest(task.id, history))

@@ -133,6 +133,7 @@ class RecordsClient:
         path: str,
         kind: type[T],
         caller: Caller,
+        method: str = "GET",
     ) -> T:
         """Ask all instances that may have the task at once, so that one that hangs costs nothing.
 
@@ -145,7 +146,7 @@ class RecordsClient:
         async def at(instance: AgentInstance) -> T:
             client = RegistryClient(self._http, instance.presence.url, credentials, AGENT_TIMEOUT)
             try:
-                return await client.request("GET", path, kind)
+                return await client.request(method, path, kind)
             except (TaskNotFound, NotFound) as error:
                 raise TaskNotFound(str(error)[:200]) from None
             except (

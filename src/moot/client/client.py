@@ -29,10 +29,11 @@ from moot.protocol.errors import (
     UnsupportedOperation,
     UsageError,
 )
-from moot.protocol.extensions import BUDGET
-from moot.protocol.lifecycle import ENDED
+from moot.protocol.extensions import BUDGET, QUESTION
+from moot.protocol.lifecycle import ENDED, question_of
 
 Keys = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+_MOST_QUESTIONS = 10_000
 _BUDGET_KEYS = ("seconds", "depth", "calls", "tokens")
 
 
@@ -92,6 +93,7 @@ class Client:
         self._discovering = asyncio.Lock()
         self._card: Card | None = None
         self._remote: Remote | None = None
+        self._questions: dict[str, str] = {}  # by task, the id of the latest that it has seen
 
     async def __aenter__(self) -> Self:
         return self
@@ -126,18 +128,21 @@ class Client:
         *,
         skill: str | None = None,
         task_id: str | None = None,
+        question_id: str | None = None,
         context_id: str | None = None,
         message_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
         budget: Mapping[str, float] | None = None,
         wait: bool = True,
     ) -> Reply:
-        """Send a message, and wait until its task ends or asks a question.
+        """Send a message, and wait until its task ends, asks a question or is held.
 
         Args:
             content: What to send: text, bytes, a JSON value, a Part, a list of Parts or a Message.
             skill: The id of the skill to use. Without it, the agent chooses one.
             task_id: The id of a waiting task, when this message answers its question.
+            question_id: The id of the question that this answers. By default it is the latest that
+                this client has seen of the task. An answer to an earlier question is refused.
             context_id: The id of an earlier conversation to continue.
             message_id: The message's id, which is new by default. A Moot agent answers a repeated
                 id with the same task.
@@ -155,10 +160,12 @@ class Client:
             A2AError: The agent refused the request, could not be reached or did not answer in time.
         """
         message = _message(content, skill, task_id, context_id, message_id, metadata)
+        self._name_question(message, question_id)
         configuration = t.SendConfiguration(return_immediately=not wait)
         request = t.SendRequest(message, configuration, _budget(budget))
         remote = await self._connect()
         event = await remote.call(operations.SEND, request)
+        self._note_question(event)
         return Reply.of(event.task or event.message, remote.card.name)
 
     async def stream(
@@ -167,6 +174,7 @@ class Client:
         *,
         skill: str | None = None,
         task_id: str | None = None,
+        question_id: str | None = None,
         context_id: str | None = None,
         message_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
@@ -178,6 +186,8 @@ class Client:
             content: What to send: text, bytes, a JSON value, a Part, a list of Parts or a Message.
             skill: The id of the skill to use. Without it, the agent chooses one.
             task_id: The id of a waiting task, when this message answers its question.
+            question_id: The id of the question that this answers. By default it is the latest that
+                this client has seen of the task. An answer to an earlier question is refused.
             context_id: The id of an earlier conversation to continue.
             message_id: The message's id, which is new by default. A Moot agent answers a repeated
                 id with the same task.
@@ -195,12 +205,13 @@ class Client:
             A2AError: The agent refused the request, could not be reached or did not answer in time.
         """
         message = _message(content, skill, task_id, context_id, message_id, metadata)
+        self._name_question(message, question_id)
         request = t.SendRequest(message, metadata=_budget(budget))
         remote = await self._connect()
         async with aclosing(remote.stream(operations.STREAM, request)) as stream:
             async for batch in stream:
                 for frame in batch:
-                    yield frame.event
+                    yield self._note_question(frame.event)
 
     async def subscribe(self, task_id: str) -> AsyncGenerator[t.Event, None]:
         """Follow an existing task until it ends or next asks a question.
@@ -223,7 +234,7 @@ class Client:
             async with aclosing(remote.stream(operations.SUBSCRIBE, request)) as stream:
                 async for batch in stream:
                     for frame in batch:
-                        yield frame.event
+                        yield self._note_question(frame.event)
         except (UnsupportedOperation, InvalidParams):
             # A2A refuses a task that has ended, which any task may just have done.
             if batch or (task := await self.get(task_id)).status.state not in ENDED:
@@ -246,6 +257,7 @@ class Client:
         """
         remote = await self._connect()
         task: t.Task = await remote.call(operations.GET_TASK, t.GetTaskRequest(task_id))
+        self._note_question(t.Event(task))
         return task
 
     async def cancel(self, task_id: str) -> t.Task:
@@ -293,11 +305,25 @@ class Client:
             if page.next_page_token in tokens:
                 raise InvalidAgentResponse("the agent's pages of tasks go round in a circle")
             for task in page.tasks:
+                self._note_question(t.Event(task))
                 yield task
             if not page.next_page_token:
                 return
             tokens.add(page.next_page_token)
             request = replace(request, page_token=page.next_page_token)
+
+    def _note_question(self, event: t.Event) -> t.Event:
+        if (about := event.task or event.status_update) and (terms := question_of(about)):
+            if len(self._questions) >= _MOST_QUESTIONS:
+                del self._questions[next(iter(self._questions))]
+            self._questions[about.id if isinstance(about, t.Task) else about.task_id] = terms["id"]
+        return event
+
+    def _name_question(self, message: t.Message, question_id: str | None) -> None:
+        if question_id:
+            message.metadata[QUESTION] = {"id": question_id}
+        elif seen := self._questions.get(message.task_id):
+            message.metadata.setdefault(QUESTION, {"id": seen})
 
     async def _connect(self) -> Remote:
         card = await self.card()

@@ -28,7 +28,7 @@ from moot.protocol.errors import (
     Unauthenticated,
 )
 from moot.protocol.extensions import DEDUPE
-from moot.protocol.lifecycle import SETTLED
+from moot.protocol.lifecycle import SETTLED, is_held
 from moot.protocol.operations import CREATE_PUSH, GET_TASK, SEND, STREAM, Operation
 from moot.settings import Limits
 from moot.telemetry import trace_headers
@@ -159,7 +159,7 @@ class Remote:
             return reply  # Asking again could tell no more.
         request = t.GetTaskRequest(task.id, configuration.history_length, sent.tenant)
         pauses = delays(FIRST_POLL, SLOWEST_POLL)
-        while task.status.state not in SETTLED:
+        while not (task.status.state in SETTLED or is_held(task)):
             await asyncio.sleep(next(pauses))
             task = await self._insist(GET_TASK, request, headers, accepted=True)
         return t.Event(task=task)

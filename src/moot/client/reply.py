@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from moot.protocol.lifecycle import question_of
 from moot.protocol.types import Message, Part, Role, Task, TaskState, first_data
 
 
@@ -19,6 +20,7 @@ class Reply(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
         context_id: The id of the conversation. Send it with a later message to continue.
         state: The state that the task was in when the agent answered.
         metadata: The metadata of the task, or of the message if there was no task.
+        question_id: The id of the question that the task asks, if its agent gives questions ids.
     """
 
     # Replies are stored as JSON, so these names are part of the stored format.
@@ -28,6 +30,7 @@ class Reply(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     context_id: str = ""
     state: TaskState = TaskState.COMPLETED
     metadata: dict[str, Any] = {}
+    question_id: str = ""
 
     @property
     def text(self) -> str:
@@ -59,7 +62,8 @@ class Reply(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
         parts = [part for artifact in results for part in joined(artifact.parts)]
         if not parts and (words := last_words(answer)):
             parts = list(words.parts)
-        return cls(parts, agent, answer.id, answer.context_id, state, answer.metadata)
+        asked = question_of(answer).get("id", "")
+        return cls(parts, agent, answer.id, answer.context_id, state, answer.metadata, asked)
 
 
 def joined(parts: list[Part]) -> list[Part]:

@@ -125,6 +125,10 @@ class Peers:
         as_user = static({"authorization": self._signer.header(GATEWAY, user=user)})
         return RegistryClient(self._http, self._registry.url, as_user)
 
+    async def wake(self, agent: str, task_id: str) -> None:
+        """Wake a task that waits for one of ours. The policy may not let us call its agent."""
+        await self._registry.request("POST", f"/registry/wake/{agent}/{task_id}", object)
+
     def connect(
         self, listing: Listing, store: str, user: str, tried: Counter[str]
     ) -> Remote | None:

@@ -18,6 +18,12 @@ PARENT = "urn:moot:ext:parent:v1"
 AUCTION = "urn:moot:ext:auction:v1"
 # In a card that the gateway fronts: no key that its operator trusts signed the agent's own card.
 UNVERIFIED = "urn:moot:ext:unverified:v1"
+# In a question's metadata: its id, and perhaps its schema and its end. In an answer's: that id.
+QUESTION = "urn:moot:ext:question:v1"
+# A task's `metadata.waiting` or `metadata.held` says why it is WORKING with nothing to show.
+WAITS = "urn:moot:ext:waits:v1"
+# In an artifact's metadata: a crashed attempt wrote it, and it is no part of the result.
+WITHDRAWN = "urn:moot:ext:withdrawn:v1"
 
 # A skill with this tag, followed by a topic's name, subscribes to the topic.
 TOPIC_TAG = "topic:"

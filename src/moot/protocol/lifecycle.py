@@ -1,17 +1,22 @@
 """Gives the task lifecycle as a table, and folds a task's events into the task."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import Enum, auto
+from typing import Any
 
 from msgspec.structs import replace
 
-from moot.protocol.types import ArtifactUpdate, Event, Task
+from moot.protocol.extensions import QUESTION, WITHDRAWN
+from moot.protocol.types import ArtifactUpdate, Event, StatusUpdate, Task
 from moot.protocol.types import TaskState as S
 
 ENDED = frozenset({S.COMPLETED, S.FAILED, S.CANCELED, S.REJECTED})
 WAITING = frozenset({S.INPUT_REQUIRED, S.AUTH_REQUIRED})
 # Nothing more happens to a settled task unless its caller acts.
 SETTLED = ENDED | WAITING
+# A2A has no state for a task that is suspended or held. It is WORKING, with one of these keys in
+# its metadata, until a status update gives that key the value null.
+PAUSES = ("waiting", "held")
 
 
 class Move(Enum):
@@ -55,6 +60,23 @@ def settles(event: Event) -> bool:
     return status is not None and status.state in SETTLED
 
 
+def pause_of(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a task's or a status update's metadata says of a suspension or a hold."""
+    return {key: metadata[key] for key in PAUSES if isinstance(metadata.get(key), dict)}
+
+
+def question_of(task: Task | StatusUpdate) -> dict[str, Any]:
+    """Return the `id`, `schema` and `until` of the question that a task asks, where it has them."""
+    message = task.status.message if task.status.state in WAITING else None
+    terms = message.metadata.get(QUESTION) if message else None
+    return terms if isinstance(terms, dict) and isinstance(terms.get("id"), str) else {}
+
+
+def is_held(task: Task) -> bool:
+    """Return whether one of Moot's tasks can go on only after a deploy or an operator's word."""
+    return task.status.state is S.WORKING and "held" in pause_of(task.metadata)
+
+
 def apply(task: Task | None, event: Event) -> Task:
     """Advance `task` by one event, in place. Events are shared, so none is ever changed."""
     if event.task is not None:
@@ -71,7 +93,11 @@ def apply(task: Task | None, event: Event) -> Task:
         _apply_artifact(task, event.artifact_update)
     elif event.status_update is not None:
         task.status = status = event.status_update.status
-        task.metadata.update(event.status_update.metadata)
+        if metadata := event.status_update.metadata:
+            task.metadata.update(metadata)
+            for key in PAUSES:
+                if key in metadata and metadata[key] is None:
+                    del task.metadata[key]
         # Questions and closing words belong to the conversation; progress notes do not.
         if status.message is not None and status.state in SETTLED:
             task.history.append(status.message)
@@ -85,7 +111,9 @@ def _apply_artifact(task: Task, update: ArtifactUpdate) -> None:
     for index in reversed(range(len(task.artifacts))):
         known = task.artifacts[index]
         if known.artifact_id == new.artifact_id:
-            if update.append:
+            if WITHDRAWN in new.metadata:
+                del task.artifacts[index]
+            elif update.append:
                 known.parts.extend(new.parts)
             else:
                 task.artifacts[index] = replace(new, parts=list(new.parts))

@@ -52,10 +52,10 @@ async def negotiate(
     if asked.act == "reject-proposal":
         return _say(message, "Noted.", None)
     try:
-        bid = _usual(worker, message, handler, asked.fit)
+        bid = _usual(worker, caller, message, handler, asked.fit)
         if own_bid := worker.runtime.agent.bid:
             context = worker.runtime.agent.context(
-                message, caller, handler.skill.id if handler else "", [], None
+                message, caller, handler.skill.id if handler else "", list, None
             )
             async with asyncio.timeout(worker.runtime.settings.deadline):
                 bid = await _own(own_bid, context, bid)
@@ -64,14 +64,16 @@ async def negotiate(
     return _say(message, f"I bid {bid:g}.", {"act": "propose", "bid": bid})
 
 
-def _usual(worker: Worker, message: t.Message, handler: Handler | None, fit: float | None) -> float:
-    worker.has_room()  # Raises if the award would be refused.
+def _usual(
+    worker: Worker, caller: Caller, message: t.Message, handler: Handler | None, fit: float | None
+) -> float:
+    worker.has_room(caller.owner)  # Raises if the award would be refused.
     if handler is not None:
         handler.arguments(message)
         if fit is None:
             text = message.text[: worker.runtime.settings.max_query]
             fit = best_skill([handler.skill], text).score
-    return usual_bid(fit or 0, len(worker.runs) + worker.queued)
+    return usual_bid(fit or 0, len(worker.runs) + len(worker.queue))
 
 
 async def _own(function: Callable[..., Any], context: Any, usual: float) -> float:

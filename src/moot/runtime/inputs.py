@@ -95,11 +95,10 @@ def check_schema(schema: dict[str, Any], data: Any) -> None:
     if data is None:
         return
     import jsonschema
-    import referencing
+
+    from moot.tools.schemas import make_validator
 
     lenient = {key: value for key, value in schema.items() if key != "required"}
-    kind = jsonschema.validators.validator_for(lenient)
-    # With an empty registry, a `$ref` to a URL is never fetched.
-    errors = kind(lenient, registry=referencing.Registry()).iter_errors(data)
+    errors = make_validator(lenient).iter_errors(data)
     if error := jsonschema.exceptions.best_match(errors):
         raise invalid("data" + error.json_path[1:], error.message[:200])

@@ -2,7 +2,10 @@
 
 import asyncio
 import inspect
+import time
+from collections.abc import Callable
 from datetime import UTC, datetime
+from itertools import count
 from typing import NamedTuple
 
 import msgspec
@@ -12,27 +15,31 @@ from moot._utils.clock import micros
 from moot.protocol import types as t
 from moot.protocol.codec import convert, digest, dumps, invalid
 from moot.protocol.errors import (
+    Busy,
     Forbidden,
     Retryable,
     TaskNotCancelable,
     TaskNotFound,
+    TooLarge,
     UnsupportedOperation,
 )
-from moot.protocol.extensions import PARENT, TRANSCRIPT
-from moot.protocol.lifecycle import ENDED, Move, after, fold
+from moot.protocol.extensions import PARENT, QUESTION, TRANSCRIPT
+from moot.protocol.lifecycle import ENDED, Move, after, fold, question_of
 from moot.runtime.bidding import negotiate
 from moot.runtime.budget import grant
+from moot.runtime.execution.conversation import history_loader
+from moot.runtime.execution.task_log import TaskLog
 from moot.runtime.failures import Failed, Rejected
 from moot.runtime.journal import status_event
+from moot.runtime.operations.ask import fitting_value
 from moot.runtime.outbox.webhook_client import AllowedTargets
 from moot.runtime.output import frozen_parts
-from moot.runtime.run import conversation
 from moot.runtime.skill_selection import check_media, choose
 from moot.runtime.skills import Handler, run_any
 from moot.runtime.state import TaskSpec, read_spec
 from moot.runtime.worker import Worker
 from moot.store.database import Statement
-from moot.store.outbox import Webhook
+from moot.store.outbox import WAKE, Webhook
 from moot.store.tasks import Status, TaskRow
 from moot.telemetry import trace_headers
 from moot.trust.callers import Caller
@@ -92,7 +99,7 @@ class Intake:
         carried = _transcript(request)
         earlier = [] if carried else await self._earlier(caller, request.message.context_id)
         if self._agent.reply is not None:
-            history = carried or await conversation(self._tasks, earlier)
+            history = await history_loader(self._runtime, earlier, carried)
             reply = await self._reply(caller, request.message, handler, history)
             if reply is not None:
                 return reply
@@ -119,7 +126,7 @@ class Intake:
         worker, message, owner = self._worker, request.message, spec.caller.owner
         key = digest([self._runtime.name, owner, message.message_id]) if spec.digest else None
         try:
-            starts = worker.has_room()
+            starts = worker.has_room(owner, is_delegated=bool(spec.parent))
         except Retryable:
             if repeated := await self._repeated(key, spec):
                 return repeated
@@ -144,18 +151,21 @@ class Intake:
             fence=1,
             crashes=0,
             origin=dumps(spec),
+            version=spec.version,
         )
         status = Status(state, micros(now), worker.id if starts else "")
         webhook = await self._webhook(request, subscriber, task_id, 0)
-        worker.queued += not starts
+        if not starts:
+            worker.queue.add(owner)
+        body = dumps(log)
         with worker.arriving(task_id):
-            created = await self._tasks.create(row, key, status, dumps(log), webhook)
+            created = await self._tasks.create(row, key, status, body, webhook)
         if not created:
             return await self._repeated(key, spec) or await self._open(request, spec, subscriber)
         if starts:
-            worker.run(row, spec, log).feed.publish(row.seq, log)
+            worker.run(row, spec, log, len(body)).feed.publish(row.seq, log)
         else:
-            worker.enqueued()
+            worker.queued()
         if webhook:
             worker.dispatcher.wake()
         return Snapshot(task, 1)
@@ -178,48 +188,104 @@ class Intake:
             replace(request.message, context_id=row.context_id),
             read_spec(row.origin),
         )
-        while True:
+        give_up = time.monotonic() + self._settings.reconnect_timeout
+        for tries in count():
             log = await self.log(row.id)
             task = fold(log)
             if self._agent.dedupe and _is_repeat(message, log):
                 return Snapshot(task, len(log))
-            state = after(task.status.state, Move.ANSWER)
-            if state is None:
-                raise UnsupportedOperation(
-                    f"The task is {task.status.state.label}, and is not waiting for a message"
-                )
-            if not self._runtime.authorizer.permits(caller, spec.skill):
-                raise Forbidden(f"{caller} may no longer use this skill")
-            self._check_media(message, self._runtime.agent.handlers.get(spec.skill))
+            await self._check_answer(caller, spec, task, message)
             worker.check_room_for_answer()
-            working, stamp = status_event(row, state)
+            # A task of another version goes to the queue, for a replica that has that version.
+            is_ours = (row.version or spec.version) == self._agent.version
+            pause = None if is_ours else {"waiting": {"kind": "replica"}}
+            working, stamp = status_event(row, t.TaskState.WORKING, None, pause)
             events = [t.Event(message=message), working]
             webhook = await self._webhook(request, subscriber, row.id, len(log))
             with worker.arriving(row.id):
-                status = Status(state, stamp, worker.id)
+                status = Status(t.TaskState.WORKING, stamp, worker.id if is_ours else "")
                 fence = await self._tasks.answer(row.id, len(log), events, status, webhook)
             if fence is not None:
                 break
+            # Either the task has moved on, or a branch beside the question is still running.
+            if tries and time.monotonic() > give_up:
+                raise Busy("The task is still busy with other work; send the answer again")
+            if tries % 50 == 0:
+                await worker.wake(row.id)
+            await asyncio.sleep(0.02)
+            row = await self.row(caller, row.id)
+        assert fence is not None
         log += events
-        row = row._replace(state=state, seq=len(log), fence=fence, crashes=0)
-        worker.run(row, spec, log).feed.publish(row.seq, events)
+        if is_ours:
+            row = row._replace(state=t.TaskState.WORKING, seq=len(log), fence=fence, crashes=0)
+            worker.run(row, spec, log)
+        else:
+            worker.enqueued()
+        self._runtime.feeds.publish(row.id, len(log), events)
         worker.dispatcher.wake()
         return Snapshot(fold(log), len(log))
 
+    async def _check_answer(
+        self, caller: Caller, spec: TaskSpec, task: t.Task, message: t.Message
+    ) -> None:
+        named = message.metadata.get(QUESTION)
+        answers = named.get("id") if isinstance(named, dict) else None
+        if after(task.status.state, Move.ANSWER) is None:
+            late = (
+                "The answer is too late. "
+                if any(m.role is t.Role.AGENT for m in task.history)
+                else ""
+            )
+            raise UnsupportedOperation(
+                f"{late}The task is {task.status.state.label}, and is not waiting for a message"
+            )
+        if not self._runtime.authorizer.permits(caller, spec.skill):
+            raise Forbidden(f"{caller} may no longer use this skill")
+        terms, asked = question_of(task), task.status.message
+        if answers and terms and answers != terms["id"]:
+            raise UnsupportedOperation(
+                "That answers an earlier question. The task now asks, as question "
+                f"{terms['id']}: {asked.text[:500] if asked else ''}"
+            )
+        if (
+            "until" in terms
+            and micros(datetime.fromisoformat(terms["until"])) < self._runtime.now()
+        ):
+            raise UnsupportedOperation("The answer is too late: the question has timed out")
+        if "schema" in terms and (problem := fitting_value(message, terms["schema"])[1]):
+            raise invalid("message.parts", f"the answer does not fit its schema: {problem}")
+        self._check_media(message, self._agent.handlers.get(spec.skill))
+        limit = self._settings.max_task_size
+        if await self._tasks.size(task.id) + len(dumps(message)) > limit:
+            raise TooLarge(
+                f"With this answer, the task would be over max_task_size ({limit} bytes)"
+            )
+
     async def cancel(self, caller: Caller, task_id: str) -> t.Task:
-        row, worker = await self.row(caller, task_id), self._worker
-        if row.state not in ENDED:
-            run = worker.runs.get(task_id)
-            event, stamp = status_event(row, t.TaskState.CANCELED, None, run.usage if run else None)
-            if seq := await self._tasks.cancel(task_id, event, stamp):
-                self._runtime.feeds.publish(task_id, seq, [event])
-                self._runtime.metrics.settled(read_spec(row.origin).skill, t.TaskState.CANCELED)
-                if run := worker.runs.get(task_id):
-                    run.journal.abandon()
-                worker.dispatcher.wake()
-                return (await self.snapshot(task_id)).task
+        row = await self.row(caller, task_id)
+        if row.state not in ENDED and await self.cancel_row(row):
+            return (await self.snapshot(task_id)).task
         state = (await self.row(caller, task_id)).state
         raise TaskNotCancelable(f"The task has already ended as {state.label}")
+
+    async def cancel_row(self, row: TaskRow) -> bool:
+        """End a task, whoever owns or runs it. Return False if it had ended already."""
+        worker, spec, past = self._worker, read_spec(row.origin), TaskLog(await self.log(row.id))
+        run = worker.runs.get(row.id)
+        metadata = {**dict.fromkeys(past.pause), **(run.usage if run else {})}
+        event, stamp = status_event(row, t.TaskState.CANCELED, None, metadata)
+        parent = [spec.caller.subject, spec.parent]
+        waking = self._runtime.outbox.enqueue(row.id, WAKE, "parent", parent)
+        also = [waking] if spec.parent and past.was_paused else []
+        if not (seq := await self._tasks.cancel(row.id, event, stamp, also)):
+            return False
+        self._runtime.feeds.publish(row.id, seq, [event])
+        self._runtime.metrics.settled(spec.skill, t.TaskState.CANCELED)
+        if (run := worker.runs.get(row.id)) and run.row.state not in ENDED:
+            run.journal.abandon()
+        worker.dispatcher.wake()
+        worker.enqueued()  # It is queued if it has undos.
+        return True
 
     async def check_webhook(self, config: t.PushConfig, subscriber: Subscriber) -> Webhook:
         self._targets.check(config)
@@ -254,7 +320,11 @@ class Intake:
         )
 
     async def _reply(
-        self, caller: Caller, message: t.Message, handler: Handler | None, history: list[t.Message]
+        self,
+        caller: Caller,
+        message: t.Message,
+        handler: Handler | None,
+        history: Callable[[], list[t.Message]],
     ) -> t.Message | None:
         function = self._agent.reply
         assert function is not None
@@ -293,7 +363,9 @@ def _parent(caller: Caller, request: t.SendRequest) -> str:
 
 
 def _content(message: t.Message) -> str:
-    return digest([message.parts, message.context_id, message.metadata, message.reference_task_ids])
+    # A client that repeats an answer may have seen the next question meanwhile.
+    metadata = {name: value for name, value in message.metadata.items() if name != QUESTION}
+    return digest([message.parts, message.context_id, metadata, message.reference_task_ids])
 
 
 def _is_repeat(message: t.Message, log: list[t.Event]) -> bool:

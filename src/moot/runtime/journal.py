@@ -6,6 +6,7 @@ unchanged, which is safe even if the first try did reach the disk.
 """
 
 import asyncio
+import contextvars
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,7 +16,7 @@ from typing import Any, NoReturn
 from moot._utils.clock import micros
 from moot.protocol.codec import dumps, loads
 from moot.protocol.errors import ParseError
-from moot.protocol.lifecycle import SETTLED, Move, after
+from moot.protocol.lifecycle import ENDED, WAITING, Move, after, pause_of
 from moot.protocol.types import (
     Event,
     Message,
@@ -30,8 +31,9 @@ from moot.runtime.failures import Exhausted
 from moot.runtime.feeds import Feed
 from moot.settings import Limits
 from moot.store.database import Statement, retry_unavailable
+from moot.store.parking import Parked, Parking
 from moot.store.tasks import Status, TaskRow, Tasks
-from moot.telemetry import log_failure
+from moot.telemetry import current_task, log_failure
 
 _BREATH = 0.002
 _AROUND_DATA = 5  # levels of an event around a part's data
@@ -42,10 +44,15 @@ def status_event(
     state: TaskState,
     parts: list[Part] | None = None,
     metadata: dict[str, Any] | None = None,
+    message_metadata: dict[str, Any] | None = None,
 ) -> tuple[Event, int]:
     """A status update stamped now, and that time in microseconds."""
     now = datetime.now(UTC)
-    message = Message(new_id(), Role.AGENT, parts, row.context_id, row.id) if parts else None
+    message = (
+        Message(new_id(), Role.AGENT, parts, row.context_id, row.id, message_metadata or {})
+        if parts
+        else None
+    )
     update = StatusUpdate(row.id, row.context_id, TaskStatus(state, message, now), metadata or {})
     return Event(status_update=update), micros(now)
 
@@ -57,6 +64,8 @@ async def halt() -> NoReturn:
 
 
 class Journal:
+    is_dry = False  # Nothing that this run does may reach the store.
+
     def __init__(
         self,
         tasks: Tasks,
@@ -76,35 +85,71 @@ class Journal:
         self._encoded: list[bytes] = []
         self._statements: list[Statement] = []
         self._status: Status | None = None
-        self._unsynced = self._size = 0
+        self.size = 0  # of the whole task, as counted against max_task_size
+        self.pause: dict[str, Any] = {}  # what its status says of a suspension or a hold
+        self._unsynced = 0
         self._breathed = 0.0
         self._flusher: asyncio.Task[None] | None = None
         self._waiters: list[asyncio.Future[None]] = []
 
-    def add(self, event: Event, *, last: bool = False) -> None:
-        if self.closed:
-            return
+    def add(self, event: Event) -> None:
+        """Add output. A task that has ended, and only runs its undos, shows no more."""
+        if not self.closed and self.state not in ENDED:
+            self.unpause()
+            self._add(event, counted=True)
+
+    def _add(self, event: Event, *, counted: bool) -> None:
         encoded = dumps(event)
-        if not last:
+        if counted:
             self._check_depth(encoded)
-            self._count(len(encoded))
+            self.count(len(encoded))
         self._events.append(event)
         self._encoded.append(encoded)
         self._flush_soon()
 
     def move(
-        self, move: Move, parts: list[Part] | None = None, metadata: dict[str, Any] | None = None
+        self,
+        move: Move,
+        parts: list[Part] | None = None,
+        metadata: dict[str, Any] | None = None,
+        message_metadata: dict[str, Any] | None = None,
     ) -> None:
-        """Add a status update. One that settles the task closes the journal."""
-        if self.closed:
+        """Add a status update. It ends any pause, and withdraws any open question."""
+        if self.closed or self.state in ENDED:
             return
+        if self.state in WAITING and move is not Move.ANSWER:
+            self.move(Move.ANSWER)
         state = after(self.state, move)
         assert state is not None, f"{move} is not allowed in {self.state}"
-        settled = state in SETTLED
-        event, stamp = status_event(self.row, state, parts, metadata)
-        self.add(event, last=settled)
-        self.state, self.closed = state, settled
-        self._status = Status(state, stamp, None if settled else self._worker)
+        is_progress = move is Move.PROGRESS and bool(parts) and not metadata
+        metadata = {**dict.fromkeys(self.pause), **(metadata or {})}
+        event, stamp = status_event(self.row, state, parts, metadata, message_metadata)
+        self._add(event, counted=is_progress)
+        self.state, self.pause = state, pause_of(metadata)
+        self._status = Status(state, stamp, self._worker)
+
+    def unpause(self) -> None:
+        """Say that a task that was suspended or held is at work again."""
+        if self.pause:
+            self.move(Move.PROGRESS)
+
+    def resume(self) -> None:
+        """Say that the open question no longer needs an answer."""
+        if self.state in WAITING:
+            self.move(Move.ANSWER)
+
+    def release(self) -> None:
+        """Let go of a task that has ended, and close."""
+        if self._status is not None:
+            self._status = self._status._replace(worker=None)
+        else:
+            self.also(Parking.release(self.row.id))
+        self.close()
+
+    def park(self, reason: Parked, wake_at: int | None) -> None:
+        """Let go of a task that has work left, and close."""
+        self.also(Parking.park(self.row.id, reason, wake_at))
+        self.close()
 
     def mark_last_chunk(self, artifact_id: str) -> None:
         """Flag an artifact's latest chunk as its last, if that is still to be committed."""
@@ -113,9 +158,10 @@ class Journal:
             update.last_chunk = True
             self._encoded[-1] = dumps(self._events[-1])
 
-    def record(self, key: str, value: Any) -> None:
+    def record(self, key: str, value: Any, *, counted: bool = True) -> None:
         body = dumps(value)
-        self._count(len(body))
+        if counted:
+            self.count(len(body))
         self.also(Tasks.record(self.row.id, key, body))
 
     def also(self, statement: Statement) -> None:
@@ -164,17 +210,19 @@ class Journal:
             except ParseError:
                 raise Exhausted.of("max_nesting", self._limits.max_nesting) from None
 
-    def _count(self, size: int) -> None:
-        self._size += size
-        self._unsynced += size
-        if self._size > self._limits.max_task_size:
+    def count(self, size: int) -> None:
+        """Count bytes against max_task_size, or raise Exhausted if they do not fit."""
+        if self.size + size > self._limits.max_task_size:
             raise Exhausted.of("max_task_size", self._limits.max_task_size)
+        self.size += size
+        self._unsynced += size
 
     def _flush_soon(self) -> None:
         if self._flusher is None and self._on_end is not None:
-            self._flusher = asyncio.create_task(self._flush())
+            self._flusher = asyncio.create_task(self._flush(), context=contextvars.Context())
 
     async def _flush(self) -> None:
+        current_task.set(self.row.id)
         try:
             while self._events or self._statements or self._waiters:
                 if not await self._commit():
@@ -193,6 +241,9 @@ class Journal:
         event, stamp = status_event(self.row, self.state, [reason])
         self._events, self._encoded, self._statements = [event], [dumps(event)], []
         self._status = Status(self.state, stamp, None)
+        if self.row.state in ENDED:  # Only its undos were running.
+            self._events, self._encoded, self._status = [], [], None
+            self._statements = [Parking.park(self.row.id, "held", None)]
         with suppress(Exception):  # Then the task goes back to the queue.
             await self._commit()
 

@@ -12,6 +12,11 @@ _LONGEST_LABEL = 60
 
 class Mark(StrEnum):
     RERUN = "rerun"  # An attempt began after a crash or a handover.
+    SPENT = "spent"  # It holds the tokens that no operation's record accounts for.
+    HELD = "held"  # It says why the task is held.
+    ENDING = "ending"  # The task has failed, and ends so once its undos have run.
+    DECIDED = "decided"  # An operator said what to do with a record whose arguments differ.
+    UNTIL = "until"  # It holds the time at which a wait ends.
     CALL = "call"  # It holds the target of a call, and is stored before anything is sent.
     SENT = "sent"  # It holds the task that a delivered message opened.
     ANSWERED = "answered"  # An answer was passed on to an external agent.
@@ -55,3 +60,23 @@ def kind_of(key: str) -> str:
 
 def label_of(key: str) -> str:
     return key.rpartition("/")[2].partition(":")[2].rsplit(":", 2)[0]
+
+
+def base_of(key: str) -> str:
+    return key.rpartition(":")[0]
+
+
+def occurrence_of(key: str) -> int:
+    return int(key.rpartition(":")[2])
+
+
+def family_of(base: str) -> str:
+    """Return what the operations with one kind and name share, whatever their arguments."""
+    return base.rpartition(":")[0]
+
+
+def describe(key: str) -> str:
+    """Name an operation for a person, with none of its values."""
+    kind, label = kind_of(key), label_of(key)
+    kind = "question" if kind == "ask" else kind
+    return f"{kind} {label!r}" if label else kind

@@ -1,13 +1,20 @@
-"""What a handler shows its caller. Artifact ids depend only on the turn and the order of writing,
-so after a crash the first chunk replaces what the last attempt left, and is never spliced to it.
+"""What a handler shows its caller.
+
+Artifact ids depend only on the turn and the order of writing. So a rerun's artifacts take the place
+of those that an earlier run left, and are never spliced to them. After a wait, only what is new is
+sent. After a crash, the turn's artifacts are sent again from their beginning.
 """
 
+import json
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from moot.protocol.lifecycle import Move
+from moot.protocol.codec import well_formed
+from moot.protocol.extensions import WITHDRAWN
+from moot.protocol.lifecycle import WAITING, Move
 from moot.protocol.types import Artifact, ArtifactUpdate, Event, Part, to_parts
 from moot.runtime.failures import Exhausted
 from moot.runtime.journal import Journal
@@ -16,43 +23,93 @@ _decode_parts = msgspec.json.Decoder(list[Part]).decode
 
 
 def frozen_parts(content: Any) -> list[Part]:
-    """Content as parts that equal their stored form, whatever the handler does to it later."""
+    """Return content as parts that equal their stored form, whatever is done to it later."""
     if isinstance(content, str):
-        return [Part(text=content)]
+        return [Part(text=well_formed(str.__str__(content)))]
     return _decode_parts(as_json(to_parts(content)))
 
 
-def _dump_model(value: Any) -> Any:
-    if not hasattr(value, "model_dump"):
-        raise TypeError(f"a value of type {type(value).__qualname__} is not JSON")
-    return value.model_dump(mode="json")
+def _to_builtin(value: Any) -> Any:
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json")
+    if type(value).__module__ == "numpy" and type(plain := value.tolist()) is not type(value):
+        return plain
+    for kind in (str, float, int):  # msgspec refuses their subclasses.
+        if isinstance(value, kind):
+            return str.__str__(value) if isinstance(value, str) else kind(value)
+    raise TypeError(f"a value of type {type(value).__qualname__} is not JSON")
 
 
-# Pydantic models are common enough to be taken wherever JSON is, at any depth.
-as_json = msgspec.json.Encoder(enc_hook=_dump_model).encode
+_encode = msgspec.json.Encoder(enc_hook=_to_builtin).encode
+
+
+def as_json(value: Any) -> bytes:
+    """Encode a value. Pydantic models and numpy's values are taken wherever JSON is."""
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:
+        # The standard library escapes half of a surrogate pair, and makes tuples into lists.
+        plain = json.loads(json.dumps(msgspec.to_builtins(value, enc_hook=_to_builtin)))
+        return _encode(well_formed(plain))
 
 
 class Output:
-    def __init__(self, journal: Journal, turn: int) -> None:
-        self._journal = journal
-        self._suffix = f"-{turn + 1}" if turn else ""
+    """`stored` holds this turn's artifacts as earlier runs left them."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        turn: int,
+        stored: Iterable[Artifact] = (),
+        *,
+        resend: bool = False,
+        suffix: str = "",
+    ) -> None:
+        self._journal, self.turn, self._resend = journal, turn, resend
+        self._suffix = f"-{turn + 1}" if turn else suffix
         self._stream_id = f"output{self._suffix}"
+        self._stale = {each.artifact_id: each for each in stored}  # until this run writes them
         self._streaming = False
+        self._shown = ""  # the stream's stored text, while this run still retraces it
+        self._retraced = 0
         self._artifacts = 0
         self.closing: list[Part] | None = None
         self.drafts: dict[str, list[Part]] = {}
 
     def write(self, text: str) -> None:
+        if (stale := self._stale.pop(self._stream_id, None)) and not self._resend:
+            self._shown, self._streaming = stale.text, True
+        if self._shown:
+            shown, at = self._shown, self._retraced
+            if shown.startswith(text, at):
+                self._retraced += len(text)
+                return
+            self._shown, self._streaming = "", text.startswith(shown[at:])
+            text = text[len(shown) - at :] if self._streaming else shown[:at] + text
         name = "" if self._streaming else "result"
         self._add(Artifact(self._stream_id, [Part(text=text)], name), self._streaming, False)
         self._streaming = True
 
     def artifact(self, parts: list[Part], name: str) -> None:
         self._artifacts += 1
-        self._add(Artifact(f"artifact{self._suffix}.{self._artifacts}", parts, name), False, True)
+        artifact = Artifact(f"artifact{self._suffix}.{self._artifacts}", parts, name)
+        if self._stale.pop(artifact.artifact_id, None) != artifact or self._resend:
+            self._add(artifact, False, True)
 
     def progress(self, parts: list[Part]) -> None:
-        self._journal.move(Move.PROGRESS, parts)
+        """While the task is still paused, this is a note from before its wait."""
+        if not self._journal.pause and self._journal.state not in WAITING:
+            self._journal.move(Move.PROGRESS, parts)
+
+    def withdraw_stale(self) -> None:
+        """Take back what an earlier run wrote in this turn, and this one did not."""
+        if self._retraced < len(self._shown):
+            text, self._shown, self._streaming = self._shown[: self._retraced], "", False
+            self.write(text)
+        stale, self._stale = self._stale, {}
+        for each in stale.values():  # A2A cannot remove an artifact, so others see it emptied.
+            emptied = Artifact(each.artifact_id, [Part(text="")], metadata={WITHDRAWN: True})
+            self._add(emptied, False, True)
 
     def end_stream(self) -> None:
         if self._streaming:

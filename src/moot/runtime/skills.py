@@ -1,8 +1,10 @@
 """A skill's handler, and how it is called."""
 
 import asyncio
+import contextvars
 import inspect
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,6 +15,10 @@ from moot.protocol.types import Message
 from moot.runtime.inputs import Inputs, check_schema
 
 REPLY = "reply"  # the skill on the card of an agent that has only `@agent.reply`
+
+# A thread cannot be interrupted, so a cancelled task's function keeps one until it returns.
+# Threads are made as they are needed, and there are enough that others are not left waiting.
+_threads = ThreadPoolExecutor(2048, "moot-step")
 
 
 @dataclass
@@ -80,7 +86,9 @@ async def run_any(function: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     """Call a function of either kind; a plain one in a thread, so that it may block."""
     if inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
-    result = await asyncio.to_thread(_guarded, partial(function, *args, **kwargs))
+    result = await asyncio.get_running_loop().run_in_executor(
+        _threads, contextvars.copy_context().run, _guarded, partial(function, *args, **kwargs)
+    )
     return await result if inspect.isawaitable(result) else result
 
 

@@ -1,9 +1,12 @@
 """What the parts of the runtime share: a task's spec, the process's services and a run's state."""
 
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
+from moot._utils.clock import micros_now
 from moot.mesh.peers import Peers
 from moot.protocol.types import Message
 from moot.runtime.budget import Account, Budget
@@ -11,12 +14,14 @@ from moot.runtime.definition import AgentDefinition
 from moot.runtime.feeds import Feeds
 from moot.runtime.journal import Journal
 from moot.runtime.metrics import TaskMetrics
-from moot.runtime.replay import Replay
+from moot.runtime.replay.engine import Replay
 from moot.settings import Settings
 from moot.store.database import Database
 from moot.store.documents import Documents
 from moot.store.outbox import Outbox
+from moot.store.parking import Parking
 from moot.store.tasks import TaskRow, Tasks
+from moot.store.thread import StoreThread
 from moot.telemetry import Telemetry
 from moot.tools.toolbox import Toolbox
 from moot.trust.callers import Caller
@@ -27,7 +32,7 @@ class TaskSpec(msgspec.Struct, omit_defaults=True, kw_only=True):
 
     caller: Caller
     skill: str
-    version: str
+    version: str  # when the task was opened; its row has the one that holds now
     budget: Budget
     digest: str = ""  # of the opening message's content
     trace: dict[str, str] = {}  # the headers that put its spans under the opening request's
@@ -44,6 +49,9 @@ class Authorizer(Protocol):
 
     def permits(self, caller: Caller, skill: str) -> bool:
         """Return whether a caller may use a skill. An empty id stands for any skill."""
+
+    def may_see(self, caller: Caller, agent: str) -> bool:
+        """Return whether the user at the top of a caller's chain may know of an agent."""
 
     def revoked_at(self, caller: Caller) -> float:
         """Return when a caller's name was last revoked, or 0 if it never was."""
@@ -66,15 +74,31 @@ class Runtime:
         peers: Peers | None,
         authorizer: Authorizer,
         telemetry: Telemetry,
+        store_thread: StoreThread | None,
     ) -> None:
         self.name, self.agent, self.settings = name, agent, settings
         self.database, self.toolbox, self.peers = database, toolbox, peers
         self.authorizer, self.telemetry = authorizer, telemetry
         self.tasks = Tasks(database, name)
+        self.store_thread = store_thread
+        self.parking = Parking(database, name)
         self.outbox = Outbox(database, name)
         self.notes: Documents[Any] = Documents(database, f"notes/{name}", object)
         self.feeds = Feeds(self.tasks)
         self.metrics = TaskMetrics(telemetry.metrics)
+        self.skills_with_undos: set[str] = set()  # as far as this process has seen
+        self.time_skipped = 0  # by a test, in microseconds
+
+    def now(self) -> int:
+        """Return the time that records and waits go by, in microseconds."""
+        return micros_now() + self.time_skipped
+
+
+class Undo(NamedTuple):
+    """A compensating step that the handler has registered."""
+
+    key: str
+    function: Callable[[], Awaitable[Any]]
 
 
 class RunState(Protocol):
@@ -87,6 +111,7 @@ class RunState(Protocol):
     journal: Journal
     replay: Replay
     recovered: bool  # An earlier attempt at this turn was cut off.
+    compensating: bool  # The handler is over, and its undos are running.
 
     @property
     def seconds_left(self) -> float: ...
@@ -94,7 +119,13 @@ class RunState(Protocol):
     def enqueue(self, kind: str, key: str, body: Any) -> None:
         """Put a delivery in the outbox, in the journal's next commit."""
 
-    async def count_step(self) -> None: ...
+    def register_undo(self, undo: Undo) -> None: ...
+
+    def calling(self) -> AbstractContextManager[None]:
+        """Give up this task's place among those that run, while it waits for another agent."""
+
+    async def count_step(self) -> None:
+        """Count an operation against `max_steps`. It does not return once the run is over."""
 
     async def before_new_work(self) -> None:
         """Return only if the task is still this run's own."""

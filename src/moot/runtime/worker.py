@@ -1,4 +1,4 @@
-"""Decides which tasks this process runs, and keeps its lease on them.
+"""Decides which tasks this process runs.
 
 The store is the only truth about who runs what. Each tick compares it with the runs in memory, so
 a cancel on another replica, a lost lease and a commit of unknown outcome all heal in the same way.
@@ -6,70 +6,85 @@ a cancel on another replica, a lost lease and a commit of unknown outcome all he
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from moot._utils.periodic import PeriodicTask
 from moot.protocol.errors import Busy, TimedOut, Unavailable
-from moot.protocol.types import Event
+from moot.protocol.types import Event, new_id
+from moot.runtime.execution.run import Run
+from moot.runtime.lease import Lease
 from moot.runtime.outbox.dispatcher import Dispatcher
-from moot.runtime.run import Run
+from moot.runtime.queue import Queue
 from moot.runtime.state import Runtime, TaskSpec, read_spec
 from moot.store.documents import expire_documents
-from moot.store.leases import Leases
+from moot.store.leases import SUSPECT, Leases
 from moot.store.tasks import TaskRow
 from moot.telemetry import log
 
-_CLAIM = 100
+_BATCH = 200
+_RECOUNT = 0.25  # seconds for which the count of a long queue is trusted
+_SUSPECT_GAP = 0.02
+_TOO_MANY = "The agent has too many tasks (max_running and max_queued); try again later"
 
 
 class Worker:
     def __init__(self, runtime: Runtime) -> None:
-        self.runtime = runtime
+        assert runtime.store_thread is not None
+        self.id, self.runtime = new_id(), runtime
         self.runs: dict[str, Run] = {}
-        self.queued = 0
+        self.queue = Queue(runtime.settings)
         self.draining = False
-        self._settings = settings = runtime.settings
-        self._leases = Leases(runtime.database, runtime.name)
-        self.id = self._leases.worker
         self.dispatcher = Dispatcher(runtime, self.id)
+        self._settings = settings = runtime.settings
+        leases = partial(Leases, agent=runtime.name, version=runtime.agent.version, worker=self.id)
+        self._leases = leases(runtime.database)
+        self._lease = Lease(runtime.store_thread, leases, settings)
+        self._checked_lapses = 0
         self._arriving: list[str] = []  # being stored as ours, and not yet in `runs`
+        self._cut_off: list[str] = []  # tasks that may have been cancelled with undos unstored
+        self._calling = 0  # runs that wait for another agent, and so hold no place
         self._replies: set[asyncio.Timeout] = set()
-        self._renewed = self._valid_until = self._lenient_until = 0.0
-        self._confirmed = asyncio.Event()
+        self._counted = self._suspect_started = 0.0
+        self._alarm: asyncio.TimerHandle | None = None
+        self._held_tried = (0, "")  # how far through the held tasks this code has been tried
+        self._held_here: set[str] = set()
         self._taking = asyncio.Lock()
-        self._ticker = PeriodicTask(self._tick, settings.lease / 8)
-        self._claimer = PeriodicTask(self._claim, settings.lease / 8)
+        period = min(settings.lease / 8, 1)
+        self._ticker = PeriodicTask(self._tick, period)
+        self._claimer = PeriodicTask(self._claim, period)
+        self._waker = PeriodicTask(self._queue_due, period)
         self._cleaner = PeriodicTask(self._expire, min(60, max(settings.retention / 4 or 60, 0.25)))
         runtime.database.on_append = self._appended_elsewhere
 
     async def start(self) -> list[Coroutine[Any, Any, None]]:
-        """Take the lease, and give the jobs that must run from now on."""
+        """Take the lease, and return the jobs that must run from now on."""
+        await self._lease.take()
         await self._tick()
-        feeds = self.runtime.feeds
-        return [
-            self._ticker(),
-            self._claimer(),
-            self._cleaner(),
-            self.dispatcher.run(),
-            feeds.poll(),
-        ]
+        retrier = PeriodicTask(self._retry_held, min(self._settings.lease / 4, 2))
+        jobs = self._ticker, self._claimer, self._waker, retrier, self._cleaner
+        return [*(job() for job in jobs), self.dispatcher.run(), self.runtime.feeds.poll()]
 
-    def has_room(self) -> bool:
-        """Whether a new task can start at once. If not, it goes to the queue or is refused."""
+    def has_room(self, owner: str, *, is_delegated: bool = False) -> bool:
+        """Return whether a new task can start at once. If not, it is queued, or this raises Busy.
+
+        Tasks that wait for a call count as queued, except against the calls that they wait for.
+        """
         self._check_accepting()
-        if not self.queued and self._free > 0:
+        calling = 0 if is_delegated else max(self._calling - self._settings.max_running, 0)
+        if not calling and self.queue.may_start(owner, self._free):
             return True
-        if self.queued >= self._settings.max_queued:
-            raise Busy("The agent has too many tasks (max_running and max_queued); try again later")
+        if self.queue.is_full_for(owner, calling):
+            raise Busy(_TOO_MANY)
         return False
 
     def check_room_for_answer(self) -> None:
         """An answer goes ahead of the queue: someone has been part of this task for a while."""
         self._check_accepting()
         if self._free + self._settings.max_queued <= 0:
-            raise Busy("The agent has too many tasks (max_running and max_queued); try again later")
+            raise Busy(_TOO_MANY)
 
     def _check_accepting(self) -> None:
         if self.draining:
@@ -77,7 +92,7 @@ class Worker:
 
     @property
     def _free(self) -> int:
-        return self._settings.max_running - len(self.runs) - len(self._arriving)
+        return self._settings.max_running - len(self.runs) + self._calling - len(self._arriving)
 
     @contextmanager
     def arriving(self, task_id: str) -> Iterator[None]:
@@ -105,30 +120,66 @@ class Worker:
         finally:
             self._replies.discard(limit)
 
-    def run(self, row: TaskRow, spec: TaskSpec, log: list[Event] | None) -> Run:
+    def run(
+        self, row: TaskRow, spec: TaskSpec, log: list[Event] | None, size: int | None = None
+    ) -> Run:
         if earlier := self.runs.get(row.id):
             earlier.journal.abandon()
         self.runs[row.id] = run = Run(self, row, spec)
-        run.start(log)
+        self.queue.running[row.owner] += 1
+        run.start(log, size)
         return run
+
+    def count_calling(self, change: int) -> None:
+        self._calling += change
+        if change > 0 and self.queue:
+            self._claimer.wake()
 
     def release(self, run: Run) -> None:
         del self.runs[run.row.id]
+        running, owner = self.queue.running, run.row.owner
+        running[owner] -= 1
+        if not running[owner]:
+            del running[owner]
         if run.has_deliveries:
             self.dispatcher.wake()
-        if self.queued:
+        if self.queue:
             self._claimer.wake()
+        if run.parked == "held":
+            self._held_here.add(run.row.id)
+        if run.parked:
+            self._waker.wake()
+        elif run.may_have_undos:
+            self._cut_off.append(run.row.id)
+            self._ticker.wake()
 
     def enqueued(self) -> None:
-        if self._free > 0:
-            self._claimer.wake()
+        """A task may have been queued that this worker has not counted."""
+        self._counted = 0
+        self._claimer.wake()
+
+    def queued(self) -> None:
+        """A task that `queue` has counted is now in the store."""
+        if self._free > 0 or self.queue.next_turn(self._free):
+            self.enqueued()
+
+    async def wake(self, task_id: str) -> bool:
+        """Have a task look again at what it waits for. Return False if it is not in this store."""
+        found = await self.runtime.parking.wake(task_id)
+        self.woken(task_id)
+        return found
+
+    def woken(self, task_id: str) -> None:
+        """The store now says that a task is to look again at what it waits for."""
+        self._waker.wake()
+        if task_id in self.runs:
+            self._ticker.wake()
 
     async def confirm_lease(self) -> None:
         """Wait, if the lease may have run out, until it is renewed and the runs are checked."""
-        while time.monotonic() > self._valid_until:
-            self._confirmed.clear()
+        while not self._lease.is_valid or self._checked_lapses != self._lease.lapses:
             self._ticker.wake()
-            await self._confirmed.wait()
+            await asyncio.sleep(0.05)
 
     def _appended_elsewhere(self, task_ids: list[str]) -> None:
         self.runtime.feeds.notice(task_ids)
@@ -136,43 +187,89 @@ class Worker:
             self._ticker.wake()
 
     async def _tick(self) -> None:
-        now, lease = time.monotonic(), self._settings.lease
-        if now - self._renewed > lease / 4 or not self._valid_until:
-            await self._leases.renew(lease)
-            if self._valid_until and time.monotonic() - self._renewed > lease / 2:
-                # If the store was down, the others could not renew either: give them time to.
-                self._lenient_until = time.monotonic() + lease / 2
-            self._renewed = now
+        lapses = self._lease.lapses
+        while self._cut_off:
+            await self.runtime.tasks.request_undo(self._cut_off[0])
+            self._cut_off.pop(0)
+            self.enqueued()
         await self._reconcile()
-        self._valid_until = self._renewed + lease
-        self._confirmed.set()
-        if time.monotonic() > self._lenient_until and not self.draining:
-            await self._recover()
-
-    async def _recover(self) -> None:
-        if count := await self._leases.requeue_orphans():
+        self._checked_lapses = lapses
+        may_recover = self._lease.may_judge_others and not self.draining
+        if may_recover and (count := await self._leases.requeue_orphans()):
             log.warning("taking up %d task(s) from a process that stopped", count)
-            self._claimer.wake()
+            self.enqueued()
 
     async def _reconcile(self) -> None:
         async with self._taking:
             checked = list(self.runs.values())
             owned = await self._leases.owned()
             for run in checked:
-                if owned.get(run.row.id) != run.row.fence and not run.journal.closed:
+                found = owned.get(run.row.id)
+                if (found is None or found.fence != run.row.fence) and not run.journal.closed:
                     run.journal.abandon()
+                elif found is not None and found.is_woken:
+                    run.wake()
             known = {*self.runs, *self._arriving}
-            strays = [(task_id, fence) for task_id, fence in owned.items() if task_id not in known]
+            strays = [(key, found.fence) for key, found in owned.items() if key not in known]
             await asyncio.gather(*(self._leases.hand_over(*stray) for stray in strays))
 
     async def _claim(self) -> None:
-        self.queued = await self._leases.queued()
-        while self.queued and self._free > 0 and not self.draining:
-            async with self._taking:
-                rows = await self._leases.claim(min(self._free, _CLAIM))
-                for row in rows:
-                    self.run(row, read_spec(row.origin), None)
-            self.queued = max(self.queued - len(rows), 0) if rows else 0
+        queue = self.queue
+        if len(queue) < _BATCH or time.monotonic() - self._counted > _RECOUNT:
+            self._counted = time.monotonic()
+            queue.replace(await self._leases.queued())
+        while not self.draining and (turn := queue.next_turn(self._free)):
+            queue.claimed(*turn, await self._start(partial(self._leases.claim, *turn)))
+        if queue.has_suspects:
+            await self._claim_suspect()
+            asyncio.get_running_loop().call_later(_SUSPECT_GAP, self._claimer.wake)
+
+    async def _claim_suspect(self) -> None:
+        if self.draining or time.monotonic() < self._suspect_started + _SUSPECT_GAP:
+            return
+        running = [(run.crashes, run.started) for run in self.runs.values()]
+        crashes = self.queue.next_suspect([each for each in running if each[0] >= SUSPECT])
+        if crashes and self._free > 0:
+            got = await self._start(partial(self._leases.claim_suspect, crashes))
+            self.queue.claimed_suspect(crashes, got)
+            self._suspect_started = time.monotonic()
+
+    async def _start(self, claim: Callable[[], Awaitable[list[TaskRow]]]) -> int:
+        async with self._taking:
+            rows = await claim()
+            for row in rows:
+                self.run(row, read_spec(row.origin), None)
+        return len(rows)
+
+    async def _queue_due(self) -> None:
+        """Queue the parked tasks whose time has come, and set an alarm for the next."""
+        parking, now = self.runtime.parking, self.runtime.now
+        while not self.draining and (moment := await parking.next_wake()) is not None:
+            if moment > now():
+                if self._alarm is not None:
+                    self._alarm.cancel()
+                delay = min((moment - now()) / 1e6 + 0.001, 60)
+                self._alarm = asyncio.get_running_loop().call_later(delay, self._waker.wake)
+                return
+            # Tasks that wake together must not fill the queue, and so turn new ones away.
+            if len(self.queue) > max(self._settings.max_queued // 2, _BATCH):
+                return
+            if not await parking.queue_due(now(), _BATCH):
+                return
+            self.enqueued()
+            await asyncio.sleep(0)
+
+    async def _retry_held(self) -> None:
+        """Try each held task once with this process's code, which may be what it needs."""
+        parking, version = self.runtime.parking, self.runtime.agent.version
+        while held := await parking.held(version, self._held_tried, _BATCH):
+            for entry in held:
+                if self.draining or self._free <= 0:
+                    return
+                if entry[1] not in self._held_here:
+                    await self._start(partial(self._leases.claim_held, entry[1]))
+                self._held_here.discard(entry[1])
+                self._held_tried = entry
 
     async def _expire(self) -> None:
         await expire_documents(self.runtime.database)
@@ -208,5 +305,4 @@ class Worker:
             await asyncio.sleep(0.02)
 
     async def end_lease(self) -> None:
-        with suppress(Unavailable):
-            await self._leases.end()
+        await self._lease.end()

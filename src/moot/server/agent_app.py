@@ -1,6 +1,6 @@
 """Puts one agent's service together, and takes it apart in the reverse order."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
@@ -32,9 +32,11 @@ from moot.server.cards import Cards, Published
 from moot.server.host import Host, run_until_stopped
 from moot.server.pipeline import RequestPipeline
 from moot.server.service import CallContext, Service
+from moot.server.task_routes import TaskRoutes
 from moot.settings import AGENT_PORT, GATEWAY, Settings
 from moot.store.database import Database
 from moot.store.identity import open_store, service_store_id
+from moot.store.thread import store_thread
 from moot.trust.callers import Caller
 from moot.trust.guard import Guard
 from moot.trust.keyring import Keyring, identity
@@ -51,6 +53,9 @@ class GuardAuthorizer:
 
     def permits(self, caller: Caller, skill: str) -> bool:
         return self._guard.allows(caller, self._guard.audience, skill)
+
+    def may_see(self, caller: Caller, agent: str) -> bool:
+        return self._guard.may_see(caller, agent)
 
     def revoked_at(self, caller: Caller) -> float:
         return self._guard.keyring.revoked_at(caller)
@@ -70,8 +75,12 @@ async def running_agent(
     stand_in: RegistryClient | None = None,
     *,
     rules: Rules | None = None,
+    observe: Callable[[Worker], None] | None = None,
 ) -> AsyncIterator[Host]:
-    """`stand_in` answers look-ups in place of a gateway. In a mesh, the gateway's `rules` hold."""
+    """Serve an agent for as long as the block lasts. In a mesh, the gateway's `rules` hold.
+
+    For tests, `stand_in` answers look-ups in place of a gateway, and `observe` is given the worker.
+    """
     name = slug(agent.name)
     if name.lower() == GATEWAY:
         raise UsageError(f"the name {GATEWAY!r} is the gateway's own; give the agent another")
@@ -126,8 +135,11 @@ async def running_agent(
             peers=peers,
             authorizer=GuardAuthorizer(pipeline.guard),
             telemetry=pipeline.telemetry,
+            store_thread=await stack.enter_async_context(store_thread(settings.store_url(name))),
         )
         worker = Worker(runtime)
+        if observe is not None:
+            observe(worker)
         worker.dispatcher.sync_revocations = revocations.ensure_current
         cards = Cards(signer.keys, pipeline.guard, host.addresses)
         service = AgentService(worker, cards)
@@ -141,6 +153,7 @@ async def running_agent(
             *jsonrpc.routes(pipeline),
             *rest.routes(pipeline),
             *cards.routes(only_card),
+            *TaskRoutes(worker, pipeline).routes(),
             *routes,
         ]
         routes += await inspection.install(worker, pipeline, stack)

@@ -1,14 +1,17 @@
 """The eleven operations, for one of Moot's own agents."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from datetime import UTC, datetime
 
 from moot.protocol import types as t
 from moot.protocol.cards.model import Card
 from moot.protocol.codec import invalid
 from moot.protocol.errors import TaskNotFound, Unavailable, UnsupportedOperation
-from moot.protocol.lifecycle import ENDED, SETTLED, apply, fold, settles, with_history
+from moot.protocol.lifecycle import ENDED, SETTLED, apply, fold, is_held, settles, with_history
 from moot.runtime.intake import Intake, Snapshot, Subscriber
+from moot.runtime.repair import hold_of
 from moot.runtime.worker import Worker
 from moot.server.cards import Cards
 from moot.server.service import CallContext
@@ -33,15 +36,22 @@ class AgentService:
 
     async def _settled(self, accepted: Snapshot) -> t.Task:
         task = apply(None, t.Event(accepted.task))
-        if task.status.state in SETTLED:
+        if task.status.state in SETTLED or is_held(task):
             return task
         # If this process must stop waiting, the task as it stands at least gives the caller its id.
-        with suppress(Unavailable):
-            async with aclosing(self._runtime.feeds.follow(task.id, accepted.position)) as batches:
-                async for events in batches:
+        with suppress(Unavailable, TimeoutError):
+            following = self._runtime.feeds.follow(task.id, accepted.position)
+            async with aclosing(following) as batches:
+                while True:
+                    if "waiting" in task.metadata:
+                        events = await asyncio.wait_for(anext(batches), _worth_waiting(task))
+                    else:
+                        events = await anext(batches)
                     for event in events:
                         if apply(task, event).status.state in SETTLED:
                             return task
+                    if task.metadata and is_held(task):
+                        break
         return task
 
     async def stream(self, call: CallContext, request: t.SendRequest) -> t.Stream:
@@ -87,8 +97,10 @@ class AgentService:
                 yield frames
 
     async def get_task(self, call: CallContext, request: t.GetTaskRequest) -> t.Task:
-        await self._intake.row(call.caller, request.id)
+        row = await self._intake.row(call.caller, request.id)
         task = fold(await self._intake.log(request.id))
+        if row.state in ENDED and (hold := await hold_of(self._runtime, row)):
+            task.metadata.update(hold.metadata)  # An undo keeps failing, and its log is closed.
         if given_up := await self._runtime.outbox.given_up(task.id):
             task.metadata["undelivered"] = [delivery.summary() for delivery in given_up]
         return with_history(task, request.history_length)
@@ -140,6 +152,16 @@ class AgentService:
 
 
 _BLOCKING = t.SendConfiguration()
+_LONGEST_SUSPENSION = 10.0
+
+
+def _worth_waiting(task: t.Task) -> float:
+    """Return for how many seconds a blocking send stays with a task that is suspended."""
+    waiting = task.metadata["waiting"]
+    if waiting.get("kind") == "sleep":
+        left = datetime.fromisoformat(waiting["until"]) - datetime.now(UTC)
+        return 0 if left.total_seconds() > _LONGEST_SUSPENSION else _LONGEST_SUSPENSION + 1
+    return _LONGEST_SUSPENSION
 
 
 def _subscriber(call: CallContext) -> Subscriber:

@@ -47,7 +47,7 @@ async def install(
     runtime, records = worker.runtime, _Records(worker, pipeline)
     gauge = runtime.telemetry.metrics.gauge
     gauge("moot_running_tasks", "Tasks that this process runs.", lambda: len(worker.runs))
-    gauge("moot_queued_tasks", "Tasks in the store that wait for a place.", lambda: worker.queued)
+    gauge("moot_queued_tasks", "Tasks in the store that wait for a place.", worker.queue.__len__)
     gauge("moot_outbox_backlog", "Deliveries under way or to be retried.", runtime.outbox.backlog)
     return [
         await observe(runtime.name, pipeline, stack),

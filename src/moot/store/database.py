@@ -10,6 +10,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from contextvars import Context
 from importlib.resources import files
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -29,8 +30,17 @@ _SPACING, _MOST_SPACING = 0.001, 0.004
 _PROBE = 0.5
 _MACROS = {
     "ended": "('COMPLETED', 'FAILED', 'CANCELED', 'REJECTED')",
-    "suspended": str(2**62),  # the `due_at` of a delivery that waits for its task's caller
-    "task": "id, owner, context_id, state, seq, fence, crashes, origin",
+    "suspended": str(2**62),  # the `due_at` of a delivery whose task is parked
+    "task": "id, owner, context_id, state, seq, fence, crashes, origin, "
+    "version, parked, strikes, undo",
+    # A task that has begun is left to a live worker of its own version, if there is one.
+    "claimable": """(
+        task.version IN ('', :version) OR task.state = 'SUBMITTED' OR NOT EXISTS (
+            SELECT 1 FROM moot_workers AS other
+            WHERE other.agent = :agent AND other.version = task.version
+              AND other.expires_at > {now}
+        )
+    )""",
     "delivery": "task_id, kind, id, body, position, attempts, error, fence",
     "forwarded": "id, agent, owner, context_id, state, updated_at, route",
 }
@@ -96,7 +106,7 @@ class Database(ABC):
 
     def _start_commit(self) -> None:
         if self._committer is None and self._pending:
-            self._committer = asyncio.create_task(self._commit_pending())
+            self._committer = asyncio.create_task(self._commit_pending(), context=Context())
 
     async def aclose(self) -> None:
         self._closing = True
@@ -144,7 +154,7 @@ class Database(ABC):
             log.error("the store is unavailable: %s", str(cause) or type(cause).__name__)
         self.healthy = False
         if not self._closing and (self._prober is None or self._prober.done()):
-            self._prober = asyncio.create_task(self._probe())
+            self._prober = asyncio.create_task(self._probe(), context=Context())
         return Unavailable("The store is unavailable for now; try again")
 
     async def _probe(self) -> None:
@@ -177,14 +187,19 @@ def read_statements(macros: Mapping[str, str]) -> dict[str, str]:
     for file in (files("moot.store") / "sql").iterdir():
         for block in file.read_text("utf-8").split("-- name: ")[1:]:
             name, _, text = block.partition("\n")
-            statements[name] = re.sub(r"--.*", "", text).strip().format(**_MACROS, **macros)
+            expanded = re.sub(r"--.*", "", text).strip().format(**_MACROS, **macros)
+            statements[name] = expanded.format(**macros)  # One macro may use another.
     return statements
 
 
 def migrations_after(version: int, dialect: str, where: str) -> list[tuple[int, str]]:
     """The scripts that bring a store of format `version` up to date, with their numbers."""
     folder = files("moot.store") / "migrations" / dialect
-    scripts = sorted((int(file.name[:4]), file.read_text("utf-8")) for file in folder.iterdir())
+    texts: dict[int, str] = {}
+    for file in sorted(folder.iterdir(), key=lambda file: file.name):  # A format may have several.
+        number = int(file.name[:4])
+        texts[number] = texts.get(number, "") + file.read_text("utf-8")
+    scripts = list(texts.items())
     latest = scripts[-1][0]
     if version > latest:
         raise UsageError(

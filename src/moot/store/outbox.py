@@ -14,6 +14,7 @@ WEBHOOK = "webhook"
 CANCEL = "cancel"  # once the task has ended
 WITHDRAWAL = "withdrawal"  # a cancel that is due at once
 MESSAGE = "message"
+WAKE = "wake"  # tells a suspended parent that this task has ended or asks
 
 
 class Delivery(msgspec.Struct):
@@ -56,6 +57,11 @@ class Outbox:
     @staticmethod
     def delete(task_id: str, kind: str, key: str) -> Statement:
         return "delete_delivery", {"task_id": task_id, "kind": kind, "id": key}
+
+    @staticmethod
+    def resume(task_id: str) -> Statement:
+        """Bring back what `suspend` set aside while a task was parked."""
+        return "resume_deliveries", {"id": task_id}
 
     def subscribe(self, webhook: Webhook, position: int) -> list[Statement]:
         """Store a push config, which is owed every event after `position`."""

@@ -29,6 +29,8 @@ _decode_outline = msgspec.json.Decoder(list[_Outline]).decode
 _decode_events = msgspec.json.Decoder(list[Event]).decode
 _PAGE_BYTES = 64 * 1024
 
+UNDO_OWED, UNDO_DONE = 1, 2
+
 
 def _without_artifacts(body: bytes) -> list[Event]:
     """They are most of a long log, so they are not even decoded."""
@@ -48,10 +50,14 @@ class TaskRow(NamedTuple):
     fence: int
     crashes: int
     origin: bytes
+    version: str = ""  # The migration of format 2 explains these four.
+    parked: str | None = None
+    strikes: int = 0
+    undo: int = 0
 
     @classmethod
     def read(cls, row: Sequence[Any]) -> "TaskRow":
-        return cls(row[0], row[1], row[2], TaskState[row[3]], row[4], row[5], row[6], row[7])
+        return cls(row[0], row[1], row[2], TaskState[row[3]], *row[4:])
 
 
 class Status(NamedTuple):
@@ -93,6 +99,7 @@ class Tasks:
             "seq": row.seq,
             "worker": status.worker,
             "origin": row.origin,
+            "version": row.version,
             "body": body,
         }
         return bool(
@@ -145,7 +152,9 @@ class Tasks:
         rows = await self.database.write(*statements, task_id=task_id)
         return rows[0][0] if rows else None
 
-    async def cancel(self, task_id: str, event: Event, updated_at: int) -> int | None:
+    async def cancel(
+        self, task_id: str, event: Event, updated_at: int, also: Sequence[Statement] = ()
+    ) -> int | None:
         """End a task, whoever runs it. Gives the event's position, or None if it had ended."""
         values = {"id": task_id, "updated_at": updated_at, "body": dumps([event])}
         statements = (
@@ -153,7 +162,7 @@ class Tasks:
             ("add_last_event", values),
             ("resume_deliveries", values),
         )
-        rows = await self.database.write(*statements, task_id=task_id)
+        rows = await self.database.write(*statements, *also, task_id=task_id)
         return rows[0][0] if rows else None
 
     @staticmethod
@@ -161,8 +170,39 @@ class Tasks:
         return "put_record", {"id": task_id, "key": key, "body": body}
 
     @staticmethod
-    def origin(task_id: str, origin: bytes) -> Statement:
-        return "set_origin", {"id": task_id, "origin": origin}
+    def set_version(task_id: str, version: str) -> Statement:
+        return "set_version", {"id": task_id, "version": version}
+
+    @staticmethod
+    def set_undo(task_id: str, undo: int) -> Statement:
+        return "set_undo", {"id": task_id, "undo": undo}
+
+    @staticmethod
+    def forget_crashes(task_id: str) -> Statement:
+        return "forget_crashes", {"id": task_id}
+
+    async def request_undo(self, task_id: str) -> None:
+        """Queue a cancelled task for its undos, unless it is known to have some already."""
+        await self.database.write(("request_undo", {"id": task_id}))
+
+    async def size(self, task_id: str) -> int:
+        """Return the bytes in a task's log and records."""
+        ((size,),) = await self.database.read("get_task_size", id=task_id)
+        return int(size)
+
+    async def log_size(self, task_ids: list[str]) -> int:
+        ((size,),) = await self.database.read("get_log_size", ids=dumps(task_ids).decode())
+        return int(size)
+
+    async def begun(self, *, ended: bool) -> AsyncIterator[TaskRow]:
+        """Yield the tasks that have ended, or those that have begun and have not."""
+        after = ""
+        while rows := await self.database.read(
+            "list_begun", agent=self.agent, after=after, ended=ended
+        ):
+            for row in rows:
+                yield TaskRow.read(row)
+            after = rows[-1][0]
 
     async def get(self, task_id: str) -> TaskRow | None:
         rows = await self.database.read("get_task", id=task_id, agent=self.agent)

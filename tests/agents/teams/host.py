@@ -1,4 +1,4 @@
-"""`python -m tests.agents.teams.host STATE GATEWAY teams|victim RECONNECT`, for a test to kill.
+"""`python -m tests.agents.teams.host STATE GATEWAY teams|victim TIMEOUT`, for a test to kill.
 
 All five teams share one process, so that one kill hits a task of every kind.
 """
@@ -19,9 +19,9 @@ KINDS = {
 }
 
 
-def agents(which):
+def agents(which, timeout):
     if which == "teams":
-        both = {"members": ["steady", "victim"]}
+        both = {"members": ["steady", "victim"], "timeout": timeout}
         return [team(kind, name=kind, **both | keys) for kind, keys in KINDS.items()]
 
     async def wait_for_the_test(ctx):
@@ -30,10 +30,10 @@ def agents(which):
     return [member("victim", wait_for_the_test)]
 
 
-async def main(state, gateway, which, reconnect):
-    settings = settings_for(state, join=gateway, lease=1, reconnect_timeout=float(reconnect))
+async def main(state, gateway, which, timeout):
+    settings = settings_for(state, join=gateway, lease=1, reconnect_timeout=1)
     async with AsyncExitStack() as stack:
-        for agent in agents(which):
+        for agent in agents(which, float(timeout)):
             await stack.enter_async_context(running_agent(agent, settings))
         await asyncio.to_thread(sys.stdin.read)
 

@@ -35,8 +35,8 @@ class Rig:
         await self.released.wait()
         return "by the victim\nANSWER: done by steady"
 
-    def start(self, which, reconnect=60):
-        arguments = [self.mesh.state, self.mesh.url, which, str(reconnect)]
+    def start(self, which, timeout=60):
+        arguments = [self.mesh.state, self.mesh.url, which, str(timeout)]
         self.processes[which] = subprocess.Popen(
             [sys.executable, "-m", "tests.agents.teams.host", *arguments],
             cwd=ROOT,
@@ -86,7 +86,7 @@ async def kills(tmp_path_factory):
             await rig.mesh.listed("victim", *KINDS)
             yield {
                 "a member": await rig.interrupt("victim"),
-                "the team": await rig.interrupt("teams", reconnect=1),
+                "the team": await rig.interrupt("teams", timeout=8),
                 "a member for good": await rig.interrupt("victim", restart=False),
             }
         finally:
@@ -111,9 +111,9 @@ async def test_the_transcript_has_each_post_once(kills):
 @pytest.mark.parametrize(
     ("kind", "state", "words"),
     [
-        ("lead", TaskState.COMPLETED, "Missing:\n- victim could not be called"),
-        ("pipeline", TaskState.FAILED, "Stage 2 of 2 stopped: victim could not be called"),
-        ("debate", TaskState.COMPLETED, "Missing: victim could not be called"),
+        ("lead", TaskState.COMPLETED, "Missing:\n- victim did not finish within 8 s"),
+        ("pipeline", TaskState.FAILED, "Stage 2 of 2 stopped: victim did not finish within 8 s"),
+        ("debate", TaskState.COMPLETED, "Missing: victim did not finish within 8 s"),
         ("auction", TaskState.COMPLETED, "spare was here"),
         ("room", TaskState.COMPLETED, "steady: "),
     ],

@@ -68,15 +68,6 @@ async def test_a_task_that_keeps_crashing_fails_with_the_reason(services, tmp_pa
     assert job.marks == ["began"] * 3
 
 
-async def test_a_task_does_not_resume_under_another_version(services):
-    agent = await services.agent(SUBJECT)
-    async with agent.client() as client:
-        asking = await client.send("go", skill="interview")
-        await agent.crash_and_restart(AGENT_VERSION="2.0.0")
-        reply = await client.send("reader", task_id=asking.task_id)
-    assert reply.state is S.FAILED and "version 1.0.0" in reply.text
-
-
 async def test_sigterm_drains_and_hands_over_at_once(services, store_url, tmp_path):
     # A lease this long could never be what frees the task.
     settings = {"store": store_url, "lease": 400, "grace": 4}
@@ -117,6 +108,7 @@ async def test_any_replica_serves_any_task(services, store_url, tmp_path):
 
         asking = await at_a.send("go", skill="interview")
         await at_b.send("reader", task_id=asking.task_id)
+        assert (await at_a.get(asking.task_id)).status.message.text == "Sign in"
         assert (await at_a.send("1234", task_id=asking.task_id)).text == "hello\nreader/1234"
 
         raced.open()

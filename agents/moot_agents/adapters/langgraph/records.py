@@ -74,7 +74,7 @@ class GraphLog:
         """The entries of earlier runs. Read them all before adding any."""
         ended = False
 
-        async def end() -> None:  # Runs where there is no record yet, and leaves an empty one.
+        async def end() -> Any:  # Runs where there is no record yet, and leaves an empty one.
             nonlocal ended
             ended = True
 

@@ -17,7 +17,7 @@ from moot.protocol.lifecycle import ENDED, WAITING
 from moot.protocol.types import Event, TaskState, TaskStatus
 from moot.runtime import keys
 from moot.runtime.budget import Usage
-from moot.runtime.failures import Failure
+from moot.runtime.execution.run import Run
 from moot.runtime.inspection.models import (
     EXTERNAL,
     MOST_NODES,
@@ -31,8 +31,9 @@ from moot.runtime.keys import Mark, kind_of
 from moot.runtime.operations.call import Intent
 from moot.runtime.operations.child import Target
 from moot.runtime.operations.send import OutboxMessage
-from moot.runtime.replay import Effect, Question, Record
-from moot.runtime.run import Run
+from moot.runtime.replay.recorded_errors import RecordedError
+from moot.runtime.replay.records import Effect, Record
+from moot.runtime.replay.values import readable
 from moot.runtime.state import read_spec
 from moot.runtime.worker import Worker
 from moot.store.tasks import TaskRow
@@ -47,7 +48,7 @@ async def task_tree(worker: Worker, row: TaskRow) -> TaskTree:
     runtime = worker.runtime
     # In this order, something that moves on between two reads is seen twice rather than never.
     run = worker.runs.get(row.id)
-    under_way = run.replay.under_way if run and hasattr(run, "replay") else []
+    under_way = [*run.replay.tree.active] if run and hasattr(run, "replay") else []
     owed = await runtime.outbox.messages(row.id)
     records = await runtime.tasks.records(row.id)
     log = await runtime.tasks.log(row.id)
@@ -55,7 +56,7 @@ async def task_tree(worker: Worker, row: TaskRow) -> TaskTree:
         raise NotFound("The task has just been removed (retention)")
     tree = _Tree(runtime.name, row, log)
     for scope in under_way:
-        tree.operation(scope.key, scope.began).tokens = _spent(scope.effects)
+        tree.operation(scope.key, scope.record.began).tokens = _spent(scope.effects)
     for pending in owed:
         tree.add_owed(decode(pending.body, type=OutboxMessage), pending.error, pending.given_up)
     for key, body in records.items():
@@ -69,17 +70,24 @@ async def result(worker: Worker, task_id: str, key: str) -> Result:
     for stored in await tasks.record_keys(task_id):
         is_wanted = _short(stored) == key and "#" not in stored and kind_of(stored) != "ask"
         if is_wanted and (body := await tasks.get_record(task_id, stored)):
-            return Result(decode(body, type=Record).value)
+            record = decode(body, type=Record)
+            return Result(readable(decode(record.value)) if record.typed else record.value)
     raise NotFound("The task has no such result")
 
 
 class _Tree:
     def __init__(self, agent: str, row: TaskRow, log: list[Event]) -> None:
         self._statuses = [event.status for event in log if event.status is not None]
-        # Each question's status, and the one that answered or canceled it.
-        after: list[TaskStatus | None] = [*self._statuses[1:], None]
-        pairs = zip(self._statuses, after, strict=True)
-        self._waits = [pair for pair in pairs if pair[0].state in WAITING]
+        # Each question's status, and the one that answered or canceled it, by turn. A later
+        # question takes the place of one that was withdrawn.
+        self._waits: dict[int, tuple[TaskStatus, TaskStatus | None]] = {}
+        turn, asked = 0, None
+        for event in log:
+            turn += event.message is not None
+            if event.status is not None and event.status.state in WAITING:
+                self._waits[asked := turn] = event.status, None
+            elif event.status is not None and asked is not None:
+                self._waits[asked], asked = (self._waits[asked][0], event.status), None
         self._root = root = _task(agent, row, self._statuses)
         self._tree = TaskTree(root, row.owner)
         self._operations: dict[str, Node] = {}
@@ -114,10 +122,14 @@ class _Tree:
                 self._add_task(key, intent.target)
             case Mark.SENT:
                 self._add_task(key, decode(body, type=Target))
-            case "" if kind_of(key) == "ask":
-                self._add_question(self.operation(key), decode(body, type=Question))
             case "":
-                self._add_ending(key, decode(body, type=Record))
+                record = decode(body, type=Record)
+                if record.is_open:
+                    self.operation(key, record.began)
+                elif kind_of(key) == "ask" and not record.ended:
+                    self._add_question(self.operation(key), record)
+                else:
+                    self._add_ending(key, record)
             case _ if key:  # Any other mark shows that the operation began.
                 self.operation(key)
 
@@ -132,8 +144,9 @@ class _Tree:
         if node.kind in _DELEGATING:
             self._delegated[key] = sum(e.usage.tokens for e in record.effects if e.usage)
 
-    def _add_question(self, node: Node, question: Question) -> None:
-        for asked, answered in self._waits[question.turn : question.turn + 1]:
+    def _add_question(self, node: Node, question: Record) -> None:
+        if question.turn in self._waits:
+            asked, answered = self._waits[question.turn]
             node.start, node.state = asked.timestamp, asked.state.label
             if answered is not None:
                 node.end = answered.timestamp
@@ -246,8 +259,10 @@ def _spent(effects: list[Effect]) -> int:
     return sum(each.usage.tokens for each in effects if each.usage and not each.usage.calls)
 
 
-def _reason(failure: Failure) -> str:
-    text = failure.text or ", ".join(map(str, failure.args))
+def _reason(failure: RecordedError) -> str:
+    text = failure.text or ", ".join(
+        map(str, readable(failure.args) if failure.typed else failure.args)
+    )
     module, _, name = failure.types[0].partition(":")
     if module != "moot":
         text = f"{name}: {text}" if text else name

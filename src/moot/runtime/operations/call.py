@@ -7,34 +7,40 @@ first; a finished call takes it back, and one that is given up makes it due at o
 
 import asyncio
 import random
+import re
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from datetime import datetime
 from typing import Any, TypeVar
 
 import msgspec
 
 from moot._utils import backoff
-from moot._utils.clock import micros_now
+from moot._utils.clock import micros, micros_now
 from moot.client.reply import Reply
 from moot.mesh.peers import Peers
 from moot.mesh.registry_client import Listing
 from moot.protocol import types as t
 from moot.protocol.codec import digest
-from moot.protocol.errors import A2AError, Retryable
-from moot.protocol.extensions import DEDUPE
-from moot.protocol.lifecycle import WAITING
+from moot.protocol.errors import A2AError, Retryable, UnsupportedOperation
+from moot.protocol.extensions import DEDUPE, QUESTION
+from moot.protocol.lifecycle import ENDED, WAITING, question_of
 from moot.runtime import keys
 from moot.runtime.budget import Usage, ran_out
 from moot.runtime.failures import CallFailed
 from moot.runtime.keys import Mark
+from moot.runtime.operations.ask import relay
 from moot.runtime.operations.child import Child, Target
-from moot.runtime.replay import Effect
+from moot.runtime.operations.sleep import end_of
+from moot.runtime.replay.records import Effect
+from moot.runtime.replay.scheduler import Wait
 from moot.runtime.state import RunState
 from moot.store.outbox import CANCEL, WITHDRAWAL
 from moot.telemetry import span
 
 T = TypeVar("T")
+_RECHECK = 86_400_000_000  # microseconds after which a suspended child is looked at unprompted
 _ENDINGS = {t.TaskState.REJECTED: "declined", t.TaskState.CANCELED: "was canceled"}
 
 
@@ -60,6 +66,20 @@ async def find(
 
 
 async def call(run: RunState, key: str, request: CallRequest, timeout: float | None) -> Reply:
+    try:
+        with run.calling():
+            return await _call(run, key, request, timeout)
+    except CallFailed as error:
+        # The reason may reach the user, who must not learn of an agent that the policy hides.
+        if error.agent and not run.runtime.authorizer.may_see(run.spec.caller, error.agent):
+            named = rf"(?<![\w-])['\"]?{re.escape(error.agent)}['\"]?(?![\w-])"
+            error.reason = re.sub(named, "another agent", error.reason)
+            error.reason = error.reason.replace("is named another agent", "has that name")
+            error.args = (error.reason,)
+        raise
+
+
+async def _call(run: RunState, key: str, request: CallRequest, timeout: float | None) -> Reply:
     peers, account = peers_of(run), run.account
     intent = run.replay.noted(keys.mark(key, Mark.CALL), Intent)
     new = intent is None
@@ -75,8 +95,7 @@ async def call(run: RunState, key: str, request: CallRequest, timeout: float | N
             await _store(run, key, intent)
         child = Child(peers, intent.target, run.runtime.settings.reconnect_timeout, new)
         with span(f"call {intent.target.agent}", agent=intent.target.agent) as calling:
-            async with asyncio.timeout(timeout):
-                answer = await _converse(run, key, request, intent, child, new)
+            answer = await _Exchange(run, key, intent, child, timeout).finish(request, new)
             if isinstance(answer, t.Task) and answer.status.state is not t.TaskState.COMPLETED:
                 calling.outcome = "failed"
         used = Usage.reported(answer.metadata)
@@ -174,65 +193,120 @@ async def _choose(run: RunState, key: str, request: CallRequest) -> Target:
 
 
 async def _store(run: RunState, key: str, intent: Intent) -> None:
-    run.journal.record(keys.mark(key, Mark.CALL), intent)
-    run.enqueue(CANCEL, digest(key), intent.target)
+    run.replay.mark(keys.mark(key, Mark.CALL), intent)
+    if not run.compensating:  # The task may have ended already, and that would cancel the child.
+        run.enqueue(CANCEL, digest(key), intent.target)
     await run.journal.sync()
 
 
-async def _converse(
-    run: RunState, key: str, request: CallRequest, intent: Intent, child: Child, new: bool
-) -> t.Task | t.Message:
-    target = intent.target
+class _Exchange:
+    """Sees a child through to its end: past its questions, and while it is suspended."""
 
-    async def remember(task: t.Task) -> None:
-        if not target.task_id:
-            target.task_id = task.id
-            await _store(run, key, intent)
+    def __init__(
+        self, run: RunState, key: str, intent: Intent, child: Child, timeout: float | None
+    ) -> None:
+        self._run, self._key, self._intent, self._child = run, key, intent, child
+        self._target, self._turn = intent.target, 0
+        self._end = None if timeout is None else run.runtime.now() + int(timeout * 1e6)
 
-    if target.task_id:
-        answer = await child.attach()
-    elif new or target.dedupes:
-        budget = run.account.offer(intent.share, run.seconds_left)
-        answer = await child.send(child.request(request.parts, request.metadata, budget), remember)
-    else:
-        raise CallFailed(
-            f"The call to {target.agent} was cut off by a restart, so its outcome is unknown",
-            target.agent,
-        )
-    turn = 0
-    while run.replay.noted(keys.mark(key, Mark.ANSWERED, turn), bool):
-        turn += 1
-    while isinstance(answer, t.Task) and answer.status.state in WAITING:
-        status = answer.status
-        if target.store:
-            follow_up = await _relay_question(
-                run, key, answer, [status.message, status.timestamp, len(answer.history)]
-            )
+    async def finish(self, request: CallRequest, new: bool) -> t.Task | t.Message:
+        run, child, target = self._run, self._child, self._target
+        if target.task_id:
+            answer = await self._in_time(child.attach())
+        elif new or target.dedupes:
+            budget = run.account.offer(self._intent.share, run.seconds_left)
+            answer = await self._send(child.request(request.parts, request.metadata, budget))
         else:
+            raise CallFailed(
+                f"The call to {target.agent} was cut off by a restart, so its outcome is unknown",
+                target.agent,
+            )
+        while run.replay.noted(keys.mark(self._key, Mark.ANSWERED, self._turn), bool):
+            self._turn += 1
+        while isinstance(answer, t.Task) and answer.status.state not in ENDED:
+            is_asking = answer.status.state in WAITING
+            answer = await (self._answer(answer) if is_asking else self._outwait(answer))
+        return answer
+
+    async def _in_time(self, work: Awaitable[T]) -> T:
+        left = None if self._end is None else (self._end - self._run.runtime.now()) / 1e6
+        async with asyncio.timeout(left):
+            return await work
+
+    async def _send(self, request: t.SendRequest) -> t.Task | t.Message:
+        async def remember(task: t.Task) -> None:
+            if not self._target.task_id:
+                self._target.task_id = task.id
+                await _store(self._run, self._key, self._intent)
+
+        return await self._in_time(self._child.send(request, remember))
+
+    async def _outwait(self, paused: t.Task) -> t.Task | t.Message:
+        """Wait for a child that is suspended or held. It wakes this task when it ends or asks."""
+        run, agent = self._run, self._target.agent
+        end = self._end and end_of(run, self._key, self._end)
+
+        async def check() -> t.Task | t.Message | None:
+            found = await self._in_time(self._child.attach())
+            return None if isinstance(found, t.Task) and self._child.is_paused(found) else found
+
+        name = agent if run.runtime.authorizer.may_see(run.spec.caller, agent) else "another agent"
+        details = {"until": paused.metadata.get("waiting", {}).get("until")}
+        while True:
+            until = min(run.runtime.now() + _RECHECK, end or 2**62)
+            wait = Wait(kind="call", text=f"Waiting for {name}", until=until, details=details)
+            if found := await run.replay.wait(wait, check):
+                return found
+            if until == end:
+                raise TimeoutError
+
+    async def _answer(self, task: t.Task) -> t.Task | t.Message:
+        """Put the child's question to this task's caller, and give the child the answer."""
+        run, status = self._run, task.status
+        if not self._target.store:
             # Another vendor's ids, times and history may differ between a stream and a later look,
             # so its questions are counted here. Counting first means that a crash can make us ask
             # again, but never give one question's answer to the next.
-            parts = status.message and status.message.parts
-            follow_up = await _relay_question(run, key, answer, [turn, parts])
-            run.journal.record(keys.mark(key, Mark.ANSWERED, turn), True)
+            follow_up = await self._relay(
+                task, [self._turn, status.message and status.message.parts]
+            )
+            run.replay.mark(keys.mark(self._key, Mark.ANSWERED, self._turn), True)
             await run.journal.sync()
-            turn += 1
-        answer = await child.send(follow_up, remember)
-    return answer
+            self._turn += 1
+            return await self._send(follow_up)
+        try:
+            follow_up = await self._relay(
+                task, [status.message, status.timestamp, len(task.history)]
+            )
+        except TimeoutError:  # The child's own time-out is about to withdraw the question.
+            await asyncio.sleep(0.1)
+        else:
+            try:
+                return await self._send(follow_up)
+            except UnsupportedOperation:
+                found = await self._in_time(self._child.attach())
+                if isinstance(found, t.Task) and found.status == status:
+                    raise
+                return found  # It had stopped waiting for that answer.
+        return await self._in_time(self._child.attach())
 
-
-async def _relay_question(run: RunState, key: str, task: t.Task, identity: Any) -> t.SendRequest:
-    """Put the child's question to this task's caller, and address the answer to the child."""
-    question, asked = task.status.message, keys.question(key, digest(identity))
-    parts = (
-        question.parts if question and question.parts else [t.Part(text="More input is needed.")]
-    )
-    said = await run.replay.ask(asked, parts, task.status.state is t.TaskState.AUTH_REQUIRED)
-    message_id = digest([run.row.id, asked])
-    message = t.Message(
-        message_id, t.Role.USER, said.parts, task.context_id, task.id, said.metadata
-    )
-    return t.SendRequest(message)
+    async def _relay(self, task: t.Task, identity: Any) -> t.SendRequest:
+        question, key = task.status.message, keys.question(self._key, digest(identity))
+        parts = (question and question.parts) or [t.Part(text="More input is needed.")]
+        terms = question_of(task) if self._target.store else {}
+        said = await relay(
+            self._run,
+            key,
+            parts,
+            auth=task.status.state is t.TaskState.AUTH_REQUIRED,
+            until=micros(datetime.fromisoformat(terms["until"])) if "until" in terms else None,
+            schema=terms.get("schema"),
+        )
+        metadata = {name: value for name, value in said.metadata.items() if name != QUESTION}
+        metadata.update({QUESTION: {"id": terms["id"]}} if terms else {})
+        message_id = digest([self._run.row.id, key])
+        message = t.Message(message_id, t.Role.USER, said.parts, task.context_id, task.id, metadata)
+        return t.SendRequest(message)
 
 
 async def _withdraw(run: RunState, key: str, child: Child) -> Usage:

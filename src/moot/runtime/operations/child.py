@@ -25,7 +25,7 @@ from moot.protocol.errors import (
     UnsupportedOperation,
 )
 from moot.protocol.extensions import BUDGET, PARENT
-from moot.protocol.lifecycle import ENDED, SETTLED, apply
+from moot.protocol.lifecycle import ENDED, SETTLED, apply, pause_of
 from moot.runtime.budget import Budget
 from moot.telemetry import current_task, trace_headers
 
@@ -72,7 +72,7 @@ class Child:
     async def send(
         self, request: t.SendRequest, on_task: Callable[[t.Task], Awaitable[None]]
     ) -> t.Task | t.Message:
-        """Send a message, and follow the task until it settles."""
+        """Send a message, and follow the task until it settles or pauses."""
         opened = False
 
         async def note(task: t.Task) -> None:
@@ -101,8 +101,13 @@ class Child:
         self._peers.traffic.add(self.target.agent, calls=1)
 
     async def attach(self) -> t.Task | t.Message:
-        """Follow the task until it settles."""
+        """Follow the task until it settles or pauses."""
         return await self._persist(self._attach)
+
+    def is_paused(self, task: t.Task) -> bool:
+        """Return whether one of Moot's own tasks is suspended or held."""
+        is_moot = bool(self.target.store)
+        return is_moot and task.status.state not in SETTLED and bool(pause_of(task.metadata))
 
     async def cancel(self) -> t.Task | None:
         """Cancel the task, once. Gives it as it ended, or None if there is none."""
@@ -157,6 +162,8 @@ class Child:
                 # A follow-up's stream may open with the task still waiting, but never ends so.
                 if on_task is None and task is not None and task.status.state in SETTLED:
                     return task
+                if task is not None and self.is_paused(task):
+                    return task
         if task is None or task.status.state not in SETTLED:
             raise Unavailable("its stream ended early")
         return task
@@ -181,7 +188,10 @@ class Child:
                     give_up = time.monotonic() + self._retry_for
                 self._new &= isinstance(error, Unreachable) and not self.target.task_id
                 # With nothing at stake there, an agent that has left is not worth waiting for.
-                if time.monotonic() > give_up or (self._new and isinstance(error, NotRunning)):
+                if self._new and isinstance(error, NotRunning):
+                    raise
+                # One that has taken the task is, for as long as the deadline allows.
+                if time.monotonic() > give_up and not self.target.task_id:
                     raise
                 await asyncio.sleep(backoff.delay(failures, 0.1, 1))
                 failures += 1

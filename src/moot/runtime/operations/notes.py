@@ -38,6 +38,8 @@ class Notes:
         if len(body) > limit:
             raise Failed(f"A note may hold at most {limit} bytes (max_body)")
         await self._run.before_new_work()
+        if self._run.journal.is_dry:
+            return True
         stored = await retry_unavailable(
             lambda: self._documents.put(digest(key), Raw(body), version=version, ttl=ttl)
         )

@@ -11,14 +11,14 @@ from moot.protocol.types import Part
 from moot.runtime.budget import Budget, Usage
 from moot.runtime.failures import Exhausted
 from moot.runtime.operations.call import CallRequest, look_up, peers_of
-from moot.runtime.replay import Effect
+from moot.runtime.replay.records import Effect
 from moot.runtime.state import RunState
 from moot.store.outbox import MESSAGE
 from moot.telemetry import trace_headers
 
-# Nobody reports what a receiver used, so its whole share counts as spent. The sender keeps this
-# many shares back, to send again.
-_KEPT = 20
+# Nobody reports what a receiver used. So each gets a budget of its own, this many times smaller
+# than the sender's, which makes every chain of sends end.
+_SHRINK = 10
 
 
 class OutboxMessage(msgspec.Struct):
@@ -62,13 +62,10 @@ async def publish(run: RunState, key: str, parts: list[Part], topic: str, tag: s
 
 
 async def _charge(run: RunState, receivers: int) -> Usage:
-    """Pay for all of the receivers or for none, and give each one's share."""
+    """Pay one call for each receiver, or for none, and return each one's share."""
     account = run.account
-    account.take_back(await account.reserve(run.replay.idle))  # Checks depth and tokens.
-    free, ways = account.free, receivers + _KEPT
-    if free.calls < receivers:
+    account.take_back(await account.reserve(run.replay.idle))  # This checks depth and tokens.
+    if account.free.calls < receivers:
         raise Exhausted.of("calls", account.budget.calls)
-    share = Usage(max(free.calls // ways, 1), free.tokens // ways)
-    spent = Usage(share.calls * receivers, share.tokens * receivers)
-    run.replay.emit(Effect("charge", usage=spent))
-    return share
+    run.replay.emit(Effect("charge", usage=Usage(calls=receivers)))
+    return Usage(1 + account.budget.calls // _SHRINK, account.budget.tokens // _SHRINK)

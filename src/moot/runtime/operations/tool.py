@@ -18,6 +18,7 @@ from moot.protocol.types import Message, Part
 from moot.runtime import keys
 from moot.runtime.failures import Failed
 from moot.runtime.keys import Mark
+from moot.runtime.operations.ask import relay
 from moot.runtime.state import RunState
 from moot.store.database import retry_unavailable
 from moot.telemetry import span
@@ -143,12 +144,10 @@ class _ToolCall:
         self._given, self._pauses = [], []
 
     async def _ask(self, part: Part) -> Message:
-        return await self._run.replay.ask(
-            keys.question(self._key, "tool", next(self._asked)), [part], False
-        )
+        return await relay(self._run, keys.question(self._key, "tool", next(self._asked)), [part])
 
     async def _record(self, mark: str, value: Any) -> None:
-        self._run.journal.record(mark, value)
+        self._run.replay.mark(mark, value)
         await self._run.journal.sync()
 
     async def _is_wanted(self) -> bool:

@@ -15,12 +15,12 @@ from moot._utils.periodic import PeriodicTask, background
 from moot.client.transports.pool import open_http
 from moot.mesh.peers import Peers
 from moot.protocol.errors import A2AError, Retryable, TimedOut, Unavailable
-from moot.runtime.outbox import cancel, message
+from moot.runtime.outbox import cancel, message, wake
 from moot.runtime.outbox.webhook import LINGER, WebhookHandler
 from moot.runtime.outbox.webhook_limits import Postponed
 from moot.runtime.state import Runtime
 from moot.store.database import Statement
-from moot.store.outbox import CANCEL, MESSAGE, WEBHOOK, WITHDRAWAL, Delivery
+from moot.store.outbox import CANCEL, MESSAGE, WAKE, WEBHOOK, WITHDRAWAL, Delivery
 from moot.telemetry import current_task, log, log_failure
 
 # A handler for a delivery to another agent. It returns what to store along with its success.
@@ -30,6 +30,7 @@ _TO_AGENTS: dict[str, AgentHandler] = {
     CANCEL: cancel.deliver,
     WITHDRAWAL: cancel.deliver,
     MESSAGE: message.deliver,
+    WAKE: wake.deliver,
 }
 _POLL = 0.5
 _SUSPEND_PERIOD = 5.0

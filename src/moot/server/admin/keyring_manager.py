@@ -23,6 +23,7 @@ from moot.server.tls_mode import uses_private_ca
 from moot.settings import GATEWAY, Settings
 from moot.store.database import Database
 from moot.store.documents import Documents
+from moot.store.revocations import save as save_revocations
 from moot.telemetry import log
 from moot.trust import tls
 from moot.trust.authority import DAY
@@ -83,6 +84,7 @@ class KeyringManager:
         self.records: list[TrustRecord] = []  # The state folder's keys are among them.
         self.trusted: dict[str, list[Jwk]] = {}  # The enrolled keys: all but guests' and vendors'.
         self.digest = ""
+        self._database = database
         self._stored = Documents(database, f"trust/{signer.name}", TrustRecord)
         self._rules: Rules | None = None
         self._sets = KeySets(None, settings)
@@ -132,6 +134,7 @@ class KeyringManager:
             key = f"{each.kind}/{digest([each.name, '' if each.kind == 'guest' else each.id])}"
             await self._stored.put(key, each)
         await self.reload()
+        await save_revocations(self._database, self.settings.folder, self.signer.name)
 
     async def enrol(self, name: str, key: Jwk) -> None:
         self.check_free(name, key)

@@ -44,13 +44,13 @@ WHERE (task_id, kind, id) IN (
 RETURNING {delivery}
 
 -- name: suspend_deliveries
--- Tasks may wait for their callers in any number, so what they do not yet owe is put out of the
--- claim's way. The lock on the task keeps this from crossing an answer or a cancel.
+-- Tasks may be parked in any number, so what they do not yet owe is put out of the
+-- claim's way. The lock on the task keeps this from crossing a wake or a cancel.
 UPDATE moot_outbox SET due_at = {suspended}
 WHERE worker IS NULL AND (task_id, kind, id) IN (
     SELECT task_id, kind, owed.id FROM moot_outbox AS owed CROSS JOIN moot_tasks AS task
     WHERE owed.agent = :agent AND due_at <= {now} AND owed.worker IS NULL AND task.id = task_id
-      AND state IN ('INPUT_REQUIRED', 'AUTH_REQUIRED')
+      AND task.worker IS NULL AND state NOT IN {ended}
       AND (kind = 'cancel' OR kind = 'webhook' AND position >= seq)
     LIMIT 2000 {skip_locked}
 )

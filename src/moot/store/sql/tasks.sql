@@ -1,7 +1,7 @@
 -- name: create_task
 -- Gives no row if the caller has sent this messageId before.
-INSERT INTO moot_tasks (id, agent, owner, context_id, message_key, state, updated_at, seq, worker, origin)
-VALUES (:id, :agent, :owner, :context_id, :message_key, :state, :updated_at, :seq, :worker, :origin)
+INSERT INTO moot_tasks (id, agent, owner, context_id, message_key, state, updated_at, seq, worker, origin, version)
+VALUES (:id, :agent, :owner, :context_id, :message_key, :state, :updated_at, :seq, :worker, :origin, :version)
 ON CONFLICT (message_key) WHERE message_key IS NOT NULL DO NOTHING
 
 -- name: advance_task
@@ -14,22 +14,34 @@ WHERE id = :id AND fence = :fence
 UPDATE moot_tasks SET seq = :seq WHERE id = :id AND fence = :fence
 
 -- name: answer_task
--- Any replica may take a waiting task, provided that nothing happened since it read the log.
+-- Any replica may take a waiting task, provided that it is not running, and that nothing happened
+-- since the replica read the log.
 UPDATE moot_tasks
 SET seq = :seq, state = 'WORKING', updated_at = :updated_at, worker = :worker,
-    fence = fence + 1, crashes = 0
-WHERE id = :id AND seq = :after
+    fence = fence + 1, crashes = 0, strikes = 0, parked = NULL, wake_at = NULL
+WHERE id = :id AND seq = :after AND coalesce(worker, '') = ''
 RETURNING fence
 
 -- name: cancel_task
--- Any replica may end a task; raising the fence silences its owner.
+-- Any replica may end a task; raising the fence silences its owner. One with undos is queued.
 UPDATE moot_tasks
-SET seq = seq + 1, state = 'CANCELED', updated_at = :updated_at, worker = NULL, fence = fence + 1
+SET seq = seq + 1, state = 'CANCELED', updated_at = :updated_at, fence = fence + 1,
+    worker = CASE undo WHEN 1 THEN '' END, parked = NULL, wake_at = NULL
 WHERE id = :id AND state NOT IN {ended}
 RETURNING seq
 
--- name: set_origin
-UPDATE moot_tasks SET origin = :origin WHERE id = :id
+-- name: set_version
+UPDATE moot_tasks SET version = :version WHERE id = :id
+
+-- name: set_undo
+UPDATE moot_tasks SET undo = :undo WHERE id = :id
+
+-- name: forget_crashes
+UPDATE moot_tasks SET crashes = 0, strikes = 0 WHERE id = :id
+
+-- name: request_undo
+-- For a task that was cancelled just before it could store that it had undos.
+UPDATE moot_tasks SET undo = 1, worker = '' WHERE id = :id AND state = 'CANCELED' AND undo = 0
 
 -- name: add_events
 INSERT INTO moot_events (task_id, seq, body) VALUES (:id, :seq, :body) ON CONFLICT DO NOTHING
@@ -119,14 +131,14 @@ WHERE context_id = :context_id AND agent = :agent AND owner = :owner AND updated
 GROUP BY state || '', state
 
 -- name: expire_tasks
--- Events, records, configs and outbox rows go with their task. One that still owes a delivery stays,
+-- Events, records, configs and outbox rows go with their task. One that owes an undo or a delivery stays,
 -- unless that is to a webhook that is failing: a caller must not be able to hold retention up.
 DELETE FROM moot_tasks WHERE id IN (
     SELECT task.id
     FROM (SELECT DISTINCT owner, state FROM moot_ended WHERE agent = :agent) AS ended
     CROSS JOIN moot_tasks AS task
     WHERE task.agent = :agent AND task.owner = ended.owner AND task.state = ended.state
-      AND task.updated_at < :before
+      AND task.updated_at < :before AND task.undo <> 1
       AND NOT EXISTS (
           SELECT 1 FROM moot_outbox
           WHERE task_id = task.id AND due_at IS NOT NULL AND (kind <> 'webhook' OR attempts = 0)
@@ -140,3 +152,16 @@ SELECT key FROM moot_records WHERE task_id = :id
 
 -- name: get_record
 SELECT body FROM moot_records WHERE task_id = :id AND key = :key
+
+-- name: get_log_size
+SELECT coalesce(sum(length(body)), 0) FROM moot_events WHERE task_id IN ({ids})
+
+-- name: get_task_size
+SELECT (SELECT coalesce(sum(length(body)), 0) FROM moot_events WHERE task_id = :id)
+     + (SELECT coalesce(sum(length(body)), 0) FROM moot_records WHERE task_id = :id)
+
+-- name: list_begun
+-- It names only columns of format 1, since it also reads stores that have not been migrated.
+SELECT id, owner, context_id, state, seq, fence, crashes, origin FROM moot_tasks
+WHERE agent = :agent AND id > :after AND state <> 'SUBMITTED' AND (state IN {ended}) = :ended
+ORDER BY id LIMIT 500

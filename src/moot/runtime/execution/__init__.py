@@ -1,0 +1,1 @@
+"""Takes one task through one run of its handler. Start at run.py."""

@@ -1,0 +1,523 @@
+"""One run of one task: from taking it until it ends, is parked or is taken away.
+
+A task with undos that fails or is cancelled goes through two more phases. First its handler may
+start no new work, and is only replayed until it has registered its undos. Then those are run.
+"""
+
+import asyncio
+import contextvars
+import time
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Protocol
+
+import msgspec
+
+from moot._utils.clock import micros_now, moment_of
+from moot.client.reply import Reply
+from moot.protocol.codec import dumps, well_formed
+from moot.protocol.extensions import BUDGET, QUESTION
+from moot.protocol.lifecycle import ENDED, WAITING, Move
+from moot.protocol.types import Event, Part, TaskState
+from moot.runtime import keys
+from moot.runtime.budget import Account
+from moot.runtime.execution import compensation, holds
+from moot.runtime.execution.conversation import history_loader
+from moot.runtime.execution.holds import Hold
+from moot.runtime.execution.task_log import TaskLog
+from moot.runtime.failures import CallFailed, Exhausted, Failed, Rejected
+from moot.runtime.journal import Journal, halt
+from moot.runtime.keys import Mark
+from moot.runtime.operations.ask import question_id
+from moot.runtime.output import Output, frozen_parts
+from moot.runtime.replay.engine import Replay
+from moot.runtime.replay.records import Claim, Conflict, Records
+from moot.runtime.replay.scheduler import Question, Wait
+from moot.runtime.replay.scopes import Scope, current_scope
+from moot.runtime.skills import Handler
+from moot.runtime.state import Runtime, TaskSpec, Undo
+from moot.store.database import retry_unavailable
+from moot.store.outbox import WAKE
+from moot.store.parking import Parked, Parking
+from moot.store.tasks import UNDO_DONE, UNDO_OWED, TaskRow, Tasks
+from moot.telemetry import current_task, log, log_failure
+
+_ENDING = keys.mark("", Mark.ENDING)
+_LONGEST_REASON = 16_384
+_UNDO_DELAY = 30.0  # seconds that a handler gets to register its undos
+_UNDO_RETRY = 600_000_000  # microseconds until an undo that keeps failing is tried again
+_ANSWER_GAP = 1_000_000  # microseconds for which a task stands aside, so that an answer gets in
+
+
+class RunOwner(Protocol):
+    """What a run needs of the worker that started it."""
+
+    id: str
+    runtime: Runtime
+
+    async def confirm_lease(self) -> None: ...
+
+    def count_calling(self, change: int) -> None: ...
+
+    def release(self, run: "Run") -> None: ...
+
+
+class Ending(msgspec.Struct, omit_defaults=True):
+    """How a task that did not complete is to end."""
+
+    reason: str
+    rejected: bool = False
+    exhausted: bool = False
+    calls: int = 0
+    tokens: int = 0
+
+
+class Run:
+    replay: Replay
+
+    def __init__(self, owner: RunOwner, row: TaskRow, spec: TaskSpec) -> None:
+        self.runtime, self.row, self.spec = owner.runtime, row, spec
+        self.now = self.runtime.now
+        self.account = Account(spec.budget)
+        self.recovered = False  # An earlier attempt at this turn was cut off.
+        self.compensating = False
+        self.has_deliveries = False  # It has put something in the outbox.
+        self.parked: Parked | None = None
+        self.wake_at: int | None = None
+        self.crashes = row.crashes  # since it last made progress
+        self.started = time.monotonic()
+        self._owner = owner
+        self._handler: Handler | None = self.runtime.agent.handlers.get(spec.skill)
+        self._steps = self._calls = 0
+        self._deadline = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+        self._begun = self._was_paused = False
+        self._undos: list[Undo] = []
+        self._stored_undos: set[str] = set()
+        self._ending: Ending | None = None
+        self.feed = self.runtime.feeds.hold(row.id)
+        self.feed.runs += 1
+        self.feed.reach(row.seq)
+        self.journal = Journal(
+            self.runtime.tasks, self.feed, row, owner.id, self.runtime.settings, self._ended
+        )
+
+    def start(self, events: list[Event] | None, size: int | None) -> None:
+        """`events` is the task's whole log, or None for a task that was claimed from the queue."""
+        self._spawn(self._main(events, size))
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        context = contextvars.Context()
+        context.run(current_task.set, self.row.id)
+        self._tasks.append(asyncio.create_task(work, context=context))
+
+    async def _main(self, events: list[Event] | None, size: int | None) -> None:
+        name, telemetry = f"task {self.spec.skill}", self.runtime.telemetry
+        with telemetry.resume(name, self.spec.trace, task=self.row.id) as span:
+            try:
+                self._complete(await self._attempt(events, size))
+            except BaseException as error:  # Even SystemExit ends only this task.
+                self._fail(error)
+            finally:
+                span.note(state=self.journal.state.label)
+                if self._ending is not None:
+                    span.outcome = "rejected" if self._ending.rejected else "failed"
+
+    async def _attempt(self, events: list[Event] | None, size: int | None) -> Any:
+        journal = self.journal
+        past, stored = await self._load(events, size)
+        if (handler := self._admit(past, stored)) is None:
+            return None
+        if self.recovered:
+            self.runtime.metrics.recoveries.add()
+            journal.record(keys.mark("", Mark.RERUN, self.row.fence), micros_now(), counted=False)
+            await journal.sync()
+        history = await history_loader(self.runtime, self.spec.earlier, self.spec.transcript)
+        if journal.state is TaskState.SUBMITTED:
+            journal.move(Move.START)
+            await journal.sync()
+        stored = {key: stored[key] for key in stored if not key.startswith(compensation.PREFIX)}
+        output = Output(journal, len(past.answers), past.artifacts_of_turn(), resend=self.recovered)
+        self._begin(Records(stored, past.answers), output, past.started)
+        self._stored_undos = {key for key, _ in self.replay.records.of_kind("undo")}
+        if self._ending is None:
+            self._set_deadline(past)
+        else:
+            self._spawn(self._collect_undos())
+        message, spec = past.message, self.spec
+        context = self.runtime.agent.context(message, spec.caller, spec.skill, history, self)
+        del past, stored, events
+        return await handler(context, message)
+
+    async def _load(
+        self, events: list[Event] | None, size: int | None
+    ) -> tuple[TaskLog, dict[str, bytes]]:
+        tasks, row = self.runtime.tasks, self.row
+        past = TaskLog(events or await retry_unavailable(lambda: tasks.log(row.id)))
+        self.journal.pause, self._was_paused = past.pause, past.was_paused
+        self.journal.size = size or await retry_unavailable(lambda: tasks.size(row.id))
+        if events is None and row.state is not TaskState.SUBMITTED:
+            self.journal.also(self.runtime.outbox.resume(row.id))
+        was_running = row.state is TaskState.WORKING and not past.pause
+        self.recovered = events is None and (was_running or row.crashes > 0)
+        if row.state is TaskState.SUBMITTED or (events and not past.answers):
+            return past, {}
+        return past, await retry_unavailable(lambda: tasks.records(row.id))
+
+    def _admit(self, past: TaskLog, stored: dict[str, bytes]) -> Handler | None:
+        """Return the handler if this run may call it. If not, the task is held or has failed."""
+        row, agent, settings = self.row, self.runtime.agent, self.runtime.settings
+        is_new = row.state is TaskState.SUBMITTED
+        version = agent.version if is_new else row.version or self.spec.version
+        if version != row.version:
+            self.journal.also(Tasks.set_version(row.id, version))
+        if _ENDING in stored:
+            self._ending = msgspec.json.decode(stored[_ENDING], type=Ending)
+        elif row.state in ENDED:
+            self._ending = Ending("")
+        if version != agent.version:
+            self._hold(Hold.for_version(version, row.id))
+            return None
+        reason = ""
+        if self._handler is None:
+            reason = f"The agent no longer has the skill {self.spec.skill}"
+        elif row.crashes >= settings.max_attempts and row.strikes >= min(2, settings.max_attempts):
+            reason = f"The agent crashed during each of {row.crashes} attempts at this task"
+        elif self.recovered and not self._handler.resume and self._ending is None:
+            reason = "The agent stopped in mid-task, and this skill is not safe to run again"
+        elif self._ending is None and past.seconds_used(micros_now()) >= self.spec.budget.seconds:
+            reason = self._overdue().reason
+        if not reason:
+            return self._handler
+        ending = Ending(reason, exhausted=reason == self._overdue().reason)
+        if row.undo != UNDO_OWED:
+            self._ending = ending
+            self._settle(ending)
+            self.journal.release()
+        elif self._ending is None and self._handler is not None:
+            self._store_ending(ending)
+            return self._handler
+        else:
+            self._settle(self._ending or ending)
+            self._hold(Hold("undo", "The task's undos could not be run.", advice=f"{reason}."))
+        return None
+
+    def _begin(self, records: Records, output: Output, began: int) -> None:
+        # Weakly, so that a finished run is freed at once, without the cycle collector.
+        host = weakref.proxy(self)
+        self.replay = Replay(host, self.journal, self.account, records, output, began or self.now())
+        self._begun = True
+
+    # What operations use.
+
+    @property
+    def seconds_left(self) -> float:
+        return self.spec.budget.seconds if self.compensating else self._deadline - time.time()
+
+    def enqueue(self, kind: str, key: str, body: Any) -> None:
+        self.journal.also(self.runtime.outbox.enqueue(self.row.id, kind, key, body))
+        self.has_deliveries = True
+
+    def register_undo(self, undo: Undo) -> None:
+        self.runtime.skills_with_undos.add(self.spec.skill)
+        if not self._undos and self.row.undo != UNDO_OWED:
+            self.journal.also(Tasks.set_undo(self.row.id, UNDO_OWED))
+        self._undos.append(undo)
+        self._stored_undos.discard(undo.key)
+        if self._ending is not None and self.recovered and not self._stored_undos:
+            self._compensate()  # What comes next may be what crashed the process.
+            raise asyncio.CancelledError
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        self._calls += 1
+        if self._calls == 1:
+            self._owner.count_calling(1)
+        try:
+            yield
+        finally:
+            self._calls -= 1
+            if not self._calls:
+                self._owner.count_calling(-1)
+
+    async def count_step(self) -> None:
+        self._steps += 1
+        if self._steps > self.runtime.settings.max_steps and not self.compensating:
+            self._abort(Exhausted.of("steps", self.runtime.settings.max_steps))
+        scope = current_scope.get()
+        is_handler = scope is not None and scope.tree is not self.replay.tree
+        if self.journal.closed or (self.compensating and is_handler):
+            await halt()
+
+    async def before_new_work(self) -> None:
+        """A process that was frozen must learn whether the task is still its own."""
+        await self._owner.confirm_lease()
+        if self.journal.closed:
+            await halt()
+
+    # What the replay asks for.
+
+    async def perform(self, claim: Claim, work: Callable[[], Awaitable[Any]]) -> Any:
+        is_ending = self._ending is not None and not self.compensating
+        while is_ending and keys.kind_of(claim.key) != "undo" and not self._is_nested():
+            await self.replay.scheduler.wait(Wait(kind="ending", text=""))
+        if self.journal.pause and not self.replay.records.has_work(claim.key):
+            self.journal.unpause()
+            await self.journal.sync()  # From here on, a crash cuts work off.
+        await self.before_new_work()
+        return await work()
+
+    def _is_nested(self) -> bool:
+        return len(list(self.replay.tree.current.chain())) > 1
+
+    def progressed(self) -> None:
+        self.journal.unpause()
+        if self.crashes:
+            self.crashes = 0
+            self.journal.also(Tasks.forget_crashes(self.row.id))
+
+    def put_question(self, scope: Scope, question: Question) -> None:
+        records, effects, journal = self.replay.records, self.replay.effects, self.journal
+        if scope.key == records.open_question and journal.state in WAITING:
+            return
+        self._close_question()
+        self._finish_output()
+        asked = msgspec.structs.replace(scope.record, unfinished=False, turn=effects.output.turn)
+        asked.shown_aside, records.open_question = effects.shown_aside, scope.key
+        journal.record(scope.key, asked, counted=False)
+        details = {"id": question_id(self.row.id, scope.key), **question.details}
+        move = Move.ASK_AUTH if question.auth else Move.ASK
+        journal.move(move, question.parts, self.usage, {QUESTION: details})
+        self._tell_parent()
+        self._count_settled()
+
+    def _close_question(self) -> None:
+        """The next answer must not be taken for that of a question that is no longer asked."""
+        records = self.replay.records
+        if key := records.open_question:
+            records.open_question = ""
+            self.journal.record(key, records.reopened(key), counted=False)
+
+    def suspend(self, waits: list[Wait], wake_at: int | None) -> None:
+        if self._ending is not None and not self.compensating:
+            self._compensate()
+            return
+        for scope in self.replay.tree.active:
+            self.replay.effects.account_for(scope)
+        if any(wait.question for wait in waits):
+            self._park("asking", wake_at)
+            return
+        self._close_question()
+        # What it waits for says more than when it will give up waiting.
+        wait = min(waits, key=lambda each: (each.kind == "sleep", each.until or 0))
+        until = wait.until and moment_of(wait.until).isoformat().replace("+00:00", "Z")
+        shown = {"kind": wait.kind, "until": until, **wait.details}
+        pause = {"waiting": {name: value for name, value in shown.items() if value}}
+        if pause != self.journal.pause:
+            self.journal.move(Move.PROGRESS, [Part(text=wait.text)], pause)
+        self._park("suspended", wake_at)
+
+    def hold(self, conflict: Conflict) -> None:
+        self._hold(Hold.for_conflict(conflict, self.row.id))
+
+    def _hold(self, hold: Hold, wake_at: int | None = None) -> None:
+        if not self.journal.closed:
+            log.warning("%s %s", hold.text, hold.advice)
+            self.journal.record(holds.KEY, hold, counted=False)
+            if hold.metadata != self.journal.pause:
+                self.journal.move(Move.PROGRESS, [Part(text=hold.text)], hold.metadata)
+            self._park("held", wake_at)
+
+    def _park(self, reason: Parked, wake_at: int | None) -> None:
+        if not self.journal.closed:
+            self.parked, self.wake_at = reason, wake_at
+            self.journal.park(reason, wake_at)
+
+    def leave(self) -> None:
+        """Stop, keeping what was written, so that another run can take the task."""
+        if self.journal.state in WAITING:
+            self._park("asking", self.now() + _ANSWER_GAP)
+        self.journal.close()
+
+    # What the worker asks for.
+
+    def wind_down(self) -> None:
+        """Leave at the next point where nothing is half done, if the task can be resumed."""
+        is_asking = self.journal.state in WAITING
+        if self._begun and self._handler is not None and (self._handler.resume or is_asking):
+            self.replay.scheduler.leaving = True
+            self.replay.scheduler.notice()
+
+    def wake(self) -> None:
+        """Something has happened that the task may be waiting for. An answer needs it parked."""
+        if self._begun and not self.journal.closed:
+            self.journal.also(Parking.clear_wake(self.row.id))
+            self.replay.wake()
+            if self.journal.state in WAITING:
+                self.wind_down()
+
+    # How it ends.
+
+    def _set_deadline(self, past: TaskLog) -> None:
+        left = self.spec.budget.seconds - past.seconds_used(micros_now())
+        self._deadline = time.time() + left
+        self._timer = asyncio.get_running_loop().call_later(left, self._run_out_of_time)
+
+    def _run_out_of_time(self) -> None:
+        if self.journal.state in WAITING:  # The clock stands still while its caller is asked.
+            self.leave()
+        else:
+            self._abort(self._overdue())
+
+    def _overdue(self) -> Exhausted:
+        return Exhausted(f"The deadline ({self.spec.budget.seconds:.10g} s) was reached")
+
+    def _abort(self, error: Exhausted) -> None:
+        self._fail(error)
+        self._tasks[0].cancel()
+
+    def _finish_output(self) -> None:
+        with suppress(Exhausted):  # The task must go on even if this does not fit.
+            self.replay.effects.unmute()
+            self.replay.effects.output.withdraw_stale()
+
+    def _complete(self, result: Any) -> None:
+        if self.journal.closed or self._ending is not None:
+            return
+        effects, output = self.replay.effects, self.replay.effects.output
+        self._finish_output()
+        if isinstance(result, Reply):
+            result = result.parts or None
+        if result is not None:
+            output.result(frozen_parts(result))
+        if effects.exhausted is not None:
+            raise effects.exhausted
+        if output.closing:
+            self.journal.count(len(dumps(output.closing)))
+        output.end_stream()
+        if self._undos or self.row.undo:
+            self.journal.also(Tasks.set_undo(self.row.id, UNDO_DONE))
+        self.journal.move(Move.COMPLETE, output.closing, self.usage)
+        self._tell_parent()
+        self._count_settled()
+        self.journal.release()
+
+    def _fail(self, error: BaseException) -> None:
+        if self.journal.closed or self._ending is not None:
+            return
+        cause = error
+        while isinstance(cause, BaseExceptionGroup):
+            cause = cause.exceptions[0]
+        if isinstance(cause, Failed | Rejected):
+            reason = well_formed(str(cause.reason)[:_LONGEST_REASON])
+        else:
+            log_id = log_failure(f"the skill {self.spec.skill} raised an error", error)
+            reason = f"The agent met an internal error (log id {log_id})"
+        ran_out = isinstance(cause, Exhausted) or (
+            isinstance(cause, CallFailed) and cause.exhausted
+        )
+        account = self.account
+        ending = Ending(reason, isinstance(cause, Rejected), ran_out, account.calls, account.tokens)
+        if self._begun:
+            if ran_out:
+                self.replay.effects.output.keep_drafts()
+            else:
+                self._finish_output()
+        if self._begun and (self._undos or self._stored_undos):
+            self._store_ending(ending)
+            self._spawn(self._collect_undos())
+        else:
+            self._ending = ending
+            self._settle(ending)
+            self.journal.release()
+
+    def _store_ending(self, ending: Ending) -> None:
+        self._ending = ending
+        self.journal.record(_ENDING, ending, counted=False)
+        self.progressed()
+
+    @property
+    def usage(self) -> dict[str, Any]:
+        return {BUDGET: {"calls": self.account.calls, "tokens": self.account.tokens}}
+
+    def _settle(self, ending: Ending) -> None:
+        if self.journal.state not in ENDED:
+            used: dict[str, Any] = {"calls": ending.calls, "tokens": ending.tokens}
+            used.update({"exhausted": True} if ending.exhausted else {})
+            move = Move.REJECT if ending.rejected else Move.FAIL
+            self.journal.move(move, [Part(text=ending.reason)], {BUDGET: used})
+            self._tell_parent()
+            self._count_settled()
+
+    def _tell_parent(self) -> None:
+        """A parent that saw this task paused may be suspended itself, and no longer listening."""
+        if self._was_paused and self.spec.parent:
+            self.enqueue(WAKE, "parent", [self.spec.caller.subject, self.spec.parent])
+
+    def _count_settled(self) -> None:
+        seconds = time.monotonic() - self.started
+        self.runtime.metrics.settled(self.spec.skill, self.journal.state, seconds)
+
+    async def _collect_undos(self) -> None:
+        """Wait until the handler has passed its records, and its steps under way have ended."""
+        replay, end = self.replay, time.monotonic() + _UNDO_DELAY
+
+        def is_due() -> bool:
+            is_replaying = bool(replay.records.pending) and not self._tasks[0].done()
+            active = replay.tree.active
+            return not is_replaying and all(each.idle or not each.has_code for each in active)
+
+        was_due = False
+        while not (was_due and is_due()) and time.monotonic() < end:
+            was_due = is_due()
+            await asyncio.sleep(0.01)
+        self._compensate()
+
+    def _compensate(self) -> None:
+        if not (self.compensating or self.journal.closed):
+            self.compensating = True
+            self._stop_handler()
+            self._spawn(self._run_undos())
+
+    async def _run_undos(self) -> None:
+        journal, tasks, ending = self.journal, self.runtime.tasks, self._ending
+        assert ending is not None
+        await journal.sync()
+        stored = await retry_unavailable(lambda: tasks.records(self.row.id))
+        stored = {key: stored[key] for key in stored if key.startswith(compensation.PREFIX)}
+        # Undos must run even when a used-up limit is what ended the task.
+        self.account, journal.size = Account(self.spec.budget), 0
+        output = Output(journal, 0, suffix="-undo")
+        self._begin(Records(stored, ()), output, self.now())
+        with self.runtime.telemetry.resume("undo", self.spec.trace, task=self.row.id):
+            hold = await compensation.compensate(self, self._undos)
+        for key in sorted(self._stored_undos)[:1]:
+            hold = hold or Hold.for_undo(key, "The handler no longer registers it", self.row.id)
+        self._settle(ending)
+        if hold is not None:
+            self._hold(hold, self.now() + _UNDO_RETRY)
+        else:
+            journal.also(Tasks.set_undo(self.row.id, UNDO_DONE))
+            journal.release()
+
+    @property
+    def may_have_undos(self) -> bool:
+        """Whether a cancel may have come just before the task could store that it had undos."""
+        is_cut_off = self._ending is None and self.journal.state not in ENDED and not self.parked
+        return is_cut_off and self.spec.skill in self.runtime.skills_with_undos
+
+    def _stop_handler(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._begun:
+            self.replay.stop()
+        for task in self._tasks:
+            task.cancel()
+
+    def _ended(self) -> None:
+        self._stop_handler()
+        self.feed.runs -= 1
+        self.runtime.feeds.release(self.row.id)
+        self._owner.release(self)

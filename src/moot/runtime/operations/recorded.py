@@ -1,0 +1,34 @@
+"""What every recorded operation goes through."""
+
+from typing import Any, TypeVar
+
+from moot.runtime.failures import Exhausted
+from moot.runtime.replay.engine import Perform
+from moot.runtime.replay.records import Effect
+from moot.runtime.state import RunState
+
+T = TypeVar("T")
+
+
+async def recorded(
+    run: RunState,
+    kind: str,
+    name: str,
+    arguments: Any,
+    perform: Perform,
+    result: type[T] | None = None,
+    *,
+    function: Any = None,
+) -> T:
+    """Return the operation's recorded result, or perform it and record that.
+
+    `function` is the author's own, if there is one. What it captures tells parallel branches apart.
+    """
+    await run.count_step()
+    replay = run.replay
+    claim = await replay.claim(kind, name, arguments, function)
+    try:
+        return await replay.run(claim, perform, result)
+    except Exhausted as error:
+        replay.emit(Effect("exhausted", name=error.reason))
+        raise

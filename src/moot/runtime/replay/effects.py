@@ -1,0 +1,137 @@
+"""Applies what a handler writes and spends, and keeps it with the operation that did it.
+
+A *turn* is the stretch between two answers. Output is muted while a rerun retraces earlier turns,
+which is until it meets a record of this turn. A rerun makes this turn's output again, from the
+records where it can, and output.py works out what of it is news.
+"""
+
+import asyncio
+from collections import Counter
+
+from moot.protocol.codec import digest
+from moot.runtime import keys
+from moot.runtime.budget import Account, Usage
+from moot.runtime.failures import Exhausted
+from moot.runtime.journal import Journal
+from moot.runtime.keys import Mark
+from moot.runtime.output import Output
+from moot.runtime.replay.records import Effect, Record, Records
+from moot.runtime.replay.scopes import Scope, ScopeTree
+
+_EARLIER = -1
+_SHOWN = ("write", "artifact", "progress")
+_SPENT = keys.mark("", Mark.SPENT)
+
+
+class Effects:
+    def __init__(
+        self,
+        journal: Journal,
+        account: Account,
+        records: Records,
+        tree: ScopeTree,
+        output: Output,
+    ) -> None:
+        self._journal, self._account, self._tree = journal, account, tree
+        self.output, self._turn = output, output.turn
+        self.is_muted = self._turn > 0
+        self._withheld: list[Effect] = []  # since the last record of an earlier turn
+        self.exhausted: Exhausted | None = None  # It fails the task even if it was caught.
+        # A side branch of a `gather` has no order against the question, so its output is matched
+        # by content instead.
+        self.shown_aside: dict[str, int] = {}
+        self._to_skip: Counter[str] = Counter()
+        for _, question in records.of_kind("ask"):
+            if not question.unfinished:
+                self._to_skip.update(question.shown_aside)
+        # Tokens that steps spent, and that no record holds. Those of a step that is cut off stay.
+        self._unrecorded = records.noted(_SPENT, int) or 0
+        account.charge(Usage(tokens=self._unrecorded))
+
+    def emit(self, effect: Effect) -> None:
+        """Do something now, and remember it as part of the current operation."""
+        scope = self._tree.current
+        # An operation that is new cannot have been shown before.
+        repeated = self.is_muted and not any(each.is_new for each in scope.chain())
+        is_aside = scope.parent is None and asyncio.current_task() is not scope.task
+        if is_aside and effect.kind in _SHOWN:
+            repeated = self._repeats_aside(digest(effect))
+        elif repeated and effect.kind in _SHOWN:
+            self._withheld.append(effect)
+        effect.turn = _EARLIER if repeated else self._turn
+        self._apply(effect)
+
+    def spend(self, tokens: int) -> bool:
+        """Charge tokens. Return whether that needs a commit to outlast a crash."""
+        self.emit(Effect("charge", usage=Usage(tokens=tokens)))
+        if (scope := self._tree.current).parent is None or not tokens:
+            return False
+        scope.spent += tokens
+        self._note_unrecorded(tokens)
+        return True
+
+    def account_for(self, scope: Scope) -> None:
+        """The operation's record now holds what it spent, or it will be run again on purpose."""
+        if scope.spent:
+            spent, scope.spent = scope.spent, 0
+            self._note_unrecorded(-spent)
+
+    def _note_unrecorded(self, tokens: int) -> None:
+        self._unrecorded += tokens
+        self._journal.record(_SPENT, self._unrecorded, counted=False)
+
+    def retrace(self, record: Record) -> None:
+        """Do again what a recorded operation did."""
+        self.passed(record)
+        for effect in record.effects:
+            self._apply(effect)
+
+    def passed(self, record: Record) -> None:
+        self.is_muted &= record.turn != self._turn
+        self._withheld.clear()
+
+    def unmute(self) -> None:
+        """Show what was withheld. The rerun never met its latest question, so that is all new."""
+        withheld, self._withheld, self.is_muted = self._withheld, [], False
+        for effect in withheld:
+            self._show(effect)
+
+    def _repeats_aside(self, content: str) -> bool:
+        if self._to_skip[content] > 0:
+            self._to_skip[content] -= 1
+            return True
+        if not self.is_muted:
+            self.shown_aside[content] = self.shown_aside.get(content, 0) + 1
+        return self.is_muted
+
+    def _apply(self, effect: Effect) -> None:
+        if effect.usage is not None:
+            self._account.charge(effect.usage)
+        elif effect.kind == "exhausted":
+            self.exhausted = Exhausted(effect.name)
+        elif effect.kind == "closing":
+            self.output.closing = effect.parts
+        elif effect.kind == "draft":
+            self.output.drafts[effect.name] = effect.parts
+        elif effect.turn == self._turn:
+            self._show(effect)
+        scope = self._tree.current
+        if scope.parent is None or effect.kind == "progress":
+            return
+        last = scope.effects[-1] if scope.effects else None
+        if last and last.kind == effect.kind == "write" and last.turn == effect.turn:
+            last.texts += effect.texts
+        else:
+            if effect.kind == "draft":  # A step that drafts often must not record them all.
+                same = ("draft", effect.name)
+                scope.effects = [each for each in scope.effects if (each.kind, each.name) != same]
+            scope.effects.append(effect)
+
+    def _show(self, effect: Effect) -> None:
+        if effect.kind == "write":
+            for text in effect.texts:
+                self.output.write(text)
+        elif effect.kind == "artifact":
+            self.output.artifact(effect.parts, effect.name)
+        else:
+            self.output.progress(effect.parts)

@@ -1,0 +1,157 @@
+"""Tracks a handler's operations under way, and the asyncio tasks that it has started.
+
+A *branch* is one such task, as made by `gather` or a `TaskGroup`. A task factory on the event loop
+notices each, since asyncio offers no other way to learn of them.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeAlias
+
+from moot.runtime.replay.records import Effect, Record
+
+Task: TypeAlias = asyncio.Task[Any]
+
+current_scope: ContextVar["Scope | None"] = ContextVar("scope", default=None)
+
+
+class Scope:
+    """An operation under way, or the handler itself."""
+
+    def __init__(
+        self, tree: "ScopeTree", key: str, parent: "Scope | None", record: Record, has_code: bool
+    ) -> None:
+        self.tree, self.key, self.parent, self.record = tree, key, parent, record
+        self.has_code = has_code  # It runs the author's code, so the tasks it starts are branches.
+        self.task = asyncio.current_task()
+        self.effects: list[Effect] = []
+        self.is_stored = False  # The store knows that it has begun.
+        self.is_new = False  # No earlier run did any of its work.
+        self.spent = 0  # tokens charged directly in it
+        self.idle = 0  # how many things inside it wait for their turn, or for the outside world
+        self.branches: dict[Task, str] = {}
+        self._started: Counter[str] | None = None
+
+    def chain(self) -> Iterator["Scope"]:
+        """Yield this operation and those that contain it."""
+        scope = self
+        while scope.parent is not None:
+            yield scope
+            scope = scope.parent
+
+    def adopt(self, task: Task) -> None:
+        parent = asyncio.current_task(task.get_loop())
+        path = self.branches.get(parent, "") if parent else "?"
+        self._started = self._started or Counter()
+        self._started[path] += 1
+        self.branches[task] = f"{path}.{self._started[path]}"
+        self.tree.parents[task] = parent
+        self.tree.free.add(task)
+        task.add_done_callback(self.forget)
+
+    def forget(self, task: Task) -> None:
+        self.branches.pop(task, None)
+        self.tree.parents.pop(task, None)
+        self.tree.free.discard(task)
+
+
+class ScopeTree:
+    """The scopes and branches of one run. Make it in the task that will call the handler."""
+
+    def __init__(self) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        _install_factory(task.get_loop())
+        self.root = Scope(self, "", None, Record(), True)
+        self.active: set[Scope] = set()
+        self.parents: dict[Task, Task | None] = {task: None}
+        self.free: set[Task] = {task}
+        """The branches that are in the author's own code, and not inside an operation."""
+        current_scope.set(self.root)
+
+    @property
+    def current(self) -> Scope:
+        scope = current_scope.get()
+        return scope if scope is not None and scope.tree is self else self.root
+
+    @property
+    def is_sequential(self) -> bool:
+        return len(self.parents) == 1
+
+    @property
+    def is_working(self) -> bool:
+        """Whether an operation is under way that is not merely waiting."""
+        return any(not scope.idle for scope in self.active)
+
+    def lineage(self, task: Task | None) -> Iterator[Task]:
+        """Yield a branch and those that started it."""
+        while task is not None:
+            yield task
+            task = self.parents.get(task)
+
+    @contextmanager
+    def occupied(self) -> Iterator[None]:
+        """Mark the current branch as being inside Moot."""
+        task = asyncio.current_task()
+        assert task is not None
+        self.free.discard(task)
+        try:
+            yield
+        finally:
+            if task in self.parents:
+                self.free.add(task)
+
+    @contextmanager
+    def idle(self) -> Iterator[None]:
+        """Mark the current operation as waiting, so that it does not keep the task running."""
+        chain = list(self.current.chain())
+        for scope in chain:
+            scope.idle += 1
+        try:
+            with self.occupied():
+                yield
+        finally:
+            for scope in chain:
+                scope.idle -= 1
+
+    def close(self, scope: Scope) -> None:
+        """A task that outlives the step that started it belongs to some library."""
+        self.active.discard(scope)
+        scope.has_code = False
+        for task in [*scope.branches]:
+            scope.forget(task)
+
+    def cancel(self) -> None:
+        """Stop what the handler started and left running. This also breaks the reference cycles."""
+        for task in {*(scope.task for scope in self.active), *self.parents} - self.free:
+            if task is not None and task is not self.root.task:
+                task.cancel()
+        self.close(self.root)
+        self.root.task = None
+        self.parents.clear()
+        self.free.clear()
+
+
+class _TaskFactory:
+    def __init__(self, previous: Any) -> None:
+        self._previous = previous
+
+    def __call__(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Task:
+        task: Task
+        if self._previous is None:
+            task = asyncio.Task(coroutine, loop=loop, **options)
+        else:
+            task = self._previous(loop, coroutine, **options)
+        context = options.get("context")
+        scope = current_scope.get() if context is None else context.get(current_scope)
+        if scope is not None and scope.has_code and task not in scope.branches:
+            scope.adopt(task)
+        return task
+
+
+def _install_factory(loop: asyncio.AbstractEventLoop) -> None:
+    if not isinstance(factory := loop.get_task_factory(), _TaskFactory):
+        loop.set_task_factory(_TaskFactory(factory))

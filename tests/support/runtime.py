@@ -1,0 +1,51 @@
+"""An agent served in the test's own event loop, with its worker in reach."""
+
+from contextlib import asynccontextmanager
+from datetime import timedelta
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from moot.runtime import repair
+from moot.runtime.worker import Worker
+from moot.testing import serve
+from tests.support.waiting import eventually
+
+
+@asynccontextmanager
+async def serving(agent, *others, **options):
+    """Like `serve`, and also gives the first agent's `worker` and `runtime`, and all `workers`."""
+    workers, start = {}, Worker.start
+
+    def noted(worker):
+        workers[worker.runtime.name] = worker
+        return start(worker)
+
+    patcher = patch.object(Worker, "start", noted)
+    patcher.start()
+    try:
+        async with serve(agent, *others, **options) as client:
+            patcher.stop()
+            worker = workers[agent.name]
+            yield SimpleNamespace(
+                client=client, worker=worker, runtime=worker.runtime, workers=workers
+            )
+    finally:
+        patcher.stop()
+
+
+async def crash(worker, task_id):
+    """Cut a run off, as a crash would. The worker soon finds the task, and runs it again."""
+    run = await eventually(lambda: worker.runs.get(task_id))
+    await run.journal.sync()
+    run.journal.abandon()
+
+
+async def resume(worker, task_id="", decision=None):
+    return await repair.resume(worker, repair.ResumeRequest(task_id, decision))
+
+
+def skip(served, **duration):
+    """Move every agent's clock on."""
+    for worker in served.workers.values():
+        worker.runtime.time_skipped += timedelta(**duration) // timedelta(microseconds=1)
+        worker.woken("")
