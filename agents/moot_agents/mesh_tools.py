@@ -56,7 +56,8 @@ def hand_over_tool(only: Sequence[str] | None = None) -> MeshTool:
         files = [part for part in ctx.message.parts if part.bytes is not None or part.url]
         reply = await _call(ctx, arguments, only, files)
         await relay(ctx, reply.parts)
-        await ctx.status(f"Answered by {reply.agent}", final=True)
+        who = reply.agent if ctx.may_see(reply.agent) else "another agent"
+        await ctx.status(f"Answered by {who}", final=True)
         return in_words(reply.parts)
 
     about = "Hand the request over to another agent. Its answer goes to the user, and you are done."
@@ -88,7 +89,9 @@ async def _find(ctx: Context, query: str, only: Sequence[str] | None, own: str) 
     if only is None:
         for text in (query, ""):  # Where nothing fits, the model is shown who there is.
             found = await ctx.find(text, limit=_MOST_FOUND + 1)
-            if found := [listing for listing in found if listing.name != own][:_MOST_FOUND]:
+            # A model may repeat whatever it is shown.
+            shown = [each for each in found if each.name != own and ctx.may_see(each.name)]
+            if found := shown[:_MOST_FOUND]:
                 break
     else:
         found = [listing for name in only[:_MOST_SEARCHED] for listing in await ctx.find(name=name)]

@@ -376,6 +376,17 @@ class Context:
         query = [text, name, skill, tag, limit]
         return await recorded(run, "find", "", query, perform, list[Listing])
 
+    def may_see(self, agent: str) -> bool:
+        """Return whether the policy lets this task's user know of an agent.
+
+        A handler may be allowed to call an agent that its user may not see. It should then keep
+        the name out of its statuses and its result.
+
+        Args:
+            agent: The agent's name.
+        """
+        return self._run.runtime.authorizer.may_see(self.caller, agent)
+
     async def tools(self) -> list[Tool]:
         """List the tools of the agent's MCP servers. The list is not recorded.
 

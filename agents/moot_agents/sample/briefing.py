@@ -83,8 +83,9 @@ async def _find(ctx: Context, section: Section) -> str:
     """The name of an agent that has the section's skill; empty if none is running."""
     if found := await ctx.find(skill=section.skill, limit=1):
         name = found[0].name
+        shown = name if ctx.may_see(name) else "an agent"
         await ctx.status(
-            f"Found {name} by its skill {section.skill}; calling it for {section.purpose}"
+            f"Found {shown} by its skill {section.skill}; calling it for {section.purpose}"
         )
         return name
     await ctx.status(f"Found no agent with the skill {section.skill}, for {section.purpose}")

@@ -12,6 +12,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -61,8 +62,8 @@ class Intent(msgspec.Struct):
 async def find(
     run: RunState, text: str, name: str, skill: str, tag: str, limit: int
 ) -> list[Listing]:
-    peers = peers_of(run)
-    return await look_up(run, lambda: peers.find(text, name, skill, tag, limit))
+    peers, user = peers_of(run), run.spec.caller.user
+    return await look_up(run, lambda: peers.find_for(user, text, name, skill, tag, limit))
 
 
 async def call(run: RunState, key: str, request: CallRequest, timeout: float | None) -> Reply:
@@ -172,8 +173,11 @@ async def look_up(run: RunState, ask: Callable[[], Awaitable[T]]) -> T:
 
 async def _choose(run: RunState, key: str, request: CallRequest) -> Target:
     peers, own, agent, skill = peers_of(run), run.runtime.name, request.agent, request.skill
+    user = run.spec.caller.user
     if agent or skill:
-        found = await look_up(run, lambda: peers.find(name=agent, skill=skill))
+        # An agent that is named is asked, so that its refusal reaches the audit trail.
+        search = peers.find if agent else partial(peers.find_for, user)
+        found = await look_up(run, lambda: search(name=agent, skill=skill))
         found = [listing for listing in found if listing.name != own] or found
         wanted = f"is named {agent!r}" if agent else f"has the skill {skill!r}"
         if agent and skill:
@@ -182,7 +186,7 @@ async def _choose(run: RunState, key: str, request: CallRequest) -> Target:
         text = " ".join(part.text for part in request.parts if part.text).strip()
         if not text:
             raise CallFailed("A call with no text needs an `agent` or a `skill`")
-        found = await look_up(run, lambda: peers.find(text))
+        found = await look_up(run, lambda: peers.find_for(user, text))
         found = [listing for listing in found if listing.name != own and listing.confident]
         wanted = f"fits the request {text[:80]!r}"
     if not found:
