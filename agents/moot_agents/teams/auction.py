@@ -87,11 +87,12 @@ async def _cfp(team: TeamRun, member: ResolvedMember, fit: float, timeout: float
             team, member, team.ctx.message.parts, {"act": "cfp", "fit": fit}, timeout
         )
     except CallFailed as failure:
-        return {"act": "refuse", "reason": f"no bid from {member.name}: {failure.reason}"}
+        reason = member.masked(failure.reason)
+        return {"act": "refuse", "reason": f"no bid from {member.name}: {reason}"}
     match reply.metadata.get(AUCTION):
         case {"act": "propose", "bid": int(bid) | float(bid)} if abs(bid) < 1e300:
             return {"act": "propose", "bid": bid}
-    return {"act": "refuse", "reason": f"{member.name} refused: {reply.text[:500]}"}
+    return {"act": "refuse", "reason": f"{member.name} refused: {member.masked(reply.text)[:500]}"}
 
 
 async def _turn_down(team: TeamRun, member: ResolvedMember, timeout: float) -> None:

@@ -13,7 +13,6 @@ from moot_agents.teams.team_run import (
     TeamRun,
     as_text,
     attachments,
-    not_found,
     quoted,
     spelt_out,
 )
@@ -133,7 +132,7 @@ async def _judge(team: TeamRun, rules: DebateOptions, positions: Positions) -> V
         return Verdict(members[int(answer["best"]) - 1], "by the model", answer["reason"])
     judges = await team.find(rules.judge)
     if not judges:
-        team.note_missing(not_found(rules.judge))
+        team.note_missing(team.not_found(rules.judge))
     elif reply := await _show(team, judges[0], "vote", _CHOOSE, positions):
         if winner := _ballot(reply, members):
             return Verdict(winner, f"by the judge, {judges[0].name}", reply.text.strip())

@@ -33,7 +33,7 @@ def build(name: str, table: Mapping[str, Any], folder: Path) -> Agent:
     card = card_files.named(options.card, folder, where)
 
     async def work(ctx: Context) -> Any:
-        return await kind.run(TeamRun(ctx, name, options.timeout, model), options)
+        return await kind.run(TeamRun(ctx, name, options, model), options)
 
     with blaming(where):
         options.prepare(name, folder)

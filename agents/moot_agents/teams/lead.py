@@ -48,7 +48,11 @@ async def run(team: TeamRun, rules: LeadOptions) -> str:
     findings = await _research(team, rules)
     claims = await _merge_by_model(team, findings) or _merge(findings)
     sources = [
-        {"agent": each.member.agent, "taskId": each.reply.task_id, "subtask": each.subtask}
+        {
+            "agent": team.shown(each.member.agent),
+            "taskId": each.reply.task_id,
+            "subtask": each.subtask,
+        }
         for each in findings
     ]
     await team.close(f"Merged {len(findings)} answer(s).", claims=claims, sources=sources)

@@ -14,7 +14,6 @@ from moot_agents.teams.team_run import (
     ResolvedMember,
     TeamRun,
     as_text,
-    not_found,
     quoted,
     spelt_out,
 )
@@ -69,10 +68,11 @@ async def run(team: TeamRun, rules: PipelineOptions) -> None:
         except (Failed, MootError) as error:
             ran_out = isinstance(error, Exhausted) or getattr(error, "exhausted", False)
             kind = Exhausted if ran_out else Failed
-            raise kind(f"Stage {number} of {len(stages)} stopped: {error}") from error
+            reason = maker.masked(checker.masked(str(error)) if checker else str(error))
+            raise kind(f"Stage {number} of {len(stages)} stopped: {reason}") from error
         if parts:
             await team.ctx.draft(parts, name=f"stage {number}")
-        record.append({"agent": maker.agent, "sentBack": returns})
+        record.append({"agent": team.shown(maker.agent), "sentBack": returns})
     await team.close(f"Passed {len(stages)} stage(s).", stages=record)
     await relay(team.ctx, parts)
 
@@ -82,7 +82,7 @@ async def _resolve(team: TeamRun, member: str | options.Member | None) -> Resolv
         return None
     if found := await team.find(member):
         return found[0]
-    team.note_missing(not_found(member))
+    team.note_missing(team.not_found(member))
     return None
 
 
@@ -144,7 +144,7 @@ async def _check(
             reply = await team.ask(checker, "check", work, "\n\n".join([_CHECK, *asked]))
         except CallFailed as failure:
             if failure.rejected:
-                return failure.reason
+                return checker.masked(failure.reason)
             raise
         if not (isinstance(verdict := reply.data, dict) and "approved" in verdict):
             approved = bool(_APPROVAL.match(reply.text))

@@ -36,11 +36,11 @@ class RoomOptions(options.TeamOptions):
 
 
 async def run(team: TeamRun, rules: RoomOptions) -> Part | None:
-    ctx, transcript = team.ctx, Transcript(team.ctx)
+    ctx, transcript = team.ctx, Transcript(team, rules.members)
     access = RoomAccess(ctx, rules.people, rules.timeout * rules.max_turns)
     known = await team.present(rules.members) if ctx.caller.is_agent else []
     await access.admit([member.agent for member in known])
-    if (result := await run_command(ctx, access)) is not None:
+    if (result := await run_command(ctx, access, transcript)) is not None:
         return result
 
     text, by_agent = as_text(ctx.message.parts), ctx.caller.is_agent
@@ -52,7 +52,7 @@ async def run(team: TeamRun, rules: RoomOptions) -> Part | None:
     members = known or await team.present(rules.members)
     absent = team.missing
     answers = await _discuss(team, rules, transcript, members, post)
-    if not answers and (team.missing != absent or _needs_absent(rules, members, text)):
+    if not answers and (team.missing != absent or _needs_absent(team, rules, members, text)):
         raise team.failure(f"Post {post.number} is in the transcript, but nobody could answer")
     numbers = [answer.number for answer in answers]
     await team.close(f"Posted as number {post.number}.", number=post.number, answers=numbers)
@@ -83,7 +83,10 @@ async def _discuss(
                 queue = await _gate(team, rules, transcript, others, post)
             continue
         turn = f"{team.ctx.task_id}/{len(answers)}"
-        post = await transcript.append(Post(turn, member.name, said, by_agent=True, seated=True))
+        agent = "" if member.speaker == member.agent else member.agent
+        post = await transcript.append(
+            Post(turn, member.speaker, said, by_agent=True, seated=True, agent=agent)
+        )
         await team.ctx.write(("\n\n" if answers else "") + quoted(member.name, said))
         answers.append(post)
         if _mentioned(others, said) or not (queue or addressed):
@@ -100,12 +103,12 @@ async def _gate(
     post: Post,
 ) -> list[ResolvedMember]:
     """Who answers a post. A mention always decides."""
-    able = [member for member in members if not (post.seated and member.name == post.speaker)]
+    able = [member for member in members if not (post.seated and member.speaker == post.speaker)]
     if (named := _mentioned(able, post.text)) or not able or rules.gate == "mention":
         return named
     if rules.gate == "turns":
         after = next(
-            (n for n, member in enumerate(members, 1) if member.name == post.last_seated), 0
+            (n for n, member in enumerate(members, 1) if member.speaker == post.last_seated), 0
         )
         return [members[after % len(members)]]
     if post.seated or _MENTION.match(post.text):  # It answers, or it is meant for a person.
@@ -125,7 +128,7 @@ async def _gate(
         return [member for member in able if member.name == choice["member"]]
     # Where nothing fits, as with "and then?", the member that spoke last goes on.
     fits = dict(zip(able, await team.fits(able, post.text), strict=True))
-    return [max(able, key=lambda member: (fits[member], member.name == post.last_seated))]
+    return [max(able, key=lambda member: (fits[member], member.speaker == post.last_seated))]
 
 
 async def _speak(
@@ -141,7 +144,7 @@ async def _speak(
     brief = [
         _SPEAK.format(name=member.name, members=", ".join(each.name for each in members)),
         *(quoted(each["speaker"], each["text"]) for each in posts[:-1]),
-        f"The latest message, from {post.speaker}, follows.",
+        f"The latest message, from {transcript.speaker(post)}, follows.",
     ]
     material = [Part(text=post.text), *attachments(team.ctx.message.parts)]
     reply = await team.try_ask(member, "speak", material, "\n\n".join(brief), posts=posts)
@@ -152,9 +155,12 @@ async def _speak(
     return clipped(said, _LONGEST_POST)
 
 
-def _needs_absent(rules: RoomOptions, members: list[ResolvedMember], text: str) -> bool:
+def _needs_absent(
+    team: TeamRun, rules: RoomOptions, members: list[ResolvedMember], text: str
+) -> bool:
     """Whether a post was for members that could not be found."""
-    names = [m.name or m.agent if isinstance(m, options.Member) else m for m in rules.members]
+    listed = [options.Member(agent=m) if isinstance(m, str) else m for m in rules.members]
+    names = [m.name or team.shown(m.agent) for m in listed if m.name or m.agent]
     absent = {name.casefold() for name in names} - {member.name.casefold() for member in members}
     named = {name.casefold() for name in _MENTION.findall(text)}
     return bool(absent & named) or (not members and rules.gate != "mention")

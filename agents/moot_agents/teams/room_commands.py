@@ -20,24 +20,26 @@ _WRITERS_KEPT = 100
 Answer = tuple[str, dict[str, Any]]  # for people, and for programs
 
 
-async def run_command(ctx: Context, access: RoomAccess) -> Part | None:
+async def run_command(ctx: Context, access: RoomAccess, transcript: Transcript) -> Part | None:
     """The answer to a command, or None for a post. `{"command": "/read"}` is answered in JSON."""
     as_data = isinstance(ctx.data, dict) and list(ctx.data) == ["command"]
     command = _COMMAND.fullmatch((str(ctx.data["command"]) if as_data else ctx.text).strip())
     if command is None:
         return None
-    text, data = await _run(ctx, access, command[1], command[2] or "")
+    text, data = await _run(ctx, access, transcript, command[1], command[2] or "")
     return Part(data=data) if as_data else Part(text=text)
 
 
-async def _run(ctx: Context, access: RoomAccess, verb: str, rest: str) -> Answer:
+async def _run(
+    ctx: Context, access: RoomAccess, transcript: Transcript, verb: str, rest: str
+) -> Answer:
     match verb, rest.split(maxsplit=2):
         case "read", []:
-            return await _read(ctx, None)
+            return await _read(transcript, None)
         case "read", [after] if _NUMBER.fullmatch(after):
-            return await _read(ctx, int(after))
+            return await _read(transcript, int(after))
         case "who", []:
-            inside = sorted(await access.inside())
+            inside = sorted(map(transcript.caller, await access.inside()))
             return "\n".join(inside), {"people": inside}
         case "invite" | "remove", [_, *_]:
             welcome = verb == "invite"
@@ -52,8 +54,7 @@ async def _run(ctx: Context, access: RoomAccess, verb: str, rest: str) -> Answer
     raise Rejected(f"That is not a command here. The commands: {_USAGE}")
 
 
-async def _read(ctx: Context, after: int | None) -> Answer:
-    transcript = Transcript(ctx)
+async def _read(transcript: Transcript, after: int | None) -> Answer:
     end = (await transcript.last()).number
     after = max(end - _PAGE, 0) if after is None else after
     posts = await transcript.between(after + 1, min(after + _PAGE, end))

@@ -7,6 +7,7 @@ a rerun retraces them. A kind need only compute the same requests from the same 
 import asyncio
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,31 +15,39 @@ from typing import Any
 from moot import CallFailed, Context, Exhausted, Failed, Part, Reply
 from moot_agents.model import Model
 from moot_agents.parts import in_words
-from moot_agents.teams.options import MOST_MEMBERS, Member, wanted
+from moot_agents.teams.options import MOST_MEMBERS, Member, TeamOptions, wanted
 
 _LONGEST_QUOTE = 200_000
 
 
 @dataclass(eq=False)
 class ResolvedMember:
-    """A member that was found. Its `name` is unique within the team."""
+    """A member that was found."""
 
-    name: str
+    name: str  # It is unique within the team, and gives away no agent that the user may not see.
+    speaker: str  # It is unique too, but the same for every user, so it is not for showing.
     agent: str
     skill: str
     role: str
     description: str
     extensions: list[str]  # the URIs on its card
     is_moot: bool
+    is_hidden: bool
+
+    def masked(self, text: str) -> str:
+        """Return an error or a description of this member without its agent's hidden name."""
+        name = rf"(?<![\w-]){re.escape(self.agent)}(?![\w-])"
+        return re.sub(name, self.name, text, flags=re.IGNORECASE) if self.is_hidden else text
 
     @property
     def about(self) -> str:
-        return f"{self.name}: {self.role or self.description[:500]}"
+        return f"{self.name}: {self.role or self.masked(self.description)[:500]}"
 
 
 class TeamRun:
-    def __init__(self, ctx: Context, name: str, timeout: float, model: Model | None) -> None:
-        self.ctx, self.name, self.timeout, self.model = ctx, name, timeout, model
+    def __init__(self, ctx: Context, name: str, options: TeamOptions, model: Model | None) -> None:
+        self.ctx, self.name, self.timeout, self.model = ctx, name, options.timeout, model
+        self._listed = [each for each in (*options.members, *options.others()) if each is not None]
         self._missing: set[str] = set()
         self._ran_out = False
 
@@ -53,21 +62,52 @@ class TeamRun:
     async def find(self, member: str | Member) -> list[ResolvedMember]:
         """The agent with this name, or all that have this skill. A bare word may be either."""
         if isinstance(member, str):
-            return await self.find(Member(agent=member)) or await self.find(Member(skill=member))
+            named = await self._find(Member(agent=member), member)
+            return named or await self._find(Member(skill=member), member)
+        return await self._find(member, member)
+
+    async def _find(self, member: Member, entry: str | Member) -> list[ResolvedMember]:
         found = await self.ctx.find(name=member.agent, skill=member.skill, limit=MOST_MEMBERS)
-        return [
-            ResolvedMember(
-                member.name or listing.name,
-                listing.name,
-                member.skill,
-                member.role,
-                listing.card.description,
-                [extension.uri for extension in listing.card.capabilities.extensions],
-                is_moot=bool(listing.instances),
+        members = []
+        for listing in found:
+            if listing.name == self.name:
+                continue
+            is_hidden = not self.ctx.may_see(listing.name)
+            members.append(
+                ResolvedMember(
+                    self._label(entry) if is_hidden else member.name or listing.name,
+                    member.name or listing.name,
+                    listing.name,
+                    member.skill,
+                    member.role,
+                    listing.card.description,
+                    [extension.uri for extension in listing.card.capabilities.extensions],
+                    is_moot=bool(listing.instances),
+                    is_hidden=is_hidden,
+                )
             )
-            for listing in found
-            if listing.name != self.name
-        ]
+        return members
+
+    def shown(self, agent: str) -> str:
+        """Return an agent's name or, if the user may not see it, its place in the team."""
+        if self.ctx.may_see(agent):
+            return agent
+        entry = next((each for each in self._listed if wanted(each) == agent), None)
+        return "member" if entry is None else self._label(entry)
+
+    def not_found(self, member: str | Member) -> str:
+        """Return the reason for a member's absence."""
+        if not self.ctx.may_see(wanted(member)):
+            return f"{self._label(member)} is not available"
+        if isinstance(member, str):
+            return f"No running agent has the name or skill {wanted(member)!r}"
+        named = [f"is named {member.agent!r}"] if member.agent else []
+        skilled = [f"has the skill {member.skill!r}"] if member.skill else []
+        return f"No running agent {' and '.join(named + skilled)}"
+
+    def _label(self, entry: str | Member) -> str:
+        given = entry.name if isinstance(entry, Member) else ""
+        return given or f"member-{self._listed.index(entry) + 1}"
 
     async def resolve(self, listed: Sequence[str | Member]) -> list[ResolvedMember]:
         """Those who are present. Fails if nobody is."""
@@ -77,18 +117,16 @@ class TeamRun:
 
     async def present(self, listed: Sequence[str | Member]) -> list[ResolvedMember]:
         """Everyone who can be found, in the order listed. The others are noted as missing."""
-        members: dict[str, ResolvedMember] = {}
+        members: list[ResolvedMember] = []
         found = await asyncio.gather(*map(self.find, listed))
         for entry, holders in zip(listed, found, strict=True):
             if not holders:
-                self.note_missing(not_found(entry))
+                self.note_missing(self.not_found(entry))
             for member in holders:
-                name, copies = member.name, 1
-                while member.name in members:
-                    copies += 1
-                    member.name = f"{name}-{copies}"
-                members[member.name] = member
-        return list(members.values())[:MOST_MEMBERS]
+                member.name = _unique(member.name, {each.name for each in members})
+                member.speaker = _unique(member.speaker, {each.speaker for each in members})
+                members.append(member)
+        return members[:MOST_MEMBERS]
 
     async def ask(
         self,
@@ -138,9 +176,8 @@ class TeamRun:
             return await self.ask(member, step, material, brief, **facts)
         except CallFailed as failure:
             # The reason names the agent, which may be playing several members.
-            self.note_missing(
-                ("" if member.name == member.agent else f"{member.name}: ") + failure.reason
-            )
+            prefix = "" if member.name == member.agent else f"{member.name}: "
+            self.note_missing(prefix + member.masked(failure.reason))
             self._ran_out |= failure.exhausted
             return None
 
@@ -201,12 +238,12 @@ class TeamRun:
         await self.ctx.status([Part(text=summary), Part(data=data)], final=True)
 
 
-def not_found(member: str | Member) -> str:
-    if isinstance(member, str):
-        return f"No running agent has the name or skill {wanted(member)!r}"
-    named = [f"is named {member.agent!r}"] if member.agent else []
-    skilled = [f"has the skill {member.skill!r}"] if member.skill else []
-    return f"No running agent {' and '.join(named + skilled)}"
+def _unique(name: str, taken: set[str]) -> str:
+    unique, copies = name, 1
+    while unique in taken:
+        copies += 1
+        unique = f"{name}-{copies}"
+    return unique
 
 
 def as_text(parts: Sequence[Part]) -> str:

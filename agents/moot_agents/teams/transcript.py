@@ -5,11 +5,14 @@ gaps. The note `head` only says where to start looking for the end.
 """
 
 import asyncio
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from moot import Context
+from moot_agents.teams.options import Member
+from moot_agents.teams.team_run import TeamRun
 
 
 class Post(msgspec.Struct, omit_defaults=True):
@@ -21,6 +24,7 @@ class Post(msgspec.Struct, omit_defaults=True):
     number: int = 0
     streak: int = 0  # How many posts by agents there have been in a row, this one included.
     last_seated: str = ""  # The member that had the latest turn.
+    agent: str = ""  # The agent behind a member, where `speaker` is another name.
 
 
 START = Post("", "", "")
@@ -29,8 +33,22 @@ START = Post("", "", "")
 class Transcript:
     """Its steps return plain JSON, so that no record depends on the name of a class."""
 
-    def __init__(self, ctx: Context) -> None:
-        self._ctx, self._notes = ctx, ctx.notes
+    def __init__(self, team: TeamRun, members: Sequence[str | Member]) -> None:
+        self._team, self._ctx, self._notes = team, team.ctx, team.ctx.notes
+        self._given_names = {each.name for each in members if isinstance(each, Member)}
+
+    def speaker(self, post: Post) -> str:
+        """Return who wrote a post, as this task's user may know them."""
+        if not post.seated:
+            return self.caller(post.speaker)
+        agent = post.agent or post.speaker
+        is_known = post.speaker in self._given_names or self._ctx.may_see(agent)
+        return post.speaker if is_known else self._team.shown(agent)
+
+    def caller(self, name: str) -> str:
+        """Return a caller's name, as this task's user may know it."""
+        kind, _, agent = name.partition(":")
+        return f"agent:{self._team.shown(agent)}" if kind == "agent" else name
 
     async def last(self) -> Post:
         return msgspec.convert(await self._ctx.step("last", self._last), Post)
@@ -43,9 +61,9 @@ class Transcript:
         return msgspec.convert(await self._ctx.step("append", self._append, post, end), Post)
 
     async def between(self, first: int, last: int) -> list[Post]:
-        """Posts never change, so these need no record."""
+        """Return posts to show to this task's user. They never change, so they need no record."""
         found = await asyncio.gather(*map(self._get, range(max(first, 1), last + 1)))
-        return [post for post in found if post is not None]
+        return [replace(post, speaker=self.speaker(post)) for post in found if post is not None]
 
     async def _last(self) -> Any:
         last = await self._get((await self._notes.get("head")).value or 0) or START
@@ -58,7 +76,7 @@ class Transcript:
             if following := await self._get(last.number + 1):
                 last = following
                 continue
-            numbered = msgspec.structs.replace(
+            numbered = replace(
                 post,
                 number=last.number + 1,
                 streak=last.streak + 1 if post.by_agent else 0,
