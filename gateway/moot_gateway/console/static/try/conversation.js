@@ -1,7 +1,7 @@
 // A conversation with one agent or with the router. It goes on while other pages are looked at.
 
 import { ApiError, get, path, post, stream } from "../lib/api.js";
-import { apply, isSettled, stateOf, WAITING } from "../lib/lifecycle.js";
+import { apply, isSettled, QUESTION, questionOf, stateOf, WAITING } from "../lib/lifecycle.js";
 
 const MOST_RETRIES = 30; // a second apart: enough for an agent or the gateway to start again
 
@@ -40,11 +40,24 @@ export class Conversation {
     if (this.contextId) message.contextId = this.contextId;
     if (question) message.taskId = question.id;
     else if (skill) message.metadata = { skill };
+    const { id } = questionOf(question);
+    if (id) message.metadata = { [QUESTION]: { id } };
     // What earlier turns of the task have shown is not shown again.
     const shown = new Map(question?.artifacts.map((each) => [each.artifactId, each.parts.length]));
     const address = this.base + (this.streams ? "message:stream" : "message:send");
     this.turns.push({ message, address, secret, shown, question, task: null, reply: null });
-    return this.retry();
+    return this.retry().then(() => question && this.#catchUp());
+  }
+
+  /** If an answer was refused because its question is gone, show how the task stands instead. */
+  async #catchUp() {
+    const { error, task, question } = this.last;
+    if (!error || error.passing || task) return;
+    const now = await get(this.base + path`tasks/${question.id}`).catch(() => question);
+    if (stateOf(now) === stateOf(question) && questionOf(now).id === questionOf(question).id) return;
+    this.withdraw();
+    const turn = Object.assign(this.last, { overtaken: true });
+    await this.#run(turn, async () => this.#take(turn, { task: now }));
   }
 
   /** The message keeps its id, so an agent that has already taken it does not run it twice. */

@@ -1,7 +1,7 @@
 // One message, and what came of it.
 
 import { h } from "../lib/dom.js";
-import { isSettled, stateOf, WAITING } from "../lib/lifecycle.js";
+import { isSettled, standingOf, stateOf, WAITING } from "../lib/lifecycle.js";
 import { showArtifact, showParts, textOf } from "../lib/parts.js";
 import { to } from "../lib/routes.js";
 import { session } from "../lib/session.js";
@@ -10,6 +10,8 @@ import { newId } from "./conversation.js";
 import { curl } from "./curl.js";
 import { showQuestion } from "./question.js";
 import { decisionOf, showDecision } from "./routing.js";
+
+const OVERTAKEN = "Your answer was not used, because that question had closed. This is the latest.";
 
 export function showTurn(turn, talk, target) {
   const answer = turn.task ?? turn.reply;
@@ -26,11 +28,12 @@ export function showTurn(turn, talk, target) {
       avatar(name),
       h(
         ".stack.tight.grow",
-        h(".row", h("strong", name), turn.task && status(stateOf(turn.task))),
+        h(".row", h("strong", name), turn.task && status(standingOf(turn.task))),
+        turn.overtaken && notice("warn", OVERTAKEN),
         decision && showDecision(decision, !turn.hidesDecision, noteOpen),
         turn.task ? taskContent(turn, talk) : showParts(turn.reply?.parts, turn),
         turn === talk.last && decision?.reason === "unmatched" && choices(decision, talk),
-        turn.busy && h("p.progress", progress(turn)),
+        turn.busy && (pause(turn) || h("p.progress", progress(turn))),
         turn.error && failure(turn, talk),
         h(
           ".row.after",
@@ -85,6 +88,13 @@ function choices({ runnersUp = [] }, talk) {
     ".row",
     runnersUp.map(({ agent }) => button(agent, "", () => talk.send([{ text: agent }]))),
   );
+}
+
+function pause({ task, reconnecting }) {
+  if (!task || reconnecting) return null;
+  const words = h("p", textOf(task.status.message?.parts));
+  if (standingOf(task) === "held") return notice("warn", words);
+  return standingOf(task) === "suspended" && h(".muted", words);
 }
 
 function progress({ task, reconnecting }) {
