@@ -1,6 +1,7 @@
 """Drives tasks through two replicas and a gateway on PostgreSQL while things go wrong.
 
-Processes are killed, stopped and frozen, PostgreSQL is crashed, and connections are cut. Then it
+Processes are killed, stopped and frozen, PostgreSQL is crashed, and connections are cut. One
+handler takes its process down, and another blocks its event loop for longer than a lease. Then it
 checks that every acknowledged task ended with its exact result, that no recorded step ran again,
 and that every stream and webhook was complete. The seed fixes the order of faults.
 """
@@ -15,6 +16,7 @@ from collections import Counter, defaultdict
 from contextlib import aclosing, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from io import StringIO
+from itertools import chain
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -28,7 +30,7 @@ from moot.protocol import types as t
 from moot.protocol.cards.reader import read_card
 from moot.protocol.codec import convert
 from moot.protocol.errors import A2AError
-from moot.protocol.lifecycle import fold
+from moot.protocol.lifecycle import ENDED, fold
 from moot.settings import Settings
 from tests.chaos.faults import Cutter, Faults
 from tests.support.postgres import local_server
@@ -37,8 +39,6 @@ from tests.support.waiting import eventually
 from tests.support.webhook import receiver
 
 WORKER = Path(__file__).with_name("worker.py")
-# The faults come far faster than in life. So leases are short, and a task may outlive more crashes.
-SETTINGS = {"lease": 2, "registration_lease": 2, "grace": 1, "max_attempts": 50}
 
 
 @dataclass
@@ -61,7 +61,8 @@ async def perform(remote, job, hook):
     data = t.Part(data={"job": job.number, "asks": job.asks})
     push = t.PushConfig(hook.url) if job.has_webhook else None
     request = t.SendRequest(
-        t.Message(t.new_id(), t.Role.USER, [data]), t.SendConfiguration([], push)
+        t.Message(t.new_id(), t.Role.USER, [data], metadata={"skill": "work"}),
+        t.SendConfiguration([], push),
     )
     try:
         for _ in range(1 + job.asks):
@@ -123,16 +124,30 @@ def _delivered(hook):
     return events
 
 
-async def drive(folder, postgres, tasks, seed, fencing=True, at_once=40):
-    """Gives the problems that were found, and how often each fault was made."""
+async def misbehave(remote, skill):
+    """Return what is wrong with the way that a task of one of the two bad skills ended."""
+    message = t.Message(t.new_id(), t.Role.USER, [t.Part(text="go")], metadata={"skill": skill})
+    immediately = t.SendConfiguration(return_immediately=True)
+    task = (await remote.call(op.SEND, t.SendRequest(message, immediately))).task
+    while task.status.state not in ENDED:
+        await asyncio.sleep(0.5)
+        task = await remote.call(op.GET_TASK, t.GetTaskRequest(task.id))
+    expected = t.TaskState.FAILED if skill == "crash" else t.TaskState.COMPLETED
+    return [] if task.status.state is expected else [f"the {skill} task ended as {task.status}"]
+
+
+async def drive(folder, postgres, tasks, seed, fencing=True, at_once=40, bad=(), **settings):
+    """Return the problems that were found, and how often each fault was made."""
     jobs, marks = [Job(number) for number in range(tasks)], folder / "marks"
-    shared = {**SETTINGS, "store": postgres.url}
+    shared = {**settings, "store": postgres.url}
+    lease = Settings(**settings).lease
     own = {
+        "CHAOS_BLOCK": 1.5 * lease,
         "webhook_allow": "127.0.0.1",
         "CHAOS_MARKS": marks,
         "CHAOS_NO_FENCING": "1" * (not fencing),
     }
-    patient = Settings(reconnect_timeout=60, total_timeout=180)
+    patient = Settings(reconnect_timeout=120, total_timeout=600)
     with Services(folder) as services:
         gateway = await services.gateway("--auth", **shared)
         replicas = [await services.agent(WORKER, join=gateway, **shared, **own) for _ in range(2)]
@@ -144,21 +159,26 @@ async def drive(folder, postgres, tasks, seed, fencing=True, at_once=40):
             through = await cutter.start(urlsplit(gateway.url).port)
             card = at(read_card(fetched.document)[0], f"{through}/agents/worker")
             remote = Remote(card, http, patient, credentials=token)
-            faults = Faults(random.Random(seed), gateway, replicas, postgres, cutter, hook)
+            faults = Faults(random.Random(seed), gateway, replicas, postgres, cutter, hook, lease)
             waiting = iter(jobs)
 
             async def caller():
                 for job in waiting:
                     await perform(remote, job, hook)
 
-            await faults.during(asyncio.gather(*(caller() for _ in range(at_once))))
+            work = asyncio.gather(
+                asyncio.gather(*(misbehave(remote, skill) for skill in bad)),
+                *(caller() for _ in range(at_once)),
+            )
+            await faults.during(work)
             for job in jobs:
                 if job.events:
                     job.stored = await remote.call(
                         op.GET_TASK, t.GetTaskRequest(job.events[0].task.id)
                     )
             await _until_quiet(hook, sum(job.has_webhook for job in jobs))
-    return check(jobs, marks.read_text().splitlines(), hook), faults.made
+    problems = check(jobs, marks.read_text().splitlines(), hook)
+    return [*chain(*work.result()[0]), *problems], faults.made
 
 
 async def _until_quiet(hook, expected):
@@ -184,7 +204,14 @@ def main():
         local_server(durable=True) as postgres,
         redirect_stdout(StringIO()),
     ):
-        run = drive(Path(folder), postgres, options.tasks, options.seed, not options.no_fencing)
+        run = drive(
+            Path(folder),
+            postgres,
+            options.tasks,
+            options.seed,
+            not options.no_fencing,
+            bad=("crash", "block"),
+        )
         problems, faults = asyncio.run(asyncio.wait_for(run, 900))
     print(*problems[:20], sep="\n")
     print(f"{options.tasks} tasks in {time.monotonic() - began:.0f} s; faults: {dict(faults)}")

@@ -1,8 +1,11 @@
 """The things that go wrong, each to a process or a socket that the run itself made."""
 
 import asyncio
+import signal
 from collections import Counter
 from contextlib import suppress
+
+CRASHED = 70  # the exit code of the handler that takes its process down
 
 
 class Cutter:
@@ -44,32 +47,54 @@ async def _pump(reader, writer):
 class Faults:
     KINDS = ("kill", "freeze", "terminate", "kill_gateway", "crash_postgres", "cut", "drop_webhook")
 
-    def __init__(self, random, gateway, replicas, postgres, cutter, hook):
+    def __init__(self, random, gateway, replicas, postgres, cutter, hook, lease):
         self._random, self._gateway, self._replicas = random, gateway, replicas
         self._postgres, self._cutter, self._hook = postgres, cutter, hook
+        self._lease, self._stopped = lease, set()
         self.made = Counter()
 
     async def during(self, work):
         """Make every kind of fault, in shuffled rounds, until the work is done."""
+        supervisor = asyncio.create_task(self._supervise())
+        try:
+            await self._make_faults(work)
+            await work
+        finally:
+            supervisor.cancel()
+
+    async def _supervise(self):
+        """Start again a replica that a handler has taken down."""
+        while True:
+            await asyncio.sleep(0.2)
+            for replica in self._replicas:
+                if replica not in self._stopped and replica.process.poll() is not None:
+                    self.made["handler_crash"] += 1
+                    replica.kill()
+                    replica.launch()
+
+    async def _make_faults(self, work):
         while not work.done():
             for kind in self._random.sample(self.KINDS, len(self.KINDS)):
-                await asyncio.wait([work], timeout=self._random.uniform(0.2, 1))
+                await asyncio.wait([work], timeout=self._random.uniform(0.1, 0.5) * self._lease)
                 if not work.done():
                     self.made[kind] += 1
                     await getattr(self, kind)(self._random.choice(self._replicas))
-        await work
 
     async def kill(self, replica):
-        await replica.crash_and_restart()
+        replica.kill()
+        replica.launch()
 
     async def freeze(self, replica):
         replica.pause()
-        await asyncio.sleep(3)  # Longer than its lease.
+        await asyncio.sleep(1.5 * self._lease)
         replica.resume()
 
     async def terminate(self, replica):
-        assert await replica.stop() == 0
-        await replica.start()
+        self._stopped.add(replica)
+        # It may also have been crashed by its handler, or be too young to catch the signal.
+        assert await replica.stop() in (0, CRASHED, -signal.SIGTERM)
+        replica.launch()
+        self._stopped.remove(replica)
 
     async def kill_gateway(self, _):
         await self._gateway.crash_and_restart()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from moot import Agent, Context
 from moot.protocol.types import new_id
+from tests.chaos.faults import CRASHED
 
 agent = Agent("worker", "Does recorded steps, and streams what they gave.")
 
@@ -50,3 +51,17 @@ async def work(ctx: Context, job: int, asks: bool):
         await ctx.write(f"{job}.{number},")
         await asyncio.sleep(0.03)
     return {"runs": [*runs, await recorded(2)]}
+
+
+@agent.skill
+async def crash(ctx: Context):
+    await asyncio.sleep(0.2)
+    os._exit(CRASHED)
+
+
+@agent.skill
+async def block(ctx: Context):
+    async def blocking():
+        time.sleep(float(os.environ["CHAOS_BLOCK"]))
+
+    await ctx.step("block", blocking)
