@@ -159,7 +159,7 @@ class Intake:
             worker.queue.add(owner)
         body = dumps(log)
         with worker.arriving(task_id):
-            created = await self._tasks.create(row, key, status, body, webhook)
+            created = await self._tasks.create(row, key, status, body, webhook, spec.caller.user)
         if not created:
             return await self._repeated(key, spec) or await self._open(request, spec, subscriber)
         if starts:

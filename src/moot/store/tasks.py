@@ -86,6 +86,7 @@ class Tasks:
         status: Status,
         body: bytes,
         also: Sequence[Statement] = (),
+        user: str = "",
     ) -> bool:
         """Store a task with its first events. False if `message_key` has a task already."""
         values = {
@@ -100,6 +101,7 @@ class Tasks:
             "worker": status.worker,
             "origin": row.origin,
             "version": row.version,
+            "user_name": user,  # If it is empty, the store works it out from the owner.
             "body": body,
         }
         return bool(

@@ -1,7 +1,7 @@
 -- name: create_task
 -- Gives no row if the caller has sent this messageId before.
-INSERT INTO moot_tasks (id, agent, owner, context_id, message_key, state, updated_at, seq, worker, origin, version)
-VALUES (:id, :agent, :owner, :context_id, :message_key, :state, :updated_at, :seq, :worker, :origin, :version)
+INSERT INTO moot_tasks (id, agent, owner, context_id, message_key, state, updated_at, seq, worker, origin, version, user_name)
+VALUES (:id, :agent, :owner, :context_id, :message_key, :state, :updated_at, :seq, :worker, :origin, :version, :user_name)
 ON CONFLICT (message_key) WHERE message_key IS NOT NULL DO NOTHING
 
 -- name: advance_task

@@ -22,13 +22,10 @@ from moot_cli.options import (
 from moot_cli.output import emit, emit_each, note, one_line, say, table
 from moot_cli.view import View
 
-app = typer.Typer(help="Get, list, cancel or follow your tasks.", no_args_is_help=True)
-
 TaskId = Annotated[str, typer.Argument(metavar="ID", help="The task's id.")]
 _STATES = [state.label for state in TaskState if state is not TaskState.UNSPECIFIED]
 
 
-@app.command()
 def get(
     task_id: TaskId,
     agent: AgentName = None,
@@ -53,7 +50,6 @@ def get(
     raise typer.Exit(view.finish())
 
 
-@app.command("list")
 def list_tasks(
     agent: AgentName = None,
     context: Annotated[
@@ -101,7 +97,6 @@ def _row(task: Task, agent: str | None) -> tuple[object, ...]:
     )
 
 
-@app.command()
 def cancel(
     task_id: TaskId,
     agent: AgentName = None,
@@ -123,7 +118,6 @@ def cancel(
         emit(task, output)
 
 
-@app.command()
 def subscribe(
     task_id: TaskId,
     agent: AgentName = None,

@@ -1,0 +1,11 @@
+"""`moot task` gathers the commands that work on tasks."""
+
+import typer
+
+from moot_cli.commands.task import basic
+
+app = typer.Typer(help="Get, list, follow, cancel or repair tasks.", no_args_is_help=True)
+app.command()(basic.get)
+app.command("list")(basic.list_tasks)
+app.command()(basic.cancel)
+app.command()(basic.subscribe)
