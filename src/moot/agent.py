@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
@@ -26,7 +27,7 @@ from moot.protocol.extensions import (
     WITHDRAWN,
 )
 from moot.runtime.definition import AgentDefinition
-from moot.runtime.skills import REPLY, Handler
+from moot.runtime.skills import REPLY, Handler, TurnRules
 from moot.settings import Settings, read_table, read_text, unknown_name
 from moot.telemetry import log
 from moot.tools.toolbox import Toolbox
@@ -41,9 +42,21 @@ _MODES = ("text/plain", "application/json", "*/*")
 class Agent:
     """An A2A agent. Give it skills with `@agent.skill`, and run it with `moot serve`.
 
-    `card` is a card file whose texts win over those in the code. `mcp` names the agent's MCP
-    servers. `dedupe=False` lets a repeated messageId open a new task. `extensions` are added to
-    the card, each as `{"uri": …, "required": …}`.
+    Args:
+        name: The name by which others call it. It may be left out if `card` has one.
+        description: What it does. Searches and routing go by this and by its skills' texts.
+        version: The version of its code. A task that has begun stays with its version, and is held
+            if no replica runs that version.
+        card: The path of a card file, whose texts win over those in the code.
+        mcp: The agent's MCP servers, by name.
+        dedupe: Whether a repeated messageId gets the same task. If False, it opens a new one.
+        input_modes: The media types that it accepts.
+        output_modes: The media types that it may answer with.
+        extensions: Extensions to add to the card, each as `{"uri": …, "required": …}`.
+
+    Raises:
+        UsageError: The agent has no name, or an argument is not valid.
+        BadCard: The card file is not a valid card.
     """
 
     def __init__(
@@ -97,6 +110,9 @@ class Agent:
         schema: Mapping[str, Any] | None = None,
         resume: bool = True,
         listed: bool = True,
+        key: Callable[[Context], Any] | None = None,
+        concurrency: int | None = None,
+        rate: float | timedelta | None = None,
     ) -> Callable[[F], F]: ...
 
     def skill(
@@ -113,60 +129,103 @@ class Agent:
         schema: Mapping[str, Any] | None = None,
         resume: bool = True,
         listed: bool = True,
+        key: Callable[[Context], Any] | None = None,
+        concurrency: int | None = None,
+        rate: float | timedelta | None = None,
     ) -> F | Callable[[F], F]:
-        """Make a function a skill. Its name is the id, and its docstring the description.
+        """Make a function a skill. Use it as a decorator, with or without arguments.
 
-        Parameters after `ctx` are its input schema; `schema` gives one by hand instead.
-        `resume=False` fails the task after a crash rather than running it again.
-        `topics` subscribes it to what other agents publish under those names.
-        `listed=False` shows the skill only on the extended card.
+        Args:
+            function: The handler. Its parameters after `ctx` make the skill's input schema.
+            id: The skill's id. By default it is the function's name.
+            name: The skill's title on the card. By default it is made from the id.
+            description: What it does. By default it is the first paragraph of the docstring.
+            tags: Words by which the skill can be found.
+            examples: Requests that the skill is meant for.
+            topics: The topics whose messages the skill receives.
+            schema: A JSON Schema for the input, in place of the one made from the parameters.
+            resume: Whether to run a task again after a crash. If False, the task fails.
+            listed: Whether the public card shows the skill. The extended card always does.
+            key: A function that takes the context, reads only the request from it, and returns
+                text, a number or a tuple of those. Tasks with one key start in the order in which
+                they were accepted. If the function raises an error, the message is refused.
+            concurrency: How many tasks with one key may be under way at once, across replicas. It
+                is 1 by default. With no `key`, it limits the whole skill.
+            rate: How many tasks may start in a second, across replicas, or the time between starts.
+
+        Returns:
+            The function, unchanged, or a decorator if no function was given.
+
+        Raises:
+            UsageError: An argument or a parameter of the function is not valid, or the id is taken.
         """
 
         def add(function: F) -> F:
             if not callable(function):
                 raise UsageError('@agent.skill takes only keywords, as in @agent.skill(id="count")')
-            key = id or function.__name__
-            title = name or key.replace("_", " ").replace("-", " ").strip().capitalize()
+            skill_id = id or function.__name__
+            title = name or skill_id.replace("_", " ").replace("-", " ").strip().capitalize()
             summary = " ".join((inspect.getdoc(function) or "").split("\n\n")[0].split())
             skill = Skill(
-                key,
+                skill_id,
                 title,
                 description or summary or self.description,
-                _texts(tags, "tags") or [key],
+                _texts(tags, "tags") or [skill_id],
                 _texts(examples, "examples"),
             )
             # A startup hook adds its skills again each time that the agent is served.
-            known = self._handlers.get(key)
+            known = self._handlers.get(skill_id)
             if known and getattr(known.function, "__code__", 0) is not getattr(
                 function, "__code__", 1
             ):
-                raise UsageError(f"the agent {self.name} has two skills with the id {key!r}")
+                raise UsageError(f"the agent {self.name} has two skills with the id {skill_id!r}")
             given = None if schema is None else dict(schema)
             skill = self._with_texts(skill)
             skill.tags = [*skill.tags, *(TOPIC_TAG + each for each in _texts(topics, "topics"))]
-            self._handlers[key] = Handler(skill, function, resume, listed, given)
+            turns = TurnRules.of(skill_id, key, concurrency, rate)
+            self._handlers[skill_id] = Handler(skill, function, resume, listed, given, turns)
             return function
 
         return add if function is None else add(function)
 
     def reply(self, function: F) -> F:
-        """Answer before a task exists: return content for a bare Message, or None for a task.
+        """Let a function answer before a task exists. Use it as a decorator.
 
         Such an answer is not stored, deduplicated or resumed.
+
+        Args:
+            function: It takes the context or the message. It returns content for a bare Message,
+                or None to open a task.
+
+        Returns:
+            The function, unchanged.
         """
         self._reply = function
         return function
 
     def bid(self, function: F) -> F:
-        """Bid in auctions: return a number (the highest wins), or None to refuse.
+        """Let a function make the agent's bids in auctions. Use it as a decorator.
 
-        It takes `ctx` and, if it wants it, the usual bid, which comes from fit and load.
+        Args:
+            function: It takes `ctx` and, if it wants it, the usual bid, which comes from fit and
+                load. It returns a number, of which the highest wins, or None to refuse.
+
+        Returns:
+            The function, unchanged.
         """
         self._bid = function
         return function
 
     def startup(self, function: Startup) -> Startup:
-        """Run once the MCP servers are up, with their tools, and before the card is made."""
+        """Run a function each time that the agent starts. Use it as a decorator.
+
+        Args:
+            function: It is given the tools of the agent's MCP servers, once those are up. It runs
+                before the card is made, so it may add skills.
+
+        Returns:
+            The function, unchanged.
+        """
         self._startups.append(function)
         return function
 

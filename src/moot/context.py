@@ -99,7 +99,7 @@ class Context:
     @property
     def _run(self) -> RunState:
         if self._task is None:
-            raise UsageError("an @agent.reply function has no task; do this in a skill")
+            raise UsageError("a `key` or @agent.reply function has no task; do this in a skill")
         return self._task
 
     async def write(self, text: str) -> None:

@@ -125,8 +125,12 @@ class Intake:
     ) -> Snapshot:
         worker, message, owner = self._worker, request.message, spec.caller.owner
         key = digest([self._runtime.name, owner, message.message_id]) if spec.digest else None
+        turn_key, starts = await self._turn_key(message, spec), False
         try:
-            starts = worker.has_room(owner, is_delegated=bool(spec.parent))
+            if turn_key is None:
+                starts = worker.has_room(owner, is_delegated=bool(spec.parent))
+            else:
+                await worker.check_room_for_turn(owner, spec.skill, turn_key)
         except Retryable:
             if repeated := await self._repeated(key, spec):
                 return repeated
@@ -137,6 +141,7 @@ class Intake:
             context_id=context_id,
             status=t.TaskStatus(t.TaskState.SUBMITTED, None, now),
             history=[replace(message, task_id=task_id, context_id=context_id)],
+            metadata={} if turn_key is None else {"waiting": {"kind": "turn"}},
         )
         log, state = [t.Event(task)], t.TaskState.WORKING if starts else t.TaskState.SUBMITTED
         if starts:  # WORKING shares the first commit.
@@ -155,20 +160,41 @@ class Intake:
         )
         status = Status(state, micros(now), worker.id if starts else "")
         webhook = await self._webhook(request, subscriber, task_id, 0)
-        if not starts:
+        also = list(webhook)
+        if turn_key is not None:
+            also.append(worker.admission.turns.wait(task_id, spec.skill, turn_key, micros(now)))
+            worker.queue.awaiting_turn[owner] += 1
+        elif not starts:
             worker.queue.add(owner)
         body = dumps(log)
         with worker.arriving(task_id):
-            created = await self._tasks.create(row, key, status, body, webhook, spec.caller.user)
+            created = await self._tasks.create(row, key, status, body, also, spec.caller.user)
         if not created:
             return await self._repeated(key, spec) or await self._open(request, spec, subscriber)
         if starts:
             worker.run(row, spec, log, len(body)).feed.publish(row.seq, log)
+        elif turn_key is not None:
+            worker.enqueued()
         else:
             worker.queued()
         if webhook:
             worker.dispatcher.wake()
         return Snapshot(task, 1)
+
+    async def _turn_key(self, message: t.Message, spec: TaskSpec) -> str | None:
+        """Return the hash of a new task's key, or None if its skill's tasks take no turns."""
+        if (rules := self._worker.admission.rules.get(spec.skill)) is None:
+            return None
+        history = await history_loader(self._runtime, spec.earlier, spec.transcript)
+        context = self._agent.context(message, spec.caller, spec.skill, history, None)
+        async with self._worker.replying():
+            try:
+                return await rules.hashed_key(context)
+            except (Failed, Rejected) as error:
+                cause = error.reason
+            except Exception as error:
+                cause = f"{type(error).__name__}: {error}"
+        raise invalid("message", f"the skill {spec.skill} found no key in it ({cause[:300]})")
 
     async def _repeated(self, key: str | None, spec: TaskSpec) -> Snapshot | None:
         row = await self._tasks.get_by_message(key) if key else None

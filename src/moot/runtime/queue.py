@@ -26,6 +26,7 @@ class Queue:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self.running: Counter[str] = Counter()
+        self.awaiting_turn: Counter[str] = Counter()  # They count as queued, but are parked.
         self._waiting: Counter[str] = Counter()
         self._suspects: Counter[int] = Counter()
         self._turns: dict[str, int] = {}
@@ -50,9 +51,9 @@ class Queue:
         """Return whether a new task may start without being queued."""
         if free > 0 and not self._waiting:
             return True
-        return owner not in self._waiting and self._has_spare_place(owner, free)
+        return owner not in self._waiting and self.has_spare_place(owner, free)
 
-    def _has_spare_place(self, owner: str, free: int) -> bool:
+    def has_spare_place(self, owner: str, free: int) -> bool:
         spare = self._limits.max_running // _SPARE
         return spare > 0 and free + spare > 0 and not self.running[owner]
 
@@ -60,8 +61,9 @@ class Queue:
         """`also_waiting` counts tasks that are not queued, but that hold no place either."""
         most = self._limits.max_queued
         spare = most // _SPARE
-        is_heavy = self._waiting[owner] + self.running[owner] >= max(spare // _SPARE, 1)
-        return len(self) + also_waiting >= (most - spare if is_heavy else most)
+        own = self._waiting[owner] + self.awaiting_turn[owner] + self.running[owner]
+        waiting = len(self) + self.awaiting_turn.total() + also_waiting
+        return waiting >= (most - spare if own >= max(spare // _SPARE, 1) else most)
 
     def next_turn(self, free: int) -> tuple[str, int] | None:
         """Return whose tasks to claim next, and how many."""
@@ -69,7 +71,7 @@ class Queue:
             return None
         owner = min(self._waiting, key=lambda each: (self.running[each], self._turns.get(each, 0)))
         if free <= 0:
-            return (owner, 1) if self._has_spare_place(owner, free) else None
+            return (owner, 1) if self.has_spare_place(owner, free) else None
         return owner, min(max(free // len(self._waiting), 1), _MOST_CLAIMED)
 
     def claimed(self, owner: str, wanted: int, got: int) -> None:

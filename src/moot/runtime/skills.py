@@ -3,13 +3,17 @@
 import asyncio
 import contextvars
 import inspect
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from typing import Any
+from uuid import UUID
 
 from moot.protocol.cards.model import Skill
+from moot.protocol.codec import digest
 from moot.protocol.errors import UsageError
 from moot.protocol.types import Message
 from moot.runtime.inputs import Inputs, check_schema
@@ -21,6 +25,60 @@ REPLY = "reply"  # the skill on the card of an agent that has only `@agent.reply
 _threads = ThreadPoolExecutor(2048, "moot-step")
 
 
+@dataclass(frozen=True)
+class TurnRules:
+    """Says when a skill's tasks may start."""
+
+    key: Callable[[Any], Any] | None
+    concurrency: int | None  # for each key, or for the whole skill if it has no key
+    gap: float  # the seconds between starts
+
+    @classmethod
+    def of(cls, skill: str, key: Any, concurrency: Any, rate: Any) -> "TurnRules | None":
+        """Read the arguments of `@agent.skill`. Return None if they set no limit."""
+
+        def refuse(rule: str, value: Any) -> UsageError:
+            return UsageError(f"skill {skill}: {rule}, not {value!r}")
+
+        if key is None and concurrency is None and rate is None:
+            return None
+        if key is not None and not _takes_one_argument(key):
+            raise refuse("`key` must be a function of the context, as in lambda ctx: ctx.text", key)
+        if concurrency is not None and not (type(concurrency) is int and 0 < concurrency < 2**31):
+            raise refuse("`concurrency` must be a whole number from 1 up", concurrency)
+        gap = 0.0
+        if isinstance(rate, timedelta):
+            gap = rate.total_seconds()
+        elif isinstance(rate, int | float) and not isinstance(rate, bool) and rate > 0:
+            gap = 1 / rate
+        if rate is not None and not 0 < gap < math.inf:
+            raise refuse("`rate` must be a positive number of starts a second or a timedelta", rate)
+        return cls(key, concurrency or (None if key is None else 1), gap)
+
+    async def hashed_key(self, context: Any) -> str:
+        return "" if self.key is None else digest(_as_text(await run_any(self.key, context)))
+
+
+def _takes_one_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+    return True
+
+
+def _as_text(key: Any) -> Any:
+    """7, 7.0 and "7" are one key, since clients and bindings differ in which they send."""
+    if isinstance(key, tuple | list):
+        return [_as_text(each) for each in key]
+    if not isinstance(key, str | int | float | UUID):
+        given = "None" if key is None else f"a {type(key).__name__}"
+        raise TypeError(f"a key must be text, a number or a tuple of those, not {given}")
+    return str(int(key) if isinstance(key, float) and key.is_integer() else key)
+
+
 @dataclass
 class Handler:
     skill: Skill
@@ -28,6 +86,7 @@ class Handler:
     resume: bool
     listed: bool
     schema: dict[str, Any] | None
+    turns: TurnRules | None = None
 
     def __post_init__(self) -> None:
         function = self.function

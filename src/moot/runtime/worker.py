@@ -13,12 +13,14 @@ from typing import Any
 
 from moot._utils.periodic import PeriodicTask
 from moot.protocol.errors import Busy, TimedOut, Unavailable
+from moot.protocol.lifecycle import ENDED
 from moot.protocol.types import Event, new_id
 from moot.runtime.execution.run import Run
 from moot.runtime.lease import Lease
 from moot.runtime.outbox.dispatcher import Dispatcher
 from moot.runtime.queue import Queue
 from moot.runtime.state import Runtime, TaskSpec, read_spec
+from moot.runtime.turns import Admission
 from moot.store.documents import expire_documents
 from moot.store.leases import SUSPECT, Leases
 from moot.store.tasks import TaskRow
@@ -57,11 +59,15 @@ class Worker:
         self._claimer = PeriodicTask(self._claim, period)
         self._waker = PeriodicTask(self._queue_due, period)
         self._cleaner = PeriodicTask(self._expire, min(60, max(settings.retention / 4 or 60, 0.25)))
+        self.admission = Admission(self, self._claimer.wake)
+        self._turns_first = False
+        self._started = 0  # tasks claimed from the store
         runtime.database.on_append = self._appended_elsewhere
 
     async def start(self) -> list[Coroutine[Any, Any, None]]:
         """Take the lease, and return the jobs that must run from now on."""
         await self._lease.take()
+        await self.admission.start()
         await self._tick()
         retrier = PeriodicTask(self._retry_held, min(self._settings.lease / 4, 2))
         jobs = self._ticker, self._claimer, self._waker, retrier, self._cleaner
@@ -74,16 +80,26 @@ class Worker:
         """
         self._check_accepting()
         calling = 0 if is_delegated else max(self._calling - self._settings.max_running, 0)
-        if not calling and self.queue.may_start(owner, self._free):
+        if not calling and self.queue.may_start(owner, self.free):
             return True
         if self.queue.is_full_for(owner, calling):
             raise Busy(_TOO_MANY)
         return False
 
+    async def check_room_for_turn(self, owner: str, skill: str, key: str) -> None:
+        """Raise Busy if a new task would have to wait, and the queue is full for its caller."""
+        self._check_accepting()
+        queue = self.queue
+        if queue.is_full_for(owner, 0) and (
+            not queue.may_start(owner, self.free - queue.awaiting_turn[owner])
+            or await self.admission.would_wait(skill, key)
+        ):
+            raise Busy(_TOO_MANY)
+
     def check_room_for_answer(self) -> None:
         """An answer goes ahead of the queue: someone has been part of this task for a while."""
         self._check_accepting()
-        if self._free + self._settings.max_queued <= 0:
+        if self.free + self._settings.max_queued <= 0:
             raise Busy(_TOO_MANY)
 
     def _check_accepting(self) -> None:
@@ -91,7 +107,7 @@ class Worker:
             raise Unavailable("The agent is shutting down; try again")
 
     @property
-    def _free(self) -> int:
+    def free(self) -> int:
         return self._settings.max_running - len(self.runs) + self._calling - len(self._arriving)
 
     @contextmanager
@@ -132,7 +148,7 @@ class Worker:
 
     def count_calling(self, change: int) -> None:
         self._calling += change
-        if change > 0 and self.queue:
+        if change > 0 and (self.queue or self.queue.awaiting_turn):
             self._claimer.wake()
 
     def release(self, run: Run) -> None:
@@ -143,7 +159,8 @@ class Worker:
             del running[owner]
         if run.has_deliveries:
             self.dispatcher.wake()
-        if self.queue:
+        takes_turns = run.spec.skill in self.admission.rules
+        if self.queue or self.queue.awaiting_turn or takes_turns:
             self._claimer.wake()
         if run.parked == "held":
             self._held_here.add(run.row.id)
@@ -152,6 +169,8 @@ class Worker:
         elif run.may_have_undos:
             self._cut_off.append(run.row.id)
             self._ticker.wake()
+        elif takes_turns and run.journal.state not in ENDED:
+            self._ticker.wake()  # If it was cancelled, it keeps its key until it is handed over.
 
     def enqueued(self) -> None:
         """A task may have been queued that this worker has not counted."""
@@ -160,7 +179,7 @@ class Worker:
 
     def queued(self) -> None:
         """A task that `queue` has counted is now in the store."""
-        if self._free > 0 or self.queue.next_turn(self._free):
+        if self.free > 0 or self.queue.next_turn(self.free):
             self.enqueued()
 
     async def wake(self, task_id: str) -> bool:
@@ -209,17 +228,29 @@ class Worker:
                     run.journal.abandon()
                 elif found is not None and found.is_woken:
                     run.wake()
-            known = {*self.runs, *self._arriving}
+            known = {*self.runs, *self._arriving, *self._cut_off}
             strays = [(key, found.fence) for key, found in owned.items() if key not in known]
             await asyncio.gather(*(self._leases.hand_over(*stray) for stray in strays))
+        if strays:
+            self.enqueued()
 
     async def _claim(self) -> None:
+        """Queued tasks and those that wait their turn get the first free place alternately."""
+        first, second = self._claim_queued, self.admission.admit
+        if self._turns_first:
+            first, second = second, first
+        started = self._started
+        await first()
+        self._turns_first ^= self._started != started
+        await second()
+
+    async def _claim_queued(self) -> None:
         queue = self.queue
         if len(queue) < _BATCH or time.monotonic() - self._counted > _RECOUNT:
             self._counted = time.monotonic()
             queue.replace(await self._leases.queued())
-        while not self.draining and (turn := queue.next_turn(self._free)):
-            queue.claimed(*turn, await self._start(partial(self._leases.claim, *turn)))
+        while not self.draining and (turn := queue.next_turn(self.free)):
+            queue.claimed(*turn, await self.start_claimed(partial(self._leases.claim, *turn)))
         if queue.has_suspects:
             await self._claim_suspect()
             asyncio.get_running_loop().call_later(_SUSPECT_GAP, self._claimer.wake)
@@ -229,16 +260,17 @@ class Worker:
             return
         running = [(run.crashes, run.started) for run in self.runs.values()]
         crashes = self.queue.next_suspect([each for each in running if each[0] >= SUSPECT])
-        if crashes and self._free > 0:
-            got = await self._start(partial(self._leases.claim_suspect, crashes))
+        if crashes and self.free > 0:
+            got = await self.start_claimed(partial(self._leases.claim_suspect, crashes))
             self.queue.claimed_suspect(crashes, got)
             self._suspect_started = time.monotonic()
 
-    async def _start(self, claim: Callable[[], Awaitable[list[TaskRow]]]) -> int:
+    async def start_claimed(self, claim: Callable[[], Awaitable[list[TaskRow]]]) -> int:
         async with self._taking:
             rows = await claim()
             for row in rows:
                 self.run(row, read_spec(row.origin), None)
+        self._started += len(rows)
         return len(rows)
 
     async def _queue_due(self) -> None:
@@ -264,10 +296,10 @@ class Worker:
         parking, version = self.runtime.parking, self.runtime.agent.version
         while held := await parking.held(version, self._held_tried, _BATCH):
             for entry in held:
-                if self.draining or self._free <= 0:
+                if self.draining or self.free <= 0:
                     return
                 if entry[1] not in self._held_here:
-                    await self._start(partial(self._leases.claim_held, entry[1]))
+                    await self.start_claimed(partial(self._leases.claim_held, entry[1]))
                 self._held_here.discard(entry[1])
                 self._held_tried = entry
 

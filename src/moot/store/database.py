@@ -41,6 +41,8 @@ _MACROS = {
               AND other.expires_at > {now}
         )
     )""",
+    # The `worker` of a task that is taken from its own: the queue, unless it has no work left.
+    "requeued": "CASE WHEN state <> 'CANCELED' OR undo = 1 THEN '' END",
     "delivery": "task_id, kind, id, body, position, attempts, error, fence",
     "forwarded": "id, agent, owner, context_id, state, updated_at, route",
 }

@@ -47,7 +47,7 @@ WHERE agent = :agent AND worker > '' AND worker <> :worker AND NOT EXISTS (
 
 -- name: requeue_orphans
 UPDATE moot_tasks
-SET worker = '', fence = fence + 1, crashes = crashes + 1,
+SET worker = {requeued}, fence = fence + 1, crashes = crashes + 1,
     strikes = strikes + CASE WHEN id = :culprit THEN 1 ELSE 0 END
 WHERE agent = :agent AND worker = :dead AND NOT EXISTS (
     SELECT 1 FROM moot_workers WHERE id = :dead AND expires_at > {now}
@@ -56,5 +56,5 @@ RETURNING id
 
 -- name: hand_over
 -- Back to the queue by its worker's own choice, so no crash is counted.
-UPDATE moot_tasks SET worker = '', fence = fence + 1
+UPDATE moot_tasks SET worker = {requeued}, fence = fence + 1
 WHERE id = :id AND fence = :fence AND worker = :worker

@@ -9,7 +9,9 @@ WHERE id = :id
 UPDATE moot_tasks SET worker = NULL WHERE id = :id
 
 -- name: wake_task
-UPDATE moot_tasks SET wake_at = 0 WHERE id = :id AND agent = :agent
+-- Nothing but its turn starts a task that waits for that.
+UPDATE moot_tasks SET wake_at = CASE parked WHEN 'turn' THEN NULL ELSE 0 END
+WHERE id = :id AND agent = :agent
 
 -- name: clear_wake
 UPDATE moot_tasks SET wake_at = NULL WHERE id = :id
@@ -35,7 +37,7 @@ ORDER BY updated_at, id LIMIT :limit
 -- name: list_stranded
 -- The tasks that are held, and those whose version no live worker has.
 SELECT id FROM moot_tasks AS task
-WHERE agent = :agent AND parked IS NOT NULL AND (parked = 'held' OR NOT EXISTS (
+WHERE agent = :agent AND parked IS NOT NULL AND parked <> 'turn' AND (parked = 'held' OR NOT EXISTS (
     SELECT 1 FROM moot_workers AS other
     WHERE other.agent = :agent AND other.version = task.version AND other.expires_at > {now}
 ))

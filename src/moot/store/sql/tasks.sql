@@ -24,9 +24,11 @@ RETURNING fence
 
 -- name: cancel_task
 -- Any replica may end a task; raising the fence silences its owner. One with undos is queued.
+-- One that has a key stays with its worker, and so keeps the key, until its run has stopped.
 UPDATE moot_tasks
 SET seq = seq + 1, state = 'CANCELED', updated_at = :updated_at, fence = fence + 1,
-    worker = CASE undo WHEN 1 THEN '' END, parked = NULL, wake_at = NULL
+    worker = CASE WHEN undo = 1 THEN '' WHEN turn_key IS NOT NULL THEN nullif(worker, '') END,
+    parked = NULL, wake_at = NULL
 WHERE id = :id AND state NOT IN {ended}
 RETURNING seq
 
