@@ -360,3 +360,23 @@ async def test_serve_fails_a_test_whose_handler_takes_another_path(fault):
         with pytest.raises(AssertionError, match=r"flaky's skill work .* step 'step"):
             await use()
     assert (runs["handler"], runs["step"]) == (3, 2)
+
+
+class Item:
+    def __init__(self, name):
+        self.name = name
+
+
+@agent.skill
+async def objects(ctx: Context):
+    async def price(name):
+        return name, await ctx.step("price", lambda item: item.name.upper(), Item(name))
+
+    names = "abc" if count("runs") == 1 else "cab"
+    found = dict(await asyncio.gather(*map(price, names)))
+    await ctx.ask("?")
+    return found
+
+
+async def test_parallel_steps_whose_arguments_are_not_json_keep_their_results(client):
+    assert (await answered(client, "objects")).data == {"a": "A", "b": "B", "c": "C"}

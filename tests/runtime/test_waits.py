@@ -315,3 +315,24 @@ async def test_a_timer_wakes_once_on_any_replica(store_url):
         for task_id in task_ids:
             assert output(await settled(a.client, task_id)) == "before;after"
     assert did == ["slept"] * 10 and time.monotonic() - began < 30
+
+
+@child.skill
+async def gives_up(ctx: Context):
+    asking, timer = asyncio.create_task(ctx.ask("Which?")), asyncio.create_task(ctx.sleep(DAY))
+    await asyncio.wait([asking, timer], return_when=asyncio.FIRST_COMPLETED)
+    asking.cancel()
+    return "gave up"
+
+
+@agent.skill
+async def relays(ctx: Context):
+    return await ctx.call("go", agent="child", skill="gives_up")
+
+
+async def test_a_parent_stops_asking_when_its_child_does(served, client):
+    asked = await client.send("go", skill="relays")
+    assert asked.text == "Which?"
+    skip(served, days=1)
+    task = await task_when(client, asked.task_id, lambda task: task.status.state is S.COMPLETED)
+    assert output(task) == "gave up"

@@ -302,7 +302,7 @@ class Intake:
         event, stamp = status_event(row, t.TaskState.CANCELED, None, metadata)
         parent = [spec.caller.subject, spec.parent]
         waking = self._runtime.outbox.enqueue(row.id, WAKE, "parent", parent)
-        also = [waking] if spec.parent and past.was_paused else []
+        also = [waking] if spec.parent and (past.was_paused or row.parked) else []
         if not (seq := await self._tasks.cancel(row.id, event, stamp, also)):
             return False
         self._runtime.feeds.publish(row.id, seq, [event])

@@ -183,6 +183,10 @@ class Tasks:
     def forget_crashes(task_id: str) -> Statement:
         return "forget_crashes", {"id": task_id}
 
+    def clear_suspects(self) -> Statement:
+        """The cause of the crashes is found, so the tasks that were beside it may run together."""
+        return "clear_suspects", {"agent": self.agent}
+
     async def request_undo(self, task_id: str) -> None:
         """Queue a cancelled task for its undos, unless it is known to have some already."""
         await self.database.write(("request_undo", {"id": task_id}))

@@ -185,6 +185,7 @@ class Run:
             reason = f"The agent no longer has the skill {self.spec.skill}"
         elif row.crashes >= settings.max_attempts and row.strikes >= min(2, settings.max_attempts):
             reason = f"The agent crashed during each of {row.crashes} attempts at this task"
+            self.journal.also(self.runtime.tasks.clear_suspects())
         elif self.recovered and not self._handler.resume and self._ending is None:
             reason = "The agent stopped in mid-task, and this skill is not safe to run again"
         elif self._ending is None and past.seconds_used(micros_now()) >= self.spec.budget.seconds:
@@ -310,6 +311,8 @@ class Run:
             self._park("asking", wake_at)
             return
         self._close_question()
+        if self.row.state in WAITING:
+            self._tell_parent()
         # What it waits for says more than when it will give up waiting.
         wait = min(waits, key=lambda each: (each.kind == "sleep", each.until or 0))
         until = wait.until and moment_of(wait.until).isoformat().replace("+00:00", "Z")
@@ -452,8 +455,8 @@ class Run:
             self._count_settled()
 
     def _tell_parent(self) -> None:
-        """A parent that saw this task paused may be suspended itself, and no longer listening."""
-        if self._was_paused and self.spec.parent:
+        """A parent that saw this task pause or ask may be parked itself, and not listening."""
+        if self.spec.parent and (self._was_paused or self.row.state in WAITING):
             self.enqueue(WAKE, "parent", [self.spec.caller.subject, self.spec.parent])
 
     def _count_settled(self) -> None:

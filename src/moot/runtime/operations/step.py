@@ -123,7 +123,8 @@ async def step(
         with keyed(idempotency_key(run, key)), span(f"step {name}"):
             return await _call(run, name, function, args, kwargs)
 
-    return await recorded(run, "step", name, [args, kwargs], perform, function=function)
+    bound = partial(function, *args, **kwargs)  # Arguments that are not JSON tell branches apart.
+    return await recorded(run, "step", name, [args, kwargs], perform, function=bound)
 
 
 async def undo(

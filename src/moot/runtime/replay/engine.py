@@ -223,7 +223,7 @@ class Replay:
         self.records.latest = record.ended = max(self._host.now(), self.records.latest + 1)
         record.effects, record.turn = scope.effects, self.effects.output.turn
         record.rerun_at = self._rerun_at
-        if scope.key == self.records.open_question:
+        if f"{self.records.open_question}/".startswith(f"{scope.key}/"):
             self.records.open_question = ""
             self._journal.resume()
         self.effects.account_for(scope)

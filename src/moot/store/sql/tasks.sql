@@ -41,6 +41,9 @@ UPDATE moot_tasks SET undo = :undo WHERE id = :id
 -- name: forget_crashes
 UPDATE moot_tasks SET crashes = 0, strikes = 0 WHERE id = :id
 
+-- name: clear_suspects
+UPDATE moot_tasks SET crashes = 1 WHERE agent = :agent AND worker = '' AND crashes > 1
+
 -- name: request_undo
 -- For a task that was cancelled just before it could store that it had undos.
 UPDATE moot_tasks SET undo = 1, worker = '' WHERE id = :id AND state = 'CANCELED' AND undo = 0
