@@ -2,33 +2,59 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 from moot import Context
 from moot.kit import Tool, UsageError, confirm, dumps, unknown_name
 
+# The `approve` key. A list has patterns for tools that the caller approves. A table gives each
+# pattern its approvers, as `ctx.ask` takes them in `to`, or true for the caller.
+Approve = Sequence[str] | Mapping[str, str | Sequence[str] | bool]
 
-def needs_approval(patterns: Iterable[str], tool: Tool) -> bool:
+
+def _matches(pattern: str, tool: Tool) -> bool:
     """A pattern is `tool` or `server.tool`, and may hold `*`."""
     names = (tool.name, f"{tool.server}.{tool.name}")
-    return any(fnmatchcase(name, pattern) for pattern in patterns for name in names)
+    return any(fnmatchcase(name, pattern) for name in names)
 
 
-def check_patterns(patterns: Iterable[str], tools: Sequence[Tool], where: str) -> None:
+def approvers_of(approve: Approve, tool: Tool) -> list[tuple[str, ...] | None]:
+    """Return who must approve a call, in turn. None is the caller. Every match counts."""
+    table = approve if isinstance(approve, Mapping) else dict.fromkeys(approve, True)
+    named = (to for pattern, to in table.items() if _matches(pattern, tool))
+    return list(
+        dict.fromkeys(
+            None if isinstance(to, bool) else (to,) if isinstance(to, str) else tuple(to)
+            for to in named
+        )
+    )
+
+
+def check_patterns(approve: Approve, tools: Sequence[Tool], where: str) -> None:
     """A misspelt name would let its tool run unasked, so it stops the agent from starting."""
-    for pattern in patterns:
-        if not any(needs_approval([pattern], tool) for tool in tools):
+    for pattern in approve:
+        if isinstance(approve, Mapping) and not approve[pattern]:
+            problem = f"{pattern!r} names no approver; name one, or write true for the caller"
+            raise UsageError(f"{where}: approve: {problem}")
+        if not any(_matches(pattern, tool) for tool in tools):
             problem = unknown_name("tool", pattern, {tool.name for tool in tools})
             raise UsageError(f"{where}: approve: {problem}")
 
 
-async def refusal(ctx: Context, tool: str, arguments: Mapping[str, Any]) -> str:
+async def refusal(
+    ctx: Context,
+    tool: str,
+    arguments: Mapping[str, Any],
+    approvers: Iterable[Sequence[str] | None] = (None,),
+) -> str:
     """Ask whether this call may be made. Gives "" for a yes, and otherwise the reason."""
-    text = f"Allow {tool} with {_shown(arguments)}?"
-    allowed, remark = await confirm(ctx.ask, text, tool, arguments)
-    return (
-        "" if allowed else f"The call to {tool} was not approved{f': {remark}' if remark else ''}"
-    )
+    for to in approvers:
+        text = f"Allow {tool} with {_shown(arguments)}?"
+        allowed, remark = await confirm(partial(ctx.ask, to=to), text, tool, arguments)
+        if not allowed:
+            return f"The call to {tool} was not approved{f': {remark}' if remark else ''}"
+    return ""
 
 
 def _shown(arguments: Mapping[str, Any]) -> str:

@@ -15,6 +15,7 @@ from moot.server.cards import Cards
 from moot.server.host import Host, run_until_stopped
 from moot.server.pipeline import RequestPipeline
 from moot.server.service import CallContext, Service
+from moot.server.waits.inbox import WithQuestions
 from moot.settings import GATEWAY, GATEWAY_PORT, Settings
 from moot.store.documents import expire_documents
 from moot.store.forwarded import ForwardedTasks
@@ -28,6 +29,7 @@ from moot_gateway.features import FEATURES
 from moot_gateway.mesh_keyring import MeshKeyring
 from moot_gateway.proxy.drain import Drain
 from moot_gateway.proxy.factory import ForwarderFactory
+from moot_gateway.proxy.waits import MeshWaits
 from moot_gateway.registry.registry import Registry
 from moot_gateway.registry.search import Search
 from moot_gateway.router.choice import read_router
@@ -103,13 +105,14 @@ async def _assemble(stack: AsyncExitStack, host: Host, document: Mapping[str, An
         forwarders=forwarders,
         database=database,
     )
+    waits = MeshWaits(http, signer, registry, forwarded)
 
     async def resolve(call: CallContext) -> Service:
         if not call.agent:
-            return router
+            return WithQuestions(router, waits)
         # An agent that is known but down is "unavailable" instead, so that its callers try again.
         if agent := registry.named(call.agent):
-            return forwarders.for_agent(agent)
+            return WithQuestions(forwarders.for_agent(agent), waits)
         raise NotFound(f"No agent is named {call.agent[:100]!r}")
 
     drain = Drain(settings.grace)
@@ -130,6 +133,7 @@ async def _assemble(stack: AsyncExitStack, host: Host, document: Mapping[str, An
         forwarded=forwarded,
         forwarders=forwarders,
         router=router,
+        waits=waits,
         drain=drain,
         pipeline=pipeline,
     )

@@ -19,6 +19,8 @@ from moot.protocol.errors import NotFound
 from moot.server import inspection
 from moot.server.admin.routes import administering
 from moot.server.bindings import jsonrpc, rest
+from moot.server.waits.callbacks import callback_route
+from moot.server.waits.inbox import InboxRoutes
 from moot.settings import GATEWAY
 from moot.store.documents import store_id
 from moot.trust import rules
@@ -183,6 +185,13 @@ async def _traces(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     return [*traces.routes(), wake_route(gateway.pipeline, gateway.registry, records)]
 
 
+async def _waits(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    return [
+        *InboxRoutes(gateway.pipeline, gateway.router, gateway.waits).routes(),
+        callback_route(gateway.settings, gateway.waits.callback, "/agents/{agent}"),
+    ]
+
+
 async def _console(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     guard, registry = gateway.keys.guard, gateway.registry
     return console_routes(
@@ -212,5 +221,6 @@ FEATURES = (
     Feature(_schedules, ("schedules",), read_schedules),
     Feature(_metrics),
     Feature(_traces),
+    Feature(_waits),
     Feature(_console),
 )

@@ -16,6 +16,7 @@ from moot_gateway.external.agents import ExternalAgents
 from moot_gateway.mesh_keyring import MeshKeyring
 from moot_gateway.proxy.drain import Drain
 from moot_gateway.proxy.factory import ForwarderFactory
+from moot_gateway.proxy.waits import MeshWaits
 from moot_gateway.registry.registry import Registry
 from moot_gateway.registry.search import Search
 from moot_gateway.router.service import Router
@@ -38,5 +39,6 @@ class Gateway:
     forwarded: ForwardedTasks
     forwarders: ForwarderFactory
     router: Router
+    waits: MeshWaits
     drain: Drain
     pipeline: RequestPipeline

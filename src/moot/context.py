@@ -1,6 +1,6 @@
 """What a handler is given: the request, and all that it can do."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any, ParamSpec, TypeVar, overload
@@ -12,8 +12,9 @@ from moot.protocol.errors import UsageError
 from moot.protocol.types import Message
 from moot.runtime.budget import Budget
 from moot.runtime.failures import Exhausted, Failed
-from moot.runtime.operations import ask, call, send, sleep, step, tool
+from moot.runtime.operations import approval, ask, call, callback, send, sleep, step, tool
 from moot.runtime.operations.ask import Answer
+from moot.runtime.operations.callback import Callback
 from moot.runtime.operations.notes import Notes
 from moot.runtime.operations.recorded import recorded
 from moot.runtime.operations.sleep import Duration
@@ -238,6 +239,7 @@ class Context:
         prompt: Any,
         auth: bool = False,
         *,
+        to: str | Sequence[str] | None = None,
         timeout: Duration | None = None,
         schema: Any = None,
     ) -> Answer:
@@ -246,6 +248,8 @@ class Context:
         Args:
             prompt: The question: text, JSON, bytes or Parts. It must be the same on every run.
             auth: If True, the task waits in AUTH_REQUIRED instead of INPUT_REQUIRED.
+            to: Who is asked instead of the caller: a policy pattern such as "group:managers", or
+                a list of them. The task's own user may answer only if named outright.
             timeout: How long to wait, in seconds or as a timedelta. By default there is no end.
             schema: A JSON Schema, or a type that describes one. An answer that does not fit it
                 is refused, and the question stays open.
@@ -256,11 +260,26 @@ class Context:
 
         Raises:
             TimeoutError: Nobody answered in time.
-            Failed: The time-out or the schema is not valid.
+            Failed: The time-out, the schema or a pattern is not valid.
         """
         seconds = None if timeout is None else sleep.seconds_of(timeout, "The timeout of ctx.ask")
         parts = frozen_parts(prompt)
-        return await ask.ask(self._run, parts, auth, seconds, ask.read_schema(schema))
+        if to is None:
+            return await ask.ask(self._run, parts, auth, seconds, ask.read_schema(schema))
+        if auth:
+            raise Failed("ctx.ask takes either `auth` or `to`, since only a caller can sign in")
+        return await approval.ask(self._run, parts, to, seconds, ask.read_schema(schema))
+
+    async def callback(self) -> Callback:
+        """Make a secret URL that an outside system posts to, to let this task go on.
+
+        Returns:
+            The callback. Hand out its `url` in a step, and then await its `wait()`.
+
+        Raises:
+            Failed: This was called inside an undo.
+        """
+        return await callback.callback(self._run)
 
     async def call(
         self,

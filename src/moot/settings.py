@@ -37,6 +37,7 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_batch: Count = 32
     max_id_length: Count = 256
     max_card: Count = 1 * MIB
+    max_callback: Count = 1 * MIB
     max_query: Count = 4096
     max_task_size: Count = 256 * MIB
     max_unsynced: Count = 256 * 1024
@@ -48,6 +49,7 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_deliveries: Count = 128
     max_agents: Count = 50_000
     rate: Span = 5000
+    callback_rate: Span = 100
 
     deadline: Seconds = 3600
     max_depth: Allowance = 8
@@ -99,6 +101,7 @@ class Settings(Limits, frozen=True, kw_only=True):
     mtls: bool = False
     client_ca: str = ""
     webhook_allow: tuple[str, ...] = ()
+    question_webhook: Annotated[str, Meta(pattern=r"^(https?://[^\s/]\S*)?$")] = ""
     search_model: str = "Xenova/all-MiniLM-L6-v2"
     log_level: str = "info"
 

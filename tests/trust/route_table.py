@@ -33,6 +33,13 @@ ROWS = {
     "POST /admin/tasks/resume": OPERATOR,
     "POST /admin/tasks/{task}/wake": OPERATOR,
     "POST /registry/wake/{agent}/{task}": AGENT,
+    "GET /inbox": CALLER,
+    "POST /inbox/{id}": CALLER,
+    "POST /questions/list": CALLER,
+    "POST /questions/answer": CALLER,
+    "GET /questions/{task}": CALLER,
+    "POST /callbacks/{token}": ANYONE,  # The token in its path is the credential.
+    "POST /admin/callbacks": OPERATOR,
     "POST /registry/find": CALLER,
     "POST /registry/audience": CALLER,
     "GET /registry/keyring": MEMBER,

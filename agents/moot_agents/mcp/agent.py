@@ -10,7 +10,7 @@ from msgspec import Struct
 from moot import Agent, Context, Rejected, Reply
 from moot.kit import Form, Tool, UsageError, read_table
 from moot_agents import card_files
-from moot_agents.approval import check_patterns, needs_approval, refusal
+from moot_agents.approval import Approve, approvers_of, check_patterns, refusal
 from moot_agents.mcp_servers import read_servers
 from moot_agents.wrapping import blaming
 
@@ -20,7 +20,7 @@ class _McpEntry(Struct, forbid_unknown_fields=True):
     description: str = ""
     tags: list[str] = []
     card: str = ""
-    approve: list[str] = []
+    approve: Approve = []
 
 
 def build(name: str, table: Mapping[str, Any], folder: Path) -> Agent:
@@ -57,7 +57,7 @@ def _add_skill(agent: Agent, skill: str, tool: Tool, entry: _McpEntry) -> None:
     )
     async def call_tool(ctx: Context) -> Reply:
         arguments = await _gather_arguments(ctx, tool)
-        if needs_approval(entry.approve, tool) and (reason := await refusal(ctx, skill, arguments)):
+        if reason := await refusal(ctx, skill, arguments, approvers_of(entry.approve, tool)):
             raise Rejected(reason)
         return await ctx.tool(f"{tool.server}.{tool.name}", arguments)
 

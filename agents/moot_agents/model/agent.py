@@ -10,7 +10,7 @@ from msgspec import Struct
 from moot import Agent, Context, Part
 from moot.kit import Count, Tool, read_table
 from moot_agents import card_files
-from moot_agents.approval import check_patterns
+from moot_agents.approval import Approve, check_patterns
 from moot_agents.mcp_servers import read_servers
 from moot_agents.model import Model
 from moot_agents.model.loop import Job, as_tool, work
@@ -33,7 +33,7 @@ class _Behaviour(Struct, forbid_unknown_fields=True):
     instructions: str = ""
     skills: dict[str, _Skill] = {}
     tags: list[str] = []
-    approve: list[str] = []
+    approve: Approve = []
     agents: bool | list[str] = True
     output: dict[str, Any] | None = None
     max_turns: Count = _MAX_TURNS
@@ -62,6 +62,7 @@ class ModelAgent(Agent):
         tags: Tags that every skill gets.
         mcp: The MCP servers whose tools the model may call, by name.
         approve: Patterns for the names of tools that need a person's approval before each call.
+            As a table, it gives each pattern its approvers, or True for the caller.
         agents: The names of the agents that the model may call. True means the whole mesh, and
             False means none.
         output: A JSON Schema that the result must fit.
@@ -82,7 +83,7 @@ class ModelAgent(Agent):
         skills: Mapping[str, Mapping[str, Any]] | None = None,
         tags: Sequence[str] = (),
         mcp: Mapping[str, Mapping[str, Any]] | None = None,
-        approve: Sequence[str] = (),
+        approve: Approve = (),
         agents: bool | Sequence[str] = True,
         output: Mapping[str, Any] | None = None,
         max_turns: int = _MAX_TURNS,

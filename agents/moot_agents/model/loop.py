@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from moot import Context, Exhausted, Failed, Part
 from moot.kit import Tool, UsageError, digest, unknown_name
-from moot_agents.approval import needs_approval, refusal
+from moot_agents.approval import Approve, approvers_of, refusal
 from moot_agents.mesh_tools import MeshTool, ends_task, hand_over_tool, mesh_tools
 from moot_agents.model.completion import ToolCall, estimate_tokens
 from moot_agents.model.model import Model
@@ -35,7 +35,7 @@ class Job:
     instructions: str
     output: Mapping[str, Any] | None
     agents: Sequence[str] | None  # None: any agent
-    approve: Sequence[str]
+    approve: Approve
     max_turns: int
 
     def mesh_tools(self) -> list[MeshTool]:
@@ -122,7 +122,7 @@ async def _offers(ctx: Context, job: Job) -> dict[str, _OfferedTool]:
 async def _run_all(
     ctx: Context, job: Job, offers: dict[str, _OfferedTool], calls: list[ToolCall]
 ) -> list[_Result]:
-    """Put each approval to the caller, one at a time; then run what is allowed, all at once."""
+    """Ask for each approval, one at a time; then run what is allowed, all at once."""
     if len(calls) > _MOST_AT_ONCE:
         return [_error(f"Call at most {_MOST_AT_ONCE} tools at once")] * len(calls)
     cleared = [await _clear(ctx, job, offers, call, len(calls) == 1) for call in calls]
@@ -144,9 +144,7 @@ async def _clear(
         arguments = _arguments(call.arguments.strip() or "{}", offer.tool.input_schema)
     except SchemaMismatch as mismatch:
         return _error(f"Bad arguments for {call.name}: {mismatch}")
-    if needs_approval(job.approve, offer.tool) and (
-        reason := await refusal(ctx, call.name, arguments)
-    ):
+    if reason := await refusal(ctx, call.name, arguments, approvers_of(job.approve, offer.tool)):
         return _error(reason)
     return offer, arguments
 

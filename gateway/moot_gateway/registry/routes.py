@@ -83,7 +83,8 @@ class RegistryApi:
             _is(caller, name) and await self._registry.renew(name, instance_id, asked.digest)
         ):
             return Lease(0, self._keys.digest)
-        return Lease(settings.registration_lease, self._keys.digest)
+        public = self._addresses.seen_by(request).url
+        return Lease(settings.registration_lease, self._keys.digest, public)
 
     async def _join(
         self, request: Request, caller: Caller, name: str, instance_id: str, asked: Registration

@@ -82,6 +82,7 @@ class Registration(Struct, omit_defaults=True):
 class Lease(Struct):
     seconds: float  # 0: send the card
     keyring: str  # changes when the keyring does
+    url: str = ""  # the gateway's public address
 
 
 class _Keys(Struct):

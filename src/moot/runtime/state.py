@@ -1,6 +1,6 @@
 """What the parts of the runtime share: a task's spec, the process's services and a run's state."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -22,6 +22,7 @@ from moot.store.outbox import Outbox
 from moot.store.parking import Parking
 from moot.store.tasks import TaskRow, Tasks
 from moot.store.thread import StoreThread
+from moot.store.waits import Waits
 from moot.telemetry import Telemetry
 from moot.tools.toolbox import Toolbox
 from moot.trust.callers import Caller
@@ -53,6 +54,18 @@ class Authorizer(Protocol):
     def may_see(self, caller: Caller, agent: str) -> bool:
         """Return whether the user at the top of a caller's chain may know of an agent."""
 
+    def in_scope(self, caller: Caller, skill: str) -> bool:
+        """Return whether a caller's credential reaches a skill, whatever the policy says."""
+
+    def asks(self, to: Sequence[str], caller: Caller, *, outright: bool = False) -> bool:
+        """Return whether a question to these patterns is put to a caller."""
+
+    def check_patterns(self, to: Sequence[str]) -> None:
+        """Raise UsageError if a pattern is malformed, or names an unknown group or issuer."""
+
+    def has_policy(self) -> bool:
+        """Return False while this agent has never heard its mesh's policy."""
+
     def revoked_at(self, caller: Caller) -> float:
         """Return when a caller's name was last revoked, or 0 if it never was."""
 
@@ -82,6 +95,10 @@ class Runtime:
         self.tasks = Tasks(database, name)
         self.store_thread = store_thread
         self.parking = Parking(database, name)
+        self.waits = Waits(database, name)
+        self.store_id = ""  # as the gateway knows it
+        # This gives where the outside world reaches the agent, or "" while that is not known.
+        self.public_url: Callable[[], str] = str
         self.outbox = Outbox(database, name)
         self.notes: Documents[Any] = Documents(database, f"notes/{name}", object)
         self.feeds = Feeds(self.tasks)

@@ -1,6 +1,6 @@
 """Puts one agent's service together, and takes it apart in the reverse order."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
@@ -33,6 +33,8 @@ from moot.server.host import Host, run_until_stopped
 from moot.server.pipeline import RequestPipeline
 from moot.server.service import CallContext, Service
 from moot.server.task_routes import TaskRoutes
+from moot.server.waits.agent import AgentWaits
+from moot.server.waits.inbox import WithQuestions
 from moot.settings import AGENT_PORT, GATEWAY, Settings
 from moot.store.database import Database
 from moot.store.identity import open_store, service_store_id
@@ -56,6 +58,18 @@ class GuardAuthorizer:
 
     def may_see(self, caller: Caller, agent: str) -> bool:
         return self._guard.may_see(caller, agent)
+
+    def in_scope(self, caller: Caller, skill: str) -> bool:
+        return self._guard.in_scope(caller, self._guard.audience, skill)
+
+    def asks(self, to: Sequence[str], caller: Caller, *, outright: bool = False) -> bool:
+        return self._guard.keyring.policy.asks(to, caller, outright=outright)
+
+    def check_patterns(self, to: Sequence[str]) -> None:
+        self._guard.keyring.policy.check_patterns(to, self._guard.keyring.issuers)
+
+    def has_policy(self) -> bool:
+        return not self._guard.waiting
 
     def revoked_at(self, caller: Caller) -> float:
         return self._guard.keyring.revoked_at(caller)
@@ -94,7 +108,7 @@ async def running_agent(
         database = await stack.enter_async_context(open_store(settings, name))
 
         async def only_service(call: CallContext) -> Service:
-            return service
+            return with_questions
 
         async def only_card(request: Request) -> Card:
             return service.card
@@ -137,12 +151,18 @@ async def running_agent(
             telemetry=pipeline.telemetry,
             store_thread=await stack.enter_async_context(store_thread(settings.store_url(name))),
         )
+        runtime.store_id = await service_store_id(database, name)
+        runtime.public_url = lambda: (
+            membership.public_url if membership else host.addresses.advertised().url
+        )
         worker = Worker(runtime)
         if observe is not None:
             observe(worker)
         worker.dispatcher.sync_revocations = revocations.ensure_current
         cards = Cards(signer.keys, pipeline.guard, host.addresses)
         service = AgentService(worker, cards)
+        waits = AgentWaits(worker, pipeline)
+        with_questions = WithQuestions(service, waits)
         skills = {*definition.handlers, *(skill.id for skill in service.card.skills)}
         if membership:
             membership.check_policy(skills, rules)
@@ -154,6 +174,7 @@ async def running_agent(
             *rest.routes(pipeline),
             *cards.routes(only_card),
             *TaskRoutes(worker, pipeline).routes(),
+            *waits.routes(service),
             *routes,
         ]
         routes += await inspection.install(worker, pipeline, stack)
@@ -164,7 +185,7 @@ async def running_agent(
         stack.push_async_callback(worker.drain)
         if membership:
             stack.push_async_callback(membership.leave)
-            keeping = membership.keep(await service_store_id(database, name), described)
+            keeping = membership.keep(runtime.store_id, described)
             assert peers is not None
             reporting = PeriodicTask(peers.traffic.report, traffic.PERIOD)()
             await stack.enter_async_context(background(keeping, reporting))
@@ -188,6 +209,7 @@ async def _join(
     await membership.refresh()
     forwarder = AuditForwarder(signer.name, membership.registry, database)
     audit = Audit(signer.name, database, forwarder.deliver)
+    audit.spool = forwarder
     stack.push_async_callback(forwarder.finish)
     await stack.enter_async_context(audit.running())
     period = min(settings.trust_refresh, 1)

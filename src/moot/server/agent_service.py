@@ -158,6 +158,8 @@ _LONGEST_SUSPENSION = 10.0
 def _worth_waiting(task: t.Task) -> float:
     """Return for how many seconds a blocking send stays with a task that is suspended."""
     waiting = task.metadata["waiting"]
+    if waiting.get("kind") == "approval":  # A person takes longer than a connection should wait.
+        return 0
     if waiting.get("kind") == "sleep":
         left = datetime.fromisoformat(waiting["until"]) - datetime.now(UTC)
         return 0 if left.total_seconds() > _LONGEST_SUSPENSION else _LONGEST_SUSPENSION + 1

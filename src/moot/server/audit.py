@@ -10,14 +10,14 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
-from typing import Annotated
+from typing import Annotated, Protocol
 
 import msgspec
 from msgspec import Meta
 
 from moot._utils.periodic import PeriodicTask, background
 from moot.protocol.errors import A2AError, Unavailable
-from moot.store.database import Database
+from moot.store.database import Database, Statement
 from moot.store.documents import Trail, commit_queued
 from moot.telemetry import encodable, log
 from moot.trust.callers import Caller
@@ -58,6 +58,14 @@ class AuditEntry(msgspec.Struct, omit_defaults=True, gc=False):
 Deliver = Callable[[list[AuditEntry]], Awaitable[None]]
 
 
+class Spool(Protocol):
+    """Keeps entries in an agent's store until its gateway has them."""
+
+    def statement(self, entry: AuditEntry) -> Statement: ...
+
+    async def committed(self) -> None: ...
+
+
 def clip(text: str) -> str:
     """Cut and clean a caller's text, so that it can be stored."""
     return text[:_LONGEST] if text.isascii() else encodable(text[:_LONGEST])
@@ -77,6 +85,7 @@ class Audit:
         self.service, self._database = service, database
         self.trail: Trail[list[AuditEntry]] = Trail(database, f"audit/{service}", list[AuditEntry])
         self._deliver = deliver
+        self.spool: Spool | None = None  # An agent in a mesh has one.
         self._waiting: list[AuditEntry] = []
         self._reads: dict[tuple[str, ...], AuditEntry] = {}
         self._allowances: dict[tuple[str, bool], tuple[float, float]] = {}
@@ -114,6 +123,15 @@ class Audit:
             await self.flush()
         except A2AError as error:
             raise Unavailable("The change is not yet in the audit trail; try again") from error
+
+    def statement(self, entry: AuditEntry) -> Statement:
+        """Return what stores an entry in the commit of the very change that it records."""
+        return self.spool.statement(entry) if self.spool else self.trail.statement([entry])
+
+    async def committed(self) -> None:
+        """Pass on what `statement` stored, if the trail is elsewhere and can be reached."""
+        if self.spool:
+            await self.spool.committed()
 
     async def flush(self, linger: float = 0) -> None:
         batches = [self._waiting[at : at + BATCH] for at in range(0, len(self._waiting), BATCH)]

@@ -38,8 +38,8 @@ _INTAKE = 0.5
 class RateLimiter:
     """Keeps a token bucket for each caller, which holds one second's worth of requests."""
 
-    def __init__(self, per_second: float) -> None:
-        self._rate = per_second
+    def __init__(self, per_second: float, setting: str = "rate") -> None:
+        self._rate, self._setting = per_second, setting
         self._size = max(per_second, 1)
         self._buckets: dict[tuple[str, str], tuple[float, float]] = {}
 
@@ -51,7 +51,7 @@ class RateLimiter:
         level = min(level + (now - then) * self._rate, self._size)
         if level < 1:
             raise Busy(
-                f"More than {self._rate:g} requests a second (rate); slow down",
+                f"More than {self._rate:g} requests a second ({self._setting}); slow down",
                 retry_after=(1 - level) / self._rate,
             )
         if len(self._buckets) >= _MOST_CALLERS:

@@ -7,7 +7,7 @@ import msgspec
 
 from moot.protocol.codec import dumps
 from moot.protocol.types import new_id
-from moot.store.database import Database
+from moot.store.database import Database, Statement
 
 T = TypeVar("T")
 _PAGE = 500
@@ -52,6 +52,11 @@ class Documents(Generic[T]):
         rows = await self._database.write(("swap_document" if version else "put_document", values))
         return rows[0][0] if rows else None
 
+    def statement(self, key: str, value: T) -> Statement:
+        """Return what writes a value in another write's commit."""
+        values = {"space": self._space, "key": key, "body": dumps(value)}
+        return "put_document", {**values, "version": None, "replace": True, "ttl": None}
+
     async def delete(self, key: str, *, version: int | None = None) -> bool:
         values = {"space": self._space, "key": key, "version": version}
         return bool(await self._database.write(("delete_document", values)))
@@ -81,9 +86,12 @@ class Trail(Generic[T]):
         self._space = space
         self._decode = msgspec.json.Decoder(kind).decode
 
+    def statement(self, entry: T) -> Statement:
+        """Return what adds an entry in another write's commit."""
+        return "append_log", {"space": self._space, "body": dumps(entry)}
+
     async def append(self, entry: T, *, linger: float = 0) -> None:
-        values = {"space": self._space, "body": dumps(entry)}
-        await self._database.write(("append_log", values), linger=linger)
+        await self._database.write(self.statement(entry), linger=linger)
 
     async def append_once(
         self, entry: T, *, receipts: str, key: str, ttl: float, linger: float = 0

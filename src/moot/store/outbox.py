@@ -14,6 +14,7 @@ WEBHOOK = "webhook"
 CANCEL = "cancel"  # once the task has ended
 WITHDRAWAL = "withdrawal"  # a cancel that is due at once
 MESSAGE = "message"
+ANNOUNCEMENT = "announcement"  # of a question, to the operator's webhook
 WAKE = "wake"  # tells a suspended parent that this task has ended or asks
 
 

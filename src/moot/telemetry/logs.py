@@ -10,6 +10,7 @@ import sys
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
+from moot.protocol.callbacks import without_callbacks
 from moot.protocol.codec import dumps
 from moot.protocol.errors import UsageError
 from moot.telemetry.spans import current_span
@@ -42,10 +43,10 @@ class _Formatter(logging.Formatter):
         span = current_span.get()
         error = self.formatException(record.exc_info) if record.exc_info else ""
         return {
-            "message": _cut(record.getMessage(), _LONGEST_MESSAGE),
+            "message": _cut(without_callbacks(record.getMessage()), _LONGEST_MESSAGE),
             "task": current_task.get(),
             "trace": span.trace_id if span else "",
-            "error": _cut(error, _LONGEST_TRACEBACK),
+            "error": _cut(without_callbacks(error), _LONGEST_TRACEBACK),
         }
 
 

@@ -128,6 +128,10 @@ class Guard:
             return True
         return policy.allows(user, agent)
 
+    def in_scope(self, caller: Caller, agent: str, skill: str) -> bool:
+        """Return whether a caller's credential reaches a skill, whatever the policy says."""
+        return _in_scope(caller, agent, skill, opaque=False)
+
     def is_public(self, agent: str, skill: str = "") -> bool:
         """Whether it may be shown to someone who has not said who they are."""
         policy = self.keyring.policy

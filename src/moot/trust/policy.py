@@ -51,6 +51,35 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True):
     def is_operator(self, caller: Caller) -> bool:
         return not caller.is_agent and any(_matches(each, caller.name) for each in self.operators)
 
+    def asks(self, to: Sequence[str], caller: Caller, *, outright: bool = False) -> bool:
+        """Return whether a question to these patterns is put to a caller.
+
+        With `outright`, neither a group nor a wildcard counts. An agent could claim to work for
+        anyone, so it answers for a user only where a `via` names it, and `*` leaves agents out.
+        """
+        if not caller.issuer or ANY in caller.on_behalf_of:
+            return False
+        through = caller.subject if caller.on_behalf_of else ""
+        for pattern in to:
+            who, via, agent = pattern.partition(_VIA)
+            is_group = _issuer(who) == "group" and not outright
+            for member in self.groups.get(who.removeprefix("group:"), ()) if is_group else (who,):
+                name, _, needed = (member + via + agent).partition(_VIA)
+                if needed != through or (name == ANY and _issuer(caller.user) == "agent"):
+                    continue
+                if (name == caller.user and ANY not in name) or (
+                    not outright and _matches(name, caller.user)
+                ):
+                    return True
+        return False
+
+    def check_patterns(self, to: Sequence[str], issuers: Collection[str]) -> None:
+        """Raise UsageError at any pattern that this policy could not itself hold."""
+        try:
+            _Reader(Policy(groups=self.groups, agents={}), issuers, ()).callers(to, "")
+        except _Mistake as mistake:
+            raise UsageError(mistake.problem) from None
+
     def is_listed(self, agent: str) -> bool:
         return self._rule(agent).listed
 
@@ -62,7 +91,7 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True):
         named = self._rule(agent).skills
         unknown, unnamed = sorted(named.keys() - {ANY, *skills}), set(skills) - named.keys()
         if unknown and unnamed and named.get(ANY):
-            return _mistake(f"agents.{agent}.skills", unknown_name("skill", unknown[0], unnamed))
+            return _Mistake(f"agents.{agent}.skills", unknown_name("skill", unknown[0], unnamed))
         return None
 
     def closing_unnamed_skills(self, agent: str) -> "Policy":
@@ -123,7 +152,7 @@ def _issuer(name: str) -> str:
 
 
 def read_policy(table: Any, issuers: Collection[str], agents: Collection[str]) -> Policy:
-    """Check moot.toml's [policy], and put each group's members in its place."""
+    """Check moot.toml's [policy], and put each group's members in its place in the rules."""
     # Each level is read by itself, so that a mistake names its table and that table's keys.
     top = read_table(table, _Written, "moot.toml: policy")
     written = Policy(
@@ -134,13 +163,13 @@ def read_policy(table: Any, issuers: Collection[str], agents: Collection[str]) -
     reader = _Reader(written, issuers, agents)
     operators = reader.callers(written.operators, "operators")
     if any(not each.strip(ANY) or _issuer(each) == "agent" or _VIA in each for each in operators):
-        raise _mistake("operators", "neither everyone nor an agent can be an operator")
+        raise _Mistake("operators", "neither everyone nor an agent can be an operator")
     for name, members in written.groups.items():
         if any(_issuer(member) == "group" for member in members):
-            raise _mistake(f"groups.{name}", "a group cannot hold another group")
+            raise _Mistake(f"groups.{name}", "a group cannot hold another group")
         reader.callers(members, f"groups.{name}")
     rules = {name: reader.rule(name, rule) for name, rule in written.agents.items()}
-    return Policy(operators, {}, rules)
+    return Policy(operators, written.groups, rules)
 
 
 class _Written(Struct, forbid_unknown_fields=True):
@@ -162,15 +191,15 @@ class _Reader:
         where = f"agents.{name}"
         self._check_agent(name, "agents")
         if name.lower() == GATEWAY:
-            raise _mistake(where, 'the gateway has no table; the one for every agent is "*"')
+            raise _Mistake(where, 'the gateway has no table; the one for every agent is "*"')
         unruled = set(self._agents) - self._written.agents.keys()
         if name not in self._agents and _is_near(name, unruled):
-            raise _mistake("agents", unknown_name("agent", name, unruled))
+            raise _Mistake("agents", unknown_name("agent", name, unruled))
         for callee in rule.delegates or ():
             self._check_agent(callee, f"{where}.delegates")
             self._check_spelling(callee, f"{where}.delegates")
         if name == ANY and rule.skills:
-            raise _mistake(where, "skills go in the table of the agent that has them")
+            raise _Mistake(where, "skills go in the table of the agent that has them")
         return Rule(
             None if rule.callers is None else self.callers(rule.callers, f"{where}.callers"),
             rule.delegates,
@@ -183,24 +212,24 @@ class _Reader:
         for pattern in patterns:
             who, via, agent = pattern.partition(_VIA)
             if (via and not NAME.fullmatch(agent)) or who.endswith(_VIA.rstrip()):
-                raise _mistake(where, f"{pattern!r} must end with one agent's name")
+                raise _Mistake(where, f"{pattern!r} must end with one agent's name")
             if not who.isprintable() or who != who.strip() or who[-1:] in ("", ":"):
-                raise _mistake(where, f"{pattern!r} names nobody")
+                raise _Mistake(where, f"{pattern!r} names nobody")
             if _issuer(who) not in self._prefixes:
-                raise _mistake(where, unknown_name("prefix", _issuer(who), self._prefixes - {""}))
+                raise _Mistake(where, unknown_name("prefix", _issuer(who), self._prefixes - {""}))
             # An outside issuer's or a certificate's names may hold commas.
             if "," in who and _issuer(who) in ("", "agent"):
-                raise _mistake(where, f"{pattern!r} holds a comma; quote each name by itself")
+                raise _Mistake(where, f"{pattern!r} holds a comma; quote each name by itself")
             if who.startswith("!"):
-                raise _mistake(where, f"{pattern!r} shuts nobody out; name only those who may")
+                raise _Mistake(where, f"{pattern!r} shuts nobody out; name only those who may")
             if who in self._written.groups and who not in self._written.groups[who]:
-                raise _mistake(where, f"{who!r} is a group's name; write 'group:{who}'")
+                raise _Mistake(where, f"{who!r} is a group's name; write 'group:{who}'")
             self._check_spelling(agent, where)
             if _issuer(who) == "agent":
                 self._check_spelling(who.removeprefix("agent:"), where)
             members = self._members(who, where)
             if via and any(_VIA in member for member in members):
-                raise _mistake(where, f"{who!r} has a member with a `via` of its own")
+                raise _Mistake(where, f"{who!r} has a member with a `via` of its own")
             found += [member + via + agent for member in members]
         return found
 
@@ -209,12 +238,12 @@ class _Reader:
             return [who]
         group = who.removeprefix("group:")
         if group not in self._written.groups:
-            raise _mistake(where, unknown_name("group", group, self._written.groups))
+            raise _Mistake(where, unknown_name("group", group, self._written.groups))
         return self._written.groups[group]
 
     def _check_agent(self, name: str, where: str) -> None:
         if name != ANY and not NAME.fullmatch(name):
-            raise _mistake(where, f'{name!r} is neither an agent\'s name nor "*"')
+            raise _Mistake(where, f'{name!r} is neither an agent\'s name nor "*"')
 
     def _check_spelling(self, name: str, where: str) -> None:
         known = {*self._agents, *self._written.agents}
@@ -222,7 +251,7 @@ class _Reader:
         others = [each for each in known if _DIGITS.sub("", each) != _DIGITS.sub("", name)]
         if NAME.fullmatch(name) and name not in known and _is_near(name, others):
             advice = f"(if it joins from elsewhere, add [policy.agents.{name}])"
-            raise _mistake(where, f"{unknown_name('agent', name, others)} {advice}")
+            raise _Mistake(where, f"{unknown_name('agent', name, others)} {advice}")
 
 
 def _is_near(name: str, names: Iterable[str]) -> bool:
@@ -230,5 +259,7 @@ def _is_near(name: str, names: Iterable[str]) -> bool:
     return bool(difflib.get_close_matches(name.lower(), map(str.lower, names), cutoff=0.75))
 
 
-def _mistake(where: str, problem: str) -> UsageError:
-    return UsageError(f"moot.toml: policy.{where}: {problem}")
+class _Mistake(UsageError):
+    def __init__(self, where: str, problem: str) -> None:
+        super().__init__(f"moot.toml: policy.{where}: {problem}")
+        self.problem = problem

@@ -16,6 +16,7 @@ import msgspec
 
 from moot._utils.clock import micros_now, moment_of
 from moot.client.reply import Reply
+from moot.protocol.callbacks import without_callbacks
 from moot.protocol.codec import dumps, well_formed
 from moot.protocol.extensions import BUDGET, QUESTION
 from moot.protocol.lifecycle import ENDED, WAITING, Move
@@ -414,7 +415,7 @@ class Run:
         while isinstance(cause, BaseExceptionGroup):
             cause = cause.exceptions[0]
         if isinstance(cause, Failed | Rejected):
-            reason = well_formed(str(cause.reason)[:_LONGEST_REASON])
+            reason = well_formed(without_callbacks(str(cause.reason))[:_LONGEST_REASON])
         else:
             log_id = log_failure(f"the skill {self.spec.skill} raised an error", error)
             reason = f"The agent met an internal error (log id {log_id})"

@@ -11,6 +11,7 @@ from datetime import datetime
 from msgspec.json import decode
 
 from moot._utils.clock import moment_of
+from moot.protocol.callbacks import without_callbacks
 from moot.protocol.codec import digest
 from moot.protocol.errors import NotFound
 from moot.protocol.lifecycle import ENDED, WAITING
@@ -68,7 +69,8 @@ async def result(worker: Worker, task_id: str, key: str) -> Result:
     """What an operation gave, by the key that its node shows."""
     tasks = worker.runtime.tasks
     for stored in await tasks.record_keys(task_id):
-        is_wanted = _short(stored) == key and "#" not in stored and kind_of(stored) != "ask"
+        is_wanted = _short(stored) == key and "#" not in stored
+        is_wanted &= kind_of(stored) not in ("ask", "callback")
         if is_wanted and (body := await tasks.get_record(task_id, stored)):
             record = decode(body, type=Record)
             return Result(readable(decode(record.value)) if record.typed else record.value)
@@ -138,7 +140,7 @@ class _Tree:
         node.end = moment_of(record.ended) if record.ended else None
         node.state, node.readable = ("failed", False) if record.failure else ("completed", True)
         node.state = "canceled" if record.unfinished else node.state
-        node.readable &= not record.unfinished
+        node.readable &= not record.unfinished and node.kind != "callback"
         node.reason = _reason(record.failure) if record.failure else ""
         node.tokens = _spent(record.effects)
         if node.kind in _DELEGATING:
@@ -266,7 +268,7 @@ def _reason(failure: RecordedError) -> str:
     module, _, name = failure.types[0].partition(":")
     if module != "moot":
         text = f"{name}: {text}" if text else name
-    return text[:_LONGEST_REASON]
+    return without_callbacks(text)[:_LONGEST_REASON]
 
 
 def _short(key: str) -> str:

@@ -115,7 +115,7 @@ def fitting_value(message: Message, schema: Mapping[str, Any]) -> tuple[Any, str
 
 
 def as_answer(message: Message, sender: str, schema: Mapping[str, Any] | None) -> Answer:
-    answer = Answer(**msgspec.structs.asdict(message), sender=sender)
+    answer = Answer(**{**msgspec.structs.asdict(message), "sender": sender})
     if schema and message.data is None and (value := fitting_value(message, schema)[0]) is not None:
         answer.parts.append(Part(data=value))
     return answer

@@ -15,12 +15,12 @@ from moot._utils.periodic import PeriodicTask, background
 from moot.client.transports.pool import open_http
 from moot.mesh.peers import Peers
 from moot.protocol.errors import A2AError, Retryable, TimedOut, Unavailable
-from moot.runtime.outbox import cancel, message, wake
+from moot.runtime.outbox import announcement, cancel, message, wake
 from moot.runtime.outbox.webhook import LINGER, WebhookHandler
 from moot.runtime.outbox.webhook_limits import Postponed
 from moot.runtime.state import Runtime
 from moot.store.database import Statement
-from moot.store.outbox import CANCEL, MESSAGE, WAKE, WEBHOOK, WITHDRAWAL, Delivery
+from moot.store.outbox import ANNOUNCEMENT, CANCEL, MESSAGE, WAKE, WEBHOOK, WITHDRAWAL, Delivery
 from moot.telemetry import current_task, log, log_failure
 
 # A handler for a delivery to another agent. It returns what to store along with its success.
@@ -62,6 +62,7 @@ class Dispatcher:
                 self._runtime, self._worker, http, self._hold, self.sync_revocations
             )
             self._handlers[WEBHOOK] = partial(self._reach_receiver, webhooks)
+            self._handlers[ANNOUNCEMENT] = partial(announcement.deliver, self._runtime, http)
             try:
                 await self._claimer()
             finally:
@@ -76,7 +77,7 @@ class Dispatcher:
             await asyncio.wait(self._active, timeout=min(self._settings.grace, LINGER))
 
     def _places(self, kind: str) -> set[asyncio.Task[None]]:
-        return self._webhooks if kind == WEBHOOK else self._others
+        return self._webhooks if kind in (WEBHOOK, ANNOUNCEMENT) else self._others
 
     async def _claim(self) -> None:
         most = self._settings.max_deliveries

@@ -10,7 +10,7 @@ from moot.mesh.registry_client import RegistryClient
 from moot.protocol.errors import A2AError, Unavailable
 from moot.protocol.types import new_id
 from moot.server.audit import AuditEntry
-from moot.store.database import Database
+from moot.store.database import Database, Statement
 from moot.store.documents import Documents
 
 PATH = "/registry/audit"
@@ -37,6 +37,14 @@ class AuditForwarder:
         if self._is_behind or not await self._send(batch):
             await self._unsent.put(f"{time.time_ns()}/{batch.id}", batch)
             self._is_behind = True
+
+    def statement(self, entry: AuditEntry) -> Statement:
+        batch = AuditBatch(new_id(), [entry])
+        return self._unsent.statement(f"{time.time_ns()}/{batch.id}", batch)
+
+    async def committed(self) -> None:
+        self._is_behind = True
+        await self.finish()
 
     async def catch_up(self) -> None:
         if not self._is_behind:

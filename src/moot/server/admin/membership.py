@@ -61,6 +61,7 @@ class Membership:
         self._instance = new_id()
         self.revocations = revocations.RevocationSync(self._read_revocations)
         self._last_error = ""
+        self.public_url = ""  # this agent's, at its gateway, once that has said
         self.has_tried = False  # to register; it may have failed
         self._fetching = asyncio.Lock()
         self._keyring: Keyring | None = None
@@ -194,6 +195,8 @@ class Membership:
                     lease = await self.registry.register(
                         self._signer.name, self._instance, registration
                     )
+                    if lease.url:
+                        self.public_url = f"{lease.url}/agents/{self._signer.name}"
                     is_same = self._keyring is not None and lease.keyring == digest(self._keyring)
                     if self._guard.expelled or not is_same:
                         await self._fetch_keyring()

@@ -2,10 +2,12 @@
 
 import typer
 
-from moot_cli.commands.task import basic
+from moot_cli.commands.task import basic, inbox
 
 app = typer.Typer(help="Get, list, follow, cancel or repair tasks.", no_args_is_help=True)
 app.command()(basic.get)
 app.command("list")(basic.list_tasks)
 app.command()(basic.cancel)
 app.command()(basic.subscribe)
+app.command()(inbox.inbox)
+app.command()(inbox.answer)

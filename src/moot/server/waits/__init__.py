@@ -1,0 +1,1 @@
+"""Serves what the outside world sends to waiting tasks: answers and callbacks."""
