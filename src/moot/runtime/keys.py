@@ -17,6 +17,7 @@ class Mark(StrEnum):
     ENDING = "ending"  # The task has failed, and ends so once its undos have run.
     DECIDED = "decided"  # An operator said what to do with a record whose arguments differ.
     UNTIL = "until"  # It holds the time at which a wait ends.
+    OPENED = "opened"  # The outside world can resolve this operation's wait.
     CALL = "call"  # It holds the target of a call, and is stored before anything is sent.
     SENT = "sent"  # It holds the task that a delivered message opened.
     ANSWERED = "answered"  # An answer was passed on to an external agent.

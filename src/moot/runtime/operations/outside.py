@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from moot.protocol.codec import digest
+from moot.runtime import keys
 from moot.runtime.replay.scheduler import Wait
 from moot.runtime.state import RunState
 from moot.store.database import retry_unavailable
@@ -42,6 +43,8 @@ async def resolution(
             run.journal.also(
                 waits.open(wait_id, run.row.id, opener, now(), wait.until, terms, question)
             )
+            # With a mark, a rerun resumes the operation, and so the time-outs around it.
+            run.replay.mark(keys.mark(key, keys.Mark.OPENED), True)
             # The caller learns of the wait in a later commit, and so never before it is open.
             await run.journal.sync()
         has_looked = True
