@@ -237,10 +237,13 @@ class Agent:
 
 @asynccontextmanager
 async def started(
-    agent: Agent, settings: Settings
+    agent: Agent, settings: Settings, stand_in: Toolbox | None = None
 ) -> AsyncIterator[tuple[AgentDefinition, Toolbox]]:
-    """Start an agent's MCP servers, run its startup hooks, and freeze it."""
-    async with aclosing(Toolbox(agent._mcp, settings)) as toolbox:
+    """Start an agent's MCP servers, run its startup hooks, and freeze it.
+
+    For tests, `stand_in` takes the place of the servers.
+    """
+    async with aclosing(stand_in or Toolbox(agent._mcp, settings)) as toolbox:
         await toolbox.start()
         for startup in agent._startups:
             await startup(await toolbox.tools())

@@ -3,10 +3,8 @@
 from contextlib import asynccontextmanager
 from datetime import timedelta
 from types import SimpleNamespace
-from unittest.mock import patch
 
 from moot.runtime import repair
-from moot.runtime.worker import Worker
 from moot.testing import serve
 from tests.support.waiting import eventually
 
@@ -14,23 +12,10 @@ from tests.support.waiting import eventually
 @asynccontextmanager
 async def serving(agent, *others, **options):
     """Like `serve`, and also gives the first agent's `worker` and `runtime`, and all `workers`."""
-    workers, start = {}, Worker.start
-
-    def noted(worker):
-        workers[worker.runtime.name] = worker
-        return start(worker)
-
-    patcher = patch.object(Worker, "start", noted)
-    patcher.start()
-    try:
-        async with serve(agent, *others, **options) as client:
-            patcher.stop()
-            worker = workers[agent.name]
-            yield SimpleNamespace(
-                client=client, worker=worker, runtime=worker.runtime, workers=workers
-            )
-    finally:
-        patcher.stop()
+    async with serve(agent, *others, **options) as client:
+        workers = client._mesh.workers
+        worker = workers[agent.name]
+        yield SimpleNamespace(client=client, worker=worker, runtime=worker.runtime, workers=workers)
 
 
 async def crash(worker, task_id):

@@ -105,6 +105,8 @@ class Runtime:
         self.metrics = TaskMetrics(telemetry.metrics)
         self.skills_with_undos: set[str] = set()  # as far as this process has seen
         self.time_skipped = 0  # by a test, in microseconds
+        # A test may wrap each operation's work. This is given the task's id, the key and the work.
+        self.intercept: Callable[[str, str, Callable[[], Awaitable[Any]]], Any] | None = None
 
     def now(self) -> int:
         """Return the time that records and waits go by, in microseconds."""

@@ -61,7 +61,7 @@ class Worker:
         self._cleaner = PeriodicTask(self._expire, min(60, max(settings.retention / 4 or 60, 0.25)))
         self.admission = Admission(self, self._claimer.wake)
         self._turns_first = False
-        self._started = 0  # tasks claimed from the store
+        self.runs_begun = 0
         runtime.database.on_append = self._appended_elsewhere
 
     async def start(self) -> list[Coroutine[Any, Any, None]]:
@@ -143,6 +143,7 @@ class Worker:
             earlier.journal.abandon()
         self.runs[row.id] = run = Run(self, row, spec)
         self.queue.running[row.owner] += 1
+        self.runs_begun += 1
         run.start(log, size)
         return run
 
@@ -194,6 +195,24 @@ class Worker:
         if task_id in self.runs:
             self._ticker.wake()
 
+    def cut_off(self, task_id: str) -> None:
+        """Stop a run as a crash would, for a test. The task is then taken up again."""
+        if run := self.runs.get(task_id):
+            run.journal.abandon()
+        self._ticker.wake()
+
+    async def is_idle(self) -> bool:
+        """Start whatever is due, for a test, and return whether nothing is under way even so."""
+        if self.runs or self._arriving:
+            return False
+        await self._tick()
+        await self._queue_due()
+        self._counted = 0
+        await self._claim()
+        is_delivering = await self.dispatcher.is_delivering()
+        async with self._taking:
+            return not (is_delivering or self.runs or self._arriving or self._cut_off)
+
     async def confirm_lease(self) -> None:
         """Wait, if the lease may have run out, until it is renewed and the runs are checked."""
         while not self._lease.is_valid or self._checked_lapses != self._lease.lapses:
@@ -239,9 +258,9 @@ class Worker:
         first, second = self._claim_queued, self.admission.admit
         if self._turns_first:
             first, second = second, first
-        started = self._started
+        begun = self.runs_begun
         await first()
-        self._turns_first ^= self._started != started
+        self._turns_first ^= self.runs_begun != begun
         await second()
 
     async def _claim_queued(self) -> None:
@@ -270,7 +289,6 @@ class Worker:
             rows = await claim()
             for row in rows:
                 self.run(row, read_spec(row.origin), None)
-        self._started += len(rows)
         return len(rows)
 
     async def _queue_due(self) -> None:

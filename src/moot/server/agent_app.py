@@ -39,6 +39,7 @@ from moot.settings import AGENT_PORT, GATEWAY, Settings
 from moot.store.database import Database
 from moot.store.identity import open_store, service_store_id
 from moot.store.thread import store_thread
+from moot.tools.toolbox import Toolbox
 from moot.trust.callers import Caller
 from moot.trust.guard import Guard
 from moot.trust.keyring import Keyring, identity
@@ -90,10 +91,12 @@ async def running_agent(
     *,
     rules: Rules | None = None,
     observe: Callable[[Worker], None] | None = None,
+    toolbox: Toolbox | None = None,
 ) -> AsyncIterator[Host]:
     """Serve an agent for as long as the block lasts. In a mesh, the gateway's `rules` hold.
 
-    For tests, `stand_in` answers look-ups in place of a gateway, and `observe` is given the worker.
+    For tests, `stand_in` answers look-ups in place of a gateway, `toolbox` takes the place of the
+    MCP servers, and `observe` is given the worker.
     """
     name = slug(agent.name)
     if name.lower() == GATEWAY:
@@ -139,7 +142,7 @@ async def running_agent(
             Peers(registry, http, signer, settings, lookups, pipeline.guard) if registry else None
         )
 
-        definition, toolbox = await stack.enter_async_context(started(agent, settings))
+        definition, toolbox = await stack.enter_async_context(started(agent, settings, toolbox))
         runtime = Runtime(
             name,
             definition,

@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from datetime import UTC, datetime
+from datetime import datetime
 
+from moot._utils.clock import moment_of
 from moot.protocol import types as t
 from moot.protocol.cards.model import Card
 from moot.protocol.codec import invalid
@@ -44,7 +45,8 @@ class AgentService:
             async with aclosing(following) as batches:
                 while True:
                     if "waiting" in task.metadata:
-                        events = await asyncio.wait_for(anext(batches), _worth_waiting(task))
+                        seconds = _worth_waiting(task, moment_of(self._runtime.now()))
+                        events = await asyncio.wait_for(anext(batches), seconds)
                     else:
                         events = await anext(batches)
                     for event in events:
@@ -155,13 +157,13 @@ _BLOCKING = t.SendConfiguration()
 _LONGEST_SUSPENSION = 10.0
 
 
-def _worth_waiting(task: t.Task) -> float:
+def _worth_waiting(task: t.Task, now: datetime) -> float:
     """Return for how many seconds a blocking send stays with a task that is suspended."""
     waiting = task.metadata["waiting"]
     if waiting.get("kind") == "approval":  # A person takes longer than a connection should wait.
         return 0
     if waiting.get("kind") == "sleep":
-        left = datetime.fromisoformat(waiting["until"]) - datetime.now(UTC)
+        left = datetime.fromisoformat(waiting["until"]) - now
         return 0 if left.total_seconds() > _LONGEST_SUSPENSION else _LONGEST_SUSPENSION + 1
     return _LONGEST_SUSPENSION
 

@@ -269,6 +269,8 @@ class Run:
             self.journal.unpause()
             await self.journal.sync()  # From here on, a crash cuts work off.
         await self.before_new_work()
+        if intercept := self.runtime.intercept:
+            return await intercept(self.row.id, claim.key, work)
         return await work()
 
     def _is_nested(self) -> bool:

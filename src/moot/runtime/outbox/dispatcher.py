@@ -76,6 +76,11 @@ class Dispatcher:
         if self._active:
             await asyncio.wait(self._active, timeout=min(self._settings.grace, LINGER))
 
+    async def is_delivering(self) -> bool:
+        """Start the deliveries that are due, and return whether any to an agent is under way."""
+        await self._claim()
+        return bool(self._others)
+
     def _places(self, kind: str) -> set[asyncio.Task[None]]:
         return self._webhooks if kind in (WEBHOOK, ANNOUNCEMENT) else self._others
 

@@ -1,0 +1,58 @@
+"""Stands in for a gateway's registry."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from moot.match.index import Index
+from moot.mesh.registry_client import Found, Listing, RegistryClient
+from moot.runtime.worker import Worker
+
+
+class Registry(RegistryClient):
+    """Answers look-ups as a gateway would."""
+
+    def __init__(self) -> None:
+        self.listings: dict[str, Listing] = {}
+        self.workers: dict[str, Worker] = {}
+
+    def add(self, worker: Worker) -> None:
+        self.workers[worker.runtime.name] = worker
+
+    async def request(self, method: str, path: str, kind: Any, body: Any = None) -> Any:
+        if path.startswith("/registry/wake/"):
+            agent, task_id = path.split("/")[-2:]
+            return await self.workers[agent].wake(task_id)
+        assert path == "/registry/audience"
+        tagged = {
+            name: [skill.id for skill in listing.card.skills if body["tag"] in skill.tags]
+            for name, listing in self.listings.items()
+        }
+        return {name: skills for name, skills in tagged.items() if skills}
+
+    async def find(
+        self, text: str = "", *, name: str = "", skill: str = "", tag: str = "", limit: int = 10
+    ) -> Found:
+        def allowed(agent: str, skill_id: str) -> bool:
+            return name in ("", agent) and any(
+                each.id == skill_id and skill in ("", each.id) and tag in ("", *each.tags)
+                for each in self.listings[agent].card.skills
+            )
+
+        if not text:
+            found = [
+                listing
+                for agent, listing in sorted(self.listings.items())
+                if any(allowed(agent, each.id) for each in listing.card.skills)
+            ]
+            return Found(found[:limit], "lexical")
+        index = Index()
+        for agent, listing in self.listings.items():
+            index.put(agent, listing.card)
+        ranked = [
+            replace(
+                self.listings[hit.agent], skill=hit.skill, score=hit.score, confident=hit.confident
+            )
+            for hit in index.search(text, limit=limit, allow=allowed)
+        ]
+        return Found(ranked, index.method)
