@@ -24,6 +24,7 @@ bench: $(READY)
 	$(BIN)/python -m bench.compare
 	$(BIN)/python -m bench.scale
 	$(BIN)/python -m bench.memory
+	$(BIN)/python -m bench.sleepers
 
 lint: $(READY)
 	$(BIN)/ruff check .
