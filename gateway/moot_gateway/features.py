@@ -17,7 +17,10 @@ from moot.protocol.cards.model import Card
 from moot.protocol.codec import digest
 from moot.protocol.errors import NotFound
 from moot.server import inspection
+from moot.server.admin.erasures import Erasures
 from moot.server.admin.routes import administering
+from moot.server.admin.user_data import AuditEntries, LocalUserData, TiedDocuments
+from moot.server.admin.user_holdings import Credentials
 from moot.server.bindings import jsonrpc, rest
 from moot.server.waits.callbacks import callback_route
 from moot.server.waits.inbox import InboxRoutes
@@ -34,12 +37,15 @@ from moot_gateway.console.routes import console_routes
 from moot_gateway.console.sign_in import SignIn
 from moot_gateway.console.tasks import TasksApi
 from moot_gateway.console.traffic_map import TrafficMap
+from moot_gateway.erasures import ForwardedRecords, MeshMembers, owed_route
 from moot_gateway.external.routes import ExternalApi, read_sources
 from moot_gateway.ingress.mcp.endpoint import McpEndpoint
 from moot_gateway.ingress.schedules import ScheduleRunner, read_schedules
 from moot_gateway.registry.routes import RegistryApi
 from moot_gateway.registry.topics import Audiences, read_topics, warn_if_unknown
+from moot_gateway.retries import RetriesApi
 from moot_gateway.router.choice import read_router
+from moot_gateway.router.memory import Memory
 from moot_gateway.state import Gateway
 from moot_gateway.team_cycles import check_teams
 from moot_gateway.traces.routes import TracesApi
@@ -101,6 +107,31 @@ async def _admin(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     routes = await stack.enter_async_context(administering(keys, pipeline, written, gateway.http))
     enrolment = EnrolmentApi(pipeline, keys, gateway.addresses, gateway.database)
     return [*routes, *enrolment.routes(), audit_route(pipeline, keys.audit)]
+
+
+async def _erasures(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    database, keys, memory = (
+        gateway.database,
+        gateway.keys,
+        Memory(gateway.database, gateway.settings),
+    )
+    holdings = [
+        ForwardedRecords(database, gateway.registry, gateway.forwarders, memory),
+        TiedDocuments(database, GATEWAY, shared=True),
+        Credentials(keys),
+        AuditEntries(database, keys.audit),
+    ]
+    members = MeshMembers(gateway.registry, gateway.http, keys.signer)
+    local = LocalUserData(database, holdings)
+    erasures = Erasures(gateway.pipeline, keys.audit, database, local, members)
+    routes = await stack.enter_async_context(erasures.serving())
+    return [*routes, owed_route(gateway.pipeline, erasures)]
+
+
+async def _retries(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    return RetriesApi(
+        gateway.pipeline, gateway.registry, gateway.forwarded, gateway.http, gateway.keys.signer
+    ).routes()
 
 
 async def _external(gateway: Gateway, stack: AsyncExitStack) -> Routes:
@@ -212,6 +243,8 @@ FEATURES = (
     Feature(_a2a),
     Feature(_registry),
     Feature(_admin, rules.TABLES, rules.read_rules),
+    Feature(_erasures),
+    Feature(_retries),
     Feature(_external, check=read_sources),
     Feature(tables=("router",), check=read_router),  # `app` builds it, for the pipeline to call.
     Feature(_catalog, ("catalog",), read_catalog),

@@ -32,6 +32,8 @@ COMMANDS = {
     "keys": ("commands.keys:app", "List, trust, rotate or revoke keys."),
     "invite": ("commands.invite:invite", "Let an agent on another host join."),
     "audit": ("commands.audit:audit", "Show who did what."),
+    "erase": ("commands.user_data:erase", "Remove a user's data from the mesh."),
+    "export": ("commands.user_data:export", "Print a user's data."),
     "trace": ("commands.trace:trace", "Show a task's tree of calls."),
     "backup": ("commands.backup:backup", "Copy a running SQLite store."),
     "restore": ("commands.backup:restore", "Bring a backup back."),

@@ -137,7 +137,9 @@ class Model:
             return completion
         completion = await exchange.run(request, self.options.retry_for)
         if key and _is_usable(completion, schema):
-            await ctx.notes.put(key, msgspec.to_builtins(completion), ttl=lifetime)
+            await ctx.notes.put(
+                key, msgspec.to_builtins(completion), ttl=lifetime, user=ctx.caller.user
+            )
         return completion
 
     async def _connect(self, ctx: Context) -> "Endpoint":

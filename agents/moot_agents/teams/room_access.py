@@ -34,7 +34,9 @@ class RoomAccess:
             # the members who call back while they answer.
             visit = f"operator/{hashlib.sha256(self._caller.user.encode()).hexdigest()}"
             if self._hosts:
-                await self._notes.put(visit, time.time() + self._longest_post)
+                await self._notes.put(
+                    visit, time.time() + self._longest_post, user=self._caller.user
+                )
             elif self._caller.is_agent and time.time() < (
                 (await self._notes.get(visit)).value or 0
             ):
@@ -46,7 +48,12 @@ class RoomAccess:
             raise Rejected(f"{who} is not in this room; ask {host} for an invitation")
 
     async def inside(self) -> set[str]:
-        return self._hosts | set((await self._notes.get("guests")).value or ())
+        return self._hosts | await self._guests()
+
+    async def _guests(self) -> set[str]:
+        """Each guest has a note, which is erased with them. Format 1 kept them in one list."""
+        own = {key.removeprefix("guest/") for key in await self._notes.list("guest/")}
+        return own | set((await self._notes.get("guests")).value or ())
 
     async def set_guest(self, guest: str, welcome: bool) -> None:
         if self._caller.name not in self._hosts:
@@ -55,10 +62,12 @@ class RoomAccess:
             raise Rejected("A name has up to 256 printable characters")
         if guest in self._hosts and not self._is_operators:
             raise Rejected(f"{guest} is a host; hosts are set by `people` in moot.toml")
-        while True:
-            note = await self._notes.get("guests")
-            guests = [each for each in note.value or () if each != guest] + [guest] * welcome
-            if len(guests) > _MOST_GUESTS:
-                raise Rejected(f"A room has at most {_MOST_GUESTS} guests")
-            if await self._notes.put("guests", guests, version=note.version):
-                return
+        if not welcome:
+            await self._notes.delete(f"guest/{guest}")
+        elif len(await self._guests() - {guest}) >= _MOST_GUESTS:
+            raise Rejected(f"A room has at most {_MOST_GUESTS} guests")
+        else:
+            await self._notes.put(f"guest/{guest}", True, user=guest)
+        while guest in ((note := await self._notes.get("guests")).value or ()):
+            others = [each for each in note.value if each != guest]
+            await self._notes.put("guests", others, version=note.version)

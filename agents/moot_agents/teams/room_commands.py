@@ -72,7 +72,7 @@ async def _write(ctx: Context, key: str, version: int, value: Any) -> Answer:
             return True
         stored = {"value": value, "writers": [*writers, ctx.task_id][-_WRITERS_KEPT:]}
         return note.version == version and await ctx.notes.put(
-            f"board/{key}", stored, version=version
+            f"board/{key}", stored, version=version, user=ctx.caller.user
         )
 
     if not await ctx.step("note", swap):

@@ -1,7 +1,7 @@
 """Keeps a room's transcript as one note for each post, so that every post costs the same.
 
 A writer claims the next number by compare-and-set, which gives all replicas one order with no
-gaps. The note `head` only says where to start looking for the end.
+gaps but those that an erasure leaves. The note `head` says where to start looking for the end.
 """
 
 import asyncio
@@ -27,9 +27,6 @@ class Post(msgspec.Struct, omit_defaults=True):
     agent: str = ""  # The agent behind a member, where `speaker` is another name.
 
 
-START = Post("", "", "")
-
-
 class Transcript:
     """Its steps return plain JSON, so that no record depends on the name of a class."""
 
@@ -51,6 +48,7 @@ class Transcript:
         return f"agent:{self._team.shown(agent)}" if kind == "agent" else name
 
     async def last(self) -> Post:
+        """Return the last post, without its speaker and its text."""
         return msgspec.convert(await self._ctx.step("last", self._last), Post)
 
     async def append(self, post: Post) -> Post:
@@ -66,10 +64,12 @@ class Transcript:
         return [replace(post, speaker=self.speaker(post)) for post in found if post is not None]
 
     async def _last(self) -> Any:
-        last = await self._get((await self._notes.get("head")).value or 0) or START
+        head = (await self._notes.get("head")).value or 0
+        last = await self._get(head) or Post("", "", "", number=head)
         while following := await self._get(last.number + 1):
             last = following
-        return msgspec.to_builtins(last)
+        # This is recorded in a task that may be another user's, which an erasure leaves alone.
+        return msgspec.to_builtins(replace(last, speaker="", text=""))
 
     async def _append(self, post: Post, last: Post) -> Any:
         while last.id != post.id:
@@ -82,7 +82,9 @@ class Transcript:
                 streak=last.streak + 1 if post.by_agent else 0,
                 last_seated=post.speaker if post.seated else last.last_seated,
             )
-            if await self._notes.put(f"post/{numbered.number}", numbered, version=0):
+            if await self._notes.put(
+                f"post/{numbered.number}", numbered, version=0, user=self._ctx.caller.user
+            ):
                 last = numbered
         await self._notes.put("head", last.number)
         return msgspec.to_builtins(last)

@@ -63,7 +63,9 @@ class SignIn:
             raise Forbidden(f"A link takes an operator's token; open {url} and paste yours")
         code = secrets.token_urlsafe(18)
         key, seal = _derive(code)
-        await self._links.put(key, seal.encrypt(token.strip().encode()), ttl=LINK_LIFETIME)
+        await self._links.put(
+            key, seal.encrypt(token.strip().encode()), ttl=LINK_LIFETIME, user=caller.user
+        )
         if audit := self._pipeline.audit:
             await audit.change(caller, "console-link")
         return {"url": f"{url}#code={code}"}

@@ -11,6 +11,7 @@ from moot.protocol.codec import digest, dumps
 from moot.settings import Settings
 from moot.store.database import Database
 from moot.store.documents import Documents
+from moot.trust.callers import owner_as_caller
 
 LONGEST_TRANSCRIPT = 128 * 1024  # bytes of JSON
 _LONGEST_TEXT = 8000  # characters of one message that are carried on
@@ -94,8 +95,13 @@ class Memory:
             conversation, version = (found.value, found.version) if found else (Conversation(), 0)
             edit(conversation)
             _trim(conversation)
-            if await self._conversations.put(key, conversation, version=version, ttl=self._ttl):
+            if await self._conversations.put(
+                key, conversation, version=version, ttl=self._ttl, user=owner_as_caller(owner).user
+            ):
                 return
+
+    async def forget(self, owner: str, context_id: str) -> None:
+        await self._conversations.delete(digest([owner, context_id]))
 
     async def decision(self, owner: str, message_id: str) -> Decision | None:
         found = await self._decisions.get(digest([owner, message_id]))
@@ -106,7 +112,11 @@ class Memory:
     ) -> bool:
         """Store a decision. Return False if a copy of the message was decided first."""
         key, version = digest([owner, message_id]), None if anew else 0
-        return bool(await self._decisions.put(key, decision, version=version, ttl=self._ttl))
+        return bool(
+            await self._decisions.put(
+                key, decision, version=version, ttl=self._ttl, user=owner_as_caller(owner).user
+            )
+        )
 
     async def choice(self, owner: str, agent: str, task_id: str) -> Choice | None:
         found = await self._choices.get(digest([owner, agent, task_id]))
@@ -114,7 +124,9 @@ class Memory:
 
     async def keep_choice(self, owner: str, task_id: str, choice: Choice) -> None:
         key = digest([owner, choice.agent, task_id])
-        await self._choices.put(key, choice, version=0, ttl=self._ttl)
+        await self._choices.put(
+            key, choice, version=0, ttl=self._ttl, user=owner_as_caller(owner).user
+        )
 
 
 def put_turn(conversation: Conversation, turn: Turn) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from itertools import count
 from typing import NamedTuple
@@ -31,9 +31,11 @@ from moot.runtime.execution.conversation import history_loader
 from moot.runtime.execution.task_log import TaskLog
 from moot.runtime.failures import Failed, Rejected
 from moot.runtime.journal import status_event
+from moot.runtime.lineage import RETRY_OF, retry_key
 from moot.runtime.operations.ask import fitting_value
 from moot.runtime.outbox.webhook_client import AllowedTargets
 from moot.runtime.output import frozen_parts
+from moot.runtime.retries.opening import retry_for_call
 from moot.runtime.skill_selection import check_media, choose
 from moot.runtime.skills import Handler, run_any
 from moot.runtime.state import TaskSpec, read_spec
@@ -117,15 +119,30 @@ class Intake:
             transcript=carried,
             parent=_parent(caller, request),
         )
+        if RETRY_OF in request.metadata and (
+            task := await retry_for_call(self._runtime, self.open_retry, request, spec)
+        ):
+            return await self.snapshot(task.id)
         opening = self._open(request, spec, subscriber)
         return await (opening if handler.resume else asyncio.shield(opening))
 
+    async def open_retry(
+        self, message: t.Message, spec: TaskSpec, records: dict[str, bytes]
+    ) -> t.Task:
+        opening = self._open(t.SendRequest(message), spec, Subscriber("", ""), records)
+        return (await asyncio.shield(opening)).task
+
     async def _open(
-        self, request: t.SendRequest, spec: TaskSpec, subscriber: Subscriber
+        self,
+        request: t.SendRequest,
+        spec: TaskSpec,
+        subscriber: Subscriber,
+        records: Mapping[str, bytes] = {},
     ) -> Snapshot:
         worker, message, owner = self._worker, request.message, spec.caller.owner
         key = digest([self._runtime.name, owner, message.message_id]) if spec.digest else None
         turn_key, starts = await self._turn_key(message, spec), False
+        key = retry_key(spec.retry.of) if spec.retry else key
         try:
             if turn_key is None:
                 starts = worker.has_room(owner, is_delegated=bool(spec.parent))
@@ -143,6 +160,8 @@ class Intake:
             history=[replace(message, task_id=task_id, context_id=context_id)],
             metadata={} if turn_key is None else {"waiting": {"kind": "turn"}},
         )
+        if spec.retry:
+            task.metadata[RETRY_OF] = spec.retry.of
         log, state = [t.Event(task)], t.TaskState.WORKING if starts else t.TaskState.SUBMITTED
         if starts:  # WORKING shares the first commit.
             update = t.StatusUpdate(task_id, context_id, t.TaskStatus(state, None, now))
@@ -160,7 +179,7 @@ class Intake:
         )
         status = Status(state, micros(now), worker.id if starts else "")
         webhook = await self._webhook(request, subscriber, task_id, 0)
-        also = list(webhook)
+        also = [*webhook, *(self._tasks.record(task_id, *each) for each in records.items())]
         if turn_key is not None:
             also.append(worker.admission.turns.wait(task_id, spec.skill, turn_key, micros(now)))
             worker.queue.awaiting_turn[owner] += 1
@@ -170,7 +189,9 @@ class Intake:
         with worker.arriving(task_id):
             created = await self._tasks.create(row, key, status, body, also, spec.caller.user)
         if not created:
-            return await self._repeated(key, spec) or await self._open(request, spec, subscriber)
+            return await self._repeated(key, spec) or await self._open(
+                request, spec, subscriber, records
+            )
         if starts:
             worker.run(row, spec, log, len(body)).feed.publish(row.seq, log)
         elif turn_key is not None:

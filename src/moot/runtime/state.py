@@ -13,6 +13,7 @@ from moot.runtime.budget import Account, Budget
 from moot.runtime.definition import AgentDefinition
 from moot.runtime.feeds import Feeds
 from moot.runtime.journal import Journal
+from moot.runtime.lineage import Lineage
 from moot.runtime.metrics import TaskMetrics
 from moot.runtime.replay.engine import Replay
 from moot.settings import Settings
@@ -40,6 +41,7 @@ class TaskSpec(msgspec.Struct, omit_defaults=True, kw_only=True):
     earlier: list[str] = []  # the tasks that make up `ctx.history`
     transcript: list[Message] = []  # or that history itself, where the request carried it
     parent: str = ""  # where the caller is an agent: its task
+    retry: Lineage | None = None
 
 
 read_spec = msgspec.json.Decoder(TaskSpec).decode

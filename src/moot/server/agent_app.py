@@ -22,9 +22,13 @@ from moot.runtime.worker import Worker
 from moot.server import inspection
 from moot.server.admin.audit_forwarder import AuditForwarder
 from moot.server.admin.enrolment import accept_invite, certify
+from moot.server.admin.erasures import Erasures, cancel_owed, member_route
 from moot.server.admin.keyring_manager import KeyringManager
 from moot.server.admin.membership import Membership
+from moot.server.admin.retries import retry_route
 from moot.server.admin.routes import administering
+from moot.server.admin.user_data import AuditEntries, Holding, LocalUserData, TiedDocuments
+from moot.server.admin.user_holdings import Credentials, OutsideAnswers, UserTasks
 from moot.server.agent_service import AgentService
 from moot.server.audit import Audit
 from moot.server.bindings import jsonrpc, rest
@@ -136,7 +140,7 @@ async def running_agent(
             keyring = KeyringManager(settings, database, signer)
             pipeline = RequestPipeline(settings, keyring.guard, only_service, audit=keyring.audit)
             routes += await stack.enter_async_context(administering(keyring, pipeline, rules, http))
-            revocations = keyring.revocations
+            audit, revocations = keyring.audit, keyring.revocations
         lookups = LookupCache(database, name)
         peers = (
             Peers(registry, http, signer, settings, lookups, pipeline.guard) if registry else None
@@ -178,8 +182,24 @@ async def running_agent(
             *cards.routes(only_card),
             *TaskRoutes(worker, pipeline).routes(),
             *waits.routes(service),
+            retry_route(worker, pipeline, audit),
             *routes,
         ]
+        holdings: list[Holding] = [
+            user_tasks := UserTasks(worker),
+            OutsideAnswers(runtime),
+            TiedDocuments(database, name, shared=not membership),
+            *([] if membership else [Credentials(keyring)]),
+            AuditEntries(database, audit),
+        ]
+        user_data = LocalUserData(database, holdings)
+        if membership:
+            routes.append(member_route(pipeline, user_data))
+            if await runtime.parking.counts():
+                await cancel_owed(membership.registry, user_tasks)
+        else:
+            erasures = Erasures(pipeline, audit, database, user_data)
+            routes += await stack.enter_async_context(erasures.serving())
         routes += await inspection.install(worker, pipeline, stack)
         host.ready = is_ready
         await stack.enter_async_context(host.serving(pipeline, routes))

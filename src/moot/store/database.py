@@ -85,6 +85,9 @@ class Database(ABC):
     @abstractmethod
     async def _disconnect(self) -> None: ...
 
+    async def purge(self) -> None:  # noqa: B027
+        """Clear what was deleted out of the store's files, where the database lets a client."""
+
     def write(
         self, *statements: Statement, task_id: str = "", linger: float = 0
     ) -> asyncio.Future[Rows]:

@@ -35,11 +35,20 @@ class Documents(Generic[T]):
         return self._read(rows[0]) if rows else None
 
     async def put(
-        self, key: str, value: T, *, version: int | None = None, ttl: float | None = None
+        self,
+        key: str,
+        value: T,
+        *,
+        version: int | None = None,
+        ttl: float | None = None,
+        user: str = "",
+        name: str | None = None,
     ) -> int | None:
         """Write a value and give its new version.
 
         With `version`, write only if the stored one is still that (0: absent), else give None.
+        With `user`, the document is erased and exported with that user. Where the key is a hash,
+        `name` is what `names` lists it as.
         """
         values = {
             "space": self._space,
@@ -48,8 +57,13 @@ class Documents(Generic[T]):
             "version": version,
             "replace": version is None,
             "ttl": None if ttl is None else int(ttl * 1000),
+            "user": user or None,
+            "name": None if name is None else name.encode(),
         }
-        rows = await self._database.write(("swap_document" if version else "put_document", values))
+        rows = await self._database.write(
+            ("swap_document" if version else "put_document", values),
+            *([("label_document", values)] if user or name is not None else []),
+        )
         return rows[0][0] if rows else None
 
     def statement(self, key: str, value: T) -> Statement:
@@ -70,6 +84,16 @@ class Documents(Generic[T]):
                 yield self._read(row)
             after = rows[-1][0]
 
+    async def names(self, prefix: str) -> list[str]:
+        """Return the documents' names that begin with a prefix, in order."""
+        names: list[str] = []
+        first = prefix.encode()
+        bounds = {"space": self._space, "end": first + b"\xff", "limit": _PAGE}
+        while rows := await self._database.read("list_document_names", first=first, **bounds):
+            names += [name.decode() for (name,) in rows]
+            first = rows[-1][0] + b"\0"
+        return names
+
     async def changed(self, since: int) -> list[Document[T]]:
         rows = await self._database.read("list_changed_documents", space=self._space, since=since)
         return [self._read(row) for row in rows]
@@ -79,7 +103,7 @@ class Documents(Generic[T]):
 
 
 class Trail(Generic[T]):
-    """Entries can be added and read. None is ever changed, and only the oldest can be removed."""
+    """Entries can be added and read. Only an erasure changes one, and only the oldest can go."""
 
     def __init__(self, database: Database, space: str, kind: type[T]) -> None:
         self._database = database
@@ -120,6 +144,10 @@ class Trail(Generic[T]):
             ("append_log", {"space": self._space, "body": dumps(record)}),
             ("prune_log", {"space": self._space, "through": through}),
         )
+
+    async def rewrite(self, seq: int, entry: T) -> None:
+        values = {"space": self._space, "seq": seq, "body": dumps(entry)}
+        await self._database.write(("rewrite_log_entry", values))
 
     async def after(self, seq: int = 0, limit: int = _PAGE) -> list[tuple[int, T]]:
         """Return numbered entries, oldest first."""

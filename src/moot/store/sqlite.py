@@ -18,7 +18,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from moot.protocol.errors import UsageError
+from moot.protocol.errors import Unavailable, UsageError
 from moot.store.database import CHANGED, Database, Rows, Write, migrations_after, read_statements
 from moot.store.urls import NoStore
 
@@ -177,6 +177,21 @@ class Sqlite(Database):
             for name, arguments in others:
                 execute(statements[name], arguments)
         return rows
+
+    async def purge(self) -> None:
+        """Deleted rows stay in free pages and in the WAL, so the file is written anew."""
+
+        def rewrite() -> bool:
+            with closing(self._connect(timeout=_LOCK_WAIT)) as store:
+                store.execute("VACUUM")
+                return not store.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+
+        # It is not the store's own thread, which a commit that holds the lock may be waiting for.
+        try:
+            if not await asyncio.to_thread(rewrite):
+                raise Unavailable("another program is reading the store, so its WAL is still full")
+        except sqlite3.OperationalError as error:
+            raise Unavailable(f"the store could not be written anew: {error}") from error
 
     async def _disconnect(self) -> None:
         self._reader.close()

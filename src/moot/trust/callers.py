@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from moot.protocol.codec import dumps
+from moot.protocol.codec import dumps, loads
 from moot.protocol.errors import UsageError
 
 SCOPE = "a2a"  # Narrower ones are `a2a:AGENT` and `a2a:AGENT/SKILL`.
@@ -70,6 +70,11 @@ class Proof(NamedTuple):
 
 
 NO_PROOF = Proof(ANONYMOUS, float("inf"))
+
+
+def owner_as_caller(owner: str) -> Caller:
+    """Return the caller, without scopes, whose `owner` this is."""
+    return Caller(*loads(owner.encode()))
 
 
 def check_name(name: str) -> str:

@@ -24,6 +24,7 @@ from moot.protocol.types import Event, Part, TaskState
 from moot.runtime import keys
 from moot.runtime.budget import Account
 from moot.runtime.execution import compensation, holds
+from moot.runtime.execution.causes import note_causes
 from moot.runtime.execution.conversation import history_loader
 from moot.runtime.execution.holds import Hold
 from moot.runtime.execution.task_log import TaskLog
@@ -163,7 +164,8 @@ class Run:
             self.journal.also(self.runtime.outbox.resume(row.id))
         was_running = row.state is TaskState.WORKING and not past.pause
         self.recovered = events is None and (was_running or row.crashes > 0)
-        if row.state is TaskState.SUBMITTED or (events and not past.answers):
+        is_new = row.state is TaskState.SUBMITTED or (events and not past.answers)
+        if is_new and self.spec.retry is None:
             return past, {}
         return past, await retry_unavailable(lambda: tasks.records(row.id))
 
@@ -426,6 +428,8 @@ class Run:
         )
         account = self.account
         ending = Ending(reason, isinstance(cause, Rejected), ran_out, account.calls, account.tokens)
+        if self._steps:
+            note_causes(self.journal, error)
         if self._begun:
             if ran_out:
                 self.replay.effects.output.keep_drafts()

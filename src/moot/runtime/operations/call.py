@@ -31,6 +31,7 @@ from moot.runtime import keys
 from moot.runtime.budget import Usage, ran_out
 from moot.runtime.failures import CallFailed
 from moot.runtime.keys import Mark
+from moot.runtime.lineage import RETRY_OF, CalledTask
 from moot.runtime.operations.ask import relay
 from moot.runtime.operations.child import Child, Target
 from moot.runtime.operations.sleep import end_of
@@ -171,9 +172,18 @@ async def look_up(run: RunState, ask: Callable[[], Awaitable[T]]) -> T:
     raise AssertionError("the delays never end")
 
 
+def _earlier_child(run: RunState, key: str) -> CalledTask | None:
+    """In a retry, return the task that this call opened in the task that is retried."""
+    return run.spec.retry.children.get(key) if run.spec.retry else None
+
+
 async def _choose(run: RunState, key: str, request: CallRequest) -> Target:
     peers, own, agent, skill = peers_of(run), run.runtime.name, request.agent, request.skill
     user = run.spec.caller.user
+    if earlier := _earlier_child(run, key):
+        message_id = digest([run.row.id, key])
+        where = earlier.agent, earlier.store, earlier.skill
+        return Target(*where, message_id, earlier.context_id, user, dedupes=True)
     if agent or skill:
         # An agent that is named is asked, so that its refusal reaches the audit trail.
         search = peers.find if agent else partial(peers.find_for, user)
@@ -219,7 +229,10 @@ class _Exchange:
             answer = await self._in_time(child.attach())
         elif new or target.dedupes:
             budget = run.account.offer(self._intent.share, run.seconds_left)
-            answer = await self._send(child.request(request.parts, request.metadata, budget))
+            opening = child.request(request.parts, request.metadata, budget)
+            if earlier := _earlier_child(run, self._key):
+                opening.metadata[RETRY_OF] = earlier.task_id
+            answer = await self._send(opening)
         else:
             raise CallFailed(
                 f"The call to {target.agent} was cut off by a restart, so its outcome is unknown",

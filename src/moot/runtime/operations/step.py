@@ -98,7 +98,8 @@ def retry(
 
 
 def idempotency_key(run: RunState, key: str) -> str:
-    return digest([run.row.id, key])
+    lineage = run.spec.retry
+    return digest([lineage.key_source(run.row.id, key) if lineage else run.row.id, key])
 
 
 @contextmanager

@@ -40,7 +40,7 @@ class Record(msgspec.Struct, omit_defaults=True):
     """How an operation ended, or that it began. Times are in microseconds.
 
     A question's record is stored when the question is put, with no value: its answer is the
-    task's follow-up message with the index `turn`.
+    task's follow-up message with the index `turn`. A retry's copy of it holds the answer itself.
     """
 
     value: msgspec.Raw = msgspec.Raw(b"null")
@@ -133,7 +133,7 @@ class Records:
 
     def _read(self, key: str, body: bytes, answers: Sequence[ReceivedAnswer]) -> Record:
         record = _decode(body)
-        if keys.kind_of(key) == "ask" and not (record.unfinished or record.failure):
+        if keys.kind_of(key) == "ask" and not (record.unfinished or record.failure or record.ended):
             record.waited = True
             if record.turn < len(answers):
                 message, record.ended = answers[record.turn]
@@ -156,6 +156,9 @@ class Records:
         """Return what an earlier run stored under the key of a mark."""
         body = self._stored.get(key)
         return None if body is None else msgspec.json.decode(body, type=kind)
+
+    def items(self) -> Iterator[tuple[str, Record]]:
+        return iter(self._all.items())
 
     def of_kind(self, kind: str) -> Iterator[tuple[str, Record]]:
         return (each for each in self._all.items() if keys.kind_of(each[0]) == kind)

@@ -24,12 +24,16 @@ class AuditBatch(msgspec.Struct):
     entries: list[AuditEntry]
 
 
+def unsent_space(name: str) -> str:
+    return f"unsent-audit/{name}"
+
+
 class AuditForwarder:
     """Sends batches to the gateway. One that is not taken at once waits in the agent's store."""
 
     def __init__(self, name: str, registry: RegistryClient, database: Database) -> None:
         self._registry = registry
-        self._unsent = Documents(database, f"unsent-audit/{name}", AuditBatch)
+        self._unsent = Documents(database, unsent_space(name), AuditBatch)
         self._is_behind = True  # An earlier run may have left some.
 
     async def deliver(self, entries: list[AuditEntry]) -> None:

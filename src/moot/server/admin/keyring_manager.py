@@ -60,6 +60,10 @@ class TrustRecord(msgspec.Struct, omit_defaults=True):
     def short_id(self) -> str:
         return api_key_id(self.id) if self.kind == "api-key" else self.id
 
+    @property
+    def stored_as(self) -> str:
+        return f"{self.kind}/{digest([self.name, '' if self.kind == 'guest' else self.id])}"
+
 
 class KeyringManager:
     """Keeps the keyring of its `guard` up to date, and stores changes to it.
@@ -131,10 +135,14 @@ class KeyringManager:
     async def add(self, *records: TrustRecord) -> None:
         for each in records:
             each.made = time.time()
-            key = f"{each.kind}/{digest([each.name, '' if each.kind == 'guest' else each.id])}"
-            await self._stored.put(key, each)
+            await self._stored.put(each.stored_as, each)
         await self.reload()
         await save_revocations(self._database, self.settings.folder, self.signer.name)
+
+    async def remove(self, *records: TrustRecord) -> None:
+        for each in records:
+            await self._stored.delete(each.stored_as)
+        await self.reload()
 
     async def enrol(self, name: str, key: Jwk) -> None:
         self.check_free(name, key)

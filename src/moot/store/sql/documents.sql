@@ -56,3 +56,15 @@ UPDATE moot_logs SET space = space WHERE space = :space AND seq = :seq
 
 -- name: prune_log
 DELETE FROM moot_logs WHERE space = :space AND seq <= :through
+
+-- name: label_document
+UPDATE moot_documents SET user_name = :user, name = :name WHERE space = :space AND key = :key
+
+-- name: list_document_names
+SELECT name FROM moot_documents
+WHERE space = :space AND name >= :first AND name < :end
+  AND (expires_at IS NULL OR expires_at > {now})
+ORDER BY name LIMIT :limit
+
+-- name: rewrite_log_entry
+UPDATE moot_logs SET body = :body WHERE space = :space AND seq = :seq

@@ -2,7 +2,7 @@
 
 import typer
 
-from moot_cli.commands.task import basic, inbox
+from moot_cli.commands.task import basic, inbox, retry
 
 app = typer.Typer(help="Get, list, follow, cancel or repair tasks.", no_args_is_help=True)
 app.command()(basic.get)
@@ -11,3 +11,4 @@ app.command()(basic.cancel)
 app.command()(basic.subscribe)
 app.command()(inbox.inbox)
 app.command()(inbox.answer)
+app.command()(retry.retry)

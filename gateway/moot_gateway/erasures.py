@@ -1,0 +1,137 @@
+"""The gateway's part in an erasure: reaching its agents, and its own record of a user's tasks."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+import httpx
+from starlette.requests import Request
+from starlette.routing import Route
+
+from moot.mesh.registry_client import RegistryClient
+from moot.protocol import types as t
+from moot.protocol.errors import A2AError, Unavailable
+from moot.server.admin import user_data
+from moot.server.admin.erasures import OWED_PATH, Erasures, Place
+from moot.server.admin.user_data import Holding, Items, UserReply, UserRequest
+from moot.server.endpoints import agent_of, endpoint
+from moot.server.pipeline import RequestPipeline
+from moot.server.service import CallContext
+from moot.store.database import Database
+from moot.store.forwarded import Forwarded, ForwardedTasks
+from moot.store.user_data import delete_all
+from moot.trust.callers import owner_as_caller
+from moot.trust.tokens import Signer
+from moot_gateway.proxy.factory import ForwarderFactory
+from moot_gateway.registry.registry import Registry
+from moot_gateway.router.memory import Memory
+from moot_gateway.traces.walk import GATEWAY_CALLER
+
+_TIMEOUTS = {"survey": 5, "export": 25, "cancel": 60, "erase": 600}
+_MOST_CANCELLED = 1000
+
+
+class MeshMembers:
+    """Reaches each store of each of Moot's own agents."""
+
+    def __init__(self, registry: Registry, http: httpx.AsyncClient, signer: Signer) -> None:
+        self._registry, self._http, self._signer = registry, http, signer
+
+    def places(self) -> list[Place]:
+        return [
+            Place(name, store)
+            for name, agent in sorted(self._registry.agents.items())
+            if not agent.is_external
+            for store in sorted(agent.stores) or [""]
+        ]
+
+    async def ask(self, place: Place, asked: UserRequest) -> UserReply:
+        async def credentials() -> dict[str, str]:
+            return {"authorization": self._signer.header(place.service, caller=GATEWAY_CALLER)}
+
+        agent, reason = self._registry.agents.get(place.service), "it is not running"
+        for instance in list(agent.instances.values()) if agent else ():
+            url, store = instance.presence.url, instance.presence.store
+            if store and place.store in ("", store):
+                client = RegistryClient(self._http, url, credentials, _TIMEOUTS[asked.action])
+                try:
+                    return await client.request("POST", user_data.PATH, UserReply, asked)
+                except A2AError:
+                    reason = "it does not answer"
+        raise Unavailable(reason)
+
+
+class ForwardedRecords(Holding):
+    """The gateway's record of the tasks that it passed on for a user."""
+
+    def __init__(
+        self, database: Database, registry: Registry, forwarders: ForwarderFactory, memory: Memory
+    ) -> None:
+        self._database, self._forwarded = database, ForwardedTasks(database)
+        self._registry, self._forwarders, self._memory = registry, forwarders, memory
+
+    async def survey(self, user: str) -> UserReply:
+        pages = [
+            await self._forwarded.page(owner, "", t.ListTasksRequest(page_size=1))
+            for owner in await self._owners(user)
+        ]
+        return UserReply({"routes to tasks": sum(total for _, _, total in pages)})
+
+    async def export(self, user: str, after: str) -> Items:
+        """Only those of other vendors, since Moot's agents export their tasks whole."""
+        tasks = [each async for each in self._all(user) if not each.route.store]
+        for position, task in sorted((ascii([each.agent, each.id]), each) for each in tasks):
+            if position > after:
+                shown = {"id": task.id, "agent": task.agent, "title": task.route.title}
+                yield position, {"kind": "external task", "value": shown}
+
+    async def cancel(self, user: str) -> None:
+        """Another vendor keeps its data, but can be asked to stop its work."""
+        await asyncio.gather(
+            *[
+                self._cancel(task)
+                for owner in await self._owners(user)
+                for task in await self._forwarded.unfinished(owner, "", _MOST_CANCELLED)
+            ]
+        )
+
+    async def _cancel(self, task: Forwarded) -> None:
+        if (agent := self._registry.live(task.agent)) and agent.is_external:
+            call = CallContext("", {}, caller=owner_as_caller(task.owner))
+            with suppress(A2AError, TimeoutError):
+                async with asyncio.timeout(_TIMEOUTS["survey"]):
+                    forwarder = self._forwarders.for_agent(agent)
+                    await forwarder.cancel(call, t.CancelRequest(task.id))
+
+    async def erase(self, user: str) -> int:
+        # What the router stored in format 1 is tied to nobody, and is found only by its tasks.
+        contexts = {(task.owner, task.context_id) async for task in self._all(user)}
+        await asyncio.gather(*(self._memory.forget(*each) for each in contexts))
+        for owner in await self._owners(user):
+            await delete_all(self._database, "delete_owners_forwarded", {"owner": owner})
+            await self._database.write(("delete_forwarded_owner", {"owner": owner}))
+        return 0
+
+    async def _owners(self, user: str) -> list[str]:
+        rows = await self._database.read("list_forwarded_owners")
+        return [owner for (owner,) in rows if owner_as_caller(owner).user == user]
+
+    async def _all(self, user: str) -> AsyncIterator[Forwarded]:
+        for owner in await self._owners(user):
+            request = t.ListTasksRequest(page_size=100)
+            while True:
+                tasks, request.page_token, _ = await self._forwarded.page(owner, "", request)
+                for task in tasks:
+                    yield task
+                if not request.page_token:
+                    break
+
+
+def owed_route(pipeline: RequestPipeline, erasures: Erasures) -> Route:
+    """Return the route at which an agent that starts learns whose tasks it must not resume."""
+
+    @endpoint
+    async def owed(request: Request) -> list[str]:
+        return await erasures.owed_by((await agent_of(pipeline, request)).caller.subject)
+
+    return Route(OWED_PATH, owed)

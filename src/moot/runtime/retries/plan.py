@@ -1,0 +1,294 @@
+"""Decides which of an ended task's records a retry starts with.
+
+The operations directly inside the handler, or inside one operation, are judged together. Those
+that failed or were cut off are *resumed*: they keep their idempotency keys and the work inside
+them. Those that an operator named or that were undone are *renewed*: they start from nothing. So
+does whatever may have depended on either kind. All the rest are reused.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from moot.protocol.callbacks import callback_id
+from moot.protocol.codec import digest, dumps, invalid
+from moot.runtime import keys
+from moot.runtime.execution import causes, compensation
+from moot.runtime.keys import Mark
+from moot.runtime.lineage import CalledTask
+from moot.runtime.operations.call import Intent
+from moot.runtime.replay.records import ReceivedAnswer, Record, Records
+from moot.runtime.replay.signatures import Signature
+
+_UNDOABLE = ("step", "call", "tool", "send", "publish")
+_CONTAINERS = ("step", "attempt")  # Only these are entered again with the records inside them.
+_MOST_NAMED = 50
+
+
+class PlannedOperation(msgspec.Struct, omit_defaults=True):
+    """What a retry does with one operation of the old task."""
+
+    name: str  # as `--from` takes it
+    kind: str
+    reused: bool
+    reason: str = ""  # why it runs again
+    depth: int = 0
+
+
+class Plan:
+    """`step` is what `--from` named, if anything.
+
+    Raises:
+        InvalidParams: The task has no operation of that name.
+    """
+
+    def __init__(
+        self,
+        stored: dict[str, bytes],
+        answers: Sequence[ReceivedAnswer],
+        step: str,
+        *,
+        has_failed: bool,
+    ) -> None:
+        self._records = Records(stored, answers)
+        self._all = {
+            key: record
+            for key, record in self._records.items()
+            if not key.startswith(compensation.PREFIX) and not self._is_replaced(key)
+        }
+        self._stored = stored
+        self._inside: defaultdict[str, list[str]] = defaultdict(list)
+        for key in sorted(self._all, key=lambda key: (self._began(key), self._all[key].order)):
+            self._inside[keys.parent_of(key)].append(key)
+        self._names = self._name_all()
+        self._chosen = self._choose(step)
+        failed = self._records.noted(causes.KEY, list[str]) if has_failed else []
+        failed = self._last_failures("") if failed is None else failed
+        self._to_renew = self._undone()
+        while True:
+            self.operations: list[PlannedOperation] = []
+            self.renewed: list[str] = []
+            self.children: dict[str, CalledTask] = {}
+            self.uncalled: set[str] = set()  # the calls that are resumed, and opened no task
+            self._kept: dict[str, Record] = {}
+            self._judge("", failed)
+            if not (dead := self._dead_callbacks() - self._to_renew.keys()):
+                break
+            self._to_renew.update(dict.fromkeys(dead, "has a URL that ended with the old task"))
+
+    def records(self) -> dict[str, bytes]:
+        """Return the new task's records. It has had no turns, and has spent nothing."""
+        copies, latest = {}, 0
+        for key, record in sorted(self._kept.items(), key=lambda each: each[1].order):
+            effects = [
+                replace(effect, turn=0)
+                for effect in record.effects
+                if effect.kind not in ("charge", "exhausted")
+            ]
+            ended = 0 if record.is_open else (latest := max(record.ended, latest + 1))
+            copies[key] = dumps(replace(record, effects=effects, turn=0, ended=ended))
+        for stored, body in self._stored.items():
+            key, mark = keys.split(stored)
+            # The tasks that were opened stay in the old task's trace, whose children they are.
+            if mark in ("", Mark.CALL, Mark.SENT) or key not in self._kept:
+                continue
+            if not self._kept[key].is_open or keys.kind_of(key) == "sleep":
+                copies[stored] = body
+        return copies
+
+    def _is_replaced(self, key: str) -> bool:
+        decision = self._records.noted(keys.mark(key, Mark.DECIDED), str)
+        return decision == "run-again" or bool(key and self._is_replaced(keys.parent_of(key)))
+
+    def _began(self, key: str) -> float:
+        return self._all[key].began or self._all[key].ended or float("inf")
+
+    def _walk(self, parent: str) -> Iterable[str]:
+        for key in self._inside[parent]:
+            yield key
+            yield from self._walk(key)
+
+    def _name_all(self) -> dict[str, str]:
+        """The second operation with a name is NAME#2, and so on."""
+        names, counts = {}, defaultdict[str, int](int)
+        for key in self._walk(""):
+            kind = keys.kind_of(key)
+            label = kind if kind == "attempt" else keys.label_of(key) or kind
+            label = f"undo {label}" if kind == "undo" else label
+            counts[label] += 1
+            names[key] = label if counts[label] == 1 else f"{label}#{counts[label]}"
+        return names
+
+    def _choose(self, step: str) -> str:
+        if not step:
+            return ""
+        as_stored = keys.label_of(keys.base("", "step", step, "") + ":1")
+        for wanted in (step.removesuffix("#1"), as_stored, f"model {as_stored}"):
+            for key, name in self._names.items():
+                if name == wanted:
+                    return key
+        names = [*self._names.values()]
+        listed = ", ".join(names[:_MOST_NAMED]) + (", …" if names[_MOST_NAMED:] else "")
+        known = f"its steps are: {listed}" if names else "it has no recorded steps"
+        raise invalid("from", f"the task has no step {step[:100]!r}; {known}")
+
+    def _last_failures(self, parent: str) -> list[str]:
+        """Return the failures that no later operation in their line of work went past."""
+        inside = self._inside[parent]
+        latest = {self._all[key].branch: self._began(key) for key in inside}
+        return [
+            key
+            for key in inside
+            if ((record := self._all[key]).failure or record.abandoned)
+            and not any(
+                began >= record.ended and began > self._began(key)
+                for branch, began in latest.items()
+                if _in_line(branch, record.branch)
+            )
+        ]
+
+    def _undone(self) -> dict[str, str]:
+        """Return the undos that were tried, and the operations that they took back."""
+        tried = {keys.base_of(key) for key, _ in self._records.of_kind("compensate")}
+        found = {}
+        for key in self._inside[""]:
+            base = keys.base("", "compensate", keys.label_of(key), digest(key))
+            if keys.kind_of(key) == "undo" and base in tried:
+                found.update(dict.fromkeys([key, *self._taken_back_by(key)], "was undone"))
+        return found
+
+    def _taken_back_by(self, key: str) -> list[str]:
+        """An undo belongs to the step with its name, or whose result it got, or just before it."""
+        undo, inside = self._all[key], self._inside[""]
+        earlier = [
+            each
+            for each in reversed(inside[: inside.index(key)])
+            if keys.kind_of(each) in _UNDOABLE and _in_line(self._all[each].branch, undo.branch)
+        ]
+        given = set(undo.arguments.values())
+        for each in earlier:
+            if keys.label_of(each) == keys.label_of(key) or given & _result_hashes(self._all[each]):
+                return [each]
+        gathered = []
+        for each in earlier:
+            if len(self._all[each].branch) <= len(undo.branch):
+                break
+            gathered.append(each)
+        return gathered or earlier[:1]
+
+    def _is_reused(self, key: str) -> bool:
+        return key in self._kept and not self._kept[key].is_open
+
+    def _dead_callbacks(self) -> set[str]:
+        """Return the reused callbacks that the retry would still have to wait for."""
+        waits = defaultdict[str, list[str]](list)  # by the digest of their arguments
+        for key in self._all:
+            if keys.kind_of(key) == "wait":
+                waits[keys.base_of(key).rpartition(":")[2]].append(key)
+        dead = set()
+        for key, record in self._kept.items():
+            is_met = not self._is_reused(keys.parent_of(key))
+            if keys.kind_of(key) == "callback" and _has_result(record) and is_met:
+                wait_id = callback_id(msgspec.json.decode(record.value).rpartition("/")[2])
+                own = waits[Signature.of("", "wait", "callback", wait_id).base.rpartition(":")[2]]
+                if not (own and all(map(self._is_reused, own))):
+                    dead.add(key)
+        return dead
+
+    def _judge(self, parent: str, failed: Sequence[str]) -> None:
+        changed: dict[str, int] = {}  # by branch: when its first operation that runs again ended
+        new_result = float("inf")  # when the first one ended whose result will be replaced
+        started: dict[str, float] = {}
+        for key in self._inside[parent]:
+            record, began = self._all[key], self._began(key)
+            started.setdefault(record.branch, began)
+            # A branch that started after a result was there may have been given that result.
+            follows = started[record.branch] >= new_result or any(
+                began >= ended and _in_line(branch, record.branch)
+                for branch, ended in changed.items()
+            )
+            holds_choice = self._chosen.startswith(f"{key}/")
+            if key == self._chosen or (holds_choice and keys.kind_of(key) not in _CONTAINERS):
+                self._drop(key, "was named", renew=True)
+            elif key in self._to_renew:
+                self._drop(key, self._to_renew[key], renew=True)
+            elif follows:
+                self._drop(key, "came after one that runs again", renew=_has_result(record))
+            elif key in failed or record.is_open or holds_choice or _ran_out(record):
+                self._resume(key)
+            else:
+                self._reuse(key)
+                continue
+            if record.ended:
+                changed[record.branch] = min(changed.get(record.branch, 2**63), record.ended)
+                if _has_result(record) or key == self._chosen:
+                    new_result = min(new_result, record.ended)
+
+    def _note(self, key: str, reason: str = "") -> None:
+        name, kind, depth = self._names[key], keys.kind_of(key), key.count("/") - 1
+        self.operations.append(PlannedOperation(name, kind, not reason, reason, depth))
+
+    def _reuse(self, key: str) -> None:
+        self._note(key)
+        for each in (key, *self._walk(key)):
+            self._kept[each] = replace(self._all[each], shown_aside={})
+
+    def _drop(self, key: str, reason: str, *, renew: bool) -> None:
+        self._note(key, reason)
+        done = [each for each in self._walk(key) if _has_result(self._all[each])]
+        self.renewed += [key] if renew else done
+
+    def _resume(self, key: str) -> None:
+        record, kind = self._all[key], keys.kind_of(key)
+        reason = "failed" if record.failure else "was cut off"
+        self._note(key, "holds the one that was named" if _has_result(record) else reason)
+        # It stays on record as begun, so that a parallel branch finds the same key again.
+        self._kept[key] = Record(
+            unfinished=True,
+            arguments=record.arguments,
+            branch=record.branch,
+            captures=record.captures,
+        )
+        if _has_result(record):
+            self.renewed.append(key)
+        intent = self._records.noted(keys.mark(key, Mark.CALL), Intent)
+        if intent and (to := intent.target).store and to.task_id:
+            self.children[key] = CalledTask(to.agent, to.store, to.skill, to.context_id, to.task_id)
+        elif kind == "call":
+            self.uncalled.add(key)
+        if kind not in _CONTAINERS:
+            return
+        attempts = [each for each in self._inside[key] if keys.kind_of(each) == "attempt"]
+        if record.failure and attempts:  # It has used its attempts up, and gets them all again.
+            self.renewed += [each for each in self._walk(key) if _has_result(self._all[each])]
+        else:
+            self._judge(key, self._last_failures(key) if record.failure else ())
+
+
+def _in_line(one: str, other: str) -> bool:
+    """Return whether two branches are the same, or one started the other."""
+    return f"{one}.".startswith(f"{other}.") or f"{other}.".startswith(f"{one}.")
+
+
+def _has_result(record: Record) -> bool:
+    return not (record.unfinished or record.failure)
+
+
+def _ran_out(record: Record) -> bool:
+    """A limit fails a task even if its handler catches the error."""
+    names = record.failure.types if record.failure else ()
+    is_caught_inside = any(effect.kind == "exhausted" for effect in record.effects)
+    return is_caught_inside or any(name.endswith(":Exhausted") for name in names)
+
+
+def _result_hashes(record: Record) -> set[str]:
+    """Return the hashes that a result, or one of its members, would have as an argument."""
+    value: Any = msgspec.json.decode(record.value)
+    value = value["v"] if record.typed and isinstance(value, dict) and "$" in value else value
+    members = value.values() if isinstance(value, dict) else value
+    values = [value, *members] if isinstance(value, dict | list) else [value]
+    telling = [each for each in values if each and each is not True]
+    return set(Signature.of("", "step", "", [telling, {}]).arguments.values())

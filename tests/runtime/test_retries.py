@@ -1,0 +1,328 @@
+"""`moot task retry`: what a new task reuses of an old one, and what it does again."""
+
+import asyncio
+from collections import Counter, defaultdict
+from contextlib import suppress
+
+import httpx
+import pytest
+
+import moot
+from moot import Agent, Context, Failed
+from moot.protocol.errors import InvalidParams, UnsupportedOperation
+from moot.protocol.extensions import BUDGET
+from moot.protocol.lifecycle import ENDED, is_held
+from moot.protocol.types import TaskState, new_id
+from moot.runtime.intake import Intake
+from moot.runtime.retries.opening import RetryRequest, retry
+from tests.support.runtime import serving, skip
+from tests.support.waiting import eventually
+
+
+class Work:
+    """Steps that count their runs, note their idempotency keys and fail while they are broken."""
+
+    def __init__(self, *broken):
+        self.runs, self.keys, self.broken = Counter(), defaultdict(list), set(broken)
+
+    async def step(self, ctx, name, *args):
+        async def perform(*args):
+            self.runs[name] += 1
+            self.keys[name].append(ctx.idempotency_key)
+            if name in self.broken:
+                raise ValueError(name)
+            return f"{name}-{self.runs[name]}"
+
+        return await ctx.step(name, perform, *args)
+
+
+def agent_of(handler, name="worker"):
+    agent = Agent(name, "Works.")
+    handler.__doc__ = "Work."
+    agent.skill()(handler)
+    return agent
+
+
+async def start(served):
+    return (await served.client.send("go", wait=False)).task_id
+
+
+async def ended(served, task_id):
+    async def look():
+        task = await served.client.get(task_id)
+        row = await served.runtime.tasks.get(task_id)
+        return ((task.status.state in ENDED and row.undo != 1) or is_held(task)) and task
+
+    return await eventually(look)
+
+
+async def first(served):
+    return await ended(served, await start(served))
+
+
+async def ask(served, task_id, step="", dry_run=False, request_id=""):
+    asked = RetryRequest(step, dry_run, request_id or new_id())
+    return await retry(served.runtime, Intake(served.worker).open_retry, task_id, asked)
+
+
+async def again(served, task, step=""):
+    return await ended(served, (await ask(served, task.id, step)).task.id)
+
+
+def text(task):
+    return "".join(artifact.text for artifact in task.artifacts)
+
+
+async def test_only_the_failed_step_runs_again_and_nothing_is_charged_twice():
+    work = Work("caught", "broken")
+
+    async def run(ctx: Context):
+        async def costly():
+            work.runs["costly"] += 1
+            await ctx.write("Thinking. ")
+            await ctx.spend(tokens=100)
+
+        await ctx.step("costly", costly)
+        with suppress(ValueError):
+            await work.step(ctx, "caught")
+        await ctx.sleep(3600)
+        await ctx.write(f"{(await ctx.ask('Colour?')).text} ")
+        try:
+            await ctx.write(await work.step(ctx, "broken"))
+        except ValueError:
+            await work.step(ctx, "apologise")
+            raise
+
+    async with serving(agent_of(run), replay=False) as served:
+        task_id = await start(served)
+        await eventually(lambda: parked(served, task_id, "suspended"))
+        skip(served, hours=2)
+        await eventually(lambda: parked(served, task_id, "asking"))
+        await served.client.send("red", task_id=task_id, wait=False)
+        old = await ended(served, task_id)
+        plan = await ask(served, old.id, dry_run=True)
+        assert plan.task is None
+        assert [(each.name, each.reused) for each in plan.operations] == [
+            *((name, True) for name in ("costly", "caught", "sleep", "ask")),
+            ("broken", False),
+            ("apologise", False),
+        ]
+        work.broken.clear()
+        new = await again(served, old)
+        assert await served.client.get(old.id) == old
+    assert (new.status.state, text(new)) == (TaskState.COMPLETED, "Thinking. red broken-2")
+    assert work.runs == {"costly": 1, "caught": 1, "broken": 2, "apologise": 1}
+    assert len(set(work.keys["broken"])) == 1
+    assert (old.metadata[BUDGET]["tokens"], new.metadata[BUDGET]["tokens"]) == (100, 0)
+    assert (new.metadata["retryOf"], new.context_id) == (old.id, old.context_id)
+
+
+async def parked(served, task_id, why):
+    return (await served.runtime.tasks.get(task_id)).parked == why
+
+
+async def test_an_error_outside_any_operation_reuses_every_record():
+    work, bugs = Work("caught"), [1]
+
+    async def run(ctx: Context):
+        await work.step(ctx, "one")
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0.05):
+                await ctx.step("slow", asyncio.sleep, 60)
+        with suppress(ValueError):
+            await work.step(ctx, "caught")
+        assert not bugs
+
+    async with serving(agent_of(run), replay=False) as served:
+        old = await first(served)
+        bugs.clear()
+        assert (await again(served, old)).status.state is TaskState.COMPLETED
+    assert work.runs == {"one": 1, "caught": 1}
+
+
+async def test_undone_steps_and_what_followed_them_run_again_under_new_keys():
+    work, released = Work("ship"), []
+
+    async def run(ctx: Context):
+        await work.step(ctx, "research")
+        seat = await work.step(ctx, "reserve")
+        await work.step(ctx, "log")
+        await ctx.undo("release", lambda seat: released.append((seat, ctx.idempotency_key)), seat)
+        return await work.step(ctx, "ship", await work.step(ctx, "label", seat))
+
+    async with serving(agent_of(run), replay=False) as served:
+        old = await first(served)
+        second = await again(served, old)
+        work.broken.clear()
+        third = await again(served, old)
+    assert (third.metadata["retryOf"], text(third)) == (second.id, "ship-3")
+    assert work.runs == {"research": 1, "reserve": 3, "log": 3, "label": 3, "ship": 3}
+    assert len(set(work.keys["reserve"])) == len(set(work.keys["log"])) == 3
+    assert [seat for seat, _ in released] == ["reserve-1", "reserve-2"]
+    assert released[0][1] != released[1][1]
+
+
+async def test_from_a_step_of_a_finished_task():
+    work = Work()
+
+    async def run(ctx: Context):
+        return " ".join([await work.step(ctx, name) for name in ("a", "b", "a", "c")])
+
+    async with serving(agent_of(run)) as served:
+        old = await first(served)
+        with pytest.raises(InvalidParams, match="no step 'z'; its steps are: a, b, a#2, c"):
+            await ask(served, old.id, "z")
+        new = await again(served, old, "a#2")
+        assert (await ask(served, old.id, "a#2")).task.id == new.id
+        assert text(await again(served, new, "c")) == "a-1 b-1 a-3 c-3"
+    assert text(new) == "a-1 b-1 a-3 c-2"
+    assert len(set(work.keys["a"])) == len(set(work.keys["c"])) == 3
+
+
+async def test_a_step_that_was_cut_off_keeps_its_key_and_a_repeat_opens_nothing():
+    keys, go_on = [], asyncio.Event()
+
+    async def run(ctx: Context):
+        async def pay():
+            keys.append(ctx.idempotency_key)
+            await go_on.wait()
+
+        await ctx.step("pay", pay)
+
+    async with serving(agent_of(run)) as served:
+        task_id = await start(served)
+        await eventually(lambda: keys)
+        with pytest.raises(UnsupportedOperation, match="has not ended"):
+            await ask(served, task_id)
+        await served.client.cancel(task_id)
+        retries = await asyncio.gather(*(ask(served, task_id) for _ in range(3)))
+        (new,) = {each.task.id for each in retries}
+        go_on.set()
+        await ended(served, new)
+        assert (await ask(served, task_id)).task.id == new
+    assert keys == [keys[0]] * 2
+
+
+async def test_a_request_that_is_sent_again_opens_nothing_even_if_its_retry_failed():
+    work = Work("a")
+
+    async def run(ctx: Context):
+        await work.step(ctx, "a")
+
+    async with serving(agent_of(run)) as served:
+        old = await first(served)
+        new = await ended(served, (await ask(served, old.id, request_id="r")).task.id)
+        assert (await ask(served, old.id, request_id="r")).task.id == new.id
+
+
+async def test_other_arguments_hold_the_retry_unless_they_are_the_failed_steps():
+    work, given = Work("b"), {"a": 1, "b": 1}
+
+    async def run(ctx: Context):
+        return [await work.step(ctx, name, value) for name, value in given.items()]
+
+    async with serving(agent_of(run), replay=False) as served:
+        one, other = await first(served), await first(served)
+        work.broken.clear()
+        given["b"] = 2
+        assert (await again(served, one)).status.state is TaskState.COMPLETED
+        given["a"] = 2
+        assert is_held(await again(served, other))
+    assert work.runs == {"a": 2, "b": 3}
+
+
+async def test_parallel_work_and_work_inside_a_failed_step_are_reused():
+    work = Work("b2", "flaky")
+
+    async def run(ctx: Context):
+        async def branch(name):
+            return [await work.step(ctx, f"{name}{number}") for number in (1, 2, 3)]
+
+        async def outer():
+            await work.step(ctx, "inner")
+            await ctx.step("tried", moot.retry(work.step, attempts=2, delay=0), ctx, "flaky")
+
+        found = await asyncio.gather(*map(branch, "abc"), return_exceptions=True)
+        if any(isinstance(each, Exception) for each in found):
+            raise Failed("Some failed")
+        await ctx.step("outer", outer)
+
+    async with serving(agent_of(run), replay=False) as served:
+        old = await first(served)
+        work.broken = {"flaky"}
+        second = await again(served, old)
+        work.broken.clear()
+        assert (await again(served, second)).status.state is TaskState.COMPLETED
+    assert {name: runs for name, runs in work.runs.items() if runs > 1} == {"b2": 2, "flaky": 3}
+
+
+async def test_a_limit_that_ended_a_task_is_fresh_in_its_retry():
+    async def run(ctx: Context):
+        async def think(number):
+            await ctx.spend(tokens=40)
+
+        for number in range(3):
+            await ctx.step("think", think, number)
+
+    async with serving(agent_of(run), max_tokens=100, replay=False) as served:
+        old = await first(served)
+        new = await again(served, old)
+    assert (old.status.state, new.status.state) == (TaskState.FAILED, TaskState.COMPLETED)
+    assert new.metadata[BUDGET]["tokens"] == 40
+
+
+async def test_a_retry_goes_down_the_tree_to_the_child_that_failed():
+    work = Work("deep")
+
+    async def top(ctx: Context):
+        done = await ctx.call("fine", agent="leaf")
+        await ctx.send("sent", agent="leaf")
+        return f"{done.text} {(await ctx.call('go', agent='middle')).text}"
+
+    async def middle(ctx: Context):
+        await work.step(ctx, "middle")
+        return await ctx.call("deep", agent="leaf")
+
+    async def leaf(ctx: Context):
+        await work.step(ctx, f"before {ctx.text}")
+        said = (await ctx.ask("Sure?")).text if ctx.text == "deep" else ""
+        return said + await work.step(ctx, ctx.text)
+
+    agents = agent_of(top, "top"), agent_of(middle, "middle"), agent_of(leaf, "leaf")
+    async with serving(*agents) as served:
+        asking = await served.client.send("go")
+        await served.client.send("yes ", task_id=asking.task_id, wait=False)
+        old = await ended(served, asking.task_id)
+        assert (await again(served, old)).status.state is TaskState.FAILED
+        work.broken.clear()
+        assert text(await again(served, old)) == "fine-1 yes deep-3"
+        await eventually(lambda: work.runs["sent"])
+    assert {name: runs for name, runs in work.runs.items() if runs > 1} == {"deep": 3}
+
+
+async def test_a_callback_that_came_is_reused_and_one_that_did_not_gets_a_new_url():
+    work, urls = Work("last"), []
+
+    async def run(ctx: Context):
+        await work.step(ctx, "first")
+        callback = await ctx.callback()
+        await ctx.step("order", urls.append, callback.url)
+        came = await callback.wait(timeout=3600)
+        return f"{came.text} {await work.step(ctx, 'last')}"
+
+    async with serving(agent_of(run), replay=False) as served:
+        task_id = await start(served)
+        await eventually(lambda: parked(served, task_id, "suspended"))
+        skip(served, hours=2)
+        await ended(served, task_id)
+        task_id = (await ask(served, task_id)).task.id
+        await eventually(lambda: len(set(urls)) == 2)
+        async with httpx.AsyncClient() as http:
+            posted = await http.post(
+                urls[1], content="paid", headers={"content-type": "text/plain"}
+            )
+        assert posted.is_success
+        second = await ended(served, task_id)
+        work.broken.clear()
+        assert text(await again(served, second)) == "paid last-2"
+    assert (work.runs["first"], len(urls)) == (1, 2)
