@@ -6,11 +6,12 @@ from collections import defaultdict
 from datetime import timedelta
 from itertools import pairwise
 
+import httpx
 import pytest
 
 from moot import Agent, Context, Failed
 from moot import TaskState as S
-from moot.protocol.errors import Busy, InvalidParams, UsageError
+from moot.protocol.errors import InvalidParams, UsageError
 from tests.support.runtime import crash, serving
 from tests.support.subject import settled, task_when
 from tests.support.waiting import eventually
@@ -166,19 +167,23 @@ async def test_a_deploy_that_removes_the_key_or_the_skill_strands_nothing(store_
         assert task.status.state is (S.COMPLETED if keeps_skill else S.FAILED)
 
 
+async def refusal(url):
+    """Moot's own client would try again."""
+    message = {"messageId": "m", "role": "ROLE_USER", "parts": [{"data": {"who": "a", "n": 0}}]}
+    body = {"message": message, "configuration": {"returnImmediately": True}}
+    request = {"jsonrpc": "2.0", "id": 1, "method": "SendMessage", "params": body}
+    async with httpx.AsyncClient(headers={"a2a-version": "1.0"}) as http:
+        return (await http.post(f"{url}/rpc", json=request)).text
+
+
 async def test_waiting_tasks_count_as_queued_but_leave_room_for_others():
     desk = Desk()
     async with serving(desk.agent(key=by_customer), max_queued=10) as served:
         await settled(served.client, await submit(served, "a", 0, "ask"))
         for n in range(9):
             await submit(served, "a", n)
-        owner = next(iter(served.worker.queue.awaiting_turn))
-        key = await served.worker.admission.rules["work"].hashed_key(
-            type("Request", (), {"data": {"who": "a"}})
-        )
-        with pytest.raises(Busy):
-            await served.worker.check_room_for_turn(owner, "work", key)
-        await served.worker.check_room_for_turn("someone else", "work", key)
+        assert "too many tasks" in await refusal(served.client.url)
+        await served.client.as_user("bob").send({"who": "a", "n": 0}, wait=False)
         assert (await served.client.send({"who": "b", "n": 0})).text == "done"
 
 
