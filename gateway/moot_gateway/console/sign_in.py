@@ -23,6 +23,7 @@ from moot.store.documents import Documents
 from moot.trust.callers import Caller
 
 LINK_LIFETIME = 3600
+_EVENT = "console-sign-in"
 
 
 class Code(Struct):
@@ -71,14 +72,24 @@ class SignIn:
         return {"url": f"{url}#code={code}"}
 
     async def redeem(self, caller: Caller, request: Request) -> dict[str, str]:
-        key, seal = _derive((await read_json(request, Code, 1024)).code)
+        code, call = (await read_json(request, Code, 1024)).code, http_call(request)
+        try:
+            token = await self._take(code)
+            call.proof = await self._guard.prove_token(f"Bearer {token}")
+        except Unauthenticated as refusal:
+            self._pipeline.refused(call, refusal, _EVENT)
+            raise
+        call.caller = call.proof.caller
+        self._pipeline.accepted(call, _EVENT)
+        return {"token": token}
+
+    async def _take(self, code: str) -> str:
+        key, seal = _derive(code)
         # Reading first keeps guesses from costing a commit each.
         link = await self._links.get(key)
         if link is None or not await self._links.delete(key, version=link.version):
-            error = Unauthenticated("This link has been used, or has expired")
-            self._pipeline.refused(http_call(request), error, "console-sign-in")
-            raise error
-        return {"token": seal.decrypt(link.value).decode()}
+            raise Unauthenticated("This link has been used, or has expired")
+        return seal.decrypt(link.value).decode()
 
 
 def _derive(code: str) -> tuple[str, Fernet]:

@@ -9,6 +9,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
+from copy import copy
 from typing import Any
 
 from moot.client.transports.in_flight import InFlight, current_transfer
@@ -23,6 +24,7 @@ from moot.settings import GATEWAY, Settings
 from moot.telemetry import Telemetry, prolonged
 from moot.trust.callers import Caller
 from moot.trust.guard import Guard, authorization, forbidden
+from moot.trust.token_verification import RevokedCaller
 
 Resolver = Callable[[CallContext], Awaitable[Service]]
 Check = Callable[[CallContext, Any], None]
@@ -168,9 +170,17 @@ class RequestPipeline:
         while self._invoked and time.monotonic() < give_up:
             await asyncio.sleep(0.01)
 
+    def accepted(self, call: CallContext, event: str) -> None:
+        """Add a request that is not an A2A operation to the audit trail, under the name `event`."""
+        if self.audit:
+            self.audit.add(self._entry(call, event, OK))
+
     def refused(self, call: CallContext, error: A2AError, event: str) -> None:
         """Add a refusal to the audit trail, under the name `event`."""
         if self.audit:
+            if isinstance(error, RevokedCaller):
+                call = copy(call)  # The request itself stays unauthenticated.
+                call.proof, call.caller = error.proof, error.proof.caller
             entry = self._entry(call, clip(event), error.reason)
             entry.detail = clip(str(error))
             entry.trace = clip(call.headers.get("traceparent", "")[3:35])

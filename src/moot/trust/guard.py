@@ -12,14 +12,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from moot.protocol.cards.model import Card, Skill
-from moot.protocol.errors import Forbidden, Revoked, Unauthenticated, Unavailable
+from moot.protocol.errors import Forbidden, Unauthenticated, Unavailable
 from moot.protocol.extensions import SCHEMAS
 from moot.settings import GATEWAY
 from moot.trust import authority
 from moot.trust.callers import NO_PROOF, OPERATOR, SCOPE, Caller, Proof
 from moot.trust.keyring import Keyring
 from moot.trust.refusal_log import RefusalLog
-from moot.trust.token_verification import KeyringOutdated, prove
+from moot.trust.token_verification import KeyringOutdated, RevokedCaller, prove
 
 API_KEY_HEADER = "x-api-key"
 Security = tuple[dict[str, dict[str, Any]], list[dict[str, Any]]]
@@ -206,7 +206,7 @@ class Guard:
     def _admit(self, credential: str | bytes, proof: Proof) -> Proof:
         caller = proof.caller
         if self.keyring.revokes(proof):
-            raise Revoked
+            raise RevokedCaller(proof)
         is_guest = caller.is_agent and caller.subject in self.keyring.guests
         if self.insists and (is_guest or not caller.issuer):
             raise Unauthenticated("This agent requires a token, though its gateway does not")

@@ -43,6 +43,9 @@ class Keyring(Struct, frozen=True):
     policy: Policy = msgspec.field(default_factory=Policy)
     mesh_ca: str = ""
     client_ca: str = ""  # if there is any, each caller must show a certificate from one of these
+    # These admit nobody. They only tell whose credential was refused.
+    revoked_keys: dict[str, list[Jwk]] = {}
+    revoked_api_keys: dict[str, ApiKey] = {}
 
     def find(self, name: str, kid: str) -> Jwk | None:
         return next((key for key in self.keys.get(name, ()) if key.get("kid") == kid), None)

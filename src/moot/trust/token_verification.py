@@ -1,6 +1,7 @@
 """Checks a bearer token against a keyring. It may be Moot's own, an OIDC token or an API key."""
 
 import math
+from contextlib import suppress
 
 from moot.protocol.errors import Revoked, Unauthenticated
 from moot.trust import oidc, tokens
@@ -17,8 +18,30 @@ class KeyringOutdated(Unauthenticated):
         self.issuer = issuer
 
 
+class RevokedCaller(Revoked):
+    """The refusal of a credential that is genuine, so that its `proof` says whose it was."""
+
+    def __init__(self, proof: Proof, message: str = "") -> None:
+        super().__init__(message)
+        self.proof = proof
+
+
 def prove(header: str, keyring: Keyring, audience: str) -> Proof:
     """What an Authorization header shows. Expiry and revocation are left to the guard."""
+    try:
+        return _prove(header, keyring, audience)
+    except Revoked as refusal:
+        # Anyone can write a revoked key's id in a token, so only the key itself names a caller.
+        revoked = Keyring(keyring.revoked_keys, api_keys=keyring.revoked_api_keys)
+        proof = None
+        with suppress(Unauthenticated):
+            proof = _prove(header, revoked, audience)
+        if proof is None:
+            raise
+        raise RevokedCaller(proof, str(refusal)) from None
+
+
+def _prove(header: str, keyring: Keyring, audience: str) -> Proof:
     token = tokens.bearer_of(header)
     if token.startswith(API_KEY_PREFIX):
         return _api_key(token, keyring)

@@ -3,20 +3,33 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Annotated, Any
 from urllib.parse import urlencode
 
 import msgspec
-from typer import Option
+from typer import BadParameter, Option
 
-from moot.server.admin.routes import AuditPage
+from moot.server.admin.audit_query import LARGEST_PAGE, AuditPage
 from moot.server.audit import AuditEntry
 from moot_cli.access import Access
 from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token, seconds
 from moot_cli.output import emit, emit_each, note, table
 
 _SHOWN = 50
+
+
+def _moment(text: str) -> float:
+    """Read a span back from now, or a date and time, as Unix seconds."""
+    with suppress(BadParameter):
+        return time.time() - seconds(text)
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        problem = f"{text!r} is not a time; write it like 2h, 2026-03-01 or 2026-03-01T14:30"
+        raise BadParameter(problem) from None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def audit(
@@ -27,7 +40,12 @@ def audit(
     task: Annotated[str, Option(metavar="ID", help="One task.")] = "",
     trace: Annotated[str, Option(metavar="ID", help="One trace, across agents.")] = "",
     since: Annotated[
-        float | None, Option(parser=seconds, metavar="TIME", help="How far back, such as 2h.")
+        float | None,
+        Option(parser=_moment, metavar="TIME", help="From this long ago (2h), or this UTC date."),
+    ] = None,
+    until: Annotated[
+        float | None,
+        Option(parser=_moment, metavar="TIME", help="Up to this long ago, or this UTC date."),
     ] = None,
     limit: Annotated[
         int | None,
@@ -40,8 +58,13 @@ def audit(
 ) -> None:
     """Show who did what, oldest first. `-o jsonl` exports the trail."""
     query: dict[str, Any] = {"caller": caller, "agent": agent, "event": event, "outcome": outcome}
-    query.update(task=task, trace=trace, since=0 if since is None else time.time() - since)
+    query.update(task=task, trace=trace, since=since or 0)
+    if until is not None:
+        if since is not None and until <= since:
+            raise BadParameter("it must be later than --since", param_hint="'--until'")
+        query["until"] = until
     most = limit or (_SHOWN if output is Format.TEXT else None)
+    query["limit"] = min(most or LARGEST_PAGE, LARGEST_PAGE)
     asyncio.run(_show(Access(state, gateway, token), query, most, output))
 
 

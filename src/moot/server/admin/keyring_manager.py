@@ -230,6 +230,10 @@ class KeyringManager:
             is_valid = each.id not in revoked and retiring.get(each.id, now) >= now
             if each.key and is_valid and each.key not in keys[each.kind][each.name]:
                 keys[each.kind][each.name].append(each.key)
+        revoked_keys: dict[str, list[Jwk]] = {}
+        for each in records:
+            if each.key and each.kind == "agent" and each.id in revoked:
+                revoked_keys.setdefault(each.name, []).append(each.key)
         self.trusted = dict(keys["agent"])
         guests = {} if is_closed else keys["guest"]
         keyring = Keyring(
@@ -249,6 +253,12 @@ class KeyringManager:
             {name: self._sets.keys(issuer) for name, issuer in issuers.items()},
             policy,
             *self._roots,
+            revoked_keys=revoked_keys,
+            revoked_api_keys={
+                each.id: ApiKey(each.name, (), each.made, None)
+                for each in records
+                if each.kind == "api-key" and each.short_id in revoked
+            },
         )
         if keyring != self.guard.keyring:
             self.guard.use(keyring)

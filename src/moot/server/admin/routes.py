@@ -20,8 +20,8 @@ from moot._utils.periodic import PeriodicTask, background
 from moot.client.key_sets import KeySets
 from moot.protocol.codec import digest, invalid
 from moot.protocol.errors import NotFound, Unavailable
+from moot.server.admin.audit_query import AuditPage, AuditQuery, read_page
 from moot.server.admin.keyring_manager import KeyringManager, TrustRecord
-from moot.server.audit import AuditEntry
 from moot.server.endpoints import as_invalid, endpoint, operator_of, read_json, read_query
 from moot.server.pipeline import RequestPipeline
 from moot.settings import GATEWAY, Seconds
@@ -31,8 +31,6 @@ from moot.trust.keyring import CREDENTIAL
 from moot.trust.keys import NAME, Jwk, key_id, public_jwk, signing_jwk, thumbprint
 from moot.trust.rules import Rules
 from moot.trust.tokens import scopes_for
-
-_ROWS = 50  # of the trail, for one page; a row has up to 1,000 entries
 
 
 class TrustRequest(Struct, forbid_unknown_fields=True):
@@ -85,40 +83,6 @@ class KeyListing(Struct, omit_defaults=True):
     ends: float | None = None
     url: str = ""
     scopes: tuple[str, ...] = ()
-
-
-class AuditQuery(Struct, forbid_unknown_fields=True):
-    """The filters and the cursor that the audit trail is read with."""
-
-    caller: str = ""  # or the user that the caller acted for
-    agent: str = ""
-    event: str = ""
-    outcome: str = ""  # "refused" is any but "ok"
-    task: str = ""
-    trace: str = ""
-    since: float = 0
-    # With `after`, pages run forwards from that cursor; otherwise backwards from `before`.
-    after: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
-    before: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 2**63 - 1
-
-    def takes(self, entry: AuditEntry) -> bool:
-        refused = "refused" if entry.outcome != "ok" else ""
-        return (
-            entry.time >= self.since
-            and self.caller in ("", entry.caller, entry.user)
-            and self.agent in ("", entry.agent)
-            and self.event.lower() in ("", entry.event.lower())
-            and self.outcome.lower() in ("", entry.outcome.lower(), refused)
-            and self.task in ("", entry.task)
-            and self.trace in ("", entry.trace)
-        )
-
-
-class AuditPage(Struct):
-    """One page of the audit trail."""
-
-    entries: list[AuditEntry]  # in the order that they were stored
-    next: int | None  # the cursor of the next page, if there may be one
 
 
 @asynccontextmanager
@@ -268,14 +232,9 @@ class _AdminApi:
 
     async def audit(self, request: Request) -> AuditPage:
         await operator_of(self._pipeline, request)
-        query, trail = read_query(request, AuditQuery), self._audit.trail
+        query = read_query(request, AuditQuery)
         await self._audit.settle()
-        if query.after is None:
-            rows = await trail.before(query.before, _ROWS)
-        else:
-            rows = await trail.after(query.after, _ROWS)
-        entries = [entry for _, batch in sorted(rows) for entry in batch if query.takes(entry)]
-        return AuditPage(entries, rows[-1][0] if len(rows) == _ROWS else None)
+        return await read_page(self._audit.trail, query)
 
 
 def check_agent_name(name: str) -> None:
