@@ -214,9 +214,8 @@ class CatalogApi:
         caller, name = await caller_of(self._pipeline, request), request.path_params["name"]
         agent, base = self._registry.agents.get(name), self._publisher(request).url
         revisions = []
-        for key, (card, first_seen) in reversed(list(agent.history.items()) if agent else []):
-            if agent and (shown := self._search.visible_card(caller, name, card)):
-                running = sum(each.presence.card == key for each in agent.instances.values())
+        for _, (card, first_seen), running in agent.revisions() if agent else []:
+            if shown := self._search.visible_card(caller, name, card):
                 url = f"{base}/agents/{name}@{quote(card.version, safe='+')}"
                 when = datetime.fromtimestamp(first_seen / 1000, UTC)
                 revisions.append(Revision(at(shown, url), when, running, url))

@@ -18,11 +18,12 @@ from moot.trust.guard import Guard
 from moot_gateway.console.endpoints import read_query
 from moot_gateway.external.agents import ExternalAgents
 from moot_gateway.registry.registry import AgentInstance, RegisteredAgent, Registry
-from moot_gateway.registry.search import Search
+from moot_gateway.registry.search import NOISE, Search
 
 Health = Literal["healthy", "degraded", "failing", "down"]
 
 _MOST_RANKED = 20
+_MOST_UNSURE = 3
 _SKILLS_SHOWN = 3
 
 
@@ -48,6 +49,7 @@ class AgentSummary(Struct, rename="camel"):
     skills: list[str]  # the first few names
     skill_count: int
     score: float | None  # of the first skill, where a search ranked it
+    unsure: bool = False  # A search found it, but it may well be unrelated.
 
 
 class AgentPage(Struct):
@@ -97,13 +99,16 @@ class AgentsApi:
     async def page(self, caller: Caller, request: Request) -> AgentPage:
         query, matches = read_query(request, AgentQuery), {}
         if text := query.text.strip():
-            hits = await self._search.find(caller, Query(text, limit=_MOST_RANKED), failing=True)
-            matches = {hit.agent.name: hit.match for hit in hits if hit.match}
+            asked = Query(text, limit=_MOST_RANKED)
+            hits = await self._search.find(caller, asked, failing=True, down=True)
+            matches = _worth_showing([hit.match for hit in hits if hit.match], self._search.method)
         visible = await self._visible(caller)
         found = _found(visible, text.casefold(), matches) if text else visible
         found = [agent for agent in found if _shown(agent, query.show)]
         page = found[query.offset : query.offset + query.limit]
         summaries = [_summary(agent, matches.get(agent.name)) for agent in page]
+        for agent, summary in zip(page, summaries, strict=True):
+            summary.unsure = bool(text) and not _is_sure(agent, text.casefold(), matches)
         return AgentPage(summaries, len(found), Counter(map(health, visible)), self._search.method)
 
     async def _visible(self, caller: Caller) -> list[RegisteredAgent]:
@@ -138,14 +143,26 @@ def _is_ejected(instance: AgentInstance) -> bool:
     return instance.ejected_until > time.monotonic()
 
 
+def _worth_showing(ranked: list[Match], method: str) -> dict[str, Match]:
+    """Keep the sure matches, and a few unsure ones that score above chance and near the best."""
+    least = max([NOISE[method], *(each.score / 2 for each in ranked)])
+    unsure = [each for each in ranked if not each.confident and each.score >= least]
+    return {each.agent: each for each in ranked if each.confident or each in unsure[:_MOST_UNSURE]}
+
+
+def _is_sure(agent: RegisteredAgent, text: str, matches: dict[str, Match]) -> bool:
+    return text in _words(agent) or matches[agent.name].confident
+
+
 def _found(
     agents: list[RegisteredAgent], text: str, matches: dict[str, Match]
 ) -> list[RegisteredAgent]:
     """Half a word means nothing to the ranking, so names and texts are also searched by letter."""
 
-    def order(agent: RegisteredAgent) -> tuple[bool, bool, float]:
+    def order(agent: RegisteredAgent) -> tuple[bool, bool, bool, float]:
         match, name = matches.get(agent.name), agent.name.casefold()
-        return name != text, text not in name, -match.score if match else 0
+        is_unsure = not _is_sure(agent, text, matches)
+        return name != text, text not in name, is_unsure, -match.score if match else 0
 
     return sorted((e for e in agents if e.name in matches or text in _words(e)), key=order)
 

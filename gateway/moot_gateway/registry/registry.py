@@ -46,6 +46,13 @@ class Presence(msgspec.Struct, omit_defaults=True):
     left: bool = False
 
 
+class Served(msgspec.Struct, omit_defaults=True):
+    """Which of an agent's cards was served last, and when it went back to earlier ones."""
+
+    card: str = ""
+    returns: list[tuple[str, int]] = []  # Each is a card's key and a time in milliseconds.
+
+
 @dataclass(eq=False)
 class AgentInstance:
     """One running replica of an agent, with the figures that the balancer chooses by."""
@@ -80,6 +87,21 @@ class RegisteredAgent:
     history: dict[str, PastCard] = field(default_factory=dict)  # by key, oldest first
     stores: dict[str, float] = field(default_factory=dict)  # when each went; infinite while here
     whole: "RegisteredAgent | None" = None  # of which this is one version
+    served: Served = field(default_factory=Served)
+
+    def revisions(self) -> list[tuple[str, PastCard, int]]:
+        """Return each card's key, the card and its number of instances, newest first.
+
+        A card that the agent went back to is listed again, and its instances count only there.
+        """
+        returns = [
+            (key, PastCard(self.history[key].card, moment))
+            for key, moment in self.served.returns
+            if key in self.history
+        ]
+        ordered = sorted([*self.history.items(), *returns], key=lambda each: each[1].first_seen)
+        running = Counter(instance.presence.card for instance in self.instances.values())
+        return [(key, past, running.pop(key, 0)) for key, past in reversed(ordered)]
 
     @property
     def is_live(self) -> bool:
@@ -102,12 +124,15 @@ class Registry:
 
     def __init__(self, database: Database, settings: Settings) -> None:
         self.agents: dict[str, RegisteredAgent] = {}
-        # Each is told when an agent comes, goes or changes its card.
+        # Each is told when an agent is loaded, comes, goes, changes its card or is forgotten.
         self.watchers: list[Callable[[RegisteredAgent], Awaitable[None]]] = []
         self._database, self._settings = database, settings
         self._presences = Documents(database, "instances", Presence)  # by NAME/INSTANCE
         self._cards = Documents(database, "cards", Card)  # by NAME/DIGEST: their histories
         self._forgotten = Documents(database, "forgotten", bool)  # by name, for other gateways
+        self._served = Documents(database, "served-cards", Served)  # by name
+        self._last_served: dict[str, str] = {}  # Each agent's card, as this gateway last saw it.
+        self._unrecorded: set[str] = set()  # The agents that have changed since then.
         self._synced = 0
 
     def named(self, name: str) -> RegisteredAgent | None:
@@ -136,9 +161,16 @@ class Registry:
         self._synced = await clock(self._database)
         cards = [card async for card in self._cards.scan()]
         for card in sorted(cards, key=lambda each: each.updated_at):
-            self._remember(card).card = card.value
+            _show(self._remember(card), card.value)
+        async for served in self._served.scan():
+            if agent := self.agents.get(served.key):
+                _absorb_served(agent, served.value)
+                self._last_served[agent.name] = served.value.card
         async for stored in self._presences.scan():
             await self._absorb(stored)
+        for agent in list(self.agents.values()):
+            if not agent.is_live:
+                await self._changed(agent)
 
     def add_gauges(self, metrics: Metrics) -> None:
         """Report the numbers of agents and of instances at each scrape."""
@@ -181,6 +213,7 @@ class Registry:
         key = digest(card)
         await self._cards.put(f"{name}/{key}", card, version=0)
         await self._put(name, instance_id, Presence(url, store, key, verified, time.time(), tag))
+        await self._record_served(name)
         if agent := self.agents.get(name):
             for old in _outdated(agent):
                 await self._cards.delete(f"{name}/{old}")
@@ -198,6 +231,7 @@ class Registry:
     async def leave(self, name: str, instance_id: str) -> None:
         if instance := self._instance(name, instance_id):
             await self._put(name, instance_id, replace(instance.presence, left=True))
+            await self._record_served(name)
 
     async def forget(self, name: str) -> None:
         """Take an agent out with its history, unless it is running. It may join again."""
@@ -206,6 +240,7 @@ class Registry:
             return
         for key in list(agent.history):
             await self._cards.delete(f"{name}/{key}")
+        await self._served.delete(name)
         await self._forgotten.put(name, True, ttl=STORE_MEMORY)
         await self._drop_if_forgotten(name)
 
@@ -219,12 +254,18 @@ class Registry:
                 return
         if not agent.is_live and self.agents.get(name) is agent:
             del self.agents[name]
+            self._last_served.pop(name, None)
+            await self._changed(agent)
 
     async def sync(self) -> None:
         """Take in what other gateways have stored, and drop the instances that fell silent."""
         now = await clock(self._database)
         for stored in await self._presences.changed(self._synced - _OVERLAP):
             await self._absorb(stored)
+        for served in await self._served.changed(self._synced - _OVERLAP):
+            if (known := self.agents.get(served.key)) and known.served != served.value:
+                _absorb_served(known, served.value)
+                await self._changed(known)
         for forgotten in await self._forgotten.changed(self._synced - _OVERLAP):
             await self._drop_if_forgotten(forgotten.key)
         self._synced, moment = now, time.monotonic()
@@ -242,6 +283,31 @@ class Registry:
                 await self._presences.delete(
                     f"{agent.name}/{instance.id}", version=instance.version
                 )
+        for name in list(self._unrecorded):
+            await self._record_served(name)
+
+    async def _record_served(self, name: str) -> None:
+        """Store which card an agent serves, if that has changed. Several gateways store it once."""
+        agent = self.agents.get(name)
+        while agent and agent.is_live:
+            key = _newest(agent.instances).presence.card
+            if key == self._last_served.get(name):
+                break
+            stored = await self._served.get(name)
+            agent.served = served = stored.value if stored else Served()
+            if served.card != key:
+                returns = served.returns
+                latest, past, _ = agent.revisions()[0]
+                if latest != key:
+                    moment = max(await clock(self._database), past.first_seen + 1)
+                    returns = [*returns, (key, moment)][-_MOST_CARDS:]
+                served = Served(key, returns)
+                if not await self._served.put(
+                    name, served, version=stored.version if stored else 0
+                ):
+                    continue
+            agent.served, self._last_served[name] = served, key
+        self._unrecorded.discard(name)
 
     def _remember(self, stored: Document[Card]) -> RegisteredAgent:
         name, _, key = stored.key.partition("/")
@@ -282,6 +348,7 @@ class Registry:
 
     async def _changed(self, agent: RegisteredAgent) -> None:
         _note_stores(agent)
+        self._unrecorded.add(agent.name)
         if agent.instances:
             if (card := _newest(agent.instances).card) != agent.card:
                 agent.card = card
@@ -299,6 +366,18 @@ def marked(card: Card, *, verified: bool) -> Card:
         about = "Unverified: no key that this gateway trusts signed the agent's own card."
         extensions.append(Extension(UNVERIFIED, about))
     return replace(card, capabilities=replace(card.capabilities, extensions=extensions))
+
+
+def _show(agent: RegisteredAgent, card: Card) -> None:
+    """Give a stopped agent one of its stored cards, and the trust that it was marked with."""
+    agent.card = card
+    agent.verified = all(each.uri != UNVERIFIED for each in card.capabilities.extensions)
+
+
+def _absorb_served(agent: RegisteredAgent, served: Served) -> None:
+    agent.served = served
+    if not agent.is_live and (past := agent.history.get(served.card)):
+        _show(agent, past.card)
 
 
 def _newest(instances: dict[str, AgentInstance]) -> AgentInstance:

@@ -22,11 +22,12 @@ from moot.trust.guard import Guard, with_skills
 from moot_gateway.registry.filters import Key, keys_of, keys_wanted, skill_passes
 from moot_gateway.registry.registry import RegisteredAgent, Registry
 
-__all__ = ["Hit", "Query", "Search"]
+__all__ = ["NOISE", "Hit", "Query", "Search"]
 
 T = TypeVar("T")
 Where = Callable[[RegisteredAgent], bool]
 
+NOISE = {"lexical": 0.08, "semantic": 0.19}  # what an unrelated text can score by chance
 _MOST_RANKED = 1000
 
 
@@ -38,13 +39,14 @@ class Hit(NamedTuple):
 
 
 class Search:
-    """Keeps an index of the registry's live agents, and searches it."""
+    """Keeps an index of the registry's agents, and searches it."""
 
     def __init__(self, registry: Registry, settings: Settings, guard: Guard) -> None:
         self._registry, self._settings, self._guard = registry, settings, guard
         self._index = Index()
         self._indexed: dict[str, Card] = {}
-        self._listed: dict[str, Card] = {}
+        self._live: set[str] = set()
+        self._listed: dict[str, Card] = {}  # The live agents, once they are in the index.
         self._names: list[str] = []  # sorted
         self._holders: defaultdict[Key, set[str]] = defaultdict(set)
         # One thread keeps the index's changes in order. Searches have their own, so that they do
@@ -58,11 +60,18 @@ class Search:
         return self._index.method
 
     async def find(
-        self, caller: Caller, query: Query, *, failing: bool = False, where: Where | None = None
+        self,
+        caller: Caller,
+        query: Query,
+        *,
+        failing: bool = False,
+        down: bool = False,
+        where: Where | None = None,
     ) -> list[Hit]:
         """Return hits by rank if the query has a text, or else by name. `where` is one more filter.
 
         An agent whose instances are all ejected is found only by its name, or with `failing`.
+        One that has no instance is found only by a text, with `down`.
         """
         self._check(query)
         if not query.text:
@@ -79,7 +88,8 @@ class Search:
                 for skill in registered.card.skills
             ):
                 return False
-            if not (_passes(query, registered, failing) and allows(caller, agent, skill_id)):
+            passes = _passes(query, registered, failing) or (down and not registered.is_live)
+            if not (passes and allows(caller, agent, skill_id)):
                 return False
             return where is None or bool((seen := self.visible(caller, registered)) and where(seen))
 
@@ -87,8 +97,9 @@ class Search:
         matches = await _on(
             self._reader, self._index.search, query.text, limit=limit, allow=allow, among=names
         )
-        live = [(self._registry.live(each.agent), each) for each in matches]
-        return [Hit(seen, m) for e, m in live if e and (seen := self.visible(caller, e))]
+        look_up = self._registry.named if down else self._registry.live
+        found = [(look_up(each.agent), each) for each in matches]
+        return [Hit(seen, m) for e, m in found if e and (seen := self.visible(caller, e))]
 
     def listed(
         self, caller: Caller, query: Query, *, after: str = "", failing: bool = False
@@ -135,9 +146,12 @@ class Search:
         return set.intersection(*passing) if passing else None
 
     async def _update(self, agent: RegisteredAgent) -> None:
-        name, card = agent.name, agent.card if agent.is_live else None
-        if self._indexed.get(name) is card:
+        name = agent.name
+        card = agent.card if name in self._registry.agents else None
+        if self._indexed.get(name) is card and agent.is_live == (name in self._live):
             return
+        listed = card if agent.is_live else None
+        (self._live.add if listed else self._live.discard)(name)
         if card is None:
             del self._indexed[name]
             work = self._writer.submit(self._index.remove, name)
@@ -146,7 +160,7 @@ class Search:
             work = self._writer.submit(self._index.put, name, card)
         # An agent is listed only once it can be ranked, or the router would pass it over.
         done = asyncio.wrap_future(work)
-        done.add_done_callback(lambda _: self._list(name, card))
+        done.add_done_callback(lambda _: self._list(name, listed))
         await asyncio.shield(done)
 
     def _list(self, name: str, card: Card | None) -> None:

@@ -16,7 +16,7 @@ from moot.settings import Settings, read_table
 from moot.trust.callers import Caller
 from moot.trust.guard import Guard
 from moot_gateway.registry.registry import RegisteredAgent, Registry
-from moot_gateway.registry.search import Query, Search
+from moot_gateway.registry.search import NOISE, Query, Search
 from moot_gateway.router.memory import (
     Candidate,
     Choice,
@@ -29,7 +29,6 @@ from moot_gateway.router.memory import (
 _CONSIDERED = 4
 _OFFERED = 3
 _INTRODUCED = 10  # agents, where none is near
-_NOISE = {"lexical": 0.08, "semantic": 0.19}  # what an unrelated text can score by chance
 _SMALL_TALK = COMMON | {"hello", "hey", "hi"}
 _STICKINESS = 0.05  # how far another agent must outscore the one that has the conversation
 _PLAIN_MATCH = 0.4
@@ -153,7 +152,7 @@ class Chooser:
     def _near(self, message: Message, ranked: list[Candidate]) -> list[Candidate]:
         if _SMALL_TALK.issuperset(words(message.text[:200])):
             return []
-        return [each for each in ranked if each.score >= _NOISE[self._search.method]][:_OFFERED]
+        return [each for each in ranked if each.score >= NOISE[self._search.method]][:_OFFERED]
 
     def _options(self, caller: Caller, near: list[Candidate]) -> list[Candidate]:
         """The near skills; or with none, whole agents, which show what the mesh can do."""
