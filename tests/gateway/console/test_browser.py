@@ -71,6 +71,7 @@ async def test_from_the_link_through_a_chat_to_its_trace(page, mesh):
 
     second = await page.context.new_page()
     await second.goto(f"{mesh.url}/console/#/tasks")
+    await press(second, "Continue as operator (full access)")
     await expect(second.get_by_role("link", name="book a flight to Rome")).to_be_visible()
     await press(second, "Sign out")
     await expect(page.locator("h1")).to_have_text("Sign in")

@@ -1,11 +1,20 @@
 import { get } from "./lib/api.js";
-import { h } from "./lib/dom.js";
+import { fill, h } from "./lib/dom.js";
 import { capital, number } from "./lib/format.js";
 import { remember, to, turnedPages } from "./lib/routes.js";
 import { watch } from "./lib/watch.js";
 import { dialog, empty, facts, heading, pager, searchBox, select, table } from "./lib/widgets.js";
 
 const PAGE = 50;
+const SLOW = 1000; // ms; a search that reads this much of the trail is not repeated unasked
+const PERIODS = [
+  ["", "Any time"],
+  ["15", "Last 15 minutes"],
+  ["60", "Last hour"],
+  ["1440", "Last 24 hours"],
+  ["10080", "Last 7 days"],
+  ["range", "Between…"],
+];
 const COLUMNS = ["Time.wide", "Event.name.fill", "Caller.name.wide", "Agent.name.wide", "Outcome"];
 const OUTCOMES = [
   ["", "Any outcome"],
@@ -19,7 +28,11 @@ export function auditPage({ query, signal }) {
     agent: query.agent,
     event: query.event,
     outcome: query.outcome,
+    minutes: query.minutes,
+    since: query.since,
+    until: query.until,
   };
+  let isSlow = false;
   let pages = turnedPages();
   const turnTo = (marks) => {
     pages = marks;
@@ -32,9 +45,14 @@ export function auditPage({ query, signal }) {
     turnTo([]);
   };
   const list = watch({
-    load: (signal) => load(wanted, pages.at(-1), signal),
-    draw: (page) => draw(page, pages, turnTo),
-    until: () => pages.length > 0,
+    async load(signal) {
+      const began = performance.now();
+      const page = await load(wanted, pages.at(-1), signal);
+      isSlow = performance.now() - began > SLOW && Object.values(wanted).some(Boolean);
+      return page;
+    },
+    draw: (page) => draw(page, wanted, pages, turnTo),
+    until: () => pages.length > 0 || isSlow,
     period: 5000,
     signal,
   });
@@ -42,33 +60,63 @@ export function auditPage({ query, signal }) {
     searchBox(capital(name), wanted[name], filter(name), signal),
   );
   for (const box of boxes) box.classList.add("short");
+  const range = h(".toolbar.range");
+  const showRange = (isOn) =>
+    fill(
+      range,
+      isOn && [
+        timeField("From", wanted.since, filter("since")),
+        timeField("Until", wanted.until, filter("until")),
+      ],
+    );
+  const period = wanted.since || wanted.until ? "range" : wanted.minutes;
+  const choosePeriod = (chosen) => {
+    Object.assign(wanted, { minutes: chosen === "range" ? "" : chosen, since: "", until: "" });
+    showRange(chosen === "range");
+    turnTo([]);
+  };
+  showRange(period === "range");
   return [
     heading("Audit", "Who did what, for whom, and how it ended. Latest first."),
-    h(".toolbar", boxes, select("Outcome", OUTCOMES, wanted.outcome, filter("outcome"))),
+    h(
+      ".toolbar",
+      boxes,
+      select("Outcome", OUTCOMES, wanted.outcome, filter("outcome")),
+      select("Period", PERIODS, period, choosePeriod),
+    ),
+    range,
     list,
   ];
 }
 
-/** The gateway's pages can be long. `next` is what is left of one, and where the one after begins. */
-async function load(wanted, { rest = [], before } = {}, signal) {
-  if (!rest.length) {
-    const page = await get("admin/audit", { ...wanted, before }, signal);
-    [rest, before] = [page.entries.reverse(), page.next];
-  }
-  return {
-    entries: rest.slice(0, PAGE),
-    next: (rest.length > PAGE || before) && { rest: rest.slice(PAGE), before },
-  };
+/** It shows local time, and gives Unix seconds, so that a link means the same in any time zone. */
+function timeField(label, seconds, onchange) {
+  const moment = new Date(seconds ? seconds * 1000 : NaN);
+  const value = new Date(moment - moment.getTimezoneOffset() * 60_000).toJSON()?.slice(0, 16);
+  const input = h("input", {
+    type: "datetime-local",
+    max: "9999-12-31T23:59",
+    value,
+    onchange: () => onchange(input.value && String(new Date(input.value) / 1000)),
+  });
+  return h("label.field", h("span", label), input);
 }
 
-function draw({ entries, next }, pages, turnTo) {
-  const advice = next
-    ? "Older entries have not been searched yet."
-    : "A name must be given in full.";
+function load({ minutes, since, ...filters }, before, signal) {
+  if (minutes) since = Date.now() / 1000 - minutes * 60;
+  return get("admin/audit", { ...filters, since, before, limit: PAGE }, signal);
+}
+
+function advice({ caller, agent, event, since, until }) {
+  if (since && until && +until <= +since) return "“Until” must be later than “From”.";
+  return caller || agent || event ? "A name must be given in full." : "Try another filter.";
+}
+
+function draw({ entries, next }, wanted, pages, turnTo) {
   return [
     entries.length
-      ? table(COLUMNS, entries.map(row))
-      : empty("audit", "No entries match", advice),
+      ? table(COLUMNS, entries.toReversed().map(row))
+      : empty("audit", "No entries match", advice(wanted)),
     pager(
       (pages.length > 0 || next) && `Page ${pages.length + 1}`,
       pages.length > 0 && (() => turnTo(pages.slice(0, -1))),

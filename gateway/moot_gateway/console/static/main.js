@@ -23,6 +23,8 @@ const PAGES = new Map([
   ["audit", [auditPage]],
 ]);
 
+const CHECK_PERIOD = 5000;
+
 let frame, leaving;
 
 function show() {
@@ -45,22 +47,31 @@ addEventListener("hashchange", () => {
 
 // A 401 may be an agent's own, passed on. Only the gateway's word ends the session.
 let checking = false;
-addEventListener("refused", async () => {
+async function checkSession() {
   if (checking || !frame) return;
   checking = true;
-  const error = await get("console/api/me").then(
-    () => null,
-    (refusal) => refusal,
-  );
-  if (error?.status === 401) {
-    leaving.abort();
-    frame = null;
-    session.use("");
-    await signInForm(error.message);
-    location.reload();
+  try {
+    const me = await get("console/api/me");
+    // What is on the screen was chosen for the rights that the caller had.
+    if (JSON.stringify(me) !== JSON.stringify(session.me)) location.reload();
+  } catch (error) {
+    if (error.status === 401) await endSession(error.message);
   }
   checking = false;
-});
+}
+
+async function endSession(reason) {
+  leaving.abort();
+  frame = null;
+  session.use("");
+  await signInForm(reason);
+  location.reload();
+}
+
+// Some pages ask the gateway for nothing more, and would never learn of a revocation.
+setInterval(() => document.hidden || checkSession(), CHECK_PERIOD);
+document.addEventListener("visibilitychange", () => document.hidden || checkSession());
+addEventListener("refused", checkSession);
 
 await signIn();
 frame = shell();

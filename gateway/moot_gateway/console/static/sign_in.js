@@ -6,21 +6,37 @@ import { loading } from "./lib/watch.js";
 import { button, code, notice } from "./lib/widgets.js";
 import { brand } from "./shell.js";
 
+const RETRY = 2000;
+
 export const linkCode = () => location.hash.match(/^#code=(.*)/)?.[1];
 
 /** Ends once `session.me` is known. */
 export async function signIn() {
   fill(document.body, h("main.door", loading()));
-  let problem = await redeem();
-  if (!session.token) await session.borrow();
-  if (!session.token && "needsToken" in document.documentElement.dataset)
-    return signInForm(problem);
+  const problem = await redeem();
+  if (problem) return signInForm(problem);
+  const needsToken = "needsToken" in document.documentElement.dataset;
+  if (!session.token && (needsToken || (await session.others()).length)) return signInForm();
   try {
-    session.me = await get("console/api/me");
+    session.me = await whoAmI();
   } catch (error) {
-    if (error.status !== 401 || session.token) problem ||= error.message;
+    const said = error.status !== 401 || session.token ? error.message : "";
     if (error.status === 401) session.use("");
-    await signInForm(problem, error.status !== 401);
+    await signInForm(said);
+  }
+}
+
+/** Waits for a gateway that is down or busy, and says so meanwhile. */
+async function whoAmI() {
+  while (true) {
+    try {
+      return await get("console/api/me");
+    } catch (error) {
+      if (!error.passing) throw error;
+      const said = notice("warn", `${error.message}. This page keeps trying.`);
+      fill(document.body, h("main.door", brand(), said));
+      await new Promise((done) => setTimeout(done, RETRY));
+    }
   }
 }
 
@@ -36,23 +52,27 @@ async function redeem() {
   }
 }
 
-/** Ends once a token has been taken. */
-export function signInForm(problem, mayRetry = false) {
-  const trouble = h("");
-  const input = h("input", { type: "password", id: "token", autocomplete: "off", required: true });
-  const retry = mayRetry && button("Try again", "", () => location.reload(), "small");
-  if (problem) fill(trouble, notice("bad", h(".row", h("span.grow", problem), retry)));
+/** Ends once `session.me` is known. */
+export function signInForm(problem) {
+  const [trouble, choices] = [h("", problem && notice("bad", problem)), h(".stack.tight")];
+  const oninput = () => fill(trouble);
+  const attributes = { type: "password", id: "token", autocomplete: "off", required: true };
+  const input = h("input", { ...attributes, oninput });
   return new Promise((done) => {
-    async function onsubmit(event) {
-      event.preventDefault();
+    async function attempt(enter) {
+      fill(trouble);
       try {
-        await useToken(input.value.trim().replace(/^Bearer /i, ""));
+        await enter();
         done();
       } catch (error) {
         session.use("");
         fill(trouble, notice("bad", error.message));
         input.select();
       }
+    }
+    function onsubmit(event) {
+      event.preventDefault();
+      attempt(() => useToken(input.value.trim().replace(/^Bearer /i, "")));
     }
     const form = h(
       "form.panel.stack",
@@ -63,11 +83,35 @@ export function signInForm(problem, mayRetry = false) {
       code("moot console"),
       h(".field", h("label", { for: "token" }, "Or paste a token"), input),
       h("button.button.primary", "Sign in"),
+      choices,
     );
     document.title = "Sign in · Moot";
     fill(document.body, h("main.door", brand(), form));
     input.focus();
+    otherWays().then((ways) =>
+      fill(
+        choices,
+        ways.map(([label, enter]) => button(label, "", () => attempt(enter))),
+      ),
+    );
   });
+}
+
+/** Each is a label and what it does. None is taken unasked, since it may be another person's. */
+async function otherWays() {
+  const ways = (await session.others()).map((other) => [
+    `Continue as ${other.name}${other.everyone ? " (full access)" : ""}`,
+    async () => {
+      const token = await session.borrow(other);
+      if (!token) throw new Error("That tab has been closed or signed out");
+      await useToken(token);
+    },
+  ]);
+  const stay = async () => (session.me = await get("console/api/me"));
+  if (session.token) ways.unshift(["Stay signed in as before", stay]);
+  else if (!("needsToken" in document.documentElement.dataset))
+    ways.push(["Continue without a token", stay]);
+  return ways;
 }
 
 async function useToken(token) {

@@ -2,7 +2,9 @@ import { get, path } from "../lib/api.js";
 import { fill, h, outLink } from "../lib/dom.js";
 import { count } from "../lib/format.js";
 import { showJson } from "../lib/parts.js";
-import { remember, to } from "../lib/routes.js";
+import { refill } from "../lib/refill.js";
+import { backTo, remember, to } from "../lib/routes.js";
+import { session } from "../lib/session.js";
 import { watch } from "../lib/watch.js";
 import {
   avatar,
@@ -21,29 +23,35 @@ import { trust } from "./list.js";
 
 export function agentPage({ id: name, query, signal }) {
   let tab = query.tab;
-  let latest, shownCard;
+  let latest, shown, reading;
   const body = h("");
   const instances = h("");
+  // A panel stops loading when another is opened.
+  const panel = (make) => () => {
+    reading?.abort();
+    reading = new AbortController();
+    return make(AbortSignal.any([signal, reading.signal]));
+  };
   const panels = {
-    Skills: () => skills(name, latest.card),
-    Instances: () => instances,
-    Card: () => servedCard(latest, signal),
-    History: () => cardHistory(name, signal),
+    Skills: panel(() => skills(name, latest.card)),
+    Instances: panel(() => instances),
+    Card: panel((signal) => servedCard(latest, signal)),
+    History: panel((signal) => cardHistory(name, signal)),
   };
   const noteTab = (chosen) => remember(`${to.agent(name)}?tab=${(tab = chosen)}`);
 
   function draw(agent) {
     latest = agent;
     fill(instances, instanceTable(agent.instances));
-    // What is being read is left alone unless the card itself has changed.
-    if (shownCard !== (shownCard = JSON.stringify(agent.card)))
-      fill(body, tabs(panels, tab, noteTab));
+    // What is being read is left alone unless the card has changed, or the agent came or went.
+    if (shown !== (shown = JSON.stringify([agent.card, agent.summary.health === "down"])))
+      refill(body, tabs(panels, tab, noteTab));
     return [header(agent), body];
   }
 
   const load = (signal) => get(path`console/api/agents/${name}`, {}, signal);
   return [
-    h("a.back", { href: to.agents() }, "Agents"),
+    h("a.back", { href: backTo("agents") }, "Agents"),
     watch({ load, draw, period: 4000, signal }),
   ];
 }
@@ -65,7 +73,7 @@ function header({ summary, card, url, problem }) {
     problem && notice("bad", problem),
     h("p.lead", card.description),
     facts([
-      ["Trust", health !== "down" && trust(summary)],
+      ["Trust", trust(summary)],
       ["Version", card.version],
       ["Instances", String(summary.instances)],
       ["Kind", summary.foreign && "Another vendor's"],
@@ -117,6 +125,7 @@ function skillItem(agent, card, skill) {
 
 function instanceTable(instances) {
   if (!instances.length) {
+    if (!session.me.operator) return empty("warning", "No instance is running");
     return empty(
       "warning",
       "No instance is running",

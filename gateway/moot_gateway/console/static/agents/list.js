@@ -3,8 +3,19 @@ import { h } from "../lib/dom.js";
 import { count, number } from "../lib/format.js";
 import { icon } from "../lib/icons.js";
 import { remember, to } from "../lib/routes.js";
+import { session } from "../lib/session.js";
 import { watch } from "../lib/watch.js";
-import { avatar, empty, heading, meter, pager, searchBox, select, status } from "../lib/widgets.js";
+import {
+  avatar,
+  empty,
+  heading,
+  meter,
+  notice,
+  pager,
+  searchBox,
+  select,
+  status,
+} from "../lib/widgets.js";
 
 const PAGE = 48;
 const FILTERS = [
@@ -45,14 +56,7 @@ export function agentsPage({ query, signal }) {
 }
 
 function draw({ agents, total, health, method }, { text, offset }, change) {
-  if (!Object.keys(health).length) {
-    const advice = [
-      "Add one to moot.toml and run ",
-      h("code", "moot up"),
-      ", or bring another vendor's with ",
-    ];
-    return empty("agents", "No agents yet", advice, h("code", "moot register"), ".");
-  }
+  if (!Object.keys(health).length) return noAgents();
   if (!total) return empty("search", "No agent matches", "Try other words, or another filter.");
   const end = offset + agents.length;
   const range = total > agents.length ? `${number(offset + 1)}–${number(end)} of ` : "";
@@ -60,6 +64,7 @@ function draw({ agents, total, health, method }, { text, offset }, change) {
   const unwell = ["degraded", "failing", "down"].filter((state) => health[state]);
   const trouble = text ? [] : unwell.map((state) => ` · ${number(health[state])} ${state}`);
   return [
+    !offset && agents[0].unsure && notice("warn", "No agent is a sure match. These come nearest."),
     h("ul.agents", agents.map(card)),
     pager(
       [range, count(total, "agent"), order, trouble],
@@ -69,9 +74,23 @@ function draw({ agents, total, health, method }, { text, offset }, change) {
   ];
 }
 
+/** Where there is a policy, only an operator can tell that there are no agents at all. */
+function noAgents() {
+  if (session.me.closed && !session.me.operator) {
+    const advice = "Ask whoever runs this mesh to give you access to one.";
+    return empty("agents", "No agents that you may call", advice);
+  }
+  const advice = [
+    "Add one to moot.toml and run ",
+    h("code", "moot up"),
+    ", or bring another vendor's with ",
+  ];
+  return empty("agents", "No agents yet", advice, h("code", "moot register"), ".");
+}
+
 function card(agent) {
   const more = agent.skillCount - agent.skills.length;
-  const { score } = agent;
+  const { score, unsure } = agent;
   return h(
     `li.agent.panel.${agent.health}`,
     h(
@@ -83,7 +102,8 @@ function card(agent) {
     h("p.about", agent.description),
     h(
       ".chips",
-      agent.skills.map((name, n) => h(`span.chip.${score && !n ? "lit" : ""}`, name)),
+      unsure && h("span.chip.toned.warn", "Unsure match"),
+      agent.skills.map((name, n) => h(`span.chip.${score && !unsure && !n ? "lit" : ""}`, name)),
       more > 0 && h("span.chip.bare", `+${more}`),
     ),
     h(

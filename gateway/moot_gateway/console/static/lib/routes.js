@@ -25,7 +25,22 @@ export function currentRoute() {
 /** Note a change of filters in the address, without drawing the page anew. */
 export function remember(address, pages = []) {
   history.replaceState({ pages }, "", address);
+  noteList();
 }
+
+const lists = new Map();
+
+function noteList() {
+  const { section, id } = currentRoute();
+  if (!id) lists.set(section, location.hash);
+}
+
+noteList();
+addEventListener("hashchange", noteList);
+
+/** The address of a section's list, with the filters that it was left with. */
+export const backTo = (section) =>
+  lists.get(section)?.startsWith("#/") ? lists.get(section) : to[section]();
 
 /** The pages of a list that had been turned, for when Back or a reload returns to it. */
 export const turnedPages = () => history.state?.pages ?? [];

@@ -1,8 +1,9 @@
 // The token lives in this tab's sessionStorage and in no cookie, so no other site can spend it.
-// A new tab asks those already open for it.
+// A new tab is told who is signed in at the others, and gets a token only when its user picks one.
 
 const KEY = `moot-token ${import.meta.url}`; // Two gateways may share an origin.
 const tabs = new BroadcastChannel(KEY);
+const TAB = Math.random();
 
 /** Browsers that block storage throw at the very mention of it. */
 export function stored(area, key, value) {
@@ -27,14 +28,29 @@ export const session = {
     forget();
   },
 
-  async borrow() {
-    tabs.postMessage({ wanted: true });
-    await new Promise((done) => {
-      tabs.addEventListener("message", ({ data }) => data.token && done());
-      setTimeout(done, 200);
-    });
+  /** The users of the other tabs, each with its `name`, whether it sees `everyone`, and `tab`. */
+  async others() {
+    const offers = await answers({ wanted: "offer" }, "offer");
+    return [...new Map(offers.map((each) => [`${each.everyone} ${each.name}`, each])).values()];
+  },
+
+  /** That tab's token, or nothing if it has been closed. */
+  async borrow({ tab }) {
+    return (await answers({ wanted: "token", tab }, "token", 1))[0];
   },
 };
+
+/** Asks the other tabs, and gives what they say under `key` in time, or the first `most` of it. */
+function answers(question, key, most = Infinity) {
+  const [heard, over] = [[], new AbortController()];
+  return new Promise((done) => {
+    const hear = ({ data }) =>
+      data.to === TAB && data[key] && heard.push(data[key]) >= most && done(heard);
+    tabs.addEventListener("message", hear, { signal: over.signal });
+    tabs.postMessage({ ...question, from: TAB });
+    setTimeout(done, most === Infinity ? 200 : 2000, heard);
+  }).finally(() => over.abort());
+}
 
 function forget() {
   session.use("");
@@ -42,7 +58,10 @@ function forget() {
 }
 
 tabs.addEventListener("message", ({ data }) => {
-  if (data.wanted && session.token) tabs.postMessage({ token: session.token });
-  else if (data.token && !session.token && !session.me) session.use(data.token);
-  else if (data.signOut && session.token) forget();
+  const { token, me } = session;
+  if (!token) return;
+  if (data.signOut) forget();
+  else if (data.wanted === "offer" && me)
+    tabs.postMessage({ to: data.from, offer: { name: me.name, everyone: me.everyone, tab: TAB } });
+  else if (data.wanted === "token" && data.tab === TAB) tabs.postMessage({ to: data.from, token });
 });

@@ -2,7 +2,7 @@ import { get, path, post } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { duration, number } from "../lib/format.js";
 import { ENDED, WAITING } from "../lib/lifecycle.js";
-import { to } from "../lib/routes.js";
+import { backTo, to } from "../lib/routes.js";
 import { watch } from "../lib/watch.js";
 import { button, facts, linkButton, notice, status, when } from "../lib/widgets.js";
 import { inspector } from "./inspector.js";
@@ -15,22 +15,35 @@ export function taskPage({ id, query, signal }) {
   ];
   const kept = {};
   let chosen = "";
-  let inspected, inspecting, listed;
+  let inspected, inspecting, listed, standing;
 
   /** Leaves the details alone while they are of the same thing in the same state. */
   function inspect(row) {
     chosen = row.id;
-    const { state, gap, readable } = row.node;
-    if (inspected === (inspected = [row.id, state, gap, readable].join())) return;
+    const { state, gap, readable, reason } = row.node;
+    if (inspected === (inspected = [row.id, state, gap, readable, reason].join())) return;
     inspecting?.abort();
     inspecting = new AbortController();
     fill(details, inspector(row, kept, AbortSignal.any([signal, inspecting.signal])));
   }
 
+  function forgetDetails() {
+    inspecting?.abort();
+    inspected = undefined;
+    fill(details);
+    fill(trouble);
+  }
+
+  /** A failure to cancel is shown until the task changes, or its agent or the gateway is back. */
+  function noteStanding(latest) {
+    if (standing !== latest && latest !== "unreachable") fill(trouble);
+    standing = latest;
+  }
+
   async function cancel(agent) {
     fill(trouble);
     await post(path`agents/${agent}/rest/tasks/${id}:cancel`).catch((error) =>
-      fill(trouble, notice("bad", error.message)),
+      fill(trouble, notice("bad", `The task was not cancelled. ${error.message}`)),
     );
     view.reload();
   }
@@ -40,7 +53,11 @@ export function taskPage({ id, query, signal }) {
       const [tree, page] = await Promise.all([
         get(path`traces/${id}`, { agent: query.agent }, signal),
         listed ?? get("console/api/tasks", { id, agent: query.agent, limit: 1 }, signal),
-      ]);
+      ]).catch((error) => {
+        if (!signal.aborted) noteStanding("unreachable");
+        throw error;
+      });
+      noteStanding(tree.gap ? "unreachable" : tree.state);
       listed = page;
       return { tree, now: isOver(tree) ? 0 : Date.now() };
     },
@@ -55,10 +72,11 @@ export function taskPage({ id, query, signal }) {
       ];
     },
     until: ({ tree }) => isOver(tree),
+    ongone: forgetDetails,
     period: 1500,
     signal,
   });
-  return [h("a.back", { href: to.tasks() }, "Tasks"), trouble, h(".stack", view, details)];
+  return [h("a.back", { href: backTo("tasks") }, "Tasks"), trouble, h(".stack", view, details)];
 }
 
 /** Whether nothing in the tree can change any more. A gap closes when its agent is back. */

@@ -6,8 +6,9 @@ import { ENDED } from "../lib/lifecycle.js";
 import { showJson } from "../lib/parts.js";
 import { to } from "../lib/routes.js";
 import { watch } from "../lib/watch.js";
-import { button, notice, status, tabs } from "../lib/widgets.js";
+import { button, notice, tabs, toneOf } from "../lib/widgets.js";
 import { showTask, stepper } from "./events.js";
+import { kindOf, stateWord } from "./kinds.js";
 import { Log } from "./log.js";
 import { gapName } from "./waterfall.js";
 
@@ -20,10 +21,11 @@ export function inspector({ node, depth }, kept, signal) {
     h(
       ".row",
       h("h2", title, " ", h("span.muted", node.name)),
-      node.state !== "unknown" && status(node.state),
+      node.state !== "unknown" && h(`span.status.${toneOf(node.state)}`, stateWord(node)),
       h("span.grow"),
       own && h("a.small", { href: to.task(node.taskId, node.agent) }, "Open this task"),
     ),
+    kindOf(node).about && h("p.muted", kindOf(node).about),
     node.gap && notice("warn", h("p.verbatim", node.reason || gapName(node))),
     !node.gap && node.reason && notice("bad", h("p.verbatim", node.reason)),
     isTask ? taskContent(node, kept, signal) : result(node, signal),
@@ -51,8 +53,9 @@ function taskContent(node, kept, signal) {
   });
 }
 
-function result({ kind, readable, taskId, key, agent }, signal) {
-  if (!readable || kind === "ask") return null; // An answer may be a credential.
+function result(node, signal) {
+  const { readable, taskId, key, agent } = node;
+  if (!readable || kindOf(node).hasNoResult) return null;
   const load = (signal) => get(path`traces/${taskId}/results/${key}`, { agent }, signal);
   const show = () => fill(box, watch({ load, draw: ({ result }) => showJson(result), signal }));
   const box = h("", button("Show its result", "", show));

@@ -2,7 +2,8 @@
 
 import { h } from "../lib/dom.js";
 import { duration, number } from "../lib/format.js";
-import { arrowKeys, stateName, toneOf } from "../lib/widgets.js";
+import { arrowKeys, toneOf } from "../lib/widgets.js";
+import { kindOf, ownState, stateWord } from "./kinds.js";
 
 const GAPS = new Map([
   ["down", "Agent is down"],
@@ -11,11 +12,6 @@ const GAPS = new Map([
   ["pending", "Not delivered yet"],
   ["hidden", "Hidden from you"],
   ["more", "More than can be shown"],
-]);
-
-const UNNAMED = new Map([
-  ["find", "an agent"],
-  ["ask", "the caller"],
 ]);
 
 export const gapName = (node) => GAPS.get(node.gap) ?? "Not known";
@@ -35,7 +31,14 @@ export function rowsOf(node, now, depth = 0, id = "", floor = -Infinity) {
   const row = { node: shown, id, depth, start, end: Math.max(start, end), timed };
   const below = (child, n) =>
     rowsOf(child, now, depth + 1, `${id}/${child.key || child.taskId || n}`, start);
-  return [row, ...shown.children.flatMap(below)];
+  return [row, ...numbered(shown.children).flatMap(below)];
+}
+
+/** An attempt has its step's name, which says less than which attempt it was. */
+function numbered(nodes) {
+  let attempts = 0;
+  const numberOf = (node) => ({ ...node, name: `no. ${(attempts += 1)}` });
+  return nodes.map((node) => (node.kind === "attempt" ? numberOf(node) : node));
 }
 
 export function waterfall(rows, chosen, onchoose) {
@@ -74,6 +77,7 @@ function item(row, origin, span, choose) {
   const { node, depth, start, end, timed } = row;
   const tone = toneOf(node.state);
   const isTask = node.kind === "task";
+  const isPlain = tone === "good" && !ownState(node);
   const bar = h(`span.bar.${isTask ? "task" : "operation"}`, {
     vars: { from: (start - origin) / span, length: (end - start) / span },
   });
@@ -89,10 +93,10 @@ function item(row, origin, span, choose) {
     h(
       "span.label",
       { title: [isTask ? node.agent : node.kind, node.name].join(" ") },
-      isTask ? [h("span.dot"), h("strong.clip", node.agent)] : h("span.kind", node.kind),
-      h(`span.clip.${isTask || !node.name ? "muted" : ""}`, node.name || UNNAMED.get(node.kind)),
+      isTask ? [h("span.dot"), h("strong.clip", node.agent)] : h("span.kind.clip", node.kind),
+      h(`span.clip.${isTask || !node.name ? "muted" : ""}`, node.name || kindOf(node).unnamed),
       node.attempts > 1 && h("span.flag.warn", `${node.attempts} attempts`),
-      !node.gap && h(`span.${tone === "good" ? "unseen" : `flag.${tone}`}`, stateName(node.state)),
+      !node.gap && h(`span.${isPlain ? "unseen" : `flag.${tone}`}`, stateWord(node)),
     ),
     h("span.lane", node.gap ? h("span.hole", gapName(node)) : bar),
     h("span.right", timed && duration(end - start)),
