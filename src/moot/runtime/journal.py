@@ -122,10 +122,14 @@ class Journal:
         state = after(self.state, move)
         assert state is not None, f"{move} is not allowed in {self.state}"
         is_progress = move is Move.PROGRESS and bool(parts) and not metadata
-        metadata = {**dict.fromkeys(self.pause), **(metadata or {})}
+        if self.pause:
+            metadata = {**dict.fromkeys(self.pause), **(metadata or {})}
         event, stamp = status_event(self.row, state, parts, metadata, message_metadata)
         self._add(event, counted=is_progress)
-        self.state, self.pause = state, pause_of(metadata)
+        self.state, self.pause = (
+            state,
+            pause_of(metadata) if metadata and move is Move.PROGRESS else {},
+        )
         self._status = Status(state, stamp, self._worker)
 
     def unpause(self) -> None:
@@ -219,7 +223,7 @@ class Journal:
 
     def _flush_soon(self) -> None:
         if self._flusher is None and self._on_end is not None:
-            self._flusher = asyncio.create_task(self._flush(), context=contextvars.Context())
+            self._flusher = asyncio.Task(self._flush(), context=contextvars.Context())
 
     async def _flush(self) -> None:
         current_task.set(self.row.id)

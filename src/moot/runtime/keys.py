@@ -28,7 +28,9 @@ class Mark(StrEnum):
 
 def base(parent: str, kind: str, name: str, digest: str) -> str:
     """Return an operation's key without its occurrence."""
-    label = "".join(c if c.isprintable() and c not in "/#" else "_" for c in name[:_LONGEST_LABEL])
+    label = name[:_LONGEST_LABEL]
+    if not label.isprintable() or "/" in label or "#" in label:
+        label = "".join(c if c.isprintable() and c not in "/#" else "_" for c in label)
     return f"{parent}/{kind}:{label}:{digest}"
 
 

@@ -101,6 +101,10 @@ class Output:
         if not self._journal.pause and self._journal.state not in WAITING:
             self._journal.move(Move.PROGRESS, parts)
 
+    @property
+    def has_stale(self) -> bool:
+        return bool(self._stale or self._shown)
+
     def withdraw_stale(self) -> None:
         """Take back what an earlier run wrote in this turn, and this one did not."""
         if self._retraced < len(self._shown):

@@ -113,7 +113,7 @@ class Run:
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         context = contextvars.Context()
         context.run(current_task.set, self.row.id)
-        self._tasks.append(asyncio.create_task(work, context=context))
+        self._tasks.append(asyncio.Task(work, context=context))
 
     async def _main(self, events: list[Event] | None, size: int | None) -> None:
         name, telemetry = f"task {self.spec.skill}", self.runtime.telemetry
@@ -140,10 +140,14 @@ class Run:
         if journal.state is TaskState.SUBMITTED:
             journal.move(Move.START)
             await journal.sync()
-        stored = {key: stored[key] for key in stored if not key.startswith(compensation.PREFIX)}
-        output = Output(journal, len(past.answers), past.artifacts_of_turn(), resend=self.recovered)
+        stored = stored and {
+            k: v for k, v in stored.items() if not k.startswith(compensation.PREFIX)
+        }
+        written = () if events else past.artifacts_of_turn()
+        output = Output(journal, len(past.answers), written, resend=self.recovered)
         self._begin(Records(stored, past.answers), output, past.started)
-        self._stored_undos = {key for key, _ in self.replay.records.of_kind("undo")}
+        if stored:
+            self._stored_undos = {key for key, _ in self.replay.records.of_kind("undo")}
         if self._ending is None:
             self._set_deadline(past)
         else:
@@ -387,9 +391,11 @@ class Run:
         self._tasks[0].cancel()
 
     def _finish_output(self) -> None:
-        with suppress(Exhausted):  # The task must go on even if this does not fit.
-            self.replay.effects.unmute()
-            self.replay.effects.output.withdraw_stale()
+        effects = self.replay.effects
+        if effects.is_muted or effects.output.has_stale:
+            with suppress(Exhausted):  # The task must go on even if this does not fit.
+                effects.unmute()
+                effects.output.withdraw_stale()
 
     def _complete(self, result: Any) -> None:
         if self.journal.closed or self._ending is not None:

@@ -6,7 +6,6 @@ records where it can, and output.py works out what of it is news.
 """
 
 import asyncio
-from collections import Counter
 
 from moot.protocol.codec import digest
 from moot.runtime import keys
@@ -40,13 +39,13 @@ class Effects:
         # A side branch of a `gather` has no order against the question, so its output is matched
         # by content instead.
         self.shown_aside: dict[str, int] = {}
-        self._to_skip: Counter[str] = Counter()
-        for _, question in records.of_kind("ask"):
-            if not question.unfinished:
-                self._to_skip.update(question.shown_aside)
+        self._to_skip: dict[str, int] = {}
+        for _, question in records.of_kind("ask") if self.is_muted else ():
+            for content, times in () if question.unfinished else question.shown_aside.items():
+                self._to_skip[content] = self._to_skip.get(content, 0) + times
         # Tokens that steps spent, and that no record holds. Those of a step that is cut off stay.
         self._unrecorded = records.noted(_SPENT, int) or 0
-        account.charge(Usage(tokens=self._unrecorded))
+        account.tokens += self._unrecorded
 
     def emit(self, effect: Effect) -> None:
         """Do something now, and remember it as part of the current operation."""
@@ -97,7 +96,7 @@ class Effects:
             self._show(effect)
 
     def _repeats_aside(self, content: str) -> bool:
-        if self._to_skip[content] > 0:
+        if self._to_skip.get(content):
             self._to_skip[content] -= 1
             return True
         if not self.is_muted:

@@ -11,6 +11,7 @@ An operation that the handler itself cancels, by a time-out or a lost race, is r
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from functools import cached_property
 from typing import Any, NoReturn, Protocol, TypeVar
 
 import msgspec
@@ -56,7 +57,7 @@ class Replay:
     ) -> None:
         self._host, self._journal, self.records = host, journal, records
         self.tree = ScopeTree()
-        self.scheduler = Scheduler(host, records, self.tree, began)
+        self._began = began
         self.effects = Effects(journal, account, records, self.tree, output)
         self.noted, self.emit, self.idle = records.noted, self.effects.emit, self.tree.idle
         self._started = time.monotonic()
@@ -64,6 +65,14 @@ class Replay:
         self._last_abandoned = 0
         self._wakes = 0
         self._stopped = False
+
+    @cached_property
+    def scheduler(self) -> Scheduler:
+        """It is made on first use, since many handlers have no operation."""
+        scheduler = Scheduler(self._host, self.records, self.tree, self._began)
+        if self._stopped:
+            scheduler.stop()
+        return scheduler
 
     def branches_at_work(self) -> int:
         """Return how many operations are under way that are not calls, and contain no other."""
@@ -126,11 +135,13 @@ class Replay:
             await self.scheduler.wait(Wait(kind="held", text=""))
 
     async def _performed(self, claim: Claim, perform: Perform, result: type[T] | None) -> T:
-        await self.scheduler.start(claim)
+        if claim.record is not None:
+            await self.scheduler.start(claim)
         scope = self._open(claim)
         try:
             outcome, error = await self._execute(claim, scope, perform, result)
-            await self.scheduler.complete(scope.key, scope.record, is_replayed=False)
+            if not self.tree.is_sequential:
+                await self.scheduler.complete(scope.key, scope.record, is_replayed=False)
         except asyncio.CancelledError:
             if not (self._journal.closed or self._stopped):  # Otherwise it was merely cut off.
                 scope.record.abandoned = time.monotonic() - self._started or 1
@@ -159,7 +170,9 @@ class Replay:
             captures=signature.captures,
         )
         has_code = keys.kind_of(claim.key) in _WITH_CODE
-        scope = Scope(self.tree, claim.key, self.tree.current, record, has_code)
+        scope = Scope(
+            self.tree, claim.key, self.tree.current, record, asyncio.current_task(), has_code
+        )
         scope.is_stored, scope.is_new = bool(earlier and earlier.is_open), not is_resumed
         return scope
 
@@ -169,24 +182,25 @@ class Replay:
         record, codec = scope.record, ValueCodec()
         outcome, error = None, None
         self.tree.active.add(scope)
+        self.tree.occupy(scope.task)
         token = current_scope.set(scope)
         try:
-            with self.tree.occupied():
-                try:
-                    value = await self._host.perform(claim, lambda: self._begin(scope, perform))
-                    _encode(scope.key, record, value, result, codec)
-                    outcome = _decode(record, result, codec)
-                except Exception as raised:
-                    record.value, record.typed = msgspec.Raw(b"null"), False
-                    record.failure, error = record_error(raised)
-                if self._stopped:
-                    await halt()
-                record.unfinished = False
-                self._store_ending(scope)
-                self._host.progressed()
-                await self._journal.sync()
+            try:
+                value = await self._host.perform(claim, lambda: self._begin(scope, perform))
+                _encode(scope.key, record, value, result, codec)
+                outcome = _decode(record, result, codec)
+            except Exception as raised:
+                record.value, record.typed = msgspec.Raw(b"null"), False
+                record.failure, error = record_error(raised)
+            if self._stopped:
+                await halt()
+            record.unfinished = False
+            self._store_ending(scope)
+            self._host.progressed()
+            await self._journal.sync()
         finally:
             current_scope.reset(token)
+            self.tree.vacate(scope.task)
             self.tree.close(scope)
             self.scheduler.notice()
         return outcome, error
@@ -223,7 +237,7 @@ class Replay:
         self.records.latest = record.ended = max(self._host.now(), self.records.latest + 1)
         record.effects, record.turn = scope.effects, self.effects.output.turn
         record.rerun_at = self._rerun_at
-        if f"{self.records.open_question}/".startswith(f"{scope.key}/"):
+        if (asked := self.records.open_question) and f"{asked}/".startswith(f"{scope.key}/"):
             self.records.open_question = ""
             self._journal.resume()
         self.effects.account_for(scope)
@@ -256,7 +270,8 @@ class Replay:
     def stop(self) -> None:
         """End the handler's branches, and record nothing more of them."""
         self._stopped = True
-        self.scheduler.stop()
+        if "scheduler" in vars(self):
+            self.scheduler.stop()
         self.tree.cancel()
 
 

@@ -5,6 +5,7 @@ notices each, since asyncio offers no other way to learn of them.
 """
 
 import asyncio
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,23 +18,32 @@ Task: TypeAlias = asyncio.Task[Any]
 
 current_scope: ContextVar["Scope | None"] = ContextVar("scope", default=None)
 
+_NO_RECORD = Record()  # The handler itself has none.
+
 
 class Scope:
     """An operation under way, or the handler itself."""
 
+    is_stored = False  # The store knows that it has begun.
+    is_new = False  # No earlier run did any of its work.
+    spent = 0  # tokens charged directly in it
+    idle = 0  # how many things inside it wait for their turn, or for the outside world
+    _started: Counter[str] | None = None
+
     def __init__(
-        self, tree: "ScopeTree", key: str, parent: "Scope | None", record: Record, has_code: bool
+        self,
+        tree: "ScopeTree",
+        key: str,
+        parent: "Scope | None",
+        record: Record,
+        task: Task | None,
+        has_code: bool,
     ) -> None:
         self.tree, self.key, self.parent, self.record = tree, key, parent, record
         self.has_code = has_code  # It runs the author's code, so the tasks it starts are branches.
-        self.task = asyncio.current_task()
+        self.task: Task | None = task
         self.effects: list[Effect] = []
-        self.is_stored = False  # The store knows that it has begun.
-        self.is_new = False  # No earlier run did any of its work.
-        self.spent = 0  # tokens charged directly in it
-        self.idle = 0  # how many things inside it wait for their turn, or for the outside world
         self.branches: dict[Task, str] = {}
-        self._started: Counter[str] | None = None
 
     def chain(self) -> Iterator["Scope"]:
         """Yield this operation and those that contain it."""
@@ -65,7 +75,7 @@ class ScopeTree:
         task = asyncio.current_task()
         assert task is not None
         _install_factory(task.get_loop())
-        self.root = Scope(self, "", None, Record(), True)
+        self.root = Scope(self, "", None, _NO_RECORD, task, True)
         self.active: set[Scope] = set()
         self.parents: dict[Task, Task | None] = {task: None}
         self.free: set[Task] = {task}
@@ -92,17 +102,15 @@ class ScopeTree:
             yield task
             task = self.parents.get(task)
 
-    @contextmanager
-    def occupied(self) -> Iterator[None]:
-        """Mark the current branch as being inside Moot."""
-        task = asyncio.current_task()
-        assert task is not None
-        self.free.discard(task)
-        try:
-            yield
-        finally:
-            if task in self.parents:
-                self.free.add(task)
+    def occupy(self, task: Task | None) -> None:
+        """Note that a branch is inside Moot."""
+        if task is not None:
+            self.free.discard(task)
+
+    def vacate(self, task: Task | None) -> None:
+        """Note that a branch is back in the author's own code."""
+        if task is not None and task in self.parents:
+            self.free.add(task)
 
     @contextmanager
     def idle(self) -> Iterator[None]:
@@ -110,10 +118,11 @@ class ScopeTree:
         chain = list(self.current.chain())
         for scope in chain:
             scope.idle += 1
+        self.occupy(task := asyncio.current_task())
         try:
-            with self.occupied():
-                yield
+            yield
         finally:
+            self.vacate(task)
             for scope in chain:
                 scope.idle -= 1
 
@@ -126,13 +135,14 @@ class ScopeTree:
 
     def cancel(self) -> None:
         """Stop what the handler started and left running. This also breaks the reference cycles."""
-        for task in {*(scope.task for scope in self.active), *self.parents} - self.free:
-            if task is not None and task is not self.root.task:
-                task.cancel()
+        if not self.is_sequential or self.active:
+            for task in {*(scope.task for scope in self.active), *self.parents} - self.free:
+                if task is not None and task is not self.root.task:
+                    task.cancel()
         self.close(self.root)
-        self.root.task = None
         self.parents.clear()
         self.free.clear()
+        self.root.task, self.root.tree = None, weakref.proxy(self)
 
 
 class _TaskFactory:

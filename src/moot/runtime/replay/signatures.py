@@ -1,18 +1,19 @@
 """Says what an operation is, so that a rerun can tell which record is its own."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import PurePath
 from typing import Any
+from zlib import crc32
 
 import msgspec
 
-from moot.protocol.codec import digest
+from moot.protocol.codec import digest, dumps
 from moot.runtime import keys
 
-_SHORT = 6  # characters of a hash that only explains a difference or breaks a tie
 _MOST_ITEMS = 20
 
 
@@ -32,18 +33,17 @@ class Signature:
     @classmethod
     def of(cls, parent: str, kind: str, name: str, arguments: Any) -> "Signature":
         hashable = _hashable([name, arguments])
-        named = _by_name(kind, hashable[1]) if isinstance(hashable, list) else {}
-        shown = {key[:40]: _short(value) for key, value in islice(named.items(), _MOST_ITEMS)}
+        named = _by_name(kind, hashable[1]) if isinstance(hashable, list) else ()
+        shown = {str(key)[:40]: _short(value) for key, value in islice(named, _MOST_ITEMS)}
         return cls(keys.base(parent, kind, name, _digest(hashable)), shown)
 
 
-def _by_name(kind: str, arguments: Any) -> dict[str, Any]:
-    match kind, arguments:
-        case "step" | "undo", [[*positional], dict(named)]:
-            return {**{str(number + 1): each for number, each in enumerate(positional)}, **named}
-        case "ask", [prompt, *others]:
-            return {"prompt": prompt, "options": others}
-    return arguments if isinstance(arguments, dict) else {}
+def _by_name(kind: str, arguments: Any) -> Iterable[tuple[object, Any]]:
+    if kind in ("step", "undo") and isinstance(arguments[1], dict):
+        return chain(enumerate(arguments[0], 1), arguments[1].items())
+    if kind == "ask":
+        return ("prompt", arguments[0]), ("options", arguments[1:])
+    return arguments.items() if isinstance(arguments, dict) else ()
 
 
 def captures_of(function: Any) -> list[str]:
@@ -84,7 +84,11 @@ _PLAIN_MODULES = ("datetime", "decimal", "uuid")
 
 
 def _short(value: Any) -> str:
-    return _digest(value)[:_SHORT]
+    """Return a checksum, which only explains a difference or breaks a tie."""
+    try:
+        return f"{crc32(dumps(value)):x}"
+    except UnicodeEncodeError:
+        return _short(ascii(value))
 
 
 def _digest(value: Any) -> str:
