@@ -17,6 +17,7 @@ from moot.protocol.types import (
 )
 from moot.store.database import Database, Statement
 from moot.store.paging import page_arguments, page_size, page_token
+from moot.store.usage import UsageStore
 
 
 class _Outline(WireModel):
@@ -78,6 +79,7 @@ class Tasks:
     def __init__(self, database: Database, agent: str) -> None:
         self.database = database
         self.agent = agent
+        self.usage = UsageStore(database, agent)
 
     async def create(
         self,
@@ -87,6 +89,8 @@ class Tasks:
         body: bytes,
         also: Sequence[Statement] = (),
         user: str = "",
+        *,
+        is_delegated: bool = False,
     ) -> bool:
         """Store a task with its first events. False if `message_key` has a task already."""
         values = {
@@ -104,6 +108,7 @@ class Tasks:
             "user_name": user,  # If it is empty, the store works it out from the owner.
             "body": body,
         }
+        also = [self.usage.count_task(user, status.updated_at, is_delegated=is_delegated), *also]
         return bool(
             await self.database.write(("create_task", values), ("add_events", values), *also)
         )

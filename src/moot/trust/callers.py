@@ -25,6 +25,11 @@ class Caller(Struct, frozen=True, omit_defaults=True):
         return self.issuer == "agent"
 
     @property
+    def is_delegated(self) -> bool:
+        """Whether this is an agent that works for someone."""
+        return self.is_agent and bool(self.on_behalf_of)
+
+    @property
     def name(self) -> str:
         """As a policy writes it: `alice`, `agent:NAME`, `cert:NAME` or `ISSUER:SUBJECT`."""
         return f"agent:{self.subject}" if self.is_agent else self.subject
