@@ -51,6 +51,7 @@ from moot_gateway.team_cycles import check_teams
 from moot_gateway.traces.routes import TracesApi
 from moot_gateway.traces.wake import wake_route
 from moot_gateway.traces.walk import RecordsClient
+from moot_gateway.usage import MeshUsage
 
 Routes = Sequence[BaseRoute]
 
@@ -223,6 +224,13 @@ async def _waits(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     ]
 
 
+async def _usage(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    agents = RecordsClient(gateway.http, gateway.keys.signer)
+    usage = MeshUsage(gateway.pipeline, gateway.registry, agents, gateway.database)
+    await stack.enter_async_context(background(PeriodicTask(usage.expire, 3600)()))
+    return usage.routes()
+
+
 async def _console(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     guard, registry = gateway.keys.guard, gateway.registry
     return console_routes(
@@ -255,5 +263,6 @@ FEATURES = (
     Feature(_metrics),
     Feature(_traces),
     Feature(_waits),
+    Feature(_usage),
     Feature(_console),
 )

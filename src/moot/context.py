@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import datetime, timedelta
+from decimal import Decimal
 from functools import cached_property
 from typing import Any, ParamSpec, TypeVar, overload
 
@@ -11,13 +12,14 @@ from moot.protocol.codec import well_formed
 from moot.protocol.errors import UsageError
 from moot.protocol.types import Message
 from moot.runtime.budget import Budget
-from moot.runtime.failures import Exhausted, Failed
+from moot.runtime.failures import Failed
 from moot.runtime.operations import approval, ask, call, callback, send, sleep, step, tool
 from moot.runtime.operations.ask import Answer
 from moot.runtime.operations.callback import Callback
 from moot.runtime.operations.notes import Notes
 from moot.runtime.operations.recorded import recorded
 from moot.runtime.operations.sleep import Duration
+from moot.runtime.operations.spend import spend
 from moot.runtime.output import frozen_parts
 from moot.runtime.replay.records import Effect
 from moot.runtime.state import RunState
@@ -144,27 +146,22 @@ class Context:
         """
         await self._emit(Effect("draft", parts=frozen_parts(content), name=name))
 
-    async def spend(self, *, tokens: int) -> None:
-        """Charge the budget of this task's tree of calls.
+    async def spend(
+        self, *, tokens: int = 0, cost: float | Decimal | str = 0, model: str = ""
+    ) -> None:
+        """Charge the task's user, and the budget of its tree of calls. A rerun adds nothing.
 
         Args:
             tokens: How many tokens were used.
+            cost: How much money was spent. It is kept to nine decimals.
+            model: The name of the model or service, as `moot usage` is to show it.
 
         Raises:
-            Exhausted: The budget is used up. The task fails even if the handler catches this.
-            ValueError: The number is negative.
+            Exhausted: The budget or a quota is used up. The charge counts, and the task fails even
+                if the handler catches this.
+            ValueError: An amount is negative, is no number, or is too large.
         """
-        if tokens < 0:
-            raise ValueError("tokens cannot be negative")
-        run, effects = self._run, self._run.replay.effects
-        if not (effects.is_muted or run.journal.is_dry):
-            run.runtime.metrics.tokens.add((self.skill,), int(tokens))
-        await (run.journal.sync() if effects.spend(int(tokens)) else run.journal.keep_pace())
-        try:
-            run.account.check_tokens()
-        except Exhausted as error:
-            effects.emit(Effect("exhausted", name=error.reason))
-            raise
+        await spend(self._run, tokens, cost, model)
 
     @overload
     async def step(

@@ -34,6 +34,7 @@ COMMANDS = {
     "audit": ("commands.audit:audit", "Show who did what."),
     "erase": ("commands.user_data:erase", "Remove a user's data from the mesh."),
     "export": ("commands.user_data:export", "Print a user's data."),
+    "usage": ("commands.usage:usage", "Show tasks, tokens and money used, and quotas."),
     "trace": ("commands.trace:trace", "Show a task's tree of calls."),
     "backup": ("commands.backup:backup", "Copy a running SQLite store."),
     "restore": ("commands.backup:restore", "Bring a backup back."),

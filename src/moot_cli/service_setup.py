@@ -58,7 +58,7 @@ def enter_folder(mesh: config.MeshConfig, name: str, settings: Settings) -> Sett
 
 
 def with_auth(settings: Settings, mesh: config.MeshConfig | None) -> Settings:
-    """A file with [auth] or [policy] turns authentication on."""
+    """A file with [auth], [policy] or [quotas] turns authentication on."""
     from moot.trust.rules import TABLES
 
     has_rules = mesh is not None and any(table in mesh.document for table in TABLES)

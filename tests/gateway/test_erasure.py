@@ -144,7 +144,7 @@ async def test_erasure_on_postgres_leaves_no_row(tmp_path, postgres):
         await mesh.send(f"order tea {SECRET} later", caller=ALICE)
         await mesh.send("order tea for bob", caller="bob")
         page = await mesh.post("/admin/exports", {"user": ALICE, "place": {"service": "desk"}})
-        assert [each["kind"] for each in page.json()["items"]] == ["task", "notes"]
+        assert [each["kind"] for each in page.json()["items"]] == ["task", "notes", "usage"]
         assert not any(each["owed"] for each in (await erase(mesh))["holders"])
     await mesh.aclose()
     connection = await asyncpg.connect(postgres)

@@ -5,12 +5,12 @@ answer. It prints its question and exits, and is started again with the answer a
 that it left. Each run is a recorded step: one that has finished is never repeated.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from moot import Context, Failed, Message, MootError, Part, Rejected
-from moot.kit import Allowance, dumps, loads, read_table, scrub
+from moot.kit import dumps, loads, read_table, scrub
 from moot_agents.command.program import Program
 
 
@@ -20,7 +20,9 @@ class _Line(Struct, forbid_unknown_fields=True):
     data: Any = None
     parts: list[Part] = []
     name: str = ""
-    tokens: Allowance = 0
+    tokens: Annotated[int, Meta(ge=0, le=10**12)] = 0
+    cost: Annotated[float, Meta(ge=0, le=1e6)] = 0
+    model: str = ""
     ask: Any = UNSET
     auth: bool = False
     state: Any = None
@@ -107,8 +109,8 @@ class _LineHandler:
         await ctx.write(line.text)
         if parts := line.parts if line.data is None else [Part(data=line.data), *line.parts]:
             await ctx.artifact(parts, line.name)
-        if line.tokens:
-            await ctx.spend(tokens=line.tokens)
+        if line.tokens or line.cost:
+            await ctx.spend(tokens=line.tokens, cost=line.cost, model=line.model)
         if line.fail is not UNSET:
             raise Failed(scrub(line.fail, self._program.secrets) or "The program failed")
         if line.reject is not UNSET:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from decimal import Decimal
 from typing import Any
 
 from pydantic_ai import messages as ai
@@ -9,6 +10,7 @@ from pydantic_ai.models import StreamedResponse
 
 from moot.kit import dumps, well_formed
 from moot_agents.model.completion import Completion, ToolCall, estimate_tokens, is_object
+from moot_agents.prices import Price
 
 _LONGEST_WORD = 80
 
@@ -68,6 +70,12 @@ class Draft:
         if reported and self.finish:
             return reported
         return max(reported, self.estimate) if self.begun else 0
+
+    def cost(self, price: Price) -> Decimal:
+        """Return what its `tokens` cost. Those that are not input count as output."""
+        given = min(self.usage.get("input_tokens") or self.prompt_tokens, self.tokens)
+        cached = self.source.usage.cache_read_tokens if self.source else 0
+        return price.of(given, self.tokens - given, cached)
 
     @property
     def facts(self) -> dict[str, Any]:

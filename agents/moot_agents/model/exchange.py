@@ -15,6 +15,7 @@ from moot import Context, Exhausted
 from moot.kit import delays
 from moot_agents.model.completion import Completion, estimate_tokens
 from moot_agents.model.errors import ModelError, SmallWindow, cut_by
+from moot_agents.prices import Price
 
 if TYPE_CHECKING:
     from moot_agents.model.draft import Draft
@@ -33,9 +34,15 @@ class Exchange:
     """Asks until a reply is whole. `note` takes the attributes of the model's span."""
 
     def __init__(
-        self, ctx: Context, endpoint: "Endpoint", stream: bool, note: Callable[..., None]
+        self,
+        ctx: Context,
+        endpoint: "Endpoint",
+        price: Price,
+        stream: bool,
+        note: Callable[..., None],
     ) -> None:
         self._ctx, self.endpoint, self.stream, self._note = ctx, endpoint, stream, note
+        self._price = price
         self._shown: list[str] = []
         self._owed = ""  # what this attempt has still to repeat
         self._blank = True
@@ -108,7 +115,8 @@ class Exchange:
     async def _charge(self, draft: "Draft") -> None:
         self._usage.update(draft.usage)
         self._note(**self._usage, **draft.facts)
-        await self._ctx.spend(tokens=draft.tokens)
+        cost = draft.cost(self._price)
+        await self._ctx.spend(tokens=draft.tokens, cost=cost, model=self.endpoint.name)
 
     async def _show(self, text: str) -> None:
         if self._blank:

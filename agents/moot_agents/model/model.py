@@ -114,7 +114,7 @@ class Model:
                 ) as current:
                     endpoint = await self._connect(ctx)
                     current.note(model=endpoint.name, host=endpoint.host, port=endpoint.port)
-                    exchange = Exchange(ctx, endpoint, stream, current.note)
+                    exchange = Exchange(ctx, endpoint, self.options.price, stream, current.note)
                     try:
                         completion = await self._cached(ctx, exchange, request, schema)
                     except SmallWindow as small:

@@ -14,6 +14,7 @@ from moot.kit import (
     read_table,
     unknown_name,
 )
+from moot_agents.prices import FREE, Price
 
 EXAMPLE_URL = "http://localhost:8080/v1"
 Api = Literal["chat", "responses", "anthropic", "gemini"]
@@ -47,6 +48,7 @@ class ModelOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     timeout: Seconds = 300
     retry_for: Span = 60
     cache: Span = 0
+    price: Price = FREE
 
 
 def read_options(value: Any, where: str) -> ModelOptions:

@@ -5,7 +5,7 @@ MootError               its text is one line, fit to show to a person
 ├── BadCard             a card that cannot be used or does not verify
 └── A2AError            crosses the wire; knows its form on each binding
     ├── the five JSON-RPC errors and the nine of A2A section 5.4
-    ├── Forbidden, NotFound, TooLarge
+    ├── Forbidden, NotFound, TooLarge, QuotaExceeded
     ├── Unauthenticated
     │   └── Revoked
     └── Retryable       nothing was acknowledged; the same request may work later
@@ -204,6 +204,13 @@ class TooLarge(A2AError):
 
     default_message = "The request is too large"
     code, reason, http_status, grpc_status = -31413, "TOO_LARGE", 413, "RESOURCE_EXHAUSTED"
+
+
+class QuotaExceeded(A2AError):
+    """A quota is used up. Trying again is of no use until it resets, and the text says when."""
+
+    default_message = "A quota is used up"
+    code, reason, http_status, grpc_status = -31429, "QUOTA_EXCEEDED", 429, "RESOURCE_EXHAUSTED"
 
 
 class Retryable(A2AError):

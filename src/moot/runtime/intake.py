@@ -17,6 +17,7 @@ from moot.protocol.codec import convert, digest, dumps, invalid
 from moot.protocol.errors import (
     Busy,
     Forbidden,
+    QuotaExceeded,
     Retryable,
     TaskNotCancelable,
     TaskNotFound,
@@ -123,8 +124,26 @@ class Intake:
             task := await retry_for_call(self._runtime, self.open_retry, request, spec)
         ):
             return await self.snapshot(task.id)
-        opening = self._open(request, spec, subscriber)
+        is_limited = self._runtime.quotas.covers(caller.user)
+        opening = (self._open_within_quotas if is_limited else self._open)(
+            request, spec, subscriber
+        )
         return await (opening if handler.resume else asyncio.shield(opening))
+
+    async def _open_within_quotas(
+        self, request: t.SendRequest, spec: TaskSpec, subscriber: Subscriber
+    ) -> Snapshot:
+        try:
+            async with self._runtime.quotas.admitting(spec.caller):
+                return await self._open(request, spec, subscriber)
+        except QuotaExceeded:
+            if repeated := await self._repeated(self._message_key(request.message, spec), spec):
+                return repeated
+            raise
+
+    def _message_key(self, message: t.Message, spec: TaskSpec) -> str | None:
+        name, owner = self._runtime.name, spec.caller.owner
+        return digest([name, owner, message.message_id]) if spec.digest else None
 
     async def open_retry(
         self, message: t.Message, spec: TaskSpec, records: dict[str, bytes]
@@ -140,7 +159,7 @@ class Intake:
         records: Mapping[str, bytes] = {},
     ) -> Snapshot:
         worker, message, owner = self._worker, request.message, spec.caller.owner
-        key = digest([self._runtime.name, owner, message.message_id]) if spec.digest else None
+        key = self._message_key(message, spec)
         turn_key, starts = await self._turn_key(message, spec), False
         key = retry_key(spec.retry.of) if spec.retry else key
         try:
@@ -187,7 +206,15 @@ class Intake:
             worker.queue.add(owner)
         body = dumps(log)
         with worker.arriving(task_id):
-            created = await self._tasks.create(row, key, status, body, also, spec.caller.user)
+            created = await self._tasks.create(
+                row,
+                key,
+                status,
+                body,
+                also,
+                spec.caller.user,
+                is_delegated=spec.caller.is_delegated,
+            )
         if not created:
             return await self._repeated(key, spec) or await self._open(
                 request, spec, subscriber, records

@@ -8,6 +8,7 @@ import msgspec
 
 from moot._utils.clock import micros_now
 from moot.mesh.peers import Peers
+from moot.mesh.registry_client import RegistryClient
 from moot.protocol.types import Message
 from moot.runtime.budget import Account, Budget
 from moot.runtime.definition import AgentDefinition
@@ -16,6 +17,8 @@ from moot.runtime.journal import Journal
 from moot.runtime.lineage import Lineage
 from moot.runtime.metrics import TaskMetrics
 from moot.runtime.replay.engine import Replay
+from moot.runtime.usage.meter import Meter
+from moot.runtime.usage.quotas import Quotas
 from moot.settings import Settings
 from moot.store.database import Database
 from moot.store.documents import Documents
@@ -27,6 +30,7 @@ from moot.store.waits import Waits
 from moot.telemetry import Telemetry
 from moot.tools.toolbox import Toolbox
 from moot.trust.callers import Caller
+from moot.trust.quotas import Quota
 
 
 class TaskSpec(msgspec.Struct, omit_defaults=True, kw_only=True):
@@ -68,6 +72,9 @@ class Authorizer(Protocol):
     def has_policy(self) -> bool:
         """Return False while this agent has never heard its mesh's policy."""
 
+    def quotas(self) -> Sequence[Quota]:
+        """Return all the quotas that are set."""
+
     def revoked_at(self, caller: Caller) -> float:
         """Return when a caller's name was last revoked, or 0 if it never was."""
 
@@ -87,6 +94,7 @@ class Runtime:
         database: Database,
         toolbox: Toolbox,
         peers: Peers | None,
+        registry: RegistryClient | None = None,
         authorizer: Authorizer,
         telemetry: Telemetry,
         store_thread: StoreThread | None,
@@ -103,12 +111,16 @@ class Runtime:
         self.public_url: Callable[[], str] = str
         self.outbox = Outbox(database, name)
         self.notes: Documents[Any] = Documents(database, f"notes/{name}", object)
+        self.quotas = Quotas(database, name, authorizer.quotas, registry, self.now)
         self.feeds = Feeds(self.tasks)
         self.metrics = TaskMetrics(telemetry.metrics)
         self.skills_with_undos: set[str] = set()  # as far as this process has seen
         self.time_skipped = 0  # by a test, in microseconds
         # A test may wrap each operation's work. This is given the task's id, the key and the work.
         self.intercept: Callable[[str, str, Callable[[], Awaitable[Any]]], Any] | None = None
+
+    def meter(self, journal: Journal, spec: TaskSpec) -> Meter:
+        return Meter(self.tasks.usage, self.quotas, journal, spec.caller.user, self.now)
 
     def now(self) -> int:
         """Return the time that records and waits go by, in microseconds."""
@@ -130,6 +142,7 @@ class RunState(Protocol):
     spec: TaskSpec
     account: Account
     journal: Journal
+    meter: Meter
     replay: Replay
     recovered: bool  # An earlier attempt at this turn was cut off.
     compensating: bool  # The handler is over, and its undos are running.

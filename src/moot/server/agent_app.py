@@ -18,6 +18,7 @@ from moot.mesh.registry_client import RegistryClient
 from moot.protocol.cards.model import Card
 from moot.protocol.errors import UsageError
 from moot.runtime.state import Runtime
+from moot.runtime.usage.quotas import CATCH_UP_PERIOD
 from moot.runtime.worker import Worker
 from moot.server import inspection
 from moot.server.admin.audit_forwarder import AuditForwarder
@@ -37,6 +38,7 @@ from moot.server.host import Host, run_until_stopped
 from moot.server.pipeline import RequestPipeline
 from moot.server.service import CallContext, Service
 from moot.server.task_routes import TaskRoutes
+from moot.server.usage import AgentUsage
 from moot.server.waits.agent import AgentWaits
 from moot.server.waits.inbox import WithQuestions
 from moot.settings import AGENT_PORT, GATEWAY, Settings
@@ -48,6 +50,7 @@ from moot.trust.callers import Caller
 from moot.trust.guard import Guard
 from moot.trust.keyring import Keyring, identity
 from moot.trust.keys import slug
+from moot.trust.quotas import Quota
 from moot.trust.rules import Rules
 from moot.trust.tokens import Signer
 
@@ -75,6 +78,9 @@ class GuardAuthorizer:
 
     def has_policy(self) -> bool:
         return not self._guard.waiting
+
+    def quotas(self) -> list[Quota]:
+        return self._guard.keyring.quotas
 
     def revoked_at(self, caller: Caller) -> float:
         return self._guard.keyring.revoked_at(caller)
@@ -154,6 +160,7 @@ async def running_agent(
             database=database,
             toolbox=toolbox,
             peers=peers,
+            registry=registry,
             authorizer=GuardAuthorizer(pipeline.guard),
             telemetry=pipeline.telemetry,
             store_thread=await stack.enter_async_context(store_thread(settings.store_url(name))),
@@ -183,6 +190,7 @@ async def running_agent(
             *TaskRoutes(worker, pipeline).routes(),
             *waits.routes(service),
             retry_route(worker, pipeline, audit),
+            *(usage := AgentUsage(runtime, pipeline)).routes(),
             *routes,
         ]
         holdings: list[Holding] = [
@@ -190,6 +198,7 @@ async def running_agent(
             OutsideAnswers(runtime),
             TiedDocuments(database, name, shared=not membership),
             *([] if membership else [Credentials(keyring)]),
+            usage,
             AuditEntries(database, audit),
         ]
         user_data = LocalUserData(database, holdings)
@@ -211,7 +220,8 @@ async def running_agent(
             keeping = membership.keep(runtime.store_id, described)
             assert peers is not None
             reporting = PeriodicTask(peers.traffic.report, traffic.PERIOD)()
-            await stack.enter_async_context(background(keeping, reporting))
+            counting = PeriodicTask(runtime.quotas.catch_up, CATCH_UP_PERIOD)()
+            await stack.enter_async_context(background(keeping, counting, reporting))
         stack.callback(setattr, worker, "draining", True)
         yield host
 

@@ -44,7 +44,7 @@ _MACROS = {
     # The `worker` of a task that is taken from its own: the queue, unless it has no work left.
     "requeued": "CASE WHEN state <> 'CANCELED' OR undo = 1 THEN '' END",
     "totals": ", ".join(f"CAST(sum({each}) AS BIGINT)" for each in ("tasks", "tokens", "cost")),
-    "add_usage": """ON CONFLICT (agent, user_name, day, model, shard) DO UPDATE SET
+    "add_usage": """ON CONFLICT (agent, user_name, day, model{shard}) DO UPDATE SET
         tasks = moot_usage.tasks + excluded.tasks,
         delegated = moot_usage.delegated + excluded.delegated,
         tokens = moot_usage.tokens + excluded.tokens, cost = moot_usage.cost + excluded.cost""",

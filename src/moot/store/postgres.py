@@ -16,7 +16,8 @@ from moot.store.urls import NoStore
 _MACROS = {
     "now": "CAST(extract(epoch FROM statement_timestamp()) * 1000 AS BIGINT)",
     "for_update": "FOR UPDATE",
-    "shard": "pg_backend_pid() % 61",
+    "shard": ", shard",
+    "own_shard": ", pg_backend_pid() % 61",
     "skip_locked": "FOR UPDATE SKIP LOCKED",
     "ids": "SELECT json_array_elements_text(CAST(:ids AS JSON))",
 }

@@ -25,7 +25,8 @@ from moot.store.urls import NoStore
 _MACROS = {
     "now": "CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)",
     "for_update": "",
-    "shard": "0",
+    "shard": "",
+    "own_shard": "",
     "skip_locked": "",
     "ids": "SELECT value FROM json_each(:ids)",
 }

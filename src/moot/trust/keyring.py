@@ -16,6 +16,7 @@ from moot.trust.callers import Caller, Proof
 from moot.trust.keys import Jwk, Key, key_id, own_key, public_jwk, write_private
 from moot.trust.oidc import Issuer
 from moot.trust.policy import Policy
+from moot.trust.quotas import Quota
 
 API_KEY_PREFIX = "moot_key_"
 # An API key, an invite or a JWT, or the start of one.
@@ -46,6 +47,7 @@ class Keyring(Struct, frozen=True):
     # These admit nobody. They only tell whose credential was refused.
     revoked_keys: dict[str, list[Jwk]] = {}
     revoked_api_keys: dict[str, ApiKey] = {}
+    quotas: list[Quota] = []
 
     def find(self, name: str, kid: str) -> Jwk | None:
         return next((key for key in self.keys.get(name, ()) if key.get("kid") == kid), None)

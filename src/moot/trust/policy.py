@@ -49,7 +49,7 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True):
         return all(ANY in patterns for patterns in self._lists(agent, skill))
 
     def is_operator(self, caller: Caller) -> bool:
-        return not caller.is_agent and any(_matches(each, caller.name) for each in self.operators)
+        return not caller.is_agent and any(matches(each, caller.name) for each in self.operators)
 
     def asks(self, to: Sequence[str], caller: Caller, *, outright: bool = False) -> bool:
         """Return whether a question to these patterns is put to a caller.
@@ -68,7 +68,7 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True):
                 if needed != through or (name == ANY and _issuer(caller.user) == "agent"):
                     continue
                 if (name == caller.user and ANY not in name) or (
-                    not outright and _matches(name, caller.user)
+                    not outright and matches(name, caller.user)
                 ):
                     return True
         return False
@@ -121,13 +121,13 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True):
         if ANY in allowed:
             return True
         if not caller.on_behalf_of:
-            return any(_matches(who, caller.name) for who in allowed)
+            return any(matches(who, caller.name) for who in allowed)
         # An agent's word that it works for someone counts only if they could have called it.
         served = [pattern.partition(_VIA)[0] for pattern in self._callers(caller.subject)]
         if caller.on_behalf_of == ANY:  # A look-up: the agent has yet to say for whom.
             served.append(caller.name)
-            return any(_matches(a, b) or _matches(b, a) for a in allowed for b in served)
-        return all(any(_matches(who, caller.user) for who in each) for each in (allowed, served))
+            return any(matches(a, b) or matches(b, a) for a in allowed for b in served)
+        return all(any(matches(who, caller.user) for who in each) for each in (allowed, served))
 
 
 _OPEN = Rule()
@@ -138,7 +138,7 @@ def _first(own: list[str] | None, shared: list[str] | None) -> list[str]:
     return own if own is not None else shared if shared is not None else [ANY]
 
 
-def _matches(pattern: str, name: str) -> bool:
+def matches(pattern: str, name: str) -> bool:
     """But for a lone `*`, a pattern stays with one issuer, whatever another calls its users."""
     if pattern == ANY:
         return True

@@ -1,4 +1,4 @@
-"""Reads the tables [auth] and [policy] of moot.toml."""
+"""Reads the tables [auth], [policy] and [quotas] of moot.toml."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,8 +10,9 @@ from moot.settings import read_table
 from moot.trust.keys import NAME
 from moot.trust.oidc import Issuer
 from moot.trust.policy import Policy, read_policy
+from moot.trust.quotas import Quota, read_quotas
 
-TABLES = ("auth", "policy")
+TABLES = ("auth", "policy", "quotas")
 
 
 class _Auth(Struct, forbid_unknown_fields=True):
@@ -21,10 +22,11 @@ class _Auth(Struct, forbid_unknown_fields=True):
 class Rules(NamedTuple):
     issuers: dict[str, Issuer]
     policy: Policy
+    quotas: list[Quota]
 
 
 def read_rules(document: Mapping[str, Any]) -> Rules | None:
-    """None if the file has neither table. Raises UsageError at a mistake."""
+    """None if the file has none of the tables. Raises UsageError at a mistake."""
     if not any(table in document for table in TABLES):
         return None
     issuers = {}
@@ -34,4 +36,5 @@ def read_rules(document: Mapping[str, Any]) -> Rules | None:
             raise UsageError(f"{where}: choose a plain name other than agent, cert and group")
         issuers[name] = read_table(table, Issuer, where)
     agents = read_table(document.get("agents", {}), dict[str, Any], "moot.toml: agents")
-    return Rules(issuers, read_policy(document.get("policy", {}), issuers, agents))
+    policy = read_policy(document.get("policy", {}), issuers, agents)
+    return Rules(issuers, policy, read_quotas(document.get("quotas", {}), policy, issuers))

@@ -1,6 +1,6 @@
 """Serves a LangGraph graph as an agent, and offers the mesh to it as tools."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -18,6 +18,7 @@ from moot_agents.adapters.conversation import as_json, chat, offered, use
 from moot_agents.adapters.langgraph.run import Graph, GraphRun, current
 from moot_agents.adapters.langgraph.serializer import forget
 from moot_agents.mesh_tools import MeshTool
+from moot_agents.prices import read_prices
 from moot_agents.wrapping import wrap
 
 
@@ -30,6 +31,7 @@ def from_langgraph(
     output: Callable[[Any], Any] | None = None,
     stream: bool | Collection[str] = True,
     config: RunnableConfig | None = None,
+    prices: Mapping[str, Mapping[str, float]] | None = None,
     **options: Any,
 ) -> Agent:
     """Make an agent of a LangGraph graph.
@@ -48,6 +50,8 @@ def from_langgraph(
         stream: The names of the nodes whose models' text is streamed. True means every node, and
             False means none.
         config: The LangGraph configuration for each run.
+        prices: What a million tokens cost, by the model's name, as in
+            `{"gpt-5": {"input": 1.25, "output": 10}}`. Other models' tokens cost nothing.
         **options: `tags`, `examples` and `resume` as for `Agent.skill`, and the keywords of
             `Agent`.
 
@@ -61,12 +65,12 @@ def from_langgraph(
     compiled = graph.compile() if isinstance(graph, StateGraph) else graph
     if not isinstance(compiled, Pregel):
         raise UsageError(f"from_langgraph takes a graph, not {type(graph).__name__}")
-    streamed = _checked(stream, compiled)
+    streamed, priced = _checked(stream, compiled), read_prices(prices)
     make_input, make_result = input or _usual_input(compiled), output or _usual_result
 
     async def handle(ctx: Context) -> list[Part] | None:
         async def run() -> Any:
-            going = GraphRun(ctx, compiled, config or {}, streamed)
+            going = GraphRun(ctx, compiled, config or {}, streamed, priced)
             result = make_result(await going.finish(make_input(ctx)))
             result = well_formed(result)
             if result is None or (isinstance(result, str) and result in ("", *going.listener.said)):

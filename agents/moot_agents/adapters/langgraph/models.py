@@ -15,6 +15,7 @@ from moot import Context, Failed
 from moot.kit import well_formed
 from moot_agents.adapters.conversation import Chunks, cut_short
 from moot_agents.adapters.langgraph.records import GraphLog, TokensRecord
+from moot_agents.prices import FREE, Prices
 
 _ENDING_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
 
@@ -24,6 +25,7 @@ class _Reply:
     place: str  # the nodes that it is made in, each with its task's id
     shown: bool
     prompt: list[BaseMessage]
+    model: str
     unsaid: list[str] = field(default_factory=list)
     chunks: Chunks = field(default_factory=Chunks)
 
@@ -33,8 +35,10 @@ class ModelListener(AsyncCallbackHandler):
 
     raise_error = True  # A spent budget must stop the node.
 
-    def __init__(self, ctx: Context, log: GraphLog, stream: bool | Collection[str]) -> None:
-        self._ctx, self._log, self._stream = ctx, log, stream
+    def __init__(
+        self, ctx: Context, log: GraphLog, stream: bool | Collection[str], prices: Prices
+    ) -> None:
+        self._ctx, self._log, self._stream, self._prices = ctx, log, stream, prices
         self._replies: dict[UUID, _Reply] = {}
         self._speaker: _Reply | None = None
         self._waiting: list[str] = []
@@ -84,8 +88,9 @@ class ModelListener(AsyncCallbackHandler):
         place, wanted = (metadata or {}).get("langgraph_checkpoint_ns", ""), self._stream
         nodes = [each.partition(":")[0] for each in place.split("|")]
         shown = wanted if isinstance(wanted, bool) else any(node in wanted for node in nodes)
+        model = str((metadata or {}).get("ls_model_name") or "")
         self._replies[run_id] = _Reply(
-            place, shown and TAG_NOSTREAM not in (tags or ()), messages[0]
+            place, shown and TAG_NOSTREAM not in (tags or ()), messages[0], model
         )
 
     async def on_llm_new_token(self, token: Any, *, run_id: UUID, **kwargs: Any) -> None:
@@ -123,7 +128,10 @@ class ModelListener(AsyncCallbackHandler):
         await self._give_way(reply)
         usage = getattr(message, "usage_metadata", None) or {}
         tokens = usage.get("total_tokens") or count_tokens_approximately([*reply.prompt, message])
-        await self._log.add(TokensRecord(tokens, charged=True))
+        given = min(usage.get("input_tokens") or count_tokens_approximately(reply.prompt), tokens)
+        cached = (usage.get("input_token_details") or {}).get("cache_read") or 0
+        cost = self._prices.get(reply.model, FREE).of(given, tokens - given, cached)
+        await self._log.add(TokensRecord(tokens, charged=True, cost=str(cost), model=reply.model))
 
     async def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
         self.errors.append(error)

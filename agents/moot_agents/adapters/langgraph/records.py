@@ -43,6 +43,8 @@ class WritesRecord(Struct, tag="writes"):
 class TokensRecord(Struct, tag="tokens"):
     tokens: int
     charged: bool = False  # Whether the entry's own step charged them, as its record does again.
+    cost: str = "0"
+    model: str = ""
 
 
 class CallRecord(Struct, tag="call"):
@@ -85,7 +87,7 @@ class GraphLog:
     async def add(self, entry: GraphRecord) -> None:
         async def give() -> Any:
             if isinstance(entry, TokensRecord):
-                await self._ctx.spend(tokens=entry.tokens)
+                await self._ctx.spend(tokens=entry.tokens, cost=entry.cost, model=entry.model)
             return as_json(msgspec.to_builtins(entry))
 
         async def store() -> None:

@@ -30,6 +30,7 @@ from moot_agents.adapters.langgraph.records import (
 )
 from moot_agents.adapters.langgraph.serializer import serializer_for
 from moot_agents.model.schemas import SchemaMismatch, read_json
+from moot_agents.prices import Prices
 
 Graph: TypeAlias = Pregel[Any, Any, Any, Any]
 current: ContextVar["GraphRun"] = ContextVar("graph_run")
@@ -37,10 +38,15 @@ current: ContextVar["GraphRun"] = ContextVar("graph_run")
 
 class GraphRun:
     def __init__(
-        self, ctx: Context, graph: Graph, config: RunnableConfig, stream: bool | Collection[str]
+        self,
+        ctx: Context,
+        graph: Graph,
+        config: RunnableConfig,
+        stream: bool | Collection[str],
+        prices: Prices,
     ) -> None:
         self.ctx, self.log = ctx, GraphLog(ctx)
-        self.listener = ModelListener(ctx, self.log, stream)
+        self.listener = ModelListener(ctx, self.log, stream, prices)
         self._branches = Branches(ctx.task_id)
         own = getattr(graph.checkpointer, "serde", None) or JsonPlusSerializer()
         self._checkpointer = TaskCheckpointer(

@@ -1,7 +1,7 @@
 """Serves an OpenAI Agents SDK agent as a Moot agent, and offers the mesh to it as tools."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
@@ -17,6 +17,7 @@ from moot_agents.adapters.conversation import as_json, chat, endpoint_failure, o
 from moot_agents.adapters.openai_agents.records import Recorder
 from moot_agents.approval import refusal
 from moot_agents.mesh_tools import MeshTool
+from moot_agents.prices import read_prices
 from moot_agents.wrapping import wrap
 
 _LONGEST_QUOTE = 300
@@ -32,6 +33,7 @@ def from_openai_agent(
     max_turns: int = 10,
     run_config: sdk.RunConfig | None = None,
     tracing: bool = False,
+    prices: Mapping[str, Mapping[str, float]] | None = None,
     **options: Any,
 ) -> Agent:
     """Make a Moot agent of an OpenAI Agents SDK agent.
@@ -46,6 +48,8 @@ def from_openai_agent(
         max_turns: The most turns that the SDK may take in one task.
         run_config: The SDK's configuration for each run.
         tracing: Whether the SDK may upload its traces.
+        prices: What a million tokens cost, by the model's name, as in
+            `{"gpt-5": {"input": 1.25, "output": 10}}`. Other models' tokens cost nothing.
         **options: `tags`, `examples` and `resume` as for `Agent.skill`, and the keywords of
             `Agent`.
 
@@ -60,13 +64,13 @@ def from_openai_agent(
         raise UsageError(
             f"from_openai_agent takes an agents.Agent, not {kind.__module__}.{kind.__name__}"
         )
-    config = run_config or sdk.RunConfig()
+    config, priced = run_config or sdk.RunConfig(), read_prices(prices)
     # The copies carry the chosen model, wrapped.
     running = replace(config, model=None, tracing_disabled=config.tracing_disabled or not tracing)
 
     async def handle(ctx: Context) -> Any:
         _current.set(ctx)
-        recorder = Recorder(ctx, config)
+        recorder = Recorder(ctx, config, priced)
         try:
             own = context(ctx) if context else None
             output = await _run(recorder, recorder.copy(agent), own, max_turns, running)

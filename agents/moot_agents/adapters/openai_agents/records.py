@@ -17,6 +17,7 @@ from moot import Context, Failed
 from moot.kit import dumps
 from moot_agents.adapters.conversation import Chunks, as_json, cut_short
 from moot_agents.adapters.openai_agents.finish_reasons import noting_endings
+from moot_agents.prices import FREE, Prices
 
 _CUT_SHORT = "The model's reply was cut short"
 _CHARACTERS_PER_TOKEN = 4
@@ -24,8 +25,8 @@ _End = ResponseCompletedEvent | ResponseIncompleteEvent
 
 
 class Recorder:
-    def __init__(self, ctx: Context, config: sdk.RunConfig) -> None:
-        self.ctx, self._config = ctx, config
+    def __init__(self, ctx: Context, config: sdk.RunConfig, prices: Prices) -> None:
+        self.ctx, self._config, self.prices = ctx, config, prices
         self.copies: dict[int, tuple[sdk.Agent[Any], sdk.Agent[Any]]] = {}
         self.said = ""  # the text that was streamed last
         self.counted = 0  # how many of the tokens in the SDK's own count have been charged
@@ -128,9 +129,8 @@ class _Recorded(sdk.Model):
                 return None
             record = as_json(event.model_dump(by_alias=True, exclude_unset=True, warnings=False))
             usage = event.response.usage
-            size = len(dumps([as_json(args[:2]), record["response"]["output"]]))
             reported = usage.total_tokens if usage else 0
-            await recorder.ctx.spend(tokens=reported or size // _CHARACTERS_PER_TOKEN)
+            await self._charge(event, as_json(args[:2]), record["response"]["output"])
             if isinstance(event, ResponseIncompleteEvent):
                 details = event.response.incomplete_details
                 raise cut_short(details and details.reason) or Failed(_CUT_SHORT)
@@ -145,6 +145,17 @@ class _Recorded(sdk.Model):
         recorder.said = record["said"] or recorder.said
         recorder.counted += record["tokens"]
         yield ResponseCompletedEvent.construct(**record["event"])
+
+    async def _charge(self, event: _End, prompt: Any, output: Any) -> None:
+        if (usage := event.response.usage) and usage.total_tokens:
+            tokens, given = usage.total_tokens, usage.input_tokens or 0
+            cached = getattr(usage.input_tokens_details, "cached_tokens", 0) or 0
+        else:
+            tokens = len(dumps([prompt, output])) // _CHARACTERS_PER_TOKEN
+            given, cached = len(dumps(prompt)) // _CHARACTERS_PER_TOKEN, 0
+        name = str(getattr(self._model, "model", "") or event.response.model or "")
+        cost = self._recorder.prices.get(name, FREE).of(given, tokens - given, cached)
+        await self._recorder.ctx.spend(tokens=tokens, cost=cost, model=name)
 
     async def _listen(self, events: Any, said: list[str]) -> _End:
         last, chunks = None, Chunks()

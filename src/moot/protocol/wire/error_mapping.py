@@ -48,7 +48,8 @@ _TRANSPORT: tuple[type[A2AError], ...] = (
 )
 _REFUSALS = frozenset(_TRANSPORT) - {e.NotFound}
 _BY_CODE = {kind.code: kind for kind in (*_NAMES, *_TRANSPORT)}
-_BY_REASON = {kind.reason: kind for kind in _BY_CODE.values()} | {e.Revoked.reason: e.Revoked}
+_SHARING_A_CODE: tuple[type[A2AError], ...] = (e.Revoked, e.QuotaExceeded)
+_BY_REASON = {kind.reason: kind for kind in (*_BY_CODE.values(), *_SHARING_A_CODE)}
 _BY_NAME = {name: kind for kind, name in _NAMES.items()}
 _BY_HTTP = {kind.http_status: kind for kind in _TRANSPORT} | {
     400: e.InvalidParams,
@@ -221,7 +222,7 @@ def _kind(error: Json, facts: Json, message: str, fallback: type[A2AError]) -> t
         or _BY_NAME.get(message.partition(":")[0])
     )
     # A vendor that refuses with 401 or 429 must still pick a JSON-RPC code, and picks any.
-    overruled = fallback in _REFUSALS and exact not in (*_TRANSPORT, e.Revoked)
+    overruled = fallback in _REFUSALS and exact not in (*_TRANSPORT, *_SHARING_A_CODE)
     if exact and not overruled:
         return exact
     if fallback is A2AError:  # In a stream the status is in the body.

@@ -69,6 +69,7 @@ class _DryRun:
         self.journal: Journal = _DryJournal(
             runtime.tasks, Feed(), row, "", runtime.settings, lambda: None
         )
+        self.meter = runtime.meter(self.journal, self.spec)
         self._new: list[str] = []
         self._conflict: Conflict | None = None
         self._error: BaseException | None = None

@@ -105,6 +105,7 @@ class Run:
         self.journal = Journal(
             self.runtime.tasks, self.feed, row, owner.id, self.runtime.settings, self._ended
         )
+        self.meter = self.runtime.meter(self.journal, spec)
 
     def start(self, events: list[Event] | None, size: int | None) -> None:
         """`events` is the task's whole log, or None for a task that was claimed from the queue."""
@@ -132,6 +133,7 @@ class Run:
         past, stored = await self._load(events, size)
         if (handler := self._admit(past, stored)) is None:
             return None
+        self.meter.count_crashes(stored, recovered=self.recovered)
         if self.recovered:
             self.runtime.metrics.recoveries.add()
             journal.record(keys.mark("", Mark.RERUN, self.row.fence), micros_now(), counted=False)
@@ -140,6 +142,7 @@ class Run:
         if journal.state is TaskState.SUBMITTED:
             journal.move(Move.START)
             await journal.sync()
+            await self.meter.check()  # A quota may have run out while it was queued.
         stored = stored and {
             k: v for k, v in stored.items() if not k.startswith(compensation.PREFIX)
         }
@@ -275,6 +278,9 @@ class Run:
             self.journal.unpause()
             await self.journal.sync()  # From here on, a crash cuts work off.
         await self.before_new_work()
+        may_cost = keys.kind_of(claim.key) in ("step", "tool") and not self.compensating
+        if may_cost and not (self._is_nested() or self.replay.records.has_work(claim.key)):
+            await self.meter.check()
         if intercept := self.runtime.intercept:
             return await intercept(self.row.id, claim.key, work)
         return await work()

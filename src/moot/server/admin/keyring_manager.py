@@ -100,7 +100,9 @@ class KeyringManager:
 
     async def configure(self, rules: Rules | None, http: httpx.AsyncClient) -> None:
         if rules and self.settings.open:
-            raise UsageError("--open would let callers past [auth] and [policy]; remove one")
+            raise UsageError(
+                "--open would let callers past [auth] and [policy] or [quotas]; remove one"
+            )
         self._rules, self._sets = rules, KeySets(http, self.settings)
         await self.reload()
 
@@ -221,7 +223,7 @@ class KeyringManager:
 
     def _build(self) -> None:
         now, records = time.time(), self.records
-        issuers, policy = self._rules or Rules({}, Policy())
+        issuers, policy, quotas = self._rules or Rules({}, Policy(), [])
         is_closed = bool(self.settings.auth or self._rules or self._roots[1])
         revoked = {each.id: each.made for each in records if each.kind == "revoked"}
         retiring = {each.id: each.expires or 0 for each in records if each.kind == "retiring"}
@@ -259,6 +261,7 @@ class KeyringManager:
                 for each in records
                 if each.kind == "api-key" and each.short_id in revoked
             },
+            quotas=quotas,
         )
         if keyring != self.guard.keyring:
             self.guard.use(keyring)

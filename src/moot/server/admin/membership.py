@@ -97,6 +97,11 @@ class Membership:
                     "moot.toml has a [policy], but it is the gateway's that holds, and that has "
                     "none; start the gateway with --config"
                 )
+            if written and written.quotas and not self._keyring.quotas:
+                raise UsageError(
+                    "moot.toml has [quotas], but it is the gateway's that hold, and that has "
+                    "none; start the gateway with --config"
+                )
         self.apply()
 
     def _checked(self, policy: Policy) -> Policy:

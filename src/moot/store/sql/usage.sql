@@ -1,12 +1,12 @@
 -- name: count_task
-INSERT INTO moot_usage (agent, user_name, day, model, shard, tasks, delegated, tokens, cost)
-VALUES (:agent, :user, :day, '', {shard}, :tasks, :delegated, 0, 0)
+INSERT INTO moot_usage (agent, user_name, day, model{shard}, tasks, delegated, tokens, cost)
+VALUES (:agent, :user, :day, ''{own_shard}, :tasks, :delegated, 0, 0)
 {add_usage}
 
 -- name: add_charge
 -- The commit holds the lock on the task's row, so no other can note the same key meanwhile.
-INSERT INTO moot_usage (agent, user_name, day, model, shard, tasks, delegated, tokens, cost)
-SELECT :agent, :user, :day, :model, {shard}, 0, 0, :tokens, :cost
+INSERT INTO moot_usage (agent, user_name, day, model{shard}, tasks, delegated, tokens, cost)
+SELECT :agent, :user, :day, :model{own_shard}, 0, 0, :tokens, :cost
 WHERE NOT EXISTS (SELECT 1 FROM moot_charges WHERE task_id = :id AND key = :key)
 {add_usage}
 
@@ -37,8 +37,8 @@ WHERE agent = :agent AND user_name IN ({ids}) AND day >= :since GROUP BY user_na
 UPDATE moot_usage SET tasks = tasks WHERE agent = :agent AND user_name = :old
 
 -- name: copy_usage
-INSERT INTO moot_usage (agent, user_name, day, model, shard, tasks, delegated, tokens, cost)
-SELECT agent, :new, day, model, shard, tasks, delegated, tokens, cost FROM moot_usage
+INSERT INTO moot_usage (agent, user_name, day, model{shard}, tasks, delegated, tokens, cost)
+SELECT agent, :new, day, model{shard}, tasks, delegated, tokens, cost FROM moot_usage
 WHERE agent = :agent AND user_name = :old
 {add_usage}
 

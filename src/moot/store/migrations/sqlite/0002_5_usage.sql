@@ -1,16 +1,15 @@
--- The same tables as on PostgreSQL, whose migration explains them.
+-- The same tables as on PostgreSQL, whose migration explains them. One writer needs no shards.
 
 CREATE TABLE moot_usage (
     agent     TEXT NOT NULL,
     user_name TEXT NOT NULL,
     day       TEXT NOT NULL,
     model     TEXT NOT NULL,
-    shard     INTEGER NOT NULL,
     tasks     INTEGER NOT NULL,
     delegated INTEGER NOT NULL,
     tokens    INTEGER NOT NULL,
     cost      INTEGER NOT NULL,
-    PRIMARY KEY (agent, user_name, day, model, shard)
+    PRIMARY KEY (agent, user_name, day, model)
 ) WITHOUT ROWID;
 CREATE INDEX moot_usage_by_day ON moot_usage (agent, day);
 

@@ -1,0 +1,31 @@
+"""`ctx.spend`: charges the task's budget and its user."""
+
+from moot._utils.money import billionths
+from moot.runtime.failures import Exhausted
+from moot.runtime.replay.records import Effect
+from moot.runtime.state import RunState
+from moot.store.usage import Totals
+
+_MOST_TOKENS, _MOST_COST = 10**12, 10**6  # in one charge, so that totals stay within 64 bits
+_LONGEST_MODEL = 200
+
+
+async def spend(run: RunState, tokens: int, cost: object, model: str) -> None:
+    if not 0 <= tokens <= _MOST_TOKENS:
+        raise ValueError(f"tokens must be a number from 0 to {_MOST_TOKENS}, not {tokens}")
+    amount = Totals(0, int(tokens), billionths(cost, "cost", _MOST_COST))
+    model = "".join(c if c.isprintable() else "_" for c in model[:_LONGEST_MODEL])
+    effects, meter, operation = run.replay.effects, run.meter, run.replay.tree.current.key
+    await meter.load()
+    if is_new := meter.charge(operation, amount, model):
+        run.runtime.metrics.tokens.add((run.spec.skill,), amount.tokens)
+    must_last = effects.spend(amount.tokens) or is_new
+    await (run.journal.sync() if must_last else run.journal.keep_pace())
+    try:
+        # A rerun must get as far as its records go, and an undo must run whatever it costs.
+        if is_new and not run.compensating:
+            await meter.check(is_urgent=True)
+        run.account.check_tokens()
+    except Exhausted as error:
+        effects.emit(Effect("exhausted", name=error.reason))
+        raise

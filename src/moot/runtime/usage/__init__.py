@@ -1,0 +1,1 @@
+"""Charges what tasks use, and holds users to their quotas."""
