@@ -11,6 +11,7 @@ from starlette.routing import Route
 from moot.mesh.registry_client import RegistryClient
 from moot.protocol import types as t
 from moot.protocol.errors import A2AError, Unavailable
+from moot.protocol.lifecycle import ENDED
 from moot.server.admin import user_data
 from moot.server.admin.erasures import OWED_PATH, Erasures, Place
 from moot.server.admin.user_data import Holding, Items, UserReply, UserRequest
@@ -18,7 +19,7 @@ from moot.server.endpoints import agent_of, endpoint
 from moot.server.pipeline import RequestPipeline
 from moot.server.service import CallContext
 from moot.store.database import Database
-from moot.store.forwarded import Forwarded, ForwardedTasks
+from moot.store.forwarded import Forwarded
 from moot.store.user_data import delete_all
 from moot.trust.callers import owner_as_caller
 from moot.trust.tokens import Signer
@@ -28,7 +29,6 @@ from moot_gateway.router.memory import Memory
 from moot_gateway.traces.walk import GATEWAY_CALLER
 
 _TIMEOUTS = {"survey": 5, "export": 25, "cancel": 60, "erase": 600}
-_MOST_CANCELLED = 1000
 
 
 class MeshMembers:
@@ -67,15 +67,11 @@ class ForwardedRecords(Holding):
     def __init__(
         self, database: Database, registry: Registry, forwarders: ForwarderFactory, memory: Memory
     ) -> None:
-        self._database, self._forwarded = database, ForwardedTasks(database)
+        self._database = database
         self._registry, self._forwarders, self._memory = registry, forwarders, memory
 
     async def survey(self, user: str) -> UserReply:
-        pages = [
-            await self._forwarded.page(owner, "", t.ListTasksRequest(page_size=1))
-            for owner in await self._owners(user)
-        ]
-        return UserReply({"routes to tasks": sum(total for _, _, total in pages)})
+        return UserReply({"routes to tasks": sum([1 async for _ in self._all(user)])})
 
     async def export(self, user: str, after: str) -> Items:
         """Only those of other vendors, since Moot's agents export their tasks whole."""
@@ -87,13 +83,8 @@ class ForwardedRecords(Holding):
 
     async def cancel(self, user: str) -> None:
         """Another vendor keeps its data, but can be asked to stop its work."""
-        await asyncio.gather(
-            *[
-                self._cancel(task)
-                for owner in await self._owners(user)
-                for task in await self._forwarded.unfinished(owner, "", _MOST_CANCELLED)
-            ]
-        )
+        unfinished = [each async for each in self._all(user) if each.state not in ENDED]
+        await asyncio.gather(*map(self._cancel, unfinished))
 
     async def _cancel(self, task: Forwarded) -> None:
         if (agent := self._registry.live(task.agent)) and agent.is_external:
@@ -118,13 +109,11 @@ class ForwardedRecords(Holding):
 
     async def _all(self, user: str) -> AsyncIterator[Forwarded]:
         for owner in await self._owners(user):
-            request = t.ListTasksRequest(page_size=100)
-            while True:
-                tasks, request.page_token, _ = await self._forwarded.page(owner, "", request)
-                for task in tasks:
+            after = {"updated_at": -1, "id": "", "agent": ""}
+            while rows := await self._database.read("list_owners_forwarded", owner=owner, **after):
+                for task in map(Forwarded.read, rows):
                     yield task
-                if not request.page_token:
-                    break
+                after = {"updated_at": task.updated_at, "id": task.id, "agent": task.agent}
 
 
 def owed_route(pipeline: RequestPipeline, erasures: Erasures) -> Route:

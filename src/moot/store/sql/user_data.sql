@@ -72,3 +72,9 @@ DELETE FROM moot_waits WHERE id = :id
 
 -- name: rewrite_record
 UPDATE moot_records SET body = :body WHERE task_id = :task_id AND key = :key
+
+-- name: list_owners_forwarded
+SELECT {forwarded} FROM moot_forwarded
+WHERE owner = :owner AND updated_at >= :updated_at
+  AND (updated_at, id, agent) > (:updated_at, :id, :agent)
+ORDER BY updated_at, id, agent LIMIT 500
