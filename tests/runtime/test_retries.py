@@ -326,3 +326,24 @@ async def test_a_callback_that_came_is_reused_and_one_that_did_not_gets_a_new_ur
         work.broken.clear()
         assert text(await again(served, second)) == "paid last-2"
     assert (work.runs["first"], len(urls)) == (1, 2)
+
+
+async def test_a_user_is_charged_only_for_the_work_that_runs_again():
+    work = Work("last")
+
+    async def run(ctx: Context):
+        async def inside():
+            await ctx.spend(tokens=100)
+
+        await ctx.step("inside", inside)
+        for name in ("one", "two", "last"):
+            await work.step(ctx, name)
+            await ctx.spend(tokens=1)
+
+    async with serving(agent_of(run), replay=False) as served:
+        old = await first(served)
+        await again(served, old)
+        work.broken.clear()
+        await again(served, old, "two")
+        rows = await served.runtime.tasks.usage.rows()
+    assert sum(row.tokens for row in rows) == 100 + sum((1, 2, 1))

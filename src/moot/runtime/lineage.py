@@ -25,6 +25,7 @@ class Lineage(msgspec.Struct, omit_defaults=True, kw_only=True):
     first: str  # the task at the start of the chain
     request: str = ""  # the id of the request that opened this one
     step: str = ""  # what `--from` named
+    copied_until: int = 0  # the `ended` of the last record that was copied
     renewed: list[str] = []  # the operations that get new idempotency keys in this task
     renewed_in: dict[str, str] = {}  # those that got new ones in an earlier retry, with its id
     children: dict[str, CalledTask] = {}  # for each call that failed or was cut off

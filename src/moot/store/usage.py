@@ -60,6 +60,11 @@ class UsageStore:
         charge = {**values, "model": model, "tokens": amount.tokens, "cost": amount.cost}
         return [("add_charge", charge), ("note_charge", values)]
 
+    @staticmethod
+    def waive(task_id: str, key: str) -> Statement:
+        """Count a charge as made, and add nothing to the totals."""
+        return "note_charge", {"id": task_id, "key": key}
+
     async def charge_keys(self, task_id: str) -> set[str]:
         return {key for (key,) in await self._database.read("get_charge_keys", id=task_id)}
 

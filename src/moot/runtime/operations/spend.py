@@ -4,6 +4,7 @@ from moot._utils.money import billionths
 from moot.runtime.failures import Exhausted
 from moot.runtime.replay.records import Effect
 from moot.runtime.state import RunState
+from moot.store.database import retry_unavailable
 from moot.store.usage import Totals
 
 _MOST_TOKENS, _MOST_COST = 10**12, 10**6  # in one charge, so that totals stay within 64 bits
@@ -17,7 +18,7 @@ async def spend(run: RunState, tokens: int, cost: object, model: str) -> None:
     model = "".join(c if c.isprintable() else "_" for c in model[:_LONGEST_MODEL])
     effects, meter, operation = run.replay.effects, run.meter, run.replay.tree.current.key
     await meter.load()
-    if is_new := meter.charge(operation, amount, model):
+    if is_new := meter.charge(operation, amount, model, await _paid_before(run)):
         run.runtime.metrics.tokens.add((run.spec.skill,), amount.tokens)
     must_last = effects.spend(amount.tokens) or is_new
     await (run.journal.sync() if must_last else run.journal.keep_pace())
@@ -29,3 +30,15 @@ async def spend(run: RunState, tokens: int, cost: object, model: str) -> None:
     except Exhausted as error:
         effects.emit(Effect("exhausted", name=error.reason))
         raise
+
+
+async def _paid_before(run: RunState) -> set[str]:
+    """Until a retry has done new work, what its handler spends is for the work that it reuses."""
+    lineage, replay = run.spec.retry, run.replay
+    if (
+        lineage
+        and not replay.tree.current.key
+        and 0 < replay.records.latest <= lineage.copied_until
+    ):
+        return await retry_unavailable(lambda: run.runtime.tasks.usage.charge_keys(lineage.of))
+    return set()

@@ -73,7 +73,7 @@ async def retry(runtime: Runtime, open_task: Open, task_id: str, asked: RetryReq
             parent="",  # The task that called the old one does not wait for this one.
             retry=lineage,
         )
-        retried.task = await open_task(message, fresh, plan.records())
+        retried.task = await open_task(message, fresh, plan.records)
     return retried
 
 
@@ -96,7 +96,7 @@ async def retry_for_call(
     _, plan, lineage = await _prepare(runtime, row, asked)
     old = read_spec(row.origin)
     spec = replace(spec, earlier=old.earlier, digest=old.digest, retry=lineage)
-    return await open_task(request.message, spec, plan.records())
+    return await open_task(request.message, spec, plan.records)
 
 
 async def _latest(
@@ -143,6 +143,7 @@ async def _prepare(
         first=earlier.first,
         request=asked.request_id,
         step=asked.step,
+        copied_until=plan.copied_until,
         renewed=plan.renewed,
         renewed_in={**earlier.renewed_in, **dict.fromkeys(earlier.renewed, row.id)},
         children={**unreached, **plan.children},

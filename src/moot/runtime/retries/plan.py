@@ -79,8 +79,10 @@ class Plan:
                 break
             self._to_renew.update(dict.fromkeys(dead, "has a URL that ended with the old task"))
 
-    def records(self) -> dict[str, bytes]:
-        """Return the new task's records. It has had no turns, and has spent nothing."""
+        self.records, self.copied_until = self._copies()
+
+    def _copies(self) -> tuple[dict[str, bytes], int]:
+        """Return the new task's records, and their last ending. It has had no turns or charges."""
         copies, latest = {}, 0
         for key, record in sorted(self._kept.items(), key=lambda each: each[1].order):
             effects = [
@@ -97,7 +99,7 @@ class Plan:
                 continue
             if not self._kept[key].is_open or keys.kind_of(key) == "sleep":
                 copies[stored] = body
-        return copies
+        return copies, latest
 
     def _is_replaced(self, key: str) -> bool:
         decision = self._records.noted(keys.mark(key, Mark.DECIDED), str)

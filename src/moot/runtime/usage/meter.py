@@ -7,7 +7,7 @@ work again, and that is paid for again.
 """
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 from moot.protocol.codec import digest
 from moot.runtime import keys
@@ -43,8 +43,11 @@ class Meter:
             task_id = self._journal.row.id
             self._earlier = await retry_unavailable(lambda: self._usage.charge_keys(task_id))
 
-    def charge(self, operation: str, amount: Totals, model: str) -> bool:
-        """Add a charge to the next commit. Return False if there is nothing new to charge."""
+    def charge(self, operation: str, amount: Totals, model: str, paid: Container[str] = ()) -> bool:
+        """Add a charge to the next commit. Return False if there is nothing new to charge.
+
+        `paid` has the keys of charges that another task has made for the same work.
+        """
         assert self._earlier is not None
         if self._journal.is_dry or amount == Totals():
             return False
@@ -53,6 +56,9 @@ class Meter:
         if (key := f"{base}:{occurrence}") in self._earlier:
             return False
         task_id, day = self._journal.row.id, day_of(self._now())
+        if key in paid:
+            self._journal.also(self._usage.waive(task_id, key))
+            return False
         for statement in self._usage.charge(
             task_id, key, user=self._user, day=day, model=model, amount=amount
         ):
