@@ -138,3 +138,14 @@ async def test_broken_servers_in_a_hosts_file_are_named_and_left_out(tmp_path, c
         with pytest.raises(UsageError, match="'absent' did not start"):
             async with serve(from_entry("desk", {"mcp": mcp}, tmp_path)):
                 pass
+
+
+async def test_approve_can_name_approvers(tmp_path):
+    entry = {"mcp": WORKSHOP, "approve": {"shout": "group:managers", "sh*": True}}
+    async with serve(from_entry("shop", entry, tmp_path), groups={"managers": ["max"]}) as client:
+        sent = await client.send("hi", skill="shout", wait=False)
+        assert "group:managers" in (await client.result(sent.task_id)).text
+        await client.answer(sent.task_id, "yes", user="max")
+        assert (await client.result(sent.task_id)).state is TaskState.INPUT_REQUIRED
+        assert (await client.send("yes", task_id=sent.task_id)).text == "HI"
+        assert (await client.send({"a": 1, "b": 2}, skill="add")).data == {"total": 3}
