@@ -59,7 +59,7 @@ async def test_a_manager_answers_deep_in_a_tree_and_the_claimant_cannot(firm):
         assert await firm.rows("task", "inbox", "--token", ann) == []
         with pytest.raises(Forbidden, match="group:managers"):
             await firm.moot("task", "answer", entry["id"], "yes", "--token", ann)
-        for token in firm.token("eve"), firm.token("max", scopes=["a2a:front"]):
+        for token in firm.token("eve"), firm.token("max", only=["front"]):
             with pytest.raises(TaskNotFound):
                 await firm.moot("task", "answer", entry["id"], "yes", "--token", token)
         await firm.moot("task", "answer", entry["id"], "yes", "--token", mia)

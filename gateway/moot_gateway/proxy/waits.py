@@ -17,7 +17,15 @@ from moot.client.credentials import static
 from moot.mesh.registry_client import RegistryClient
 from moot.protocol import types as t
 from moot.protocol.callbacks import callback_id, is_from_store
-from moot.protocol.errors import A2AError, Busy, NotFound, Retryable, TaskNotFound, Unavailable
+from moot.protocol.errors import (
+    A2AError,
+    Busy,
+    NotFound,
+    Retryable,
+    TaskNotFound,
+    Unauthenticated,
+    Unavailable,
+)
 from moot.protocol.questions import is_from_agent, is_question_id
 from moot.server.service import CallContext
 from moot.server.waits.callbacks import NO_CALLBACK, Posted, Receipt
@@ -123,7 +131,9 @@ class MeshWaits:
                 return await client.request("GET" if body is None else "POST", path, kind, body)
             except Busy:
                 raise
-            except Retryable:  # Its text has the instance's address, which is not for callers.
+            # An agent that does not know the gateway's key yet is as good as down. The error's
+            # text may have the instance's address, which is not for callers.
+            except (Retryable, Unauthenticated):
                 continue
         raise Unavailable(_DOWN)
 
