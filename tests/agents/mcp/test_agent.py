@@ -141,7 +141,7 @@ async def test_broken_servers_in_a_hosts_file_are_named_and_left_out(tmp_path, c
 
 
 async def test_approve_can_name_approvers(tmp_path):
-    entry = {"mcp": WORKSHOP, "approve": {"shout": "group:managers", "sh*": True}}
+    entry = {"mcp": WORKSHOP, "approve": {"shout": "group:managers", "*out": True}}
     async with serve(from_entry("shop", entry, tmp_path), groups={"managers": ["max"]}) as client:
         sent = await client.send("hi", skill="shout", wait=False)
         assert "group:managers" in (await client.result(sent.task_id)).text
