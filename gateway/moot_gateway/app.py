@@ -101,7 +101,6 @@ async def _assemble(stack: AsyncExitStack, host: Host, document: Mapping[str, An
         guard=guard,
         registry=registry,
         search=search,
-        forwarded=forwarded,
         forwarders=forwarders,
         database=database,
     )

@@ -22,6 +22,7 @@ from moot.server.admin.routes import administering
 from moot.server.admin.user_data import AuditEntries, LocalUserData, TiedDocuments
 from moot.server.admin.user_holdings import Credentials
 from moot.server.bindings import jsonrpc, rest
+from moot.server.tasks.api import OperatorApi
 from moot.server.waits.callbacks import callback_route
 from moot.server.waits.inbox import InboxRoutes
 from moot.settings import GATEWAY
@@ -41,6 +42,8 @@ from moot_gateway.erasures import ForwardedRecords, MeshMembers, owed_route
 from moot_gateway.external.routes import ExternalApi, read_sources
 from moot_gateway.ingress.mcp.endpoint import McpEndpoint
 from moot_gateway.ingress.schedules import ScheduleRunner, read_schedules
+from moot_gateway.operators import vendor_poller
+from moot_gateway.operators.mesh_tasks import MeshTasks
 from moot_gateway.registry.routes import RegistryApi
 from moot_gateway.registry.topics import Audiences, read_topics, warn_if_unknown
 from moot_gateway.retries import RetriesApi
@@ -229,6 +232,10 @@ async def _usage(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     usage = MeshUsage(gateway.pipeline, gateway.registry, agents, gateway.database)
     await stack.enter_async_context(background(PeriodicTask(usage.expire, 3600)()))
     return usage.routes()
+async def _tasks(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    poller = vendor_poller.VendorPoller(gateway.registry, gateway.forwarded, gateway.forwarders)
+    await stack.enter_async_context(background(PeriodicTask(poller.poll, vendor_poller.PERIOD)()))
+    return OperatorApi(MeshTasks(gateway.registry, gateway.forwarders), gateway.pipeline).routes()
 
 
 async def _console(gateway: Gateway, stack: AsyncExitStack) -> Routes:
@@ -237,8 +244,8 @@ async def _console(gateway: Gateway, stack: AsyncExitStack) -> Routes:
         gateway.pipeline,
         SignIn(gateway.pipeline, gateway.addresses, gateway.database),
         AgentsApi(guard, gateway.addresses, registry, gateway.search, gateway.external),
-        TasksApi(guard, registry, gateway.forwarded, gateway.forwarders),
-        TrafficMap(guard, registry, gateway.forwarded, gateway.database),
+        TasksApi(guard, gateway.forwarders.directory),
+        TrafficMap(guard, registry, gateway.forwarders.directory, gateway.database),
     )
 
 
@@ -264,5 +271,6 @@ FEATURES = (
     Feature(_traces),
     Feature(_waits),
     Feature(_usage),
+    Feature(_tasks),
     Feature(_console),
 )

@@ -19,6 +19,7 @@ class Exit(IntEnum):
     FAILED = 6
     REJECTED = 7
     CANCELED = 8
+    HELD = 9
     INTERRUPTED = 130
 
 

@@ -23,7 +23,7 @@ COMMANDS = {
     "search": ("commands.find:search", "Find agents by what they can do."),
     "send": ("commands.send:send", "Send one message and print the result."),
     "chat": ("commands.chat:chat", "Talk with an agent."),
-    "task": ("commands.task:app", "Get, list, cancel or follow tasks."),
+    "task": ("commands.task:app", "Get, list, follow, cancel or repair tasks."),
     "token": ("commands.token:token", "Print a bearer token for a caller."),
     "card": ("commands.card:app", "Get, check, sign or verify an Agent Card."),
     "route": ("commands.route:route", "Match queries against cards, offline."),

@@ -75,6 +75,14 @@ class View:
     def is_waiting(self) -> bool:
         return self.task is not None and self.task.status.state in lifecycle.WAITING
 
+    @property
+    def is_held(self) -> bool:
+        return self.task is not None and lifecycle.is_held(self.task)
+
+    @property
+    def question_id(self) -> str | None:
+        return lifecycle.question_of(self.task).get("id") if self.task else None
+
     def add(self, event: Event) -> None:
         if self._form is Format.JSONL:
             emit(event, self._form)
@@ -96,7 +104,7 @@ class View:
                 self._show(artifact, append=False)
         elif event.artifact_update:
             self._show(event.artifact_update.artifact, append=event.artifact_update.append)
-        if event.status and event.status.message and not lifecycle.settles(event):
+        if event.status and event.status.message and not (lifecycle.settles(event) or self.is_held):
             self._show_progress(event.status.message.text)
 
     def _show(self, artifact: Artifact, *, append: bool) -> None:
@@ -146,7 +154,10 @@ class View:
             shown_words = [part for part in words if part.data is None or not is_aside]
             self._show_end(state, _render(shown_words).rstrip("\n"), advise)
         self._offer_files([*(self.task.artifacts if self.task else ()), Artifact("", words)])
-        return _EXITS.get(state, Exit.DONE)
+        if self.task and (held := lifecycle.pause_of(self.task.metadata).get("held")):
+            why = one_line(str(held.get("text", "The task is held.")))
+            note(f"{why} An operator can resume it: {self.command('task resume')}", style="red")
+        return Exit.HELD if self.is_held else _EXITS.get(state, Exit.DONE)
 
     def _show_end(self, state: TaskState, words: str, advise: bool) -> None:
         if state in _EXITS:
@@ -157,10 +168,13 @@ class View:
             say(words)
         if self.task and advise and self.is_waiting:
             need = "an answer" if state is TaskState.INPUT_REQUIRED else "authorization"
-            command = self.command("send --task")
+            asked = ("--question", self.question_id) if self.question_id else ()
+            command = self.command("send --task", *asked)
             note(f'The task waits for {need}: {command} "..."', style="yellow")
-        elif self.task and advise and state not in lifecycle.SETTLED:
-            note(f"The task is {state.label}: {self.command('task subscribe')}", style="dim")
+        elif self.task and advise and state not in lifecycle.SETTLED and not self.is_held:
+            note(
+                f"The task is {_activity(self.task)}: {self.command('task subscribe')}", style="dim"
+            )
         elif self.message and advise and _asks_whom(self.message):
             options = shlex.join(["--context", self.message.context_id, *self._options])
             note(f'To reply: moot send {options} "..."', style="yellow")
@@ -173,10 +187,10 @@ class View:
                 how = f"{self.command('task get')} --save ." if self.task else "give --save DIR"
                 note(f"File {name}, {len(content)} bytes. To keep it: {how}")
 
-    def command(self, verb: str) -> str:
+    def command(self, verb: str, *options: str) -> str:
         """A command on this task, ready to paste."""
         assert self.task is not None
-        return shlex.join(["moot", *verb.split(), self.task.id, *self._options])
+        return shlex.join(["moot", *verb.split(), self.task.id, *options, *self._options])
 
     @asynccontextmanager
     async def within(self, timeout: float | None) -> AsyncIterator[None]:
@@ -200,6 +214,14 @@ def _options(access: Access, agent: str | None) -> list[str]:
         "--state": None if access.state == DEFAULT_STATE else str(access.state),
     }
     return [word for flag, value in given.items() if value for word in (flag, value)]
+
+
+def _activity(task: Task) -> str:
+    waiting = lifecycle.pause_of(task.metadata).get("waiting")
+    if waiting is None:
+        return task.status.state.label
+    until = f" until {waiting['until']}" if waiting.get("until") else ""
+    return one_line(f"suspended ({waiting.get('kind', 'waiting')}{until})")
 
 
 def _asks_whom(message: Message) -> bool:

@@ -73,7 +73,7 @@ async def test_tasks_of_a_version_that_has_gone_are_held_until_they_are_moved(st
         reply = await new.client.send("yes", task_id=answered)
         assert (reply.state, reply.metadata["held"]["reason"]) == (S.WORKING, "version")
         assert await new.runtime.parking.counts() == [("1.0.0", "asking", 1), ("1.0.0", "held", 1)]
-        assert sorted((await resume(new.worker)).tasks) == [answered, unanswered]
+        assert sorted(await resume(new.worker)) == [answered, unanswered]
         assert output(await settled(new.client, answered)) == "before;yes under 1.0.1"
         assert (await new.client.send("no", task_id=unanswered)).text.endswith("no under 1.0.1")
     assert ran == {("charge", 10): 2}

@@ -12,6 +12,7 @@ from moot.store.connect import connect
 from moot.store.documents import Documents, Trail, store_id
 from moot.store.forwarded import Forwarded, ForwardedTasks, Route
 from moot.store.leases import Leases
+from moot.store.listing import TaskQuery
 from moot.store.outbox import CANCEL, WEBHOOK, Outbox, Webhook
 from moot.store.tasks import Status, TaskRow, Tasks
 from tests.support.waiting import eventually
@@ -286,8 +287,9 @@ async def test_the_gateways_totals_follow_every_change(database):
         ("a", S.WORKING, 1),
         ("b", S.COMPLETED, 0),
     ]:
-        page, _, counted = await ledger.page("me", agent, t.ListTasksRequest(status=state))
-        assert len(page) == counted == total
+        query = TaskQuery(owner="me", status=state.label * (state is not S.UNSPECIFIED), count=True)
+        found = [await ledger.select(each, query, ()) for each in agent or await ledger.agents()]
+        assert sum(len(page) for page, _ in found) == sum(count for _, count in found) == total
 
 
 async def test_only_the_kinds_that_a_process_handles_are_claimed(tasks, database):

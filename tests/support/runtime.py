@@ -5,6 +5,8 @@ from datetime import timedelta
 from types import SimpleNamespace
 
 from moot.runtime import repair
+from moot.server.tasks.stored import StoredTasks
+from moot.store.listing import TaskQuery
 from moot.testing import serve
 from tests.support.waiting import eventually
 
@@ -26,7 +28,11 @@ async def crash(worker, task_id):
 
 
 async def resume(worker, task_id="", decision=None):
-    return await repair.resume(worker, repair.ResumeRequest(task_id, decision))
+    """Resume one task, or all that are stranded. Gives the ids of those that were resumed."""
+    query = TaskQuery(id=task_id) if task_id else TaskQuery(status="stranded")
+    listed = (await StoredTasks(worker).page(query)).tasks
+    rows = [await worker.runtime.tasks.get(each.id) for each in listed]
+    return [row.id for row in rows if await repair.resume(worker, row, decision)]
 
 
 def skip(served, **duration):

@@ -1,10 +1,8 @@
 """Holds what the console's JSON routes share."""
 
 from collections.abc import Awaitable, Callable
-from functools import lru_cache
 from typing import Any, TypeVar
 
-import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -41,9 +39,3 @@ def read_query(request: Request, kind: type[T]) -> T:
         if "\0" in value:  # PostgreSQL's text cannot hold one.
             raise invalid(name[:50], "it holds a null character")
     return endpoints.read_query(request, kind)
-
-
-@lru_cache(4096)
-def caller_from(owner: str) -> Caller:
-    """Return the caller whose tasks are stored under `owner`, without its scopes."""
-    return Caller(*msgspec.json.decode(owner, type=tuple[str, str, str]))

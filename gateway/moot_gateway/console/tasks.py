@@ -1,119 +1,107 @@
-"""Lists the tasks that went through the gateway. An operator sees those of every caller."""
+"""Lists tasks for the console. An operator sees those of every caller."""
 
-import asyncio
 from datetime import datetime
-from typing import Annotated
+from functools import partial
+from typing import Annotated, cast
 
 from msgspec import Meta, Struct
-from msgspec.structs import replace
 from starlette.requests import Request
 
-from moot._utils.clock import moment_of
-from moot.protocol.errors import A2AError, TaskNotFound, Unavailable
-from moot.protocol.lifecycle import ENDED
-from moot.protocol.types import GetTaskRequest, ListTasksRequest, TaskState
-from moot.server.service import CallContext
-from moot.store.forwarded import Forwarded, ForwardedTasks
+from moot.protocol.types import TaskState
+from moot.server.tasks.models import TaskSummary
+from moot.store.listing import Moment, StatusFilter, TaskQuery, Text
 from moot.trust.callers import Caller
 from moot.trust.guard import Guard
-from moot_gateway.console.endpoints import caller_from, read_query
-from moot_gateway.proxy.factory import ForwarderFactory
-from moot_gateway.registry.registry import Registry
-
-_AGENT_TIMEOUT = 1.0  # seconds that a page waits for any one agent
+from moot_gateway.console.endpoints import read_query
+from moot_gateway.tasks.directory import TaskDirectory, callers_own, owner_of
 
 
-class TaskQuery(Struct):
+class ConsoleQuery(Struct):
     """The filters and the page that the list of tasks is asked for."""
 
-    id: str = ""  # a task's or a context's
-    agent: str = ""
+    id: Text = ""  # a task's or a context's
+    agent: Text = ""
     state: TaskState = TaskState.UNSPECIFIED
+    status: StatusFilter = ""  # Unlike `state`, it can also be "held" or "suspended".
+    user: Text = ""
+    words: Text = ""
+    since: Moment | None = None
+    until: Moment | None = None
     mine: bool = False
-    page: str = ""
+    page: Text = ""
     limit: Annotated[int, Meta(ge=1, le=100)] = 25
 
 
-class TaskSummary(Struct, rename="camel"):
-    """One row of the list of tasks."""
+class TaskRow(Struct, rename="camel"):
+    """One row of the list of tasks. `TaskSummary` explains the fields."""
 
     id: str
     agent: str
     title: str
     caller: str
+    user: str
     mine: bool
     context_id: str
     state: TaskState
     updated: datetime
-    stale: bool  # Its agent did not answer, so the state is the one last seen.
+    stale: bool
+    pause: str
+    waits_for: str
+    advice: str
 
 
-class TaskSummaryPage(Struct):
+class TaskRowPage(Struct):
     """One page of the list of tasks."""
 
-    tasks: list[TaskSummary]
+    tasks: list[TaskRow]
     next: str
     total: int
+    unreachable: list[str]
 
 
 class TasksApi:
-    """Serves the list of tasks, and asks the agents of unfinished ones for their states."""
+    """Serves the list of tasks."""
 
-    def __init__(
-        self,
-        guard: Guard,
-        registry: Registry,
-        forwarded: ForwardedTasks,
-        forwarders: ForwarderFactory,
-    ) -> None:
-        self._guard, self._registry, self._forwarded = guard, registry, forwarded
-        self._forwarders = forwarders
+    def __init__(self, guard: Guard, directory: TaskDirectory) -> None:
+        self._guard, self._directory = guard, directory
 
-    async def page(self, caller: Caller, request: Request) -> TaskSummaryPage:
-        query = read_query(request, TaskQuery)
-        everyone = self._guard.is_named_operator(caller) and not query.mine
-        known, token, total = await self._forwarded.search(
-            "" if everyone else caller.owner,
-            query.agent,
-            query.id,
-            ListTasksRequest("", query.state, query.limit, query.page),
+    async def page(self, caller: Caller, request: Request) -> TaskRowPage:
+        asked = read_query(request, ConsoleQuery)
+        state = "" if asked.state is TaskState.UNSPECIFIED else asked.state.label
+        query = TaskQuery(
+            id=asked.id,
+            context=asked.id,
+            agent=asked.agent,
+            status=asked.status or cast(StatusFilter, state),
+            user=asked.user,
+            words=asked.words,
+            since=asked.since,
+            until=asked.until,
+            cursor=asked.page,
+            limit=asked.limit,
+            count=True,
         )
-        rows = await asyncio.gather(*(self._row(caller, each) for each in known))
-        kept = [row for row in rows if row and query.state in (TaskState.UNSPECIFIED, row.state)]
-        return TaskSummaryPage(kept, token, total - len(rows) + len(kept))
+        is_operator = self._guard.is_named_operator(caller)
+        if asked.mine or not is_operator:
+            query = callers_own(caller, query)
+        page = await self._directory.page(query, partial(self._guard.allows, caller))
+        rows = [_row(task, caller, is_operator) for task in page.tasks]
+        return TaskRowPage(rows, page.next, page.total, page.unreachable)
 
-    async def _row(self, caller: Caller, known: Forwarded) -> TaskSummary | None:
-        if not self._guard.allows(caller, known.agent):
-            return None
-        mine = known.owner == caller.owner
-        owner = caller if mine else replace(caller_from(known.owner), scopes=caller.scopes)
-        row = TaskSummary(
-            known.id,
-            known.agent,
-            known.route.title,
-            str(owner),
-            mine,
-            known.context_id,
-            known.state,
-            moment_of(known.updated_at),
-            stale=known.state not in ENDED,
-        )
-        if row.stale:
-            try:
-                row.state, row.stale = await self._state(known, owner), False
-            except TaskNotFound:
-                return None
-            except (A2AError, TimeoutError):
-                pass
-        return row
 
-    async def _state(self, known: Forwarded, owner: Caller) -> TaskState:
-        """A task goes on when its caller stops watching. Looking at it also mends the record."""
-        if (agent := self._registry.live(known.agent)) is None:
-            raise Unavailable
-        call = CallContext("", {}, agent=known.agent, caller=owner)
-        async with asyncio.timeout(_AGENT_TIMEOUT):
-            task = await self._forwarders.for_agent(agent).get_task(
-                call, GetTaskRequest(known.id, 0)
-            )
-        return task.status.state
+def _row(task: TaskSummary, caller: Caller, is_operator: bool) -> TaskRow:
+    return TaskRow(
+        task.id,
+        task.agent,
+        task.title,
+        str(owner_of(task.owner)),
+        task.user,
+        task.owner == caller.owner or not is_operator,
+        task.context_id,
+        task.state,
+        task.updated,
+        task.stale,
+        task.pause,
+        task.waits_for,
+        task.advice if is_operator else "",  # It can hold a step's values.
+    )

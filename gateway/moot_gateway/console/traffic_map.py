@@ -1,11 +1,13 @@
 """Counts who calls whom, for the console's map.
 
-Calls from outside the mesh are counted from the gateway's record of tasks. Agents call each other
-directly, so each reports its own calls, and those are kept by the minute for an hour.
+Tasks are counted from the agents' stores, as the list of tasks is. A call can also fail, or be
+answered, without a task. So each agent reports its own calls too, and those are kept for an hour.
 """
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
+from datetime import UTC, datetime
+from functools import partial
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -14,22 +16,24 @@ from starlette.requests import Request
 from moot.mesh.traffic import MOST_CALLEES, MOST_CALLS, Tally
 from moot.protocol.errors import Busy, Forbidden
 from moot.server.endpoints import read_json
+from moot.server.tasks.models import TallyQuery
 from moot.store.database import Database
 from moot.store.documents import Documents
-from moot.store.forwarded import ForwardedTasks
+from moot.store.listing import MOST_TALLIED
 from moot.trust.callers import Caller
 from moot.trust.guard import Guard
 from moot_gateway.console.agents import Health, health
-from moot_gateway.console.endpoints import caller_from, read_query
+from moot_gateway.console.endpoints import read_query
 from moot_gateway.registry.registry import Registry
+from moot_gateway.tasks.directory import AgentTally, TaskDirectory, owner_of
 
 _MINUTES = 60
 _MOST_COUNTS = 3000  # for one agent; beyond it, the oldest minutes go
-_MOST_TASKS = 20_000
 _MOST_EDGES = 200
 _TRIES = 5
 
 Minutes = dict[int, dict[str, Tally]]
+Totals = dict[tuple[str, str], Tally]  # by caller and callee
 
 
 class TrafficQuery(Struct):
@@ -55,16 +59,16 @@ class Map(Struct):
     edges: list[Edge]  # the busiest
     total: int
     health: dict[str, Health]
-    cut: bool  # Only the latest tasks from outside were counted.
+    cut: bool  # Only the latest tasks were counted.
 
 
 class TrafficMap:
     """Stores the agents' reports, and serves the map."""
 
     def __init__(
-        self, guard: Guard, registry: Registry, forwarded: ForwardedTasks, database: Database
+        self, guard: Guard, registry: Registry, directory: TaskDirectory, database: Database
     ) -> None:
-        self._guard, self._registry, self._forwarded = guard, registry, forwarded
+        self._guard, self._registry, self._directory = guard, registry, directory
         self._reported: Documents[Minutes] = Documents(database, "traffic", Minutes)
 
     async def report(self, caller: Caller, request: Request) -> None:
@@ -85,9 +89,16 @@ class TrafficMap:
         query = read_query(request, TrafficQuery)
         since = time.time() - query.minutes * 60
         owner = "" if self._guard.is_named_operator(caller) else caller.owner
-        edges, cut = await self._from_outside(owner, since)
+        asked = TallyQuery(datetime.fromtimestamp(since, UTC), owner)
+        tallies = await self._directory.tally(asked, partial(self._guard.allows, caller))
+        outside, inside = _by_edge(tallies)
+        edges = _edges(outside, outside=True)
         if self._guard.is_operator(caller):  # These counts mix the work of all callers.
-            edges += await self._between_agents(since)
+            edges += await self._between_agents(since, inside)
+        per_agent = Counter[str]()
+        for each in tallies:
+            per_agent[each.agent] += each.tally.tasks
+        cut = any(count >= MOST_TALLIED for count in per_agent.values())
         edges = [
             edge
             for edge in edges
@@ -102,22 +113,28 @@ class TrafficMap:
         }
         return Map(busiest, len(edges), states, cut)
 
-    async def _from_outside(self, owner: str, since: float) -> tuple[list[Edge], bool]:
-        rows = await self._forwarded.counts(owner, int(since * 1e6), _MOST_TASKS)
-        totals: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
-        for key, agent, calls, failed in rows:
-            if not (who := caller_from(key)).is_agent:  # An agent's are in its own reports.
-                _add(totals[who.subject, agent], Tally(calls, failed))
-        return _edges(totals, outside=True), sum(row.tasks for row in rows) >= _MOST_TASKS
-
-    async def _between_agents(self, since: float) -> list[Edge]:
+    async def _between_agents(self, since: float, in_stores: Totals) -> list[Edge]:
         totals: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
         for stored in await self._reported.changed(int(since * 1000)):
             for minute, tallies in stored.value.items():
                 if minute >= since // 60:
                     for callee, tally in tallies.items():
                         _add(totals[stored.key, callee], tally)
+        for edge, tally in in_stores.items():  # Most calls are in both counts.
+            totals[edge] = Tally(
+                max(totals[edge].calls, tally.calls), max(totals[edge].failed, tally.failed)
+            )
         return _edges(totals, outside=False)
+
+
+def _by_edge(tallies: list[AgentTally]) -> tuple[Totals, Totals]:
+    """Return the tasks from outside the mesh, and those that its agents gave each other."""
+    outside: Totals = defaultdict(Tally)
+    inside: Totals = defaultdict(Tally)
+    for agent, (owner, tasks, failed) in tallies:
+        who = owner_of(owner)
+        _add((inside if who.is_agent else outside)[who.subject, agent], Tally(tasks, failed))
+    return outside, inside
 
 
 def _merged(minutes: Minutes, tallies: dict[str, Tally]) -> Minutes:

@@ -17,6 +17,8 @@ from moot_gateway.proxy.external_forwarder import ExternalForwarder
 from moot_gateway.proxy.forwarder import Forwarder, ProxyParts
 from moot_gateway.proxy.task_list import PendingSends, TaskList
 from moot_gateway.registry.registry import RegisteredAgent, Registry
+from moot_gateway.tasks.directory import TaskDirectory
+from moot_gateway.tasks.stores import AgentStores
 
 
 class ForwarderFactory:
@@ -24,6 +26,7 @@ class ForwarderFactory:
 
     Attributes:
         pending: The sends that await their reply.
+        directory: Lists the tasks of all callers.
         task_list: Lists a caller's tasks, at one agent or at all of them.
     """
 
@@ -41,12 +44,13 @@ class ForwarderFactory:
         forwarded: ForwardedTasks,
     ) -> None:
         self.pending: PendingSends = {}
+        self.directory = TaskDirectory(registry, AgentStores(http, signer), forwarded)
         self.task_list = TaskList(
             self.for_agent,
             registry=registry,
             guard=guard,
             forwarded=forwarded,
-            pending=self.pending,
+            directory=self.directory,
         )
         self._external = external
         self._contexts = Documents(database, "foreign-contexts", bool)

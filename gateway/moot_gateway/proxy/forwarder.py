@@ -49,7 +49,7 @@ from moot.telemetry import current_span, trace_headers
 from moot.trust.tokens import Signer
 from moot_gateway.proxy.affinity import location_of
 from moot_gateway.proxy.balancer import Balancer
-from moot_gateway.proxy.task_list import MOST_REFRESHED, PendingSends, TaskList
+from moot_gateway.proxy.task_list import PendingSends, TaskList
 from moot_gateway.registry.registry import AgentInstance, RegisteredAgent, marked
 
 _BLOCKING = t.SendConfiguration()
@@ -209,18 +209,6 @@ class Forwarder:
 
     async def list_tasks(self, call: CallContext, request: t.ListTasksRequest) -> t.TaskPage:
         return await self._parts.task_list.page(call, self._agent.name, request)
-
-    async def record_pending(self, call: CallContext, message_ids: set[str]) -> None:
-        """Record the tasks that these messages opened.
-
-        A blocking send tells its task's id only at the end. Until then, ask the agent.
-        """
-        for location in {location_of(instance) for instance in self._agent.instances.values()}:
-            for state in (t.TaskState.SUBMITTED, t.TaskState.WORKING):
-                request = t.ListTasksRequest(status=state, page_size=MOST_REFRESHED)
-                page, _ = await self._call(call, location, op.LIST_TASKS, request)
-                opened = [each for each in page.tasks if each.history[0].message_id in message_ids]
-                await asyncio.gather(*(self._record(call, task, location) for task in opened))
 
     async def create_push(self, call: CallContext, request: t.PushConfig) -> t.PushConfig:
         config: t.PushConfig = await self._about_task(call, op.CREATE_PUSH, request)

@@ -1,102 +1,108 @@
-"""Serves ListTasks at the gateway.
-
-The gateway's own record says which tasks there are, and their agents say what state each is in.
-"""
+"""Serves ListTasks at the gateway, from the directory of all tasks."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from copy import copy
-from typing import Protocol
+from functools import partial
+from typing import Protocol, cast
 
-from moot._utils.clock import moment_of
+from moot._utils.clock import micros
 from moot.protocol import types as t
 from moot.protocol.errors import A2AError, TaskNotFound
 from moot.server.service import CallContext
-from moot.store.forwarded import Forwarded, ForwardedTasks
-from moot.store.paging import page_size
+from moot.server.tasks.models import TaskSummary
+from moot.store.forwarded import Forwarded, ForwardedTasks, Route
+from moot.store.listing import StatusFilter, TaskQuery
+from moot.store.paging import page_size, read_token
 from moot.trust.guard import Guard
 from moot_gateway.registry.registry import RegisteredAgent, Registry
+from moot_gateway.tasks.directory import TaskDirectory, callers_own
+from moot_gateway.tasks.stores import READ_TIMEOUT
 
 # The sends that await their reply, each as (owner, agent, messageId) under a key of its own.
 PendingSends = dict[object, tuple[str, str, str]]
 
-MOST_REFRESHED = 100
-_AGENT_TIMEOUT = 3  # seconds that a list waits for any one agent
 
-
-class TaskSource(Protocol):
+class TaskReader(Protocol):
     """The part of a forwarder that a list uses."""
 
     async def get_task(self, call: CallContext, request: t.GetTaskRequest) -> t.Task: ...
 
-    async def record_pending(self, call: CallContext, message_ids: set[str]) -> None: ...
-
 
 class TaskList:
-    """Lists a caller's tasks. `source_for` gives the forwarder of an agent."""
+    """Lists a caller's tasks. `reader_for` gives the forwarder of an agent."""
 
     def __init__(
         self,
-        source_for: Callable[[RegisteredAgent], TaskSource],
+        reader_for: Callable[[RegisteredAgent], TaskReader],
         *,
         registry: Registry,
         guard: Guard,
         forwarded: ForwardedTasks,
-        pending: PendingSends,
+        directory: TaskDirectory,
     ) -> None:
         self._registry, self._guard, self._forwarded = registry, guard, forwarded
-        self._pending = pending
-        self._source_for = source_for
+        self._reader_for, self._directory = reader_for, directory
 
     async def page(self, call: CallContext, agent: str, request: t.ListTasksRequest) -> t.TaskPage:
         """Return the caller's tasks at one agent or, with an empty name, at all of them."""
-        owner = call.caller.owner
         call = copy(call)  # A list reaches no one agent.
+        if request.page_token:
+            read_token(request.page_token, "pageToken")
+        status = "" if request.status is t.TaskState.UNSPECIFIED else request.status.label
+        query = TaskQuery(
+            agent=agent,
+            context=request.context_id,
+            status=cast(StatusFilter, status),
+            since=request.status_timestamp_after,
+            cursor=request.page_token,
+            limit=page_size(request),
+            count=True,
+        )
+        page = await self._directory.page(
+            callers_own(call.caller, query), partial(self._guard.allows, call.caller)
+        )
 
-        async def fetch(known: Forwarded, history: int | None) -> t.Task | None:
-            if not self._guard.allows(call.caller, known.agent):
-                return None
+        async def fetch(listed: TaskSummary) -> t.Task | None:
             try:
-                async with asyncio.timeout(_AGENT_TIMEOUT):
-                    service = self._source_for(self._registry.agents[known.agent])
-                    task = await service.get_task(call, t.GetTaskRequest(known.id, history))
+                async with asyncio.timeout(READ_TIMEOUT):
+                    reader = self._reader_for(self._registry.agents[listed.agent])
+                    asked = t.GetTaskRequest(listed.id, request.history_length)
+                    task = (
+                        _last_seen(listed) if listed.stale else await reader.get_task(call, asked)
+                    )
             except TaskNotFound:
                 return None
-            except (A2AError, TimeoutError, KeyError):  # The agent is down: say what was last seen.
-                status = t.TaskStatus(known.state, None, moment_of(known.updated_at))
-                task = t.Task(id=known.id, context_id=known.context_id, status=status)
+            except (A2AError, TimeoutError, KeyError):
+                task = _last_seen(listed)
             if not request.include_artifacts:
                 task.artifacts = []
             if not agent:
-                task.metadata["agent"] = known.agent
-            return task
+                task.metadata["agent"] = listed.agent
+            return task if status in ("", task.status.state.label) else None
 
-        # A task goes on when its caller stops watching, so what was last seen of it may be old.
-        if not request.page_token:
-            await self._record_pending(call, agent)
-            unfinished = await self._forwarded.unfinished(owner, agent, MOST_REFRESHED)
-            await asyncio.gather(*(fetch(known, 0) for known in unfinished))
-        page, token, total = await self._forwarded.page(owner, agent, request)
-        fetched = await asyncio.gather(*(fetch(known, request.history_length) for known in page))
-        tasks = [task for task in fetched if task is not None]
-        return t.TaskPage(tasks, token, page_size(request), total - len(page) + len(tasks))
+        tasks = [task for task in await asyncio.gather(*map(fetch, page.tasks)) if task]
+        total = page.total - len(page.tasks) + len(tasks)
+        return t.TaskPage(tasks, page.next, page_size(request), total)
 
-    async def _record_pending(self, call: CallContext, agent: str) -> None:
-        owner, waiting = call.caller.owner, defaultdict(set)
-        for sender, name, message_id in self._pending.values():
-            if sender == owner and agent in ("", name):
-                waiting[name].add(message_id)
+    async def agent_of(self, call: CallContext, task_id: str) -> str:
+        """Return the agent that has one of the caller's tasks, however the task began."""
+        caller = call.caller
+        if known := await self._forwarded.owned(caller.owner, "", task_id):
+            return known.agent
+        query = callers_own(caller, TaskQuery(id=task_id))
+        for task in (await self._directory.page(query, partial(self._guard.allows, caller))).tasks:
+            route = Route(f"{task.store}@{task.version}", title=task.title)
+            stamp = micros(task.updated)
+            await self._forwarded.put(
+                Forwarded(
+                    task.id, task.agent, caller.owner, task.context_id, task.state, stamp, route
+                )
+            )
+            return task.agent
+        raise TaskNotFound
 
-        async def note(registered: RegisteredAgent) -> None:
-            with suppress(A2AError, TimeoutError):
-                async with asyncio.timeout(_AGENT_TIMEOUT):
-                    await self._source_for(registered).record_pending(
-                        call, waiting[registered.name]
-                    )
 
-        agents = filter(None, map(self._registry.agents.get, waiting))
-        await asyncio.gather(
-            *(note(registered) for registered in agents if not registered.is_external)
-        )
+def _last_seen(listed: TaskSummary) -> t.Task:
+    status = t.TaskStatus(listed.state, None, listed.updated)
+    return t.Task(id=listed.id, context_id=listed.context_id, status=status)

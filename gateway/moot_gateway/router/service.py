@@ -31,7 +31,6 @@ from moot.server.checks import check_capabilities
 from moot.server.service import CallContext, Service
 from moot.settings import Settings
 from moot.store.database import Database
-from moot.store.forwarded import ForwardedTasks
 from moot.trust.guard import Guard
 from moot_gateway.proxy.factory import ForwarderFactory
 from moot_gateway.registry.registry import RegisteredAgent, Registry
@@ -82,12 +81,11 @@ class Router:
         guard: Guard,
         registry: Registry,
         search: Search,
-        forwarded: ForwardedTasks,
         forwarders: ForwarderFactory,
         database: Database,
     ) -> None:
         self._settings, self._guard, self._registry = settings, guard, registry
-        self._search, self._forwarded, self._forwarders = search, forwarded, forwarders
+        self._search, self._forwarders = search, forwarders
         self._config = config
         self._chooser = Chooser(config, settings, guard, registry, search)
         self._memory = Memory(database, settings)
@@ -240,13 +238,11 @@ class Router:
         return turn
 
     async def _agent_of(self, call: CallContext, task_id: str) -> str:
-        known = await self._forwarded.owned(call.caller.owner, "", task_id)
-        if known is None or known.agent not in self._registry.agents:
+        name = await self._forwarders.task_list.agent_of(call, task_id)
+        if name not in self._registry.agents or not self._guard.allows(call.caller, name):
             raise TaskNotFound
-        if not self._guard.allows(call.caller, known.agent):
-            raise TaskNotFound
-        call.reached = known.agent
-        return known.agent
+        call.reached = name
+        return name
 
     def _service(self, name: str) -> Service:
         if agent := self._registry.agents.get(name):

@@ -28,9 +28,9 @@ from moot.trust.callers import Caller
 from moot_gateway.proxy.affinity import split_location
 from moot_gateway.proxy.factory import ForwarderFactory
 from moot_gateway.registry.registry import RegisteredAgent, Registry
+from moot_gateway.tasks.stores import GATEWAY_CALLER
 from moot_gateway.traces.walk import (
     AGENT_TIMEOUT,
-    GATEWAY_CALLER,
     RecordsClient,
     TreeWalk,
     as_gap,

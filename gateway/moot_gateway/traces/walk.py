@@ -23,11 +23,11 @@ from moot.runtime.inspection.models import (
     TaskTree,
     left_out,
 )
-from moot.settings import GATEWAY
 from moot.store.forwarded import Forwarded, ForwardedTasks
-from moot.trust.callers import OPERATOR, SCOPE, Caller
+from moot.trust.callers import Caller
 from moot.trust.tokens import Signer
 from moot_gateway.registry.registry import AgentInstance, RegisteredAgent, Registry
+from moot_gateway.tasks.stores import GATEWAY_CALLER
 
 T = TypeVar("T")
 
@@ -35,7 +35,6 @@ AGENT_TIMEOUT = 2  # A walk waits this many seconds for any one agent.
 _LONGEST_WALK = 10
 _AT_ONCE = 8  # requests to one agent
 _DEEPEST = 60  # levels of a tree, which JSON readers would not follow much further
-GATEWAY_CALLER = Caller("moot", GATEWAY, scopes=(SCOPE, OPERATOR))
 
 
 class TreeWalk:

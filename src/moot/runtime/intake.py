@@ -25,7 +25,7 @@ from moot.protocol.errors import (
     UnsupportedOperation,
 )
 from moot.protocol.extensions import PARENT, QUESTION, TRANSCRIPT
-from moot.protocol.lifecycle import ENDED, Move, after, fold, question_of
+from moot.protocol.lifecycle import ENDED, WAITING, Move, after, fold, question_of
 from moot.runtime.bidding import negotiate
 from moot.runtime.budget import grant
 from moot.runtime.execution.conversation import history_loader
@@ -72,9 +72,17 @@ class Intake:
     async def row(self, caller: Caller, task_id: str) -> TaskRow:
         """Another caller's task is not found, just like one that does not exist."""
         row = await self._tasks.get(task_id)
-        if row is None or row.owner != caller.owner:
+        if row is None or not (row.owner == caller.owner or await self._has_asked(row, caller)):
             raise TaskNotFound
         return row
+
+    async def _has_asked(self, row: TaskRow, caller: Caller) -> bool:
+        """No parent answers a task that an agent sent one way, so its questions are the user's."""
+        spec = read_spec(row.origin)
+        is_user = not (caller.is_agent or caller.on_behalf_of) and caller.name == spec.caller.user
+        if not (is_user and spec.is_sent):
+            return False
+        return any(e.status and e.status.state in WAITING for e in await self.log(row.id))
 
     async def log(self, task_id: str) -> list[t.Event]:
         if log := await self._tasks.log(task_id):
@@ -119,6 +127,7 @@ class Intake:
             earlier=earlier,
             transcript=carried,
             parent=_parent(caller, request),
+            is_sent=caller.is_agent and _is_unwatched(request),
         )
         if RETRY_OF in request.metadata and (
             task := await retry_for_call(self._runtime, self.open_retry, request, spec)
@@ -434,6 +443,10 @@ def _transcript(request: t.SendRequest) -> list[t.Message]:
 def _parent(caller: Caller, request: t.SendRequest) -> str:
     named = request.metadata.get(PARENT)
     return named[:64] if caller.is_agent and isinstance(named, str) else ""
+
+
+def _is_unwatched(request: t.SendRequest) -> bool:
+    return bool(request.configuration and request.configuration.return_immediately)
 
 
 def _content(message: t.Message) -> str:

@@ -39,6 +39,7 @@ from moot.server.pipeline import RequestPipeline
 from moot.server.service import CallContext, Service
 from moot.server.task_routes import TaskRoutes
 from moot.server.usage import AgentUsage
+from moot.server.tasks.stored import StoredTasks
 from moot.server.waits.agent import AgentWaits
 from moot.server.waits.inbox import WithQuestions
 from moot.settings import AGENT_PORT, GATEWAY, Settings
@@ -177,6 +178,7 @@ async def running_agent(
         service = AgentService(worker, cards)
         waits = AgentWaits(worker, pipeline)
         with_questions = WithQuestions(service, waits)
+        stored = StoredTasks(worker)
         skills = {*definition.handlers, *(skill.id for skill in service.card.skills)}
         if membership:
             membership.check_policy(skills, rules)
@@ -187,10 +189,10 @@ async def running_agent(
             *jsonrpc.routes(pipeline),
             *rest.routes(pipeline),
             *cards.routes(only_card),
-            *TaskRoutes(worker, pipeline).routes(),
             *waits.routes(service),
             retry_route(worker, pipeline, audit),
             *(usage := AgentUsage(runtime, pipeline)).routes(),
+            *TaskRoutes(worker, stored, pipeline).routes(),
             *routes,
         ]
         holdings: list[Holding] = [
@@ -214,6 +216,7 @@ async def running_agent(
         await stack.enter_async_context(host.serving(pipeline, routes))
         stack.push_async_callback(worker.end_lease)
         await stack.enter_async_context(background(*await worker.start()))
+        await stack.enter_async_context(background(stored.keep_indexed()))
         stack.push_async_callback(worker.drain)
         if membership:
             stack.push_async_callback(membership.leave)

@@ -10,7 +10,16 @@ from moot.protocol import types as t
 from moot.protocol.cards.model import Card
 from moot.protocol.codec import invalid
 from moot.protocol.errors import TaskNotFound, Unavailable, UnsupportedOperation
-from moot.protocol.lifecycle import ENDED, SETTLED, apply, fold, is_held, settles, with_history
+from moot.protocol.lifecycle import (
+    ENDED,
+    SETTLED,
+    apply,
+    fold,
+    is_held,
+    pause_of,
+    settles,
+    with_history,
+)
 from moot.runtime.intake import Intake, Snapshot, Subscriber
 from moot.runtime.repair import hold_of
 from moot.runtime.worker import Worker
@@ -45,7 +54,7 @@ class AgentService:
             async with aclosing(following) as batches:
                 while True:
                     if "waiting" in task.metadata:
-                        seconds = _worth_waiting(task, moment_of(self._runtime.now()))
+                        seconds = worth_waiting(task, moment_of(self._runtime.now()))
                         events = await asyncio.wait_for(anext(batches), seconds)
                     else:
                         events = await anext(batches)
@@ -157,14 +166,16 @@ _BLOCKING = t.SendConfiguration()
 _LONGEST_SUSPENSION = 10.0
 
 
-def _worth_waiting(task: t.Task, now: datetime) -> float:
+def worth_waiting(task: t.Task, now: datetime) -> float | None:
     """Return for how many seconds a blocking send stays with a task that is suspended."""
-    waiting = task.metadata["waiting"]
+    if (waiting := pause_of(task.metadata).get("waiting")) is None:
+        return None
     if waiting.get("kind") == "approval":  # A person takes longer than a connection should wait.
         return 0
     if waiting.get("kind") == "sleep":
-        left = datetime.fromisoformat(waiting["until"]) - now
-        return 0 if left.total_seconds() > _LONGEST_SUSPENSION else _LONGEST_SUSPENSION + 1
+        with suppress(KeyError, TypeError, ValueError):  # A gateway also sees others' metadata.
+            left = datetime.fromisoformat(waiting["until"]) - now
+            return 0 if left.total_seconds() > _LONGEST_SUSPENSION else _LONGEST_SUSPENSION + 1
     return _LONGEST_SUSPENSION
 
 

@@ -47,6 +47,12 @@ async def admitted(
     return call
 
 
+def call_of(request: Request) -> CallContext:
+    """Return the call of a request that has been admitted."""
+    call: CallContext = request.scope[_ADMITTED][1]
+    return call
+
+
 async def caller_of(pipeline: RequestPipeline, request: Request) -> Caller:
     return (await admitted(pipeline, request)).caller
 

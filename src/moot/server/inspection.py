@@ -11,10 +11,13 @@ from moot.protocol.codec import invalid
 from moot.protocol.errors import Forbidden, TaskNotFound
 from moot.runtime.inspection.call_tree import result, task_tree
 from moot.runtime.inspection.models import Events, Node, Positioned, Result, TaskTree, for_caller
+from moot.runtime.state import Runtime
 from moot.runtime.worker import Worker
 from moot.server.endpoints import caller_of, endpoint, operator_of
 from moot.server.pipeline import RequestPipeline
+from moot.store.listing import Listing
 from moot.store.tasks import TaskRow
+from moot.telemetry.metrics import Reading
 from moot.trust.callers import Caller
 from moot.trust.tokens import METRICS
 
@@ -49,6 +52,7 @@ async def install(
     gauge("moot_running_tasks", "Tasks that this process runs.", lambda: len(worker.runs))
     gauge("moot_queued_tasks", "Tasks in the store that wait for a place.", worker.queue.__len__)
     gauge("moot_outbox_backlog", "Deliveries under way or to be retried.", runtime.outbox.backlog)
+    _add_task_gauges(runtime)
     return [
         await observe(runtime.name, pipeline, stack),
         Route(TRACE, endpoint(records.tree)),
@@ -56,6 +60,24 @@ async def install(
         Route(f"{TRACE}/events", endpoint(records.events)),
         Route(f"{TRACE}/results/{{key}}", endpoint(records.result)),
     ]
+
+
+def _add_task_gauges(runtime: Runtime) -> None:
+    """These are read from the store, as the list of tasks is, so every replica gives the same."""
+    listing, gauge = Listing(runtime.database, runtime.name), runtime.telemetry.metrics.gauge
+
+    async def by_state() -> Reading:
+        return {(state.label,): count for state, count in (await listing.count_states()).items()}
+
+    async def by_version() -> Reading:
+        return {(each.version, each.phase): each.tasks for each in await runtime.parking.counts()}
+
+    async def held() -> Reading:
+        return sum(each.tasks for each in await runtime.parking.counts() if each.phase == "held")
+
+    gauge("moot_stored_tasks", "Tasks in the store.", by_state, "state")
+    gauge("moot_unfinished_tasks", "Tasks that have work left.", by_version, "version", "phase")
+    gauge("moot_held_tasks", "Tasks that need a deploy or an operator to go on.", held)
 
 
 def task_id_of(request: Request, longest: int) -> str:

@@ -3,35 +3,33 @@
 from starlette.requests import Request
 from starlette.routing import BaseRoute, Route
 
+from moot._utils.clock import micros
 from moot.protocol.errors import TaskNotFound
-from moot.runtime import repair
-from moot.runtime.repair import Resumed, ResumeRequest
 from moot.runtime.worker import Worker
-from moot.server.endpoints import endpoint, operator_of, read_json
+from moot.server.endpoints import endpoint, operator_of, read_query
 from moot.server.inspection import task_id_of
 from moot.server.pipeline import RequestPipeline
-from moot.store.parking import VersionCount
+from moot.server.tasks.api import OperatorApi
+from moot.server.tasks.models import TallyQuery
+from moot.server.tasks.stored import StoredTasks
+from moot.store.listing import OwnerTally
 
 
 class TaskRoutes:
-    def __init__(self, worker: Worker, pipeline: RequestPipeline) -> None:
-        self._worker, self._pipeline = worker, pipeline
+    def __init__(self, worker: Worker, tasks: StoredTasks, pipeline: RequestPipeline) -> None:
+        self._worker, self._tasks, self._pipeline = worker, tasks, pipeline
 
     def routes(self) -> list[BaseRoute]:
         return [
-            Route("/admin/tasks/versions", endpoint(self._versions)),
-            Route("/admin/tasks/resume", endpoint(self._resume), methods=["POST"]),
+            *OperatorApi(self._tasks, self._pipeline).routes(),
+            Route("/admin/tasks/tally", endpoint(self._tally)),
             Route("/admin/tasks/{task}/wake", endpoint(self._wake), methods=["POST"]),
         ]
 
-    async def _versions(self, request: Request) -> list[VersionCount]:
-        await operator_of(self._pipeline, request)
-        return await self._worker.runtime.parking.counts()
-
-    async def _resume(self, request: Request) -> Resumed:
-        await operator_of(self._pipeline, request)
-        asked = await read_json(request, ResumeRequest, self._pipeline.settings.max_body)
-        return await repair.resume(self._worker, asked)
+    async def _tally(self, request: Request) -> list[OwnerTally]:
+        await operator_of(self._pipeline, request, named=True)
+        query = read_query(request, TallyQuery)
+        return await self._tasks.listing.tally(query.owner, micros(query.since))
 
     async def _wake(self, request: Request) -> None:
         await operator_of(self._pipeline, request)

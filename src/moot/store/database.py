@@ -49,6 +49,24 @@ _MACROS = {
         delegated = moot_usage.delegated + excluded.delegated,
         tokens = moot_usage.tokens + excluded.tokens, cost = moot_usage.cost + excluded.cost""",
     "delivery": "task_id, kind, id, body, position, attempts, error, fence",
+    # A list's filters. `|| ''` and `+ 0` leave the choice of index to the statement around it.
+    "selected": """(
+        :user IN ('', task.user_name) AND :owner IN ('', task.owner)
+        AND :states LIKE '%' || task.state || '%' AND task.updated_at + 0 < :until
+        AND (:status IN ('', task.parked) OR (
+            :status = 'stranded' AND task.parked || '' <> '' AND (task.parked || '' = 'held'
+                OR NOT EXISTS (
+                    SELECT 1 FROM moot_workers AS other WHERE other.agent = :agent
+                      AND other.version = task.version AND other.expires_at > {now}
+                )
+            )
+        ))
+        AND (:is_sent = 0 OR (SELECT is_sent FROM moot_requests WHERE task_id = task.id) = 1)
+        AND (:word_count = 0 OR :word_count = (
+            SELECT count(*) FROM moot_words
+            WHERE task_id = task.id AND CAST(word AS TEXT) IN ({ids})
+        ))
+    )""",
     "forwarded": "id, agent, owner, context_id, state, updated_at, route",
 }
 
@@ -68,6 +86,7 @@ class Database(ABC):
         # Told of tasks that another process appended to, where the database can say so.
         self.on_append: Callable[[list[str]], None] | None = None
         self.healthy = True
+        self.format = 0  # It is set where the store is opened for reading only.
         self._pending: list[Write] = []
         self._urgent = False  # Something in `_pending` is being waited for.
         self._timer: asyncio.TimerHandle | None = None

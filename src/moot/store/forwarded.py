@@ -1,14 +1,20 @@
 """Records the tasks that a gateway passed on: whose they are, and where they are served."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
-from moot.protocol.codec import dumps
+from moot._utils.clock import micros
+from moot.protocol.codec import dumps, loads
 from moot.protocol.types import ListTasksRequest, TaskState
 from moot.store.database import Database
-from moot.store.paging import page_arguments, page_size, page_token
+from moot.store.listing import MOST_COUNTED, OwnerTally, TaskQuery
+from moot.store.paging import page_arguments
+from moot.store.request_index import words_of
+from moot.trust.callers import Caller
 
 
 class Route(msgspec.Struct, omit_defaults=True):
@@ -36,17 +42,10 @@ class Forwarded(NamedTuple):
         return cls(row[0], row[1], row[2], row[3], TaskState[row[4]], row[5], route)
 
 
-class TaskCount(NamedTuple):
-    """How many tasks one caller has at one agent, and how many of them failed."""
-
-    owner: str
-    agent: str
-    tasks: int
-    failed: int
-
-
 class ForwardedTasks:
-    """Reads and writes the record. In every query, an empty `agent` stands for any agent."""
+    """Reads and writes the record."""
+
+    BATCH = 500
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -69,41 +68,63 @@ class ForwardedTasks:
         values = {**page_arguments(ListTasksRequest(context_id)), "limit": limit}
         return await self._read("list_forwarded_in_context", owner=owner, agent=agent, **values)
 
-    async def unfinished(self, owner: str, agent: str, limit: int) -> list[Forwarded]:
-        return await self._read("list_open_forwarded", owner=owner, agent=agent, limit=limit)
+    async def agents(self) -> list[str]:
+        """Return the name of each agent that has a task on record."""
+        return [name for (name,) in await self._database.read("list_forwarded_agents")]
 
-    async def page(
-        self, owner: str, agent: str, request: ListTasksRequest
-    ) -> tuple[list[Forwarded], str, int]:
-        """Return a page, the next page's token, and the total."""
-        values = {"owner": owner, "agent": agent, **page_arguments(request)}
-        where = "_in_context" if request.context_id else ""
-        counted = where or ("_since" if values["since"] else "")
-        return await self._page(
-            f"list_forwarded{where}", f"count_forwarded{counted}", request, values
-        )
+    async def unfinished(self, agent: str, after: str) -> list[Forwarded]:
+        """Return an agent's next BATCH unfinished tasks, in the order of their ids."""
+        return await self._read("list_open_forwarded", agent=agent, after=after, limit=self.BATCH)
 
-    async def search(
-        self, owner: str, agent: str, id: str, request: ListTasksRequest
-    ) -> tuple[list[Forwarded], str, int]:
-        """Return a page as `page` does, where an empty `owner` stands for every caller.
+    async def select(
+        self, agent: str, query: TaskQuery, skipped_stores: Collection[str]
+    ) -> tuple[list[Forwarded], int]:
+        """Return one more than a page of an agent's tasks and, if it is asked for, their total."""
+        page = await self._select(agent, query, skipped_stores, query.limit + 1)
+        if not query.count:
+            return page, 0
+        whole = replace(query, cursor="")
+        others = query.id, query.context, query.user, query.words, query.since, query.until
+        if any(others) or query.needs_parked or skipped_stores:
+            return page, len(await self._select(agent, whole, skipped_stores, MOST_COUNTED))
+        rows = await self._database.read("count_forwarded", agent=agent, owner=query.owner)
+        return page, sum(count for state, count in rows if TaskState[state] in query.states)
 
-        An `id` that is not empty keeps only the task, or the context's tasks, with that id.
-        """
-        if owner and not id:
-            return await self.page(owner, agent, request)
-        values = {"owner": owner, "agent": agent, "id": id, **page_arguments(request)}
-        which = "forwarded_by_id" if id else "all_forwarded"
-        return await self._page(f"list_{which}", f"count_{which}", request, values)
+    async def _select(
+        self, agent: str, query: TaskQuery, skipped_stores: Collection[str], limit: int
+    ) -> list[Forwarded]:
+        """The record has only a task's title, so that is where words are looked for."""
+        words, (before, before_id) = set(query.searched_words()), query.start()
+        name = "select_forwarded_by_id" if query.id or query.context else "select_forwarded"
+        values = {
+            "agent": agent,
+            "id": query.id,
+            "context": query.context,
+            "owner": query.owner,
+            "states": " ".join(state.name for state in query.states),
+            "since": micros(query.since) if query.since else 0,
+            "limit": self.BATCH if words or query.user or skipped_stores else limit,
+        }
+        found: list[Forwarded] = []
+        while len(found) < limit and not query.needs_parked:
+            batch = await self._read(name, before=before, before_id=before_id, **values)
+            found += [
+                known
+                for known in batch
+                if known.route.store.partition("@")[0] not in skipped_stores
+                and (not query.user or query.user == Caller(*loads(known.owner.encode())).user)
+                and words <= set(words_of(known.route.title))
+            ]
+            if len(batch) != values["limit"]:
+                break
+            before, before_id = batch[-1].updated_at, batch[-1].id
+            await asyncio.sleep(0)  # SQLite's reads do not yield.
+        return found[:limit]
 
-    async def counts(self, owner: str, since: int, limit: int) -> list[TaskCount]:
-        """Count the latest `limit` tasks that changed since a time, by owner and agent.
-
-        `since` is in microseconds, and an empty `owner` stands for every caller.
-        """
-        name = "tally_forwarded" if owner else "tally_all_forwarded"
-        rows = await self._database.read(name, owner=owner, since=since, limit=limit)
-        return [TaskCount(*row) for row in rows]
+    async def tally(self, agent: str, owner: str, since: int, limit: int) -> list[OwnerTally]:
+        """Count an agent's latest `limit` tasks that changed since a time, in microseconds."""
+        values = {"agent": agent, "owner": owner, "since": since, "limit": limit}
+        return [OwnerTally(*row) for row in await self._database.read("tally_forwarded", **values)]
 
     async def last_activity(self, agent: str, since: int, *, except_owner: str) -> int:
         """Return when one of an agent's tasks last changed, or 0 if none did after `since`.
@@ -121,15 +142,6 @@ class ForwardedTasks:
     async def expire(self, before: int) -> None:
         while await self._database.write(("expire_forwarded", {"before": before})):
             pass
-
-    async def _page(
-        self, listing: str, counting: str, request: ListTasksRequest, values: dict[str, Any]
-    ) -> tuple[list[Forwarded], str, int]:
-        rows = await self._read(listing, **values)
-        ((total,),) = await self._database.read(counting, **values)
-        page = rows[: page_size(request)]
-        more = len(rows) > len(page)
-        return page, page_token(page[-1].updated_at, page[-1].id) if more else "", total
 
     async def _read(self, name: str, **values: Any) -> list[Forwarded]:
         return [Forwarded.read(row) for row in await self._database.read(name, **values)]

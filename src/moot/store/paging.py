@@ -7,7 +7,7 @@ from moot._utils.clock import micros
 from moot.protocol.codec import invalid
 from moot.protocol.types import ListTasksRequest, TaskState
 
-_LATEST = 2**63 - 1
+LATEST = 2**63 - 1
 
 
 def page_size(request: ListTasksRequest) -> int:
@@ -20,7 +20,8 @@ def page_token(updated_at: int, task_id: str) -> str:
 
 def page_arguments(request: ListTasksRequest) -> dict[str, Any]:
     """The request as arguments of a statement, asking for one row more than a page."""
-    before, before_id = _read_token(request.page_token) if request.page_token else (_LATEST, "")
+    token = request.page_token
+    before, before_id = read_token(token, "pageToken") if token else (LATEST, "")
     after = request.status_timestamp_after
     return {
         "context_id": request.context_id,
@@ -32,11 +33,11 @@ def page_arguments(request: ListTasksRequest) -> dict[str, Any]:
     }
 
 
-def _read_token(token: str) -> tuple[int, str]:
+def read_token(token: str, field: str) -> tuple[int, str]:
     try:
         stamp, task_id = base64.urlsafe_b64decode(token).decode().split(" ", 1)
-        if 0 <= int(stamp) <= _LATEST and task_id.isprintable():
+        if 0 <= int(stamp) <= LATEST and task_id.isprintable():
             return int(stamp), task_id
     except ValueError:
         pass
-    raise invalid("pageToken", "this is not a token that ListTasks gave")
+    raise invalid(field, "this is not a token that a list of tasks gave")

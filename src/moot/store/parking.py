@@ -54,10 +54,6 @@ class Parking:
         rows = await self._database.read("list_held", **values, limit=limit)
         return [(updated_at, task_id) for task_id, updated_at in rows]
 
-    async def stranded(self) -> list[str]:
-        """Return the ids of the tasks that are held, or whose version is no longer running."""
-        return [row[0] for row in await self._database.read("list_stranded", agent=self._agent)]
-
     async def resume(self, row: TaskRow, version: str, *also: Statement) -> bool:
         """Move a parked task to a version, and wake it if it is held. False if it has moved on."""
         values = {"id": row.id, "agent": self._agent, "fence": row.fence, "version": version}

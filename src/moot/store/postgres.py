@@ -20,6 +20,8 @@ _MACROS = {
     "own_shard": ", pg_backend_pid() % 61",
     "skip_locked": "FOR UPDATE SKIP LOCKED",
     "ids": "SELECT json_array_elements_text(CAST(:ids AS JSON))",
+    "rows": "SELECT value ->> 0, value ->> 1, value ->> 2 "
+    "FROM json_array_elements(CAST(:rows AS JSON))",
 }
 # A frozen replica must let go of its rows before its lease runs out.
 _BEGIN = f"{BEGIN} SET LOCAL idle_in_transaction_session_timeout = 4000"
@@ -59,6 +61,7 @@ class Postgres(Database):
         if not (version := await read_format(connection)):
             raise NoStore(f"the store {self._where} is empty; check --store")
         migrations_after(version, "postgres", self._where)  # A newer format is refused.
+        self.format = version
 
     async def _migrate(self, connection: Any) -> None:
         await begin_migration(connection)

@@ -29,6 +29,8 @@ _MACROS = {
     "own_shard": "",
     "skip_locked": "",
     "ids": "SELECT value FROM json_each(:ids)",
+    "rows": "SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]'), "
+    "json_extract(value, '$[2]') FROM json_each(:rows)",
 }
 _LOCK_WAIT = 5.0
 
@@ -104,6 +106,7 @@ class Sqlite(Database):
         if not version:
             raise NoStore(f"the store {self.path} is empty; check --store")
         migrations_after(version, "sqlite", str(self.path))  # A newer format is refused.
+        self.format = version
         self._reader = self._writer = self._connect(timeout=_LOCK_WAIT)
 
     def _connect(self, timeout: float) -> sqlite3.Connection:

@@ -8,7 +8,14 @@ from pathlib import Path
 
 import typer
 
-from moot.protocol.errors import MootError, Retryable, TaskNotCancelable
+from moot.protocol.errors import (
+    InvalidParams,
+    MootError,
+    Retryable,
+    TaskNotCancelable,
+    UnsupportedOperation,
+)
+from moot.protocol.lifecycle import WAITING, question_of
 from moot_cli.access import Access
 from moot_cli.exits import Exit, explain
 from moot_cli.files import checked_text
@@ -39,6 +46,7 @@ class _Conversation:
     save: Path | None
     context_id: str | None
     task_id: str | None = None  # the task that runs, or waits for an answer
+    question_id: str | None = None
 
     async def greet(self) -> None:
         async with self.access.connect(self.agent) as client:
@@ -53,22 +61,39 @@ class _Conversation:
             # A connection of its own: nothing tends one while the person is typing.
             async with self.access.connect(self.agent) as client:
                 async for event in client.stream(
-                    text, skill=self.skill, task_id=answered, context_id=self.context_id
+                    text,
+                    skill=self.skill,
+                    task_id=answered,
+                    question_id=self.question_id if answered else None,
+                    context_id=self.context_id,
                 ):
                     view.add(event)
+                    if view.is_held:
+                        break
         except asyncio.CancelledError:
             self.task_id = view.task.id if view.task else answered
             raise
         except Retryable:
             self.task_id = None if view.task else answered  # The question still stands.
             raise
+        except (InvalidParams, UnsupportedOperation):
+            if answered:
+                await self._catch_up(answered)
+            raise
         finally:
             view.end_line()
         if result := view.task or view.message:
             self.context_id = result.context_id or self.context_id
         if view.task and view.is_waiting:
-            self.task_id = view.task.id
+            self.task_id, self.question_id = view.task.id, view.question_id
         return view.finish(advise=False)
+
+    async def _catch_up(self, task_id: str) -> None:
+        """After a refused answer, the next line answers the question that the task asks by then."""
+        async with self.access.connect(self.agent) as client:
+            task = await client.get(task_id)
+        if task.status.state in WAITING:
+            self.task_id, self.question_id = task_id, question_of(task).get("id")
 
     async def cancel(self) -> Exit:
         task_id, self.task_id = self.task_id, None
@@ -112,6 +137,8 @@ def chat(
                 code = talk.hear(line)
             except MootError as error:
                 code = explain(error)
+            if code is Exit.HELD:
+                raise typer.Exit(code)
     if talk.task_id:
         note(f"Task {talk.task_id} still waits; `moot send --task` answers it.", style="dim")
     # A script wants to know how its last message fared; a person has seen it.

@@ -44,6 +44,9 @@ def send(
     file: Annotated[list[Path] | None, Option(metavar="PATH", help="A file to attach.")] = None,
     skill: SkillId = None,
     task: Annotated[str | None, Option(metavar="ID", help="A waiting task to answer.")] = None,
+    question: Annotated[
+        str | None, Option(metavar="ID", help="With --task: the question that this answers.")
+    ] = None,
     context: ContextId = None,
     no_wait: Annotated[bool, Option("--no-wait", help="Print the task's id and return.")] = False,
     timeout: Timeout = None,
@@ -56,12 +59,15 @@ def send(
     """Send one message, and print the result as it is written.
 
     The result goes to stdout and progress to stderr. The exit code is 0 if the task completed or
-    asks a question, 6 if it failed, 7 if it was rejected and 8 if it was canceled.
+    asks a question, 6 if it failed, 7 if it was rejected, 8 if it was canceled and 9 if it is held.
     """
+    if question and not task:
+        raise UsageError("--question needs --task")
     parts = _parts(words or [], data, file or [])
     access = Access(state, gateway, token)
     view = View(access, agent, output, save, answering=bool(task))
     address: dict[str, Any] = {"skill": skill, "task_id": task, "context_id": context}
+    address["question_id"] = question
 
     async def run() -> Exit:
         async with view.within(timeout), access.connect(agent) as client:
@@ -74,6 +80,8 @@ def send(
             else:
                 async for event in client.stream(parts, **address):
                     view.add(event)
+                    if view.is_held:
+                        break
         return view.finish()
 
     raise typer.Exit(asyncio.run(run()))

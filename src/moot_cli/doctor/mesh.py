@@ -20,6 +20,7 @@ from moot.trust.tokens import Signer
 from moot_cli.access import Access
 from moot_cli.doctor.findings import Report
 from moot_cli.doctor.network import Network
+from moot_cli.doctor.tasks import check_held
 from moot_cli.state import listening
 
 
@@ -92,6 +93,7 @@ class _MeshChecks:
         for name, url in self._agents.items():
             if keys := await self._network.check_service(name, url):
                 await self._network.check_card(name, url, keys, self._operator(url))
+                await check_held(self._report, self._network.registry(url, self._operator(url)))
 
     async def check(self, url: str) -> None:
         network, credentials = self._network, self._operator(url)
@@ -119,6 +121,7 @@ class _MeshChecks:
         await asyncio.gather(*(self._check_agent(url, each, held) for each in listed.values()))
         if held is not None:  # Anyone else sees only the agents that the policy shows them.
             self._check_absent(listed, held)
+            await check_held(self._report, registry)
 
     async def _find_failing(self, registry: RegistryClient, name: str) -> dict[str, Listing]:
         """An agent that the gateway's calls have failed to reach is found only by its name."""

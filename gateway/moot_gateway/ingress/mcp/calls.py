@@ -4,6 +4,7 @@ import asyncio
 import copy
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
+from datetime import UTC, datetime
 from itertools import count
 from typing import Any
 
@@ -16,8 +17,9 @@ from moot.protocol import operations as op
 from moot.protocol import types as t
 from moot.protocol.codec import check_depth, convert, invalid
 from moot.protocol.errors import InvalidAgentResponse, Retryable, UnsupportedOperation
-from moot.protocol.extensions import SCHEMAS
-from moot.protocol.lifecycle import SETTLED, apply
+from moot.protocol.extensions import QUESTION, SCHEMAS
+from moot.protocol.lifecycle import SETTLED, apply, is_held
+from moot.server.agent_service import worth_waiting
 from moot.server.errors import presentable
 from moot.server.service import CallContext, Pipeline
 from moot.settings import unknown_name
@@ -81,7 +83,8 @@ class _Calls:
         parts += [] if asked.data is None else [t.Part(data=asked.data)]
         if not parts:
             raise invalid("text", "give a text, data or both")
-        metadata = {"skill": asked.skill} if asked.skill else {}
+        metadata: dict[str, Any] = {"skill": asked.skill} if asked.skill else {}
+        metadata |= {QUESTION: {"id": asked.question_id}} if asked.question_id else {}
         message_id = asked.message_id or t.new_id()
         message = t.Message(
             message_id, t.Role.USER, parts, asked.context_id, asked.task_id, metadata
@@ -93,7 +96,7 @@ class _Calls:
     async def _get(self, call: CallContext, asked: tools.GetTask, progress: Progress) -> Reply:
         request = t.GetTaskRequest(asked.task_id)
         task = await self._pipeline.invoke(call, op.GET_TASK, request)
-        if task.status.state in SETTLED or not asked.wait:
+        if task.status.state in SETTLED or is_held(task) or not asked.wait:
             return _reply(task)
         try:
             stream = await self._pipeline.invoke(call, op.SUBSCRIBE, t.SubscribeRequest(task.id))
@@ -105,7 +108,7 @@ class _Calls:
 async def _follow(
     stream: t.Stream, wait: float, progress: Progress, *, settled_ends: bool = False
 ) -> t.Task | t.Message:
-    """The task once it settles, or as it stands when the wait ends or its agent goes away."""
+    """The task once it settles, or as it stands when it is no use to wait any longer."""
     async with aclosing(stream):
         (_, first), *frames = await anext(stream)
         if first.message is not None:
@@ -122,7 +125,10 @@ async def _follow(
                         await progress(text)
                     if settled_ends and task.status.state in SETTLED:
                         break
-                    frames = await anext(stream)
+                    if is_held(task):
+                        break
+                    async with asyncio.timeout(worth_waiting(task, datetime.now(UTC))):
+                        frames = await anext(stream)
         return task
 
 

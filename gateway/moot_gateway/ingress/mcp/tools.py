@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 
 from moot.client.reply import Reply
 from moot.protocol.codec import dumps
-from moot.protocol.lifecycle import ENDED, WAITING
+from moot.protocol.lifecycle import ENDED, WAITING, pause_of
 from moot.protocol.types import Part, TaskState
 
 _INSTRUCTIONS = (
@@ -45,6 +45,7 @@ class SendMessage(Struct, forbid_unknown_fields=True):
     agent: Annotated[str, Meta(description="From find_agents. Default: the best match.")] = ""
     skill: Annotated[str, Meta(description="One of the agent's skills, by id.")] = ""
     task_id: Annotated[str, Meta(description="The task whose question this answers.")] = ""
+    question_id: Annotated[str, Meta(description="The question that this answers.")] = ""
     context_id: Annotated[str, Meta(description="The conversation to go on with.")] = ""
     message_id: Annotated[str, Meta(description="Repeat it to retry without a second run.")] = ""
     wait: Wait = 50
@@ -109,6 +110,11 @@ def result(reply: Reply, *, canceling: bool = False) -> mcp.CallToolResult:
     about = {**{key: value for key, value in ids.items() if value}, "state": reply.state.label}
     if reply.state in WAITING:
         about["next"] = "Answer with send_message and this task_id."
+        if reply.question_id:
+            about["question_id"] = reply.question_id
+            about["next"] = "Answer with send_message, this task_id and this question_id."
+    elif reply.state not in ENDED and "held" in pause_of(reply.metadata):
+        about["next"] = "The task is held until an operator resumes it. Tell the user."
     elif reply.state not in ENDED:
         about["next"] = "Call get_task with this task_id."
     data = [part.data for part in reply.parts if part.data is not None]

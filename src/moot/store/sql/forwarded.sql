@@ -10,24 +10,35 @@ WHERE known.owner = excluded.owner
 -- name: get_forwarded
 SELECT {forwarded} FROM moot_forwarded WHERE id = :id
 
--- name: list_forwarded
+-- name: list_forwarded_agents
+-- It skips from each name in the index to the next.
+WITH RECURSIVE names (agent) AS (
+    SELECT min(agent) FROM moot_forwarded
+    UNION ALL
+    SELECT (SELECT min(agent) FROM moot_forwarded WHERE agent > names.agent)
+    FROM names WHERE names.agent IS NOT NULL
+)
+SELECT agent FROM names WHERE agent IS NOT NULL
+
+-- name: select_forwarded
 SELECT {forwarded} FROM moot_forwarded
-WHERE owner = :owner AND :agent IN ('', agent) AND :state IN ('', state)
-  AND (updated_at, id) < (:before, :before_id) AND updated_at >= :since
+WHERE agent = :agent AND (updated_at, id) < (:before, :before_id) AND updated_at >= :since
+  AND :owner IN ('', owner) AND :states LIKE '%' || state || '%'
 ORDER BY updated_at DESC, id DESC LIMIT :limit
 
--- name: count_forwarded
-SELECT CAST(sum(tasks) AS BIGINT) FROM (
-    SELECT tasks FROM moot_forwarded_ended
-    WHERE owner = :owner AND :agent IN ('', agent) AND :state IN ('', state)
-    UNION ALL
-    SELECT count(*) FROM moot_forwarded
-    WHERE owner = :owner AND state NOT IN {ended} AND :agent IN ('', agent) AND :state IN ('', state)
-) AS counts
+-- name: select_forwarded_by_id
+SELECT {forwarded} FROM moot_forwarded
+WHERE (id = :id OR (context_id = :context AND :context <> '')) AND agent || '' = :agent
+  AND (updated_at + 0, id) < (:before, :before_id) AND updated_at + 0 >= :since
+  AND :owner IN ('', owner) AND :states LIKE '%' || state || '%'
+ORDER BY updated_at + 0 DESC, id DESC LIMIT :limit
 
--- name: count_forwarded_since
-SELECT count(*) FROM moot_forwarded
-WHERE owner = :owner AND :agent IN ('', agent) AND :state IN ('', state) AND updated_at >= :since
+-- name: count_forwarded
+SELECT state, CAST(sum(tasks) AS BIGINT) FROM moot_forwarded_ended
+WHERE agent = :agent AND :owner IN ('', owner) GROUP BY state
+UNION ALL
+SELECT state, count(*) FROM moot_forwarded
+WHERE agent = :agent AND state NOT IN {ended} AND :owner IN ('', owner) GROUP BY state
 
 -- name: list_forwarded_in_context
 SELECT {forwarded} FROM moot_forwarded
@@ -35,15 +46,9 @@ WHERE context_id = :context_id AND owner = :owner AND :agent IN ('', agent) AND 
   AND (updated_at + 0, id) < (:before, :before_id) AND updated_at + 0 >= :since
 ORDER BY updated_at + 0 DESC, id DESC LIMIT :limit
 
--- name: count_forwarded_in_context
-SELECT count(*) FROM moot_forwarded
-WHERE context_id = :context_id AND owner = :owner AND :agent IN ('', agent) AND :state IN ('', state)
-  AND updated_at + 0 >= :since
-
 -- name: list_open_forwarded
 SELECT {forwarded} FROM moot_forwarded
-WHERE owner = :owner AND state NOT IN {ended} AND :agent IN ('', agent)
-ORDER BY updated_at DESC LIMIT :limit
+WHERE agent = :agent AND state NOT IN {ended} AND id > :after ORDER BY id LIMIT :limit
 
 -- name: delete_forwarded
 DELETE FROM moot_forwarded WHERE id = :id AND agent = :agent
@@ -53,39 +58,13 @@ DELETE FROM moot_forwarded WHERE (id, agent) IN (
     SELECT id, agent FROM moot_forwarded WHERE updated_at < :before AND state IN {ended} LIMIT 1000
 )
 
--- name: list_all_forwarded
-SELECT {forwarded} FROM moot_forwarded
-WHERE :agent IN ('', agent) AND :state IN ('', state) AND (updated_at, id) < (:before, :before_id)
-ORDER BY updated_at DESC, id DESC LIMIT :limit
-
--- name: count_all_forwarded
-SELECT count(*) FROM moot_forwarded WHERE :agent IN ('', agent) AND :state IN ('', state)
-
--- name: list_forwarded_by_id
--- The id is a task's or a context's. An empty owner stands for any.
-SELECT {forwarded} FROM moot_forwarded
-WHERE (id = :id OR context_id = :id) AND :owner IN ('', owner) AND :agent IN ('', agent)
-  AND :state IN ('', state) AND (updated_at + 0, id) < (:before, :before_id)
-ORDER BY updated_at + 0 DESC, id DESC LIMIT :limit
-
--- name: count_forwarded_by_id
-SELECT count(*) FROM moot_forwarded
-WHERE (id = :id OR context_id = :id) AND :owner IN ('', owner) AND :agent IN ('', agent)
-  AND :state IN ('', state)
-
--- name: tally_all_forwarded
-SELECT owner, agent, count(*), count(*) FILTER (WHERE state IN ('FAILED', 'REJECTED'))
-FROM (
-    SELECT owner, agent, state FROM moot_forwarded WHERE updated_at >= :since
-    ORDER BY updated_at DESC LIMIT :limit
-) AS recent GROUP BY owner, agent
-
 -- name: tally_forwarded
-SELECT owner, agent, count(*), count(*) FILTER (WHERE state IN ('FAILED', 'REJECTED'))
+SELECT owner, count(*), count(*) FILTER (WHERE state IN ('FAILED', 'REJECTED'))
 FROM (
-    SELECT owner, agent, state FROM moot_forwarded WHERE owner = :owner AND updated_at >= :since
+    SELECT owner, state FROM moot_forwarded
+    WHERE agent = :agent AND updated_at >= :since AND :owner IN ('', owner)
     ORDER BY updated_at DESC LIMIT :limit
-) AS recent GROUP BY owner, agent
+) AS recent GROUP BY owner
 
 -- name: get_last_activity
 -- When the gateway last saw one of an agent's tasks change, leaving out those of one owner.

@@ -34,14 +34,6 @@ WHERE agent = :agent AND parked = 'held' AND version = :version
   AND updated_at >= :since AND (updated_at > :since OR id > :after)
 ORDER BY updated_at, id LIMIT :limit
 
--- name: list_stranded
--- The tasks that are held, and those whose version no live worker has.
-SELECT id FROM moot_tasks AS task
-WHERE agent = :agent AND parked IS NOT NULL AND parked <> 'turn' AND (parked = 'held' OR NOT EXISTS (
-    SELECT 1 FROM moot_workers AS other
-    WHERE other.agent = :agent AND other.version = task.version AND other.expires_at > {now}
-))
-
 -- name: resume_task
 -- A task that is not held goes on waiting, under its new version.
 UPDATE moot_tasks SET version = :version, wake_at = CASE parked WHEN 'held' THEN 0 ELSE wake_at END

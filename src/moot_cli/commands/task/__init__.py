@@ -2,7 +2,7 @@
 
 import typer
 
-from moot_cli.commands.task import basic, inbox, retry
+from moot_cli.commands.task import basic, check, inbox, resume, retry
 
 app = typer.Typer(help="Get, list, follow, cancel or repair tasks.", no_args_is_help=True)
 app.command()(basic.get)
@@ -11,4 +11,6 @@ app.command()(basic.cancel)
 app.command()(basic.subscribe)
 app.command()(inbox.inbox)
 app.command()(inbox.answer)
+app.command()(resume.resume)
+app.command()(check.check)
 app.command()(retry.retry)

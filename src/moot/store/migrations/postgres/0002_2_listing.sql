@@ -27,3 +27,41 @@ CREATE INDEX moot_tasks_of_agent ON moot_tasks (agent, state, updated_at, id);
 CREATE INDEX moot_tasks_of_user ON moot_tasks (agent, user_name, state, updated_at, id);
 CREATE INDEX moot_tasks_parked_by_time ON moot_tasks (agent, parked, updated_at, id)
 WHERE parked IS NOT NULL;
+
+-- The tasks whose requests have not been indexed yet. That is done in batches, after the reply.
+CREATE TABLE moot_unindexed (
+    task_id TEXT COLLATE "C" PRIMARY KEY REFERENCES moot_tasks ON DELETE CASCADE,
+    agent   TEXT NOT NULL
+);
+INSERT INTO moot_unindexed SELECT id, agent FROM moot_tasks;
+
+CREATE FUNCTION moot_index_later() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO moot_unindexed VALUES (NEW.id, NEW.agent);
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER moot_index_later AFTER INSERT ON moot_tasks FOR EACH ROW
+EXECUTE FUNCTION moot_index_later();
+
+-- How each request begins, and whether an agent sent it without waiting for the result.
+CREATE TABLE moot_requests (
+    task_id TEXT COLLATE "C" PRIMARY KEY REFERENCES moot_tasks ON DELETE CASCADE,
+    title   TEXT NOT NULL,
+    is_sent BIGINT NOT NULL
+);
+
+-- The first words of each request. `word` is a hash of the agent's name and the word, and `began`
+-- is the task's `updated_at` when it was indexed.
+CREATE TABLE moot_words (
+    task_id TEXT COLLATE "C" NOT NULL REFERENCES moot_tasks ON DELETE CASCADE,
+    word    BIGINT NOT NULL,
+    began   BIGINT NOT NULL,
+    PRIMARY KEY (task_id, word)
+);
+CREATE INDEX moot_words_by_word ON moot_words (word, began, task_id);
+
+DROP INDEX moot_forwarded_open;
+CREATE INDEX moot_forwarded_open ON moot_forwarded (agent, id)
+WHERE state NOT IN ('COMPLETED', 'FAILED', 'CANCELED', 'REJECTED');
+CREATE INDEX moot_forwarded_by_agent ON moot_forwarded (agent, updated_at, id);

@@ -1,0 +1,1 @@
+"""Lets operators list, read, cancel and resume tasks, at an agent or at a gateway."""
