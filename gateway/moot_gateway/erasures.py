@@ -26,7 +26,7 @@ from moot.trust.tokens import Signer
 from moot_gateway.proxy.factory import ForwarderFactory
 from moot_gateway.registry.registry import Registry
 from moot_gateway.router.memory import Memory
-from moot_gateway.traces.walk import GATEWAY_CALLER
+from moot_gateway.tasks.stores import GATEWAY_CALLER
 
 _TIMEOUTS = {"survey": 5, "export": 25, "cancel": 60, "erase": 600}
 

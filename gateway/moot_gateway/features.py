@@ -232,6 +232,8 @@ async def _usage(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     usage = MeshUsage(gateway.pipeline, gateway.registry, agents, gateway.database)
     await stack.enter_async_context(background(PeriodicTask(usage.expire, 3600)()))
     return usage.routes()
+
+
 async def _tasks(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     poller = vendor_poller.VendorPoller(gateway.registry, gateway.forwarded, gateway.forwarders)
     await stack.enter_async_context(background(PeriodicTask(poller.poll, vendor_poller.PERIOD)()))

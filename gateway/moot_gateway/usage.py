@@ -19,7 +19,8 @@ from moot.store.database import Database
 from moot.store.usage import QuotaReports, Totals, UsageRow, day_of
 from moot.trust.quotas import QuotaCounter
 from moot_gateway.registry.registry import RegisteredAgent, Registry
-from moot_gateway.traces.walk import GATEWAY_CALLER, RecordsClient
+from moot_gateway.tasks.stores import GATEWAY_CALLER
+from moot_gateway.traces.walk import RecordsClient
 
 
 class MeshUsage:

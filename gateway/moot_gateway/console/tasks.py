@@ -10,10 +10,10 @@ from starlette.requests import Request
 from moot.protocol.types import TaskState
 from moot.server.tasks.models import TaskSummary
 from moot.store.listing import Moment, StatusFilter, TaskQuery, Text
-from moot.trust.callers import Caller
+from moot.trust.callers import Caller, owner_as_caller
 from moot.trust.guard import Guard
 from moot_gateway.console.endpoints import read_query
-from moot_gateway.tasks.directory import TaskDirectory, callers_own, owner_of
+from moot_gateway.tasks.directory import TaskDirectory, callers_own
 
 
 class ConsoleQuery(Struct):
@@ -94,7 +94,7 @@ def _row(task: TaskSummary, caller: Caller, is_operator: bool) -> TaskRow:
         task.id,
         task.agent,
         task.title,
-        str(owner_of(task.owner)),
+        str(owner_as_caller(task.owner)),
         task.user,
         task.owner == caller.owner or not is_operator,
         task.context_id,

@@ -20,12 +20,12 @@ from moot.server.tasks.models import TallyQuery
 from moot.store.database import Database
 from moot.store.documents import Documents
 from moot.store.listing import MOST_TALLIED
-from moot.trust.callers import Caller
+from moot.trust.callers import Caller, owner_as_caller
 from moot.trust.guard import Guard
 from moot_gateway.console.agents import Health, health
 from moot_gateway.console.endpoints import read_query
 from moot_gateway.registry.registry import Registry
-from moot_gateway.tasks.directory import AgentTally, TaskDirectory, owner_of
+from moot_gateway.tasks.directory import AgentTally, TaskDirectory
 
 _MINUTES = 60
 _MOST_COUNTS = 3000  # for one agent; beyond it, the oldest minutes go
@@ -132,7 +132,7 @@ def _by_edge(tallies: list[AgentTally]) -> tuple[Totals, Totals]:
     outside: Totals = defaultdict(Tally)
     inside: Totals = defaultdict(Tally)
     for agent, (owner, tasks, failed) in tallies:
-        who = owner_of(owner)
+        who = owner_as_caller(owner)
         _add((inside if who.is_agent else outside)[who.subject, agent], Tally(tasks, failed))
     return outside, inside
 

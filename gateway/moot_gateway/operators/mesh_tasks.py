@@ -21,9 +21,9 @@ from moot.server.tasks.models import (
     task_path,
 )
 from moot.store.listing import TaskQuery
+from moot.trust.callers import owner_as_caller
 from moot_gateway.proxy.factory import ForwarderFactory
 from moot_gateway.registry.registry import RegisteredAgent, Registry
-from moot_gateway.tasks.directory import owner_of
 
 _VENDOR_TIMEOUT = 15
 
@@ -80,7 +80,7 @@ class MeshTasks:
         self, agent: RegisteredAgent, task: TaskSummary, request: t.GetTaskRequest | t.CancelRequest
     ) -> t.Task:
         service = self._forwarders.for_agent(agent)
-        call = CallContext("", {}, agent=agent.name, caller=owner_of(task.owner))
+        call = CallContext("", {}, agent=agent.name, caller=owner_as_caller(task.owner))
         try:
             async with asyncio.timeout(_VENDOR_TIMEOUT):
                 if isinstance(request, t.CancelRequest):

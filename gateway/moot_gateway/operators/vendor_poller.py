@@ -8,9 +8,9 @@ from moot.protocol.lifecycle import WAITING
 from moot.protocol.types import GetTaskRequest
 from moot.server.service import CallContext
 from moot.store.forwarded import Forwarded, ForwardedTasks
+from moot.trust.callers import owner_as_caller
 from moot_gateway.proxy.factory import ForwarderFactory
 from moot_gateway.registry.registry import RegisteredAgent, Registry
-from moot_gateway.tasks.directory import owner_of
 
 PERIOD = 1.0
 _EACH_ROUND = 10  # requests to one agent
@@ -60,7 +60,7 @@ class VendorPoller:
     async def _look(self, agent: RegisteredAgent, known: Forwarded, now: float) -> bool:
         """The forwarder stores what it sees."""
         self._polled[known.agent, known.id] = now
-        call = CallContext("", {}, agent=agent.name, caller=owner_of(known.owner))
+        call = CallContext("", {}, agent=agent.name, caller=owner_as_caller(known.owner))
         try:
             async with asyncio.timeout(_TIMEOUT):
                 await self._forwarders.for_agent(agent).get_task(call, GetTaskRequest(known.id, 0))

@@ -22,7 +22,7 @@ from moot.server.tasks.models import (
 from moot.store.forwarded import Forwarded, ForwardedTasks
 from moot.store.listing import MOST_TALLIED, OwnerTally, TaskQuery
 from moot.store.paging import page_token
-from moot.trust.callers import Caller
+from moot.trust.callers import Caller, owner_as_caller
 from moot_gateway.registry.registry import RegisteredAgent, Registry
 from moot_gateway.tasks.stores import AgentStores
 
@@ -32,11 +32,6 @@ Visible = Callable[[str], bool]
 class AgentTally(NamedTuple):
     agent: str
     tally: OwnerTally
-
-
-def owner_of(key: str) -> Caller:
-    """Return the caller whose tasks are stored under `key`, without its scopes."""
-    return Caller(*msgspec.json.decode(key, type=tuple[str, str, str]))
 
 
 def callers_own(caller: Caller, query: TaskQuery) -> TaskQuery:
@@ -124,7 +119,7 @@ def _summary(known: Forwarded, is_down: bool) -> TaskSummary:
         agent=known.agent,
         context_id=known.context_id,
         owner=known.owner,
-        user=owner_of(known.owner).user,
+        user=owner_as_caller(known.owner).user,
         title=known.route.title,
         state=known.state,
         updated=moment_of(known.updated_at),

@@ -28,7 +28,7 @@ from moot.protocol.errors import (
     Unauthenticated,
 )
 from moot.protocol.extensions import DEDUPE
-from moot.protocol.lifecycle import SETTLED, is_held
+from moot.protocol.lifecycle import SETTLED, is_held, pause_of
 from moot.protocol.operations import CREATE_PUSH, GET_TASK, SEND, STREAM, Operation
 from moot.settings import Limits
 from moot.telemetry import trace_headers
@@ -160,6 +160,8 @@ class Remote:
         request = t.GetTaskRequest(task.id, configuration.history_length, sent.tenant)
         pauses = delays(FIRST_POLL, SLOWEST_POLL)
         while not (task.status.state in SETTLED or is_held(task)):
+            if not self._retry and pause_of(task.metadata):
+                break  # A gateway leaves it to its caller to follow a suspended task.
             await asyncio.sleep(next(pauses))
             task = await self._insist(GET_TASK, request, headers, accepted=True)
         return t.Event(task=task)

@@ -38,8 +38,8 @@ from moot.server.host import Host, run_until_stopped
 from moot.server.pipeline import RequestPipeline
 from moot.server.service import CallContext, Service
 from moot.server.task_routes import TaskRoutes
-from moot.server.usage import AgentUsage
 from moot.server.tasks.stored import StoredTasks
+from moot.server.usage import AgentUsage
 from moot.server.waits.agent import AgentWaits
 from moot.server.waits.inbox import WithQuestions
 from moot.settings import AGENT_PORT, GATEWAY, Settings

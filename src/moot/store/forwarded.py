@@ -8,13 +8,13 @@ import msgspec
 from msgspec.structs import replace
 
 from moot._utils.clock import micros
-from moot.protocol.codec import dumps, loads
+from moot.protocol.codec import dumps
 from moot.protocol.types import ListTasksRequest, TaskState
 from moot.store.database import Database
 from moot.store.listing import MOST_COUNTED, OwnerTally, TaskQuery
 from moot.store.paging import page_arguments
 from moot.store.request_index import words_of
-from moot.trust.callers import Caller
+from moot.trust.callers import owner_as_caller
 
 
 class Route(msgspec.Struct, omit_defaults=True):
@@ -112,7 +112,7 @@ class ForwardedTasks:
                 known
                 for known in batch
                 if known.route.store.partition("@")[0] not in skipped_stores
-                and (not query.user or query.user == Caller(*loads(known.owner.encode())).user)
+                and (not query.user or query.user == owner_as_caller(known.owner).user)
                 and words <= set(words_of(known.route.title))
             ]
             if len(batch) != values["limit"]:
