@@ -29,6 +29,8 @@ def asking(name, urls):
 
     @made.skill(description="Asks a manager.")
     async def ask(ctx):
+        if ctx.text == "pass on":
+            return await ctx.send("ask", agent="front", skill="who")
         answer = await ctx.ask("May I?", to="group:managers")
         if ctx.text == "call back":
             callback = await ctx.callback()
@@ -72,11 +74,12 @@ async def test_a_manager_answers_deep_in_a_tree_and_the_claimant_cannot(firm):
         assert await eventually(result) == ["corp:mia: yes"]
 
 
-async def test_the_inbox_has_a_users_own_questions_too(firm):
+@pytest.mark.parametrize(("at", "text"), [("front", "ask"), ("desk", "pass on")])
+async def test_the_inbox_has_a_users_own_questions_and_those_sent_for_them(firm, at, text):
     token = firm.token("zoe")
-    asked = await firm.say(firm.proxied("front"), token, "ask")
-    [entry] = await firm.rows("task", "inbox", "--token", token)
-    assert (entry["id"], entry["question"]) == (asked.task_id, "Well?")
+    await firm.say(firm.proxied(at), token, text, skill="who" if at == "front" else "ask")
+    [entry] = await eventually(lambda: firm.rows("task", "inbox", "--token", token), 10)
+    assert (entry["agent"], entry["question"]) == ("front", "Well?")
     await firm.moot("task", "answer", entry["id"], "fine", "--token", token)
     assert await firm.rows("task", "inbox", "--token", token) == []
 
