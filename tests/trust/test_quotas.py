@@ -11,10 +11,12 @@ import pytest
 from moot import Agent, Client, Context
 from moot.protocol.errors import QuotaExceeded, UsageError
 from moot.protocol.types import TaskState
+from moot.server.agent_app import running_agent
+from moot.settings import Settings
 from moot.trust.quotas import counter_of
 from moot.trust.rules import read_rules
 from tests.support.waiting import eventually
-from tests.trust.mesh import Mesh, bearer
+from tests.trust.mesh import QUICK, Mesh, bearer
 
 RULES = """
 [policy]
@@ -188,3 +190,37 @@ def test_each_period_has_a_counter_of_its_own():
         "2028-02-01",
         "2028-03-01",
     ]
+
+
+async def test_an_erased_users_totals_stay_under_a_pseudonym(metered):
+    await metered.say(metered.url("front"), metered.token("leaver"), "pass")
+    before = (await usage(metered, "operator")).json()["total"]
+    await metered.moot("erase", "leaver", "--yes")
+    after = await usage(metered, "operator")
+    assert after.json()["total"] == before and "leaver" not in after.text
+    assert [row["cost"] for row in after.json()["rows"] if "erased" in row["user"]] == ["0.20"]
+
+
+async def test_a_task_stops_at_its_next_step_once_another_has_overspent_until_the_reset(mesh):
+    agent, steps, workers = Agent("front", "Works."), [], []
+
+    @agent.skill()
+    async def who(ctx: Context) -> str:
+        """Work."""
+        while ctx.text == "steps":
+            steps.append(await ctx.step("wait", asyncio.sleep, 0.05))
+        await ctx.spend(tokens=int(ctx.text))
+        return "done"
+
+    settings = Settings(**QUICK, state=str(mesh.state))
+    rules, token = read_rules(tomllib.loads(RULES)), mesh.token("long")
+    async with running_agent(agent, settings, rules=rules, observe=workers.append) as host:
+        url = host.addresses.local.url
+        stepping = asyncio.create_task(mesh.say(url, token, "steps"))
+        await eventually(lambda: steps)
+        assert (await mesh.say(url, token, "101")).state is TaskState.FAILED
+        assert "The quota 'long'" in (await asyncio.wait_for(stepping, 20)).text
+        with pytest.raises(QuotaExceeded):
+            await mesh.say(url, token, "1")
+        workers[0].runtime.time_skipped += 86_400 * 10**6
+        assert (await mesh.say(url, token, "1")).text == "done"
