@@ -44,9 +44,9 @@ from moot_gateway.ingress.mcp.endpoint import McpEndpoint
 from moot_gateway.ingress.schedules import ScheduleRunner, read_schedules
 from moot_gateway.operators import vendor_poller
 from moot_gateway.operators.mesh_tasks import MeshTasks
+from moot_gateway.operators.retries import retry_route
 from moot_gateway.registry.routes import RegistryApi
 from moot_gateway.registry.topics import Audiences, read_topics, warn_if_unknown
-from moot_gateway.retries import RetriesApi
 from moot_gateway.router.choice import read_router
 from moot_gateway.router.memory import Memory
 from moot_gateway.state import Gateway
@@ -133,9 +133,7 @@ async def _erasures(gateway: Gateway, stack: AsyncExitStack) -> Routes:
 
 
 async def _retries(gateway: Gateway, stack: AsyncExitStack) -> Routes:
-    return RetriesApi(
-        gateway.pipeline, gateway.registry, gateway.forwarded, gateway.http, gateway.keys.signer
-    ).routes()
+    return [retry_route(gateway.pipeline, gateway.registry, gateway.forwarded, gateway.forwarders)]
 
 
 async def _external(gateway: Gateway, stack: AsyncExitStack) -> Routes:

@@ -1,6 +1,7 @@
 """Calls the operator's routes for tasks: the gateway's or, with no gateway, each lone agent's."""
 
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, TypeVar, get_args
 
@@ -30,6 +31,7 @@ from moot_cli.options import seconds
 from moot_cli.output import note
 from moot_cli.state import listening
 
+T = TypeVar("T")
 P = TypeVar("P", bound=Paged)
 STATUSES = [status for status in get_args(StatusFilter) if status]
 
@@ -131,6 +133,15 @@ class OperatorTasks:
         path = with_query(task_path(task_id, "detail"), TaskQuery(agent=self._name))
         async with self._access.registry(self._urls[0]) as service:
             return await service.request("GET", path, TaskDetail)
+
+    async def post(self, task_id: str, verb: str, body: object, kind: type[T]) -> T:
+        """Post to /admin/tasks/ID/VERB, at whichever service has the task."""
+        path = with_query(task_path(task_id, verb), TaskQuery(agent=self._name))
+        for url in self._urls:
+            with suppress(TaskNotFound):
+                async with self._access.registry(url) as service:
+                    return await service.request("POST", path, kind, body)
+        raise TaskNotFound
 
     async def versions(self) -> Versions:
         found = Versions([], [])

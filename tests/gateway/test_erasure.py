@@ -122,17 +122,27 @@ async def test_erasure_leaves_no_byte_of_a_user_and_all_of_another(tmp_path):
 
 
 async def test_an_agent_that_is_down_erases_when_it_returns_and_a_revocation_stays(tmp_path):
+    agent, runs = Agent("archive", "Keeps papers."), []
+
+    @agent.skill()
+    async def keep(ctx: Context):
+        """Keep a paper."""
+        runs.append(ctx.text)
+        await asyncio.Future()
+
     async with running_mesh(tmp_path, auth=True) as mesh:
-        stopped, token = await mesh.add(archive()), mesh.headers(ALICE)
-        await mesh.send(SECRET, "archive", ALICE)
+        stopped, token = await mesh.add(agent), mesh.headers(ALICE)
+        await mesh.send(SECRET, "archive", ALICE, wait=False)
+        await eventually(lambda: runs)
         await stopped.aclose()
         (await mesh.post("/admin/revocations", {"what": ALICE})).raise_for_status()
         code, out, _ = await moot(mesh, "erase", ALICE, "--yes")
         assert code == 0 and "Still owed: archive (it is not running)" in out
         assert files_with(tmp_path, SECRET)
         await mesh.restart()
-        await mesh.add(archive())
+        await mesh.add(agent)
         await eventually(lambda: not files_with(tmp_path, SECRET))
+        assert runs == [SECRET]
         assert (await mesh.http.get(f"{mesh.url}/agents", headers=token)).status_code == 401
 
 
@@ -186,8 +196,9 @@ async def test_an_operator_retries_through_the_gateway(tmp_path):
             await eventually(lambda: is_in(old, TaskState.FAILED))
             assert (await mesh.post(f"/admin/tasks/{old}/retry", {}, ALICE)).status_code == 403
             assert (await mesh.post("/admin/tasks/none/retry", {})).status_code == 404
-            _, out, _ = await moot(mesh, "task", "retry", old, "--dry-run")
-            assert "runs again: it failed" in out
+            _, out, err = await moot(mesh, "task", "retry", "--all", "--user", ALICE, "--dry-run")
+            assert f"retry of {old}" in out and "runs again: it failed" in out
+            assert "Tasks to retry: 1 of 2." in err  # The other is the call that it made.
             broken.clear()
             code, out, err = await moot(mesh, "task", "retry", old, "-o", "json")
             assert code == 0, err
@@ -196,7 +207,7 @@ async def test_an_operator_retries_through_the_gateway(tmp_path):
         async with mesh.client("desk", "bob") as client:
             with pytest.raises(TaskNotFound):
                 await client.get(new)
-        (entry,) = (await mesh.get("/admin/audit", event="retry")).json()["entries"]
+        (entry,) = (await mesh.get("/admin/audit", event="retry task")).json()["entries"]
         assert (entry["caller"], entry["task"], entry["detail"]) == ("operator", old, f"as {new}")
 
 

@@ -26,7 +26,6 @@ from moot.server.admin.enrolment import accept_invite, certify
 from moot.server.admin.erasures import Erasures, cancel_owed, member_route
 from moot.server.admin.keyring_manager import KeyringManager
 from moot.server.admin.membership import Membership
-from moot.server.admin.retries import retry_route
 from moot.server.admin.routes import administering
 from moot.server.admin.user_data import AuditEntries, Holding, LocalUserData, TiedDocuments
 from moot.server.admin.user_holdings import Credentials, OutsideAnswers, UserTasks
@@ -38,6 +37,7 @@ from moot.server.host import Host, run_until_stopped
 from moot.server.pipeline import RequestPipeline
 from moot.server.service import CallContext, Service
 from moot.server.task_routes import TaskRoutes
+from moot.server.tasks.retries import agent_retry_route
 from moot.server.tasks.stored import StoredTasks
 from moot.server.usage import AgentUsage
 from moot.server.waits.agent import AgentWaits
@@ -190,7 +190,7 @@ async def running_agent(
             *rest.routes(pipeline),
             *cards.routes(only_card),
             *waits.routes(service),
-            retry_route(worker, pipeline, audit),
+            agent_retry_route(worker, pipeline),
             *(usage := AgentUsage(runtime, pipeline)).routes(),
             *TaskRoutes(worker, stored, pipeline).routes(),
             *routes,

@@ -53,7 +53,8 @@ async def retry(runtime: Runtime, open_task: Open, task_id: str, asked: RetryReq
         raise TaskNotFound
     row, existing = await _latest(runtime, row, asked)
     spec = read_spec(row.origin)
-    retried = Retried(agent=runtime.name, retry_of=row.id, parent=spec.parent)
+    parent = "" if spec.is_sent else spec.parent
+    retried = Retried(agent=runtime.name, retry_of=row.id, parent=parent)
     if existing is not None:
         return replace(retried, task=await _task(runtime, existing), existed=True)
     if obstacle := _obstacle(row):
@@ -71,6 +72,7 @@ async def retry(runtime: Runtime, open_task: Open, task_id: str, asked: RetryReq
             budget=grant({}, runtime.settings),
             trace=trace_headers(),
             parent="",  # The task that called the old one does not wait for this one.
+            is_sent=spec.caller.is_agent,
             retry=lineage,
         )
         retried.task = await open_task(message, fresh, plan.records)

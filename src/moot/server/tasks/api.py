@@ -76,7 +76,7 @@ class OperatorApi:
         await operator_of(self._pipeline, request, named=True)
         task_id = task_id_of(request, self._pipeline.settings.max_id_length)
         query = TaskQuery(id=task_id, agent=read_query(request, TaskQuery).agent)
-        (summary,) = (await self._select(query)).tasks
+        (summary,) = (await select(self._source, query)).tasks
         task = await self._source.read(summary)
         self._audit(request, "read task", summary)
         return TaskDetail(summary, task)
@@ -123,7 +123,7 @@ class OperatorApi:
             self._audit(request, event, task, detail, outcome.refusal)
             return outcome
 
-        page = await self._select(query)
+        page = await select(self._source, query)
         # An operator who hangs up must not leave an act done but out of the trail.
         outcomes = await asyncio.shield(asyncio.gather(*map(attempt, page.tasks)))
         if self._pipeline.audit and not call_of(request).proof.forwarded:
@@ -131,20 +131,6 @@ class OperatorApi:
         return OutcomePage(
             outcomes=outcomes, next=page.next, unreachable=page.unreachable, indexing=page.indexing
         )
-
-    async def _select(self, query: TaskQuery) -> SummaryPage:
-        """An id must name exactly one task."""
-        page = await self._source.page(query)
-        if not query.id or query.context:
-            return page
-        if page.tasks[1:]:
-            raise invalid("agent", "several agents have a task with this id; name one")
-        if page.tasks:
-            return replace(page, unreachable=[])
-        if page.unreachable:
-            names = ", ".join(page.unreachable[:10])
-            raise Unavailable(f"No agent that answered has this task; these did not: {names}")
-        raise TaskNotFound
 
     def _audit(
         self,
@@ -163,3 +149,18 @@ class OperatorApi:
         if task:
             entry.agent, entry.task = clip(task.agent), clip(task.id)
         audit.add(entry, is_read=request.method == "GET")
+
+
+async def select(source: TaskSource, query: TaskQuery) -> SummaryPage:
+    """Return one page of a query. An id must name exactly one task."""
+    page = await source.page(query)
+    if not query.id or query.context:
+        return page
+    if page.tasks[1:]:
+        raise invalid("agent", "several agents have a task with this id; name one")
+    if page.tasks:
+        return replace(page, unreachable=[])
+    if page.unreachable:
+        names = ", ".join(page.unreachable[:10])
+        raise Unavailable(f"No agent that answered has this task; these did not: {names}")
+    raise TaskNotFound

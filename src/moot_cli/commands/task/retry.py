@@ -1,53 +1,89 @@
 """`moot task retry` starts a task again, with the work that it had finished."""
 
 import asyncio
+import sys
 from typing import Annotated
-from urllib.parse import quote
 
 import typer
+from msgspec.structs import replace
+from typer import Option
 
-from moot.protocol.errors import TaskNotFound
+from moot.protocol.errors import A2AError
 from moot.protocol.types import new_id
 from moot.runtime.retries.opening import Retried, RetryRequest
+from moot.store.listing import TaskQuery
 from moot_cli.access import Access
-from moot_cli.options import DEFAULT_STATE, AgentName, Format, Gateway, Output, State, Token
-from moot_cli.output import emit, note, say, table
+from moot_cli.exits import Exit
+from moot_cli.operator_tasks import OperatorTasks, Since, Status, Until, User, Words, selection
+from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token
+from moot_cli.output import emit, emit_each, note, one_line, say, table
 
 
 def retry(
-    task_id: Annotated[str, typer.Argument(metavar="ID", help="The task's id.")],
-    step: Annotated[
-        str, typer.Option("--from", metavar="STEP", help="Run again from this step on.")
-    ] = "",
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Only show what would be reused.")
+    task_id: Annotated[str | None, typer.Argument(metavar="ID", help="The task's id.")] = None,
+    step: Annotated[str, Option("--from", metavar="STEP", help="Run again from this step.")] = "",
+    dry_run: Annotated[bool, Option("--dry-run", help="Only show what would be reused.")] = False,
+    everyone: Annotated[
+        bool, Option("--all", help="Every task that passes the filters; by default, the failed.")
     ] = False,
-    agent: AgentName = None,
+    agent: Annotated[
+        str | None, Option("--agent", "-a", metavar="NAME|URL", help="Only this agent's tasks.")
+    ] = None,
+    context: Annotated[
+        str | None, Option(metavar="ID", help="With --all: only this conversation's tasks.")
+    ] = None,
+    status: Status = None,
+    user: User = None,
+    words: Words = None,
+    since: Since = None,
+    until: Until = None,
     gateway: Gateway = None,
     token: Token = None,
     output: Output = Format.TEXT,
     state: State = DEFAULT_STATE,
 ) -> None:
-    """Start a new task from one that has ended, and reuse its finished work. For operators."""
-    access, asked = Access(state, gateway, token), RetryRequest(step, dry_run, new_id())
-    retried = asyncio.run(_request(access, task_id, agent or "", asked))
+    """Start a new task from one that has ended, and reuse its work. It is for operators."""
+    filters = {"context": context, "user": user, "words": words, "since": since, "until": until}
+    query = selection(task_id, everyone, status=status, **filters)
+    operator = OperatorTasks(Access(state, gateway, token), agent)
+    asked = RetryRequest(step, dry_run, new_id())
+    if task_id is None:
+        query = replace(query, status=query.status or "failed")
+        raise typer.Exit(asyncio.run(_retry_all(operator, query, asked, output)))
+    retried = asyncio.run(operator.post(task_id, "retry", asked, Retried))
     if output is Format.TEXT:
         _show(task_id, retried)
     else:
         emit(retried if dry_run else retried.task, output)
 
 
-async def _request(access: Access, task_id: str, agent: str, asked: RetryRequest) -> Retried:
-    segment = quote(task_id, safe="").replace(".", "%2E")
-    path = f"/admin/tasks/{segment}/retry?agent={quote(agent, safe='')}"
-    missing = TaskNotFound()
-    for url in access.keepers():
-        async with access.registry(url) as keeper:
-            try:
-                return await keeper.request("POST", path, Retried, asked)
-            except TaskNotFound as error:
-                missing = error
-    raise missing
+async def _retry_all(
+    operator: OperatorTasks, query: TaskQuery, asked: RetryRequest, output: Format
+) -> Exit:
+    """The list is read whole first, so that a retry that fails at once is not retried too."""
+    task_ids = [each.id for each in await operator.tasks(query, sys.maxsize)]
+    selected, look = set(task_ids), replace(asked, dry_run=True)
+    done: dict[str, Retried] = {}  # by the task that is gone on from, which several may share
+    code = Exit.DONE
+    for task_id in reversed(task_ids):
+        try:
+            retried = await operator.post(task_id, "retry", look, Retried)
+            # The retry of a task goes down to the calls that failed.
+            if retried.existed or retried.parent in selected or retried.retry_of in done:
+                continue
+            if not asked.dry_run:
+                retried = await operator.post(task_id, "retry", asked, Retried)
+        except A2AError as error:
+            note(f"Task {task_id} was not retried: {one_line(str(error))}", style="red")
+            code = Exit.PROTOCOL
+            continue
+        done[retried.retry_of] = retried
+        if output is Format.TEXT:
+            _show(task_id, retried)
+    if output is not Format.TEXT:
+        emit_each([each if asked.dry_run else each.task for each in done.values()], output)
+    note(f"Tasks {'to retry' if asked.dry_run else 'retried'}: {len(done)} of {len(task_ids)}.")
+    return operator.finish() or code
 
 
 def _show(task_id: str, retried: Retried) -> None:
