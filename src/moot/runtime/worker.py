@@ -158,14 +158,14 @@ class Worker:
         running[owner] -= 1
         if not running[owner]:
             del running[owner]
-        if run.has_deliveries:
+        if run.reporter.has_deliveries:
             self.dispatcher.wake()
         takes_turns = run.spec.skill in self.admission.rules
         if self.queue or self.queue.awaiting_turn or takes_turns:
             self._claimer.wake()
-        if run.parked == "held":
+        if run.reporter.parked == "held":
             self._held_here.add(run.row.id)
-        if run.parked:
+        if run.reporter.parked:
             self._waker.wake()
         elif run.may_have_undos:
             self._cut_off.append(run.row.id)
@@ -277,7 +277,7 @@ class Worker:
     async def _claim_suspect(self) -> None:
         if self.draining or time.monotonic() < self._suspect_started + _SUSPECT_GAP:
             return
-        running = [(run.crashes, run.started) for run in self.runs.values()]
+        running = [(run.crashes, run.reporter.started) for run in self.runs.values()]
         crashes = self.queue.next_suspect([each for each in running if each[0] >= SUSPECT])
         if crashes and self.free > 0:
             got = await self.start_claimed(partial(self._leases.claim_suspect, crashes))

@@ -4,6 +4,7 @@ Each attempt at an undo is a recorded operation, so an undo that has succeeded n
 """
 
 import asyncio
+import time
 from itertools import count
 
 from moot._utils import backoff
@@ -11,12 +12,14 @@ from moot.protocol.codec import digest
 from moot.runtime import keys
 from moot.runtime.execution.holds import Hold
 from moot.runtime.operations.step import idempotency_key, keyed
+from moot.runtime.replay.engine import Replay
 from moot.runtime.state import RunState, Undo
 from moot.telemetry import log_failure, span
 
 PREFIX = "/compensate:"
 _ATTEMPTS = 5  # in a row, before the next undo gets its turn
 _FIRST_PAUSE = 0.2
+_REGISTERING = 30.0  # seconds that a handler gets to register its undos
 
 
 async def compensate(run: RunState, undos: list[Undo]) -> Hold | None:
@@ -47,3 +50,18 @@ async def _undo(run: RunState, undo: Undo) -> Hold | None:
                 problem = f"It has failed {attempt} times (log id {log_id})"
                 return Hold.for_undo(undo.key, problem, run.row.id)
     raise AssertionError("the attempts never end")
+
+
+async def until_registered(replay: Replay, handler: asyncio.Task[None]) -> None:
+    """Wait until the handler has passed its records, and its steps under way have ended."""
+    end = time.monotonic() + _REGISTERING
+
+    def is_due() -> bool:
+        is_replaying = bool(replay.records.pending) and not handler.done()
+        active = replay.tree.active
+        return not is_replaying and all(each.idle or not each.has_code for each in active)
+
+    was_due = False
+    while not (was_due and is_due()) and time.monotonic() < end:
+        was_due = is_due()
+        await asyncio.sleep(0.01)

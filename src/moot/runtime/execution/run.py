@@ -14,24 +14,25 @@ from typing import Any, Protocol
 
 import msgspec
 
-from moot._utils.clock import micros_now, moment_of
+from moot._utils.clock import micros_now
 from moot.client.reply import Reply
-from moot.protocol.callbacks import without_callbacks
-from moot.protocol.codec import dumps, well_formed
-from moot.protocol.extensions import BUDGET, QUESTION
+from moot.protocol.codec import dumps
+from moot.protocol.extensions import BUDGET
 from moot.protocol.lifecycle import ENDED, WAITING, Move
-from moot.protocol.types import Event, Part, TaskState
+from moot.protocol.types import Event, TaskState
 from moot.runtime import keys
 from moot.runtime.budget import Account
-from moot.runtime.execution import compensation, holds
+from moot.runtime.execution import compensation
 from moot.runtime.execution.causes import note_causes
 from moot.runtime.execution.conversation import history_loader
+from moot.runtime.execution.ending import KEY as ENDING_KEY
+from moot.runtime.execution.ending import Ending, overdue
 from moot.runtime.execution.holds import Hold
+from moot.runtime.execution.reporting import Reporter
 from moot.runtime.execution.task_log import TaskLog
-from moot.runtime.failures import CallFailed, Exhausted, Failed, Rejected
+from moot.runtime.failures import Exhausted
 from moot.runtime.journal import Journal, halt
 from moot.runtime.keys import Mark
-from moot.runtime.operations.ask import question_id
 from moot.runtime.output import Output, frozen_parts
 from moot.runtime.replay.engine import Replay
 from moot.runtime.replay.records import Claim, Conflict, Records
@@ -40,14 +41,10 @@ from moot.runtime.replay.scopes import Scope, current_scope
 from moot.runtime.skills import Handler
 from moot.runtime.state import Runtime, TaskSpec, Undo
 from moot.store.database import retry_unavailable
-from moot.store.outbox import WAKE
-from moot.store.parking import Parked, Parking
+from moot.store.parking import Parking
 from moot.store.tasks import UNDO_DONE, UNDO_OWED, TaskRow, Tasks
-from moot.telemetry import current_task, log, log_failure
+from moot.telemetry import current_task
 
-_ENDING = keys.mark("", Mark.ENDING)
-_LONGEST_REASON = 16_384
-_UNDO_DELAY = 30.0  # seconds that a handler gets to register its undos
 _UNDO_RETRY = 600_000_000  # microseconds until an undo that keeps failing is tried again
 _ANSWER_GAP = 1_000_000  # microseconds for which a task stands aside, so that an answer gets in
 
@@ -65,16 +62,6 @@ class RunOwner(Protocol):
     def release(self, run: "Run") -> None: ...
 
 
-class Ending(msgspec.Struct, omit_defaults=True):
-    """How a task that did not complete is to end."""
-
-    reason: str
-    rejected: bool = False
-    exhausted: bool = False
-    calls: int = 0
-    tokens: int = 0
-
-
 class Run:
     replay: Replay
 
@@ -84,18 +71,14 @@ class Run:
         self.account = Account(spec.budget)
         self.recovered = False  # An earlier attempt at this turn was cut off.
         self.compensating = False
-        self.has_deliveries = False  # It has put something in the outbox.
-        self.parked: Parked | None = None
-        self.wake_at: int | None = None
         self.crashes = row.crashes  # since it last made progress
-        self.started = time.monotonic()
         self._owner = owner
         self._handler: Handler | None = self.runtime.agent.handlers.get(spec.skill)
         self._steps = self._calls = 0
         self._deadline = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._tasks: list[asyncio.Task[None]] = []
-        self._begun = self._was_paused = False
+        self._begun = False
         self._undos: list[Undo] = []
         self._stored_undos: set[str] = set()
         self._ending: Ending | None = None
@@ -105,6 +88,7 @@ class Run:
         self.journal = Journal(
             self.runtime.tasks, self.feed, row, owner.id, self.runtime.settings, self._ended
         )
+        self.reporter = Reporter(self.runtime, self.journal, spec)
         self.meter = self.runtime.meter(self.journal, spec)
 
     def start(self, events: list[Event] | None, size: int | None) -> None:
@@ -165,7 +149,7 @@ class Run:
     ) -> tuple[TaskLog, dict[str, bytes]]:
         tasks, row = self.runtime.tasks, self.row
         past = TaskLog(events or await retry_unavailable(lambda: tasks.log(row.id)))
-        self.journal.pause, self._was_paused = past.pause, past.was_paused
+        self.journal.pause, self.reporter.was_paused = past.pause, past.was_paused
         self.journal.size = size or await retry_unavailable(lambda: tasks.size(row.id))
         if events is None and row.state is not TaskState.SUBMITTED:
             self.journal.also(self.runtime.outbox.resume(row.id))
@@ -183,12 +167,12 @@ class Run:
         version = agent.version if is_new else row.version or self.spec.version
         if version != row.version:
             self.journal.also(Tasks.set_version(row.id, version))
-        if _ENDING in stored:
-            self._ending = msgspec.json.decode(stored[_ENDING], type=Ending)
+        if ENDING_KEY in stored:
+            self._ending = msgspec.json.decode(stored[ENDING_KEY], type=Ending)
         elif row.state in ENDED:
             self._ending = Ending("")
         if version != agent.version:
-            self._hold(Hold.for_version(version, row.id))
+            self.reporter.hold(Hold.for_version(version, row.id))
             return None
         reason = ""
         if self._handler is None:
@@ -199,20 +183,22 @@ class Run:
         elif self.recovered and not self._handler.resume and self._ending is None:
             reason = "The agent stopped in mid-task, and this skill is not safe to run again"
         elif self._ending is None and past.seconds_used(micros_now()) >= self.spec.budget.seconds:
-            reason = self._overdue().reason
+            reason = overdue(self.spec.budget).reason
         if not reason:
             return self._handler
-        ending = Ending(reason, exhausted=reason == self._overdue().reason)
+        ending = Ending(reason, exhausted=reason == overdue(self.spec.budget).reason)
         if row.undo != UNDO_OWED:
             self._ending = ending
-            self._settle(ending)
+            self.reporter.settle(ending)
             self.journal.release()
         elif self._ending is None and self._handler is not None:
             self._store_ending(ending)
             return self._handler
         else:
-            self._settle(self._ending or ending)
-            self._hold(Hold("undo", "The task's undos could not be run.", advice=f"{reason}."))
+            self.reporter.settle(self._ending or ending)
+            self.reporter.hold(
+                Hold("undo", "The task's undos could not be run.", advice=f"{reason}.")
+            )
         return None
 
     def _begin(self, records: Records, output: Output, began: int) -> None:
@@ -228,8 +214,7 @@ class Run:
         return self.spec.budget.seconds if self.compensating else self._deadline - time.time()
 
     def enqueue(self, kind: str, key: str, body: Any) -> None:
-        self.journal.also(self.runtime.outbox.enqueue(self.row.id, kind, key, body))
-        self.has_deliveries = True
+        self.reporter.enqueue(kind, key, body)
 
     def register_undo(self, undo: Undo) -> None:
         self.runtime.skills_with_undos.add(self.spec.skill)
@@ -295,26 +280,9 @@ class Run:
             self.journal.also(Tasks.forget_crashes(self.row.id))
 
     def put_question(self, scope: Scope, question: Question) -> None:
-        records, effects, journal = self.replay.records, self.replay.effects, self.journal
-        if scope.key == records.open_question and journal.state in WAITING:
-            return
-        self._close_question()
-        self._finish_output()
-        asked = msgspec.structs.replace(scope.record, unfinished=False, turn=effects.output.turn)
-        asked.shown_aside, records.open_question = effects.shown_aside, scope.key
-        journal.record(scope.key, asked, counted=False)
-        details = {"id": question_id(self.row.id, scope.key), **question.details}
-        move = Move.ASK_AUTH if question.auth else Move.ASK
-        journal.move(move, question.parts, self.usage, {QUESTION: details})
-        self._tell_parent()
-        self._count_settled()
-
-    def _close_question(self) -> None:
-        """The next answer must not be taken for that of a question that is no longer asked."""
-        records = self.replay.records
-        if key := records.open_question:
-            records.open_question = ""
-            self.journal.record(key, records.reopened(key), counted=False)
+        if scope.key != self.replay.records.open_question or self.journal.state not in WAITING:
+            self._finish_output()
+            self.reporter.ask(self.replay, scope, question, self.usage)
 
     def suspend(self, waits: list[Wait], wake_at: int | None) -> None:
         if self._ending is not None and not self.compensating:
@@ -322,41 +290,15 @@ class Run:
             return
         for scope in self.replay.tree.active:
             self.replay.effects.account_for(scope)
-        if any(wait.question for wait in waits):
-            self._park("asking", wake_at)
-            return
-        self._close_question()
-        if self.row.state in WAITING:
-            self._tell_parent()
-        # What it waits for says more than when it will give up waiting.
-        wait = min(waits, key=lambda each: (each.kind == "sleep", each.until or 0))
-        until = wait.until and moment_of(wait.until).isoformat().replace("+00:00", "Z")
-        shown = {"kind": wait.kind, "until": until, **wait.details}
-        pause = {"waiting": {name: value for name, value in shown.items() if value}}
-        if pause != self.journal.pause:
-            self.journal.move(Move.PROGRESS, [Part(text=wait.text)], pause)
-        self._park("suspended", wake_at)
+        self.reporter.suspend(self.replay, waits, wake_at)
 
     def hold(self, conflict: Conflict) -> None:
-        self._hold(Hold.for_conflict(conflict, self.row.id))
-
-    def _hold(self, hold: Hold, wake_at: int | None = None) -> None:
-        if not self.journal.closed:
-            log.warning("%s %s", hold.text, hold.advice)
-            self.journal.record(holds.KEY, hold, counted=False)
-            if hold.metadata != self.journal.pause:
-                self.journal.move(Move.PROGRESS, [Part(text=hold.text)], hold.metadata)
-            self._park("held", wake_at)
-
-    def _park(self, reason: Parked, wake_at: int | None) -> None:
-        if not self.journal.closed:
-            self.parked, self.wake_at = reason, wake_at
-            self.journal.park(reason, wake_at)
+        self.reporter.hold(Hold.for_conflict(conflict, self.row.id))
 
     def leave(self) -> None:
         """Stop, keeping what was written, so that another run can take the task."""
         if self.journal.state in WAITING:
-            self._park("asking", self.now() + _ANSWER_GAP)
+            self.reporter.park("asking", self.now() + _ANSWER_GAP)
         self.journal.close()
 
     # What the worker asks for.
@@ -387,10 +329,7 @@ class Run:
         if self.journal.state in WAITING:  # The clock stands still while its caller is asked.
             self.leave()
         else:
-            self._abort(self._overdue())
-
-    def _overdue(self) -> Exhausted:
-        return Exhausted(f"The deadline ({self.spec.budget.seconds:.10g} s) was reached")
+            self._abort(overdue(self.spec.budget))
 
     def _abort(self, error: Exhausted) -> None:
         self._fail(error)
@@ -419,31 +358,17 @@ class Run:
         output.end_stream()
         if self._undos or self.row.undo:
             self.journal.also(Tasks.set_undo(self.row.id, UNDO_DONE))
-        self.journal.move(Move.COMPLETE, output.closing, self.usage)
-        self._tell_parent()
-        self._count_settled()
+        self.reporter.complete(output.closing, self.usage)
         self.journal.release()
 
     def _fail(self, error: BaseException) -> None:
         if self.journal.closed or self._ending is not None:
             return
-        cause = error
-        while isinstance(cause, BaseExceptionGroup):
-            cause = cause.exceptions[0]
-        if isinstance(cause, Failed | Rejected):
-            reason = well_formed(without_callbacks(str(cause.reason))[:_LONGEST_REASON])
-        else:
-            log_id = log_failure(f"the skill {self.spec.skill} raised an error", error)
-            reason = f"The agent met an internal error (log id {log_id})"
-        ran_out = isinstance(cause, Exhausted) or (
-            isinstance(cause, CallFailed) and cause.exhausted
-        )
-        account = self.account
-        ending = Ending(reason, isinstance(cause, Rejected), ran_out, account.calls, account.tokens)
+        ending = Ending.of(error, self.spec.skill, self.account)
         if self._steps:
             note_causes(self.journal, error)
         if self._begun:
-            if ran_out:
+            if ending.exhausted:
                 self.replay.effects.output.keep_drafts()
             else:
                 self._finish_output()
@@ -452,49 +377,20 @@ class Run:
             self._spawn(self._collect_undos())
         else:
             self._ending = ending
-            self._settle(ending)
+            self.reporter.settle(ending)
             self.journal.release()
 
     def _store_ending(self, ending: Ending) -> None:
         self._ending = ending
-        self.journal.record(_ENDING, ending, counted=False)
+        self.journal.record(ENDING_KEY, ending, counted=False)
         self.progressed()
 
     @property
     def usage(self) -> dict[str, Any]:
         return {BUDGET: {"calls": self.account.calls, "tokens": self.account.tokens}}
 
-    def _settle(self, ending: Ending) -> None:
-        if self.journal.state not in ENDED:
-            used: dict[str, Any] = {"calls": ending.calls, "tokens": ending.tokens}
-            used.update({"exhausted": True} if ending.exhausted else {})
-            move = Move.REJECT if ending.rejected else Move.FAIL
-            self.journal.move(move, [Part(text=ending.reason)], {BUDGET: used})
-            self._tell_parent()
-            self._count_settled()
-
-    def _tell_parent(self) -> None:
-        """A parent that saw this task pause or ask may be parked itself, and not listening."""
-        if self.spec.parent and (self._was_paused or self.row.state in WAITING):
-            self.enqueue(WAKE, "parent", [self.spec.caller.subject, self.spec.parent])
-
-    def _count_settled(self) -> None:
-        seconds = time.monotonic() - self.started
-        self.runtime.metrics.settled(self.spec.skill, self.journal.state, seconds)
-
     async def _collect_undos(self) -> None:
-        """Wait until the handler has passed its records, and its steps under way have ended."""
-        replay, end = self.replay, time.monotonic() + _UNDO_DELAY
-
-        def is_due() -> bool:
-            is_replaying = bool(replay.records.pending) and not self._tasks[0].done()
-            active = replay.tree.active
-            return not is_replaying and all(each.idle or not each.has_code for each in active)
-
-        was_due = False
-        while not (was_due and is_due()) and time.monotonic() < end:
-            was_due = is_due()
-            await asyncio.sleep(0.01)
+        await compensation.until_registered(self.replay, self._tasks[0])
         self._compensate()
 
     def _compensate(self) -> None:
@@ -517,9 +413,9 @@ class Run:
             hold = await compensation.compensate(self, self._undos)
         for key in sorted(self._stored_undos)[:1]:
             hold = hold or Hold.for_undo(key, "The handler no longer registers it", self.row.id)
-        self._settle(ending)
+        self.reporter.settle(ending)
         if hold is not None:
-            self._hold(hold, self.now() + _UNDO_RETRY)
+            self.reporter.hold(hold, self.now() + _UNDO_RETRY)
         else:
             journal.also(Tasks.set_undo(self.row.id, UNDO_DONE))
             journal.release()
@@ -527,7 +423,9 @@ class Run:
     @property
     def may_have_undos(self) -> bool:
         """Whether a cancel may have come just before the task could store that it had undos."""
-        is_cut_off = self._ending is None and self.journal.state not in ENDED and not self.parked
+        is_cut_off = (
+            self._ending is None and self.journal.state not in ENDED and not self.reporter.parked
+        )
         return is_cut_off and self.spec.skill in self.runtime.skills_with_undos
 
     def _stop_handler(self) -> None:
