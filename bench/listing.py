@@ -27,7 +27,8 @@ FILL = """
 WITH RECURSIVE numbers (n) AS (SELECT :first UNION ALL SELECT n + 1 FROM numbers WHERE n + 1 < :end)
 INSERT INTO moot_tasks
     (id, agent, owner, user_name, context_id, state, parked, updated_at, seq, origin)
-SELECT printf('%036d', n), 'desk', json_array('moot', 'u' || n % 19, ''), 'u' || n % 19, n,
+SELECT printf('%036d', n), 'desk', json_array('moot', 'u' || (n % 19), ''),
+       'u' || (n % 19), n,
        CASE WHEN n % 50 = 0 THEN 'FAILED' WHEN n % 1000 = 1 THEN 'WORKING' ELSE 'COMPLETED' END,
        CASE WHEN n % 1000 = 1 THEN 'held' END, (:start + n) * 1000000, 1, x'7b7d'
 FROM numbers

@@ -21,7 +21,7 @@ async def order(ctx: Context):
     if way == "send" and not ctx.caller.is_agent:
         return await ctx.send(ctx.text, agent="desk")
     if way == "publish" and not ctx.caller.is_agent:
-        return await ctx.publish("orders", ctx.text)
+        return await ctx.publish(ctx.text, topic="orders")
     await asyncio.sleep(0.2)
     if verb == "fail":
         raise ValueError

@@ -15,6 +15,8 @@ from moot.store.connect import connect
 from moot.store.listing import Listing, TaskQuery
 from moot.store.request_index import word_key
 from moot.store.tasks import Tasks
+from moot.testing import serve
+from tests.cli.command import moot
 from tests.gateway.mesh import running_mesh
 from tests.support.waiting import eventually
 
@@ -211,3 +213,29 @@ async def test_a_blocking_send_gives_a_held_or_sleeping_task_as_it_stands(mesh):
         assert "held" in (await through_router("yes", taskId=one))["metadata"]
         assert "until an operator" in await through_mcp("send_message", text="yes", task_id=two)
         assert "until an operator" in await through_mcp("get_task", task_id=two)
+
+
+async def test_another_vendors_task_is_polled_until_it_ends(tmp_path):
+    vendor, released = Agent("vendor", "Works elsewhere."), asyncio.Event()
+
+    @vendor.skill
+    async def work(ctx: Context):
+        await released.wait()
+        if ctx.text == "break":
+            raise ValueError
+        await asyncio.Future()
+
+    async with serve(vendor, replay=False) as outside:
+        config = {"agents": {"vendor": {"url": outside.url, "allow_unsigned": True}}}
+        async with running_mesh(tmp_path, config=config, auth=True) as mesh:
+            await eventually(lambda: mesh.find(name="vendor"))
+            await mesh.send("break", "vendor", "ann", wait=False)
+            going = await mesh.send("go on", "vendor", "ann", wait=False)
+            released.set()
+            assert await eventually(lambda: titles(mesh, status="failed")) == ["break"]
+            assert await titles(mesh, user="ann", words="GO") == ["go on"]
+            options = "--gateway", mesh.url, "--token", mesh.token("operator")
+            done = await asyncio.to_thread(
+                moot, tmp_path, "task", "cancel", going.task_id, *options
+            )
+            assert done.stdout == f"Task {going.task_id}: canceled\n", done.stderr
