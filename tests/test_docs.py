@@ -15,7 +15,7 @@ from markdown_it import MarkdownIt
 from tests.cli.command import Running, environment, until
 
 ROOT = Path(__file__).parents[1]
-PLACEHOLDER = re.compile(r"(TASK_ID|CAFE_PID)")
+PLACEHOLDER = re.compile(r"(TASK_ID|QUESTION_ID|CAFE_PID)")
 REGISTERED = "registered with the gateway"
 
 

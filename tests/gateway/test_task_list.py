@@ -124,7 +124,7 @@ async def test_every_filter_on_each_database(tmp_path, store_url):
             async with aclosing(await connect(store_url)) as database:
                 await Tasks(database, "desk").expire(2**62)
                 assert await Listing(database, "desk").total(TaskQuery(words="red")) == 2
-                [[left]] = await database.read("count_word", word=word_key("desk", "apples"))
+                [[left, _]] = await database.read("count_word", word=word_key("desk", "apples"))
                 assert left == 0
 
 

@@ -247,7 +247,7 @@ async def test_a_forwarded_task_keeps_its_owner_and_its_ending(database):
     )
     assert await ledger.put(task) and await ledger.put(task._replace(state=S.WORKING, updated_at=1))
     assert not await ledger.put(task._replace(owner="other"))
-    assert await ledger.page("me", "", t.ListTasksRequest()) == ([task], "", 1)
+    assert await ledger.select("agent", TaskQuery(owner="me", count=True), ()) == ([task], 1)
     assert await ledger.owned("other", "", "t") is None
     await ledger.expire(6)
     assert await ledger.get("t") == []

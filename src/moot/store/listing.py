@@ -191,7 +191,7 @@ class Listing:
         if query.needs_parked:
             return "select_by_parked", [{"parked": each} for each in _PARKED[query.status]]
         if words:
-            counts = {w: (await self._database.read("count_word", word=w))[0][0] for w in words}
+            counts = {w: tuple((await self._database.read("count_word", word=w))[0]) for w in words}
             return "select_by_word", [{"word": min(words, key=counts.__getitem__)}]
         index = "owner" if query.owner else "user" if query.user else "state"
         return f"select_by_{index}", [{"state": state.name} for state in states]

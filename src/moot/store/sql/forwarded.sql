@@ -34,11 +34,12 @@ WHERE (id = :id OR (context_id = :context AND :context <> '')) AND agent || '' =
 ORDER BY updated_at + 0 DESC, id DESC LIMIT :limit
 
 -- name: count_forwarded
+-- The bound on `id` keeps the planner on the index of unfinished tasks.
 SELECT state, CAST(sum(tasks) AS BIGINT) FROM moot_forwarded_ended
 WHERE agent = :agent AND :owner IN ('', owner) GROUP BY state
 UNION ALL
 SELECT state, count(*) FROM moot_forwarded
-WHERE agent = :agent AND state NOT IN {ended} AND :owner IN ('', owner) GROUP BY state
+WHERE agent = :agent AND id >= '' AND state NOT IN {ended} AND :owner IN ('', owner) GROUP BY state
 
 -- name: list_forwarded_in_context
 SELECT {forwarded} FROM moot_forwarded

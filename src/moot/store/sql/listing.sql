@@ -38,7 +38,9 @@ WHERE found.word = :word AND (found.began, found.task_id) < (:before, :before_id
 ORDER BY found.began DESC, found.task_id DESC LIMIT :limit
 
 -- name: count_word
-SELECT count(*) FROM (SELECT 1 FROM moot_words WHERE word = :word LIMIT 500) AS found
+-- Of two words that both reach the limit, the one whose sample goes further back is the rarer.
+SELECT count(*), coalesce(min(began), 0)
+FROM (SELECT began FROM moot_words WHERE word = :word ORDER BY began DESC LIMIT 200) AS latest
 
 -- name: get_listed
 SELECT task.id, owner, user_name, context_id, state, updated_at, version, parked, coalesce(title, '')

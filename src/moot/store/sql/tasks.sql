@@ -168,5 +168,5 @@ SELECT (SELECT coalesce(sum(length(body)), 0) FROM moot_events WHERE task_id = :
 -- name: list_begun
 -- It names only columns of format 1, since it also reads stores that have not been migrated.
 SELECT id, owner, context_id, state, seq, fence, crashes, origin FROM moot_tasks
-WHERE agent = :agent AND id > :after AND state <> 'SUBMITTED' AND (state IN {ended}) = :ended
+WHERE agent || '' = :agent AND id > :after AND state <> 'SUBMITTED' AND (state IN {ended}) = :ended
 ORDER BY id LIMIT 500

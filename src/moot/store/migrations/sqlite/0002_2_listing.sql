@@ -51,3 +51,4 @@ DROP INDEX moot_forwarded_open;
 CREATE INDEX moot_forwarded_open ON moot_forwarded (agent, id)
 WHERE state NOT IN ('COMPLETED', 'FAILED', 'CANCELED', 'REJECTED');
 CREATE INDEX moot_forwarded_by_agent ON moot_forwarded (agent, updated_at, id);
+CREATE INDEX moot_forwarded_ended_by_agent ON moot_forwarded_ended (agent);
