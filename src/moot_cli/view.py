@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+from moot.client.reply import parts_of
 from moot.protocol import lifecycle
 from moot.protocol.errors import InvalidAgentResponse, TimedOut
 from moot.protocol.extensions import ROUTE
@@ -98,7 +99,9 @@ class View:
             return
         if is_first and self._answering and event.task and not lifecycle.settles(event):
             # What came before the question was shown when it was asked.
-            self._shown = {a.artifact_id: _Shown(_render(a.parts)) for a in event.task.artifacts}
+            self._shown = {
+                a.artifact_id: _Shown(_render(parts_of(a))) for a in event.task.artifacts
+            }
         elif event.task:
             for artifact in event.task.artifacts:
                 self._show(artifact, append=False)
@@ -109,7 +112,7 @@ class View:
 
     def _show(self, artifact: Artifact, *, append: bool) -> None:
         shown = self._shown.setdefault(artifact.artifact_id, _Shown())
-        text, is_changed = shown.advance(_render(artifact.parts), append)
+        text, is_changed = shown.advance(_render(parts_of(artifact)), append)
         if is_changed:
             self._warn_of_change()
         if text:
@@ -226,7 +229,7 @@ def _activity(task: Task) -> str:
 
 def _asks_whom(message: Message) -> bool:
     route = message.metadata.get(ROUTE)
-    return isinstance(route, dict) and route.get("reason") == "unmatched"
+    return isinstance(route, dict) and route.get("reason") in ("unmatched", "incomplete")
 
 
 def _last_words(result: Task | Message) -> list[Part]:
@@ -248,8 +251,8 @@ def _pieces(parts: list[Part]) -> Iterator[str]:
     mid_line = False
     for part in parts:
         if part.text is not None:
-            mid_line = not part.text.endswith("\n")
-            yield part.text
+            yield "\n" * mid_line + part.text
+            mid_line = bool(part.text) and not part.text.endswith("\n")
         elif part.bytes is None:
             text = part.url or json.dumps(part.data, indent=2, ensure_ascii=False)
             yield "\n" * mid_line + text + "\n"

@@ -5,8 +5,9 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from moot.protocol.extensions import SEPARATE
 from moot.protocol.lifecycle import question_of
-from moot.protocol.types import Message, Part, Role, Task, TaskState, first_data
+from moot.protocol.types import Artifact, Message, Part, Role, Task, TaskState, first_data
 
 
 class Reply(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
@@ -59,15 +60,20 @@ class Reply(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
             return cls(parts, agent, context_id=answer.context_id, metadata=answer.metadata)
         state = answer.status.state
         results = answer.artifacts if state in (TaskState.COMPLETED, TaskState.UNSPECIFIED) else []
-        parts = [part for artifact in results for part in joined(artifact.parts)]
+        parts = [part for artifact in results for part in parts_of(artifact)]
         if not parts and (words := last_words(answer)):
             parts = list(words.parts)
         asked = question_of(answer).get("id", "")
         return cls(parts, agent, answer.id, answer.context_id, state, answer.metadata, asked)
 
 
+def parts_of(artifact: Artifact) -> list[Part]:
+    """Return an artifact's parts, with the chunks of a stream joined and other texts apart."""
+    return list(artifact.parts) if SEPARATE in artifact.metadata else joined(artifact.parts)
+
+
 def joined(parts: list[Part]) -> list[Part]:
-    """One artifact's parts, with each run of text chunks made into one."""
+    """Make one part of each run of texts that could be the chunks of a stream."""
     runs: list[list[Part]] = []
     for part in parts:
         if runs and _continues(runs[-1][0], part):
@@ -82,7 +88,8 @@ def joined(parts: list[Part]) -> list[Part]:
 
 def _continues(first: Part, part: Part) -> bool:
     both_text = first.text is not None and part.text is not None
-    return both_text and part.filename in ("", first.filename)
+    same_type = part.media_type in ("", first.media_type or "text/plain")
+    return both_text and same_type and part.filename == first.filename
 
 
 def last_words(task: Task) -> Message | None:

@@ -24,6 +24,8 @@ QUESTION = "urn:moot:ext:question:v1"
 WAITS = "urn:moot:ext:waits:v1"
 # In an artifact's metadata: a crashed attempt wrote it, and it is no part of the result.
 WITHDRAWN = "urn:moot:ext:withdrawn:v1"
+# In an artifact's metadata: its text parts are separate texts, not the chunks of a stream.
+SEPARATE = "urn:moot:ext:separate:v1"
 
 # A skill with this tag, followed by a topic's name, subscribes to the topic.
 TOPIC_TAG = "topic:"

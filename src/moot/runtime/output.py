@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from moot.protocol.codec import well_formed
-from moot.protocol.extensions import WITHDRAWN
+from moot.protocol.extensions import SEPARATE, WITHDRAWN
 from moot.protocol.lifecycle import WAITING, Move
 from moot.protocol.types import Artifact, ArtifactUpdate, Event, Part, to_parts
 from moot.runtime.failures import Exhausted
@@ -51,6 +51,12 @@ def as_json(value: Any) -> bytes:
         # The standard library escapes half of a surrogate pair, and makes tuples into lists.
         plain = json.loads(json.dumps(msgspec.to_builtins(value, enc_hook=_to_builtin)))
         return _encode(well_formed(plain))
+
+
+def _whole(artifact_id: str, parts: list[Part], name: str) -> Artifact:
+    """In a stored task, only this mark tells several texts from the chunks of one."""
+    several = len(parts) > 1 and sum(part.text is not None for part in parts) > 1
+    return Artifact(artifact_id, parts, name, metadata={SEPARATE: True} if several else {})
 
 
 class Output:
@@ -92,7 +98,7 @@ class Output:
 
     def artifact(self, parts: list[Part], name: str) -> None:
         self._artifacts += 1
-        artifact = Artifact(f"artifact{self._suffix}.{self._artifacts}", parts, name)
+        artifact = _whole(f"artifact{self._suffix}.{self._artifacts}", parts, name)
         if self._stale.pop(artifact.artifact_id, None) != artifact or self._resend:
             self._add(artifact, False, True)
 
@@ -127,7 +133,7 @@ class Output:
     def result(self, parts: list[Part]) -> None:
         self.drafts.clear()
         self.end_stream()
-        self._add(Artifact("result", parts, "result"), False, True)
+        self._add(_whole("result", parts, "result"), False, True)
 
     def _add(self, artifact: Artifact, append: bool, last: bool) -> None:
         row = self._journal.row
