@@ -1,11 +1,12 @@
 """Stores what the router remembers, separately for each caller."""
 
 from collections.abc import Callable
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from moot.client.reply import Reply, joined
+from moot.client.reply import Reply
 from moot.protocol import types as t
 from moot.protocol.codec import digest, dumps
 from moot.settings import Settings
@@ -65,11 +66,23 @@ class Clarification(Struct):
     options: list[Candidate]
 
 
+class Incomplete(Struct):
+    """A request that waits for the inputs that its skill requires."""
+
+    id: str  # of the question that asks for them
+    request: t.Message
+    choice: Choice
+    schema: dict[str, Any]
+    values: dict[str, Any]
+    problem: str = ""  # with the last answer
+
+
 class Conversation(Struct, omit_defaults=True):
     """The latest turns of one context, and the router's open question if it has one."""
 
     turns: list[Turn] = []
     question: Clarification | None = None
+    incomplete: Incomplete | None = None
 
 
 class Memory:
@@ -156,7 +169,7 @@ def _is_settled(task: t.Task) -> bool:
 def carried(message: t.Message, agent: str) -> t.Message:
     """Return a message as a transcript holds it: long texts are cut, and files are only named."""
     parts, room = [], _LONGEST_TEXT
-    for part in message.parts if message.role is t.Role.USER else joined(message.parts):
+    for part in message.parts:
         if room <= 0:
             break
         if part.text is not None:

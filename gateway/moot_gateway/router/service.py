@@ -6,8 +6,7 @@ so a retry reaches the same agent, whatever has joined the mesh since.
 
 import asyncio
 import copy
-from collections.abc import Iterator
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import aclosing, suppress
 from importlib.metadata import version
 from typing import NamedTuple
 
@@ -24,9 +23,10 @@ from moot.protocol.errors import (
     InvalidParams,
     PushNotSupported,
     TaskNotFound,
+    UnsupportedOperation,
 )
-from moot.protocol.extensions import DEDUPE, RESUME, ROUTE
-from moot.protocol.lifecycle import ENDED
+from moot.protocol.extensions import DEDUPE, QUESTION, RESUME, ROUTE
+from moot.protocol.lifecycle import ENDED, WAITING
 from moot.server.checks import check_capabilities
 from moot.server.service import CallContext, Service
 from moot.settings import Settings
@@ -35,6 +35,7 @@ from moot.trust.guard import Guard
 from moot_gateway.proxy.factory import ForwarderFactory
 from moot_gateway.registry.registry import RegisteredAgent, Registry
 from moot_gateway.registry.search import Query, Search
+from moot_gateway.router import missing
 from moot_gateway.router.choice import Chooser, RouterConfig
 from moot_gateway.router.memory import (
     Candidate,
@@ -42,6 +43,7 @@ from moot_gateway.router.memory import (
     Clarification,
     Conversation,
     Decision,
+    Incomplete,
     Memory,
     Turn,
     put_turn,
@@ -68,6 +70,7 @@ class _Routed(NamedTuple):
     service: Service | Deduplicator
     request: t.SendRequest
     recorder: TurnRecorder
+    decision: Decision
 
 
 class Router:
@@ -105,18 +108,89 @@ class Router:
         routed = await self._route(call, request)
         if isinstance(routed, t.Message):
             return t.Event(message=routed)
-        with _naming(call, routed.request):
+        try:
             event = await routed.service.send(call, routed.request)
+        except InvalidParams as error:
+            return t.Event(message=await self._refused(call, routed, error))
         return await routed.recorder.reply(event)
 
     async def stream(self, call: CallContext, request: t.SendRequest) -> t.Stream:
         routed = await self._route(call, request)
         if isinstance(routed, t.Message):
             return _only(routed)
-        with _naming(call, routed.request):
+        try:
             stream = routed.recorder.relay(await routed.service.stream(call, routed.request))
-        await anext(stream)
+            await anext(stream)
+        except InvalidParams as error:
+            return _only(await self._refused(call, routed, error))
         return stream
+
+    async def _refused(self, call: CallContext, routed: _Routed, error: InvalidParams) -> t.Message:
+        """Ask for the inputs that a refused message lacks, or else raise the refusal."""
+        message, choice = routed.request.message, routed.decision.choice
+        agent = self._registry.agents.get(choice.agent)
+        visible = agent and self._search.visible(call.caller, agent)
+        # A caller that names the skill knows its inputs, and a program needs to see the error.
+        if visible and not message.task_id and choice.reason != "named-skill":
+            answered = routed.decision.request is not None
+            pending = missing.from_refusal(visible.card, choice, message, error, answered=answered)
+            if (
+                pending
+                and self._guard.allows(call.caller, choice.agent, pending.choice.skill)
+                and len(dumps(pending)) <= _LARGEST_PENDING
+            ):
+                return await self._ask_for(call.caller.owner, message.context_id, pending)
+        # The caller named no agent, so a complaint about its input must say whose that is.
+        skill = message.metadata.get("skill")
+        chosen = f"{call.reached}'s skill {skill}" if skill else call.reached
+        raise InvalidParams(f"{error} (sent to {chosen})", field=error.field) from None
+
+    async def _ask_for(self, owner: str, context_id: str, pending: Incomplete | None) -> t.Message:
+        """Store the request that waits for its inputs, and ask for them. None drops the request."""
+        context_id = context_id or t.new_id()
+
+        def keep(conversation: Conversation) -> None:
+            conversation.question, conversation.incomplete = None, pending
+
+        await self._memory.change(owner, context_id, keep)
+        if pending:
+            return missing.question(pending, context_id)
+        words = [t.Part(text="The request was dropped.")]
+        return labelled(t.Message(t.new_id(), t.Role.AGENT, words, context_id), "router", None)
+
+    async def _choose(
+        self, call: CallContext, message: t.Message, conversation: Conversation
+    ) -> Decision | list[Candidate] | t.Message:
+        """Take a message as the inputs that the router asked for, or else as a new request."""
+        pending, named = conversation.incomplete, missing.question_named(message)
+        owner, context_id = call.caller.owner, message.context_id
+        if pending and pending.id == missing.question_after(message):
+            return missing.question(pending, context_id)
+        if pending and (named == pending.id if named else not message.metadata.get("skill")):
+            if missing.gives_up(message):
+                return await self._ask_for(owner, context_id, None)
+            if other := await self._other_request(call, message, pending):
+                return other
+            pending = missing.with_answer(pending, message)
+            if len(dumps(pending)) > _LARGEST_PENDING:
+                raise invalid("message.parts", "they are too large to keep; name the skill")
+            if pending.problem or missing.lacks(pending):
+                return await self._ask_for(owner, context_id, pending)
+            return Decision(pending.choice, request=missing.completed(pending))
+        if named and not (conversation.turns and conversation.turns[-1].state in WAITING):
+            raise UnsupportedOperation("That answers a question that is no longer open")
+        return await self._chooser.choose(call.caller, message, conversation)
+
+    async def _other_request(
+        self, call: CallContext, message: t.Message, pending: Incomplete
+    ) -> Decision | None:
+        """A sentence that clearly fits another agent changes the subject. A value does not."""
+        if message.data is None and len(message.text.split(maxsplit=3)) > 3:
+            with suppress(UnsupportedOperation):
+                found = await self._chooser.choose(call.caller, message, Conversation())
+                if isinstance(found, Decision) and found.choice.reason == "match":
+                    return found if found.choice.agent != pending.choice.agent else None
+        return None
 
     async def _route(self, call: CallContext, request: t.SendRequest) -> _Routed | t.Message:
         """Return the message made ready for its agent, or the router's own question."""
@@ -133,6 +207,8 @@ class Router:
         decided = await self._decide(call, message, conversation)
         if isinstance(decided, list):
             return await self._ask(owner, message, decided)
+        if isinstance(decided, t.Message):
+            return decided
         return self._prepare(call, replace(request, message=message), decided, conversation)
 
     def _names_own_skill(self, call: CallContext, message: t.Message) -> bool:
@@ -143,7 +219,7 @@ class Router:
 
     async def _decide(
         self, call: CallContext, message: t.Message, conversation: Conversation
-    ) -> Decision | list[Candidate]:
+    ) -> Decision | list[Candidate] | t.Message:
         owner, content = call.caller.owner, digest(replace(message, extensions=[]))
         while True:
             known = await self._memory.decision(owner, message.message_id)
@@ -153,8 +229,8 @@ class Router:
             if agent and agent.card.extension(DEDUPE):
                 problem = "it was used before, for a message with other content"
                 raise invalid("message.messageId", problem)
-            decision = await self._chooser.choose(call.caller, message, conversation)
-            if isinstance(decision, list):
+            decision = await self._choose(call, message, conversation)
+            if not isinstance(decision, Decision):
                 return decision
             decision.content = content
             if await self._memory.decide(owner, message.message_id, decision, anew=bool(known)):
@@ -192,8 +268,9 @@ class Router:
             announce=self._config.announce,
         )
         if agent.is_external and decision.content and not agent.card.extension(DEDUPE):
-            return _Routed(Deduplicator(service, self._memory, decision), request, recorder)
-        return _Routed(service, request, recorder)
+            once = Deduplicator(service, self._memory, decision)
+            return _Routed(once, request, recorder, decision)
+        return _Routed(service, request, recorder, decision)
 
     async def _ask(self, owner: str, message: t.Message, options: list[Candidate]) -> t.Message:
         context_id, text = message.context_id or t.new_id(), self._chooser.wording(options)
@@ -303,6 +380,7 @@ def _card(*, dedupes: bool) -> Card:
     extensions = [
         Extension(RESUME, "A stream can be resumed from an event's position."),
         Extension(ROUTE, "A reply's metadata says which agent answered, and why."),
+        Extension(QUESTION, "A question has an id, and may have the schema of its answer."),
     ]
     if dedupes:
         extensions.append(Extension(DEDUPE, "A repeated messageId gets the same task."))
@@ -316,17 +394,6 @@ def _card(*, dedupes: bool) -> Card:
         _MODES,
         [Skill(_OWN_SKILL, "Route", "Say what you need; the right agent answers.", ["router"])],
     )
-
-
-@contextmanager
-def _naming(call: CallContext, request: t.SendRequest) -> Iterator[None]:
-    """The caller named no agent, so a complaint about its input must say whose that is."""
-    try:
-        yield
-    except InvalidParams as error:
-        skill = request.message.metadata.get("skill")
-        chosen = f"{call.reached}'s skill {skill}" if skill else call.reached
-        raise InvalidParams(f"{error} (sent to {chosen})", field=error.field) from None
 
 
 def _repeats(agent: RegisteredAgent) -> bool:

@@ -186,7 +186,7 @@ class TurnRecorder:
         agent, skill = self._choice.agent, self._choice.skill
 
         def add(conversation: Conversation) -> None:
-            conversation.question = None
+            conversation.question = conversation.incomplete = None
             conversation.turns = conversation.turns or list(self._conversation.turns)
             if isinstance(reply, t.Message):
                 state, said = t.TaskState.COMPLETED, [self._asked, carried(reply, agent)]
