@@ -125,7 +125,7 @@ async def test_markup_stays_text_on_every_page_of_a_narrow_screen(page, mesh):
 async def test_a_form_and_a_file_arrive_alike_from_the_page_and_from_its_curl(page, mesh):
     await sign_in(page, mesh, "#/try?agent=clerk&skill=fill_in")
     await say(page, "no copies")
-    await expect(page.locator(".composer .notice")).to_contain_text("copies")
+    await expect(page.get_by_label("copies")).to_have_accessible_description("Fill this in.")
     await expect(page.get_by_label("Message")).to_have_value("no copies")
     expect_problems(page, "400")
 
@@ -256,6 +256,7 @@ MARKDOWN = {
     "**a *b* c**": "<p><strong>a <em>b</em> c</strong></p>",
     "`*d*` ~~e~~": "<p><code>*d*</code> <del>e</del></p>",
     r"snake_case_name, 2 * 3 * 4, \*a\*": "<p>snake_case_name, 2 * 3 * 4, *a*</p>",
+    r"C:\_x\*.txt \\pc\_a\b **\d+\.x**": r"<p>C:\_x\*.txt \\pc\_a\b <strong>\d+\.x</strong></p>",
     "- a\n  1. b": "<ul><li><p>a</p><ol><li><p>b</p></li></ol></li></ul>",
     "> a\n\n---": "<blockquote><p>a</p></blockquote><hr>",
     "a|b\n-|-\n1|2\\|3": "<table><thead><tr><th>a</th><th>b</th></tr></thead>"
@@ -282,7 +283,7 @@ async def test_markdown_and_the_layout_of_a_map(page, mesh):
     assert [re.sub(noise, "", each) for each in shown] == list(MARKDOWN.values())
 
     began = time.monotonic()
-    unclosed = ["*a ", "[", "[a](", "`a``", "> ", "- ", "|", " ", "_a ", "http://"]
+    unclosed = ["*a ", "[", "[a](", "`a``", "> ", "- ", "|", " ", "_a ", "http://", "\\"]
     assert all(await page.evaluate(RENDER, [mark * 10_000 + "." for mark in unclosed]))
     assert time.monotonic() - began < 30
 

@@ -12,12 +12,6 @@ export const wireState = (label) => label && `TASK_STATE_${label.toUpperCase().r
 export const stateOf = (task) => stateLabel(task.status.state);
 export const isSettled = (task) => [...ENDED, ...WAITING].includes(stateOf(task));
 
-/** The `id`, `schema` and `until` of the question that a task asks, where it has them. */
-export function questionOf(task) {
-  const terms = task && WAITING.includes(stateOf(task)) && task.status.message?.metadata?.[QUESTION];
-  return typeof terms?.id === "string" ? terms : {};
-}
-
 /** Like `stateOf`, but tells "held" and "suspended" from "working", which A2A does not. */
 export function standingOf(task) {
   if (stateOf(task) !== "working") return stateOf(task);

@@ -4,6 +4,8 @@ const DEEPEST = 4;
 
 // Every span has a longest length, so that a text full of unclosed marks cannot hang the page.
 const SPANS = [
+  // In a Windows path or a regular expression, a backslash escapes nothing of Markdown's.
+  [/(?:(?<=\b[A-Za-z]:|(?:^|\s)\.\.?)|(?=\S{0,200}?\\[^\s!-/:-@[-`{-~]))\\\S{0,1000}/, ([all]) => all],
   [/\\([!-/:-@[-`{-~])/, ([, mark]) => mark],
   [
     /(?<!`)(`{1,3})(?!`)([^]{1,500}?)(?<!`)\1(?!`)/,

@@ -7,6 +7,7 @@ import { pretty, visible } from "./json.js";
 import { markdown } from "./markdown.js";
 import { button, code } from "./widgets.js";
 
+const SEPARATE = "urn:moot:ext:separate:v1";
 const LONGEST = 100_000; // characters shown of one part
 const MOST_PARTS = 200;
 const PICTURES = ["image/png", "image/jpeg", "image/gif", "image/webp"]; // None can hold a script.
@@ -15,9 +16,13 @@ export const textOf = (parts = []) => parts.flatMap((part) => part.text ?? []).j
 
 /** With `plain`, text is shown letter for letter and not as Markdown. */
 export function showParts(parts = [], { plain = false } = {}) {
+  return some(parts, (part) => showPart(part, plain));
+}
+
+function some(parts, show) {
   const more = parts.length - MOST_PARTS;
   return [
-    parts.slice(0, MOST_PARTS).map((part) => showPart(part, plain)),
+    parts.slice(0, MOST_PARTS).map(show),
     more > 0 && h("p.muted", `${more} more parts are not shown.`),
   ];
 }
@@ -25,25 +30,33 @@ export function showParts(parts = [], { plain = false } = {}) {
 /** With `downloads`, even its text and data can be saved. */
 export function showArtifact(artifact, { downloads = false, plain = false } = {}) {
   const name = artifact.name || artifact.artifactId;
-  const parts = joined(artifact.parts ?? []);
+  const parts = artifact.metadata?.[SEPARATE] ? artifact.parts : joined(artifact.parts ?? []);
   if (!downloads && (!artifact.name || name === "result")) return showParts(parts, { plain });
-  const saved = parts.filter((part) => !isFile(part)).slice(0, 5);
-  const buttons = saved.map((part) => downloadButton(part, name));
-  const head = h("header.row", h("strong.grow.clip", visible(name)), buttons);
-  return h("section.artifact", head, h(".stack.tight", showParts(parts, { plain })));
+  // One part's button is in the heading. Several each have their own, and a number in their name.
+  const saved = parts.filter((part) => !isFile(part));
+  const only = saved.length === 1 && downloadButton(saved[0], name);
+  let number = 0;
+  function show(part) {
+    if (only || isFile(part)) return showPart(part, plain);
+    const numbered = name.replace(/(\.\w{1,5})?$/, `-${(number += 1)}$1`);
+    return h(".part", h(".grow", showPart(part, plain)), downloadButton(part, numbered));
+  }
+  const head = h("header.row", h("strong.grow.clip", visible(name)), only);
+  return h("section.artifact", head, h(".stack.tight", some(parts, show)));
 }
 
 export function showJson(value) {
   return bounded({ data: value }, visible(pretty(value)), code);
 }
 
-/** A streamed text comes as many parts. */
+/** A streamed text comes as many parts, all of one file and one type. */
 function joined(parts) {
   const whole = [];
   for (const part of parts) {
     const last = whole.at(-1);
     const continues = last?.text != null && part.text != null;
-    if (continues && [undefined, last.filename].includes(part.filename)) last.text += part.text;
+    const sameType = !part.mediaType || part.mediaType === (last?.mediaType || "text/plain");
+    if (continues && sameType && part.filename === last.filename) last.text += part.text;
     else whole.push({ ...part });
   }
   return whole;

@@ -5,17 +5,20 @@ import { size } from "../lib/format.js";
 import { icon } from "../lib/icons.js";
 import { stateOf } from "../lib/lifecycle.js";
 import { button, iconButton, notice } from "../lib/widgets.js";
-import { answerSchema } from "./question.js";
-import { schemaForm } from "./schema.js";
+import { schemaForm } from "./form.js";
+import { answerSchema, termsOf } from "./question.js";
+import { keep, recall } from "./saved.js";
 
 // The gateway has its own, lower limit and names it. This one only keeps the tab from freezing.
 const MOST_BYTES = 100e6;
+const DOUBLE_PRESS = 1000; // ms within which a second press, with nothing entered, is a slip
 
-export function composer(talk, chosenSkill, draft) {
-  let skillForm, form, question;
-  let files = [];
+export function composer(talk, chosenSkill, suggested) {
+  const draft = recall("draft", talk.agent, talk.contextId) ?? { text: "", forms: {} };
+  let skillForm, form, formKey, sentAt;
+  let files = recall("files", talk.agent) ?? [];
   let takesNothing = false; // The skill's schema has no fields, as with many tools.
-  const text = h("textarea", { "aria-label": "Message", rows: 1, onpaste }, draft);
+  const text = h("textarea", { "aria-label": "Message", rows: 1, onpaste }, suggested ?? draft.text);
   const secret = h("input", {
     type: "password",
     "aria-label": "Credential",
@@ -33,7 +36,7 @@ export function composer(talk, chosenSkill, draft) {
   const cancel = button("Cancel task", "", () => talk.cancel());
   const element = h(
     "form.composer.panel",
-    { onsubmit, onkeydown, novalidate: true, ondragover: (e) => e.preventDefault(), ondrop },
+    { onsubmit, oninput, onkeydown, novalidate: true, ondragover: (e) => e.preventDefault(), ondrop },
     trouble,
     fields,
     attached,
@@ -48,6 +51,17 @@ export function composer(talk, chosenSkill, draft) {
       send,
     ),
   );
+
+  function oninput() {
+    sentAt = undefined;
+    save();
+  }
+
+  function save() {
+    draft.text = text.value;
+    if (form && secret.hidden) draft.forms[formKey] = form.entries();
+    keep(draft, "draft", talk.agent, talk.contextId);
+  }
 
   function onkeydown(event) {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -70,7 +84,7 @@ export function composer(talk, chosenSkill, draft) {
     for (const file of [...chosen]) {
       try {
         if (file.size > MOST_BYTES) throw new Error(`it is larger than ${size(MOST_BYTES)}`);
-        files.push({ file, part: await partOf(file) });
+        files.push(await partOf(file));
       } catch (error) {
         fill(trouble, notice("bad", `${file.name} cannot be attached: ${error.message}`));
       }
@@ -79,8 +93,9 @@ export function composer(talk, chosenSkill, draft) {
     showFiles(files);
   }
 
-  function showFiles(kept) {
-    files = kept;
+  function showFiles(parts) {
+    files = parts;
+    keep(files, "files", talk.agent);
     const remove = (item) => () => {
       showFiles(files.filter((each) => each !== item));
       text.focus();
@@ -88,80 +103,102 @@ export function composer(talk, chosenSkill, draft) {
     const chip = (item) =>
       h(
         "span.chip",
-        h("span.clip", item.file.name),
-        iconButton(`Remove ${item.file.name}`, "close", remove(item)),
+        h("span.clip", item.filename),
+        iconButton(`Remove ${item.filename}`, "close", remove(item)),
       );
     fill(attached, files.map(chip));
   }
 
   async function onsubmit(event) {
     event.preventDefault();
-    if (talk.last?.busy) return;
+    if (talk.isBusy || (!files.length && performance.now() - sentAt < DOUBLE_PRESS)) return;
     const input = secret.hidden ? text : secret;
-    const [typed, sent] = [input.value, files];
+    const [typed, sent, used, key, entries] = [input.value, files, form, formKey, form?.entries()];
     const parts = compose(typed.trim() && typed);
     if (!parts?.length) return;
+    sentAt = performance.now();
     input.value = "";
+    used?.enter();
     showFiles([]);
+    save();
+    const error = await say(parts, { skill: chosenSkill(), secret: input === secret });
+    if (!error) return;
+    // It was refused, so it comes back here to be mended.
+    sentAt = undefined;
+    if (!input.hidden) input.value ||= typed;
+    showFiles([...sent, ...files]);
+    if (formKey === key) form?.enter(entries);
+    if (formKey === key && form?.refuse(error.message)) fill(trouble);
+    save();
+  }
+
+  /** Send parts, and give the error if they are refused. */
+  async function say(parts, options) {
+    if (talk.isBusy) return null;
     fill(trouble);
-    await talk.send(parts, { skill: chosenSkill(), secret: input === secret });
-    const { error, task } = talk.last;
-    if (error && !error.passing && !task) {
-      // It was refused, so it comes back here to be mended.
-      talk.withdraw();
-      input.value ||= typed;
-      showFiles([...sent, ...files]);
-      fill(trouble, notice("bad", error.message));
-    }
+    const error = await talk.send(parts, options);
+    update();
+    if (error) fill(trouble, notice("bad", error.message));
+    return error;
   }
 
   function compose(words) {
-    const parts = [...(words ? [{ text: words }] : []), ...files.map((each) => each.part)];
-    if (!form) return takesNothing && !question && !parts.length ? [{ data: {} }] : parts;
-    const data = form.read(!words); // With words to go on, the agent may work out the rest.
-    return data && (Object.keys(data).length || !parts.length ? [...parts, { data }] : parts);
+    const parts = [...(words ? [{ text: words }] : []), ...files];
+    if (!form) return takesNothing && !talk.waiting && !parts.length ? [{ data: {} }] : parts;
+    const given = form.read(!words); // With words to go on, the agent may work out the rest.
+    return given && (given.isBlank && parts.length ? parts : [...parts, { data: given.value }]);
   }
 
   function update() {
-    const { waiting, last } = talk;
-    const hadFocus =
-      element.contains(document.activeElement) || document.activeElement === document.body;
-    const hidden = Boolean(waiting) && stateOf(waiting) === "auth-required";
+    const { waiting, question, last } = talk;
     const focused = document.activeElement;
+    const hadFocus = element.contains(focused) || focused === document.body;
+    const hidden = Boolean(waiting?.task) && stateOf(waiting.task) === "auth-required";
     [text.hidden, secret.hidden] = [hidden, !hidden];
-    if (question !== waiting) {
-      question = waiting;
-      form = waiting ? schemaForm(answerSchema(waiting)) : skillForm;
+    const asked = waiting && (termsOf(question).id ?? question?.messageId);
+    const key = waiting ? `question ${asked}` : `skill ${chosenSkill()}`;
+    const isNew = key !== formKey;
+    if (isNew) {
+      formKey = key;
+      form = waiting ? schemaForm(answerSchema(question)) : skillForm;
+      form?.enter(draft.forms[key]);
       fill(fields, form?.element);
     }
     text.placeholder = waiting
-      ? "Your answer"
+      ? form
+        ? "Or answer in words"
+        : "Your answer"
       : form || takesNothing
         ? "Add a message, if you like"
         : "Say what you need";
-    send.disabled = Boolean(last?.busy);
-    cancel.hidden = !(waiting || (last?.busy && last.task));
-    if (
-      hadFocus &&
-      (focused.hidden || focused.disabled || !focused.isConnected || focused === document.body)
-    ) {
-      (hidden ? secret : text).focus({ preventScroll: true });
-    }
+    send.disabled = talk.isBusy;
+    cancel.hidden = !last?.task || last.cancelling || !(waiting || last.busy);
+    const isLost =
+      focused.hidden || focused.disabled || !focused.isConnected || focused === document.body;
+    if (hadFocus && (isLost || (isNew && waiting && !text.value))) focus();
   }
 
+  function focus() {
+    if (talk.waiting && form && secret.hidden) form.focus();
+    else (text.hidden ? secret : text).focus({ preventScroll: true });
+  }
+
+  showFiles(files);
   return {
     element,
     update,
-    focus: () => (text.hidden ? secret : text).focus({ preventScroll: true }),
+    focus,
+    say,
     useSchema(schema) {
       skillForm = schemaForm(schema);
       takesNothing = Boolean(schema) && !skillForm;
-      question = undefined;
+      formKey = sentAt = undefined;
       update();
     },
     suggest(words) {
       text.value = words;
       text.focus();
+      oninput();
     },
   };
 }

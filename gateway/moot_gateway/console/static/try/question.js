@@ -2,19 +2,28 @@
 
 import { h, outLink } from "../lib/dom.js";
 import { visible } from "../lib/json.js";
+import { QUESTION } from "../lib/lifecycle.js";
 import { showJson, showParts } from "../lib/parts.js";
 import { button } from "../lib/widgets.js";
 import { fieldsOf } from "./schema.js";
 
 const marked = (words, key) => words?.parts?.find((part) => part.metadata?.[key])?.metadata[key];
 
-/** The schema of the form that answers a task's question, if it has one. */
-export const answerSchema = (task) => marked(task?.status.message, "elicitation")?.schema;
+/** The `id`, `schema` and `until` of the question in a message, where it has them. */
+export const termsOf = (words) => words?.metadata?.[QUESTION] ?? {};
+
+/** The schema of the form that answers the question in a message, if it has one. */
+export const answerSchema = (words) =>
+  marked(words, "approval") ? null : (marked(words, "elicitation") ?? termsOf(words)).schema;
 
 /** With `answer`, which sends parts, the question is still open. */
 export function showQuestion(words, answer) {
   const [approval, form] = [marked(words, "approval"), marked(words, "elicitation")];
-  const say = (label, symbol, text, kind) => button(label, symbol, () => answer([{ text }]), kind);
+  function say(label, symbol, text, kind) {
+    const element = button(label, symbol, () => answer([{ text }]), kind);
+    element.dataset.key = `${label} ${words.messageId}`; // The focus passes to no other question.
+    return element;
+  }
   let [content, buttons] = [words ? showParts(words.parts) : h("p", "It needs more from you."), []];
   if (approval) {
     // What is approved is shown letter for letter, never as Markdown.

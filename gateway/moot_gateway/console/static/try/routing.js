@@ -12,6 +12,7 @@ const REASONS = new Map([
   ["named-skill", "Has the skill named"],
   ["fallback", "The fallback agent"],
   ["only-agent", "The only agent"],
+  ["incomplete", "Needs more from you"],
   ["unmatched", "No sure match"],
 ]);
 
