@@ -1,4 +1,4 @@
-"""Prepares the state folder, and finds the services that run from it."""
+"""Finds the services that run from a state folder."""
 
 import os
 import socket
@@ -9,10 +9,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from moot.protocol.errors import UsageError
 from moot.settings import GATEWAY
-
-_OWN = {"keys", "trusted", "joined", "data", "stores", "run", "logs", "tls"}
 
 
 class ServiceAddress(msgspec.Struct):
@@ -21,20 +18,6 @@ class ServiceAddress(msgspec.Struct):
     pid: int
     url: str
     grpc: str | None = None
-
-
-def prepare(state: Path) -> None:
-    """Make the state folder. It holds private keys, so a new one is hidden from git."""
-    try:
-        with suppress(FileExistsError):
-            state.mkdir(mode=0o700, parents=True)
-        # A folder with other things in it may be a project's own, which git must go on seeing.
-        if {each.name for each in state.iterdir()} <= _OWN:
-            (state / ".gitignore").write_text("*\n")
-    except OSError as error:
-        raise UsageError(
-            f"cannot use {state} as the state folder: {error.strerror}; give another with --state"
-        ) from None
 
 
 def address_file(state: Path, name: str) -> Path:

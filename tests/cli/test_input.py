@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from moot._utils.state_folder import prepare
 from moot.protocol.errors import UsageError
 from moot_cli import config, loader
 from moot_cli.main import COMMANDS, build
-from moot_cli.state import prepare
 from moot_cli.supervisor import plan
 from tests.cli.command import moot, refusal
 

@@ -11,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from moot._utils.state_folder import prepare
 from moot.protocol.errors import UsageError
 from moot.store import revocations
 from moot.store.copying.transfer import Source, copy_stores
@@ -19,7 +20,6 @@ from moot.store.sqlite import back_up
 from moot.store.urls import redact, sqlite_path
 from moot_cli.options import DEFAULT_STATE, State
 from moot_cli.output import note, say
-from moot_cli.state import prepare
 from moot_cli.stores import ProgressLines, require_stopped
 
 _ONLY_SQLITE = "only sqlite:///FILE can be backed up here; for PostgreSQL use pg_dump"

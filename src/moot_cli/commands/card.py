@@ -11,6 +11,7 @@ from urllib.parse import urljoin
 import typer
 
 from moot import settings
+from moot._utils.state_folder import prepare
 from moot.protocol.cards.fields import decode, load_document
 from moot.protocol.cards.model import JWKS_PATH, Card
 from moot.protocol.cards.reader import read_card
@@ -21,7 +22,6 @@ from moot.trust.keyring import identity
 from moot.trust.keys import NAME, Key, slug, thumbprint
 from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token
 from moot_cli.output import emit, note, one_line, say, table
-from moot_cli.state import prepare
 
 app = typer.Typer(help="Get, check, sign or verify an Agent Card.", no_args_is_help=True)
 

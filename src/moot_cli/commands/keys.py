@@ -13,6 +13,7 @@ from cryptography import x509
 from typer import Argument, Option
 from typer.core import TyperGroup
 
+from moot._utils.state_folder import prepare
 from moot.protocol.errors import Unauthenticated, UsageError
 from moot.server.admin import routes as admin
 from moot.trust import keyring, tls, tokens
@@ -34,7 +35,6 @@ from moot_cli.options import (
     seconds,
 )
 from moot_cli.output import emit_each, note, say, table
-from moot_cli.state import prepare
 
 T = TypeVar("T")
 Name = Annotated[str, Argument(metavar="NAME", help="An agent's name, or `gateway`.")]

@@ -10,11 +10,11 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from moot._utils.state_folder import prepare
 from moot.protocol.errors import UsageError
 from moot.settings import GATEWAY
 from moot_cli import config, service_setup
 from moot_cli.options import DEFAULT_STATE, Host, Port, State, Store, seconds
-from moot_cli.state import prepare
 from moot_cli.supervisor.parent_watch import watch_parent
 
 GrpcPort = Annotated[int | None, Option(min=0, max=65535, metavar="PORT", help="The gRPC port.")]

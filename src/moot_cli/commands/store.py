@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from moot._utils.state_folder import prepare
 from moot.protocol.errors import UsageError
 from moot.store import revocations
 from moot.store.copying.transfer import Source, copy_stores
@@ -13,7 +14,6 @@ from moot.store.identity import bind, unbind
 from moot.store.urls import NoStore, redact
 from moot_cli.options import DEFAULT_STATE, State
 from moot_cli.output import say
-from moot_cli.state import prepare
 from moot_cli.stores import ProgressLines, find_stores, require_stopped
 
 app = typer.Typer(help="Move a stopped mesh to another store, or start afresh.")

@@ -4,13 +4,14 @@ from typing import Annotated
 
 import typer
 
+from moot._utils.state_folder import prepare
 from moot.protocol.errors import UsageError
 from moot.settings import GATEWAY
 from moot.trust.keys import key_path
 from moot.trust.tokens import issue
 from moot_cli.options import DEFAULT_STATE, AsOperator, Scopes, State, check_life, seconds
 from moot_cli.output import note, say
-from moot_cli.state import joined_elsewhere, prepare
+from moot_cli.state import joined_elsewhere
 
 
 def token(

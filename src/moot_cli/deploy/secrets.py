@@ -9,6 +9,7 @@ import re
 import secrets
 from pathlib import Path
 
+from moot._utils.state_folder import prepare
 from moot.settings import read_text
 from moot.trust import tls
 from moot.trust.authority import Authority
@@ -16,7 +17,6 @@ from moot.trust.keyring import identity
 from moot.trust.keys import key_path, write_once, write_private
 from moot_cli.deploy.stack import POSTGRES, Stack, StackService, file_name
 from moot_cli.options import DEFAULT_STATE
-from moot_cli.state import prepare
 
 FOLDER = DEFAULT_STATE.name
 CA_KEY = f"{FOLDER}/keys/mesh.ca"

@@ -8,10 +8,11 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from moot._utils.state_folder import prepare
 from moot.protocol.errors import A2AError, Unavailable, UsageError
 from moot.settings import GATEWAY
 from moot_cli.access import Access
-from moot_cli.state import listening, prepare
+from moot_cli.state import listening
 from moot_cli.supervisor import state_file
 from moot_cli.supervisor.log_file import LogFile
 from moot_cli.supervisor.plan import Plan
