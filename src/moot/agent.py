@@ -4,13 +4,14 @@ import inspect
 import math
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any, Protocol, TypeVar, overload
 
 from msgspec.structs import replace
 
+from moot._utils.lazy import importer
 from moot.context import Context
 from moot.protocol.cards.model import Capabilities, Card, Extension, Skill
 from moot.protocol.cards.reader import read_texts
@@ -38,6 +39,17 @@ F = TypeVar("F", bound=Callable[..., Any])
 Startup = Callable[[list[Tool]], Awaitable[None]]
 
 _MODES = ("text/plain", "application/json", "*/*")
+# The server is built on this module, so it is imported only when `asgi` is called.
+_from_server = importer("moot", {"AgentApp": "server.asgi"})
+
+
+class AsgiApp(Protocol):
+    """An agent as an ASGI application."""
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None: ...
+
+    def lifespan(self, app: object = None) -> AbstractAsyncContextManager[None]:
+        """Start the agent on entry, and drain it on exit. Give this to the app that mounts it."""
 
 
 class Agent:
@@ -48,7 +60,7 @@ class Agent:
         description: What it does. Searches and routing go by this and by its skills' texts.
         version: The version of its code. A task that has begun stays with its version, and is held
             if no replica runs that version.
-        card: The path of a card file, whose texts win over those in the code.
+        card: The path of a card file, or a card as JSON. Its texts win over those in the code.
         mcp: The agent's MCP servers, by name.
         dedupe: Whether a repeated messageId gets the same task. If False, it opens a new one.
         input_modes: The media types that it accepts.
@@ -66,14 +78,14 @@ class Agent:
         description: str = "",
         *,
         version: str = "1.0.0",
-        card: str | os.PathLike[str] | None = None,
+        card: str | os.PathLike[str] | dict[str, Any] | None = None,
         mcp: Mapping[str, Mapping[str, Any]] | None = None,
         dedupe: bool = True,
         input_modes: Sequence[str] = _MODES,
         output_modes: Sequence[str] = _MODES,
         extensions: Sequence[Mapping[str, Any]] = (),
     ) -> None:
-        self._file = file = _read_card(Path(card)) if card else _blank()
+        self._file = file = _read_card(card) if card else _blank()
         self.name = name or file.name
         if not self.name.strip():
             raise UsageError('an agent needs a name, as in Agent("greeter", "Says hello.")')
@@ -230,6 +242,25 @@ class Agent:
         self._startups.append(function)
         return function
 
+    def asgi(self, **settings: Any) -> AsgiApp:
+        """Make an ASGI app that serves the agent, as in `app.mount("/a2a", agent.asgi())`.
+
+        The agent starts with the first request, or with the app's `lifespan`. It answers only
+        callers on this machine, unless `auth`, `join` or `open` is set.
+
+        Args:
+            **settings: Settings such as `auth=True`, `store` or `public_url`. Those that are left
+                out come from `MOOT_` variables, as for `moot serve`.
+
+        Returns:
+            The app, which serves the card, JSON-RPC and REST under the path it is mounted at.
+
+        Raises:
+            UsageError: A setting is not valid, or is one that only the server around it can honour.
+        """
+        app: AsgiApp = _from_server("AgentApp")(self, settings)
+        return app
+
     def _with_texts(self, skill: Skill) -> Skill:
         written = next((each for each in self._file.skills if each.id == skill.id), skill)
         fields = {field: getattr(written, field) for field in Skill.__struct_fields__}
@@ -322,11 +353,14 @@ def _blank() -> Card:
     return Card("", "", "", [], Capabilities(), [], [], [])
 
 
-def _read_card(path: Path) -> Card:
+def _read_card(source: str | os.PathLike[str] | dict[str, Any]) -> Card:
+    where = "card" if isinstance(source, dict) else Path(source)
     try:
-        card, warnings = read_texts(read_text(path).encode())
+        card, warnings = read_texts(
+            source if isinstance(source, dict) else read_text(Path(source)).encode()
+        )
     except BadCard as error:
-        raise BadCard(f"{path}: {error}") from None
+        raise BadCard(f"{where}: {error}") from None
     for warning in warnings:
-        log.warning("%s: %s", path, warning)
+        log.warning("%s: %s", where, warning)
     return card

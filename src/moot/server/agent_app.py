@@ -1,7 +1,7 @@
 """Puts one agent's service together, and takes it apart in the reverse order."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from functools import partial
 
 import httpx
@@ -33,7 +33,7 @@ from moot.server.agent_service import AgentService
 from moot.server.audit import Audit
 from moot.server.bindings import jsonrpc, rest
 from moot.server.cards import Cards, Published
-from moot.server.host import Host, run_until_stopped
+from moot.server.host import BaseHost, Host, run_until_stopped
 from moot.server.pipeline import RequestPipeline
 from moot.server.service import CallContext, Service
 from moot.server.task_routes import TaskRoutes
@@ -103,8 +103,11 @@ async def running_agent(
     rules: Rules | None = None,
     observe: Callable[[Worker], None] | None = None,
     toolbox: Toolbox | None = None,
-) -> AsyncIterator[Host]:
+    host: BaseHost | None = None,
+) -> AsyncIterator[BaseHost]:
     """Serve an agent for as long as the block lasts. In a mesh, the gateway's `rules` hold.
+
+    It listens on ports of its own, unless it is given a `host` that brings it requests.
 
     For tests, `stand_in` answers look-ups in place of a gateway, `toolbox` takes the place of the
     MCP servers, and `observe` is given the worker.
@@ -116,8 +119,7 @@ async def running_agent(
     if settings.invite:
         await accept_invite(name, signer.key, settings)
     async with AsyncExitStack() as stack:
-        host = Host(name, settings, AGENT_PORT)
-        stack.callback(host.close)
+        host = host or stack.enter_context(closing(Host(name, settings, AGENT_PORT)))
         http = await stack.enter_async_context(open_http(settings, tls=host.tls.client))
         database = await stack.enter_async_context(open_store(settings, name))
 
@@ -231,7 +233,7 @@ async def running_agent(
 
 async def _join(
     stack: AsyncExitStack,
-    host: Host,
+    host: BaseHost,
     guard: Guard,
     http: httpx.AsyncClient,
     database: Database,

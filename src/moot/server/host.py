@@ -8,6 +8,7 @@ import socket
 import ssl
 import stat
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
@@ -42,83 +43,28 @@ _PIPES = (stat.S_IFIFO, stat.S_IFSOCK)
 _CLOSING = 1  # seconds for answers still on their way out
 
 
-class Host:
-    """Listens for one service.
+class BaseHost(ABC):
+    """Brings requests to one service's routes, from its own sockets or from another server."""
 
-    It takes its HTTP port at once, so that a busy one is reported before anything else starts.
-    """
+    addresses: Addresses
+    tls: Tls
 
-    def __init__(self, name: str, settings: Settings, default_port: int) -> None:
+    def __init__(self, name: str, settings: Settings) -> None:
         self.name, self.settings = name, settings
-        is_closed = settings.auth or settings.join or settings.mtls or settings.client_ca
-        if not (is_loopback(settings.host) or is_closed or settings.open):
-            raise UsageError(
-                f"refusing to listen on {settings.host} without authentication; "
-                "add --auth, or --open to let anyone call"
-            )
-        self._shared = settings.workers > 1 and name != GATEWAY
-        wanted = default_port if settings.port is None else settings.port
-        self._socket = listen(settings.host, wanted, shared=self._shared)
-        self._bound, port = self._socket.getsockname()[:2]
-        # Connections inherit this. Plain asyncio sets it only on sockets that it made itself.
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        try:
-            scheme = "https" if serves_tls(name, settings) else "http"
-            self.addresses = Addresses(settings, self._bound, port, scheme)
-            self.tls = Tls(name, settings, self.addresses)
-        except UsageError:
-            self.close()
-            raise
-        if scheme == "https" and settings.public_url.lower().startswith("http:"):
-            log.warning("this service speaks TLS, but its --public-url does not begin with https")
-        self.pid = os.getppid() if self._shared else os.getpid()  # the one to signal
+        self.pid = os.getpid()  # the one to signal
         self.ready: Callable[[], bool] = lambda: True
         self.routes: list[BaseRoute] = []
 
-    def close(self) -> None:
-        self._socket.close()
-
-    @asynccontextmanager
-    async def serving(
+    @abstractmethod
+    def serving(
         self, pipeline: RequestPipeline, routes: Sequence[BaseRoute]
-    ) -> AsyncIterator[None]:
-        settings, guard = self.settings, pipeline.guard
-        is_proxied = settings.public_url or settings.trusted_proxies
-        guard.local = is_loopback(settings.host) and not is_proxied
-        context, credentials = self.tls.listen(guard.keyring.client_ca)
-        if guard.closed and not (context or is_proxied or is_loopback(settings.host)):
-            log.warning("tokens will cross the network unencrypted; set tls = true")
-        self.routes = [*routes, Route("/healthz", _alive), Route("/readyz", self._readiness)]
-        rpc = grpc.create_server(
-            pipeline, lambda: self.ready(), reuse_port=self._shared, tls=credentials is not None
-        )
-        wanted = self.settings.grpc_port or 0
-        try:
-            if wanted and not self._shared:  # gRPC would print its own long complaint first.
-                listen(self._bound, wanted).close()
-            address = authority(self._bound, wanted)
-            self.addresses.grpc_port = (
-                rpc.add_secure_port(address, credentials)
-                if credentials
-                else rpc.add_insecure_port(address)
-            )
-        except (RuntimeError, UsageError):
-            raise UsageError(
-                f"port {wanted} is in use; stop what holds it, or choose another with --grpc-port"
-            ) from None
-        await rpc.start()
-        web = _Uvicorn(self._app(pipeline), self._socket, context)
-        try:
-            async with background(PeriodicTask(self.tls.renew, settings.trust_refresh)()):
-                yield
-        finally:
-            await asyncio.gather(web.stop(), rpc.stop(_CLOSING))
-            # Both servers cancel the requests that are left, but neither waits for them.
-            await pipeline.wait_until_idle(_CLOSING)
+    ) -> AbstractAsyncContextManager[None]:
+        """Answer requests for as long as the block lasts."""
 
-    def _app(self, pipeline: RequestPipeline) -> ASGIApp:
-        routes = Router(self.routes, redirect_slashes=False, default=_no_route)
-        router = FlowControl(routes, pipeline.in_flight, self.settings)
+    def _app(self, pipeline: RequestPipeline, routes: Sequence[BaseRoute]) -> ASGIApp:
+        self.routes = [*routes, Route("/healthz", _alive), Route("/readyz", self._readiness)]
+        table = Router(self.routes, redirect_slashes=False, default=_no_route)
+        router = FlowControl(table, pipeline.in_flight, self.settings)
         prefix, guard = self.addresses.prefix, pipeline.guard
         origin_check = OriginCheck(self.settings)
 
@@ -151,6 +97,79 @@ class Host:
         return (
             PlainTextResponse("ready\n") if self.ready() else PlainTextResponse("not ready\n", 503)
         )
+
+
+class Host(BaseHost):
+    """Listens for one service.
+
+    It takes its HTTP port at once, so that a busy one is reported before anything else starts.
+    """
+
+    def __init__(self, name: str, settings: Settings, default_port: int) -> None:
+        super().__init__(name, settings)
+        is_closed = settings.auth or settings.join or settings.mtls or settings.client_ca
+        if not (is_loopback(settings.host) or is_closed or settings.open):
+            raise UsageError(
+                f"refusing to listen on {settings.host} without authentication; "
+                "add --auth, or --open to let anyone call"
+            )
+        self._shared = settings.workers > 1 and name != GATEWAY
+        wanted = default_port if settings.port is None else settings.port
+        self._socket = listen(settings.host, wanted, shared=self._shared)
+        self._bound, port = self._socket.getsockname()[:2]
+        # Connections inherit this. Plain asyncio sets it only on sockets that it made itself.
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        try:
+            scheme = "https" if serves_tls(name, settings) else "http"
+            self.addresses = Addresses(settings, self._bound, port, scheme)
+            self.tls = Tls(name, settings, self.addresses)
+        except UsageError:
+            self.close()
+            raise
+        if scheme == "https" and settings.public_url.lower().startswith("http:"):
+            log.warning("this service speaks TLS, but its --public-url does not begin with https")
+        if self._shared:
+            self.pid = os.getppid()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    @asynccontextmanager
+    async def serving(
+        self, pipeline: RequestPipeline, routes: Sequence[BaseRoute]
+    ) -> AsyncIterator[None]:
+        settings, guard = self.settings, pipeline.guard
+        is_proxied = settings.public_url or settings.trusted_proxies
+        guard.local = is_loopback(settings.host) and not is_proxied
+        context, credentials = self.tls.listen(guard.keyring.client_ca)
+        if guard.closed and not (context or is_proxied or is_loopback(settings.host)):
+            log.warning("tokens will cross the network unencrypted; set tls = true")
+        rpc = grpc.create_server(
+            pipeline, lambda: self.ready(), reuse_port=self._shared, tls=credentials is not None
+        )
+        wanted = self.settings.grpc_port or 0
+        try:
+            if wanted and not self._shared:  # gRPC would print its own long complaint first.
+                listen(self._bound, wanted).close()
+            address = authority(self._bound, wanted)
+            self.addresses.grpc_port = (
+                rpc.add_secure_port(address, credentials)
+                if credentials
+                else rpc.add_insecure_port(address)
+            )
+        except (RuntimeError, UsageError):
+            raise UsageError(
+                f"port {wanted} is in use; stop what holds it, or choose another with --grpc-port"
+            ) from None
+        await rpc.start()
+        web = _Uvicorn(self._app(pipeline, routes), self._socket, context)
+        try:
+            async with background(PeriodicTask(self.tls.renew, settings.trust_refresh)()):
+                yield
+        finally:
+            await asyncio.gather(web.stop(), rpc.stop(_CLOSING))
+            # Both servers cancel the requests that are left, but neither waits for them.
+            await pipeline.wait_until_idle(_CLOSING)
 
 
 async def _alive(request: Request) -> Response:
@@ -214,7 +233,7 @@ class _Uvicorn(uvicorn.Server):
         await self._serving
 
 
-def run_until_stopped(service: AbstractAsyncContextManager[Host], settings: Settings) -> None:
+def run_until_stopped(service: AbstractAsyncContextManager[BaseHost], settings: Settings) -> None:
     """Be one service's process, until SIGTERM, SIGINT or the end of its supervisor."""
     set_up_logging(settings.log_level)
     _raise_file_limit()
@@ -247,7 +266,7 @@ def stop_signal() -> asyncio.Event:
     return stop
 
 
-async def _serve(service: AbstractAsyncContextManager[Host], settings: Settings) -> None:
+async def _serve(service: AbstractAsyncContextManager[BaseHost], settings: Settings) -> None:
     stop = stop_signal()
     async with service as host:
         # What start-up made lives for good, and most of what a request makes dies with it.
