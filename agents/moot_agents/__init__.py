@@ -6,6 +6,7 @@ from moot.kit import importer
 from moot_agents.entries import from_entry
 
 if TYPE_CHECKING:
+    from moot_agents.adapters.executor.agent import from_executor
     from moot_agents.adapters.langgraph.agent import from_langgraph, langgraph_tools
     from moot_agents.adapters.openai_agents.agent import from_openai_agent, openai_agent_tools
     from moot_agents.model.agent import ModelAgent
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ModelAgent",
     "from_entry",
+    "from_executor",
     "from_langgraph",
     "from_openai_agent",
     "langgraph_tools",
@@ -21,12 +23,17 @@ __all__ = [
 
 _HOMES = {
     "ModelAgent": "model.agent",
+    "from_executor": "adapters.executor.agent",
     "from_langgraph": "adapters.langgraph.agent",
     "from_openai_agent": "adapters.openai_agents.agent",
     "langgraph_tools": "adapters.langgraph.agent",
     "openai_agent_tools": "adapters.openai_agents.agent",
 }
-_EXTRAS = {"adapters.langgraph.agent": "langgraph", "adapters.openai_agents.agent": "openai-agents"}
+_EXTRAS = {
+    "adapters.executor.agent": "a2a-sdk",
+    "adapters.langgraph.agent": "langgraph",
+    "adapters.openai_agents.agent": "openai-agents",
+}
 
 if not TYPE_CHECKING:
     __getattr__ = importer(__name__, _HOMES, _EXTRAS)

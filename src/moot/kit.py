@@ -4,7 +4,7 @@ The package `moot_agents` imports only `moot` and this module, so this is the wh
 depends on. Each name is imported on first use, so that commands start fast.
 """
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from moot._utils.lazy import importer
 
@@ -51,6 +51,7 @@ __all__ = [
     "digest",
     "dumps",
     "importer",
+    "is_cancelled",
     "json_or_text",
     "loads",
     "locate",
@@ -68,6 +69,7 @@ __all__ = [
     "trace_headers",
     "unknown_name",
     "well_formed",
+    "write_chunk",
     "yes_or_no",
 ]
 
@@ -95,6 +97,23 @@ def tls_context(ctx: "Context") -> "SSLContext | None":
     from moot.client.transports.pool import configured_tls
 
     return configured_tls(ctx._run.runtime.settings)
+
+
+async def write_chunk(ctx: "Context", artifact: dict[str, Any], append: bool, last: bool) -> None:
+    """Add an artifact in A2A's JSON form under its own id, or append to one of this turn."""
+    from msgspec import convert
+
+    from moot.protocol.types import Artifact
+    from moot.runtime.replay.records import Chunk, Effect
+
+    await ctx._emit(Effect("chunk", chunk=Chunk(convert(artifact, Artifact), append, last)))
+
+
+def is_cancelled(ctx: "Context") -> bool:
+    """Return whether the task was cancelled. An undo can tell that from a failure in this way."""
+    from moot.protocol.types import TaskState
+
+    return ctx._run.journal.state is TaskState.CANCELED
 
 
 if not TYPE_CHECKING:

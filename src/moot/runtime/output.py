@@ -102,6 +102,11 @@ class Output:
         if self._stale.pop(artifact.artifact_id, None) != artifact or self._resend:
             self._add(artifact, False, True)
 
+    def chunk(self, artifact: Artifact, append: bool, last: bool) -> None:
+        """An artifact's first chunk in a turn must not append, since a rerun sends it again."""
+        self._stale.pop(artifact.artifact_id, None)
+        self._add(artifact, append, last)
+
     def progress(self, parts: list[Part]) -> None:
         """While the task is still paused, this is a note from before its wait."""
         if not self._journal.pause and self._journal.state not in WAITING:

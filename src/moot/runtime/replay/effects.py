@@ -18,7 +18,7 @@ from moot.runtime.replay.records import Effect, Record, Records
 from moot.runtime.replay.scopes import Scope, ScopeTree
 
 _EARLIER = -1
-_SHOWN = ("write", "artifact", "progress")
+_SHOWN = ("write", "artifact", "chunk", "progress")
 _SPENT = keys.mark("", Mark.SPENT)
 
 
@@ -132,5 +132,7 @@ class Effects:
                 self.output.write(text)
         elif effect.kind == "artifact":
             self.output.artifact(effect.parts, effect.name)
+        elif chunk := effect.chunk:
+            self.output.chunk(chunk.artifact, chunk.append, chunk.last)
         else:
             self.output.progress(effect.parts)

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, TypeVar
 import msgspec
 
 from moot.protocol.codec import dumps
-from moot.protocol.types import Message, Part
+from moot.protocol.types import Artifact, Message, Part
 from moot.runtime import keys
 from moot.runtime.budget import Usage
 from moot.runtime.keys import Mark
@@ -25,15 +25,26 @@ Decision = Literal["use-record", "run-again"]
 _HARMLESS = ("find", "now", "uuid", "sleep")
 
 
+class Chunk(msgspec.Struct, omit_defaults=True):
+    """An artifact or a piece of one, under an id that its author chose."""
+
+    artifact: Artifact
+    append: bool = False
+    last: bool = False
+
+
 class Effect(msgspec.Struct, omit_defaults=True):
     """Something that an operation did besides giving its result."""
 
-    kind: Literal["write", "artifact", "progress", "draft", "closing", "charge", "exhausted"]
+    kind: Literal[
+        "write", "artifact", "chunk", "progress", "draft", "closing", "charge", "exhausted"
+    ]
     texts: list[str] = []
     parts: list[Part] = []
     name: str = ""
     usage: Usage | None = None
     turn: int = 0
+    chunk: Chunk | None = None
 
 
 class Record(msgspec.Struct, omit_defaults=True):

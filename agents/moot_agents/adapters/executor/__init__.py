@@ -1,0 +1,1 @@
+"""Runs an `AgentExecutor` of the a2a-sdk as a Moot agent."""
