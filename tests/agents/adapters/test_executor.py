@@ -1,6 +1,7 @@
 """An a2a-sdk executor behaves under Moot as it does under the SDK's own request handler."""
 
 import asyncio
+import copy
 
 import pytest
 from a2a.helpers import new_task_from_user_message, new_text_message
@@ -38,6 +39,7 @@ class Desk(AgentExecutor):
         return [each for each in self.calls if each.task_id == task_id]
 
     async def execute(self, context, event_queue):
+        context.current_task = copy.deepcopy(context.current_task)  # The SDK changes it later.
         self.calls.append(context)
         words = context.get_user_input().split()
         if words == ["hello"]:
@@ -183,7 +185,6 @@ async def test_how_a_task_ends(desk, text, state, reason):
 async def test_cancel_reaches_the_executor_once(desk, text, state):
     task_id = await start(desk, text) if "wait" in text else (await desk.client.send(text)).task_id
     assert (await desk.client.cancel(task_id)).status.state is TaskState.CANCELED
-    await desk.client.result(task_id)
     [cancel] = await eventually(lambda: [c for c in desk.executor.cancels if c.task_id == task_id])
     assert cancel.current_task.status.state == state
     assert len(desk.executor.calls_of(task_id)) == 1
