@@ -227,8 +227,9 @@ class Worker:
     async def _tick(self) -> None:
         lapses = self._lease.lapses
         while self._cut_off:
-            await self.runtime.tasks.request_undo(self._cut_off[0])
-            self._cut_off.pop(0)
+            await self.runtime.tasks.request_undo(task_id := self._cut_off[0])
+            with suppress(ValueError):  # `is_idle` may have been here meanwhile.
+                self._cut_off.remove(task_id)
             self.enqueued()
         await self._reconcile()
         self._checked_lapses = lapses
