@@ -93,6 +93,7 @@ class Agent:
         self.version = file.version or version
         self._mcp = dict(mcp or {})
         self._dedupe = dedupe
+        self._keeps_requests = False
         self._input_modes = file.default_input_modes or _texts(input_modes, "input_modes")
         self._output_modes = file.default_output_modes or _texts(output_modes, "output_modes")
         self._extensions = read_table(list(extensions), list[Extension], "extensions")
@@ -287,6 +288,7 @@ async def started(
             reply=agent._reply,
             bid=agent._bid,
             dedupe=agent._dedupe,
+            keeps_requests=agent._keeps_requests,
             input_modes=agent._input_modes,
             context=Context,
         )

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ssl import SSLContext
 
     from moot._utils.backoff import delays
+    from moot.agent import Agent
     from moot.client.secrets import REFERENCE, SECRET_NAME
     from moot.context import Context
     from moot.protocol.codec import digest, dumps, loads, well_formed
@@ -53,6 +54,7 @@ __all__ = [
     "importer",
     "is_cancelled",
     "json_or_text",
+    "keep_requests",
     "loads",
     "locate",
     "log",
@@ -60,6 +62,7 @@ __all__ = [
     "read_server",
     "read_servers_file",
     "read_table",
+    "request_details",
     "run_child",
     "schema_errors",
     "scrub",
@@ -107,6 +110,18 @@ async def write_chunk(ctx: "Context", artifact: dict[str, Any], append: bool, la
     from moot.runtime.replay.records import Chunk, Effect
 
     await ctx._emit(Effect("chunk", chunk=Chunk(convert(artifact, Artifact), append, last)))
+
+
+def keep_requests(agent: "Agent") -> None:
+    """Have an agent store, with each message, what `request_details` returns."""
+    agent._keeps_requests = True
+
+
+async def request_details(ctx: "Context", message_id: str) -> dict[str, Any]:
+    """Return the `metadata`, `configuration` and `extensions` of the request for a message."""
+    from moot.runtime.operations.request_details import read
+
+    return await read(ctx._run, message_id)
 
 
 def is_cancelled(ctx: "Context") -> bool:

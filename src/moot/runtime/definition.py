@@ -19,6 +19,7 @@ class AgentDefinition:
     reply: Callable[..., Any] | None
     bid: Callable[..., Any] | None
     dedupe: bool
+    keeps_requests: bool  # Its handlers read what each request said beside its message.
     input_modes: Sequence[str]
     # This is `moot.Context`. It is passed in so that the runtime imports nothing above itself.
     context: Callable[..., Any]

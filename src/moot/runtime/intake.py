@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import count
 from typing import NamedTuple
@@ -33,6 +33,7 @@ from moot.runtime.execution.task_log import TaskLog
 from moot.runtime.failures import Failed, Rejected
 from moot.runtime.journal import status_event
 from moot.runtime.lineage import RETRY_OF, retry_key
+from moot.runtime.operations import request_details
 from moot.runtime.operations.ask import fitting_value
 from moot.runtime.outbox.webhook_client import AllowedTargets
 from moot.runtime.output import frozen_parts
@@ -56,10 +57,11 @@ class Snapshot(NamedTuple):
 
 
 class Subscriber(NamedTuple):
-    """What a webhook keeps of the request that sets it up."""
+    """What a webhook or a task may keep of a request's headers."""
 
     version: str
     credential: str
+    extensions: Sequence[str] = ()
 
 
 class Intake:
@@ -208,6 +210,8 @@ class Intake:
         status = Status(state, micros(now), worker.id if starts else "")
         webhook = await self._webhook(request, subscriber, task_id, 0)
         also = [*webhook, *(self._tasks.record(task_id, *each) for each in records.items())]
+        if self._agent.keeps_requests and not spec.retry:  # A retry has the old task's copy.
+            also += request_details.keep(task_id, request, subscriber.extensions)
         if turn_key is not None:
             also.append(worker.admission.turns.wait(task_id, spec.skill, turn_key, micros(now)))
             worker.queue.awaiting_turn[owner] += 1
@@ -284,10 +288,12 @@ class Intake:
             pause = None if is_ours else {"waiting": {"kind": "replica"}}
             working, stamp = status_event(row, t.TaskState.WORKING, None, pause)
             events = [t.Event(message=message), working]
-            webhook = await self._webhook(request, subscriber, row.id, len(log))
+            also = await self._webhook(request, subscriber, row.id, len(log))
+            if self._agent.keeps_requests:
+                also += request_details.keep(row.id, request, subscriber.extensions)
             with worker.arriving(row.id):
                 status = Status(t.TaskState.WORKING, stamp, worker.id if is_ours else "")
-                fence = await self._tasks.answer(row.id, len(log), events, status, webhook)
+                fence = await self._tasks.answer(row.id, len(log), events, status, also)
             if fence is not None:
                 break
             # Either the task has moved on, or a branch beside the question is still running.

@@ -16,6 +16,7 @@ class Mark(StrEnum):
     HELD = "held"  # It says why the task is held.
     ENDING = "ending"  # The task has failed, and ends so once its undos have run.
     CAUSES = "causes"  # It lists the operations whose errors made the task fail.
+    REQUEST = "request"  # It holds what a request said beside its message.
     DECIDED = "decided"  # An operator said what to do with a record whose arguments differ.
     UNTIL = "until"  # It holds the time at which a wait ends.
     OPENED = "opened"  # The outside world can resolve this operation's wait.

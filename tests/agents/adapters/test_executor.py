@@ -3,6 +3,7 @@
 import asyncio
 import copy
 
+import httpx
 import pytest
 from a2a.helpers import new_task_from_user_message, new_text_message
 from a2a.server.agent_execution import AgentExecutor
@@ -110,6 +111,25 @@ async def test_a_bare_message_is_the_result_and_the_executor_sees_its_caller(des
     assert call.call_context.user.user_name == "ada"
 
 
+async def test_each_turn_sees_its_own_request(desk):
+    headers = {"a2a-version": "1.0", "authorization": f"Bearer {desk.client._mesh.token('ada')}"}
+    task_id = ""
+    async with httpx.AsyncClient(base_url=desk.client.url, headers=headers) as http:
+        for text in ("ask", "done"):
+            message = {"messageId": text, "role": "ROLE_USER", "parts": [{"text": text}]}
+            body = {
+                "message": {**message, "taskId": task_id},
+                "metadata": {"step": text},
+                "configuration": {"acceptedOutputModes": [f"text/{text}"]},
+            }
+            asked = {"a2a-extensions": f"urn:{text}"}
+            response = await http.post("/rest/message:send", json=body, headers=asked)
+            task_id = response.json()["task"]["id"]
+            call = desk.executor.calls_of(task_id)[-1]
+            assert (call.metadata, call.requested_extensions) == ({"step": text}, {f"urn:{text}"})
+            assert call.configuration.accepted_output_modes == [f"text/{text}"]
+
+
 async def test_chunks_stream_with_their_own_ids(desk):
     events = [each async for each in desk.client.stream("work a file +b done")]
     chunks = [each.artifact_update for each in events if each.artifact_update]
@@ -185,6 +205,7 @@ async def test_how_a_task_ends(desk, text, state, reason):
 async def test_cancel_reaches_the_executor_once(desk, text, state):
     task_id = await start(desk, text) if "wait" in text else (await desk.client.send(text)).task_id
     assert (await desk.client.cancel(task_id)).status.state is TaskState.CANCELED
+    await desk.client.result(task_id)
     [cancel] = await eventually(lambda: [c for c in desk.executor.cancels if c.task_id == task_id])
     assert cancel.current_task.status.state == state
     assert len(desk.executor.calls_of(task_id)) == 1

@@ -7,7 +7,7 @@ from a2a.types import AgentCard
 from google.protobuf.json_format import MessageToDict
 
 from moot import Agent, Context
-from moot.kit import UsageError
+from moot.kit import UsageError, keep_requests
 from moot_agents.adapters.executor.run import ExecutorRun
 
 
@@ -35,6 +35,7 @@ def from_executor(
     if not isinstance(card, AgentCard | dict):
         raise UsageError(f"the card must be an AgentCard or a dict, not {type(card).__name__}")
     agent = Agent(card=_taking_any_input(card if isinstance(card, dict) else MessageToDict(card)))
+    keep_requests(agent)
 
     async def handle(ctx: Context) -> None:
         await ExecutorRun(executor, ctx).run()

@@ -13,7 +13,7 @@ from a2a.utils.errors import A2AError
 from google.protobuf.json_format import ParseDict
 
 import moot
-from moot.kit import dumps, is_cancelled, loads, log, log_failure
+from moot.kit import dumps, is_cancelled, loads, log, log_failure, request_details
 from moot_agents.adapters.executor.turn import Turn, after_turn, parts_of
 
 _MOST_QUEUED = 1024
@@ -76,7 +76,11 @@ class ExecutorRun:
     async def _turn(self) -> dict[str, Any] | None:
         """Return what changed in the task if it asks a question, or None if it has completed."""
         queue, turn = _Queue(), Turn(self._ctx, self._task, self._message)
-        request = self._request(SendMessageRequest(message=self._message), self._task)
+        details = await request_details(self._ctx, self._message.message_id)
+        extensions = details.pop("extensions", ())
+        sent = ParseDict(details, SendMessageRequest(message=self._message))
+        request = self._request(sent, self._task)
+        request.call_context.requested_extensions.update(extensions)
 
         async def execute() -> BaseException | None:
             try:
@@ -123,9 +127,7 @@ class ExecutorRun:
         self, request: SendMessageRequest | CancelTaskRequest, task: Task | None
     ) -> RequestContext:
         ctx, current = self._ctx, None if task is None else _copy(task)
-        call = ServerCallContext(
-            user=_Caller(ctx), requested_extensions=set(self._message.extensions)
-        )
+        call = ServerCallContext(user=_Caller(ctx))
         return RequestContext(call, request, ctx.task_id, ctx.context_id, current)
 
     def _blank_task(self) -> Task:
