@@ -2,7 +2,7 @@
 
 from datetime import datetime
 from functools import partial
-from typing import Annotated, cast
+from typing import Annotated, Any, cast
 
 from msgspec import Meta, Struct
 from starlette.requests import Request
@@ -47,6 +47,7 @@ class TaskRow(Struct, rename="camel"):
     stale: bool
     pause: str
     waits_for: str
+    waiting: dict[str, Any]
     advice: str
 
 
@@ -57,6 +58,7 @@ class TaskRowPage(Struct):
     next: str
     total: int
     unreachable: list[str]
+    indexing: list[str]
 
 
 class TasksApi:
@@ -86,7 +88,7 @@ class TasksApi:
             query = callers_own(caller, query)
         page = await self._directory.page(query, partial(self._guard.allows, caller))
         rows = [_row(task, caller, is_operator) for task in page.tasks]
-        return TaskRowPage(rows, page.next, page.total, page.unreachable)
+        return TaskRowPage(rows, page.next, page.total, page.unreachable, page.indexing)
 
 
 def _row(task: TaskSummary, caller: Caller, is_operator: bool) -> TaskRow:
@@ -103,5 +105,6 @@ def _row(task: TaskSummary, caller: Caller, is_operator: bool) -> TaskRow:
         task.stale,
         task.pause,
         task.waits_for,
+        task.waiting,
         task.advice if is_operator else "",  # It can hold a step's values.
     )

@@ -8,7 +8,7 @@ from msgspec import Struct, field
 
 from moot.protocol.codec import digest
 from moot.protocol.lifecycle import question_of
-from moot.protocol.types import Part, Task
+from moot.protocol.types import Part, Task, TaskState
 
 _ID = re.compile(r"q-[0-9a-f]{32}")
 
@@ -42,6 +42,8 @@ class InboxEntry(Struct, omit_defaults=True):
     agent: str = ""
     schema: dict[str, Any] | None = None
     until: str = ""
+    question_id: str = field(default="", name="questionId")  # where `id` is that of a task
+    secret: bool = False  # The answer is a credential.
 
     @classmethod
     def of(cls, task: Task) -> "InboxEntry":
@@ -52,6 +54,9 @@ class InboxEntry(Struct, omit_defaults=True):
         entry.schema, entry.until = terms.get("schema"), terms.get("until", "")
         if terms.get("id") == task.id and is_question_id(task.id):
             entry.to, entry.user = terms.get("to", []), terms.get("from", "")
+        else:
+            entry.question_id = terms.get("id", "")
+        entry.secret = task.status.state is TaskState.AUTH_REQUIRED
         return entry
 
 

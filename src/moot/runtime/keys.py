@@ -7,6 +7,8 @@ or to the task itself. Its key is `OPERATION#MARK`, perhaps followed by `:DETAIL
 
 from enum import StrEnum
 
+from moot.protocol.codec import digest as digest_of
+
 _LONGEST_LABEL = 60
 
 
@@ -78,6 +80,11 @@ def occurrence_of(key: str) -> int:
 def family_of(base: str) -> str:
     """Return what the operations with one kind and name share, whatever their arguments."""
     return base.rpartition(":")[0]
+
+
+def short(key: str) -> str:
+    """Return what stands for an operation in a call tree."""
+    return digest_of(key)[:12]
 
 
 def describe(key: str) -> str:

@@ -73,6 +73,7 @@ async def test_a_page_follows_the_policy_and_its_banners_go_with_their_causes(pa
         await expect(page.locator(".said").first).to_be_visible()
         await page.route("**/*", lambda route: route.abort())
         await press(page, "Cancel task")
+        await press(page, "Cancel 1 task")
         await expect(alert.first).to_contain_text("not cancelled")
         await expect(alert.last).to_contain_text("could not be loaded")
         await page.unroute("**/*")

@@ -1,6 +1,8 @@
 import { agentPage } from "./agents/detail.js";
 import { agentsPage } from "./agents/list.js";
 import { auditPage } from "./audit.js";
+import { keepCounting } from "./inbox/count.js";
+import { inboxPage } from "./inbox/page.js";
 import { get } from "./lib/api.js";
 import { fill, h } from "./lib/dom.js";
 import { currentRoute, to } from "./lib/routes.js";
@@ -12,6 +14,7 @@ import { linkCode, signIn, signInForm } from "./sign_in.js";
 import { taskPage } from "./tasks/detail.js";
 import { tasksPage } from "./tasks/list.js";
 import { tryPage } from "./try/page.js";
+import { usagePage } from "./usage/page.js";
 
 // Each section's page, and the page of one of its items. A page is given the route and a signal
 // that aborts when it is left.
@@ -19,12 +22,15 @@ const PAGES = new Map([
   ["agents", [agentsPage, agentPage]],
   ["map", [mapPage]],
   ["try", [tryPage]],
+  ["inbox", [inboxPage]],
   ["tasks", [tasksPage, taskPage]],
+  ["usage", [usagePage]],
   ["audit", [auditPage]],
 ]);
 
 const CHECK_PERIOD = 5000;
 
+const signedIn = new AbortController();
 let frame, leaving;
 
 function show() {
@@ -62,6 +68,8 @@ async function checkSession() {
 
 async function endSession(reason) {
   leaving.abort();
+  signedIn.abort();
+  document.querySelector("dialog")?.close();
   frame = null;
   session.use("");
   await signInForm(reason);
@@ -77,3 +85,4 @@ await signIn();
 frame = shell();
 fill(document.body, frame.elements);
 show();
+keepCounting(signedIn.signal);

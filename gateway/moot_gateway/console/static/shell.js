@@ -1,5 +1,6 @@
 // What stays around every page.
 
+import { badge } from "./inbox/count.js";
 import { fill, h } from "./lib/dom.js";
 import { capital } from "./lib/format.js";
 import { icon } from "./lib/icons.js";
@@ -24,8 +25,11 @@ export function brand() {
 
 export function shell() {
   const { me } = session;
-  const sections = ["agents", "map", "try", "tasks", ...(me.operator ? ["audit"] : [])];
-  const links = sections.map((name) => h("a", { href: to[name]() }, icon(name), capital(name)));
+  const sections = ["agents", "map", "try", "inbox", "tasks", "usage"];
+  if (me.operator) sections.push("audit");
+  const links = sections.map((name) =>
+    h("a", { href: to[name]() }, icon(name), capital(name), name === "inbox" && badge),
+  );
   const main = h("main", { tabindex: -1 });
   const skip = h("button.button.skip", { onclick: () => main.focus() }, "Skip to the page");
   const role = me.everyone ? "Full access" : me.closed ? "Own tasks only" : "Open gateway";

@@ -12,7 +12,6 @@ from msgspec.json import decode
 
 from moot._utils.clock import moment_of
 from moot.protocol.callbacks import without_callbacks
-from moot.protocol.codec import digest
 from moot.protocol.errors import NotFound
 from moot.protocol.lifecycle import ENDED, WAITING
 from moot.protocol.types import Event, TaskState, TaskStatus
@@ -69,7 +68,7 @@ async def result(worker: Worker, task_id: str, key: str) -> Result:
     """What an operation gave, by the key that its node shows."""
     tasks = worker.runtime.tasks
     for stored in await tasks.record_keys(task_id):
-        is_wanted = _short(stored) == key and "#" not in stored
+        is_wanted = keys.short(stored) == key and "#" not in stored
         is_wanted &= kind_of(stored) not in ("ask", "callback")
         if is_wanted and (body := await tasks.get_record(task_id, stored)):
             record = decode(body, type=Record)
@@ -105,7 +104,7 @@ class _Tree:
             if kind == "step" and name.partition(" ")[0] == "model":
                 kind, name = "model", name.partition(" ")[2]
             root = self._root
-            node = Node(kind, name, root.agent, root.task_id, "working", key=_short(key))
+            node = Node(kind, name, root.agent, root.task_id, "working", key=keys.short(key))
             self._operations[key] = node
             if outer := keys.parent_of(key):
                 self.operation(outer)
@@ -269,7 +268,3 @@ def _reason(failure: RecordedError) -> str:
     if module != "moot":
         text = f"{name}: {text}" if text else name
     return without_callbacks(text)[:_LONGEST_REASON]
-
-
-def _short(key: str) -> str:
-    return digest(key)[:12]

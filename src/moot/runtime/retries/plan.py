@@ -132,7 +132,7 @@ class Plan:
         as_stored = keys.label_of(keys.base("", "step", step, "") + ":1")
         for wanted in (step.removesuffix("#1"), as_stored, f"model {as_stored}"):
             for key, name in self._names.items():
-                if name == wanted:
+                if wanted in (name, keys.short(key)):
                     return key
         names = [*self._names.values()]
         listed = ", ".join(names[:_MOST_NAMED]) + (", …" if names[_MOST_NAMED:] else "")

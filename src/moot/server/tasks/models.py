@@ -1,7 +1,7 @@
 """Defines what the routes under /admin/tasks take and give."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import quote, urlencode
 
 from msgspec import Struct, to_builtins
@@ -29,6 +29,7 @@ class TaskSummary(Struct, rename="camel", kw_only=True):
     version: str = ""
     pause: Pause = ""
     waits_for: str = ""  # its question, or why it is suspended or held
+    waiting: dict[str, Any] = {}  # its `metadata.waiting`
     advice: str = ""  # what an operator can do about its hold
     problem: str = ""  # why it failed or was rejected
     store: str = ""

@@ -106,7 +106,8 @@ class StoredTasks:
         if summary.state in _UNHAPPY:
             summary.problem = said
         elif summary.state not in ENDED:
-            summary.waits_for = said or pause_of(task.metadata).get("waiting", {}).get("kind", "")
+            summary.waiting = pause_of(task.metadata).get("waiting", {})
+            summary.waits_for = said or summary.waiting.get("kind", "")
         row = await self._runtime.tasks.get(task.id) if summary.pause == "held" else None
         if row and (hold := await repair.hold_of(self._runtime, row)):
             summary.waits_for, summary.advice = hold.text, hold.advice

@@ -15,6 +15,7 @@ from moot.protocol import types as t
 from moot.protocol.cards.model import Card
 from moot.protocol.codec import invalid
 from moot.protocol.errors import Retryable, TaskNotFound, UnsupportedOperation
+from moot.protocol.extensions import QUESTION
 from moot.protocol.lifecycle import WAITING, with_history
 from moot.protocol.questions import Inbox, InboxEntry, is_question_id
 from moot.server.checks import check_request
@@ -141,6 +142,7 @@ class _Given(Struct, rename="camel", forbid_unknown_fields=True):
     text: str | None = None
     data: Any = None
     message_id: str = ""
+    question_id: str = ""
 
 
 class InboxRoutes:
@@ -183,6 +185,8 @@ class InboxRoutes:
             raise invalid("text", "an answer needs text or data")
         name = request.path_params["id"]
         message = t.Message(given.message_id or t.new_id(), t.Role.USER, parts, task_id=name)
+        if given.question_id:
+            message.metadata[QUESTION] = {"id": given.question_id}
         sent = t.SendRequest(message, configuration=t.SendConfiguration(return_immediately=True))
         check_request(call, sent, settings.max_id_length)
         if is_question_id(name) or not self._may_call(call):

@@ -27,6 +27,9 @@ export function queryString(values = {}) {
   return text && `?${text}`;
 }
 
+/** `crypto.randomUUID` is missing over plain HTTP. */
+export const newId = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+
 export async function get(address, query, signal) {
   const late = AbortSignal.timeout(PATIENCE);
   const options = { signal: signal ? AbortSignal.any([signal, late]) : late };

@@ -24,3 +24,13 @@ export function ago(date) {
   if (seconds < 86_400) return `${Math.floor(seconds / 3600)} h ago`;
   return date.toLocaleDateString(undefined, { dateStyle: "medium" });
 }
+
+/** A length of time that lies ahead, roughly. It is rounded down, so that none is promised. */
+export function span(ms) {
+  const minutes = Math.floor(ms / 60_000);
+  if (minutes < 1) return "under a minute";
+  if (minutes < 60) return `${minutes} min`;
+  const hours = Math.floor(minutes / 60);
+  if (hours < 24) return duration(minutes * 60_000);
+  return count(Math.floor(hours / 24), "day") + (hours % 24 ? ` ${hours % 24} h` : "");
+}

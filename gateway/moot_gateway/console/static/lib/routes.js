@@ -7,8 +7,10 @@ export const to = {
   agent: (name) => path`#/agents/${name}`,
   map: (query) => `#/map${queryString(query)}`,
   try: (query) => `#/try${queryString(query)}`,
+  inbox: () => "#/inbox",
   tasks: (query) => `#/tasks${queryString(query)}`,
   task: (id, agent) => path`#/tasks/${id}` + queryString({ agent }),
+  usage: (query) => `#/usage${queryString(query)}`,
   audit: (query) => `#/audit${queryString(query)}`,
 };
 

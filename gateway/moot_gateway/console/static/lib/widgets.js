@@ -7,7 +7,7 @@ const TONES = new Map(
   Object.entries({
     good: ["healthy", "completed"],
     busy: ["submitted", "working"],
-    warn: ["degraded", "input-required", "auth-required"],
+    warn: ["degraded", "input-required", "auth-required", "held"],
     bad: ["failing", "down", "failed", "rejected"],
   }).flatMap(([tone, states]) => states.map((state) => [state, tone])),
 );
@@ -186,4 +186,17 @@ export function dialog(title, ...content) {
   const box = h("dialog", attributes, h(".row", h("h2.grow", title), close), content);
   document.body.append(box);
   box.showModal();
+  return box;
+}
+
+/** Within `element`, a button takes neither the second click of a double click nor a held key. */
+export function ignoreRepeats(element) {
+  const ignore = (event) => {
+    const isRepeat = event.type === "click" ? event.detail > 1 : event.repeat && event.key === "Enter";
+    if (!isRepeat || !event.target.closest("button")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  };
+  for (const type of ["click", "keydown"]) element.addEventListener(type, ignore, true);
+  return element;
 }

@@ -12,8 +12,8 @@ import { kindOf, stateWord } from "./kinds.js";
 import { Log } from "./log.js";
 import { gapName } from "./waterfall.js";
 
-/** `kept` holds what should outlive the choice of a row: the open tab. */
-export function inspector({ node, depth }, kept, signal) {
+/** `kept` holds what should outlive the choice of a row: the open tab. `retry` may be missing. */
+export function inspector({ node, depth }, kept, retry, signal) {
   const isTask = node.kind === "task";
   const title = isTask ? h("a", { href: to.agent(node.agent) }, node.agent) : node.kind;
   const own = isTask && depth > 0 && node.readable && node.taskId;
@@ -24,6 +24,7 @@ export function inspector({ node, depth }, kept, signal) {
       node.state !== "unknown" && h(`span.status.${toneOf(node.state)}`, stateWord(node)),
       h("span.grow"),
       own && h("a.small", { href: to.task(node.taskId, node.agent) }, "Open this task"),
+      retry && button("Retry from here", "", retry, "small"),
     ),
     kindOf(node).about && h("p.muted", kindOf(node).about),
     node.gap && notice("warn", h("p.verbatim", node.reason || gapName(node))),

@@ -18,7 +18,8 @@ export const gapName = (node) => GAPS.get(node.gap) ?? "Not known";
 
 /**
  * The tree as rows in order, with times in ms. Each agent has its own clock, so no row may begin
- * before its parent. A call and the one task that it opened make one row.
+ * before its parent. A call and the one task that it opened make one row, whose `operation` is the
+ * call.
  */
 export function rowsOf(node, now, depth = 0, id = "", floor = -Infinity) {
   const [only] = node.children;
@@ -28,7 +29,7 @@ export function rowsOf(node, now, depth = 0, id = "", floor = -Infinity) {
   const start = begun ? Math.max(Date.parse(begun), floor) : Math.max(floor, 0);
   const timed = Boolean(begun && (node.end || !node.gap));
   const end = !timed ? start : node.end ? Date.parse(node.end) : now;
-  const row = { node: shown, id, depth, start, end: Math.max(start, end), timed };
+  const row = { node: shown, operation: node.key && node, id, depth, start, end: Math.max(start, end), timed };
   const below = (child, n) =>
     rowsOf(child, now, depth + 1, `${id}/${child.key || child.taskId || n}`, start);
   return [row, ...numbered(shown.children).flatMap(below)];
