@@ -22,9 +22,17 @@ _DROPPED_HEADERS = ("content-encoding", "content-length", "set-cookie", "transfe
 
 
 class _ErrorCodec(ValueCodec):
-    """Also keeps the HTTP response or request that an error carries, less its credentials."""
+    """Also keeps the errors that an error wraps, and its HTTP exchange less the credentials."""
+
+    _is_in_wrapped = False  # One level is kept, since errors may refer to each other.
 
     def encode(self, value: Any) -> Any:
+        if isinstance(value, Exception) and not self._is_in_wrapped:
+            self._is_in_wrapped = self.has_tags = True
+            try:
+                return {"$": "error", "v": msgspec.to_builtins(_record(value, self, 0))}
+            finally:
+                self._is_in_wrapped = False
         library = type(value).__module__.partition(".")[0]
         if library not in ("httpx", "httpx2", "requests"):
             return super().encode(value)
@@ -49,7 +57,10 @@ class _ErrorCodec(ValueCodec):
         return {"$": "http", "v": kept}
 
     def decode(self, stored: Any) -> Any:
-        if type(stored) is not dict or stored.get("$") != "http":
+        tag = stored.get("$") if type(stored) is dict else None
+        if tag == "error":
+            return msgspec.convert(stored["v"], RecordedError).rebuild(self)
+        if tag != "http":
             return super().decode(stored)
         kept = stored["v"]
         library = import_module("httpx2" if kept["library"] == "httpx2" else "httpx")

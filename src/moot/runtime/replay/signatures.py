@@ -114,5 +114,15 @@ def _stand_in(value: Any) -> Any:
     if isinstance(value, PurePath):
         return str(value)
     if hasattr(value, "model_dump"):
-        return value.model_dump(mode="json")
+        # As JSON, a set would be a list, whose order differs from one process to the next.
+        if not _has_set(fields := value.model_dump()):
+            with suppress(ValueError, RuntimeError):  # A field is not JSON.
+                return value.model_dump(mode="json")
+        return fields
     return type(value).__qualname__
+
+
+def _has_set(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_has_set, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, set | frozenset) and len(value) > 1

@@ -154,16 +154,15 @@ class ValueCodec:
             return "record", self.encode(value._asdict())
         if isinstance(value, msgspec.Struct):
             return "record", self.encode(msgspec.structs.asdict(value))
-        if hasattr(type(value), "__pydantic_core_schema__"):
+        if hasattr(type(value), "__pydantic_core_schema__") and hasattr(value, "model_dump_json"):
             return self._pydantic(value)
-        if (names := _field_names(type(value))) is not None:
+        has_items = isinstance(value, list | dict | set | deque)  # Its fields would leave them out.
+        if (names := _field_names(type(value))) is not None and not (has_items and len(value)):
             fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
             return "object", self.encode({**getattr(value, "__dict__", {}), **fields})
         raise Unrecordable(value)
 
     def _pydantic(self, value: Any) -> tuple[str, Any]:
-        if not hasattr(value, "model_dump_json"):  # It is one of Pydantic's dataclasses.
-            return "object", self.encode(vars(value))
         try:
             return "pydantic", self.encode(value.__getstate__())
         except Unrecordable:  # A field has one of Pydantic's own types, such as a URL.
@@ -230,11 +229,16 @@ def _restore_builtin(tag: str, content: Any) -> Any:
 def _restore(tag: str, kind: Any, content: Any) -> Any:
     if tag == "enum" and issubclass(kind, Enum):
         return kind(content)
-    if tag == "record" and issubclass(kind, tuple | msgspec.Struct):
-        return kind(**content)
     if tag == "pydantic-json":
         return kind.model_validate_json(content)
     # The fields were checked and converted when the value was made, and must not be so twice.
+    if tag == "record" and issubclass(kind, tuple | msgspec.Struct):
+        made: Any = kind(**content)
+        if not isinstance(made, msgspec.Struct):
+            return made._replace(**content)
+        for name, item in content.items():
+            msgspec.structs.force_setattr(made, name, item)
+        return made
     value = kind.__new__(kind)
     if tag == "pydantic":
         for name, field in kind.model_fields.items():
@@ -271,20 +275,24 @@ def _defaults(kind: type, recorded: dict[str, Any]) -> dict[str, Any]:
     return gained
 
 
-def _zone(zone: tzinfo | None) -> str | float | None:
-    """Return a zone's name or, for a fixed one, its offset in seconds."""
+def _zone(zone: tzinfo | None) -> str | float | list[Any] | None:
+    """Return a zone's name or, for a fixed one, its offset in seconds and any name that it has."""
     if zone is None:
         return None
     if name := getattr(zone, "key", None) or getattr(zone, "zone", None):
         return str(name)
     if (offset := zone.utcoffset(None)) is None:
         raise Unrecordable(zone)
+    if isinstance(zone, timezone) and (name := zone.tzname(None)) != timezone(offset).tzname(None):
+        return [offset.total_seconds(), name]
     return offset.total_seconds()
 
 
-def _read_zone(zone: str | float | None) -> tzinfo | None:
+def _read_zone(zone: str | float | list[Any] | None) -> tzinfo | None:
     if zone is None:
         return None
+    if isinstance(zone, list):
+        return timezone(timedelta(seconds=zone[0]), zone[1])
     return ZoneInfo(zone) if isinstance(zone, str) else timezone(timedelta(seconds=zone))
 
 
