@@ -4,14 +4,17 @@ import asyncio
 import enum
 import time
 from collections import Counter, defaultdict, namedtuple
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 from pathlib import Path
+from urllib.error import URLError
 from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
 import httpx
+import msgspec
 import numpy
 import pydantic
 import pytest
@@ -380,3 +383,96 @@ async def objects(ctx: Context):
 
 async def test_parallel_steps_whose_arguments_are_not_json_keep_their_results(client):
     assert (await answered(client, "objects")).data == {"a": "A", "b": "B", "c": "C"}
+
+
+async def polls_until_a_timeout(ctx):
+    polls = 0
+    with suppress(TimeoutError):
+        async with asyncio.timeout(1.2):
+            while True:
+                await ctx.step("poll", asyncio.sleep, 0.7)
+                await asyncio.sleep(0.9)
+                polls += 1
+    return polls
+
+
+async def stops_waiting_for_a_shielded_step(ctx):
+    step = asyncio.create_task(ctx.step("slow", asyncio.sleep, 1, "done"))
+    with suppress(TimeoutError):
+        return await asyncio.wait_for(asyncio.shield(step), 0.2)
+    return ["late", await step]
+
+
+async def takes_what_completes_in_time(ctx):
+    steps, found = [ctx.step("slow", asyncio.sleep, each, each) for each in (0, 1.5)], []
+    with suppress(TimeoutError):
+        for each in asyncio.as_completed(steps, timeout=0.75):
+            found.append(await each)
+    return found
+
+
+TIMED = [polls_until_a_timeout, stops_waiting_for_a_shielded_step, takes_what_completes_in_time]
+
+
+@agent.skill
+async def timed(ctx: Context):
+    ran[ctx.text, str(await TIMED[int(ctx.text)](ctx))] += 1
+    await ctx.ask("Go on?")
+
+
+async def test_a_timeout_that_cancelled_no_operation_fires_on_the_rerun_too(client):
+    await asyncio.gather(*(answered(client, "timed", str(each)) for each in range(len(TIMED))))
+    assert sorted(number for number, _ in ran) == ["0", "1", "2"] and set(ran.values()) == {2}
+
+
+@agent.skill
+async def throttled(ctx: Context):
+    places = asyncio.Semaphore(1)
+
+    async def fetch(number):
+        async with places:
+            found = await ctx.step("fetch", lambda: number)
+            if number % 10 == 0:
+                await ctx.ask(f"Is {found} right?")
+            return found
+
+    return [await each for each in asyncio.as_completed([fetch(n) for n in range(1, 21)])]
+
+
+async def test_as_completed_starts_its_branches_in_the_same_order_on_a_rerun(client):
+    reply = await client.send("yes", task_id=(await answered(client, "throttled")).task_id)
+    assert reply.data == list(range(1, 21))
+
+
+class Doubled(msgspec.Struct):
+    amount: int
+
+    def __post_init__(self):
+        self.amount *= 2
+
+
+class Upload(pydantic.BaseModel):
+    content: bytes = b""
+    tags: set[int] = set()
+
+
+@agent.skill
+async def copies(ctx: Context):
+    def fail():
+        raise URLError(ConnectionRefusedError(111, "Refused"))
+
+    tags = [8, 0] if count("runs") == 1 else [0, 8]  # These two keep their order in a set.
+    await ctx.step("tag", count, "tag", Upload(tags=tags))
+    await ctx.step("store", count, "store", Upload(content=b"\xff"))
+    doubled = await ctx.step("double", Doubled, 1)
+    zone = timezone(timedelta(hours=1), "CET")
+    moment = await ctx.step("time", lambda: datetime(2020, 1, 1, tzinfo=zone))
+    with pytest.raises(URLError) as raised:
+        await ctx.step("fail", fail)
+    await ctx.ask("Go on?")
+    return [doubled.amount, moment.tzname(), raised.value.reason.errno]
+
+
+async def test_awkward_arguments_values_and_errors_stay_the_same(client):
+    assert (await answered(client, "copies")).data == [2, "CET", 111]
+    assert ran == {"runs": 2, "tag": 1, "store": 1}

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
 import httpx
@@ -336,3 +337,34 @@ async def test_a_parent_stops_asking_when_its_child_does(served, client):
     skip(served, days=1)
     task = await task_when(client, asked.task_id, lambda task: task.status.state is S.COMPLETED)
     assert output(task) == "gave up"
+
+
+@asynccontextmanager
+async def for_a_day():
+    async with asyncio.timeout(86400):
+        yield
+
+
+@agent.skill
+async def loses_patience(ctx: Context):
+    nap = asyncio.create_task(ctx.sleep(30 * DAY))
+    for number in range(2):
+        await asyncio.wait([nap], timeout=86400)
+        await ctx.step("remind", did.append, number)
+    with suppress(TimeoutError):
+        async with for_a_day():
+            await asyncio.shield(nap)
+    with suppress(TimeoutError):
+        for each in asyncio.as_completed([nap], timeout=86400):
+            await each
+    return "napped" if nap.done() else "gave up"
+
+
+async def test_timeouts_that_are_set_after_a_wait_began_wake_its_task(client):
+    task_id = await start(client, "loses_patience")
+    await client.skip(1.5 * DAY)
+    assert did == [0]
+    await client.skip(2 * DAY)
+    assert did == [0, 1] and (await client.result(task_id)).state is S.WORKING
+    await client.skip(DAY)
+    assert (await client.result(task_id)).text == "gave up"

@@ -6,9 +6,11 @@ progress, which can delay a rerun or a suspension, but cannot change a result.
 
 import asyncio
 import gc
+import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from enum import Enum, auto
-from types import FrameType, MethodType
+from types import AsyncGeneratorType, FrameType, GeneratorType, MethodType
 from typing import Any, Literal, NamedTuple
 
 _JOINS = ("asyncio.locks", "asyncio.queues", "asyncio.taskgroups", "asyncio.tasks")
@@ -37,6 +39,11 @@ class Timer(NamedTuple):
     fire: Callable[[], None]
 
 
+def waiter_of(task: asyncio.Task[Any]) -> Any:
+    """Return the future that a task waits for. While that stays the same, it has not moved."""
+    return getattr(task, "_fut_waiter", None)
+
+
 def is_runnable(task: asyncio.Task[Any]) -> bool:
     waiter = getattr(task, "_fut_waiter", None)
     return waiter is None or waiter.done()
@@ -45,7 +52,7 @@ def is_runnable(task: asyncio.Task[Any]) -> bool:
 def awaiting(task: asyncio.Task[Any]) -> Awaiting:
     if is_runnable(task):
         return Awaiting.NOTHING
-    waiter = getattr(task, "_fut_waiter", None)
+    waiter = waiter_of(task)
     if isinstance(waiter, asyncio.Task) or hasattr(waiter, "_children"):  # The latter is a gather.
         return Awaiting.BRANCHES
     for _, frame in list(_coroutines(task))[-1:]:
@@ -54,7 +61,36 @@ def awaiting(task: asyncio.Task[Any]) -> Awaiting:
             return Awaiting.SLEEP
         if module in _JOINS:
             return Awaiting.BRANCHES
-    return Awaiting.UNKNOWN
+    callbacks = getattr(waiter, "_callbacks", None) or ()
+    is_shield = any(
+        getattr(each, "__qualname__", "").startswith("shield.") for each, _ in callbacks
+    )
+    return Awaiting.BRANCHES if is_shield else Awaiting.UNKNOWN
+
+
+def cancelled_with(future: Any) -> Iterator[asyncio.Task[Any]]:
+    """Yield the tasks that a cancel of this one would reach, and itself."""
+    inner = [*getattr(future, "_children", ())]
+    if isinstance(future, asyncio.Task) and not future.done():
+        yield future
+        inner.append(waiter_of(future))
+        for _, frame in list(_coroutines(future))[-1:]:
+            if frame.f_globals.get("__name__") == "asyncio.taskgroups":
+                inner += frame.f_locals["self"]._tasks
+            elif frame.f_code is asyncio.wait_for.__code__:
+                inner.append(frame.f_locals["fut"])
+    for each in inner:
+        yield from cancelled_with(each)
+
+
+def given_to_as_completed() -> Any:
+    """Return the awaitables of the `as_completed` that has called a task factory, if one has."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("asyncio."):
+        if frame.f_code is asyncio.as_completed.__code__:
+            return frame.f_locals["fs"]
+        frame = frame.f_back
+    return None
 
 
 def timers(task: asyncio.Task[Any]) -> Iterator[Timer]:
@@ -62,11 +98,38 @@ def timers(task: asyncio.Task[Any]) -> Iterator[Timer]:
     for coroutine, frame in _coroutines(task):
         if frame.f_globals.get("__name__") == "asyncio.tasks" and (timer := _own_timer(frame)):
             yield timer
-        # `async with` keeps its manager on the frame's stack, which only the collector can see.
+        # `async with` and `for` keep their objects on the frame's stack, which only the collector
+        # can see.
         for each in gc.get_referents(coroutine):
-            limit = each.__self__ if type(each) is MethodType else each
-            if type(limit) is asyncio.Timeout and _is_set(limit):
-                yield _timeout(limit)
+            yield from _held_timers(each)
+
+
+def _held_timers(held: Any) -> Iterator[Timer]:
+    is_entered = type(held) is MethodType
+    held = held.__self__ if is_entered else held
+    kind, inner = type(held), []
+    if kind is asyncio.Timeout and _is_set(held):
+        yield _timeout(held)
+    elif kind is GeneratorType and held.gi_code is asyncio.as_completed.__code__:
+        names = held.gi_frame.f_locals if held.gi_frame else {}
+        yield from _completion(*map(names.get, ("timeout_handle", "todo", "_on_timeout")))
+    elif kind.__name__ == "_AsCompletedIterator":  # It is that generator, from Python 3.13 on.
+        yield from _completion(held._timeout_handle, held._todo, held._handle_timeout)
+    elif is_entered and kind is AsyncExitStack:
+        inner = [callback for _, callback in held._exit_callbacks]
+    elif is_entered and kind.__name__ == "_AsyncGeneratorContextManager":
+        inner = [each for each in gc.get_referents(held.gen) if _is_manager(each)]
+    for each in inner:
+        yield from _held_timers(each)
+
+
+def _is_manager(held: Any) -> bool:
+    return type(held) is MethodType and isinstance(held.__self__, AbstractAsyncContextManager)
+
+
+def _completion(handle: Any, unfinished: Any, fire: Any) -> Iterator[Timer]:
+    if unfinished and hasattr(handle, "when"):
+        yield Timer("wait", handle, handle.when(), lambda: bool(unfinished), fire)
 
 
 def _own_timer(frame: FrameType) -> Timer | None:
@@ -94,6 +157,12 @@ def _is_set(limit: asyncio.Timeout) -> bool:
 def _coroutines(task: asyncio.Task[Any]) -> Iterator[tuple[Any, FrameType]]:
     """Yield a task's coroutines with their frames, outermost first."""
     coroutine: Any = task.get_coro()
-    while frame := getattr(coroutine, "cr_frame", None):
+    while True:
+        if type(coroutine).__name__.startswith("async_generator_"):  # `anext` of a generator
+            owners = gc.get_referents(coroutine)
+            coroutine = next((each for each in owners if type(each) is AsyncGeneratorType), None)
+        prefix = "ag" if type(coroutine) is AsyncGeneratorType else "cr"
+        if not (frame := getattr(coroutine, f"{prefix}_frame", None)):
+            return
         yield coroutine, frame
-        coroutine = coroutine.cr_await
+        coroutine = getattr(coroutine, f"{prefix}_await")

@@ -164,6 +164,7 @@ class Replay:
         record = Record(
             unfinished=True,
             began=(is_resumed and earlier and earlier.began) or self._host.now(),
+            rerun_at=self._rerun_at,
             waited=bool(earlier and earlier.waited),
             arguments=signature.arguments,
             branch=signature.branch,

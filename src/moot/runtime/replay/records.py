@@ -111,6 +111,8 @@ class Records:
         self._with_work: set[str] = set()  # the operations that have marks or records inside
         self.pending: OrderedDict[str, Record] = OrderedDict()
         """The ended operations that the rerun has yet to pass, in their order of completion."""
+        self._to_use: list[str] = []  # the records that an operator gave out despite a difference
+        self._open: list[str] = []  # the operations that only began, the earliest last
         self.open_question = ""  # the key of the question that was put and is not answered
         self.latest = max((answer.at for answer in answers), default=0)
         if stored:
@@ -127,18 +129,21 @@ class Records:
                 self._with_work.add(key)
         for key in self._with_work:  # Format 1 did not store that an operation had begun.
             self._all.setdefault(key, Record(unfinished=True))
-        ended = []
+        ended: list[str] = []
         for key in sorted(self._all, key=keys.occurrence_of):
             record, base = self._all[key], keys.base_of(key)
             self._occurrences[base] = keys.occurrence_of(key)
             self.latest = max(self.latest, record.ended)
-            if self._decision(key) == "run-again":
+            if (decision := self._decision(key)) == "run-again":
                 continue
+            if decision == "use-record":
+                self._to_use.append(key)
             self._unused[base][key] = record
             if not record.is_open or key in self._with_work or key == self.open_question:
                 self._families[keys.family_of(base)][key] = record
-            if not record.is_open and self._is_reachable(key):
-                ended.append(key)
+            if self._is_reachable(key):
+                (self._open if record.is_open else ended).append(key)
+        self._open.sort(key=lambda key: -self._all[key].began)
         ended.sort(key=lambda key: self._all[key].order)
         self.pending.update((key, self._all[key]) for key in ended)
 
@@ -178,6 +183,14 @@ class Records:
         """Return the record of an open question as it was before the question was put."""
         return self._all.get(key) or Record(unfinished=True)
 
+    def upcoming(self) -> Record | None:
+        """Return the next record to end or, after the last, the next open one to be reached."""
+        if self.pending:
+            return next(iter(self.pending.values()))
+        while self._open and self._open[-1] not in self._unused[keys.base_of(self._open[-1])]:
+            self._open.pop()
+        return self._all[self._open[-1]] if self._open else None
+
     def has_work(self, key: str) -> bool:
         """Return whether an operation that is still open has stored anything."""
         return key in self._with_work or key == self.open_question
@@ -211,10 +224,11 @@ class Records:
             for key, score in scores.items():
                 record, stands_out = unused[key], score == best > second >= 0
                 same_branch = record.branch == signature.branch
+                stands_out |= len(unused) == 1 and _has_same_arguments(signature, record)
                 if same_branch or stands_out or record.captures == signature.captures:
                     pairs.append((score, same_branch, signature, key))
-            for key in self._families.get(keys.family_of(signature.base), ()):
-                if self._decision(key) == "use-record":
+            for key in self._to_use:
+                if key in self._families.get(keys.family_of(signature.base), ()):
                     pairs.append((-1, self._all[key].branch == signature.branch, signature, key))
         claims: dict[Signature, Claim] = {}
         for _, _, signature, key in sorted(pairs, key=lambda pair: pair[:2], reverse=True):
@@ -253,6 +267,12 @@ class Records:
         if key not in self._with_work:
             return []
         return [self.pending.pop(each) for each in [*self.pending] if each.startswith(f"{key}/")]
+
+
+def _has_same_arguments(signature: Signature, record: Record) -> bool:
+    """Captures begin with the arguments, and so also cover those that are not JSON."""
+    ours, theirs, given = signature.captures or [], record.captures or [], len(signature.arguments)
+    return given > 0 and ours[:given] == theirs[:given]
 
 
 def _likeness(signature: Signature, record: Record) -> int:

@@ -2,7 +2,7 @@
 
 Operations complete one at a time, and the handler reacts to each before it gets the next. A rerun
 completes them in their recorded order, so a race has the same winner, and starts no new work until
-it has caught up. A handler that never branches takes none of the slow paths here.
+it has caught up. The first run of a handler that never branches takes no slow path here.
 
 When every branch waits for time or for the outside world, the task is suspended.
 """
@@ -11,7 +11,7 @@ import asyncio
 import contextvars
 import heapq
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Protocol
@@ -21,12 +21,11 @@ from moot.runtime.replay.awaits import Awaiting, awaiting, is_runnable
 from moot.runtime.replay.records import Claim, Conflict, Record, Records
 from moot.runtime.replay.scopes import Scope, ScopeTree, Task
 from moot.runtime.replay.signatures import Signature
-from moot.runtime.replay.timers import SLACK, Timers
+from moot.runtime.replay.timers import SLACK, Timers, Tracked
 
 _POLL = 0.01
 _NEVER = 3600.0
 _QUIET_ROUNDS, _MOST_ROUNDS = 3, 100  # of the event loop
-_BRIEF = 100_000  # microseconds of history that no timer will miss
 _SHORT_WAIT = 0.5  # A wait that is over this soon is not worth a rerun.
 # How many seconds a branch that is busy outside any operation may hold up:
 _RETRACE_DELAY, _MOST_RETRACE_DELAY = 1.0, 10.0  # the records after its own
@@ -102,6 +101,7 @@ class Scheduler:
         self._waiting: list[_Ticket] = []
         self._numbers = count()
         self._history = began  # how far the rerun has got, as a time in the task's past
+        self._history_moved = time.monotonic()
         self._expected: tuple[Record | None, float] = None, 0  # a record, and since when
         self._worked = time.monotonic()
         self._asking: _Ticket | None = None
@@ -133,10 +133,9 @@ class Scheduler:
 
         For an abandoned one, this returns only if the handler does not cancel it again.
         """
-        is_brief = not (record.abandoned or record.waited) and record.ended - record.began < _BRIEF
-        if not self._tree.is_sequential or (is_replayed and not is_brief):
+        if is_replayed or not self._tree.is_sequential:  # Only a parked branch shows its timers.
             await self._park(None, key=key, record=record, is_replayed=is_replayed)
-        self._history = max(self._history, record.ended)
+        self._reach(record.ended)
 
     async def wait(self, wait: Wait) -> bool:
         """Return False when the wait's time has come, or True if `wake` is called before."""
@@ -214,8 +213,10 @@ class Scheduler:
         first = self._ended[0] if self._ended else None
         if first is not None and (head is None or first[0] <= head.order):
             return self._complete(first[2])
+        if self._time_out(self._tree.free):
+            return 0
         if head is not None and (first or self._starting or self._waiting):
-            if self._skip_to(head, head.began + SLACK):
+            if self._skip_to(lambda each: each.due_for(head), head.began + SLACK, ()):
                 return 0
             if not (self._is_idle() or self._has_expected(head, self._delay_for(head))):
                 return _POLL
@@ -227,6 +228,8 @@ class Scheduler:
         if claims := self._records.closest(list(unsettled)):
             for signature, claim in claims.items():
                 unsettled[signature].release(claim)
+            return 0
+        if unsettled and self._time_out({*self._tree.free, *(t.task for t in unsettled.values())}):
             return 0
         conflicts = {each: self._records.conflict(key) for key, each in unsettled.items()}
         startable = [
@@ -253,7 +256,8 @@ class Scheduler:
     def _complete(self, ticket: _Ticket) -> float:
         record = ticket.record
         assert record is not None
-        if ticket.is_replayed and self._skip_to(record, record.ended):
+        free = self._tree.free
+        if ticket.is_replayed and self._skip_to(lambda t: t.due_for(record), record.ended, free):
             return 0
         if ticket.is_replayed and record.abandoned:
             is_stuck = self._is_idle(Awaiting.SLEEP) or self._has_expected(record, _RETRACE_DELAY)
@@ -292,6 +296,11 @@ class Scheduler:
         timed = [(each.wait.until, each) for each in self._waiting if each.wait and each.wait.until]
         until, ticket = min(timed, key=lambda each: each[0], default=(None, None))
         around = {task for each in self._waiting for task in self._tree.lineage(each.task)}
+        # A branch may have set a new time-out around a wait that began earlier. No record says
+        # when, so every run counts it from the last thing that happened.
+        since = self._history + int((time.monotonic() - self._history_moved) * 1e6)
+        for task in around & self._tree.free:
+            self._timers.watch(task, since, durable=True)
         tracked = self._timers.first_durable(around)
 
         def end_wait(is_idle: bool) -> float:
@@ -304,6 +313,7 @@ class Scheduler:
         def fire_timer(is_idle: bool) -> float:
             assert tracked is not None
             tracked.timer.fire()
+            self._reach(tracked.deadline)
             return 0
 
         if tracked is not None and (until is None or tracked.deadline < until):
@@ -348,7 +358,6 @@ class Scheduler:
     def _watch_timers(self) -> None:
         is_retracing = bool(self._records.pending)
         now = self._history if is_retracing else self._host.now()
-        seen: set[tuple[Task, bool]] = set()
         arrived, self._arrived = self._arrived, []
         for ticket in arrived:
             record = ticket.record if ticket.is_replayed else None
@@ -357,17 +366,32 @@ class Scheduler:
             began = max(self._history, record.began) if record and record.began else now
             durable = record.waited if record else True
             for task in self._tree.lineage(ticket.task):
-                if (task, durable) not in seen:
-                    seen.add((task, durable))
-                    self._timers.watch(task, began, durable=durable)
-        if is_retracing:
+                self._timers.watch(task, began, durable=durable)
+        upcoming = self._records.upcoming()
+        if is_retracing or (upcoming is not None and self._timers.had_timed_out(upcoming)):
             for task in self._tree.free:
                 self._timers.watch(task, self._history)
 
-    def _skip_to(self, record: Record, moment: int) -> bool:
-        due = self._timers.skip_to(record, moment)
-        self._history = max(self._history, due or 0)
-        return due is not None
+    def _time_out(self, cancellable: Collection[Any]) -> bool:
+        """Go on to a time-out that ended between two operations, and so left no record."""
+        record = self._records.upcoming()
+        return (
+            record is not None
+            and self._timers.had_timed_out(record)
+            and self._is_idle(Awaiting.SLEEP)
+            and self._skip_to(lambda t: t.due_before(record), record.began + SLACK, cancellable)
+        )
+
+    def _skip_to(
+        self, due: Callable[[Tracked], int], moment: int, cancellable: Collection[Task]
+    ) -> bool:
+        fired = self._timers.skip_to(due, moment, cancellable)
+        self._reach(fired or 0)
+        return fired is not None
+
+    def _reach(self, moment: int) -> None:
+        if moment > self._history:
+            self._history, self._history_moved = moment, time.monotonic()
 
     def _is_idle(self, *also: Awaiting) -> bool:
         """Return whether nothing can happen until the scheduler lets a branch go on."""

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
+from moot.runtime.replay.awaits import given_to_as_completed
 from moot.runtime.replay.records import Effect, Record
 
 Task: TypeAlias = asyncio.Task[Any]
@@ -29,6 +30,7 @@ class Scope:
     spent = 0  # tokens charged directly in it
     idle = 0  # how many things inside it wait for their turn, or for the outside world
     _started: Counter[str] | None = None
+    _in_order: dict[Any, Any] | None = None
 
     def __init__(
         self,
@@ -51,6 +53,17 @@ class Scope:
         while scope.parent is not None:
             yield scope
             scope = scope.parent
+
+    def next_of(self, given: Any, coroutine: Any) -> Any:
+        """Return the coroutine to start in place of one that `as_completed` is starting.
+
+        It goes through a set of them, whose order differs between runs. Behind a semaphore, a rerun
+        would then reach other operations first. So they are started in the order of their list.
+        """
+        if not self._in_order and isinstance(given, list | tuple | dict):
+            orders = (filter(asyncio.iscoroutine, kind(given)) for kind in (set, dict.fromkeys))
+            self._in_order = dict(zip(*orders, strict=True))
+        return self._in_order.pop(coroutine, coroutine) if self._in_order else coroutine
 
     def adopt(self, task: Task) -> None:
         parent = asyncio.current_task(task.get_loop())
@@ -150,13 +163,15 @@ class _TaskFactory:
         self._previous = previous
 
     def __call__(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Task:
+        context = options.get("context")
+        scope = current_scope.get() if context is None else context.get(current_scope)
+        if scope is not None and scope.has_code and (given := given_to_as_completed()):
+            coroutine = scope.next_of(given, coroutine)
         task: Task
         if self._previous is None:
             task = asyncio.Task(coroutine, loop=loop, **options)
         else:
             task = self._previous(loop, coroutine, **options)
-        context = options.get("context")
-        scope = current_scope.get() if context is None else context.get(current_scope)
         if scope is not None and scope.has_code and task not in scope.branches:
             scope.adopt(task)
         return task

@@ -5,7 +5,7 @@ it fell due in the task's own history, and is fired early when the rerun gets to
 """
 
 import asyncio
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from moot.runtime.replay import awaits
@@ -30,14 +30,23 @@ class Tracked:
             return self.deadline
         return max(self.deadline, record.rerun_at + self.duration)
 
+    def due_before(self, record: Record) -> int:
+        """Return when it fell due in the run that began a record, which another may have ended."""
+        return self.deadline if record.rerun_at > record.began else self.due_for(record)
+
 
 class Timers:
     def __init__(self) -> None:
         self._tracked: dict[object, Tracked] = {}
+        self._seen: dict[tuple[Task, bool], object] = {}  # what each task waited for then
         self._skips = 0
 
     def watch(self, task: Task, now: int, *, durable: bool = False) -> None:
         """Note a task's timers. `now` is how far its history has got."""
+        waiter = awaits.waiter_of(task)
+        if waiter is not None and self._seen.get((task, durable)) is waiter:
+            return
+        self._seen[task, durable] = waiter
         for timer in awaits.timers(task):
             if (tracked := self._tracked.get(timer.handle)) is None:
                 duration = int(min(timer.when - asyncio.get_running_loop().time(), 1e11) * 1e6)
@@ -48,15 +57,27 @@ class Timers:
     def passed_record(self) -> None:
         self._skips = 0
 
-    def skip_to(self, record: Record, moment: int) -> int | None:
-        """End the first sleep or `asyncio.wait` that was over by `moment`. Return when it was."""
-        pauses = [each for each in self._set() if each.timer.kind != "timeout"]
-        first = min(pauses, key=lambda each: each.due_for(record), default=None)
-        if first is None or first.due_for(record) > moment or self._skips >= _MOST_SKIPS:
-            return None
-        self._skips += 1
-        first.timer.fire()
-        return first.due_for(record)
+    def skip_to(
+        self, due: Callable[[Tracked], int], moment: int, cancellable: Collection[Task]
+    ) -> int | None:
+        """Fire the first timer that was due by `moment`, and return when it was.
+
+        A time-out is left alone if it would reach a task that is not `cancellable`. That one is in
+        an operation, whose record says whether it was cancelled.
+        """
+        passed = [each for each in self._set() if due(each) <= moment]
+        for each in sorted(passed, key=due) if self._skips < _MOST_SKIPS else ():
+            reached = awaits.cancelled_with(each.task) if each.timer.kind == "timeout" else ()
+            if all(task in cancellable for task in reached):
+                self._skips += 1
+                each.timer.fire()
+                return due(each)
+        return None
+
+    def had_timed_out(self, record: Record) -> bool:
+        """Return whether a time-out that is still set was due when a record began."""
+        limits = (each for each in self._set() if each.timer.kind != "sleep")
+        return any(each.due_before(record) <= record.began + SLACK for each in limits)
 
     def abandon(self, record: Record) -> bool:
         """Fire the timer that most likely ended an abandoned operation, if there is one."""
