@@ -40,6 +40,7 @@ from moot_gateway.console.tasks import TasksApi
 from moot_gateway.console.traffic_map import TrafficMap
 from moot_gateway.erasures import ForwardedRecords, MeshMembers, owed_route
 from moot_gateway.external.routes import ExternalApi, read_sources
+from moot_gateway.ingress.chat.routes import ChatApi
 from moot_gateway.ingress.mcp.endpoint import McpEndpoint
 from moot_gateway.ingress.schedules import ScheduleRunner, read_schedules
 from moot_gateway.operators import vendor_poller
@@ -49,6 +50,7 @@ from moot_gateway.registry.routes import RegistryApi
 from moot_gateway.registry.topics import Audiences, read_topics, warn_if_unknown
 from moot_gateway.router.choice import read_router
 from moot_gateway.router.memory import Memory
+from moot_gateway.router.outside_history import OutsideHistory
 from moot_gateway.state import Gateway
 from moot_gateway.team_cycles import check_teams
 from moot_gateway.traces.routes import TracesApi
@@ -179,6 +181,12 @@ async def _mcp(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     return [Route("/mcp", endpoint)]
 
 
+async def _chat(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    registry, database = gateway.registry, gateway.database
+    history = OutsideHistory(registry, database, gateway.settings)
+    return ChatApi(gateway.pipeline, registry, gateway.search, database, history).routes()
+
+
 async def _topics(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     audiences = Audiences(
         read_topics(gateway.config), pipeline=gateway.pipeline, registry=gateway.registry
@@ -264,6 +272,7 @@ FEATURES = (
     Feature(tables=("router",), check=read_router),  # `app` builds it, for the pipeline to call.
     Feature(_catalog, ("catalog",), read_catalog),
     Feature(_mcp),
+    Feature(_chat),
     Feature(check=check_teams),
     Feature(_topics, ("topics",), read_topics),
     Feature(_schedules, ("schedules",), read_schedules),

@@ -78,7 +78,7 @@ def _check_speakers(call: CallContext, request: t.SendRequest) -> None:
     The gateway runs this check on what it is sent, and its router adds a transcript only
     afterwards. So one in a forwarded request is the router's or an agent's.
     """
-    is_trusted = call.caller.is_agent or call.proof.forwarded
+    is_trusted = call.caller.is_agent or call.proof.forwarded or call.has_checked_transcript
     if request.metadata.get(TRANSCRIPT) is not None and not is_trusted:
         raise Forbidden(
             f"Only the gateway's router and the mesh's agents may send {TRANSCRIPT}; "

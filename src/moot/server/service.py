@@ -27,6 +27,7 @@ class CallContext:
     peer: str = ""  # the address that the connection came from
     proof: Proof = NO_PROOF  # set by `Pipeline.admit`: what showed who the caller is
     reached: str = ""  # at a gateway, the agent that the call was passed to
+    has_checked_transcript: bool = False  # The gateway itself wrote the request's transcript.
 
     @property
     def first_version(self) -> str:

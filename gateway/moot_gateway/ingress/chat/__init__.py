@@ -1,0 +1,1 @@
+"""Serves the mesh to chat clients, in the form of OpenAI's Chat Completions API."""
