@@ -130,7 +130,11 @@ async def test_with_auth_a_token_is_needed_from_anywhere(tmp_path):
         assert (await remote.get("/rest/tasks", headers=headers)).status_code == 200
 
 
-async def test_a_start_that_fails_is_reported(tmp_path):
+async def test_a_start_that_fails_is_reported(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    homeless = make_agent().asgi(state=str(tmp_path / "file"))
+    assert (await direct(homeless).get(CARD)).status_code == 503
+    assert "as the state folder" in caplog.text
     mounted = Agent("idle").asgi(state=str(tmp_path))
     assert (await direct(mounted).get(CARD)).status_code == 503
     with pytest.raises(UsageError, match="has no skill"):

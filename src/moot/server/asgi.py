@@ -7,7 +7,7 @@ is set up as one that listens on every address, and any other checks each caller
 import asyncio
 import contextvars
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -69,9 +69,11 @@ class AgentApp:
             return
         scope, app = _below_mount(scope), None
         if not self._is_stopped:
-            with suppress(Exception):  # The service has logged it, and the next request tries anew.
+            try:
                 app = await self._running().started(scope)
-        app = app or error_response(Unavailable("The agent is not running; its log says why"))
+            except Exception as error:  # The next request tries anew.
+                log_failure(f"the agent {self._agent.name} could not start", error)
+        app = app or error_response(Unavailable("The agent has stopped, or could not start"))
         await app(scope, receive, send)
 
     def _running(self) -> "_Service":
@@ -80,31 +82,43 @@ class AgentApp:
         return self._service
 
 
+class _Stopping(asyncio.Future[None]):
+    """Is done when the agent is to stop, and is cancelled when the event loop closes.
+
+    A closing loop cancels the handlers too, which would fail their tasks. `cancel` is called before
+    any of them runs again, and leaves the tasks as a crash would.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.workers: list[Worker] = []
+
+    def cancel(self, msg: Any = None) -> bool:
+        for run in [run for worker in self.workers for run in worker.runs.values()]:
+            run.journal.abandon()
+        return super().cancel(msg)
+
+
 class _Service:
     """Runs the agent in a task of its own, which outlasts the request that started it."""
 
     def __init__(self, agent: Agent, settings: Settings) -> None:
         prepare(settings.folder)
         self._host = _MountedHost(slug(agent.name), settings)
-        self._settled, self._stopping = asyncio.Event(), asyncio.Event()
+        self._settled, self._stopping = asyncio.Event(), _Stopping()
         self._error: Exception | None = None
         self.task = asyncio.Task(self._run(agent, settings), context=contextvars.Context())
 
     async def _run(self, agent: Agent, settings: Settings) -> None:
-        workers: list[Worker] = []
+        observe = self._stopping.workers.append
         try:
-            async with running_agent(agent, settings, observe=workers.append, host=self._host):
+            async with running_agent(agent, settings, observe=observe, host=self._host):
                 self._settled.set()
-                try:
-                    await self._stopping.wait()
-                except asyncio.CancelledError:
-                    # The loop is closing and cancels the handlers too, which must not fail tasks.
-                    for run in list(workers[0].runs.values()):
-                        run.journal.abandon()
-                    raise
+                await self._stopping
         except Exception as error:
             self._error = error
-            log_failure(f"the agent {agent.name} could not run", error)
+            if self._settled.is_set():
+                log_failure(f"the agent {agent.name} did not stop cleanly", error)
         finally:
             self._settled.set()
 
@@ -117,7 +131,8 @@ class _Service:
         return self._host.app
 
     async def stop(self) -> None:
-        self._stopping.set()
+        if not self._stopping.done():
+            self._stopping.set_result(None)
         await self.task
 
 
