@@ -135,6 +135,7 @@ async def test_two_gateways_on_postgres_show_one_mesh(page, tmp_path, postgres):
         await expect(page.locator(".skills h2")).to_have_count(3)
         await go(page, f"#/tasks/{waiting.task_id}")
         await press(page, "Cancel task")
+        await press(page, "Cancel 1 task")
         await expect(page.locator(".heading .status")).to_have_text("Canceled")
 
         await sign_in(page, two, "#/tasks")

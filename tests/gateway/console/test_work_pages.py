@@ -159,6 +159,9 @@ async def test_an_answer_cannot_reach_the_next_question_of_its_task(page, mesh):
     await page.keyboard.press("Enter")
     await answered.wait()
     await expect(page.get_by_label("Credential")).to_have_attribute("type", "password")
+    await expect(page.locator(".outcome").first).to_contain_text(
+        "closed. Your answer was not taken"
+    )
     await page.get_by_label("Credential").fill("1234")
     await page.keyboard.press("Enter")
     await expect(page.locator(".outcome").last).to_have_text("You answered.")
@@ -178,7 +181,7 @@ async def test_an_operator_finds_and_cancels_waiting_tasks(page, mesh):
     await expect(rows.filter(has_text="May I?")).to_contain_text("answer from group:managers until")
     await expect(rows.filter(has_text="lawn")).to_contain_text("(2 days left)")
     await press(page, "May I?", "link")
-    await expect(page.locator(".notice")).to_contain_text("Waiting for an answer from group:")
+    await expect(page.locator(".waits")).to_contain_text("Waiting for an answer from group:")
     await page.get_by_role("button", name="Cancel task").dblclick()
     await press(page, "Cancel 1 task")
     await expect(page.locator(".heading .status")).to_have_text("Canceled")
@@ -208,6 +211,7 @@ async def test_an_operator_resumes_held_tasks(page, mesh):
     await expect(page.locator(".wait").first).to_contain_text("price")
     await press(page, "hat", "link")
     await expect(page.locator(".heading .status")).to_have_text("Held")
+    await expect(page.get_by_role("treeitem").first).to_contain_text("Held")
     await by_keyboard(page, "Resume")
     await by_keyboard(page, "Resume 1 task")
     await expect(page.get_by_role("alert")).to_contain_text("It is still held")

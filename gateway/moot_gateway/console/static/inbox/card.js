@@ -20,6 +20,7 @@ export function questionCard(entry, onanswered) {
   const [timeLeft, outcome] = [h("span"), h("p.outcome", { role: "status", tabindex: -1 })];
   const messageIds = new Map(); // An answer that is sent again after an outage counts once.
   let state = "open";
+  let refusal = ""; // It must outlast the closing of the question, which it often explains.
 
   function enter(next, tone, text) {
     state = next;
@@ -43,7 +44,9 @@ export function questionCard(entry, onanswered) {
       if (entry.secret) text.value = "";
       messageIds.clear();
     } catch (error) {
-      enter("open", "bad", `Your answer was not taken. ${error.message}`);
+      const verdict = error.passing ? "may not have arrived" : "was not taken";
+      refusal = `Your answer ${verdict}. ${error.message}`;
+      enter("open", "bad", refusal);
       if (fields && fields.refuse(error.message)) fill(outcome);
     }
     onanswered();
@@ -60,7 +63,8 @@ export function questionCard(entry, onanswered) {
   function update(isGone) {
     if (isGone && state === "open") {
       if (controls.contains(document.activeElement)) outcome.focus({ preventScroll: true });
-      enter("closed", "quiet", "This question has closed: it was answered, withdrawn or timed out.");
+      const reason = refusal || "It was answered elsewhere, withdrawn or timed out.";
+      enter("closed", refusal ? "bad" : "quiet", `This question has closed. ${reason}`);
     } else if (!isGone && state === "closed") enter("open", "quiet", "");
     showTimeLeft();
   }

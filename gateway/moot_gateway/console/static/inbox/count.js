@@ -22,5 +22,6 @@ export function keepCounting(signal) {
   }
   setInterval(update, PERIOD);
   document.addEventListener("visibilitychange", update);
+  addEventListener("hashchange", update);
   update();
 }

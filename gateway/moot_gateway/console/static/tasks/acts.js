@@ -42,7 +42,8 @@ export const RESUME = {
   verb: "Resume",
   done: "resumed",
   effect: "A resumed task moves to the version that new tasks get, and is tried again.",
-  selects: (state) => (state ? ["held", "stranded"].includes(state) && state : "stranded"),
+  selects: (state) =>
+    state === "held" ? state : (!state || ["unfinished", "stranded"].includes(state)) && "stranded",
   choices: [
     ["", "Leave the task held"],
     ["use-record", "Use the step's recorded result"],

@@ -75,7 +75,8 @@ export function taskPage({ id, query, signal }) {
       return { tree, known, now: isOver(tree) ? 0 : Date.now() };
     },
     draw({ tree, known, now }) {
-      rows = rowsOf(tree, now);
+      const isPaused = tree.state === "working" && known?.pause;
+      rows = rowsOf(isPaused ? { ...tree, state: standing(known) } : tree, now);
       inspect(rows.find((row) => row.id === chosen) ?? rows[0]);
       return [
         header(rows[0], known, act),
@@ -129,7 +130,8 @@ function header({ node }, known, act) {
 function waitNotice(task) {
   const wait = waitOf(task);
   const advice = task.advice && h("p.verbatim.muted", task.advice);
-  return wait && notice(task.pause === "held" ? "warn" : "quiet", h("p.verbatim", wait), advice);
+  if (task.pause === "held") return notice("warn", h("p.verbatim", wait), advice);
+  return wait && h("p.waits.verbatim", wait);
 }
 
 function summary({ node, start, end, timed }, known) {

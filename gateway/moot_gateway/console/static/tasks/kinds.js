@@ -7,6 +7,11 @@ const KINDS = new Map(
   Object.entries({
     find: { unnamed: "an agent" },
     ask: { unnamed: "the caller", hasNoResult: true }, // An answer may be a credential.
+    approval: {
+      states: { working: "Waiting" },
+      about: "The task puts a question to someone other than its caller.",
+    },
+    wait: { states: { working: "Waiting" }, about: "The task waits for a callback." },
     sleep: {
       states: { working: "Sleeping" },
       about: "The task waits for a time, and holds no worker meanwhile.",

@@ -41,7 +41,7 @@ export function tasksPage({ query, signal }) {
   const { words, id, agent, user, state, mine } = query;
   const wanted = { words, id, agent, user, state, mine };
   const filters = () => ({ ...wanted, state: "", status: wanted.state });
-  const acts = h(".row");
+  const acts = h(".toolbar.acts");
   let pages = turnedPages(); // The places that led here, as `loadPage` takes them.
 
   function turnTo(places) {
@@ -61,8 +61,9 @@ export function tasksPage({ query, signal }) {
   function offerActs() {
     const offer = (act) =>
       act.selects(wanted.state) &&
-      button(`${act.verb} all…`, "", () => actOnAll(act, filters(), list.reload));
-    fill(acts, everyone && Object.values(wanted).some(Boolean) && [RESUME, RETRY, CANCEL].map(offer));
+      button(`${act.verb} all…`, "", () => actOnAll(act, filters(), list.reload), "small");
+    const isFiltered = Object.values(wanted).some(Boolean);
+    fill(acts, everyone && isFiltered && [RESUME, RETRY, CANCEL].map(offer));
   }
 
   const list = watch({
@@ -84,7 +85,7 @@ export function tasksPage({ query, signal }) {
   const ids = searchBox("Task or context id", wanted.id, filter("id"), signal);
   ids.classList.add("short", "ids");
   return [
-    heading("Tasks", `${everyone ? "Everyone's" : "Your"} tasks, latest change first.`, acts),
+    heading("Tasks", `${everyone ? "Everyone's" : "Your"} tasks, latest change first.`),
     h(
       ".toolbar.task-filters",
       searchBox("Words of the request", wanted.words, filter("words"), signal),
@@ -94,6 +95,7 @@ export function tasksPage({ query, signal }) {
       select("State", STATE_CHOICES, wanted.state, filter("state")),
       everyone && select("Caller", CALLER_CHOICES, wanted.mine, filter("mine")),
     ),
+    acts,
     list,
   ];
 }
