@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 
+import numpy
 import pytest
 
 from moot import Agent, Context
@@ -45,6 +46,15 @@ async def test_a_task_is_held_until_fitting_code_runs(store_url, change):
         assert await changed.runtime.parking.counts() == [("1.0.0", "held", 1)]
         async with serving(shop(ran), store=store_url) as rolled_back:
             assert output(await settled(rolled_back.client, task_id)) == "before;yes under 1.0.0"
+    assert ran == {("charge", 10): 1}
+
+
+@pytest.mark.parametrize(("amount", "state"), [(10, S.COMPLETED), (20, S.WORKING)])
+async def test_a_numpy_argument_counts_by_its_value(tmp_path, amount, state):
+    ran, store_url = Counter(), f"sqlite:///{tmp_path}/store.db"
+    task_id = await waiting_task(shop(ran, [("charge", numpy.int64(10))]), store_url)
+    async with serving(shop(ran, [("charge", numpy.int64(amount))]), store=store_url) as new:
+        assert (await new.client.send("yes", task_id=task_id)).state is state
     assert ran == {("charge", 10): 1}
 
 

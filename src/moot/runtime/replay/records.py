@@ -16,7 +16,7 @@ from moot.runtime import keys
 from moot.runtime.budget import Usage
 from moot.runtime.keys import Mark
 from moot.runtime.replay.recorded_errors import RecordedError
-from moot.runtime.replay.signatures import Signature
+from moot.runtime.replay.signatures import NUMPY, Signature
 
 T = TypeVar("T")
 Decision = Literal["use-record", "run-again"]
@@ -198,6 +198,8 @@ class Records:
     def exact(self, signature: Signature) -> Claim | None:
         """Claim the record that is certainly this operation's own, if there is one."""
         for key, record in self._unused.get(signature.base, {}).items():
+            if _has_other_arrays(signature, record):
+                continue
             if signature.captures is None or record.captures is None:
                 return self._take(key, signature)
             if record.branch == signature.branch:
@@ -218,7 +220,10 @@ class Records:
         """
         pairs = []
         for signature in signatures:
-            unused = self._unused[signature.base]
+            candidates = self._unused[signature.base].items()
+            unused = {
+                key: each for key, each in candidates if not _has_other_arrays(signature, each)
+            }
             scores = {key: _likeness(signature, record) for key, record in unused.items()}
             best, second, *_ = [*sorted(scores.values(), reverse=True), -1, -1]
             for key, score in scores.items():
@@ -275,13 +280,18 @@ def _has_same_arguments(signature: Signature, record: Record) -> bool:
     return given > 0 and ours[:given] == theirs[:given]
 
 
+def _has_other_arrays(signature: Signature, record: Record) -> bool:
+    ours = signature.arguments.get(NUMPY)
+    return record.arguments.get(NUMPY, ours) != ours
+
+
 def _likeness(signature: Signature, record: Record) -> int:
     pairs = zip(signature.captures or (), record.captures or (), strict=False)
     return sum(ours == theirs for ours, theirs in pairs)
 
 
 def _difference(key: str, record: Record, signature: Signature) -> str:
-    if keys.base_of(key) == signature.base:
+    if keys.base_of(key) == signature.base and not _has_other_arrays(signature, record):
         return "its branch and the values that its function captures differ"
     then, now = record.arguments, signature.arguments
     names = [name for name in {**then, **now} if then.get(name) != now.get(name)]

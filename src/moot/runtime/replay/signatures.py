@@ -15,6 +15,8 @@ from moot.protocol.codec import digest, dumps
 from moot.runtime import keys
 
 _MOST_ITEMS = 20
+# The keys of format 1 leave numpy's values out, so they are compared under this name instead.
+NUMPY = "(numpy)"
 
 
 @dataclass(eq=False, slots=True)
@@ -32,9 +34,12 @@ class Signature:
 
     @classmethod
     def of(cls, parent: str, kind: str, name: str, arguments: Any) -> "Signature":
-        hashable = _hashable([name, arguments])
+        arrays: list[int] = []
+        hashable = _hashable([name, arguments], arrays)
         named = _by_name(kind, hashable[1]) if isinstance(hashable, list) else ()
         shown = {str(key)[:40]: _short(value) for key, value in islice(named, _MOST_ITEMS)}
+        if arrays:
+            shown[NUMPY] = _short(sorted(arrays))
         return cls(keys.base(parent, kind, name, _digest(hashable)), shown)
 
 
@@ -98,19 +103,22 @@ def _digest(value: Any) -> str:
         return digest(ascii(value))
 
 
-def _hashable(value: Any, depth: int = 0) -> Any:
+def _hashable(value: Any, arrays: list[int], depth: int = 0) -> Any:
     try:
-        return msgspec.to_builtins(value, str_keys=True, enc_hook=_stand_in, order="deterministic")
+        stand_in = partial(_stand_in, arrays)
+        return msgspec.to_builtins(value, str_keys=True, enc_hook=stand_in, order="deterministic")
     except (TypeError, RecursionError):  # It holds keys that JSON cannot have or sort, or itself.
         if depth > 5 or not isinstance(value, list | tuple | dict | set | frozenset):
             return type(value).__qualname__
         items = value.items() if isinstance(value, dict) else value
-        hashes = [_digest(_hashable(item, depth + 1)) for item in items]
+        hashes = [_digest(_hashable(item, arrays, depth + 1)) for item in items]
         return hashes if isinstance(value, list | tuple) else sorted(hashes)
 
 
-def _stand_in(value: Any) -> Any:
-    """An argument that is not JSON counts by its type alone."""
+def _stand_in(arrays: list[int], value: Any) -> Any:
+    """An argument that is not JSON counts by its type alone. `arrays` gets numpy's checksums."""
+    if type(value).__module__ == "numpy" and hasattr(value, "tobytes") and value.dtype.kind != "O":
+        arrays.append(crc32(value.tobytes()))
     if isinstance(value, PurePath):
         return str(value)
     if hasattr(value, "model_dump"):
