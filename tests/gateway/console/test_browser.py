@@ -199,7 +199,9 @@ async def test_a_caller_sees_less_and_an_agent_that_is_down_leaves_a_gap(page, m
     names = ["clerk", "marked-up", "travel", "old-fares"]
     await expect(page.locator(".agent h2")).to_have_text(names)
     await expect(page.locator(".agent .status").last).to_have_text("Down")
-    await expect(page.locator("nav a")).to_have_text(["Agents", "Map", "Try", "Tasks"])
+    sections = ["Agents", "Map", "Try", "Inbox", "Tasks", "Usage"]
+    await expect(page.locator("nav a")).to_contain_text(sections)
+    await expect(page.locator("nav a")).to_have_count(len(sections))
     await go(page, f"#/tasks/{reply.task_id}")
     await expect(page.locator(".span.gap")).to_contain_text("Agent is down")
     await expect(page.locator(".inspector")).to_contain_text("89 EUR")
