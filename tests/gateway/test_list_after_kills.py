@@ -67,6 +67,8 @@ async def test_the_list_equals_the_stores(services):
         await eventually(lambda least=before + 10: len(stored()) >= least)
         await victim.crash_and_restart()
     await asyncio.gather(*sends)
+    for way in WAYS:  # On a slow machine, every send of one way may have given up meanwhile.
+        await begin(way, "buy", "a")
 
     async with httpx.AsyncClient(base_url=gateway.url, headers=headers, timeout=30) as http:
 

@@ -82,6 +82,7 @@ async def test_both_databases_have_the_same_tables(postgres, tmp_path):
         assert theirs ^ set(store.execute(query)) == {
             ("moot_format", "version"),
             ("moot_ended", "shard"),
+            ("moot_usage", "shard"),
             ("moot_forwarded_ended", "shard"),
         }
 

@@ -230,7 +230,7 @@ async def test_tools_of_one_name_get_names_that_endpoints_take(server, office_ur
         ({"output": {"type": "thing"}}, "output: $.type"),
         ({"skills": {"a": {"output": {"required": 1}}}}, "skills.a: output"),
         ({"max_turns": 0}, "max_turns"),
-        ({"approve": "pay"}, "approve: expected `array`"),
+        ({"approve": "pay"}, "approve: expected `object | array`"),
     ],
 )
 def test_mistakes_in_an_entry(keys, expected):

@@ -60,8 +60,8 @@ async def test_a_caller_that_hangs_up_during_the_commit_is_no_crash(commit, monk
         requests.append(asyncio.current_task())
         return await send(*arguments)
 
-    async def slow(*arguments):
-        result = await store(*arguments)
+    async def slow(*arguments, **options):
+        result = await store(*arguments, **options)
         stored.set()
         await gone.wait()
         return result
