@@ -16,7 +16,7 @@ agent = Agent("worker", "Does recorded steps, and streams what they gave.")
 if os.environ.get("CHAOS_NO_FENCING"):
     # Shows that the checks can fail: every owner may write, and none learns of its loss.
     from moot.runtime.journal import Journal
-    from moot.store import postgres
+    from moot.store.backends import postgres
 
     unfenced = {
         name: text.replace("AND fence = :fence", "") if name.endswith("_task") else text

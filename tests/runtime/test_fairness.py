@@ -11,7 +11,7 @@ from moot import Agent, Client, Context
 from moot import TaskState as S
 from moot.protocol.errors import Busy, TooLarge
 from moot.protocol.extensions import BUDGET
-from moot.runtime.queue import Queue
+from moot.runtime.scheduling.queue import Queue
 from moot.settings import MIB, Limits
 from moot.store.leases import Queued
 from moot.testing import serve

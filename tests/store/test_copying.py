@@ -9,8 +9,8 @@ import pytest
 
 from moot import Client
 from moot.protocol.errors import UsageError
-from moot.store import postgres as postgres_store
-from moot.store import sqlite as sqlite_store
+from moot.store.backends import postgres as postgres_store
+from moot.store.backends import sqlite as sqlite_store
 from moot.store.connect import connect
 from moot.store.copying import transfer
 from moot.store.copying.transfer import Source, copy_stores, open_tables

@@ -16,11 +16,11 @@ from moot.protocol.errors import Busy, TimedOut, Unavailable
 from moot.protocol.lifecycle import ENDED
 from moot.protocol.types import Event, new_id
 from moot.runtime.execution.run import Run
-from moot.runtime.lease import Lease
 from moot.runtime.outbox.dispatcher import Dispatcher
-from moot.runtime.queue import Queue
+from moot.runtime.scheduling.lease import Lease
+from moot.runtime.scheduling.queue import Queue
+from moot.runtime.scheduling.turns import Admission
 from moot.runtime.state import Runtime, TaskSpec, read_spec
-from moot.runtime.turns import Admission
 from moot.store.documents import expire_documents
 from moot.store.leases import SUSPECT, Leases
 from moot.store.tasks import TaskRow

@@ -3,8 +3,8 @@
 from importlib.util import find_spec
 
 from moot.protocol.errors import UsageError
+from moot.store.backends.sqlite import Sqlite
 from moot.store.database import Database
-from moot.store.sqlite import Sqlite
 from moot.store.urls import sqlite_path
 
 
@@ -24,7 +24,7 @@ async def connect(url: str, *, read_only: bool = False) -> Database:
         database = Sqlite(path, read_only=read_only)
     elif url.startswith(("postgresql://", "postgres://")):
         require_postgres()
-        from moot.store.postgres import Postgres
+        from moot.store.backends.postgres import Postgres
 
         database = Postgres(url, read_only=read_only)
     else:

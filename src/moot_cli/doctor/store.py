@@ -102,8 +102,8 @@ def _check_format(report: Report, version: int, dialect: str, where: str) -> boo
 async def _check_postgres(report: Report, url: str) -> None:
     try:
         require_postgres()
-        from moot.store.connector import BEGIN, FAILURES, Connector
-        from moot.store.postgres import read_format
+        from moot.store.backends.connector import BEGIN, FAILURES, Connector
+        from moot.store.backends.postgres import read_format
 
         connector = Connector(url)
     except UsageError as error:

@@ -11,10 +11,10 @@ from graphlib import TopologicalSorter
 from typing import Any
 
 from moot.protocol.errors import UsageError
-from moot.store.connector import FAILURES, Connector
+from moot.store.backends.connector import FAILURES, Connector
+from moot.store.backends.postgres import begin_migration, migrate, read_format
 from moot.store.copying.tables import BATCH, Tables, quoted
 from moot.store.database import Rows
-from moot.store.postgres import begin_migration, migrate, read_format
 
 _SHARD = "shard"
 _COLUMNS = r"""

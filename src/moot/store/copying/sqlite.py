@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from moot.protocol.errors import UsageError
+from moot.store.backends.sqlite import migrate
 from moot.store.copying.tables import BATCH, Tables, quoted
 from moot.store.database import Rows
-from moot.store.sqlite import migrate
 from moot.store.urls import NoStore
 
 _COLUMNS = """

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Protocol
 
-from moot.runtime.queue import Queue
+from moot.runtime.scheduling.queue import Queue
 from moot.runtime.skills import TurnRules
 from moot.runtime.state import Runtime
 from moot.store.documents import Document, clock

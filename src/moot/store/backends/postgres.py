@@ -9,7 +9,7 @@ from typing import Any
 import asyncpg
 
 from moot.protocol.errors import UsageError
-from moot.store.connector import BEGIN, FAILURES, OUTAGES, TIMEOUT, Connector
+from moot.store.backends.connector import BEGIN, FAILURES, OUTAGES, TIMEOUT, Connector
 from moot.store.database import CHANGED, Database, Rows, Write, migrations_after, read_statements
 from moot.store.urls import NoStore
 

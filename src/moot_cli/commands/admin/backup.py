@@ -14,9 +14,9 @@ import typer
 from moot._utils.state_folder import prepare
 from moot.protocol.errors import UsageError
 from moot.store import revocations
+from moot.store.backends.sqlite import back_up
 from moot.store.copying.transfer import Source, copy_stores
 from moot.store.identity import bind, bound_stores, default_url
-from moot.store.sqlite import back_up
 from moot.store.urls import redact, sqlite_path
 from moot_cli.options import DEFAULT_STATE, State
 from moot_cli.output import note, say

@@ -1,0 +1,1 @@
+"""Decides when a worker may start a task, and keeps the worker's lease."""

@@ -1,0 +1,1 @@
+"""The commands for a mesh's keys, users, usage and stores."""
