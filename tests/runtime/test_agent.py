@@ -30,7 +30,7 @@ def test_the_public_names():
     }
     assert moot.testing.__all__ == ["FakeModel", "ServedClient", "fake_agent", "serve"]
     assert set(moot_agents.__all__) == {
-        *("from_entry", "ModelAgent", "from_langgraph", "langgraph_tools"),
+        *("from_entry", "from_executor", "ModelAgent", "from_langgraph", "langgraph_tools"),
         *("from_openai_agent", "openai_agent_tools"),
     }
     for package in (moot, moot_agents):
