@@ -13,6 +13,7 @@ from moot.protocol.errors import Forbidden, InvalidParams, TaskNotFound, Unsuppo
 from moot.runtime.questions import answer_as
 from moot.server.agent_app import running_agent
 from moot.settings import Settings
+from moot.testing import serve
 from moot.trust.callers import Caller
 from moot.trust.policy import read_policy
 from moot.trust.rules import read_rules
@@ -298,3 +299,17 @@ async def test_a_race_goes_to_what_happened_first_while_the_task_could_not_run(
         skip(at, days=2)
         worker.draining = False
         assert await at.ended(task) == winner
+
+
+@pytest.mark.parametrize("to", ["*", ["max", "*"]])
+async def test_a_claimant_cannot_leave_her_token_off_to_approve_her_own_task(to):
+    agent = Agent("desk")
+
+    @agent.skill
+    async def work(ctx):
+        return (await ctx.ask("May I?", to=to)).sender
+
+    async with serve(agent) as nobody:
+        reply = await nobody.result((await nobody.send("mine", wait=False)).task_id)
+        assert reply.state is TaskState.FAILED
+        assert "Send the task with a token" in reply.text

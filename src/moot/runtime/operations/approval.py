@@ -24,6 +24,8 @@ from moot.runtime.replay.scheduler import Wait
 from moot.runtime.state import RunState
 from moot.store.outbox import ANNOUNCEMENT
 from moot.store.waits import Terms, WaitRow
+from moot.trust.callers import ANONYMOUS
+from moot.trust.policy import ANY
 
 
 async def ask(
@@ -56,6 +58,7 @@ async def ask(
                 runtime.authorizer.check_patterns(terms.to)
             except UsageError as error:
                 raise Failed(f"The `to` of ctx.ask is not valid: {error}") from None
+            _check_user_is_known(terms)
             run.journal.count(len(question))
             if runtime.settings.question_webhook:
                 run.enqueue(ANNOUNCEMENT, wait_id, None)
@@ -70,6 +73,16 @@ async def ask(
     arguments = {"prompt": parts, "to": terms.to, "schema": schema}
     answer = await recorded(run, "approval", "", arguments, perform, Answer)
     return as_answer(answer, answer.sender, schema)
+
+
+def _check_user_is_known(terms: Terms) -> None:
+    """Refuse a question that the task's own user could answer by showing a token only then."""
+    broad = [each for each in terms.to if ANY in each]
+    if broad and terms.user == ANONYMOUS.user:
+        raise Failed(
+            f"A task that was sent with no token cannot ask {broad[0]}, because its sender "
+            "could be among those who may answer. Send the task with a token"
+        )
 
 
 def question_in(row: WaitRow) -> Message:
