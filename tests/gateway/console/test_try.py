@@ -64,7 +64,8 @@ async def test_pauses_are_named_and_withdrawn_artifacts_dropped(page, mesh):
 async def test_a_conversation_comes_back_after_a_reload_and_from_the_list(page, mesh):
     await sign_in(page, mesh, "#/try?agent=office&skill=story", caller="reader")
     await say(page, "a story")
-    await page.get_by_label("Credential").press_sequentially("sesame\n")
+    await expect(page.get_by_label("Credential")).to_be_focused()
+    await page.keyboard.type("sesame\n")
     await expect(answer(page)).to_contain_text("About whom?")
     await page.get_by_label("Message").fill("Ada")
     await page.reload()
