@@ -15,35 +15,35 @@ class Counting:
     def __init__(self):
         self.texts = []
 
-    def __call__(self, text):
-        self.texts.append(text)
-        return np.array([len(text), 1 / 3], np.float32)
+    def __call__(self, texts):
+        self.texts += texts
+        return np.array([[len(text), 1 / 3] for text in texts], np.float32)
 
 
 def test_vectors_outlive_a_restart_up_to_a_bound(tmp_path, monkeypatch):
     monkeypatch.setattr(vector_cache, "MAX_VECTORS", 2)
     embed = Counting()
-    first = [VectorCache(tmp_path / "v.db", 2).get(text, embed) for text in ("a", "bb", "ccc")]
+    first = VectorCache(tmp_path / "v.db", 2).get(["a", "bb", "ccc", "bb"], embed)
     restarted = VectorCache(tmp_path / "v.db", 2)
-    assert (restarted.get("ccc", embed) == first[2]).all()
-    restarted.get("a", embed)
+    assert (restarted.get(["ccc"], embed) == first[2]).all()
+    restarted.get(["a"], embed)
     assert embed.texts == ["a", "bb", "ccc", "a"]
 
 
 def test_a_damaged_cache_is_done_without(tmp_path, caplog):
     (tmp_path / "v.db").write_bytes(b"not a database" * 100)
-    assert VectorCache(tmp_path / "v.db", 2).get("a", Counting())[0] == 1
+    assert VectorCache(tmp_path / "v.db", 2).get(["a"], Counting())[0, 0] == 1
     assert "cannot use the vector cache" in caplog.text
 
 
 def test_a_downloaded_model_loads_with_no_network_by_name_or_folder(embedder, monkeypatch):
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import try_to_load_from_cache
 
     attempts = []
     for name in ("getaddrinfo", "create_connection"):
         monkeypatch.setattr(socket, name, lambda *args, **_: attempts.append(args))
     model = Settings().search_model
-    tokenizer = hf_hub_download(model, "tokenizer.json", local_files_only=True)
+    tokenizer = try_to_load_from_cache(model, "tokenizer.json")
     for source in (model, tokenizer.removesuffix("tokenizer.json")):
         assert load(source, None).embed("tea") @ embedder.embed("tea") == pytest.approx(1, abs=1e-4)
     assert not attempts

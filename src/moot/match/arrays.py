@@ -20,6 +20,12 @@ def with_room(values: NDArray[T], size: int) -> NDArray[T]:
     return grown
 
 
+def unit(vectors: NDArray[Any]) -> Floats:
+    """Each vector scaled to length 1. One of length 0 stays as it is."""
+    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
+    return np.asarray(vectors / np.maximum(lengths, 1e-9), np.float32)
+
+
 def best_first(rows: Ints, scores: NDArray[Any], likely: int) -> Iterator[int]:
     """`rows` by falling score. Those after the first `likely` are sorted only if asked for."""
     losses = -scores

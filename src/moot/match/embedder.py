@@ -1,126 +1,91 @@
-"""Turns texts into vectors with a sentence model in ONNX form. Needs the `search` extra."""
+"""Turns texts into vectors, with the model that the setting `search_model` names."""
 
 import hashlib
-import re
+import json
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
-from moot.match.arrays import Floats
+from moot.match.arrays import Floats, unit
 from moot.match.vector_cache import VectorCache
 from moot.protocol.errors import UsageError
 
 OFF = "none"
 
-_MAX_TOKENS = 256
-_HUB_TIMEOUT = 30
-_TOKENIZER = "tokenizer.json"
-_WEIGHTS = ("onnx/model_quantized.onnx", "model_quantized.onnx", "onnx/model.onnx", "model.onnx")
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_LIBRARIES = ("huggingface_hub", "onnx", "onnxruntime", "safetensors", "tokenizers")
+
+
+class Model(Protocol):
+    """A model that runs in this process, or behind an endpoint."""
+
+    size: int
+    traits: object  # Everything that decides the vectors, as JSON data.
+    has_prompts: bool  # Whether a query's vector differs from that of the same text as a document.
+
+    def vectors(self, texts: Sequence[str], *, queries: bool) -> Floats:
+        """Return a row for each text, of any length."""
 
 
 class Embedder:
-    """Safe to share among threads. Each call uses one core, and releases the GIL."""
+    """Gives vectors of length 1. It is safe to share among threads, and its calls block.
 
-    def __init__(self, weights: Path, tokenizer: Path, cache: Path | None) -> None:
-        import onnxruntime
-        from tokenizers import Tokenizer, Truncation
+    With an endpoint, each method raises `Unavailable` if the endpoint fails, and its subclass
+    `ModelChanged` if the endpoint has begun to serve another model. `load` then gives that model.
 
-        editable = Tokenizer.from_file(tokenizer)
-        editable.padding, editable.truncation = None, Truncation(_MAX_TOKENS)
-        self._tokenizer = editable.compile()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        options.log_severity_level = 4
-        self._session = onnxruntime.InferenceSession(weights, options, ["CPUExecutionProvider"])
-        self._inputs = [each.name for each in self._session.get_inputs()]
-        size = len(self.embed("Fails now if this is no sentence model."))
-        self._cache = VectorCache(cache and cache / f"{_identity(weights, tokenizer)}.db", size)
+    Attributes:
+        identity: The same in every process for one model. Vectors may be compared only if they
+            come from embedders of the same identity.
+        size: The number of dimensions.
+    """
+
+    def __init__(self, model: Model, cache: Path | None) -> None:
+        self._model, self.size = model, model.size
+        traits = json.dumps([model.size, model.traits], sort_keys=True)
+        self.identity = hashlib.sha256(traits.encode()).hexdigest()[:16]
+        self._cache = VectorCache(cache and cache / f"vectors-{self.identity}.db", self.size)
 
     def embed(self, text: str) -> Floats:
-        """The vector of one text, of length 1.
+        """Return the vector of a query."""
+        vector: Floats = self.vectors([text], queries=True)[0]
+        return vector
 
-        Texts are never batched: in a quantised model, each would change the others' vectors.
-        """
-        encoding = self._tokenizer.encode(text.encode(errors="replace").decode())
-        given = {
-            "input_ids": encoding.ids,
-            "attention_mask": encoding.attention_mask,
-            "token_type_ids": encoding.type_ids,
-        }
-        inputs = {name: np.array([given[name]], np.int64) for name in self._inputs}
-        tokens = np.atleast_2d(self._session.run(None, inputs)[0][0])
-        vector: Floats = tokens.mean(axis=0, dtype=np.float32)
-        return vector / max(float(np.linalg.norm(vector)), 1e-9)
+    def vectors(self, texts: Sequence[str], *, queries: bool = False) -> Floats:
+        """Return a row for each document, or each query. Nothing is written to disk."""
+        if not texts:
+            return np.zeros((0, self.size), np.float32)
+        encodable = [text.encode(errors="replace").decode() for text in texts]
+        return unit(self._model.vectors(encodable, queries=queries))
 
-    def stored(self, texts: Sequence[str]) -> Floats:
-        """A row for each of a card's texts. Unlike queries, these are remembered on disk."""
-        return np.array([self._cache.get(text, self.embed) for text in texts], np.float32)
+    def stored(self, texts: Sequence[str], *, queries: bool = False) -> Floats:
+        """Return what `vectors` does, and remember it on disk. This is not for users' texts."""
+        kind = "query" if queries and self._model.has_prompts else ""
+        return self._cache.get(texts, lambda new: self.vectors(new, queries=queries), kind)
 
 
 def load(model: str, cache: Path | None) -> Embedder:
-    """The model in a folder, or of that name on the Hugging Face Hub. Blocks while it downloads.
+    """Load a model. This blocks while it downloads.
 
-    Vectors are kept in the folder `cache`; downloads in the hub's own cache, for all projects.
+    Args:
+        model: A folder, a name on the Hugging Face Hub, `openai:NAME`, or `URL#NAME`.
+        cache: The folder for `stored` vectors. Downloads go in the hub's own cache.
+
+    Raises:
+        UsageError: The model is turned off, or cannot be had. If trying again later may help, as
+            when an endpoint is down, the error's `__cause__` is an `Unavailable`.
     """
     if model.lower() in ("", OFF):
         raise UsageError("search by meaning is turned off")
-    if not all(map(find_spec, ("onnxruntime", "tokenizers", "huggingface_hub"))):
+    if model.startswith(("openai:", "http://", "https://")):
+        from moot.match.models.endpoint import connect
+
+        return Embedder(connect(model), cache)
+    if not all(map(find_spec, _LIBRARIES)):
         raise UsageError(
             'search by meaning needs an extra: pip install ".[search]" in the checkout'
         )
-    folder = Path(model).expanduser()
-    if folder.is_dir():
-        files = _in_folder(folder)
-    elif _HUB_NAME.fullmatch(model):
-        files = _from_hub(model, download=False) or _from_hub(model, download=True)
-    else:
-        raise UsageError(
-            f"the search model {model} is neither a folder nor a name like owner/model"
-        )
-    if not files:
-        raise UsageError(f"the search model {model} needs a {_TOKENIZER} and an onnx/model.onnx")
-    try:
-        return Embedder(*files, cache)
-    except Exception as error:  # Neither library's errors have a common base.
-        raise UsageError(f"cannot load the search model {model}: {_brief(error)}") from error
+    from moot.match.models.local import open_model
 
-
-def _in_folder(folder: Path) -> tuple[Path, Path] | None:
-    weights = next((folder / name for name in _WEIGHTS if (folder / name).is_file()), None)
-    return (weights, folder / _TOKENIZER) if weights and (folder / _TOKENIZER).is_file() else None
-
-
-def _from_hub(model: str, *, download: bool) -> tuple[Path, Path] | None:
-    import huggingface_hub as hub
-    from huggingface_hub.errors import EntryNotFoundError
-
-    def fetch(name: str) -> Path | None:
-        try:
-            if download:  # With no network this fails at once; a download retries for long.
-                hub.get_hf_file_metadata(hub.hf_hub_url(model, name), timeout=_HUB_TIMEOUT)
-            return Path(hub.hf_hub_download(model, name, local_files_only=not download))
-        except EntryNotFoundError:
-            return None
-        except Exception as error:  # Those of its HTTP library come through too.
-            raise UsageError(
-                f"cannot download the search model {model}: {_brief(error)}"
-            ) from error
-
-    tokenizer = fetch(_TOKENIZER)
-    weights = tokenizer and next(filter(None, map(fetch, _WEIGHTS)), None)
-    return (weights, tokenizer) if weights and tokenizer else None
-
-
-def _identity(*files: Path) -> str:
-    digest = hashlib.sha256()
-    for path in files:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return f"vectors-{digest.hexdigest()[:16]}"
-
-
-def _brief(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+    return Embedder(open_model(model), cache)

@@ -5,7 +5,7 @@ import logging
 import sqlite3
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,16 +46,23 @@ class VectorCache:
             except (OSError, sqlite3.Error) as error:
                 self._warn(error)
 
-    def get(self, text: str, embed: Callable[[str], Floats]) -> Floats:
-        key = hashlib.blake2b(text.encode(errors="replace"), digest_size=16).digest()
-        found = self._run(_READ, key)
-        if found and len(found[0]) == 2 * self._size:
-            return np.frombuffer(found[0], "<f2").astype(np.float32)
-        # Rounded before its first use, so that scores are the same after a restart.
-        vector = embed(text).astype("<f2")
-        self._run(_WRITE, key, vector.tobytes())
-        self._run(_TRIM, MAX_VECTORS)
-        return vector.astype(np.float32)
+    def get(
+        self, texts: Sequence[str], embed: Callable[[list[str]], Floats], kind: str = ""
+    ) -> Floats:
+        """Return a row for each text. Those that are not kept go to `embed` together."""
+        keys = {text: _key(text, kind) for text in texts}
+        rows = {text: self._run(_READ, key) for text, key in keys.items()}
+        found = {
+            text: row[0] for text, row in rows.items() if row and len(row[0]) == 2 * self._size
+        }
+        if missing := [text for text in keys if text not in found]:
+            # Rounded before their first use, so that scores are the same after a restart.
+            for text, vector in zip(missing, embed(missing).astype("<f2"), strict=True):
+                found[text] = vector.tobytes()
+                self._run(_WRITE, keys[text], found[text])
+            self._run(_TRIM, MAX_VECTORS)
+        joined = np.frombuffer(b"".join(found[text] for text in texts), "<f2")
+        return joined.reshape(-1, self._size).astype(np.float32)
 
     def _run(self, statement: str, *values: object) -> Any:
         with self._lock:
@@ -69,3 +76,8 @@ class VectorCache:
         if not self._warned:
             _log.warning("cannot use the vector cache %s: %s", self._path, error)
         self._warned = True
+
+
+def _key(text: str, kind: str) -> bytes:
+    encoded = text.encode(errors="replace")
+    return hashlib.blake2b(encoded, digest_size=16, person=kind.encode()).digest()

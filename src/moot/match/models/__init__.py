@@ -1,0 +1,1 @@
+"""Runs embedding models, in this process or behind an endpoint."""
