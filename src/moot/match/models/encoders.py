@@ -29,7 +29,7 @@ class Encoder:
         output = layers.modernbert() if config["model_type"] == "modernbert" else layers.bert()
         self._session, self._by_length = layers.graph.session(output), layers.by_length
         # The file is opened afresh, so that the pages of the layers' weights are released.
-        self._file: Any = safe_open(weights, "np")
+        self._file = _open(weights)
         self._table = self._file.get_slice(layers.table)
 
     def __call__(self, ids: list[int]) -> Floats:
@@ -40,13 +40,17 @@ class Encoder:
         return tokens
 
 
+def _open(weights: Path) -> Any:
+    return safe_open(weights, "np")
+
+
 class _Layers:
     """Adds an encoder's layers to a graph. A value has a row for each token."""
 
     def __init__(self, weights: Path, config: dict[str, Any], length: int) -> None:
         self.graph = Graph()  # Importing onnx also teaches numpy the type bfloat16.
         self.by_length: dict[str, Callable[[int], NDArray[Any]]] = {}
-        self._file: Any = safe_open(weights, "np")
+        self._file = _open(weights)
         self._config = config
         self._names = set(self._file.keys())
         tables = ("embeddings.word_embeddings.weight", "embeddings.tok_embeddings.weight")

@@ -64,7 +64,7 @@ class LocalModel:
         return np.array([self._vector(text, prompt) for text in texts], np.float32)
 
     def _vector(self, text: str, prompt: str) -> Any:
-        text = (prompt + text).strip()
+        text = prompt + text
         tokens = self._encode(self._tokenizer.encode(text.lower() if self._lowers else text).ids)
         skipped = 0 if self._pooling == "cls" else min(self._unpooled[prompt], len(tokens) - 1)
         return _POOLINGS[self._pooling](tokens[skipped:])
