@@ -58,12 +58,17 @@ class UsageStore:
         """Add to a user's totals, unless the task has been charged under this key before."""
         values = {"id": task_id, "key": key, "agent": self._agent, "user": user, "day": str(day)}
         charge = {**values, "model": model, "tokens": amount.tokens, "cost": amount.cost}
-        return [("add_charge", charge), ("note_charge", values)]
+        return [("add_charge", charge), ("note_charge", charge)]
 
     @staticmethod
     def waive(task_id: str, key: str) -> Statement:
         """Count a charge as made, and add nothing to the totals."""
-        return "note_charge", {"id": task_id, "key": key}
+        return "note_charge", {"id": task_id, "key": key, "cost": 0}
+
+    async def cost_of(self, task_id: str) -> int:
+        """Return what one task has been charged, without the tasks that it opened."""
+        [(cost,)] = await self._database.read("sum_charges", id=task_id)
+        return int(cost)
 
     async def charge_keys(self, task_id: str) -> set[str]:
         return {key for (key,) in await self._database.read("get_charge_keys", id=task_id)}

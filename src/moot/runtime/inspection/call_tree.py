@@ -11,6 +11,7 @@ from datetime import datetime
 from msgspec.json import decode
 
 from moot._utils.clock import moment_of
+from moot._utils.money import money_text
 from moot.protocol.callbacks import without_callbacks
 from moot.protocol.errors import NotFound
 from moot.protocol.lifecycle import ENDED, WAITING
@@ -61,7 +62,10 @@ async def task_tree(worker: Worker, row: TaskRow) -> TaskTree:
         tree.add_owed(decode(pending.body, type=OutboxMessage), pending.error, pending.given_up)
     for key, body in records.items():
         tree.add_record(key, body)
-    return tree.finish(run)
+    finished = tree.finish(run)
+    if cost := await runtime.tasks.usage.cost_of(row.id):
+        finished.node.cost = money_text(cost)
+    return finished
 
 
 async def result(worker: Worker, task_id: str, key: str) -> Result:

@@ -39,6 +39,7 @@ class Node(Struct, rename="camel"):
     trace_id: str | UnsetType = UNSET
     caller: str | UnsetType = UNSET
     parent: Parent | UnsetType = UNSET
+    cost: str | UnsetType = UNSET  # of a task that has one, without the tasks that it opened
 
     def walk(self) -> Iterator["Node"]:
         yield self

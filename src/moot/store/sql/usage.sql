@@ -11,7 +11,10 @@ WHERE NOT EXISTS (SELECT 1 FROM moot_charges WHERE task_id = :id AND key = :key)
 {add_usage}
 
 -- name: note_charge
-INSERT INTO moot_charges (task_id, key) VALUES (:id, :key) ON CONFLICT DO NOTHING
+INSERT INTO moot_charges (task_id, key, cost) VALUES (:id, :key, :cost) ON CONFLICT DO NOTHING
+
+-- name: sum_charges
+SELECT CAST(coalesce(sum(cost), 0) AS BIGINT) FROM moot_charges WHERE task_id = :id
 
 -- name: get_charge_keys
 SELECT key FROM moot_charges WHERE task_id = :id
