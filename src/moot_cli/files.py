@@ -1,7 +1,9 @@
 """Reads the user's files and text into messages, and saves the files of a result."""
 
 import mimetypes
+import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator
 from itertools import count
 from pathlib import Path
@@ -59,6 +61,24 @@ def save(folder: Path, name: str, content: bytes) -> Path:
         except FileExistsError:
             path = first.with_stem(f"{first.stem}-{number}")
     return path
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Write a file whole or not at all. It keeps its permissions, and a link stays a link."""
+    if path.exists() and not path.is_file():  # A pipe or a device cannot be replaced.
+        path.write_bytes(content)
+        return
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(content)
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def checked_text(text: str) -> str:

@@ -24,6 +24,8 @@ COMMANDS = {
     "send": ("commands.send:send", "Send one message and print the result."),
     "chat": ("commands.chat:chat", "Talk with an agent."),
     "task": ("commands.task:app", "Get, list, follow, cancel or repair tasks."),
+    "eval": ("commands.evals.run:run", "Run a file of cases, and report how the answers did."),
+    "eval add": ("commands.evals.add:add", "Turn a real task into a case."),
     "token": ("commands.admin.token:token", "Print a bearer token for a caller."),
     "card": ("commands.card:app", "Get, check, sign or verify an Agent Card."),
     "route": ("commands.route:route", "Match queries against cards, offline."),
@@ -102,6 +104,8 @@ def _add_variables(command: Any) -> None:
 
 def main() -> None:
     arguments = sys.argv[1:] or ["--help"]
+    if (name := " ".join(arguments[:2])) in COMMANDS:  # A group could not also take a file.
+        arguments[:2] = [name]
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A narrow encoding must not cost the user a result.
             stream.reconfigure(errors="backslashreplace")

@@ -28,7 +28,15 @@ def test_the_public_names():
         *("Agent", "Context", "Part", "Message", "Reply", "TaskState", "retry", "Client"),
         *("Rejected", "Failed", "CallFailed", "Exhausted", "MootError"),
     }
-    assert moot.testing.__all__ == ["FakeModel", "ServedClient", "fake_agent", "serve"]
+    assert moot.testing.__all__ == [
+        "Case",
+        "FakeModel",
+        "ServedClient",
+        "check_case",
+        "fake_agent",
+        "read_cases",
+        "serve",
+    ]
     assert set(moot_agents.__all__) == {
         *("from_entry", "from_executor", "ModelAgent", "from_langgraph", "langgraph_tools"),
         *("from_openai_agent", "openai_agent_tools"),

@@ -8,7 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+from moot.protocol.errors import TaskNotFound
 from moot.runtime import keys
+from moot.runtime.inspection.call_tree import task_tree
+from moot.runtime.inspection.models import Node
 from moot.runtime.journal import halt
 from moot.runtime.state import read_spec
 from moot.runtime.worker import Worker
@@ -90,6 +93,19 @@ class Mesh:
         for _, member in tree:
             tree += [(worker, child) for parent, worker, child in unfinished if parent == member]
         return tree
+
+    async def trace(self, task_id: str) -> Node:
+        """Return a task's tree of calls, as a gateway would join it."""
+        for worker in self.workers.values():
+            if row := await worker.runtime.tasks.get(task_id):
+                root = (await task_tree(worker, row)).node
+                for node in list(root.walk()):
+                    node.children = [
+                        await self.trace(child.task_id) if child.gap == "elsewhere" else child
+                        for child in node.children
+                    ]
+                return root
+        raise TaskNotFound
 
     def plan_crash(self, step: str, after: bool) -> None:
         label = keys.label_of(keys.base("", "step", step, "") + ":1")  # as a key spells the name

@@ -35,14 +35,14 @@ def trace(
     """Show what a task did: its steps, its model and tool calls, and the tasks that it opened."""
     if not (task_id := task_id.strip()).isprintable() or not task_id.strip("."):
         raise UsageError("that is not a task's id; `moot task list` shows yours")
-    root = asyncio.run(_fetch(Access(state, gateway, token), task_id, agent))
+    root = asyncio.run(fetch_trace(Access(state, gateway, token), task_id, agent))
     if output is not Format.TEXT:
         emit(root, output)
         return
     show_tree(root)
 
 
-async def _fetch(access: Access, task_id: str, agent: str | None) -> Node:
+async def fetch_trace(access: Access, task_id: str, agent: str | None) -> Node:
     path = f"/traces/{quote(task_id, safe='')}"
     local = listening(access.state)
     is_alone = not access.gateway and GATEWAY not in local

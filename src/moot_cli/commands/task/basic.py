@@ -63,23 +63,23 @@ def get(
 ) -> None:
     """Print a task's result so far. An operator may read any task."""
     access = Access(state, gateway, token)
-
-    async def fetch() -> Task:
-        try:
-            async with access.connect(agent) as client:
-                return await client.get(task_id)
-        except TaskNotFound:
-            with _if_operator():
-                if not is_url(agent):
-                    return (await OperatorTasks(access, agent).read(task_id)).task
-            raise
-
-    task = asyncio.run(fetch())
+    task = asyncio.run(fetch_task(access, task_id, agent))
     view = View(access, agent, output, save)
     if output is Format.TEXT:
         note(f"Task {task.id}: {task.status.state.label} (context {task.context_id})", style="dim")
     view.add(Event(task=task))
     raise typer.Exit(view.finish())
+
+
+async def fetch_task(access: Access, task_id: str, agent: str | None) -> Task:
+    try:
+        async with access.connect(agent) as client:
+            return await client.get(task_id)
+    except TaskNotFound:
+        with _if_operator():
+            if not is_url(agent):
+                return (await OperatorTasks(access, agent).read(task_id)).task
+        raise
 
 
 def list_tasks(

@@ -1,0 +1,1 @@
+"""Runs a file of cases against agents, and reports how they did."""

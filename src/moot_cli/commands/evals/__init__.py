@@ -1,0 +1,1 @@
+"""`moot eval` and `moot eval add`."""
