@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 READY := .venv/.ready
 
-.PHONY: demo test lint format interop chaos bench
+.PHONY: demo test lint format interop chaos fuzz bench
 
 demo: $(INSTALLED)
 	@$(BIN)/moot demo
@@ -19,6 +19,12 @@ interop: $(READY)
 
 chaos: $(READY)
 	$(BIN)/python -m tests.chaos.drive
+
+# `make fuzz TIME=600 TARGETS=cards` gives one parser ten minutes.
+TIME ?= 60
+fuzz: $(READY)
+	@$(BIN)/python -m pip install -q -c constraints.txt -e ".[fuzz]"
+	$(BIN)/python -m tests.fuzz.drive $(TIME) $(TARGETS)
 
 bench: $(READY)
 	$(BIN)/python -m bench.compare

@@ -87,16 +87,22 @@ def _filler(descriptor: Any) -> Fill:
     if descriptor.full_name in _WELL_KNOWN:
         return _WELL_KNOWN[descriptor.full_name][1]
     plan = {field.json_name: _field_filler(field) for field in descriptor.fields}
+    # Null stands for an absent field, except where the field can hold any JSON value.
+    nullable = {
+        field.json_name
+        for field in descriptor.fields
+        if field.message_type and field.message_type.full_name == "google.protobuf.Value"
+    }
 
     def fill(message: Any, value: Json) -> None:
         try:
             for name, item in value.items():
-                if item is not None and name in plan:
+                if name in plan and (item is not None or name in nullable):
                     plan[name](message, item)
         except _Unrepresentable as error:
             error.path.append(name)
             raise
-        except (TypeError, ValueError, OverflowError):
+        except (TypeError, ValueError, OverflowError, KeyError):
             unfit = _Unrepresentable("gRPC cannot carry this value")
             unfit.path.append(name)
             raise unfit from None
@@ -108,7 +114,7 @@ def _field_filler(field: Any) -> Fill:
     name = field.name
     if field.type == FieldDescriptor.TYPE_ENUM:
         numbers = {each.name: each.number for each in field.enum_type.values}
-        return lambda message, label: setattr(message, name, numbers[label])
+        return lambda message, label: setattr(message, name, _number(numbers, label))
     if field.message_type is None:
         if field.is_repeated:
             return lambda message, items: getattr(message, name).extend(items)
@@ -128,6 +134,11 @@ def _field_filler(field: Any) -> Fill:
         fill(child, value)
 
     return fill_many if field.is_repeated else fill_one
+
+
+def _number(numbers: dict[str, int], label: Any) -> int:
+    """A value that a newer .proto has added is known only by its number."""
+    return numbers[label] if type(label) is not int else label
 
 
 def _map_filler(name: str, entry: Any) -> Fill:
@@ -197,6 +208,8 @@ def _fill_value(target: Any, value: Any) -> None:
 
 
 def _read_timestamp(stamp: Any) -> datetime:
+    if not 0 <= stamp.nanos < 10**9:
+        raise _Unrepresentable("this time is out of range")
     try:
         return _EPOCH + timedelta(0, stamp.seconds, stamp.nanos // 1000)
     except OverflowError:

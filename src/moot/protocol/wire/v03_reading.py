@@ -42,7 +42,8 @@ def _part(part: Json) -> Json:
         part |= {key: file[key] for key in ("raw", "url", "filename", "mediaType") if key in file}
     elif "metadata" in part and isinstance(part["metadata"], dict):
         data = part.get("data")
-        if part["metadata"].get(WRAPPED) is True and isinstance(data, dict) and "value" in data:
+        is_flagged = part["metadata"].get(WRAPPED) is True
+        if is_flagged and isinstance(data, dict) and data.keys() == {"value"}:
             part["metadata"] = {k: v for k, v in part["metadata"].items() if k != WRAPPED}
             part["data"] = data["value"]
             return fields(part)

@@ -23,9 +23,11 @@ def _history_length(length: int | None) -> Json:
 
 def _data(part: t.Part) -> tuple[Json, Json]:
     """A data part's object, and its metadata."""
-    if isinstance(part.data, dict):
-        return part.data, part.metadata
-    return {"value": part.data}, part.metadata | {WRAPPED: True}
+    if not isinstance(part.data, dict):
+        return {"value": part.data}, part.metadata | {WRAPPED: True}
+    if WRAPPED in part.metadata:  # A reader would take the object for a wrapper.
+        return part.data, {key: each for key, each in part.metadata.items() if key != WRAPPED}
+    return part.data, part.metadata
 
 
 def _webhook(config: t.PushConfig) -> Json:
