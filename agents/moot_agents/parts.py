@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from moot import Context, Part
+from msgspec.structs import replace
+
+from moot import Context, Message, Part
 from moot.kit import dumps
 
 
@@ -15,6 +17,11 @@ async def relay(ctx: Context, parts: Sequence[Part]) -> None:
         groups[-1].append(part)
     for group in groups:
         await ctx.artifact(group, name="result")
+
+
+def with_links(ctx: Context, message: Message) -> Message:
+    """Return a message for code that fetches a file's URL by itself."""
+    return replace(message, parts=[ctx.files.link(part) for part in message.parts])
 
 
 def in_words(parts: Sequence[Part]) -> str:
@@ -32,9 +39,10 @@ def _say(part: Part) -> str:
         return part.text
     if part.data is not None:
         return dumps(part.data).decode()
-    label = " ".join(filter(None, ("File", part.filename, part.media_type, part.url)))
+    address = part.url if part.size is None else None  # A stored file's means nothing outside.
+    label = " ".join(filter(None, ("File", part.filename, part.media_type, address)))
     if part.bytes is None:
-        return f"[{label}]"
+        return f"[{label}]" if part.size is None else f"[{label}, {part.size} bytes]"
     try:
         text = part.bytes.decode("utf-8-sig")
     except UnicodeDecodeError:

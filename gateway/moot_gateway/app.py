@@ -10,6 +10,7 @@ from starlette.routing import BaseRoute
 
 from moot._utils.periodic import PeriodicTask, background
 from moot.client.transports.pool import open_http
+from moot.files.service import Files
 from moot.protocol.errors import NotFound
 from moot.server.cards import Cards
 from moot.server.host import Host, run_until_stopped
@@ -133,6 +134,7 @@ async def _assemble(stack: AsyncExitStack, host: Host, document: Mapping[str, An
         forwarders=forwarders,
         router=router,
         waits=waits,
+        files=Files(database, GATEWAY, settings),
         drain=drain,
         pipeline=pipeline,
     )

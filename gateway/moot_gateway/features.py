@@ -22,6 +22,7 @@ from moot.server.admin.routes import administering
 from moot.server.admin.user_data import AuditEntries, LocalUserData, TiedDocuments
 from moot.server.admin.user_holdings import Credentials
 from moot.server.bindings import jsonrpc, rest
+from moot.server.files import UserFiles
 from moot.server.tasks.api import OperatorApi
 from moot.server.waits.callbacks import callback_route
 from moot.server.waits.inbox import InboxRoutes
@@ -40,6 +41,7 @@ from moot_gateway.console.tasks import TasksApi
 from moot_gateway.console.traffic_map import TrafficMap
 from moot_gateway.erasures import ForwardedRecords, MeshMembers, owed_route
 from moot_gateway.external.routes import ExternalApi, read_sources
+from moot_gateway.files import MeshFiles
 from moot_gateway.ingress.chat.routes import ChatApi
 from moot_gateway.ingress.mcp.endpoint import McpEndpoint
 from moot_gateway.ingress.schedules import ScheduleRunner, read_schedules
@@ -124,6 +126,7 @@ async def _erasures(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     holdings = [
         ForwardedRecords(database, gateway.registry, gateway.forwarders, memory),
         TiedDocuments(database, GATEWAY, shared=True),
+        UserFiles(gateway.files),
         Credentials(keys),
         AuditEntries(database, keys.audit),
     ]
@@ -233,6 +236,22 @@ async def _waits(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     ]
 
 
+async def _files(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    gateway.files.base_url = lambda: gateway.addresses.advertised().url
+    await stack.enter_async_context(gateway.files.running())
+    files = MeshFiles(
+        gateway.files,
+        gateway.pipeline,
+        gateway.addresses,
+        gateway.registry,
+        gateway.database,
+        gateway.http,
+        gateway.keys.signer,
+    )
+    gateway.pipeline.link = files.link
+    return [*files.routes("/agents/{agent}"), *files.routes()]
+
+
 async def _usage(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     agents = RecordsClient(gateway.http, gateway.keys.signer)
     usage = MeshUsage(gateway.pipeline, gateway.registry, agents, gateway.database)
@@ -279,6 +298,7 @@ FEATURES = (
     Feature(_metrics),
     Feature(_traces),
     Feature(_waits),
+    Feature(_files),
     Feature(_usage),
     Feature(_tasks),
     Feature(_console),

@@ -6,6 +6,7 @@ from typing import Any
 
 import httpx
 
+from moot.files.service import Files
 from moot.server.address import Addresses
 from moot.server.cards import Cards
 from moot.server.pipeline import RequestPipeline
@@ -40,5 +41,6 @@ class Gateway:
     forwarders: ForwarderFactory
     router: Router
     waits: MeshWaits
+    files: Files
     drain: Drain
     pipeline: RequestPipeline

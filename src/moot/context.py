@@ -16,6 +16,7 @@ from moot.runtime.failures import Failed
 from moot.runtime.operations import approval, ask, call, callback, send, sleep, step, tool
 from moot.runtime.operations.ask import Answer
 from moot.runtime.operations.callback import Callback
+from moot.runtime.operations.files import TaskFiles
 from moot.runtime.operations.notes import Notes
 from moot.runtime.operations.recorded import recorded
 from moot.runtime.operations.sleep import Duration
@@ -89,6 +90,11 @@ class Context:
     def notes(self) -> Notes:
         """The agent's own durable values, which all its tasks and replicas share."""
         return Notes(self._run)
+
+    @property
+    def files(self) -> TaskFiles:
+        """Reads and writes files of any size, as streams."""
+        return TaskFiles(self._run)
 
     @property
     def idempotency_key(self) -> str:

@@ -33,6 +33,8 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     max_body: Count = 16 * MIB
     max_in_flight: Count = 64 * MIB
+    max_file: Count = 2048 * MIB
+    max_uploads: Count = 20 * 1024 * MIB
     max_nesting: Annotated[int, Meta(ge=8, le=200)] = 64
     max_batch: Count = 32
     max_id_length: Count = 256
@@ -62,6 +64,7 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_attempts: Count = 3
     grace: Span = 5
     retention: Span = 0
+    link_lifetime: Annotated[float, Meta(gt=0, le=366 * 86_400)] = 3600
     audit_retention: Span = 0
     registration_lease: Seconds = 10
     trust_refresh: Seconds = 10
@@ -82,6 +85,7 @@ class Settings(Limits, frozen=True, kw_only=True):
 
     state: str = ".moot"
     store: str = ""
+    files: str = ""
     host: str = "127.0.0.1"
     port: Port | None = None
     grpc_port: Port | None = None

@@ -1,4 +1,4 @@
-"""Reads the user's files and text into messages, and saves the files of a result."""
+"""Checks the user's files and text, and saves the files of a result."""
 
 import mimetypes
 import os
@@ -8,21 +8,26 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 from pathlib import Path
 
+from moot.client.files import unreadable
 from moot.protocol.errors import UsageError
+from moot.protocol.files import token_of
 from moot.protocol.types import Artifact, Part
 
 
-def read_part(path: Path, limit: int) -> Part:
+def check_readable(path: Path) -> None:
+    """Report a wrong path before anything is sent. A pipe is left unopened."""
     try:
-        with path.open("rb") as file:
-            content = file.read(limit + 1)
+        if not path.is_fifo():
+            path.open("rb").close()
     except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}; check the path") from None
-    if len(content) > limit:
-        raise UsageError(f"{path} is larger than a message may be ({limit} bytes, MOOT_MAX_BODY)")
-    kind, packing = mimetypes.guess_type(path)
-    media_type = kind if kind and not packing else "application/octet-stream"
-    return Part(bytes=content, filename=path.name, media_type=media_type)
+        raise unreadable(path, error) from None
+
+
+def links_in(artifacts: Iterable[Artifact]) -> Iterator[tuple[str, Part]]:
+    """The name and the part of each file that Moot has stored."""
+    for artifact in artifacts:
+        for part in filter(token_of, artifact.parts):
+            yield _plain_name(part.filename or artifact.name, part.media_type), part
 
 
 def files_in(artifacts: Iterable[Artifact]) -> Iterator[tuple[str, bytes]]:

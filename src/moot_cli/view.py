@@ -8,10 +8,12 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+from moot.client.client import Client
 from moot.client.reply import parts_of
 from moot.protocol import lifecycle
-from moot.protocol.errors import InvalidAgentResponse, TimedOut
+from moot.protocol.errors import InvalidAgentResponse, NotFound, TimedOut
 from moot.protocol.extensions import ROUTE
+from moot.protocol.files import token_of
 from moot.protocol.types import Artifact, Event, Message, Part, Role, Task, TaskState, TaskStatus
 from moot_cli import files
 from moot_cli.access import Access
@@ -71,6 +73,7 @@ class View:
         self._shown: dict[str, _Shown] = {}  # by artifact
         self._open = ""  # the artifact whose last line is unfinished
         self._progress = ""
+        self._saved: list[Path] = []
 
     @property
     def is_waiting(self) -> bool:
@@ -137,6 +140,24 @@ class View:
             self._open = ""
             say()
 
+    async def download(self, client: Client) -> None:
+        """Save the result's stored files, if that was asked for. Call it before `finish`."""
+        for name, part in files.links_in(self._outputs()) if self._save else ():
+            assert self._save is not None
+            path = files.save(self._save, name, b"")  # This takes a free name.
+            try:
+                self._saved.append(await client.download(part, path))
+            except BaseException as error:
+                path.unlink()
+                if not isinstance(error, NotFound):
+                    raise
+                note(f"File {name} is kept outside this mesh: {part.url}", style="yellow")
+
+    def _outputs(self) -> list[Artifact]:
+        result = self.task or self.message
+        words = _last_words(result) if result else []
+        return [*(self.task.artifacts if self.task else ()), Artifact("", words)]
+
     def finish(self, *, advise: bool = True) -> Exit:
         """Show how things ended, and give the exit code for that."""
         result = self.task or self.message
@@ -156,7 +177,7 @@ class View:
             is_aside = state is TaskState.COMPLETED and any(a.chunks for a in self._shown.values())
             shown_words = [part for part in words if part.data is None or not is_aside]
             self._show_end(state, _render(shown_words).rstrip("\n"), advise)
-        self._offer_files([*(self.task.artifacts if self.task else ()), Artifact("", words)])
+        self._offer_files(self._outputs())
         if self.task and (held := lifecycle.pause_of(self.task.metadata).get("held")):
             why = one_line(str(held.get("text", "The task is held.")))
             note(f"{why} An operator can resume it: {self.command('task resume')}", style="red")
@@ -186,9 +207,17 @@ class View:
         for name, content in files.files_in(artifacts):
             if self._save:
                 note(f"Saved {files.save(self._save, name, content)}")
-            elif self._form is Format.TEXT:
-                how = f"{self.command('task get')} --save ." if self.task else "give --save DIR"
-                note(f"File {name}, {len(content)} bytes. To keep it: {how}")
+            else:
+                self._offer(name, len(content))
+        for path in self._saved:
+            note(f"Saved {path}")
+        for name, part in () if self._save else files.links_in(artifacts):
+            self._offer(name, part.size or 0)
+
+    def _offer(self, name: str, size: int) -> None:
+        if self._form is Format.TEXT:
+            how = f"{self.command('task get')} --save ." if self.task else "give --save DIR"
+            note(f"File {name}, {size} bytes. To keep it: {how}")
 
     def command(self, verb: str, *options: str) -> str:
         """A command on this task, ready to paste."""
@@ -253,7 +282,7 @@ def _pieces(parts: list[Part]) -> Iterator[str]:
         if part.text is not None:
             yield "\n" * mid_line + part.text
             mid_line = bool(part.text) and not part.text.endswith("\n")
-        elif part.bytes is None:
+        elif part.bytes is None and not token_of(part):
             text = part.url or json.dumps(part.data, indent=2, ensure_ascii=False)
             yield "\n" * mid_line + text + "\n"
             mid_line = False

@@ -48,6 +48,10 @@ ROWS = {
     "POST /questions/answer": CALLER,
     "GET /questions/{task}": CALLER,
     "POST /callbacks/{token}": ANYONE,  # The token in its path is the credential.
+    "GET /files": CALLER,
+    "POST /files": CALLER,
+    "GET /files/{token}": ANYONE,  # The token in its path is the credential.
+    "GET /files/{token}/proof": ANYONE,
     "POST /admin/callbacks": OPERATOR,
     "POST /registry/find": CALLER,
     "POST /registry/audience": CALLER,

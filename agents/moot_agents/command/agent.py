@@ -1,13 +1,13 @@
 """Serves any program as an agent, for a `command = [...]` entry in moot.toml."""
 
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from moot import Agent, Context, Part
-from moot.kit import MIB, Count, UsageError, dumps, read_table, unknown_name
+from moot import Agent, Context
+from moot.kit import MIB, Count, UsageError, read_table, unknown_name
 from moot_agents import card_files
 from moot_agents.command.lines import converse
 from moot_agents.command.output import relay_output
@@ -47,7 +47,7 @@ def build(name: str, table: Mapping[str, Any], folder: Path) -> Agent:
         if entry.format == "jsonl":
             await converse(ctx, program)
         else:
-            await relay_output(ctx, program, b"\n".join(map(_as_input, ctx.message.parts)))
+            await relay_output(ctx, program, _input(ctx))
 
     card = card_files.named(entry.card, folder, where)
     with blaming(where):
@@ -62,9 +62,12 @@ def build(name: str, table: Mapping[str, Any], folder: Path) -> Agent:
         )
 
 
-def _as_input(part: Part) -> bytes:
-    if part.bytes is not None:
-        return part.bytes
-    if part.data is not None:
-        return dumps(part.data)
-    return (part.text or part.url or "").encode()
+async def _input(ctx: Context) -> AsyncIterator[bytes]:
+    for index, part in enumerate(ctx.message.parts):
+        if index:
+            yield b"\n"
+        if part.url is not None and part.size is None:
+            yield part.url.encode()
+        else:
+            async for piece in ctx.files.stream(part):
+                yield piece

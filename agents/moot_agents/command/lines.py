@@ -12,6 +12,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from moot import Context, Failed, Message, MootError, Part, Rejected
 from moot.kit import dumps, loads, read_table, scrub
 from moot_agents.command.program import Program
+from moot_agents.parts import with_links
 
 
 class _Line(Struct, forbid_unknown_fields=True):
@@ -38,12 +39,14 @@ class _Line(Struct, forbid_unknown_fields=True):
 
 async def converse(ctx: Context, program: Program) -> None:
     request = {
-        **_said(ctx.message),
+        **_said(with_links(ctx, ctx.message)),
         "skill": ctx.skill,
         "user": ctx.caller.user,
         "task_id": ctx.task_id,
         "context_id": ctx.context_id,
-        "history": [{"role": each.role.name.lower(), **_said(each)} for each in ctx.history],
+        "history": [
+            {"role": each.role.name.lower(), **_said(with_links(ctx, each))} for each in ctx.history
+        ],
         "answers": (answers := []),
         "state": None,
     }
@@ -55,7 +58,7 @@ async def converse(ctx: Context, program: Program) -> None:
 
     while question := await ctx.step("run", run):
         answer = await ctx.ask(question["ask"], auth=question["auth"])
-        answers.append({"question": question["ask"], **_said(answer)})
+        answers.append({"question": question["ask"], **_said(with_links(ctx, answer))})
         request["state"] = question["state"]
 
 

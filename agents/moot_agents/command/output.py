@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+from collections.abc import AsyncIterator
 
 from moot import Context, Failed, Part
 from moot_agents.command.program import Program
@@ -11,7 +12,7 @@ _FIRST_WAIT = 0.25  # seconds
 _LONGEST_CHUNK = 64 * 1024
 
 
-async def relay_output(ctx: Context, program: Program, given: bytes) -> None:
+async def relay_output(ctx: Context, program: Program, given: AsyncIterator[bytes]) -> None:
     """Run the program. What it wrote is kept even if it fails."""
     output = _Output(ctx)
     running = asyncio.create_task(program.run(given, output.add))

@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,7 +53,9 @@ class Program:
             raise UsageError(f"{where}: {scrub(str(error), secrets)}") from None
         return cls(command, folder, _DEFAULTS | env, secrets, max_output)
 
-    async def run(self, given: bytes, heard: Callable[[bytes], Awaitable[None]]) -> None:
+    async def run(
+        self, given: bytes | AsyncIterator[bytes], heard: Callable[[bytes], Awaitable[None]]
+    ) -> None:
         """Hand `heard` each piece of output as it comes. Raises Failed unless it exits with 0."""
         remarks = bytearray()
         try:
@@ -112,9 +114,14 @@ def _inherited() -> dict[str, str]:
     }
 
 
-async def _feed(pipe: asyncio.StreamWriter, given: bytes) -> None:
+async def _feed(pipe: asyncio.StreamWriter, given: bytes | AsyncIterator[bytes]) -> None:
     with suppress(OSError, RuntimeError):  # A program need not read its input.
-        pipe.write(given)
+        if isinstance(given, bytes):
+            pipe.write(given)
+        else:
+            async for piece in given:
+                pipe.write(piece)
+                await pipe.drain()
         await pipe.drain()
     pipe.close()
 

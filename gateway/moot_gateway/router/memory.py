@@ -174,7 +174,7 @@ def carried(message: t.Message, agent: str) -> t.Message:
             break
         if part.text is not None:
             part = t.Part(text=part.text if len(part.text) <= room else f"{part.text[:room]}…")
-        elif part.bytes is not None or len(dumps(part)) > room:
+        elif part.size is not None or len(dumps(part)) > room:
             part = t.Part(text=f"[{(part.filename or part.media_type or 'data')[:200]}, left out]")
         parts.append(part)
         room -= len(part.text or dumps(part))

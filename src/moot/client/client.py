@@ -1,6 +1,7 @@
 """Defines `Client`, with which programs call an agent."""
 
 import asyncio
+import os
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from pathlib import Path
@@ -9,8 +10,10 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from moot import settings
+from moot.client.attachments import Attachments
 from moot.client.cards import check_url, fetch_card
 from moot.client.credentials import static
+from moot.client.files import Content, described, save
 from moot.client.remote import Remote
 from moot.client.reply import Reply
 from moot.client.retry import RetryState
@@ -90,6 +93,7 @@ class Client:
             total_timeout=timeout, tls_ca=ca and str(ca), tls_cert=cert and str(cert)
         )
         self._http = open_http(self._settings)
+        self._files = Attachments(self._http, self.url, self._credentials, self._settings)
         self._discovering = asyncio.Lock()
         self._card: Card | None = None
         self._remote: Remote | None = None
@@ -122,6 +126,42 @@ class Client:
                 self._card = await self._discover()
             return self._card
 
+    async def upload(self, content: Content, name: str = "", *, media_type: str = "") -> t.Part:
+        """Send a file to a Moot agent or gateway as a stream.
+
+        Args:
+            content: A `pathlib.Path`, bytes, an open file, or a plain or async iterable of bytes.
+            name: The file's name. By default it is that of the path.
+            media_type: The media type. By default the name suggests it.
+
+        Returns:
+            A part that links to the file. Any number of messages may hold it until it expires.
+
+        Raises:
+            UsageError: The content is of another kind, or its path cannot be read.
+            TooLarge: The file is over the service's `max_file`.
+            A2AError: The agent takes no uploads, refused this one or could not be reached.
+        """
+        return await self._files.upload(content, described(content, name, media_type))
+
+    async def download(self, file: t.Part, path: str | os.PathLike[str]) -> Path:
+        """Save a file of a reply or a task, as a stream. A cut connection is taken up again.
+
+        Args:
+            file: A part with `bytes`, or with a link of this client's agent or mesh.
+            path: The path to write. A file that is there is replaced once the new one is whole.
+
+        Returns:
+            The path.
+
+        Raises:
+            UsageError: The part is no such file, or the path cannot be written.
+            Forbidden: The link has expired. Reading the task again gives a new one.
+            A2AError: The file is not there, or could not be fetched.
+        """
+        await save(self._files.fetch(file), Path(path))
+        return Path(path)
+
     async def send(
         self,
         content: Any,
@@ -138,7 +178,8 @@ class Client:
         """Send a message, and wait until its task ends, asks a question or is held.
 
         Args:
-            content: What to send: text, bytes, a JSON value, a Part, a list of Parts or a Message.
+            content: What to send: text, bytes, a JSON value, a Part, a `pathlib.Path`, a list of
+                those with a Part or a Path in it, or a Message. Large files are uploaded first.
             skill: The id of the skill to use. Without it, the agent chooses one.
             task_id: The id of a waiting task, when this message answers its question.
             question_id: The id of the question that this answers. By default it is the latest that
@@ -159,6 +200,7 @@ class Client:
             BadCard: The agent's card cannot be used.
             A2AError: The agent refused the request, could not be reached or did not answer in time.
         """
+        content = await self._files.attached(content)
         message = _message(content, skill, task_id, context_id, message_id, metadata)
         self._name_question(message, question_id)
         configuration = t.SendConfiguration(return_immediately=not wait)
@@ -183,7 +225,8 @@ class Client:
         """Send a message, and follow its task until it ends or asks a question.
 
         Args:
-            content: What to send: text, bytes, a JSON value, a Part, a list of Parts or a Message.
+            content: What to send: text, bytes, a JSON value, a Part, a `pathlib.Path`, a list of
+                those with a Part or a Path in it, or a Message. Large files are uploaded first.
             skill: The id of the skill to use. Without it, the agent chooses one.
             task_id: The id of a waiting task, when this message answers its question.
             question_id: The id of the question that this answers. By default it is the latest that
@@ -204,6 +247,7 @@ class Client:
             BadCard: The agent's card cannot be used.
             A2AError: The agent refused the request, could not be reached or did not answer in time.
         """
+        content = await self._files.attached(content)
         message = _message(content, skill, task_id, context_id, message_id, metadata)
         self._name_question(message, question_id)
         request = t.SendRequest(message, metadata=_budget(budget))

@@ -7,7 +7,16 @@ from msgspec.structs import replace
 
 from moot.protocol.extensions import SEPARATE
 from moot.protocol.lifecycle import question_of
-from moot.protocol.types import Artifact, Message, Part, Role, Task, TaskState, first_data
+from moot.protocol.types import (
+    Artifact,
+    Message,
+    Part,
+    Role,
+    Task,
+    TaskState,
+    files_among,
+    first_data,
+)
 
 
 class Reply(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
@@ -42,6 +51,11 @@ class Reply(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     def data(self) -> Any:
         """The value of the first data part, or None if there is no data part."""
         return first_data(self.parts)
+
+    @property
+    def files(self) -> list[Part]:
+        """The parts that are files, whether they hold their bytes or a URL."""
+        return files_among(self.parts)
 
     @classmethod
     def of(cls, answer: Task | Message, agent: str) -> "Reply":

@@ -18,6 +18,7 @@ from moot.protocol.errors import Retryable
 from moot.settings import GATEWAY, Settings
 from moot.trust.callers import SCOPE, Caller
 from moot.trust.guard import Guard, with_skills
+from moot.trust.keys import NAME
 from moot.trust.tokens import Signer
 
 _LOOKUP_TIMEOUT = 1.0  # Seconds to wait for the gateway when there is an older answer to use.
@@ -113,6 +114,13 @@ class Peers:
 
     async def named(self, name: str, *, anew: bool = False) -> Listing | None:
         return next(iter(await self.find(name=name, limit=1, anew=anew)), None)
+
+    async def addresses(self, service: str) -> list[str]:
+        """Return the base URL of each instance of one of the mesh's own services."""
+        if service == GATEWAY:
+            return [self._registry.url] if self._registry.url else []
+        listing = await self.named(service, anew=True) if NAME.fullmatch(service) else None
+        return [instance.url for instance in listing.instances] if listing else []
 
     async def audience(self, tag: str, user: str = "") -> dict[str, list[str]]:
         """The skills with a tag that `user` may call, by agent, even if it is down."""

@@ -26,6 +26,8 @@ WAITS = "urn:moot:ext:waits:v1"
 WITHDRAWN = "urn:moot:ext:withdrawn:v1"
 # In an artifact's metadata: its text parts are separate texts, not the chunks of a stream.
 SEPARATE = "urn:moot:ext:separate:v1"
+# In a part's metadata: the `size` of the stored file that its URL names.
+FILE = "urn:moot:ext:file:v1"
 
 # A skill with this tag, followed by a topic's name, subscribes to the topic.
 TOPIC_TAG = "topic:"

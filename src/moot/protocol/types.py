@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from msgspec import Struct, field
 
+from moot.protocol.extensions import FILE
+
 
 class WireModel(Struct, rename="camel", omit_defaults=True, repr_omit_defaults=True):
     """The base of the wire types. As in ProtoJSON, an empty value equals an absent one."""
@@ -80,6 +82,15 @@ class Part(WireModel):
     media_type: str = ""
     metadata: dict[str, Any] = {}
 
+    @property
+    def size(self) -> int | None:
+        """The number of bytes in a file. It is None for other parts and for outside URLs."""
+        if self.bytes is not None:
+            return len(self.bytes)
+        about = self.metadata.get(FILE)
+        size = about.get("size") if isinstance(about, dict) else None
+        return int(size) if isinstance(size, int | float) and 0 <= size < 2**63 else None
+
     def __post_init__(self) -> None:
         if (self.text, self.data, self.bytes, self.url).count(None) != 3:
             raise ValueError("A part needs exactly one of text, data, raw (bytes) and url")
@@ -117,6 +128,11 @@ class Message(WireModel):
     def data(self) -> Any:
         """The value of the first data part, or None if there is no data part."""
         return first_data(self.parts)
+
+    @property
+    def files(self) -> list[Part]:
+        """The parts that are files, whether they hold their bytes or a URL."""
+        return files_among(self.parts)
 
 
 class Artifact(WireModel):
@@ -289,6 +305,10 @@ class Empty(WireModel):
 
 def first_data(parts: Iterable[Part]) -> Any:
     return next((part.data for part in parts if part.data is not None), None)
+
+
+def files_among(parts: Iterable[Part]) -> list[Part]:
+    return [part for part in parts if part.bytes is not None or part.url is not None]
 
 
 def to_parts(content: Any) -> list[Part]:

@@ -25,6 +25,7 @@ from moot.protocol.errors import (
     UnsupportedOperation,
 )
 from moot.protocol.extensions import PARENT, QUESTION, TRANSCRIPT
+from moot.protocol.files import has_urls
 from moot.protocol.lifecycle import ENDED, WAITING, Move, after, fold, question_of
 from moot.runtime.bidding import negotiate
 from moot.runtime.budget import grant
@@ -107,6 +108,8 @@ class Intake:
             return await asyncio.shield(self._answer(caller, request, subscriber))
         handler = choose(self._runtime, caller, request.message)
         self._check_media(request.message, handler)
+        if has_urls(request.message):
+            request = await self._runtime.files.adopted(request, caller.user)
         if act := await negotiate(self._worker, caller, request.message, handler):
             return act
         carried = _transcript(request)
@@ -275,6 +278,7 @@ class Intake:
             replace(request.message, context_id=row.context_id),
             read_spec(row.origin),
         )
+        message = await self._runtime.files.adopted(message, spec.caller.user)
         give_up = time.monotonic() + self._settings.reconnect_timeout
         for tries in count():
             log = await self.log(row.id)

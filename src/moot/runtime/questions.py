@@ -7,6 +7,7 @@ from moot.protocol import types as t
 from moot.protocol.codec import dumps, invalid, loads
 from moot.protocol.errors import Forbidden, TaskNotFound, TooLarge, UnsupportedOperation
 from moot.protocol.extensions import QUESTION
+from moot.protocol.files import has_urls
 from moot.protocol.questions import is_question_id
 from moot.runtime.operations.approval import answer_in, question_in, question_task
 from moot.runtime.operations.ask import as_answer, fitting_value
@@ -71,6 +72,8 @@ class Questions:
             InvalidParams: The answer does not fit the schema.
         """
         runtime, row = self._runtime, await self._choose(caller, message)
+        if has_urls(message):
+            message = await runtime.files.adopted(message, _user_of(row), row.task_id)
         if self._is_open(row):
             answer = await self._checked(caller, row, message)
             also = [audit(row)] if audit else []
@@ -147,9 +150,16 @@ class Questions:
 
     def _shown(self, caller: Caller, row: WaitRow, name: str) -> t.Task:
         task = question_task(row, self._runtime.now(), name)
+        if has_urls(task):
+            task = self._runtime.files.linked(task, _user_of(row))
         if self._runtime.authorizer.may_see(caller, self._runtime.name):
             task.metadata["agent"] = self._runtime.name
         return task
+
+
+def _user_of(row: WaitRow) -> str:
+    assert row.terms is not None
+    return read_terms(row.terms).user
 
 
 async def answer_as(worker: Worker, task_id: str, user: str, content: Any) -> None:

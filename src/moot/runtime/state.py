@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 
 from moot._utils.clock import micros_now
+from moot.files.service import Files
 from moot.mesh.peers import Peers
 from moot.mesh.registry_client import RegistryClient
 from moot.protocol.types import Message
@@ -103,7 +104,8 @@ class Runtime:
         self.name, self.agent, self.settings = name, agent, settings
         self.database, self.toolbox, self.peers = database, toolbox, peers
         self.authorizer, self.telemetry = authorizer, telemetry
-        self.tasks = Tasks(database, name)
+        self.files = Files(database, name, settings)
+        self.tasks = Tasks(database, name, self.files.store)
         self.store_thread = store_thread
         self.parking = Parking(database, name)
         self.waits = Waits(database, name)

@@ -11,6 +11,7 @@ from starlette.routing import BaseRoute
 from moot._utils.periodic import PeriodicTask, background
 from moot.agent import Agent, started
 from moot.client.transports.pool import open_http
+from moot.files.sources import Sources
 from moot.mesh import traffic
 from moot.mesh.lookup_cache import LookupCache
 from moot.mesh.peers import Peers
@@ -33,6 +34,7 @@ from moot.server.agent_service import AgentService
 from moot.server.audit import Audit
 from moot.server.bindings import jsonrpc, rest
 from moot.server.cards import Cards, Published
+from moot.server.files import UserFiles, agent_file_routes
 from moot.server.host import BaseHost, Host, run_until_stopped
 from moot.server.pipeline import RequestPipeline
 from moot.server.service import CallContext, Service
@@ -172,6 +174,10 @@ async def running_agent(
         runtime.public_url = lambda: (
             membership.public_url if membership else host.addresses.advertised().url
         )
+        files = runtime.files
+        files.sources = Sources(http, signer, peers.addresses) if peers else None
+        files.base_url = lambda: runtime.public_url() or host.addresses.advertised().url
+        await stack.enter_async_context(files.running())
         worker = Worker(runtime)
         if observe is not None:
             observe(worker)
@@ -192,6 +198,7 @@ async def running_agent(
             *rest.routes(pipeline),
             *cards.routes(only_card),
             *waits.routes(service),
+            *agent_file_routes(runtime, pipeline, host.addresses),
             agent_retry_route(worker, pipeline),
             *(usage := AgentUsage(runtime, pipeline)).routes(),
             *TaskRoutes(worker, stored, pipeline).routes(),
@@ -200,6 +207,7 @@ async def running_agent(
         holdings: list[Holding] = [
             user_tasks := UserTasks(worker),
             OutsideAnswers(runtime),
+            UserFiles(files),
             TiedDocuments(database, name, shared=not membership),
             *([] if membership else [Credentials(keyring)]),
             usage,

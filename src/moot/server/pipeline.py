@@ -10,12 +10,14 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from copy import copy
+from functools import partial
 from typing import Any
 
 from moot.client.transports.in_flight import InFlight, current_transfer
 from moot.protocol.errors import A2AError, Busy, Forbidden, Revoked
+from moot.protocol.files import has_urls, with_urls
 from moot.protocol.operations import GET_TASK, LIST_TASKS, Operation
-from moot.protocol.types import Event, Stream
+from moot.protocol.types import Event, Part, Stream
 from moot.server.audit import OK, Audit, AuditEntry, clip
 from moot.server.checks import check_capabilities, check_request
 from moot.server.errors import presentable
@@ -89,6 +91,8 @@ class RequestPipeline:
         self.telemetry, self.audit = telemetry or Telemetry(), audit
         self.in_flight = InFlight(settings, is_gateway=guard.audience == GATEWAY)
         self.streams = 0
+        # This gives a response's `url` part as its caller is to see it.
+        self.link: Callable[[CallContext, Part], Part] = lambda call, part: part
         self._invoked = 0
         self._resolve, self._wrap = resolve, wrap
         self._checks: tuple[Check, ...] = (*checks, self._check_policy, self._check_fields)
@@ -246,7 +250,7 @@ class RequestPipeline:
         response = await method(call, request)
         if self.guard.keyring is not keyring:  # A blocking send can last as long as its task.
             self._check_again(call)
-        return response
+        return with_urls(response, partial(self.link, call)) if has_urls(response) else response
 
     async def _open(
         self, method: Opener, call: CallContext, request: Any, entry: AuditEntry
@@ -273,6 +277,8 @@ class RequestPipeline:
                             self._check_stream(call, entry)
                         if not entry.task and frames and (task := frames[0].event.task):
                             entry.task = clip(task.id)  # Entries wait a moment to be stored.
+                        if has_urls(frames):
+                            frames = with_urls(frames, partial(self.link, call))
                         yield frames
             except Exception as error:
                 raise presentable(error) from None

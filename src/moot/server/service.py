@@ -1,6 +1,6 @@
 """Defines the interface that every binding calls, which agents and the gateway implement."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -28,6 +28,7 @@ class CallContext:
     proof: Proof = NO_PROOF  # set by `Pipeline.admit`: what showed who the caller is
     reached: str = ""  # at a gateway, the agent that the call was passed to
     has_checked_transcript: bool = False  # The gateway itself wrote the request's transcript.
+    scope: MutableMapping[str, Any] | None = None  # ASGI's, which shows the address that was called
 
     @property
     def first_version(self) -> str:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from moot.protocol.codec import dumps
+from moot.protocol.errors import TaskNotFound
 from moot.protocol.types import (
     Event,
     ListTasksRequest,
@@ -15,7 +16,11 @@ from moot.protocol.types import (
     TaskState,
     WireModel,
 )
+from moot.settings import Settings
 from moot.store.database import Database, Statement
+from moot.store.files.inline import involves_files, is_packed, pack, unpack
+from moot.store.files.objects import ContentMissing
+from moot.store.files.store import FileStore
 from moot.store.paging import page_arguments, page_size, page_token
 from moot.store.usage import UsageStore
 
@@ -76,8 +81,9 @@ class Listed(NamedTuple):
 
 
 class Tasks:
-    def __init__(self, database: Database, agent: str) -> None:
+    def __init__(self, database: Database, agent: str, files: FileStore | None = None) -> None:
         self.database = database
+        self.files = files or FileStore(database, agent, Settings())
         self.agent = agent
         self.usage = UsageStore(database, agent)
 
@@ -93,6 +99,8 @@ class Tasks:
         is_delegated: bool = False,
     ) -> bool:
         """Store a task with its first events. False if `message_key` has a task already."""
+        if involves_files(body, also):
+            body, also = await pack(self.files, row.id, body, also)
         values = {
             "id": row.id,
             "agent": self.agent,
@@ -123,6 +131,9 @@ class Tasks:
         also: Sequence[Statement] = (),
     ) -> bool:
         """The owner's write, which ends at position `seq`. False if the fence has moved on."""
+        if involves_files(body, also):
+            packed, also = await pack(self.files, task_id, body or b"", also)
+            body = packed or None
         values: dict[str, Any] = {"id": task_id, "fence": fence, "seq": seq, "body": body}
         if status is not None:
             values.update(
@@ -142,13 +153,15 @@ class Tasks:
         also: Sequence[Statement] = (),
     ) -> int | None:
         """Take a task that waits at position `after`. Gives the new fence, or None if too late."""
+        if involves_files(body := dumps(events), also):
+            body, also = await pack(self.files, task_id, body, also)
         values = {
             "id": task_id,
             "after": after,
             "seq": after + len(events),
             "updated_at": status.updated_at,
             "worker": status.worker,
-            "body": dumps(events),
+            "body": body,
         }
         statements = (
             ("answer_task", values),
@@ -226,7 +239,17 @@ class Tasks:
     async def log(self, task_id: str) -> list[Event]:
         """All of a task's events; none if it is gone."""
         rows = await self.database.read("get_log", id=task_id)
-        return [event for (body,) in rows for event in _decode_events(body)]
+        return [
+            event for (body,) in rows for event in _decode_events(await self._whole(task_id, body))
+        ]
+
+    async def _whole(self, task_id: str, body: bytes) -> bytes:
+        try:
+            return await unpack(self.files, body) if is_packed(body) else body
+        except ContentMissing:
+            if await self.get(task_id) is None:  # It was removed while it was read.
+                raise TaskNotFound from None
+            raise
 
     async def logs(self, task_ids: list[str], *, artifacts: bool) -> AsyncIterator[list[Event]]:
         """The logs of those tasks that exist. Short ones share a read; long ones come singly."""
@@ -239,23 +262,32 @@ class Tasks:
                 body for (body,) in await self.database.read("get_log", id=task_id)
             ]
             if bodies:
+                try:
+                    bodies = [await self._whole(task_id, body) for body in bodies]
+                except TaskNotFound:
+                    continue
                 yield [event for body in bodies for event in decode(body)]
 
     async def events(self, task_id: str, after: int) -> list[Event]:
         """The next events after a position: a page of bounded size."""
         rows = await self.database.read("get_events", id=task_id, after=after, size=_PAGE_BYTES)
-        events = [event for _, body in rows for event in _decode_events(body)]
+        # A row that is short only because its bytes are in a file ends the page.
+        rows = rows[: next((n for n, row in enumerate(rows, 1) if is_packed(row[1])), None)]
+        events = [
+            event for _, body in rows for event in _decode_events(await self._whole(task_id, body))
+        ]
         return events[after - rows[-1][0] :] if rows else []
 
     async def records(self, task_id: str) -> dict[str, bytes]:
-        return {row[0]: row[1] for row in await self.database.read("get_records", id=task_id)}
+        rows = await self.database.read("get_records", id=task_id)
+        return {key: await self._whole(task_id, body) for key, body in rows}
 
     async def record_keys(self, task_id: str) -> list[str]:
         return [key for (key,) in await self.database.read("get_record_keys", id=task_id)]
 
     async def get_record(self, task_id: str, key: str) -> bytes | None:
         rows = await self.database.read("get_record", id=task_id, key=key)
-        return rows[0][0] if rows else None
+        return await self._whole(task_id, rows[0][0]) if rows else None
 
     async def heads(self, task_ids: Collection[str]) -> dict[str, int]:
         """The last position of each of these tasks that exists."""

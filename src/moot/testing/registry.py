@@ -13,6 +13,7 @@ class Registry(RegistryClient):
     """Answers look-ups as a gateway would."""
 
     def __init__(self) -> None:
+        self.url = ""
         self.listings: dict[str, Listing] = {}
         self.workers: dict[str, Worker] = {}
 

@@ -15,7 +15,7 @@ from moot.protocol.errors import ParseError, UsageError
 from moot.protocol.types import Event, Message, Part, Role, new_id
 from moot_cli.access import Access
 from moot_cli.exits import Exit
-from moot_cli.files import checked_text, read_part
+from moot_cli.files import check_readable, checked_text
 from moot_cli.options import (
     DEFAULT_STATE,
     AgentName,
@@ -41,7 +41,9 @@ def send(
     data: Annotated[
         str | None, Option(metavar="JSON|@FILE", help="A data part, such as a skill's arguments.")
     ] = None,
-    file: Annotated[list[Path] | None, Option(metavar="PATH", help="A file to attach.")] = None,
+    file: Annotated[
+        list[Path] | None, Option(metavar="PATH", help="A file to attach, of any size.")
+    ] = None,
     skill: SkillId = None,
     task: Annotated[str | None, Option(metavar="ID", help="A waiting task to answer.")] = None,
     question: Annotated[
@@ -82,26 +84,29 @@ def send(
                     view.add(event)
                     if view.is_held:
                         break
+            await view.download(client)
         return view.finish()
 
     raise typer.Exit(asyncio.run(run()))
 
 
-async def _hand_over(client: Client, parts: list[Part], address: dict[str, Any]) -> Event:
+async def _hand_over(client: Client, parts: list[Part | Path], address: dict[str, Any]) -> Event:
     reply = await client.send(parts, wait=False, **address)
     if reply.task_id:
         return Event(task=await client.get(reply.task_id))
     return Event(message=Message(new_id(), Role.AGENT, list(reply.parts), reply.context_id))
 
 
-def _parts(words: list[str], data: str | None, paths: list[Path]) -> list[Part]:
+def _parts(words: list[str], data: str | None, paths: list[Path]) -> list[Part | Path]:
     limit = settings.load().max_body
-    parts = []
+    parts: list[Part | Path] = []
     if words:
         parts.append(Part(text=_stdin(limit) if words == ["-"] else checked_text(" ".join(words))))
     if data is not None:
         parts.append(Part(data=_data(data)))
-    parts += [read_part(path, limit) for path in paths]
+    for path in paths:
+        check_readable(path)
+    parts += paths
     if not parts:
         raise UsageError("there is nothing to send; give TEXT, - for stdin, --data or --file")
     return parts

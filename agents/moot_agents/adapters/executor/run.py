@@ -15,6 +15,7 @@ from google.protobuf.json_format import ParseDict
 import moot
 from moot.kit import dumps, is_cancelled, loads, log, log_failure, request_details
 from moot_agents.adapters.executor.turn import Turn, after_turn, parts_of
+from moot_agents.parts import with_links
 
 _MOST_QUEUED = 1024
 
@@ -135,7 +136,11 @@ class ExecutorRun:
 
     def _as_sdk(self, message: moot.Message) -> Message:
         ids = {"taskId": self._ctx.task_id, "contextId": self._ctx.context_id}
-        return ParseDict(loads(dumps(message)) | ids, Message(), ignore_unknown_fields=True)
+        return ParseDict(
+            loads(dumps(with_links(self._ctx, message))) | ids,
+            Message(),
+            ignore_unknown_fields=True,
+        )
 
 
 def _copy(value: Any) -> Any:

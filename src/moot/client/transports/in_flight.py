@@ -126,12 +126,14 @@ class Transfer:
         holder: Names the caller, once it is known.
         drop_message: Empties the request's message. It is set where the message is only passed on.
         is_dropped: The message was emptied, so it cannot be sent again.
+        window: The most bytes of the body that are held at once, if it is read as a stream.
         is_batch: The body holds several requests, so passing one on frees none of it.
     """
 
     holder = ""
     drop_message: Callable[[], None] | None = None
     is_dropped = is_batch = False
+    window: int | None = None
     _request: Reservation | None = None
     _response: Reservation | None = None
     _unsent: Reservation | None = None
@@ -146,7 +148,7 @@ class Transfer:
 
     async def reserve_request(self, size: int, timeout: float) -> None:
         """Wait for room for the request's body, or raise Busy."""
-        self._request = await self._requests.reserve(self.holder, size, timeout)
+        self._request = await self._requests.reserve(self.holder, self.window or size, timeout)
         if self._request is None:
             raise Busy("Too many large requests are under way (max_in_flight); try again later")
 

@@ -26,6 +26,7 @@ from moot.protocol import types as t
 from moot.protocol.codec import digest
 from moot.protocol.errors import A2AError, Retryable, UnsupportedOperation
 from moot.protocol.extensions import DEDUPE, QUESTION
+from moot.protocol.files import has_urls
 from moot.protocol.lifecycle import ENDED, WAITING, question_of
 from moot.runtime import keys
 from moot.runtime.budget import Usage, ran_out
@@ -38,6 +39,7 @@ from moot.runtime.operations.sleep import end_of
 from moot.runtime.replay.records import Effect
 from moot.runtime.replay.scheduler import Wait
 from moot.runtime.state import RunState
+from moot.store.database import retry_unavailable
 from moot.store.outbox import CANCEL, WITHDRAWAL
 from moot.telemetry import span
 
@@ -226,7 +228,7 @@ class _Exchange:
     async def finish(self, request: CallRequest, new: bool) -> t.Task | t.Message:
         run, child, target = self._run, self._child, self._target
         if target.task_id:
-            answer = await self._in_time(child.attach())
+            answer = await self._attach()
         elif new or target.dedupes:
             budget = run.account.offer(self._intent.share, run.seconds_left)
             opening = child.request(request.parts, request.metadata, budget)
@@ -256,7 +258,25 @@ class _Exchange:
                 self._target.task_id = task.id
                 await _store(self._run, self._key, self._intent)
 
-        return await self._in_time(self._child.send(request, remember))
+        request = self._run.runtime.files.linked(request, self._target.user)
+        return await self._in_time(self._adopted(self._child.send(request, remember)))
+
+    async def _attach(self) -> t.Task | t.Message:
+        return await self._in_time(self._adopted(self._child.attach()))
+
+    async def _adopted(self, answering: Awaitable[t.Task | t.Message]) -> t.Task | t.Message:
+        """Take the answer's files. Their links differ each time, and their references do not."""
+        answer, run, target = await answering, self._run, self._target
+        if not has_urls(answer):
+            return answer
+        sender = target.agent if target.store else ""
+        adopt = partial(
+            run.runtime.files.adopted, user=target.user, task_id=run.row.id, sender=sender
+        )
+        if isinstance(answer, t.Message):
+            return await retry_unavailable(lambda: adopt(answer))
+        said = await retry_unavailable(lambda: adopt(msgspec.structs.replace(answer, history=[])))
+        return msgspec.structs.replace(said, history=answer.history)
 
     async def _outwait(self, paused: t.Task) -> t.Task | t.Message:
         """Wait for a child that is suspended or held. It wakes this task when it ends or asks."""
@@ -264,7 +284,7 @@ class _Exchange:
         end = self._end and end_of(run, self._key, self._end)
 
         async def check() -> t.Task | t.Message | None:
-            found = await self._in_time(self._child.attach())
+            found = await self._attach()
             return None if isinstance(found, t.Task) and self._child.is_paused(found) else found
 
         name = agent if run.runtime.authorizer.may_see(run.spec.caller, agent) else "another agent"
@@ -301,11 +321,11 @@ class _Exchange:
             try:
                 return await self._send(follow_up)
             except UnsupportedOperation:
-                found = await self._in_time(self._child.attach())
+                found = await self._attach()
                 if isinstance(found, t.Task) and found.status == status:
                     raise
                 return found  # It had stopped waiting for that answer.
-        return await self._in_time(self._child.attach())
+        return await self._attach()
 
     async def _relay(self, task: t.Task, identity: Any) -> t.SendRequest:
         question, key = task.status.message, keys.question(self._key, digest(identity))

@@ -22,7 +22,8 @@ async def deliver(runtime: Runtime, peers: Peers, delivery: Delivery) -> list[St
         raise NotRunning(f"{request.agent} is not running")
     child = Child(peers, target_for(listing, request, posted.message_id, posted.user), 0)
     with runtime.telemetry.sending(request.agent, posted.trace):
-        await child.post(child.request(request.parts, request.metadata, posted.budget))
+        parts = runtime.files.linked(request.parts, posted.user)
+        await child.post(child.request(parts, request.metadata, posted.budget))
     key = keys.mark(posted.key, keys.Mark.SENT, posted.message_id)
     return [Tasks.record(delivery.task_id, key, dumps(child.target))]
 

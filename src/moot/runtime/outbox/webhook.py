@@ -70,7 +70,8 @@ class WebhookHandler:
         if row is None or (row.state in ENDED and row.seq <= delivery.position):
             return await self._outbox.finish(delivery)
         task = await self._as_delivered(delivery, webhook)
-        authorize = partial(self._authorize, read_spec(row.origin).caller, webhook, row.id)
+        caller = read_spec(row.origin).caller
+        authorize = partial(self._authorize, caller, webhook, row.id)
         events = self._runtime.feeds.follow(delivery.task_id, delivery.position)
         until = time.monotonic() + self._hold
         async with aclosing(events):
@@ -83,7 +84,8 @@ class WebhookHandler:
                 for event in batch:
                     task = apply(task, event) if webhook.version != "1.0" else None
                     if event.message is None:  # The caller's own answers are not sent back to it.
-                        post = _written(webhook, event, task, delivery.position + 1)
+                        linked = partial(self._runtime.files.linked, user=caller.user)
+                        post = _written(webhook, linked(event), linked(task), delivery.position + 1)
                         await self._post(receiver, webhook, *post, authorize, free_place)
                     delivery.position += 1
                     delivery.attempts, delivery.error = 0, ""

@@ -39,6 +39,17 @@ class QuotaReport(Struct):
     counts: Annotated[dict[_Id, Totals], Meta(max_length=_BATCH)]
 
 
+def check_room(
+    counters: Sequence[QuotaCounter], used: dict[str, Totals], *, is_counted: bool
+) -> None:
+    """Raise QuotaExceeded if there is no room for a task. A delegated one is not counted."""
+    # Of several that are used up, the one that resets last says how long to wait.
+    for counter in sorted(counters, key=lambda each: each.resets, reverse=True):
+        for unit, limit in counter.quota.limits.items():
+            if (is_counted or unit != "tasks") and getattr(used[counter.key], unit) >= limit:
+                raise QuotaExceeded(counter.refusal(unit))
+
+
 class Quotas:
     def __init__(
         self,
@@ -81,13 +92,7 @@ class Quotas:
         async with AsyncExitStack() as stack:
             for key in sorted({each.key for each in on_tasks}):
                 await stack.enter_async_context(self._locks.setdefault(key, asyncio.Lock()))
-            used = await self.used(counters)
-            # Of several that are used up, the one that resets last says how long to wait.
-            for counter in sorted(counters, key=lambda each: each.resets, reverse=True):
-                for unit, limit in counter.quota.limits.items():
-                    applies = is_counted or unit != "tasks"
-                    if applies and getattr(used[counter.key], unit) >= limit:
-                        raise QuotaExceeded(counter.refusal(unit))
+            check_room(counters, await self.used(counters), is_counted=is_counted)
             yield
             if self._gateway is not None:
                 await self.used(on_tasks)

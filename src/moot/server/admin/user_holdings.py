@@ -37,7 +37,7 @@ class UserTasks(Holding):
                     configs = await self._runtime.outbox.configs(task_id)
                     item = {
                         "kind": "task",
-                        "value": fold(log),
+                        "value": self._runtime.files.linked(fold(log), user),
                         "records": {key: msgspec.Raw(body) for key, body in records.items()},
                         "webhooks": [config.url for config in configs],
                     }

@@ -27,6 +27,7 @@ def http_call(request: Request, binding: str = "") -> CallContext:
         agent=request.path_params.get("agent", ""),
         certificate=request.scope.get("state", {}).get("certificate"),
         peer=(request.scope.get("client") or ("",))[0],
+        scope=request.scope,
     )
 
 

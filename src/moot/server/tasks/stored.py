@@ -13,6 +13,7 @@ from moot.server.tasks.models import Outcome, Pause, SummaryPage, TaskSummary, V
 from moot.store.listing import ListedRow, Listing, Position, TaskQuery
 from moot.store.paging import page_token
 from moot.store.tasks import TaskRow
+from moot.trust.callers import owner_as_caller
 
 _INDEX_PERIOD = 1.0
 _LONGEST_REASON = 500
@@ -49,7 +50,8 @@ class StoredTasks:
         )
 
     async def read(self, task: TaskSummary) -> Task:
-        return (await self._intake.snapshot(task.id)).task
+        user = owner_as_caller(task.owner).user
+        return self._runtime.files.linked((await self._intake.snapshot(task.id)).task, user)
 
     async def cancel(self, task: TaskSummary) -> Outcome:
         row = await self._row(task)

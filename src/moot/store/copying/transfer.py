@@ -20,6 +20,7 @@ from moot.protocol.types import new_id
 from moot.settings import GATEWAY
 from moot.store.connect import require_postgres
 from moot.store.copying import sqlite
+from moot.store.copying.files import OBJECTS, FileCopier
 from moot.store.copying.tables import Tables, quoted
 from moot.store.database import Rows, migrations_after
 from moot.store.identity import SERIAL, SPACE, Serial
@@ -66,7 +67,12 @@ class _Checksum:
 
 
 async def copy_stores(
-    sources: Sequence[Source], url: str, progress: Progress, *, are_backups: bool = False
+    sources: Sequence[Source],
+    url: str,
+    progress: Progress,
+    *,
+    are_backups: bool = False,
+    final_url: str = "",
 ) -> Copied:
     """Copy the sources into the store at `url`. One that holds just their data is left as it is.
 
@@ -75,6 +81,7 @@ async def copy_stores(
         url: The target.
         progress: Is told how far the copy has got.
         are_backups: No service uses the sources, though they may hold leases that are still good.
+        final_url: Where the target will be, if it is a draft. Its files go there at once.
 
     Raises:
         UsageError: A source is in use, the target holds other data, or a database failed.
@@ -105,6 +112,11 @@ async def copy_stores(
         if wrong := [table for table in sent if sent[table] != arrived[table]]:
             failed = f"{wrong[0]} did not arrive in {target.where} whole, so nothing was kept"
             raise UsageError(failed) if is_empty else other
+        if is_empty:
+            copier = FileCopier(target, final_url or url, from_backups=are_backups)
+            for each, tables in zip(sources, opened, strict=True):
+                await copier.copy(tables, each.url)
+            progress("copied", "files", copier.count, True)
         if not are_backups:
             await _check_stopped(sources, before, wait=False)
         if is_empty:
@@ -175,7 +187,7 @@ async def _pass_over(
     sources: Sequence[Tables], target: Tables, progress: Progress, *, writes: bool
 ) -> dict[str, _Checksum]:
     stage = "copied" if writes else "checked" if target in sources else "read"
-    checksums = {table: _Checksum() for table in target.columns}
+    checksums = {table: _Checksum() for table in target.columns if table != OBJECTS}
     for table, checksum in checksums.items():
         async for rows in _merged(sources, table):
             checksum.add(rows)

@@ -159,11 +159,13 @@ SELECT key FROM moot_records WHERE task_id = :id
 SELECT body FROM moot_records WHERE task_id = :id AND key = :key
 
 -- name: get_log_size
-SELECT coalesce(sum(length(body)), 0) FROM moot_events WHERE task_id IN ({ids})
+SELECT (SELECT coalesce(sum(length(body)), 0) FROM moot_events WHERE task_id IN ({ids}))
+     + (SELECT coalesce(sum(inline_size), 0) FROM moot_file_uses WHERE task_id IN ({ids}))
 
 -- name: get_task_size
 SELECT (SELECT coalesce(sum(length(body)), 0) FROM moot_events WHERE task_id = :id)
      + (SELECT coalesce(sum(length(body)), 0) FROM moot_records WHERE task_id = :id)
+     + (SELECT coalesce(sum(inline_size), 0) FROM moot_file_uses WHERE task_id = :id)
 
 -- name: list_begun
 -- It names only columns of format 1, since it also reads stores that have not been migrated.

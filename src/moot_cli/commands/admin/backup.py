@@ -15,6 +15,7 @@ from moot._utils.state_folder import prepare
 from moot.protocol.errors import UsageError
 from moot.store import revocations
 from moot.store.backends.sqlite import back_up
+from moot.store.copying.files import back_up_files
 from moot.store.copying.transfer import Source, copy_stores
 from moot.store.identity import bind, bound_stores, default_url
 from moot.store.urls import redact, sqlite_path
@@ -35,7 +36,7 @@ def backup(
     ] = None,
     state: State = DEFAULT_STATE,
 ) -> None:
-    """Copy SQLite stores, each as of one moment. They may be in use meanwhile."""
+    """Copy SQLite stores and their files, each as of one moment. They may be in use meanwhile."""
     target = _path(to, "TO", "`moot store copy --to URL` moves a mesh to another store")
     urls = sorted({store} if store else set(bound_stores(state).values()))
     if not urls:
@@ -53,7 +54,16 @@ def backup(
             )
         copy = target if store and not target.is_dir() else target / source.name
         back_up(source, copy)
+        try:
+            kept, lost = asyncio.run(back_up_files(source, copy))
+        except BaseException:
+            copy.unlink()  # It must not pass for a whole backup.
+            raise
         say(str(copy))
+        if kept:
+            note(f"files of {source.name}: {kept:,}, in {copy.parent / 'moot-files'}", style="dim")
+        if lost:
+            note(f"files of {source.name} that were gone already: {lost:,}", style="yellow")
 
 
 def restore(
@@ -85,7 +95,9 @@ def restore(
         # Nothing is replaced until every file has proved sound.
         drafts = {url: _draft(stack, url) for url in plan}
         serials = {
-            url: asyncio.run(copy_stores(sources, drafts[url], ProgressLines(), are_backups=True))
+            url: asyncio.run(
+                copy_stores(sources, drafts[url], ProgressLines(), are_backups=True, final_url=url)
+            )
             for url, sources in plan.items()
         }
         for url, sources in plan.items():

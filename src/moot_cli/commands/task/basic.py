@@ -16,6 +16,7 @@ from moot.protocol.errors import (
     Unauthenticated,
     UsageError,
 )
+from moot.protocol.files import has_urls
 from moot.protocol.types import Event, Role, Task, TaskState, TaskStatus
 from moot.server.tasks.models import TaskSummary
 from moot.store.listing import TaskQuery
@@ -68,6 +69,13 @@ def get(
     if output is Format.TEXT:
         note(f"Task {task.id}: {task.status.state.label} (context {task.context_id})", style="dim")
     view.add(Event(task=task))
+
+    async def download() -> None:
+        async with access.connect(agent) as client:
+            await view.download(client)
+
+    if save and has_urls(task):
+        asyncio.run(download())
     raise typer.Exit(view.finish())
 
 
@@ -271,6 +279,7 @@ def subscribe(
                 view.add(event)
                 if lifecycle.settles(event) or view.is_held:
                     break
+            await view.download(client)
 
     asyncio.run(follow())
     raise typer.Exit(view.finish())

@@ -120,6 +120,7 @@ async def _replay_all(agent: "Agent", settings: Settings) -> list[Checked]:
             telemetry=Telemetry(),
             store_thread=None,
         )
+        await runtime.files.links.load(create=False)
         turns = asyncio.Semaphore(_AT_ONCE)
 
         async def replay(row: TaskRow) -> Checked:

@@ -1,0 +1,1 @@
+"""Passes stored files between services, and to callers, as links."""

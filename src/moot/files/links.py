@@ -1,0 +1,86 @@
+"""Signs and checks one service's links and references."""
+
+import hmac
+import math
+import secrets
+import time
+
+from moot.protocol.codec import dumps
+from moot.protocol.errors import Forbidden, NotFound
+from moot.protocol.files import REFERENCE, Link, media_type_for, naming, plain_name
+from moot.protocol.types import Part
+from moot.store.database import Database
+from moot.store.documents import Documents
+from moot.store.files.store import File
+
+NO_FILE = "No such file; check the link, or read its task again for a new one"
+EXPIRED = "The link has expired; read its task again for a new one, or upload the file again"
+
+
+class Links:
+    """The secret is in the service's store, so its replicas agree, and a copy keeps it."""
+
+    def __init__(self, database: Database, service: str, lifetime: float) -> None:
+        self._service, self._lifetime = service, lifetime
+        self._secrets = Documents(database, "file-keys", bytes)
+        self._secret = secrets.token_bytes(32)
+
+    async def load(self, *, create: bool = True) -> None:
+        stored = await self._secrets.get(self._service)
+        if stored is None and create:
+            await self._secrets.put(self._service, self._secret, version=0)
+            stored = await self._secrets.get(self._service)
+        if stored is not None:
+            self._secret = stored.value
+
+    def _signature(self, *words: object) -> str:
+        return hmac.digest(self._secret, dumps(words), "sha256")[:16].hex()
+
+    def reference(self, file: File, user: str, like: Part) -> Part:
+        """Return a reference. It holds only in one user's tasks, so a leaked one gives nothing."""
+        named = f"{REFERENCE}{file.id}.{file.size}"
+        return naming(like, f"{named}.{self._signature(named, user)}", file.size)
+
+    def referred(self, part: Part, user: str) -> tuple[str, int] | None:
+        """Return the id and the size of the file, if the part is a reference for this user."""
+        named, _, signature = (part.url or "").rpartition(".")
+        if not (named.startswith(REFERENCE) and _same(signature, self._signature(named, user))):
+            return None
+        file_id, _, size = named.removeprefix(REFERENCE).partition(".")
+        return file_id, int(size)
+
+    def link(self, file_id: str, size: int, base: str, like: Part) -> Part:
+        name, expires = plain_name(like.filename), math.ceil(time.time() + self._lifetime)
+        kind = media_type_for(name, like.media_type)
+        body = Link(self._service, self._key, file_id, size, expires, name, kind).unsigned()
+        return naming(like, f"{base}/files/{body}.{self._signature(body)}", size)
+
+    def linked(self, part: Part, user: str, base: str) -> Part:
+        """Return a fresh link for a user's reference, and any other part as it is."""
+        found = self.referred(part, user)
+        return self.link(*found, base, part) if found else part
+
+    @property
+    def _key(self) -> str:
+        return self._signature()[:12]
+
+    def is_own(self, link: Link) -> bool:
+        return link.key == self._key
+
+    def check(self, token: str) -> Link:
+        """Return what a token says, without looking at its expiry.
+
+        Raises:
+            NotFound: It is another store's, or no token at all.
+            Forbidden: It has been altered.
+        """
+        link, (body, _, signature) = Link.of(token), token.partition(".")
+        if link is None or not self.is_own(link):
+            raise NotFound(NO_FILE)
+        if not _same(signature, self._signature(body)):
+            raise Forbidden("The link is not valid; it has been altered or cut short")
+        return link
+
+
+def _same(given: str, right: str) -> bool:
+    return given.isascii() and hmac.compare_digest(given, right)

@@ -1,0 +1,48 @@
+"""Reaches the service that signed a link.
+
+Its address comes from the registry, and never from the link, so no caller can choose what is
+fetched.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+
+import httpx
+
+from moot.client.files import open_link
+from moot.files.links import NO_FILE
+from moot.protocol.errors import NotFound, Retryable, Unavailable
+from moot.protocol.files import Link
+from moot.trust.tokens import Signer
+
+# It gives the base URLs of a service's instances, or none if the mesh has no such service.
+Locate = Callable[[str], Awaitable[Sequence[str]]]
+
+
+class Sources:
+    def __init__(self, http: httpx.AsyncClient, signer: Signer, locate: Locate) -> None:
+        self._http, self._signer, self._locate = http, signer, locate
+
+    async def request(self, token: str, start: int = 0, suffix: str = "") -> httpx.Response:
+        """Ask the service's instances in turn, since each of its stores has files of its own.
+
+        Raises:
+            NotFound: No service of this mesh has the file.
+            Forbidden: The link is altered or has expired.
+            Unavailable: One that may have it does not answer.
+        """
+        link, is_down = Link.of(token), False
+        if link is None:
+            raise NotFound(NO_FILE)
+        for url in await self._locate(link.service):
+            headers = {"authorization": self._signer.header(link.service)}
+            try:
+                return await open_link(self._http, f"{url}/files/{token}{suffix}", headers, start)
+            except NotFound:
+                continue
+            except Retryable:  # Its text may have an address, which is not for callers.
+                is_down = True
+        raise not_running() if is_down else NotFound(NO_FILE)
+
+
+def not_running() -> Unavailable:
+    return Unavailable("The service that has this file does not answer; try again")

@@ -1,0 +1,1 @@
+"""Keeps the content of files, which is too large for a task's log."""
