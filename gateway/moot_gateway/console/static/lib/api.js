@@ -40,6 +40,18 @@ export async function post(address, body = {}) {
   return read(await request(address, { method: "POST", body: JSON.stringify(body) }));
 }
 
+/** Send a file as a stream, and give the part that links to it. */
+export async function upload(address, file) {
+  const headers = { "content-type": file.type || "application/octet-stream" };
+  const options = { method: "POST", body: file, headers };
+  return read(await request(address + queryString({ name: file.name }), options));
+}
+
+/** Throw unless a GET of the address would succeed. */
+export async function check(address) {
+  await request(address, { headers: { range: "bytes=0-0" } });
+}
+
 /** The events of a Server-Sent Events answer. */
 export async function* stream(address, body, signal) {
   const response = await request(address, { method: "POST", body: JSON.stringify(body), signal });
@@ -62,6 +74,7 @@ export async function* stream(address, body, signal) {
 async function request(address, options) {
   const headers = { "a2a-version": "1.0" };
   if (options.body) headers["content-type"] = "application/json";
+  Object.assign(headers, options.headers);
   if (session.token) headers.authorization = `Bearer ${session.token}`;
   const response = await fetch(new URL(address, GATEWAY), {
     ...options,

@@ -1,5 +1,6 @@
 // Shows the parts of messages and artifacts. Files are only ever saved, never opened.
 
+import { check, GATEWAY } from "./api.js";
 import { h, outLink } from "./dom.js";
 import { size } from "./format.js";
 import { icon } from "./icons.js";
@@ -10,6 +11,7 @@ import { button, code } from "./widgets.js";
 const SEPARATE = "urn:moot:ext:separate:v1";
 const LONGEST = 100_000; // characters shown of one part
 const MOST_PARTS = 200;
+const FILE = "urn:moot:ext:file:v1";
 const PICTURES = ["image/png", "image/jpeg", "image/gif", "image/webp"]; // None can hold a script.
 
 export const textOf = (parts = []) => parts.flatMap((part) => part.text ?? []).join("\n");
@@ -84,8 +86,10 @@ function bounded(part, text, show) {
 }
 
 function showFile(part) {
-  const bytes = part.raw == null ? null : Math.floor((part.raw.replace(/==?$/, "").length * 3) / 4);
-  const details = [part.mediaType, bytes != null && size(bytes), part.url].filter(Boolean);
+  const stored = storedAt(part);
+  const inline = part.raw && Math.floor((part.raw.replace(/==?$/, "").length * 3) / 4);
+  const bytes = Number(stored ? part.metadata[FILE].size : (inline ?? NaN));
+  const details = [part.mediaType, bytes >= 0 && size(bytes), !stored && part.url].filter(Boolean);
   // A mark that turns text around would make "fdp.exe" read as a PDF.
   const [name, about] = [part.filename || "file", details.join(" · ")].map(visible);
   const words = h(
@@ -93,11 +97,34 @@ function showFile(part) {
     h(".clip", { title: name }, name),
     h(".muted.small.clip", { title: about }, about),
   );
-  const action = part.url == null ? downloadButton(part, "file") : outLink(part.url, "Open link");
+  const linked = () => (stored ? fetchButton(part, stored, name) : outLink(part.url, "Open link"));
+  const action = part.url == null ? downloadButton(part, "file") : linked();
   return [
     part.raw && PICTURES.includes(part.mediaType) && picture(part, name),
     h(".file", icon("file"), words, action.matches("a, button") && action),
   ];
+}
+
+/** Where this gateway serves a stored file. The link's own address is not followed. */
+function storedAt({ url, metadata }) {
+  return metadata?.[FILE] && url?.match(/\/(files\/moot_file_[\w-]+\.[0-9a-f]+)$/)?.[1];
+}
+
+/** The browser streams the file to disk. It would not say why a link fails, so that is tried first. */
+function fetchButton(part, address, name) {
+  async function fetchFile() {
+    try {
+      await check(address);
+      h("a", { href: new URL(address, GATEWAY).href, download: "" }).click();
+    } catch (error) {
+      if (error.passing) element.title = error.message;
+      else if (error.status === 404) element.replaceWith(outLink(part.url, "Open link"));
+      else element.replaceWith(h("span.muted.small", "This link has ended. Reload for a new one."));
+    }
+  }
+  const element = button("Download", "download", fetchFile, "small");
+  element.setAttribute("aria-label", `Download ${name}`);
+  return element;
 }
 
 function picture({ mediaType, raw }, alt) {

@@ -1,5 +1,6 @@
 // Where a message is put together: text, a skill's form and files.
 
+import { get, path, upload } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { size } from "../lib/format.js";
 import { icon } from "../lib/icons.js";
@@ -9,14 +10,14 @@ import { schemaForm } from "./form.js";
 import { answerSchema, termsOf } from "./question.js";
 import { keep, recall } from "./saved.js";
 
-// The gateway has its own, lower limit and names it. This one only keeps the tab from freezing.
-const MOST_BYTES = 100e6;
+const BESIDE_FILES = 256 * 1024; // bytes of a message that are left for its words and its form
 const DOUBLE_PRESS = 1000; // ms within which a second press, with nothing entered, is a slip
 
 export function composer(talk, chosenSkill, suggested) {
   const draft = recall("draft", talk.agent, talk.contextId) ?? { text: "", forms: {} };
   let skillForm, form, formKey, sentAt;
   let files = recall("files", talk.agent) ?? [];
+  let arriving = []; // These files are still being read or uploaded.
   let takesNothing = false; // The skill's schema has no fields, as with many tools.
   const text = h("textarea", { "aria-label": "Message", rows: 1, onpaste }, suggested ?? draft.text);
   const secret = h("input", {
@@ -81,16 +82,30 @@ export function composer(talk, chosenSkill, suggested) {
 
   async function attach(chosen) {
     fill(trouble);
-    for (const file of [...chosen]) {
+    const batch = [...chosen];
+    picker.value = "";
+    arriving.push(...batch);
+    for (const file of batch) {
+      showFiles(files);
       try {
-        if (file.size > MOST_BYTES) throw new Error(`it is larger than ${size(MOST_BYTES)}`);
-        files.push(await partOf(file));
+        const part = await partFor(file);
+        files.push(part);
       } catch (error) {
         fill(trouble, notice("bad", `${file.name} cannot be attached: ${error.message}`));
       }
+      arriving = arriving.filter((each) => each !== file);
     }
-    picker.value = "";
     showFiles(files);
+  }
+
+  /** A file that fits goes inside the message, as every agent takes that. */
+  async function partFor(file) {
+    const address = talk.agent ? path`agents/${talk.agent}/files` : "files";
+    const { maxFile, maxBody } = await get(address);
+    if (file.size > maxFile) throw new Error(`it is larger than ${size(maxFile)} (max_file)`);
+    const inline = files.reduce((sum, each) => sum + (each.raw?.length ?? 0), (file.size * 4) / 3);
+    const room = maxBody - Math.min(BESIDE_FILES, maxBody / 2);
+    return inline < room ? partOf(file) : upload(address, file);
   }
 
   function showFiles(parts) {
@@ -106,11 +121,14 @@ export function composer(talk, chosenSkill, suggested) {
         h("span.clip", item.filename),
         iconButton(`Remove ${item.filename}`, "close", remove(item)),
       );
-    fill(attached, files.map(chip));
+    const pending = (file) => h("span.chip.muted", h("span.clip", `Attaching ${file.name}…`));
+    fill(attached, files.map(chip), arriving.map(pending));
+    send.disabled = talk.isBusy || arriving.length > 0;
   }
 
   async function onsubmit(event) {
     event.preventDefault();
+    if (arriving.length) return;
     if (talk.isBusy || (!files.length && performance.now() - sentAt < DOUBLE_PRESS)) return;
     const input = secret.hidden ? text : secret;
     const [typed, sent, used, key, entries] = [input.value, files, form, formKey, form?.entries()];
@@ -171,7 +189,7 @@ export function composer(talk, chosenSkill, suggested) {
       : form || takesNothing
         ? "Add a message, if you like"
         : "Say what you need";
-    send.disabled = talk.isBusy;
+    send.disabled = talk.isBusy || arriving.length > 0;
     cancel.hidden = !last?.task || last.cancelling || !(waiting || last.busy);
     const isLost =
       focused.hidden || focused.disabled || !focused.isConnected || focused === document.body;
