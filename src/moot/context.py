@@ -17,6 +17,7 @@ from moot.runtime.operations import approval, ask, call, callback, send, sleep, 
 from moot.runtime.operations.ask import Answer
 from moot.runtime.operations.callback import Callback
 from moot.runtime.operations.files import TaskFiles
+from moot.runtime.operations.memory import Memories
 from moot.runtime.operations.notes import Notes
 from moot.runtime.operations.recorded import recorded
 from moot.runtime.operations.sleep import Duration
@@ -95,6 +96,11 @@ class Context:
     def files(self) -> TaskFiles:
         """Reads and writes files of any size, as streams."""
         return TaskFiles(self._run)
+
+    @property
+    def memory(self) -> Memories:
+        """What the agent remembers about this task's user, from one conversation to the next."""
+        return Memories(self._run)
 
     @property
     def idempotency_key(self) -> str:

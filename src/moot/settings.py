@@ -50,6 +50,9 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_push_configs: Count = 10
     max_deliveries: Count = 128
     max_agents: Count = 50_000
+    max_memories: Count = 250_000
+    max_memory_size: Count = 16 * 1024
+    max_memory_cache: Count = 256 * MIB
     rate: Span = 5000
     callback_rate: Span = 100
 

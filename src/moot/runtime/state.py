@@ -8,6 +8,7 @@ import msgspec
 
 from moot._utils.clock import micros_now
 from moot.files.service import Files
+from moot.memory.cache import MemoryCache
 from moot.mesh.peers import Peers
 from moot.mesh.registry_client import RegistryClient
 from moot.protocol.types import Message
@@ -74,6 +75,9 @@ class Authorizer(Protocol):
     def has_policy(self) -> bool:
         """Return False while this agent has never heard its mesh's policy."""
 
+    def is_local(self) -> bool:
+        """Return whether only this machine can reach the agent, and its gateway if it has one."""
+
     def quotas(self) -> Sequence[Quota]:
         """Return all the quotas that are set."""
 
@@ -114,6 +118,7 @@ class Runtime:
         self.public_url: Callable[[], str] = str
         self.outbox = Outbox(database, name)
         self.notes: Documents[Any] = Documents(database, f"notes/{name}", object)
+        self.memories = MemoryCache(database, name, settings)
         self.quotas = Quotas(database, name, authorizer.quotas, registry, self.now)
         self.feeds = Feeds(self.tasks)
         self.metrics = TaskMetrics(telemetry.metrics)

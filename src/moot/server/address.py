@@ -23,6 +23,11 @@ class Address(NamedTuple):
     grpc: str  # host:port; empty where it is not known to be reachable
 
 
+def serves_locally(settings: Settings) -> bool:
+    """Return whether only this machine can connect to a service with these settings."""
+    return is_loopback(settings.host) and not (settings.public_url or settings.trusted_proxies)
+
+
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback

@@ -82,6 +82,9 @@ class GuardAuthorizer:
     def has_policy(self) -> bool:
         return not self._guard.waiting
 
+    def is_local(self) -> bool:
+        return self._guard.local and self._guard.keyring.local
+
     def quotas(self) -> list[Quota]:
         return self._guard.keyring.quotas
 
@@ -226,7 +229,7 @@ async def running_agent(
         await stack.enter_async_context(host.serving(pipeline, routes))
         stack.push_async_callback(worker.end_lease)
         await stack.enter_async_context(background(*await worker.start()))
-        await stack.enter_async_context(background(stored.keep_indexed()))
+        await stack.enter_async_context(background(stored.keep_indexed(), runtime.memories.run()))
         stack.push_async_callback(worker.drain)
         if membership:
             stack.push_async_callback(membership.leave)

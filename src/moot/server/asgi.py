@@ -20,7 +20,14 @@ from moot._utils.state_folder import prepare
 from moot.agent import Agent
 from moot.protocol.errors import Forbidden, Unavailable, UsageError
 from moot.runtime.worker import Worker
-from moot.server.address import Address, Addresses, authority, check_url, is_loopback
+from moot.server.address import (
+    Address,
+    Addresses,
+    authority,
+    check_url,
+    is_loopback,
+    serves_locally,
+)
 from moot.server.agent_app import running_agent
 from moot.server.bindings.http import error_response
 from moot.server.host import BaseHost
@@ -188,8 +195,7 @@ class _MountedHost(BaseHost):
         self, pipeline: RequestPipeline, routes: Sequence[BaseRoute]
     ) -> AsyncIterator[None]:
         settings, guard, inner = self.settings, pipeline.guard, self._app(pipeline, routes)
-        is_proxied = settings.public_url or settings.trusted_proxies
-        guard.local = is_loopback(settings.host) and not is_proxied
+        guard.local = serves_locally(settings)
 
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
             if guard.closed or settings.open or _is_local(scope):

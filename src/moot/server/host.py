@@ -24,7 +24,7 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 from moot._utils.periodic import PeriodicTask, background
 from moot.protocol.codec import dumps
 from moot.protocol.errors import NotFound, UsageError
-from moot.server.address import Addresses, authority, is_loopback, listen
+from moot.server.address import Addresses, authority, is_loopback, listen, serves_locally
 from moot.server.bindings import grpc
 from moot.server.bindings.flow_control import FlowControl
 from moot.server.bindings.http import error_response
@@ -140,7 +140,7 @@ class Host(BaseHost):
     ) -> AsyncIterator[None]:
         settings, guard = self.settings, pipeline.guard
         is_proxied = settings.public_url or settings.trusted_proxies
-        guard.local = is_loopback(settings.host) and not is_proxied
+        guard.local = serves_locally(settings)
         context, credentials = self.tls.listen(guard.keyring.client_ca)
         if guard.closed and not (context or is_proxied or is_loopback(settings.host)):
             log.warning("tokens will cross the network unencrypted; set tls = true")

@@ -48,6 +48,7 @@ class Keyring(Struct, frozen=True):
     revoked_keys: dict[str, list[Jwk]] = {}
     revoked_api_keys: dict[str, ApiKey] = {}
     quotas: list[Quota] = []
+    local: bool = False  # Only its own machine can reach the service that made this keyring.
 
     def find(self, name: str, kid: str) -> Jwk | None:
         return next((key for key in self.keys.get(name, ()) if key.get("kid") == kid), None)

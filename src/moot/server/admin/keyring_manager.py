@@ -17,6 +17,7 @@ import msgspec
 from moot.client.key_sets import KeySets
 from moot.protocol.codec import digest
 from moot.protocol.errors import Forbidden, Unavailable, UsageError
+from moot.server.address import serves_locally
 from moot.server.admin.revocations import CONFIRM_AFTER, RevocationSync
 from moot.server.audit import Audit
 from moot.server.tls_mode import uses_private_ca
@@ -262,6 +263,7 @@ class KeyringManager:
                 if each.kind == "api-key" and each.short_id in revoked
             },
             quotas=quotas,
+            local=serves_locally(self.settings),
         )
         if keyring != self.guard.keyring:
             self.guard.use(keyring)
