@@ -27,11 +27,12 @@ from moot_gateway import config
 from moot_gateway.external.agents import ExternalAgents
 from moot_gateway.external.routes import read_sources
 from moot_gateway.features import FEATURES
+from moot_gateway.links.hub import LinkHub
 from moot_gateway.mesh_keyring import MeshKeyring
 from moot_gateway.proxy.drain import Drain
 from moot_gateway.proxy.factory import ForwarderFactory
 from moot_gateway.proxy.waits import MeshWaits
-from moot_gateway.registry.registry import Registry
+from moot_gateway.registry.registry import LINK_SCHEME, Registry
 from moot_gateway.registry.search import Search
 from moot_gateway.router.choice import read_router
 from moot_gateway.router.service import Router
@@ -76,7 +77,9 @@ async def _assemble(stack: AsyncExitStack, host: Host, document: Mapping[str, An
     settings = host.settings
     signer = Signer(GATEWAY, identity(settings.folder, GATEWAY))
     database = await stack.enter_async_context(open_store(settings, GATEWAY))
-    http = await stack.enter_async_context(open_http(settings, tls=host.tls.client))
+    pool = partial(open_http, settings, tls=host.tls.client)
+    links = LinkHub(database, signer, await stack.enter_async_context(pool(direct=True)))
+    http = await stack.enter_async_context(pool(schemes={LINK_SCHEME: links}))
     registry = Registry(database, settings)
     keys = MeshKeyring(settings, database, signer, is_opaque=registry.is_external)
     guard = keys.guard
@@ -125,6 +128,7 @@ async def _assemble(stack: AsyncExitStack, host: Host, document: Mapping[str, An
         addresses=host.addresses,
         database=database,
         http=http,
+        links=links,
         keys=keys,
         cards=cards,
         registry=registry,

@@ -45,9 +45,11 @@ from moot_gateway.files import MeshFiles
 from moot_gateway.ingress.chat.routes import ChatApi
 from moot_gateway.ingress.mcp.endpoint import McpEndpoint
 from moot_gateway.ingress.schedules import ScheduleRunner, read_schedules
+from moot_gateway.links.routes import LinkApi
 from moot_gateway.operators import vendor_poller
 from moot_gateway.operators.mesh_tasks import MeshTasks
 from moot_gateway.operators.retries import retry_route
+from moot_gateway.registry.reachability import Reachability
 from moot_gateway.registry.routes import RegistryApi
 from moot_gateway.registry.topics import Audiences, read_topics, warn_if_unknown
 from moot_gateway.router.choice import read_router
@@ -97,7 +99,22 @@ async def _a2a(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     return routes
 
 
+async def _links(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    return LinkApi(
+        gateway.pipeline,
+        gateway.links,
+        http=gateway.http,
+        signer=gateway.keys.signer,
+        registry=gateway.registry,
+        balancer=gateway.forwarders.balancer,
+        drain=gateway.drain,
+    ).routes()
+
+
 async def _registry(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    reachability = Reachability(gateway.http, gateway.settings)
+    stack.push_async_callback(reachability.aclose)
+    gateway.registry.on_renewal = reachability.renewed
     return RegistryApi(
         pipeline=gateway.pipeline,
         settings=gateway.settings,
@@ -284,6 +301,7 @@ def _known_agents(gateway: Gateway) -> set[str]:
 FEATURES = (
     Feature(_a2a),
     Feature(_registry),
+    Feature(_links),
     Feature(_admin, rules.TABLES, rules.read_rules),
     Feature(_erasures),
     Feature(_retries),

@@ -14,6 +14,7 @@ from moot.settings import Settings
 from moot.store.database import Database
 from moot.store.forwarded import ForwardedTasks
 from moot_gateway.external.agents import ExternalAgents
+from moot_gateway.links.hub import LinkHub
 from moot_gateway.mesh_keyring import MeshKeyring
 from moot_gateway.proxy.drain import Drain
 from moot_gateway.proxy.factory import ForwarderFactory
@@ -32,6 +33,7 @@ class Gateway:
     addresses: Addresses
     database: Database
     http: httpx.AsyncClient
+    links: LinkHub
     keys: MeshKeyring
     cards: Cards
     registry: Registry

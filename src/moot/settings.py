@@ -98,6 +98,8 @@ class Settings(Limits, frozen=True, kw_only=True):
     trusted_proxies: tuple[str, ...] = ()
     cors_origins: tuple[str, ...] = ()
     join: str = ""
+    outbound: bool = False
+    replica_url: str = ""
     auth: bool = False
     open: bool = False
     invite: str = ""

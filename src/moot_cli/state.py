@@ -18,6 +18,7 @@ class ServiceAddress(msgspec.Struct):
     pid: int
     url: str
     grpc: str | None = None
+    outbound: bool = False  # It has no port, and `url` is its address at its gateway.
 
 
 def address_file(state: Path, name: str) -> Path:
@@ -30,6 +31,8 @@ def address(state: Path, name: str) -> ServiceAddress | None:
         found = msgspec.json.decode(address_file(state, name).read_bytes(), type=ServiceAddress)
         # A killed service leaves its file behind, and its pid or its port may have been reused.
         _check_alive(found.pid)
+        if found.outbound:
+            return found if _is_locked(address_file(state, name)) else None
         place = urlsplit(found.url)
         socket.create_connection((place.hostname, place.port or 80), timeout=2).close()
     except (OSError, ValueError, msgspec.DecodeError):
@@ -48,6 +51,17 @@ def joined_elsewhere(state: Path) -> set[str]:
 
 def joined(state: Path) -> set[str]:
     return {path.stem.rpartition("-")[0] for path in (state / "joined").glob("*.json")}
+
+
+def _is_locked(path: Path) -> bool:
+    import fcntl
+
+    with path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def _check_alive(pid: int) -> None:

@@ -5,6 +5,7 @@ CALLER = "caller"  # 401 without good credentials
 AGENT = "agent"  # and 403 for all but the mesh's agents
 MEMBER = "member"  # ... but agents and operators
 OPERATOR = "operator"  # ... but operators
+REPLICA = "replica"  # ... but the gateway's other replicas
 SCRAPER = "scraper"  # ... but operators and tokens made with --metrics
 
 # A row holds for the gateway and for an agent, whichever has the route. `*` is every verb that
@@ -58,6 +59,9 @@ ROWS = {
     "GET /registry/keyring": MEMBER,
     "PUT /registry/agents/{name}/{instance}": AGENT,
     "DELETE /registry/agents/{name}/{instance}": AGENT,
+    "POST /relay/{name}/{store}/rpc": AGENT,
+    "* /relay/{name}/{store}/{path:path}": OPERATOR,
+    "* /links/{link}/{path:path}": REPLICA,
     "POST /registry/enrol": ANYONE,  # The invite in its body is the credential.
     "POST /registry/certificate": AGENT,
     "POST /registry/successor": AGENT,

@@ -7,6 +7,7 @@ from contextlib import aclosing
 
 import jwt
 import pytest
+from starlette.routing import WebSocketRoute
 
 from moot.client.remote import Remote
 from moot.client.transports.pool import open_http
@@ -28,6 +29,7 @@ ADMITTED = {
     table.AGENT: {"agent"},
     table.MEMBER: {"agent", "operator"},
     table.OPERATOR: {"operator"},
+    table.REPLICA: set(),
     table.SCRAPER: {"operator", "scraper"},
 }
 
@@ -63,6 +65,8 @@ def callers(office, api_key, audience):
 
 def rows_of(host):
     for route in host.routes:
+        if isinstance(route, WebSocketRoute):  # tests/gateway/links checks who may open a link.
+            continue
         path = route.path.removeprefix("/agents/{agent}") or "/"
         for verb in sorted((route.methods or {"GET", "POST", "DELETE"}) - {"HEAD"}):
             row = f"* {path}" if f"* {path}" in table.ROWS else f"{verb} {path}"

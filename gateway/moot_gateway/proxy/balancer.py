@@ -1,7 +1,7 @@
 """Chooses which replica of an agent gets a request.
 
 The instance with the fewest requests in flight comes first, and one that has just failed is ejected
-for a while, which puts it last. The balancer sends nothing: the forwarder tries the instances in
+for a while, which puts it last. The balancer sends nothing: the dispatcher tries the instances in
 the order given, and reports how each attempt went.
 
 A *location* says where a task can be served. It is the task's store and the agent's version.
@@ -82,21 +82,22 @@ class Balancer:
         """Note that a request is about to go to this instance."""
         instance.turn = next(self._turns)
         if instance.failures:  # This request is its trial, and others wait for the result.
-            instance.ejected_until = time.monotonic() + _FIRST_EJECTION
-
-    def answered(self, instance: AgentInstance) -> None:
-        """Note that the instance answered, even if its answer was a refusal."""
-        instance.failures, instance.ejected_until = 0, 0
+            _eject(instance, _FIRST_EJECTION)
 
     def failed(self, agent: RegisteredAgent, instance: AgentInstance, error: Retryable) -> None:
         """Eject the instance, for longer after each failure in a row. A busy one has not failed."""
         if isinstance(error, Busy):
-            self.answered(instance)
+            instance.answered()
             return
         if not instance.failures:
             log.warning("%s at %s is failing: %s", agent.name, instance.presence.url, error)
-        pause = backoff.delay(instance.failures, _FIRST_EJECTION, _LONGEST_EJECTION)
-        instance.failures, instance.ejected_until = instance.failures + 1, time.monotonic() + pause
+        _eject(instance, backoff.delay(instance.failures, _FIRST_EJECTION, _LONGEST_EJECTION))
+        instance.failures, instance.is_reached = instance.failures + 1, False
+
+
+def _eject(instance: AgentInstance, seconds: float) -> None:
+    if not instance.probe_error:  # That keeps it out until it answers.
+        instance.ejected_until = time.monotonic() + seconds
 
 
 def _in_order(instances: list[AgentInstance]) -> list[AgentInstance]:

@@ -24,7 +24,8 @@ from moot.server.service import CallContext
 from moot.store.documents import Documents
 from moot.store.forwarded import Forwarded
 from moot_gateway.external.agents import ExternalAgents
-from moot_gateway.proxy.forwarder import Forwarder, Opened, ProxyParts
+from moot_gateway.proxy.forwarder import Forwarder, Opened
+from moot_gateway.proxy.parts import ProxyParts
 from moot_gateway.registry.registry import RegisteredAgent
 
 _WAIT = 30 * 86_400  # Retention counts from a task's end, and a task may wait long for an answer.

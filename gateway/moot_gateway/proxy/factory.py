@@ -14,7 +14,8 @@ from moot_gateway.external.agents import ExternalAgents
 from moot_gateway.proxy.affinity import Affinity
 from moot_gateway.proxy.balancer import Balancer
 from moot_gateway.proxy.external_forwarder import ExternalForwarder
-from moot_gateway.proxy.forwarder import Forwarder, ProxyParts
+from moot_gateway.proxy.forwarder import Forwarder
+from moot_gateway.proxy.parts import ProxyParts
 from moot_gateway.proxy.task_list import PendingSends, TaskList
 from moot_gateway.registry.registry import RegisteredAgent, Registry
 from moot_gateway.tasks.directory import TaskDirectory
@@ -25,6 +26,7 @@ class ForwarderFactory:
     """Holds what forwarders share, and makes one for each request.
 
     Attributes:
+        balancer: Puts an agent's instances in order.
         pending: The sends that await their reply.
         directory: Lists the tasks of all callers.
         task_list: Lists a caller's tasks, at one agent or at all of them.
@@ -52,6 +54,7 @@ class ForwarderFactory:
             forwarded=forwarded,
             directory=self.directory,
         )
+        self.balancer = Balancer(Affinity(database, settings))
         self._external = external
         self._contexts = Documents(database, "foreign-contexts", bool)
         self._parts = ProxyParts(
@@ -62,7 +65,7 @@ class ForwarderFactory:
             signer=signer,
             cards=cards,
             forwarded=forwarded,
-            balancer=Balancer(Affinity(database, settings)),
+            balancer=self.balancer,
             pending=self.pending,
             task_list=self.task_list,
         )

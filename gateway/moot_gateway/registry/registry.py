@@ -6,6 +6,7 @@ After a restart, every stored instance has one lease in which to renew.
 """
 
 import dataclasses
+import hashlib
 import math
 import re
 import time
@@ -31,6 +32,7 @@ from moot.telemetry.metrics import Metrics
 _OVERLAP = 2000  # ms; a commit can become visible after one that was stamped later
 _MOST_CARDS = 50  # in an agent's history
 _TRUST_CLAIM = re.compile(r"\s*urn:moot:ext:(un)?verified\b", re.IGNORECASE)
+LINK_SCHEME = "link"
 STORE_MEMORY = 86_400  # seconds for which a store that has gone is still reckoned with
 
 
@@ -44,6 +46,16 @@ class Presence(msgspec.Struct, omit_defaults=True):
     since: float  # When it first showed this card.
     tag: str = ""  # What the instance calls this card, so that it need not send it again.
     left: bool = False
+
+    @property
+    def is_linked(self) -> bool:
+        """Whether it has no port, and is reached over its link."""
+        return self.url.startswith(f"{LINK_SCHEME}:")
+
+
+def link_id(name: str, instance_id: str) -> str:
+    """Return the host in a linked instance's URL. No other agent's link can have it."""
+    return hashlib.sha256(f"{name}/{instance_id}".encode()).hexdigest()[:32]
 
 
 class Served(msgspec.Struct, omit_defaults=True):
@@ -67,6 +79,14 @@ class AgentInstance:
     turn: int = 0  # when it was last chosen
     failures: int = 0  # in a row
     ejected_until: float = 0
+    is_reached: bool = False  # It has answered, and has not failed since.
+    probe_error: str = ""
+    is_unreachable: bool = False  # It goes on renewing its lease, though its probes fail.
+
+    def answered(self) -> None:
+        """Note that the instance answered, even if its answer was a refusal."""
+        self.failures, self.ejected_until = 0, 0
+        self.is_reached, self.is_unreachable, self.probe_error = True, False, ""
 
 
 class PastCard(NamedTuple):
@@ -126,6 +146,7 @@ class Registry:
         self.agents: dict[str, RegisteredAgent] = {}
         # Each is told when an agent is loaded, comes, goes, changes its card or is forgotten.
         self.watchers: list[Callable[[RegisteredAgent], Awaitable[None]]] = []
+        self.on_renewal: Callable[[str, AgentInstance], None] = lambda name, instance: None
         self._database, self._settings = database, settings
         self._presences = Documents(database, "instances", Presence)  # by NAME/INSTANCE
         self._cards = Documents(database, "cards", Card)  # by NAME/DIGEST: their histories
@@ -220,7 +241,7 @@ class Registry:
 
     async def renew(self, name: str, instance_id: str, tag: str) -> bool:
         """Renew an instance's lease. Return False if it must join again, with its card."""
-        instance = self._instance(name, instance_id)
+        instance = self.instance(name, instance_id)
         if instance is None or instance.presence.tag != tag:
             return False
         # An instance that is heard from stays listed, even while the store cannot say so.
@@ -229,7 +250,7 @@ class Registry:
         return True
 
     async def leave(self, name: str, instance_id: str) -> None:
-        if instance := self._instance(name, instance_id):
+        if instance := self.instance(name, instance_id):
             await self._put(name, instance_id, replace(instance.presence, left=True))
             await self._record_served(name)
 
@@ -315,7 +336,7 @@ class Registry:
         agent.history.setdefault(key, PastCard(stored.value, stored.updated_at))
         return agent
 
-    def _instance(self, name: str, instance_id: str) -> AgentInstance | None:
+    def instance(self, name: str, instance_id: str) -> AgentInstance | None:
         agent = self.agents.get(name)
         return agent.instances.get(instance_id) if agent else None
 
@@ -329,11 +350,12 @@ class Registry:
 
     async def _absorb(self, stored: Document[Presence]) -> None:
         name, _, instance_id = stored.key.partition("/")
-        presence, instance = stored.value, self._instance(name, instance_id)
+        presence, instance = stored.value, self.instance(name, instance_id)
         expires = time.monotonic() + self._settings.registration_lease
         if instance is not None and instance.presence == presence:
             if instance.version != stored.version:
                 instance.version, instance.expires = stored.version, expires
+                self.on_renewal(name, instance)
         elif presence.left:
             if instance is not None:
                 del self.agents[name].instances[instance_id]

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.routing import Route
 
-from moot.mesh.registry_client import Found, Instance, Lease, Listing, Registration
+from moot.mesh.registry_client import Found, Instance, Lease, Listing, Registration, relay_url
 from moot.protocol.cards.model import JSONRPC, REST, Interface
 from moot.protocol.cards.reader import read_card
 from moot.protocol.codec import invalid
@@ -23,7 +23,7 @@ from moot.trust.keys import NAME, Jwk, signing_jwk, slug
 from moot.trust.policy import ANY
 from moot.trust.signing import verify_card
 from moot_gateway.mesh_keyring import MeshKeyring
-from moot_gateway.registry.registry import Registry
+from moot_gateway.registry.registry import LINK_SCHEME, Registry, link_id
 from moot_gateway.registry.search import Hit, Query, Search
 
 
@@ -84,7 +84,9 @@ class RegistryApi:
         ):
             return Lease(0, self._keys.digest)
         public = self._addresses.seen_by(request).url
-        return Lease(settings.registration_lease, self._keys.digest, public)
+        instance = self._registry.instance(name, instance_id)
+        unreachable = instance.probe_error if instance and instance.is_unreachable else ""
+        return Lease(settings.registration_lease, self._keys.digest, public, unreachable)
 
     async def _join(
         self, request: Request, caller: Caller, name: str, instance_id: str, asked: Registration
@@ -92,7 +94,8 @@ class RegistryApi:
         known = _is(caller, name)
         keys = self._keys.guard.keyring.keys[name] if known else self._guest(request, name, asked)
         try:
-            url = check_url(asked.url, "url")
+            linked = f"{LINK_SCHEME}://{link_id(name, instance_id)}"
+            url = linked if asked.outbound else check_url(asked.url, "url")
             card, _ = read_card(verify_card(asked.card or {}, keys).document)
         except (BadCard, UsageError) as error:
             raise invalid("card" if isinstance(error, BadCard) else "url", str(error)) from None
@@ -146,7 +149,13 @@ def listing(hit: Hit, base: str, security: Security | None = None) -> Listing:
         for instance_id in agent.instances.values()
         if instance_id.presence.store
     ]
-    instances = list(dict.fromkeys(Instance(each.url, each.store) for each in own))
+    reached = (
+        Instance(relay_url(base, agent.name, each.store), each.store, outbound=True)
+        if each.is_linked
+        else Instance(each.url, each.store)
+        for each in own
+    )
+    instances = list(dict.fromkeys(reached))
     url = f"{base}/agents/{agent.name}"
     interfaces = [Interface(f"{url}/rpc", JSONRPC, "1.0"), Interface(f"{url}/rest", REST, "1.0")]
     card = replace(agent.card, supported_interfaces=interfaces)

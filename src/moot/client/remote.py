@@ -43,8 +43,8 @@ class Remote:
 
     `credentials` go only to `origin`, or to the chosen interface if none is given. With
     `retry=False`, a failure before the agent has accepted the request is raised at once. `exact` is
-    for one of Moot's own services on A2A 1.0, whose answers need no repair. Its blocking send is
-    cut short only by a stop, and is left for the caller to follow elsewhere.
+    for one of Moot's own services on A2A 1.0, whose card and answers need no checks. Its blocking
+    send is cut short only by a stop, and is left for the caller to follow elsewhere.
     """
 
     def __init__(
@@ -66,7 +66,9 @@ class Remote:
         except ValueError as error:
             raise InvalidRequest(f"the credentials' origin is not valid: {error}") from None
         self.card = card
-        self.interface = choose(card, binding, version, home)
+        self.interface = (
+            card.supported_interfaces[0] if exact else choose(card, binding, version, home)
+        )
         self._settings, self._retry, self._credentials = settings, retry, credentials
         self._exact, self._withheld = exact, ""
         if home and not reaches(home, self.interface):

@@ -1,4 +1,4 @@
-"""Finds the other agents of a mesh and connects to them directly."""
+"""Finds the other agents of a mesh and connects to them."""
 
 import asyncio
 import random
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from moot.client.credentials import static
 from moot.client.remote import Remote
 from moot.mesh.lookup_cache import Lookup, LookupCache
-from moot.mesh.registry_client import Listing, RegistryClient
+from moot.mesh.registry_client import Listing, RegistryClient, relay_url
 from moot.mesh.traffic import Traffic
 from moot.protocol.cards.model import JSONRPC, Card, Interface
 from moot.protocol.errors import Retryable
@@ -21,6 +21,7 @@ from moot.trust.guard import Guard, with_skills
 from moot.trust.keys import NAME
 from moot.trust.tokens import Signer
 
+CALLEE_AUTHORIZATION = "moot-authorization"  # The relay passes this on as `authorization`.
 _LOOKUP_TIMEOUT = 1.0  # Seconds to wait for the gateway when there is an older answer to use.
 
 
@@ -142,10 +143,16 @@ class Peers:
     ) -> Remote | None:
         """A way to an instance that has `store`; to another vendor's agent, through the gateway.
 
-        A dead instance stays listed for a while, so the one that was `tried` least is taken.
+        A dead instance stays listed for a while, so the one that was `tried` least is taken. If
+        either side has no port, the two may share no network, so the gateway relays the call.
         """
+        relay = relay_url(self._registry.url, listing.name, store)
         if listing.instances:
-            urls = [instance.url for instance in listing.instances if instance.store == store]
+            urls = [
+                relay if instance.outbound or self._settings.outbound else instance.url
+                for instance in listing.instances
+                if instance.store == store
+            ]
             if not urls:
                 return None
             random.shuffle(urls)
@@ -155,7 +162,10 @@ class Peers:
             url, audience = f"{self._registry.url}/agents/{listing.name}", GATEWAY
 
         async def credentials() -> dict[str, str]:
-            return {"authorization": self._signer.header(audience, user=user)}
+            token = self._signer.header(audience, user=user)
+            if url == relay:
+                return {"authorization": self._signer.header(GATEWAY), CALLEE_AUTHORIZATION: token}
+            return {"authorization": token}
 
         card = at(listing.card, url)
         return Remote(

@@ -21,11 +21,17 @@ T = TypeVar("T")
 _MOST_BYTES = 256 * MIB
 
 
-class Instance(Struct, frozen=True):
+class Instance(Struct, frozen=True, omit_defaults=True):
     """Where one of Moot's agents listens. Instances with the same store serve the same tasks."""
 
     url: str
     store: str
+    outbound: bool = False  # It has no port, and `url` is the gateway's relay to it.
+
+
+def relay_url(gateway: str, name: str, store: str) -> str:
+    """Return where a gateway passes requests on to the instances of an agent that have `store`."""
+    return f"{gateway}/relay/{name}/{store}"
 
 
 class Listing(Struct, omit_defaults=True):
@@ -77,12 +83,14 @@ class Registration(Struct, omit_defaults=True):
     digest: str
     card: dict[str, Any] | None = None
     key: Jwk | None = None
+    outbound: bool = False  # It is served over its link, and `url` is not used.
 
 
 class Lease(Struct):
     seconds: float  # 0: send the card
     keyring: str  # changes when the keyring does
     url: str = ""  # the gateway's public address
+    unreachable: str = ""  # why the gateway cannot reach this instance
 
 
 class _Keys(Struct):

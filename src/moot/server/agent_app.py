@@ -124,6 +124,10 @@ async def running_agent(
     if settings.invite:
         await accept_invite(name, signer.key, settings)
     async with AsyncExitStack() as stack:
+        if host is None and settings.outbound:
+            from moot.server.link.host import LinkedHost  # Slow to import, and seldom needed.
+
+            host = LinkedHost(signer, settings)
         host = host or stack.enter_context(closing(Host(name, settings, AGENT_PORT)))
         http = await stack.enter_async_context(open_http(settings, tls=host.tls.client))
         database = await stack.enter_async_context(open_store(settings, name))
@@ -252,7 +256,7 @@ async def _join(
 ) -> tuple[Membership, Audit]:
     """Take the mesh's certificate and keyring, and send the audit trail to its gateway."""
     settings = host.settings
-    membership = Membership(http, signer, guard, settings)
+    membership = Membership(http, signer, guard, settings, host.instance)
     await host.tls.obtain(partial(certify, signer, settings))
     membership.apply()
     await membership.refresh()

@@ -39,7 +39,7 @@ from moot.telemetry import log_failure
 from moot.trust.keys import slug, write_private
 
 _MOUNT = "moot.mount"  # the scope's key for the path that the agent is mounted at
-_LISTENING = ("host", "port", "grpc_port", "public_grpc", "workers")
+_LISTENING = ("outbound", "host", "port", "grpc_port", "public_grpc", "workers")
 _SERVING_TLS = ("tls", "tls_cert", "tls_key", "mtls", "client_ca")
 _PROXY_HEADERS = (b"forwarded", b"via", b"x-forwarded-", b"x-real-ip")
 # The outer app's own keys, such as its path parameters and its state, must not be taken for ours.
@@ -224,7 +224,7 @@ def _read_settings(given: Mapping[str, Any]) -> Settings:
     elif settings.join:
         raise UsageError("to join a gateway, asgi() needs public_url, with the path of the mount")
     is_exposed = settings.auth or settings.open or settings.join
-    return replace(settings, host="0.0.0.0" if is_exposed else "127.0.0.1")
+    return replace(settings, outbound=False, host="0.0.0.0" if is_exposed else "127.0.0.1")
 
 
 def _below_mount(scope: Scope) -> Scope:

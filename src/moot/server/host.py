@@ -24,6 +24,7 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 from moot._utils.periodic import PeriodicTask, background
 from moot.protocol.codec import dumps
 from moot.protocol.errors import NotFound, UsageError
+from moot.protocol.types import new_id
 from moot.server.address import Addresses, authority, is_loopback, listen, serves_locally
 from moot.server.bindings import grpc
 from moot.server.bindings.flow_control import FlowControl
@@ -52,6 +53,7 @@ class BaseHost(ABC):
     def __init__(self, name: str, settings: Settings) -> None:
         self.name, self.settings = name, settings
         self.pid = os.getpid()  # the one to signal
+        self.instance = new_id()  # as a gateway knows it
         self.ready: Callable[[], bool] = lambda: True
         self.routes: list[BaseRoute] = []
 
@@ -162,7 +164,7 @@ class Host(BaseHost):
                 f"port {wanted} is in use; stop what holds it, or choose another with --grpc-port"
             ) from None
         await rpc.start()
-        web = _Uvicorn(self._app(pipeline, routes), self._socket, context)
+        web = _Uvicorn(self._app(pipeline, routes), self._socket, context, self.name == GATEWAY)
         try:
             async with background(PeriodicTask(self.tls.renew, settings.trust_refresh)()):
                 yield
@@ -194,7 +196,9 @@ class _Connection(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
 class _Uvicorn(uvicorn.Server):
     """uvicorn on a socket of ours, leaving signals to `run_until_stopped`."""
 
-    def __init__(self, app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+    def __init__(
+        self, app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | None, takes_links: bool
+    ) -> None:
         super().__init__(
             uvicorn.Config(
                 app,
@@ -204,7 +208,10 @@ class _Uvicorn(uvicorn.Server):
                 # A busy connection would otherwise outlive the certificate that opened it.
                 limit_connection_max_age=_DAY if tls else None,
                 lifespan="off",
-                ws="none",
+                ws="websockets-sansio" if takes_links else "none",
+                ws_max_size=1024 * 1024,
+                ws_ping_interval=None,  # A link has pings of its own.
+                ws_per_message_deflate=False,
                 log_config=None,
                 access_log=False,
                 proxy_headers=False,
@@ -273,9 +280,17 @@ async def _serve(service: AbstractAsyncContextManager[BaseHost], settings: Setti
         gc.freeze()
         gc.set_threshold(20_000, 10, 10)
         local, path = host.addresses.local, settings.folder / "run" / f"{host.name}.json"
-        note = dumps({"pid": host.pid, "url": local.url, "grpc": local.grpc})
+        outbound = {"outbound": True} if settings.outbound and host.name != GATEWAY else {}
+        note = dumps({"pid": host.pid, "url": local.url, "grpc": local.grpc, **outbound})
         write_private(path, note)
-        log.info("%s is listening on %s (gRPC %s)", host.name, local.url, local.grpc)
+        if outbound:
+            import fcntl
+
+            # With no port to try, this lock tells commands that the process is still here.
+            fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_SH)
+            log.info("%s has no open port, and is served at %s", host.name, local.url)
+        else:
+            log.info("%s is listening on %s (gRPC %s)", host.name, local.url, local.grpc)
         await stop.wait()
         log.info("%s is stopping", host.name)
     with suppress(OSError):

@@ -143,6 +143,8 @@ class Tls:
     def _hosts(self) -> set[str]:
         """The names that others reach this service by."""
         settings = self._settings
+        if settings.outbound and settings.join:  # Its certificate is only ever a client's.
+            return set(LOOPBACK)
         told, local = self._addresses.advertised(settings.join), self._addresses.local
         urls = [told.url, local.url, told.grpc if "://" in told.grpc else f"//{told.grpc}"]
         hosts = {*LOOPBACK, *(urlsplit(url).hostname or "" for url in urls)}

@@ -72,6 +72,9 @@ def serve(
     invite: Annotated[
         str | None, Option(metavar="TOKEN", help="From `moot invite`; needed the first time only.")
     ] = None,
+    outbound: Annotated[
+        bool, Option("--outbound", help="Open no port; be served over a link to the gateway.")
+    ] = False,
     auth: Auth = False,
     open: Open = False,
     tls: Tls = False,

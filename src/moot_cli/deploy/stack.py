@@ -31,7 +31,7 @@ POSTGRES_USER = 999
 DATABASES = "databases"  # The job that gives each service its database.
 
 _CONNECTIONS = 6  # for each process, with one to spare
-_DECIDED_HERE = ("host", "port", "grpc_port", "state", "store", "join", "auth", "tls")
+_DECIDED_HERE = ("host", "port", "grpc_port", "state", "store", "join", "outbound", "auth", "tls")
 _SET_HERE = frozenset(f"MOOT_{key.upper()}" for key in _DECIDED_HERE)
 # A container has its own of these. With this machine's PATH, it would not even find `moot`.
 _CONTAINERS_OWN = _SET_HERE | {"PATH", "HOME", "HOSTNAME"}

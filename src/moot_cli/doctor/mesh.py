@@ -34,8 +34,10 @@ async def check_mesh(
     report: Report, access: Access, settings: Settings, keys: dict[str, Key]
 ) -> None:
     """`keys` are those in the state folder."""
-    local = {name: each.url for name, each in listening(access.state).items()}
-    given = access.gateway or settings.join
+    running = listening(access.state)
+    local = {name: each.url for name, each in running.items()}
+    linked = (each.url.rpartition("/agents/")[0] for each in running.values() if each.outbound)
+    given = access.gateway or settings.join or next(linked, "")
     url = check_url(given, "--gateway") if given else local.get(GATEWAY, "")
     if not (url or local):
         advice = "start a mesh with `moot up`, or give --state or --gateway"
@@ -128,7 +130,7 @@ class _MeshChecks:
         with suppress(MootError):
             for agent in (await registry.find(name=name)).agents:
                 detail = "it is running, but the gateway cannot reach it"
-                advice = "open its port to the gateway, or fix its --public-url"
+                advice = "open its port to the gateway, fix its --public-url, or add --outbound"
                 self._report.problem("reachable", name, detail, advice)
                 return {name: agent}
         return {}
@@ -162,7 +164,7 @@ class _MeshChecks:
             detail = "its replicas have different stores, so none can take over another's tasks"
             report.warning("store", name, detail, "give them the same --store")
         its_own = {each.id for each in held or () if each.name == name}
-        for url in sorted({each.url for each in agent.instances}):
+        for url in sorted({each.url for each in agent.instances if not each.outbound}):
             if network.is_misplaced(name, url, gateway):
                 continue
             keys = await network.check_service(name, url, advertised=True)

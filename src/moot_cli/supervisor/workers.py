@@ -39,7 +39,7 @@ def supervise(settings: Settings) -> int:
         ports["--grpc-port"] = settings.grpc_port or 0
     with ExitStack() as held:
         arguments = sys.argv[1:]
-        for flag, port in ports.items():
+        for flag, port in () if settings.outbound else ports.items():
             reserved = held.enter_context(_reserve(settings.host, port))
             arguments += [flag, str(reserved.getsockname()[1])]
 

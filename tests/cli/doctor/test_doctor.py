@@ -181,18 +181,20 @@ async def test_a_proxy_that_drops_the_card(tmp_path):
         assert has(await doctor(tmp_path, str(server.make_url(""))), "card cannot be read")
 
 
-async def test_advertised_addresses(mesh, nowhere):
+async def test_advertised_addresses(mesh, nowhere, caplog):
     await mesh.gateway(public_url=nowhere, public_grpc=nowhere.removeprefix("http://"))
     await mesh.join("desk")
     await mesh.lone(agent("lost"), join=mesh.url(), public_url=nowhere)
     await mesh.lone(agent("twin"), join=mesh.url(), public_url=mesh.url("desk"))
-    await listed(mesh, 3)
+    await eventually(lambda: "cannot reach this agent" in caplog.text)
+    await listed(mesh, 2)
     found = await doctor(mesh.state)
+    assert has(found, "problem reachable lost", "--outbound")
     assert has(found, f"problem address gateway at {nowhere}", "--public-url")
     assert has(found, "problem address gateway", "gRPC port cannot be reached")
     assert has(found, f"problem address lost at {nowhere}", "connection refused")
     assert has(found, "problem address twin", "another service answers")
-    assert len(found.splitlines()) == 4, found
+    assert len(found.splitlines()) == 5, found
 
 
 async def listed(mesh, count):

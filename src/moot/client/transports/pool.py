@@ -39,14 +39,16 @@ _PIECE = 64 * 1024
 class _Pool(httpx.AsyncClient):
     """Goes straight to the transport. Cookies, redirects and auth flows only cost time here."""
 
-    proxies: Mapping[str, httpx.AsyncBaseTransport] = {}  # By the scheme that each is for.
+    # Both are by the scheme that each is for.
+    proxies: Mapping[str, httpx.AsyncBaseTransport] = {}
+    schemes: Mapping[str, httpx.AsyncBaseTransport] = {}
 
     async def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
         if self.is_closed:
             raise RuntimeError("this HTTP client has been closed")
         transport = self.proxies.get(request.url.scheme) if self.proxies else None
-        if transport is None or request.url.host in LOOPBACK or proxy_bypass(request.url.host):
-            transport = self._transport
+        if transport is None or _is_direct(request.url):
+            transport = self.schemes.get(request.url.scheme, self._transport)
         response = await transport.handle_async_request(request)
         if not options.get("stream"):
             async with aclosing(response):
@@ -67,12 +69,15 @@ def open_http(
     *,
     resolver: AbstractResolver | None = None,
     tls: ssl.SSLContext | None = None,
+    direct: bool = False,
+    schemes: Mapping[str, httpx.AsyncBaseTransport] | None = None,
 ) -> httpx.AsyncClient:
     """A pool with no cap on connections, no redirects and no cookies. Close it with `aclose`.
 
     `resolver` is asked for each new connection to a name. It never sees a literal IP address.
     With one, the environment's proxies are not used, since they would do the resolving.
     Without `tls`, the settings say which CAs to trust and which certificate to show.
+    A `direct` pool uses no proxy either. `schemes` has the transports for URLs that are not HTTP.
     """
     tls = tls or configured_tls(settings)
 
@@ -95,10 +100,11 @@ def open_http(
         headers={"user-agent": "moot", "accept-encoding": "gzip"},
         trust_env=False,
     )
-    if resolver is None:
+    pool.schemes = schemes or {}
+    if resolver is None and not direct:
         pool.proxies = {
-            scheme: AiohttpTransport(verify=unused, client=session, proxy=proxy)
-            for scheme, proxy in _proxies()
+            scheme: AiohttpTransport(verify=unused, client=session, proxy=httpx.Proxy(url))
+            for scheme, url in _proxies()
         }
     return pool
 
@@ -111,12 +117,21 @@ def configured_tls(settings: Limits) -> ssl.SSLContext | None:
     return client_context(settings)
 
 
-def _proxies() -> Iterator[tuple[str, httpx.Proxy]]:
+def proxy_for(url: httpx.URL) -> str | None:
+    """Return the URL of the proxy that a pool would use for `url`, if it would use one."""
+    return None if _is_direct(url) else dict(_proxies()).get(url.scheme)
+
+
+def _is_direct(url: httpx.URL) -> bool:
+    return url.host in LOOPBACK or bool(proxy_bypass(url.host))
+
+
+def _proxies() -> Iterator[tuple[str, str]]:
     for scheme, address in getproxies().items():
         url = address if "://" in address else f"http://{address}"
         if scheme in ("http", "https") and url.startswith(("http://", "https://")):
             try:
-                yield scheme, httpx.Proxy(url)
+                yield scheme, str(httpx.URL(url))
             except httpx.InvalidURL:
                 raise UsageError(f"{scheme.upper()}_PROXY is not a valid URL") from None
 
@@ -138,6 +153,8 @@ def failure(error: BaseException, where: str) -> A2AError:
             return Unreachable(f"cannot connect to {where}: no answer within connect_timeout")
         case aiohttp.InvalidURL() | aiohttp.NonHttpUrlClientError():
             return Unreachable(f"cannot connect to {where}: it is not a valid HTTP address")
+        case httpx.ConnectError():
+            return Unreachable(f"cannot connect to {where}: {cause}")
         case TimeoutError():
             return TimedOut(f"{where} was silent for longer than idle_timeout")
         case aiohttp.ClientResponseError():

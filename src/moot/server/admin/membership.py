@@ -21,7 +21,6 @@ from moot.protocol.errors import (
     Untrusted,
     UsageError,
 )
-from moot.protocol.types import new_id
 from moot.server.address import check_url, is_loopback
 from moot.server.admin import revocations
 from moot.server.admin.enrolment import SignedKeyring, Successor, keyring_path
@@ -47,7 +46,12 @@ class Membership:
     """
 
     def __init__(
-        self, http: httpx.AsyncClient, signer: Signer, guard: Guard, settings: Settings
+        self,
+        http: httpx.AsyncClient,
+        signer: Signer,
+        guard: Guard,
+        settings: Settings,
+        instance: str,
     ) -> None:
         async def credentials() -> dict[str, str]:
             return {"authorization": signer.header(GATEWAY)}
@@ -58,9 +62,9 @@ class Membership:
         self._rotation = Rotation(signer, guard, settings, self._announce)
         self._path = keyring_path(settings, signer.name)
         self._expulsion = self._path.with_suffix(".revoked")
-        self._instance = new_id()
+        self._instance = instance
         self.revocations = revocations.RevocationSync(self._read_revocations)
-        self._last_error = ""
+        self._last_error = self._unreachable = ""
         self.public_url = ""  # this agent's, at its gateway, once that has said
         self.has_tried = False  # to register; it may have failed
         self._fetching = asyncio.Lock()
@@ -191,7 +195,7 @@ class Membership:
         registered = ""
         while True:
             url, card = describe()
-            registration = Registration(url, store, card.etag)
+            registration = Registration(url, store, card.etag, outbound=self._settings.outbound)
             if registered != card.etag:
                 registration.card, registration.key = loads(card.body), self._signer.key.jwk
             wait = _RETRY
@@ -207,10 +211,14 @@ class Membership:
                         await self._fetch_keyring()
                 if lease.seconds and (self._last_error or not registered):
                     log.info("registered with the gateway at %s", self.registry.url)
+                self._report_unreachable(lease.unreachable)
+                is_renewal = registration.card is None
                 registered, self._last_error = card.etag if lease.seconds else "", ""
                 # The keyring may just have changed the card, by opening or closing the agent.
                 is_current = registered == describe()[1].etag
-                wait = min(lease.seconds / 4, self._settings.trust_refresh) if is_current else 0.05
+                wait = min(lease.seconds / 4, self._settings.trust_refresh)
+                if not (is_current and is_renewal):  # The first renewal has the gateway call back.
+                    wait = 0.05
             except (MootError, TimeoutError) as error:
                 self._report(error)
                 if not isinstance(error, Retryable | TimeoutError):
@@ -227,6 +235,15 @@ class Membership:
         if reason != self._last_error:
             log.warning("cannot register with the gateway, and will keep trying: %s", reason)
         self._last_error = reason
+
+    def _report_unreachable(self, reason: str) -> None:
+        if reason and not self._unreachable:
+            advice = "open that port, correct --public-url, or add --outbound to need no port"
+            advice = "" if self._settings.outbound else f"; {advice}"
+            log.warning("the gateway cannot reach this agent (%s)%s", reason, advice)
+        elif self._unreachable and not reason:
+            log.info("the gateway can reach this agent")
+        self._unreachable = reason
 
     async def rotate(self) -> None:
         with suppress(A2AError):  # It is tried again, and the old key serves meanwhile.

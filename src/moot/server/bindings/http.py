@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from starlette.requests import Request
+from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 
 from moot.protocol.codec import dumps
@@ -16,7 +16,7 @@ from moot.server.service import CallContext
 JSON = "application/json"
 
 
-def http_call(request: Request, binding: str = "") -> CallContext:
+def http_call(request: HTTPConnection, binding: str = "") -> CallContext:
     headers: dict[str, str] = {}
     for raw_name, raw_value in request.scope["headers"]:
         name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")

@@ -1,0 +1,1 @@
+"""The gateway's side of the links over which agents with no open port are served."""
