@@ -35,6 +35,8 @@ async def other(ctx: Context):
             return "heads" if next(_tosses) % 2 else "tails"
         case "hang":
             await asyncio.sleep(60)
+        case "sleep":
+            await ctx.sleep(3600)
         case "recall":
             return ctx.history[0].text
         case "read":

@@ -76,6 +76,8 @@ cases:
         (ONE + "    turns: []\n", "line 3: cases[0].send: in a case with `turns`"),
         (ONE + ONE[7:], "line 5: cases[1].name: the case on line 2 is also named 'one'"),
         (ONE + "    skill: a: b\n", "line 5: not valid YAML"),
+        (ONE.replace("name: ", "name:\xa0"), "line 2 has an invisible character"),
+        (START + "    expect: {excludes: “a”}\n", "line 4: cases[0].expect.excludes: curly quotes"),
         (ONE + "\tskill: a\n", "line 5: not valid YAML"),
         (ONE + "---\n" + ONE, "line 5: not valid YAML"),
         (ONE + "    skill: \x1b\n", "line 5: it has a control character"),
@@ -128,7 +130,9 @@ def test_adding_to_other_layouts(text):
     assert [case.name for case in cases_in(with_case(text, FILE, NEW), FILE)][-1] == "two"
 
 
-TRAPS = st.sampled_from(["no", "1.10", "089", "1e3", "a #1", "<<", " a\n", "\n b", "~", "!", ""])
+TRAPS = st.sampled_from(
+    ["no", "1.10", "089", "1e3", "a #1", "<<", " a\n", "\n b", "~", "!", "“a”", ""]
+)
 TEXT = TRAPS | st.text()
 DATA = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(-1e308, 1e308) | TEXT,

@@ -86,6 +86,7 @@ def test_mistakes_are_found_before_anything_is_sent(moot):
     assert "no mesh is running" in refusal(moot(*command), 3)
 
 
+@pytest.mark.interop  # It starts a mesh.
 def test_real_tasks_become_cases_that_pass_in_the_mesh(moot, tmp_path):
     def send(*arguments):
         sent = json.loads(moot("send", *arguments, "-o", "json").stdout)
@@ -97,17 +98,23 @@ def test_real_tasks_become_cases_that_pass_in_the_mesh(moot, tmp_path):
         send("no", "--task", routed)
         token = moot("token", "ann").stdout.strip()
         direct = send("read", "-a", "shop", "--skill", "other", "--file", "a.bin", "--token", token)
-        for task_id in (routed, direct, direct):
+        talk = "-a", "shop", "--context", "talk", "--skill"
+        send("mine", *talk, "echo")
+        send("1.10", *talk, "echo", "--token", token)
+        recalling = send("recall", *talk, "other", "--token", token)
+        send("later", *talk, "echo", "--token", token)
+        for task_id in (routed, direct, direct, recalling):
             added = moot("eval", "add", task_id)
             assert added.returncode == 0, added.stderr
         assert "already has" in refusal(moot("eval", "add", direct, "--name", "read"))
         assert refusal(moot("eval", "add", "absent"), 1)
         done = moot("eval", "cases.yaml", "--judge", "shop.py:judge", "--token", token)
     assert Path("cases.yaml").read_text().startswith(CASES + "- name: order a coffee\n")
-    *_, ordered, read, again = read_cases("cases.yaml")
+    *_, ordered, read, again, recalled = read_cases("cases.yaml")
     assert not ordered.to
     assert [turn.parts[0].text for turn in ordered.turns] == ["order a coffee", "no"]
     assert ordered.turns[1].expect.data == {"size": "no", "paid": True, "bill": [{"total": 3}]}
     assert (read.to, read.turns[0].expect.text, again.name) == ("shop", "a.bin=00ff", "read (2)")
+    assert [turn.parts[0].text for turn in recalled.turns] == ["1.10", "recall"]
     assert done.returncode == 0, done.stdout + done.stderr
     assert "30 tokens and cost 0.024. The judge used 7 tokens and cost 0.50." in done.stdout

@@ -39,6 +39,7 @@ async def client():
         ORDER % "skill: order, data: {size: large, bill: [{total: 3.0}]}",
         "to: till, send: x, expect: {agent: till, skill: bill}",
         "skill: other, send: x, expect: {state: failed, text: closed}",
+        "skill: other, send: sleep, expect: {state: suspended, skill: other}",
         "skill: absent, send: x, expect: {state: refused, contains: unknown skill}",
         "turns: [{skill: echo, send: A}, {skill: other, send: recall, expect: {text: A}}]",
         "skill: other, send: toss, repeat: 4, pass_rate: 0.5, expect: {text: heads}",
@@ -99,7 +100,8 @@ async def test_no_task_is_left_behind(client):
     hangs = case("skill: other, send: hang, timeout: 0.5, expect: {text: x}", "hangs")
     asks = case("send: order a coffee, expect: {state: input-required}")
     late, asked = (await run([hangs, asks], {"": client}, jobs=2)).cases
-    assert (late.outcome, late.problems()) == ("error", ["no answer came within 0.5 s"])
+    assert (late.outcome, late.cost) == ("error", None) and late.seconds >= 0.49
+    assert late.problems()[0].startswith("no answer came within 0.5 s")
     assert asked.outcome == "pass"
     states = {task.status.state.label async for task in client.tasks()}
     assert not states & {"working", "input-required"}

@@ -17,28 +17,48 @@ from moot.testing.evals.cases import QUESTIONS, cases_in
 from moot.testing.evals.yaml_fields import dump, parse
 
 _LONGEST_NAME = 60
+_FINISHED = ("completed", "failed", "rejected")
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)")
 
 
-def case_of(task: Task, agent: str, skill: str, keep: Callable[[Part], str]) -> dict[str, Any]:
-    """Return a case that expects what the task did. `keep` saves a file and gives its path."""
-    if (state := state_of(task)) not in ("completed", "failed", "rejected", *QUESTIONS):
+def case_of(
+    task: Task, earlier: list[Task], agent: str, skill: str, keep: Callable[[Part], str]
+) -> dict[str, Any]:
+    """Return a case that expects what the task did, after the `earlier` tasks of its conversation.
+
+    `keep` saves a file and gives its path.
+    """
+    if (state := state_of(task)) not in (*_FINISHED, *QUESTIONS, "suspended"):
         raise UsageError(f"the task is {state}, so it has no answer for a case to expect")
+    is_routed, turns = ROUTE in task.metadata, list[dict[str, Any]]()
+    for each in earlier:
+        # Only the router carries a conversation from one agent to another.
+        is_heard = is_routed or each.metadata.get("agent", agent) == agent
+        if is_heard and state_of(each) in _FINISHED:
+            turns += _turns(each, is_routed, keep)
+            if state_of(each) != "completed":
+                turns[-1]["expect"] = {"state": state_of(each)}
+    turns += _turns(task, is_routed, keep)
+    reply = Reply.of(task, agent)
+    text = "" if state == "suspended" else reply.text  # It may say until when.
+    expect = {"agent": agent, "skill": skill, "state": state, "text": text}
+    turns[-1]["expect"] = {key: value for key, value in expect.items() if value}
+    if reply.data is not None:
+        turns[-1]["expect"]["data"] = reply.data
+    return ({} if is_routed else {"to": agent}) | ({"turns": turns} if turns[1:] else turns[0])
+
+
+def _turns(task: Task, is_routed: bool, keep: Callable[[Part], str]) -> list[dict[str, Any]]:
     asked = [message for message in task.history if message.role is Role.USER]
     if not asked:
         raise UsageError("the task's agent does not give the messages that it was sent")
     turns = [_turn(message, keep) for message in asked]
     # The router writes its own choice into the message, and a case must let it choose again.
     route = task.metadata.get(ROUTE)
-    reason = route.get("reason") if isinstance(route, dict) else None
-    if (named := asked[0].metadata.get("skill")) and reason in (None, "named-skill"):
+    was_chosen = is_routed and isinstance(route, dict) and route.get("reason") != "named-skill"
+    if (named := asked[0].metadata.get("skill")) and not was_chosen:
         turns[0]["skill"] = named
-    reply = Reply.of(task, agent)
-    expect = {"agent": agent, "skill": skill, "state": state, "text": reply.text}
-    turns[-1]["expect"] = {key: value for key, value in expect.items() if value}
-    if reply.data is not None:
-        turns[-1]["expect"]["data"] = reply.data
-    return ({} if reason else {"to": agent}) | ({"turns": turns} if turns[1:] else turns[0])
+    return turns
 
 
 def _turn(message: Message, keep: Callable[[Part], str]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Collection
 from contextlib import aclosing, suppress
 from decimal import Decimal
 from typing import Any
@@ -14,8 +15,8 @@ from moot.client.reply import Reply
 from moot.mesh.registry_client import RegistryClient
 from moot.protocol import errors
 from moot.protocol.extensions import BUDGET, ROUTE
-from moot.protocol.lifecycle import ENDED, apply, is_held
-from moot.protocol.types import Message, Part, Task
+from moot.protocol.lifecycle import ENDED, apply, is_held, pause_of
+from moot.protocol.types import Message, Part, Task, TaskState
 from moot.runtime.inspection.models import Node
 from moot.testing.client import ServedClient
 from moot.testing.evals.cases import QUESTIONS, REFUSED
@@ -28,6 +29,7 @@ _REFUSALS = (
     errors.Forbidden,
 )
 _CANCEL_TIMEOUT = 5
+UNANSWERED = "unanswered"  # No case can expect this state. The text says what went wrong.
 
 
 class Answer(Struct):
@@ -53,16 +55,21 @@ class Conversation:
         self._task: Task | None = None
         self._counted: dict[str, tuple[int, Decimal]] = {}  # by task, what earlier turns used
 
-    async def say(self, parts: list[Part], skill: str = "") -> Answer:
-        """Answer the open question, or else begin a task. Raises MootError if no answer comes."""
+    async def say(self, parts: list[Part], skill: str = "", until: Collection[str] = ()) -> Answer:
+        """Answer the open question, or else begin a task.
+
+        A suspended task is followed to its end, unless `until` has that state.
+        """
         began = time.monotonic()
         try:
             async with asyncio.timeout(self._timeout):
-                result = await self._send(parts, skill)
+                result = await self._send(parts, skill, "suspended" in until)
         except TimeoutError:
-            raise errors.TimedOut(f"no answer came within {self._timeout:g} s") from None
+            return self._unanswered(f"no answer came within {self._timeout:g} s", began)
         except _REFUSALS as error:
             return Answer(REFUSED, str(error), seconds=time.monotonic() - began)
+        except errors.MootError as error:
+            return self._unanswered(str(error), began)
         seconds, card = time.monotonic() - began, await self._client.card()
         reply = Reply.of(result, card.name)
         self._context_id = reply.context_id or self._context_id
@@ -87,7 +94,11 @@ class Conversation:
                 async with asyncio.timeout(_CANCEL_TIMEOUT):
                     await self._client.cancel(self._task.id)
 
-    async def _send(self, parts: list[Part], skill: str) -> Task | Message:
+    def _unanswered(self, reason: str, began: float) -> Answer:
+        task_id, seconds = self._task.id if self._task else "", time.monotonic() - began
+        return Answer(UNANSWERED, reason, task_id=task_id, seconds=seconds, tokens=None, cost=None)
+
+    async def _send(self, parts: list[Part], skill: str, until_suspended: bool) -> Task | Message:
         asking = self._task.id if self._task and state_of(self._task) in QUESTIONS else ""
         if not asking:
             await self.aclose()
@@ -101,7 +112,7 @@ class Conversation:
                     return event.message
                 if event.task or self._task:
                     self._task = apply(self._task, event)
-                    if is_held(self._task):
+                    if is_held(self._task) or (until_suspended and _is_suspended(self._task)):
                         break
         if self._task is None:
             raise errors.InvalidAgentResponse("the agent gave neither a task nor a message")
@@ -126,11 +137,16 @@ class Conversation:
 
 def state_of(result: Task | Message) -> str:
     if isinstance(result, Task):
-        return "held" if is_held(result) else result.status.state.label
+        label = "suspended" if _is_suspended(result) else result.status.state.label
+        return "held" if is_held(result) else label
     # The router has no task of its own, so it asks which agent, or for inputs, in a bare message.
     route = result.metadata.get(ROUTE)
     asks = isinstance(route, dict) and route.get("reason") in ("unmatched", "incomplete")
     return "input-required" if asks else "completed"
+
+
+def _is_suspended(task: Task) -> bool:
+    return task.status.state is TaskState.WORKING and "waiting" in pause_of(task.metadata)
 
 
 async def _trace(client: Client, task_id: str) -> Node:

@@ -13,7 +13,7 @@ from moot.testing.evals.yaml_fields import Field, parse
 
 REFUSED = "refused"  # The request was turned away, so no task has a state.
 QUESTIONS = ("input-required", "auth-required")
-STATES = ("completed", *QUESTIONS, "failed", "rejected", "canceled", "held", REFUSED)
+STATES = ("completed", *QUESTIONS, "failed", "rejected", "canceled", "suspended", "held", REFUSED)
 MOST_REPEATS = 1000
 
 _SHARED = ("to", "judge", "repeat", "pass_rate", "timeout")

@@ -8,6 +8,7 @@ from typing import Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
+from moot._utils.money import money_text
 from moot.protocol.errors import UsageError
 from moot.settings import read_text
 from moot.testing.evals.answers import Answer
@@ -64,7 +65,7 @@ class CaseResult(Struct):
             passes,
             sum(each.seconds for each in attempts) / count,
             None if tokens is None else round(tokens / count),
-            None if cost is None else round(Decimal(cost) / count, 9),
+            None if cost is None else Decimal(money_text(round(cost * 10**9 / count))),
             attempts,
         )
 

@@ -13,7 +13,7 @@ from moot.protocol.types import Part, first_data
 from moot.settings import unknown_name
 from moot.testing.client import ServedClient
 from moot.testing.evals import judging
-from moot.testing.evals.answers import Conversation
+from moot.testing.evals.answers import UNANSWERED, Conversation
 from moot.testing.evals.cases import Case
 from moot.testing.evals.checks import failures, shown
 from moot.testing.evals.results import Attempt, CaseResult, Report
@@ -108,8 +108,10 @@ async def _attempt(case: Case, client: Client, judge: Client | None) -> Attempt:
             place = f"turn {number}: " if case.turns[1:] else ""
             said.append(_spoken(turn.parts))
             try:
-                answer = await conversation.say(turn.parts, turn.skill)
+                answer = await conversation.say(turn.parts, turn.skill, turn.expect.states)
                 attempt.answers.append(answer)
+                if answer.state == UNANSWERED:
+                    raise MootError(answer.text)
                 if turn.expect.skill and answer.skill is None:
                     raise MootError(f"skill: {answer.agent} does not tell which skill answered")
                 found = [*failures(turn.expect, answer, is_last=number == len(case.turns))]

@@ -26,6 +26,8 @@ _UNSURE_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 _NUMERAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 # A JSON number that loses no digit by being read as one.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.(0|[0-9]*[1-9]))?([eE][-+][0-9]+)?")
+_INVISIBLE = re.compile("(?:^ *-? *|:)[\xa0\u200b\u3000]", re.MULTILINE)
+_CURLY = re.compile("[“‘„][^“”]*[”’“]")
 _CUT_OFF = re.compile(r" +#\w")
 
 
@@ -102,6 +104,8 @@ class Field:
             raise self.mistake(
                 "` #` begins a comment; put the text in quotes, or a space after the `#`"
             )
+        if self._is_plain and _CURLY.fullmatch(self.node.value):
+            raise self.mistake('curly quotes would be part of the text; use straight ones (")')
         text: str = well_formed(self.node.value)
         return text
 
@@ -161,6 +165,9 @@ def parse(text: str, name: str) -> Field | None:
         if error.context_mark and error.context_mark.line < error.problem_mark.line:
             problem += f" (it begins on line {error.context_mark.line + 1})"
         advice = "indent with spaces, and put text that has `: ` or begins with a sign in quotes"
+        if odd := _INVISIBLE.search(text, 0, error.problem_mark.index + 1):
+            odd_line = text.count("\n", 0, odd.start()) + 1
+            advice = f"line {odd_line} has an invisible character; type it again"
         raise UsageError(f"{name}, line {line}: not valid YAML: {problem}; {advice}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
@@ -187,7 +194,8 @@ class _Dumper(yaml.SafeDumper):
 
 def _represent_text(dumper: _Dumper, text: str) -> yaml.Node:
     style = None
-    if not (_stays_text(text) and text.replace("\n", "").isprintable()) or text.endswith("\n"):
+    is_legible = text.replace("\n", "").isprintable() and not text.endswith("\n")
+    if not (is_legible and _stays_text(text)) or _CURLY.fullmatch(text):
         style = '"'
     elif "\n" in text:
         style = "|"

@@ -9,9 +9,18 @@ from typing import Annotated
 
 import typer
 
-from moot.protocol.errors import A2AError, UsageError
+from moot.protocol.errors import (
+    A2AError,
+    Forbidden,
+    MethodNotFound,
+    NotFound,
+    Unauthenticated,
+    UnsupportedOperation,
+    UsageError,
+)
 from moot.protocol.types import Artifact, Part, Task
 from moot.settings import read_text
+from moot.store.listing import TaskQuery
 from moot.testing.evals.adding import case_of, name_for, with_case
 from moot.testing.evals.cases import cases_in
 from moot.testing.evals.yaml_fields import dump
@@ -19,8 +28,12 @@ from moot_cli.access import Access
 from moot_cli.commands.task.basic import fetch_task
 from moot_cli.commands.trace import fetch_trace
 from moot_cli.files import files_in, replace_file, save
+from moot_cli.operator_tasks import OperatorTasks, is_url
 from moot_cli.options import DEFAULT_STATE, AgentName, Gateway, State, Token
 from moot_cli.output import note, say
+
+_MOST_EARLIER = 50
+_MOST_LISTED = 10_000
 
 
 def add(
@@ -31,6 +44,9 @@ def add(
     name: Annotated[
         str | None, typer.Option(metavar="TEXT", help="The case's name. [default: the request]")
     ] = None,
+    alone: Annotated[
+        bool, typer.Option("--alone", help="Leave out the earlier tasks of its conversation.")
+    ] = False,
     agent: AgentName = None,
     gateway: Gateway = None,
     token: Token = None,
@@ -40,7 +56,9 @@ def add(
 
     The rest of the file stays as it is. An operator may use any user's task.
     """
-    task, answerer, skill = asyncio.run(_fetch(Access(state, gateway, token), task_id, agent))
+    access = Access(state, gateway, token)
+    task, answerer, skill = asyncio.run(_fetch(access, task_id, agent))
+    earlier = [] if alone else asyncio.run(_earlier(access, task, agent))
     taken = {case.name for case in cases_in(read_text(file), file)} if file.exists() else set()
     name = " ".join((name or "").split()) or name_for(task, taken)
     if name in taken:
@@ -58,7 +76,7 @@ def add(
     raw = file.read_bytes() if file.exists() else b""
     encoding = json.detect_encoding(raw)
     try:
-        case = {"name": name, **case_of(task, answerer, skill, keep)}
+        case = {"name": name, **case_of(task, earlier, answerer, skill, keep)}
         replace_file(file, with_case(raw.decode(encoding), file, case).encode(encoding))
     except BaseException:
         for path in saved:
@@ -76,3 +94,23 @@ async def _fetch(access: Access, task_id: str, agent: str | None) -> tuple[Task,
         return task, root.agent, root.name
     async with access.connect(agent) as client:
         return task, task.metadata.get("agent") or (await client.card()).name, ""
+
+
+async def _earlier(access: Access, task: Task, agent: str | None) -> list[Task]:
+    """Return the tasks that its caller had finished in the same conversation, oldest first."""
+    if not task.context_id:
+        return []
+    ids: list[str] = []
+    with suppress(UnsupportedOperation, MethodNotFound):  # A2A 0.3 cannot list tasks.
+        async with access.connect(agent) as client:
+            ids = [each.id async for each in client.tasks(context_id=task.context_id)]
+    if task.id not in ids and not is_url(agent):
+        with suppress(Forbidden, Unauthenticated, NotFound):
+            operator = OperatorTasks(access, agent)
+            owner = (await operator.read(task.id)).summary.owner
+            query = TaskQuery(context=task.context_id, owner=owner)
+            ids = [each.id for each in await operator.tasks(query, _MOST_LISTED)]
+    older = ids[ids.index(task.id) + 1 :] if task.id in ids else []
+    if len(older) > _MOST_EARLIER:
+        raise UsageError(f"over {_MOST_EARLIER} tasks of its conversation came first; give --alone")
+    return [await fetch_task(access, each, agent) for each in reversed(older)]

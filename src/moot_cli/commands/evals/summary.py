@@ -76,7 +76,7 @@ def _spent(answers: list[Answer]) -> str:
     tokens = sum(each.tokens or 0 for each in answers)
     cost = sum((each.cost or 0 for each in answers), Decimal(0))
     least = "at least " if any(each.cost is None for each in answers) else ""
-    return f"{least}{tokens} tokens and cost {_money(cost)}"
+    return f"{least}{tokens} tokens and cost {least}{_money(cost)}"
 
 
 def _passes(case: CaseResult) -> str:
