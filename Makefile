@@ -31,6 +31,7 @@ bench: $(READY)
 	$(BIN)/python -m bench.scale
 	$(BIN)/python -m bench.memory
 	$(BIN)/python -m bench.sleepers
+	$(BIN)/python -m bench.start
 
 lint: $(READY)
 	$(BIN)/ruff check .

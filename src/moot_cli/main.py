@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import cache
 from importlib import import_module
 from typing import Annotated, Any
 
@@ -67,7 +68,16 @@ def _placeholder() -> None:
 
 
 def build(wanted: str) -> Any:
-    """The command tree, with the command `wanted` loaded."""
+    """Return the command tree, with the command `wanted` loaded."""
+    root = _tree(wanted)
+    for command in root.commands.values():
+        _add_variables(command)
+    return root
+
+
+@cache  # The copies of a fork server share it.
+def _tree(wanted: str) -> Any:
+    """Only help, and a name that is no command's, need the other commands listed."""
     app = typer.Typer(
         callback=_root,
         epilog="Each option is also a variable: --state is MOOT_STATE.",
@@ -80,14 +90,13 @@ def build(wanted: str) -> Any:
         command: Any = _placeholder
         if name == wanted:
             command = getattr(import_module(f"moot_cli.{module}"), attribute)
+        elif wanted in COMMANDS:
+            continue
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:
             app.command(name, short_help=summary)(command)
-    root: Any = typer.main.get_command(app)
-    for command in root.commands.values():
-        _add_variables(command)
-    return root
+    return typer.main.get_command(app)
 
 
 def _add_variables(command: Any) -> None:
@@ -96,8 +105,8 @@ def _add_variables(command: Any) -> None:
         flags = [flag for flag in option.opts if flag.startswith("--")]
         if flags and not option.envvar:
             option.envvar = "MOOT_" + flags[0][2:].upper().replace("-", "_")
-            # Named in help and errors only when it is set, and so may be what surprises the user.
-            option.show_envvar = option.envvar in os.environ
+        # It is named in help and errors only when it is set, and so may be what surprises the user.
+        option.show_envvar = bool(option.envvar) and option.envvar in os.environ
     for each in getattr(command, "commands", {}).values():
         _add_variables(each)
 

@@ -3,13 +3,13 @@
 import json
 import os
 import subprocess
-import sys
 import time
 from contextlib import contextmanager, suppress
+from tempfile import TemporaryFile
 
 import psutil
 
-COMMAND = [sys.executable, "-P", "-m", "moot_cli"]
+from tests.support.forks import spawn
 
 
 def environment(**extra):
@@ -18,15 +18,20 @@ def environment(**extra):
 
 
 def moot(folder, *arguments, stdin="", **variables):
-    return subprocess.run(
-        [*COMMAND, *map(str, arguments)],
-        cwd=folder,
-        env=environment(**variables),
-        input=stdin,
-        capture_output=True,
-        encoding="utf-8",
-        timeout=120,
-    )
+    with TemporaryFile() as given, TemporaryFile() as out, TemporaryFile() as errors:
+        given.write(stdin.encode())
+        given.seek(0)
+        process = spawn(arguments, folder, environment(**variables), given, out, errors)
+        try:
+            code = process.wait(120)
+        finally:
+            process.kill()
+        return subprocess.CompletedProcess(arguments, code, _text(out), _text(errors))
+
+
+def _text(file):
+    file.seek(0)
+    return file.read().decode().replace("\r\n", "\n")
 
 
 def refusal(done, code=2):
@@ -82,15 +87,8 @@ class Running:
 @contextmanager
 def background(folder, *arguments, **variables):
     path = folder / f"output-{time.monotonic_ns()}.txt"
-    with path.open("wb") as file:
-        process = subprocess.Popen(
-            [*COMMAND, *arguments],
-            cwd=folder,
-            env=environment(**variables),
-            stdin=subprocess.DEVNULL,
-            stdout=file,
-            stderr=file,
-        )
+    with path.open("wb") as file, open(os.devnull) as nothing:  # noqa: PTH123
+        process = spawn(arguments, folder, environment(**variables), nothing, file, file)
     try:
         yield Running(process, folder, path)
     finally:

@@ -1,11 +1,14 @@
 """The supervisor, with real processes."""
 
+import json
 import os
 import signal
 import socket
 import subprocess
+import sys
 
 import psutil
+import pytest
 
 from tests.cli.command import background, is_gone, moot, refusal, until, up, url_of
 
@@ -61,7 +64,7 @@ def test_nothing_outlives_a_killed_supervisor_even_if_it_is_stuck(tmp_path):
         with background(tmp_path, "send", "-a", "stuck", "go"):
             mesh.wait_for("blocking")
         mesh.process.kill()
-        assert len(children) == 3
+        assert len(children) == 4  # The fork server is one.
         until(lambda: all(map(is_gone, children)))
     assert "moot up" in refusal(moot(tmp_path, "status"), 3)
 
@@ -117,3 +120,44 @@ def test_the_demo_briefs_on_the_enclosing_repository_and_leaves_nothing(tmp_path
     assert "git" in progress and "librarian" in progress
     assert {path.name for path in tmp_path.iterdir()} == {".git", "README.md", "random.py", "src"}
     assert not any((tmp_path / "src").iterdir())
+
+
+SHOWS = '''
+import os, random
+from moot import Agent
+
+agent = Agent("shows", "Tells what it was started with.")
+if "PYTHONPATH" in os.environ:
+    import elsewhere
+
+@agent.skill
+async def show(ctx):
+    """Show."""
+    return {"secret": os.environ.get("SECRET"), "random": random.random()}
+'''
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks its agents")
+def test_forked_agents_share_no_variables_and_outlast_the_fork_server(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    (tmp_path / "shows.py").write_text(SHOWS)
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "elsewhere.py").touch()
+    variables = {"first": 'SECRET = "one"', "second": "", "third": 'PYTHONPATH = "lib"'}
+    entries = (f'[agents.{k}]\nrun = "shows.py"\nenv = {{{v}}}\n' for k, v in variables.items())
+    (tmp_path / "moot.toml").write_text("".join(entries))
+
+    def shown(name):
+        return json.loads(moot(tmp_path, "send", "-a", name, "show").stdout)
+
+    with up(tmp_path) as mesh:
+        first, second, third = (psutil.Process(mesh.status()[name]["pid"]) for name in variables)
+        server = first.parent()
+        assert second.parent() == server and server.parent() == third.parent()
+        server.kill()
+        one, two = shown("first"), shown("second")
+        assert (one["secret"], two["secret"]) == ("one", None) and one["random"] != two["random"]
+        assert mesh.status()["first"]["pid"] == first.pid
+        first.kill()
+        mesh.wait_for("restarting")
+    assert is_gone(second) and is_gone(third)

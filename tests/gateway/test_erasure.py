@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import json
 import subprocess
-import sys
 
 import asyncpg
 import httpx
@@ -20,9 +19,9 @@ from moot.server.agent_app import running_agent
 from moot.testing import serve
 from moot.trust.tokens import issue
 from moot_agents import from_entry
+from tests.cli import command
 from tests.gateway.mesh import Mesh, running_mesh
 from tests.support.runtime import serving
-from tests.support.services import environment
 from tests.support.waiting import eventually
 
 ALICE, SECRET = "alice-liddell", "jabberwocky"
@@ -62,14 +61,9 @@ def archive(broken=()):
 
 
 async def moot(mesh, *arguments, typed=""):
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "moot_cli", *arguments),
-        *("--gateway", mesh.url, "--token", mesh.token("operator")),
-        env=environment(state=mesh.folder),
-        **dict.fromkeys(("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE),
-    )
-    out, err = await process.communicate(typed.encode())
-    return process.returncode, out.decode(), err.decode()
+    flags = "--gateway", mesh.url, "--token", mesh.token("operator"), "--state", mesh.folder
+    done = await asyncio.to_thread(command.moot, mesh.folder, *arguments, *flags, stdin=typed)
+    return done.returncode, done.stdout, done.stderr
 
 
 async def erase(mesh, user=ALICE, **more):

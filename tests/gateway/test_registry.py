@@ -1,7 +1,6 @@
 import asyncio
-import subprocess
-import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +8,7 @@ from moot.match.embedder import load
 from moot.protocol.cards.model import Provider, Skill
 from moot.protocol.errors import Forbidden, TooLarge, UsageError
 from moot.settings import Settings
+from tests.cli import command
 from tests.gateway.mesh import ROUTE, payroll, running_mesh, travel, weather
 from tests.support.scripted import card, respond, scripted
 from tests.support.waiting import eventually
@@ -94,8 +94,9 @@ async def test_callers_find_and_reach_only_what_they_may_use(tmp_path):
 async def test_the_commands_filter_and_show_a_history(mesh):
     async def moot(*arguments):
         flags = ["--gateway", mesh.url, "--token", mesh.token("caller-a")]
-        command = [sys.executable, "-m", "moot_cli", *arguments, *flags]
-        return await asyncio.to_thread(subprocess.check_output, command, text=True)
+        done = await asyncio.to_thread(command.moot, Path(), *arguments, *flags)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
 
     listed, history = await asyncio.gather(
         moot(

@@ -3,8 +3,6 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 from itertools import count
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -13,6 +11,7 @@ import httpx
 
 from moot import Client
 from moot.trust.tokens import issue
+from tests.support.forks import spawn
 from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
@@ -44,16 +43,12 @@ class Service:
 
     def launch(self):
         port = urlsplit(self.url).port or 0
-        command = [sys.executable, "-m", "moot_cli", *map(str, self.arguments), "--port", str(port)]
-        with self.log_path.open("ab") as log:
-            self.process = subprocess.Popen(
-                command,
-                cwd=self.folder,
-                env=environment(state=self.state, parent_pipe=1, **self.settings),
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-            )
+        env = environment(state=self.state, parent_pipe=1, **self.settings)
+        stdin, parent_pipe = os.pipe()
+        self.parent_pipe = os.fdopen(parent_pipe, "wb")
+        with self.log_path.open("ab") as log, os.fdopen(stdin) as stdin:
+            arguments = [*self.arguments, "--port", port]
+            self.process = spawn(arguments, self.folder, env, stdin, log, log)
 
     def _listening(self):
         assert self.process.poll() is None, self.log
@@ -72,13 +67,13 @@ class Service:
         if self.process is not None:
             self.process.kill()
             self.process.wait()
-            self.process.stdin.close()
+            self.parent_pipe.close()
 
     async def stop(self):
         """SIGTERM. Gives the exit code."""
         self.process.terminate()
         await eventually(lambda: self.process.poll() is not None, what="the process to exit")
-        self.process.stdin.close()
+        self.parent_pipe.close()
         return self.process.returncode
 
     async def crash_and_restart(self, **settings):

@@ -1,6 +1,7 @@
 """Supervises the gateway and its agents together."""
 
 import asyncio
+import os
 import signal
 import time
 from collections.abc import Awaitable, Callable
@@ -14,6 +15,7 @@ from moot.settings import GATEWAY
 from moot_cli.access import Access
 from moot_cli.state import listening
 from moot_cli.supervisor import state_file
+from moot_cli.supervisor.forking import SERVICE_MODULES, ForkServer
 from moot_cli.supervisor.log_file import LogFile
 from moot_cli.supervisor.plan import Plan
 from moot_cli.supervisor.process import Launch, SupervisedProcess
@@ -28,6 +30,7 @@ class Mesh:
         self.plan, self.state, self.log = plan, state, log
         self.services: dict[str, SupervisedProcess] = {}
         self._lease = lease
+        self._forks: ForkServer | None = None
 
     @property
     def rows(self) -> list[ServiceStatus]:
@@ -35,6 +38,15 @@ class Mesh:
 
     async def start(self, *, strict: bool = True) -> None:
         """Start everything and wait until it can be called. `strict` gives up at a mistake."""
+        with suppress(OSError):
+            self._forks = ForkServer(SERVICE_MODULES, os.environ, [self._lease])
+        try:
+            await self._start(strict=strict)
+        finally:
+            if self._forks:  # A restart is a new process, which sees what was installed since.
+                self._forks.close()
+
+    async def _start(self, *, strict: bool) -> None:
         gateway = self.add(GATEWAY, vital=True)
         while gateway.row.state is not Phase.UP:
             if gateway.failures:
@@ -60,7 +72,7 @@ class Mesh:
         service = SupervisedProcess(name, launch, self.state, self.log, self._lease, self._publish)
         self.services[name] = service
         service.is_vital = vital
-        service.start()
+        service.start(self._forks)
         return service
 
     async def remove(self, name: str) -> None:

@@ -17,8 +17,11 @@ from moot_cli.exits import PREFIX, Exit
 from moot_cli.output import one_line
 from moot_cli.state import address, address_file
 from moot_cli.supervisor import log_file
+from moot_cli.supervisor.forking import ForkedProcess, ForkServer
 from moot_cli.supervisor.parent_watch import MARGIN
 from moot_cli.supervisor.state_file import Phase, ServiceStatus
+
+Process = asyncio.subprocess.Process | ForkedProcess
 
 _STEADY = 10  # A process that lived for this many seconds starts its back-off afresh.
 
@@ -52,13 +55,14 @@ class SupervisedProcess:
         self.mistake = ""  # why it last refused to start, when the user must fix something
         self._state, self._log, self._lease, self._changed = state, log, lease, changed
         self._ports: dict[str, int] = {}
-        self._process: asyncio.subprocess.Process | None = None
+        self._process: Process | None = None
+        self._forks: ForkServer | None = None
         self._loop: asyncio.Task[None] | None = None
         self._last_words = ""  # the last plain line that it wrote while starting
         self._refused = False  # whether that line was the command's own error
 
-    def start(self) -> None:
-        self.failures, self.mistake = 0, ""
+    def start(self, forks: ForkServer | None = None) -> None:
+        self.failures, self.mistake, self._forks = 0, "", forks
         self.row.state = Phase.STARTING
         self._loop = asyncio.create_task(self._keep_running())
 
@@ -115,7 +119,7 @@ class SupervisedProcess:
             await asyncio.wait([lines.closed], timeout=1)
             reader.close()
 
-    async def _spawn(self, stdin: int, stdout: int) -> asyncio.subprocess.Process:
+    async def _spawn(self, stdin: int, stdout: int) -> Process:
         wanted = {
             flag: self._ports.get(flag, port) for flag, port in self.launch.free_ports.items()
         }
@@ -124,23 +128,32 @@ class SupervisedProcess:
             for flag, port in wanted.items()
         ]
         try:
-            self._process = await asyncio.create_subprocess_exec(
-                # -P: a file in the working folder must not stand in for one of Moot's modules.
-                *(sys.executable, "-P", "-u", "-m", "moot_cli", *self.launch.arguments, *ports),
-                cwd=self.launch.cwd,
-                env={**self.launch.env, "MOOT_PARENT_PIPE": "1"},
-                stdin=stdin,
-                stdout=stdout,
-                stderr=stdout,
-                pass_fds=[self._lease],
-                start_new_session=True,  # Ctrl-C reaches only the supervisor, which stops in order.
-            )
+            self._process = await self._create([*self.launch.arguments, *ports], stdin, stdout)
         finally:
             os.close(stdin)
             os.close(stdout)
         return self._process
 
-    async def _watch(self, process: asyncio.subprocess.Process) -> int:
+    async def _create(self, arguments: list[str], stdin: int, stdout: int) -> Process:
+        cwd, env = self.launch.cwd, {**self.launch.env, "MOOT_PARENT_PIPE": "1"}
+        if self._forks and self._forks.suits(env):
+            with suppress(OSError):  # A new process will show what is wrong.
+                name, streams = f"moot {self.row.name}", (stdin, stdout, stdout)
+                answers = self._forks.request(name, arguments, cwd, env, streams)
+                return await ForkedProcess.started(answers)
+        return await asyncio.create_subprocess_exec(
+            # -P: a file in the working folder must not stand in for one of Moot's modules.
+            *(sys.executable, "-P", "-u", "-m", "moot_cli", *arguments),
+            cwd=cwd,
+            env=env,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stdout,
+            pass_fds=[self._lease],
+            start_new_session=True,  # Ctrl-C reaches only the supervisor, which stops in order.
+        )
+
+    async def _watch(self, process: Process) -> int:
         row = self.row
         row.state, row.pid = Phase.STARTING, process.pid
         self._changed()
