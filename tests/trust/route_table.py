@@ -60,6 +60,8 @@ ROWS = {
     "PUT /registry/agents/{name}/{instance}": AGENT,
     "DELETE /registry/agents/{name}/{instance}": AGENT,
     "POST /relay/{name}/{store}/rpc": AGENT,
+    "GET /relay/{name}/{store}/files/{token}": AGENT,
+    "GET /relay/{name}/{store}/files/{token}/proof": AGENT,
     "* /relay/{name}/{store}/{path:path}": OPERATOR,
     "* /links/{link}/{path:path}": REPLICA,
     "POST /registry/enrol": ANYONE,  # The invite in its body is the credential.

@@ -70,6 +70,8 @@ class LinkApi:
         return [
             WebSocketRoute("/registry/links/{name}/{instance}", self.open_link),
             Route("/relay/{name}/{store}/rpc", endpoint(self.for_agent), methods=["POST"]),
+            Route("/relay/{name}/{store}/files/{token}", endpoint(self.for_agent)),
+            Route("/relay/{name}/{store}/files/{token}/proof", endpoint(self.for_agent)),
             Route("/relay/{name}/{store}/{path:path}", endpoint(self.for_operator), methods=_VERBS),
             Route("/links/{link}/{path:path}", endpoint(self.for_replica), methods=_VERBS),
         ]
@@ -119,7 +121,7 @@ class LinkApi:
         return Holder(f"{scheme}://{authority(*socket.scope['server'])}", hostname or "")
 
     async def for_agent(self, request: Request) -> Response:
-        """Pass on one agent's call to another. The callee checks and audits it, as a direct one."""
+        """Pass on one agent's request to another, which checks and audits it as a direct one."""
         await agent_of(self._pipeline, request)
         if not (token := request.headers.get(CALLEE_AUTHORIZATION)):
             raise invalid(CALLEE_AUTHORIZATION, "this header must have the token for the callee")

@@ -16,11 +16,20 @@ from moot.trust.tokens import Signer
 
 # It gives the base URLs of a service's instances, or none if the mesh has no such service.
 Locate = Callable[[str], Awaitable[Sequence[str]]]
+# It gives the headers that take a token to the service at one of those URLs.
+Authorize = Callable[[str, str], dict[str, str]]
 
 
 class Sources:
-    def __init__(self, http: httpx.AsyncClient, signer: Signer, locate: Locate) -> None:
+    def __init__(
+        self,
+        http: httpx.AsyncClient,
+        signer: Signer,
+        locate: Locate,
+        authorize: Authorize = lambda url, token: {"authorization": token},
+    ) -> None:
         self._http, self._signer, self._locate = http, signer, locate
+        self._authorize = authorize
 
     async def request(self, token: str, start: int = 0, suffix: str = "") -> httpx.Response:
         """Ask the service's instances in turn, since each of its stores has files of its own.
@@ -34,7 +43,7 @@ class Sources:
         if link is None:
             raise NotFound(NO_FILE)
         for url in await self._locate(link.service):
-            headers = {"authorization": self._signer.header(link.service)}
+            headers = self._authorize(url, self._signer.header(link.service))
             try:
                 return await open_link(self._http, f"{url}/files/{token}{suffix}", headers, start)
             except NotFound:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from moot.client.credentials import static
 from moot.client.remote import Remote
 from moot.mesh.lookup_cache import Lookup, LookupCache
-from moot.mesh.registry_client import Listing, RegistryClient, relay_url
+from moot.mesh.registry_client import Instance, Listing, RegistryClient, relay_url
 from moot.mesh.traffic import Traffic
 from moot.protocol.cards.model import JSONRPC, Card, Interface
 from moot.protocol.errors import Retryable
@@ -121,7 +121,18 @@ class Peers:
         if service == GATEWAY:
             return [self._registry.url] if self._registry.url else []
         listing = await self.named(service, anew=True) if NAME.fullmatch(service) else None
-        return [instance.url for instance in listing.instances] if listing else []
+        return [self._url(service, each) for each in listing.instances] if listing else []
+
+    def _url(self, name: str, instance: Instance) -> str:
+        """If either side has no port, the two may share no network, so the gateway relays."""
+        is_relayed = instance.outbound or self._settings.outbound
+        return relay_url(self._registry.url, name, instance.store) if is_relayed else instance.url
+
+    def authorized(self, url: str, token: str) -> dict[str, str]:
+        """Return the headers that take `token` to the service at one of `addresses`."""
+        if url.startswith(f"{self._registry.url}/relay/"):
+            return {"authorization": self._signer.header(GATEWAY), CALLEE_AUTHORIZATION: token}
+        return {"authorization": token}
 
     async def audience(self, tag: str, user: str = "") -> dict[str, list[str]]:
         """The skills with a tag that `user` may call, by agent, even if it is down."""
@@ -143,16 +154,11 @@ class Peers:
     ) -> Remote | None:
         """A way to an instance that has `store`; to another vendor's agent, through the gateway.
 
-        A dead instance stays listed for a while, so the one that was `tried` least is taken. If
-        either side has no port, the two may share no network, so the gateway relays the call.
+        A dead instance stays listed for a while, so the one that was `tried` least is taken.
         """
-        relay = relay_url(self._registry.url, listing.name, store)
         if listing.instances:
-            urls = [
-                relay if instance.outbound or self._settings.outbound else instance.url
-                for instance in listing.instances
-                if instance.store == store
-            ]
+            at_store = (each for each in listing.instances if each.store == store)
+            urls = [self._url(listing.name, each) for each in at_store]
             if not urls:
                 return None
             random.shuffle(urls)
@@ -162,10 +168,7 @@ class Peers:
             url, audience = f"{self._registry.url}/agents/{listing.name}", GATEWAY
 
         async def credentials() -> dict[str, str]:
-            token = self._signer.header(audience, user=user)
-            if url == relay:
-                return {"authorization": self._signer.header(GATEWAY), CALLEE_AUTHORIZATION: token}
-            return {"authorization": token}
+            return self.authorized(url, self._signer.header(audience, user=user))
 
         card = at(listing.card, url)
         return Remote(

@@ -83,7 +83,7 @@ class Registration(Struct, omit_defaults=True):
     digest: str
     card: dict[str, Any] | None = None
     key: Jwk | None = None
-    outbound: bool = False  # It is served over its link, and `url` is not used.
+    outbound: bool = False  # It is served over its link, and has no `url`.
 
 
 class Lease(Struct):

@@ -182,7 +182,7 @@ async def running_agent(
             membership.public_url if membership else host.addresses.advertised().url
         )
         files = runtime.files
-        files.sources = Sources(http, signer, peers.addresses) if peers else None
+        files.sources = Sources(http, signer, peers.addresses, peers.authorized) if peers else None
         files.base_url = lambda: runtime.public_url() or host.addresses.advertised().url
         await stack.enter_async_context(files.running())
         worker = Worker(runtime)

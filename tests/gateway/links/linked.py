@@ -144,6 +144,14 @@ class Laptop:
             name, skill, text = ctx.text.split()
             return (await ctx.call(text, agent=name, skill=skill)).text
 
+        @agent.skill
+        async def double(ctx: Context):
+            """Write a file twice over, and then have the agent that the text names do so too."""
+            file = await ctx.files.write(await ctx.files.read(ctx.message.files[0]) * 2, "twice")
+            if not ctx.text:
+                return file
+            return (await ctx.call([file], agent=ctx.text, skill="double")).files[0]
+
     def allow(self, numbers):
         for _ in range(numbers):
             self.permits.release()

@@ -113,6 +113,14 @@ async def test_agents_call_it_and_it_calls_them_as_themselves(site, caller, call
     assert callee in (await site.near.get(f"/traces/{reply.task_id}")).text
 
 
+@pytest.mark.parametrize(("caller", "callee"), [("office", "laptop"), ("laptop", "office")])
+async def test_files_pass_both_ways(site, tmp_path, caller, callee):
+    (tmp_path / "in").write_bytes(content := caller.encode() + PIECE * 20)
+    async with site.far.client(caller) as client:
+        reply = await client.send([callee, await client.upload(tmp_path / "in")], skill="double")
+    assert (await site.far.http.get(reply.files[0].url)).content == content * 4
+
+
 async def test_another_agents_call_outlasts_a_cut(site):
     site.laptop.runs.clear()
     site.laptop.allow(1)

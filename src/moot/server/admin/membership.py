@@ -195,7 +195,10 @@ class Membership:
         registered = ""
         while True:
             url, card = describe()
-            registration = Registration(url, store, card.etag, outbound=self._settings.outbound)
+            outbound = self._settings.outbound
+            registration = Registration(
+                "" if outbound else url, store, card.etag, outbound=outbound
+            )
             if registered != card.etag:
                 registration.card, registration.key = loads(card.body), self._signer.key.jwk
             wait = _RETRY
