@@ -30,6 +30,7 @@ bench: $(READY)
 	$(BIN)/python -m bench.compare
 	$(BIN)/python -m bench.scale
 	$(BIN)/python -m bench.memory
+	$(BIN)/python -m bench.files stores folder apart
 	$(BIN)/python -m bench.sleepers
 	$(BIN)/python -m bench.start
 

@@ -155,6 +155,20 @@ async def test_a_form_and_a_file_arrive_alike_from_the_page_and_from_its_curl(pa
     assert json.loads(line[5:])["artifactUpdate"]["artifact"]["parts"][0]["data"] == wanted
 
 
+async def test_a_file_too_large_for_a_message_is_uploaded_and_can_be_downloaded(page, mesh):
+    await sign_in(page, mesh, "#/try?agent=clerk&skill=shred")
+    content = b"0123456789" * 1_400_000
+    file = {"name": "scan.html", "mimeType": "text/html", "buffer": content}
+    await page.locator("input[type=file]").set_input_files(file)
+    await expect(page.locator(".composer .chip")).to_have_text("scan.html")
+    await say(page, "this")
+    async with page.expect_download() as started:
+        await page.get_by_label("Download scan.html").click()
+    download = await started.value
+    assert download.suggested_filename == "scan.html"
+    assert (await download.path()).read_bytes() == content
+
+
 async def test_each_kind_of_question_and_cancelling(page, mesh):
     waiting = await mesh.send("it", "clerk", caller="operator", skill="shred")
     await sign_in(page, mesh, f"#/tasks/{waiting.task_id}")

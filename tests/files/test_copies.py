@@ -1,0 +1,54 @@
+"""Files follow their store through a backup, a restore, a copy and a change of place."""
+
+import asyncio
+import shutil
+
+import pytest
+
+from moot import Part
+from moot.protocol.errors import UsageError
+from moot.settings import MIB
+from moot.testing import serve
+from moot_cli.commands.admin.backup import backup, restore
+from moot_cli.commands.admin.store import copy
+from tests.files.test_files import CONTENT, fetch, held, worker
+
+INLINE = CONTENT[:MIB]
+
+
+async def fill(**settings):
+    async with serve(worker, **settings) as client:
+        parts = [await client.upload(CONTENT), Part(bytes=INLINE)]
+        return (await client.send(parts, skill="digest")).task_id
+
+
+async def check(task_id, **settings):
+    async with serve(worker, **settings) as client:
+        linked, inline = (await client.get(task_id)).history[0].parts
+        assert ((await fetch(linked.url)).content, inline.bytes) == (CONTENT, INLINE)
+
+
+async def test_a_backup_has_the_files_and_a_damaged_one_is_refused(tmp_path):
+    state, place, saved = tmp_path / "state", tmp_path / "place", tmp_path / "saved"
+    task_id = await fill(state=str(state), files=str(place))
+    await asyncio.to_thread(backup, str(saved), None, state)
+    shutil.rmtree(place)
+    chunk = next(saved.glob("moot-files/content/*/000001"))
+    whole = chunk.read_bytes()
+    chunk.write_bytes(whole[::-1])
+    with pytest.raises(UsageError, match="missing or damaged"):
+        await asyncio.to_thread(restore, str(saved), None, state)
+    chunk.write_bytes(whole)
+    await asyncio.to_thread(restore, str(saved), None, state)
+    await check(task_id, state=str(state))  # The setting has changed, and they are still found.
+
+
+async def test_files_move_to_postgres_and_back(tmp_path, postgres):
+    state, last = tmp_path / "state", f"sqlite:///{tmp_path}/last/all.db"
+    task_id = await fill(state=str(state))
+    await asyncio.to_thread(copy, postgres, None, state)
+    shutil.rmtree(state / "data")
+    await check(task_id, state=str(state), store=postgres)
+    await asyncio.to_thread(copy, last, postgres, state)
+    await check(task_id, state=str(state), store=last)
+    assert held(tmp_path) == len(CONTENT) + len(INLINE)
