@@ -22,15 +22,15 @@ def fuzz(name, seconds):
     with atheris.instrument_imports(include=PARSERS, exclude=[]):
         from tests.fuzz.targets import TARGETS
 
-    check, seeds, mutate = TARGETS[name]
+    check, seeds, mutate, longest = TARGETS[name]
     (corpus := FOLDER / name).mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(seeds()):
         (corpus / f"seed-{number}").write_bytes(seed)
-    options = [f"-max_total_time={seconds}", "-max_len=8192", "-timeout=10", "-verbosity=0"]
-    options += [f"-artifact_prefix={FOLDER}/{name}.", "-print_final_stats=1", "-print_funcs=0"]
+    options = [f"-max_total_time={seconds}", f"-max_len={longest}", "-timeout=10"]
+    options += [f"-artifact_prefix={FOLDER}/{name}.", "-print_final_stats=1", "-verbosity=0"]
 
-    def mutator(data, longest, seed):
-        return (mutate(data, seed) or atheris.Mutate(data, longest))[:longest]
+    def mutator(data, room, seed):
+        return (mutate(data, seed) or atheris.Mutate(data, room))[:room]
 
     atheris.Setup([name, str(corpus), *options], check, custom_mutator=mutator)
     atheris.Fuzz()

@@ -31,11 +31,13 @@ def places(holder):
 
 def mutated(value, chance):
     root = [value]
-    for _ in range(chance.randint(1, 3)):
+    for _ in range(chance.randint(1, 5)):
         found = list(places(root))
         holder, key = chance.choice(found)
         old, word = holder[key], chance.choice(words())
         other, name = chance.choice(found)
+        if chance.random() < 0.3:  # A key that is in use has a meaning at other places too.
+            word = str(chance.choice(found)[1])
         new = json.loads(json.dumps(chance.choice([word, chance.choice(ODD), other[name]])))
         match chance.randrange(7):
             case 0 if holder is not root:

@@ -11,18 +11,23 @@ from datetime import datetime
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import httpx2
 import msgspec
 from a2a.compat.v0_3 import types as sdk03
 from google.protobuf import json_format, message_factory
 from google.protobuf.message import DecodeError
+from msgspec.structs import replace
 
 from moot.client.transports.sse import SseReader
 from moot.protocol import operations as op
 from moot.protocol import types as t
+from moot.protocol.cards.fields import load_document
 from moot.protocol.cards.model import GRPC, JSONRPC, REST
 from moot.protocol.cards.reader import read_card, read_texts
+from moot.protocol.cards.signed_forms import as_served, pruned, specified
+from moot.protocol.cards.v03 import v03_interfaces, with_v03_fields
 from moot.protocol.codec import dumps, loads
 from moot.protocol.errors import BadCard, InvalidAgentResponse, InvalidParams, ParseError
 from moot.protocol.wire import protojson
@@ -38,6 +43,7 @@ class Target(NamedTuple):
     check: Callable[[bytes], None]
     seeds: Callable[[], list[bytes]]
     mutate: Callable[[bytes, int], bytes | None] = lambda data, seed: None
+    longest: int = 4096  # bytes of input
 
 
 def assert_same(ours, theirs):
@@ -62,7 +68,7 @@ def check_sse(data):
     choice, raw = sum(data[:1]), data[1:]
     cuts = sorted(random.Random(choice).choices(range(len(raw) + 1), k=choice % 8))
     pieces = [raw[start:end] for start, end in pairwise([0, *cuts, len(raw)])]
-    for limit in (choice, 10**6):
+    for limit in (choice % 32, 10**6):
         whole = read_sse([raw], limit)
         assert_same(read_sse(pieces, limit), whole)
         assert_same(read_sse([raw[n : n + 1] for n in range(len(raw))], limit), whole)
@@ -85,6 +91,7 @@ def check_sse(data):
 def sse_seeds():
     return [
         b"\x20\xef\xbb\xbfdata:a\r\ndata:  b\r\nid: 1\r\n\r\n: note\rretry: 5\revent:e\rdata\r\r",
+        b"\x1f\xef\xbb\xbfdata:abc\n\n",
         b"\xff" + "id: \0\nevent: é\ndata: \u2028\x85\n\ndata: unfinished".encode(),
     ]
 
@@ -176,13 +183,11 @@ def mutate_protobuf(data, seed):
 SOURCE = "https://agent.example/.well-known/agent-card.json"
 
 
-def is_open(owner):
-    return not owner.security_requirements or {} in owner.security_requirements
-
-
 def check_card(data):
     with suppress(BadCard):
         dumps(read_texts(data)[0])
+        document = load_document(data)
+        dumps([as_served(document), specified(document), pruned(document)])
     try:
         card, warnings = read_card(data, SOURCE if len(data) % 4 else "")
     except BadCard:
@@ -191,12 +196,22 @@ def check_card(data):
     samples.assert_valid(card)
     # A gateway serves what it has read, and its callers read that again.
     assert_same(read_card(dumps(card))[0], card)
+    if v03_interfaces(card):
+        unsigned = replace(card, signatures=[])
+        assert_same(read_card(dumps(with_v03_fields(unsigned)))[0], unsigned)
+    for each in card.supported_interfaces:
+        if each.protocol_binding in (JSONRPC, REST):
+            url = urlsplit(each.url)
+            assert url.scheme in ("http", "https") and url.hostname and "@" not in url.netloc, url
     for binding, version in ((GRPC, "1.0"), (GRPC, "0.3"), (JSONRPC, "0.3")):
         wire = dialect(binding, version)
         written = sent(wire.write_response(op.EXTENDED_CARD, card))
         again = wire.read_response(op.EXTENDED_CARD, written)
         for mine, other in zip([card, *card.skills], [again, *again.skills], strict=True):
-            assert_same((other.name, is_open(other)), (mine.name, is_open(mine)))
+            assert_same(
+                (binding, version, other.name, other.security_requirements),
+                (binding, version, mine.name, mine.security_requirements),
+            )
 
 
 def card_seeds():
@@ -304,7 +319,7 @@ def v03_seeds():
 
 
 TARGETS = {
-    "sse": Target(check_sse, sse_seeds),
+    "sse": Target(check_sse, sse_seeds, longest=128),
     "protojson": Target(check_protojson, protojson_seeds, mutate_protobuf),
     "cards": Target(check_card, card_seeds, mutate_json),
     "v03": Target(check_v03, v03_seeds, partial(mutate_json, header=1)),

@@ -9,7 +9,7 @@ from moot.protocol.errors import InvalidParams
 from moot.protocol.wire import protojson
 from moot.protocol.wire.dialects import dialect
 from moot.protocol.wire.v03_reading import WRAPPED
-from tests.fuzz.targets import TARGETS
+from tests.fuzz.targets import TARGETS, read_sse
 from tests.protocol.wire.test_codec_properties import sent
 
 TASK = dialect(GRPC, "1.0")._responses[op.GET_TASK]
@@ -17,10 +17,18 @@ TASK = dialect(GRPC, "1.0")._responses[op.GET_TASK]
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_checks_pass_on_their_seeds(name):
-    check, seeds, mutate = TARGETS[name]
+    check, seeds, mutate, _ = TARGETS[name]
     for number, seed in enumerate(seeds()):
         check(seed)
         check(mutate(seed, number) or seed[:-1])
+
+
+@pytest.mark.parametrize("limit", range(7, 13))
+def test_the_limit_does_not_depend_on_where_a_first_line_is_cut(limit):
+    line = b"\xef\xbb\xbfdata:abc"
+    events, _ = read_sse([line + b"\n\n"], limit)
+    assert events == read_sse([line, b"\n\n"], limit)[0]
+    assert [event.data for event in events] == ([b"abc"] if limit >= len(line) else [])
 
 
 def test_an_unknown_enum_value_keeps_its_number():

@@ -48,6 +48,7 @@ class SseReader:
 
     def _read(self, line: bytes) -> Sse | None:
         if self._first_line:
+            self._check(len(line))  # with its mark, as it would be counted while unfinished
             line, self._first_line = line.removeprefix(_BOM), False
         if not line:
             event = Sse(self._name, self._id, bytes(self._data[:-1])) if self._data else None
