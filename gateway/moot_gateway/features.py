@@ -35,6 +35,7 @@ from moot_gateway.admin.policy_check import warn_of_unknown_skills
 from moot_gateway.catalog.importer import Importer
 from moot_gateway.catalog.routes import CatalogApi, drop_former_imports, read_catalog
 from moot_gateway.console.agents import AgentsApi
+from moot_gateway.console.issuer_sign_in import IssuerSignIn
 from moot_gateway.console.routes import console_routes
 from moot_gateway.console.sign_in import SignIn
 from moot_gateway.console.tasks import TasksApi
@@ -45,6 +46,7 @@ from moot_gateway.files import MeshFiles
 from moot_gateway.ingress.chat.routes import ChatApi
 from moot_gateway.ingress.mcp.endpoint import McpEndpoint
 from moot_gateway.ingress.schedules import ScheduleRunner, read_schedules
+from moot_gateway.issuers import Issuers
 from moot_gateway.links.routes import LinkApi
 from moot_gateway.operators import vendor_poller
 from moot_gateway.operators.mesh_tasks import MeshTasks
@@ -196,9 +198,11 @@ async def _catalog(gateway: Gateway, stack: AsyncExitStack) -> Routes:
 
 
 async def _mcp(gateway: Gateway, stack: AsyncExitStack) -> Routes:
-    endpoint = McpEndpoint(gateway.pipeline, gateway.search)
+    issuers = Issuers(gateway.keys.guard, gateway.addresses)
+    gateway.keys.guard.resources = issuers.resources
+    endpoint = McpEndpoint(gateway.pipeline, gateway.search, issuers)
     await stack.enter_async_context(background(endpoint.run()))
-    return [Route("/mcp", endpoint)]
+    return [Route("/mcp", endpoint), *issuers.routes()]
 
 
 async def _chat(gateway: Gateway, stack: AsyncExitStack) -> Routes:
@@ -287,6 +291,9 @@ async def _console(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     return console_routes(
         gateway.pipeline,
         SignIn(gateway.pipeline, gateway.addresses, gateway.database),
+        IssuerSignIn(
+            gateway.pipeline, Issuers(guard, gateway.addresses), gateway.http, gateway.database
+        ),
         AgentsApi(guard, gateway.addresses, registry, gateway.search, gateway.external),
         TasksApi(guard, gateway.forwarders.directory),
         TrafficMap(guard, registry, gateway.forwarders.directory, gateway.database),

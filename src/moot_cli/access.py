@@ -1,7 +1,7 @@
 """Decides which service a client command talks to, and with which token.
 
 The operator's token is made from the state folder, and goes only to a live service that was
-started from that folder.
+started from that folder. The token of `moot login` goes only to the gateway that it was got for.
 """
 
 import math
@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from moot.client.cards import check_url, fetch_card
 from moot.client.client import Client
-from moot.client.credentials import UrlOrigin, bearer
+from moot.client.credentials import Token, UrlOrigin, bearer
 from moot.client.retry import ConnectionLost, on_wait
 from moot.client.transports.pool import open_http
 from moot.mesh.registry_client import Found, RegistryClient
@@ -25,6 +25,7 @@ from moot.protocol.errors import NotFound, Retryable, TimedOut, Unreachable, Usa
 from moot.settings import GATEWAY, Settings, load, unknown_name
 from moot.trust import tls
 from moot.trust.tokens import issue
+from moot_cli.logins import Login
 from moot_cli.output import note, one_line
 from moot_cli.state import joined, joined_elsewhere, listening
 
@@ -91,12 +92,16 @@ class Access:
             return local[agent].url  # one that `moot serve` runs alone
         return f"{self.gateway_url()}/agents/{quote(agent, safe='')}"
 
-    def token_for(self, url: str) -> str | None:
+    def token_for(self, url: str) -> Token | None:
+        """The token that was given, or else the user's login, or else the operator's token."""
         if self.token:
             if not (self.token.isascii() and self.token.strip().isprintable()):
                 raise UsageError("the token holds characters that no token has; copy it again")
             return self.token.strip()
-        if self._is_local(url, but=joined_elsewhere(self.state)):
+        # Without --gateway, a command about the local mesh is the operator's, as `moot up` needs.
+        if (self.gateway or not self.is_local(url)) and (login := Login.at(url)):
+            return login.token
+        if self.is_local(url, but=joined_elsewhere(self.state)):
             return issue(self.state, OPERATOR, operator=True, lifetime=_DAY)
         return None
 
@@ -107,7 +112,7 @@ class Access:
             return chosen
         if tls.ca_path(self.state).exists() and not chosen.tls_ca:
             chosen = replace(chosen, tls_ca=str(tls.ca_path(self.state)))
-        if self._is_local(url) and (ca := tls.held_authority(self.state)):
+        if self.is_local(url) and (ca := tls.held_authority(self.state)):
             own = tls.Issued(self.state, _COMMAND)
             if not own.serves(()):
                 own.make(ca, ())
@@ -122,7 +127,7 @@ class Access:
         async with open_http(self.settings(url)) as http:
             yield RegistryClient(http, url, bearer(token) if token else None)
 
-    def _is_local(self, url: str, but: Collection[str] = ()) -> bool:
+    def is_local(self, url: str, but: Collection[str] = ()) -> bool:
         local = listening(self.state)
         return _origin(url) in {_origin(local[name].url) for name in local if name not in but}
 
@@ -137,7 +142,7 @@ class Access:
                 raise
             names = [each.name for each in (await self.find(limit=1000)).agents]
             raise NotFound(unknown_name("agent", agent, names)) from None
-        kind = _LocalClient if agent != url and self._is_local(url) else Client
+        kind = _LocalClient if agent != url and self.is_local(url) else Client
         async with kind(url, token=token, ca=chosen.tls_ca, cert=chosen.tls_cert) as client:
             with _explaining_waits(chosen.reconnect_timeout):
                 yield client
@@ -166,7 +171,7 @@ def _explaining_waits(outage: float) -> Iterator[None]:
         on_wait.reset(before)
 
 
-async def _knock(url: str, token: str | None, limits: Settings) -> None:
+async def _knock(url: str, token: Token | None, limits: Settings) -> None:
     """Fail at once on a wrong address, where the client would wait for an agent to come back."""
     async with open_http(limits) as http:
         try:

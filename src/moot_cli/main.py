@@ -18,6 +18,8 @@ COMMANDS = {
     "status": ("commands.status:status", "Show what is up, and where."),
     "logs": ("commands.logs:logs", "Show the logs of the local mesh."),
     "console": ("commands.console:console", "Print a link that signs you in to the console."),
+    "login": ("commands.login:login", "Sign in at a gateway's issuer."),
+    "logout": ("commands.login:logout", "Forget and revoke that login."),
     "serve": ("commands.serve:serve", "Run one agent."),
     "gateway": ("commands.serve:gateway", "Run the gateway alone."),
     "agents": ("commands.find:agents", "List the agents in the mesh."),

@@ -17,7 +17,7 @@ class SignInLink(Struct):
 
 async def sign_in_link(access: Access) -> str:
     url = access.gateway_url()
-    if not access.token and access.token_for(url):
+    if not access.token and isinstance(access.token_for(url), str):  # A login is a function.
         # The browser keeps this token, so it lasts less long than a command's own.
         token = issue(access.state, OPERATOR, operator=True, lifetime=_SESSION)
         access = replace(access, token=token)

@@ -2,6 +2,7 @@
 
 ANYONE = "anyone"  # needs no credentials
 CALLER = "caller"  # 401 without good credentials
+USER = "user"  # and 403 for agents
 AGENT = "agent"  # and 403 for all but the mesh's agents
 MEMBER = "member"  # ... but agents and operators
 OPERATOR = "operator"  # ... but operators
@@ -83,6 +84,8 @@ ROWS = {
     "GET /agents": CALLER,
     "GET /agents/{name}/history": CALLER,
     "* /mcp": CALLER,
+    "GET /.well-known/oauth-protected-resource{path:path}": ANYONE,
+    "GET /auth/issuers": ANYONE,
     "GET /v1/models": CALLER,
     "GET /v1/models/{model}": CALLER,
     "POST /v1/chat/completions": CALLER,
@@ -93,6 +96,11 @@ ROWS = {
     "GET /console": ANYONE,
     "GET /console/static/{path:path}": ANYONE,
     "POST /console/api/sign-in": ANYONE,  # The code in its body is the credential.
+    "POST /console/api/issuer/start": ANYONE,
+    "POST /console/api/issuer/tokens": ANYONE,  # The issuer checks what its body holds.
+    "POST /console/api/issuer/revoke": ANYONE,
+    "POST /console/api/browser-session": USER,
+    "POST /console/api/sign-out": ANYONE,
     "POST /console/api/links": OPERATOR,
     "GET /console/api/me": CALLER,
     "GET /console/api/agents": CALLER,

@@ -26,6 +26,7 @@ BAD = ("expired", "unsigned", "altered", "wrong audience", "wrong algorithm", "g
 USERS = ("token", "api key", "oidc")
 ADMITTED = {
     table.CALLER: {*USERS, "agent", "operator", "scraper"},
+    table.USER: {*USERS, "operator", "scraper"},
     table.AGENT: {"agent"},
     table.MEMBER: {"agent", "operator"},
     table.OPERATOR: {"operator"},

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from moot import settings
 from moot.client.attachments import Attachments
 from moot.client.cards import check_url, fetch_card
-from moot.client.credentials import static
+from moot.client.credentials import Token, bearer, static
 from moot.client.files import Content, described, save
 from moot.client.remote import Remote
 from moot.client.reply import Reply
@@ -50,7 +50,8 @@ class Client:
 
     Args:
         url: The agent's base URL, or the URL of its card.
-        token: A bearer token. It is sent only to the origin of `url`.
+        token: A bearer token, or an async function that gives one for each request. It is sent
+            only to the origin of `url`.
         headers: Further request headers. They too are sent only to the origin of `url`.
         binding: One of "jsonrpc", "rest" and "grpc". By default it is chosen from the card.
         version: The A2A version, "1.0" or "0.3". By default it is chosen from the card.
@@ -67,7 +68,7 @@ class Client:
         self,
         url: str,
         *,
-        token: str | None = None,
+        token: Token | None = None,
         headers: Mapping[str, str] | None = None,
         binding: str | None = None,
         version: str | None = None,
@@ -83,10 +84,9 @@ class Client:
         if timeout is not None and not timeout > 0:
             raise UsageError("timeout must be a number of seconds above 0")
         self.url = str(check_url(url))
-        secrets = dict(headers or {})
+        self._credentials = static(headers) if headers else None
         if token:
-            secrets["authorization"] = f"Bearer {token.strip()}"
-        self._credentials = static(secrets) if secrets else None
+            self._credentials = bearer(token, headers or {})
         self._binding, self._version = binding, version
         self._keys = None if keys is None else _jwks(keys)
         self._settings = settings.load(

@@ -9,6 +9,7 @@ from moot.protocol.errors import UsageError
 
 # Gives the headers to send, with lower-case names. It is asked anew for each request.
 Credentials: TypeAlias = Callable[[], Awaitable[Mapping[str, str]]]
+Token: TypeAlias = str | Callable[[], Awaitable[str]]  # A function is asked for each request.
 
 _NAME = re.compile(r"[a-z0-9!#$%&'*+.^_`|~-]+")
 _VALUE = re.compile(r"[\t -~]*")
@@ -31,8 +32,16 @@ def static(headers: Mapping[str, str]) -> Credentials:
     return give
 
 
-def bearer(token: str) -> Credentials:
-    return static({"authorization": f"Bearer {token.strip()}"})
+def bearer(token: Token, headers: Mapping[str, str] = {}) -> Credentials:
+    """A bearer token, along with any further headers."""
+    if isinstance(token, str):
+        return static({**headers, "authorization": f"Bearer {token.strip()}"})
+    static(headers)  # A mistake in them should show at once.
+
+    async def give() -> Mapping[str, str]:
+        return await bearer(await token(), headers)()
+
+    return give
 
 
 class UrlOrigin(NamedTuple):

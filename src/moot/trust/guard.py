@@ -55,6 +55,7 @@ class Guard:
         self.refresh: Callable[[str], Awaitable[None]] | None = None
         # Whether an agent chooses its skill where no policy is applied: another vendor's does.
         self.is_opaque = is_opaque or (lambda agent: False)
+        self.resources: tuple[str, ...] = ()  # An outside token may be for one of these URLs.
         self.local = False  # Only this machine can connect.
         self.waiting = False  # This agent has never had its mesh's keyring, and so its policy.
         self.expelled = False  # This agent's key is revoked, so it gets no newer keyring.
@@ -185,11 +186,11 @@ class Guard:
             if self.waiting and self.closed:
                 raise Unavailable("This agent has yet to hear from its gateway who may call it")
         try:
-            return prove(header, self.keyring, self.audience)
+            return prove(header, self.keyring, self.audience, self.resources)
         except KeyringOutdated as stale:
             await self.refresh_keys(stale.issuer)
         try:
-            return prove(header, self.keyring, self.audience)
+            return prove(header, self.keyring, self.audience, self.resources)
         except KeyringOutdated as stale:
             raise Unauthenticated(str(stale)) from None
 

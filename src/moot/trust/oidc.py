@@ -1,5 +1,7 @@
 """Verifies tokens that come from an outside OpenID Connect or OAuth 2 issuer."""
 
+import re
+from collections.abc import Sequence
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
@@ -20,6 +22,7 @@ _KEY_TYPES = {
     **{f"ES{bits}": "EC" for bits in (256, 384, 512)},
     "EdDSA": "OKP",
 }
+_SCOPE = re.compile(r"[!#-\[\]-~]+")  # RFC 6749, section 3.3
 _SHORTEST_RSA = 2048
 _CLOCK_SKEW = 60
 # Google writes either as `iss`. Its discovery document has the first.
@@ -42,6 +45,8 @@ class Issuer(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     scopes: list[str] = []
     claims: dict[str, Any] = {}
     id_tokens: bool = False  # whether an ID token may stand in for an access token
+    client_id: str = ""  # for the console and `moot login`, which otherwise register themselves
+    sign_in_scopes: list[str] = []  # what a client asks for, where that is not `scopes`
 
     def __post_init__(self) -> None:
         if self.issuer in _GOOGLE:
@@ -54,7 +59,7 @@ class Issuer(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
             raise ValueError("issuer must be the tokens' `iss`, without /.well-known/…")
         if self.issuer == GATEWAY:
             raise ValueError(f"issuer cannot be {GATEWAY!r}, which issues Moot's own tokens")
-        if any(each.split() != [each] for each in self.scopes):
+        if not all(map(_SCOPE.fullmatch, (*self.scopes, *self.sign_in_scopes))):
             raise ValueError('scopes must be one word each, as in ["read", "write"]')
 
     @property
@@ -63,8 +68,17 @@ class Issuer(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
         return _GOOGLE if self.issuer in _GOOGLE else (self.issuer,)
 
     @property
+    def takes_id_tokens(self) -> bool:
+        """Google's access tokens are opaque, so its ID tokens are what a service is given."""
+        return self.id_tokens or self.issuer in _GOOGLE
+
+    @property
     def discovery_url(self) -> str:
-        return f"{self.issuer.rstrip('/')}/.well-known/openid-configuration"
+        return discovery_url(self.issuer)
+
+
+def discovery_url(issuer: str) -> str:
+    return f"{issuer.rstrip('/')}/.well-known/openid-configuration"
 
 
 def is_safe(url: str) -> bool:
@@ -77,9 +91,16 @@ def is_safe(url: str) -> bool:
     return bool(parts.hostname) and (parts.scheme == "https" or (parts.scheme == "http" and local))
 
 
-def verify(token: str, header: dict[str, Any], name: str, issuer: Issuer, keys: list[Jwk]) -> Proof:
-    """Raises Unauthenticated or one of PyJWT's errors."""
-    claims, kid = _signed_claims(token, header, issuer, keys)
+def verify(
+    token: str,
+    header: dict[str, Any],
+    name: str,
+    issuer: Issuer,
+    keys: list[Jwk],
+    resources: Sequence[str] = (),
+) -> Proof:
+    """Raises Unauthenticated or one of PyJWT's errors. `resources` count as audiences too."""
+    claims, kid = _signed_claims(token, header, issuer, keys, resources)
     _check_purpose(header, claims, issuer)
     _check_requirements(claims, issuer)
     subject = lookup(claims, issuer.subject_claim)
@@ -101,8 +122,7 @@ def _check_purpose(header: Claims, claims: Claims, issuer: Issuer) -> None:
     kind = purpose(header, claims)
     if kind == "other":
         raise Unauthenticated("The token's type (typ) is not that of a bearer access token")
-    # Google's access tokens are opaque, so its ID tokens are what a service is given.
-    if kind == "id" and not (issuer.id_tokens or issuer.issuer in _GOOGLE):
+    if kind == "id" and not issuer.takes_id_tokens:
         raise Unauthenticated("The token is an ID token; send the access token")
 
 
@@ -118,7 +138,7 @@ def _check_requirements(claims: Claims, issuer: Issuer) -> None:
 
 
 def _signed_claims(
-    token: str, header: dict[str, Any], issuer: Issuer, keys: list[Jwk]
+    token: str, header: dict[str, Any], issuer: Issuer, keys: list[Jwk], resources: Sequence[str]
 ) -> tuple[dict[str, Any], str]:
     algorithm = str(header.get("alg"))
     if algorithm not in _KEY_TYPES:
@@ -136,7 +156,7 @@ def _signed_claims(
                 token,
                 key,
                 algorithms=[algorithm],
-                audience=issuer.audience,
+                audience=[issuer.audience, *resources],
                 issuer=issuer.names,
                 leeway=_CLOCK_SKEW,  # For `nbf`. The guard holds every token to its `exp` exactly.
                 options={"require": ["exp", "aud", "iss"]},

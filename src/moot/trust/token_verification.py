@@ -1,6 +1,7 @@
 """Checks a bearer token against a keyring. It may be Moot's own, an OIDC token or an API key."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 
 from moot.protocol.errors import Revoked, Unauthenticated
@@ -26,10 +27,10 @@ class RevokedCaller(Revoked):
         self.proof = proof
 
 
-def prove(header: str, keyring: Keyring, audience: str) -> Proof:
+def prove(header: str, keyring: Keyring, audience: str, resources: Sequence[str] = ()) -> Proof:
     """What an Authorization header shows. Expiry and revocation are left to the guard."""
     try:
-        return _prove(header, keyring, audience)
+        return _prove(header, keyring, audience, resources)
     except Revoked as refusal:
         # Anyone can write a revoked key's id in a token, so only the key itself names a caller.
         revoked = Keyring(keyring.revoked_keys, api_keys=keyring.revoked_api_keys)
@@ -41,14 +42,14 @@ def prove(header: str, keyring: Keyring, audience: str) -> Proof:
         raise RevokedCaller(proof, str(refusal)) from None
 
 
-def _prove(header: str, keyring: Keyring, audience: str) -> Proof:
+def _prove(header: str, keyring: Keyring, audience: str, resources: Sequence[str] = ()) -> Proof:
     token = tokens.bearer_of(header)
     if token.startswith(API_KEY_PREFIX):
         return _api_key(token, keyring)
     jose, claims = tokens.unchecked(token)
     signer = claims.get("iss")
     if names := [name for name, each in keyring.issuers.items() if signer in each.names]:
-        return _outside(token, jose, names, keyring)
+        return _outside(token, jose, names, keyring, resources)
     if not NAME.fullmatch(str(signer)):
         raise Unauthenticated("The token's issuer (iss) is not exactly one that is trusted here")
     try:
@@ -68,14 +69,20 @@ def _api_key(token: str, keyring: Keyring) -> Proof:
     return Proof(caller, key.expires or math.inf, key.issued, (api_key_id(hashed),))
 
 
-def _outside(token: str, jose: dict[str, object], names: list[str], keyring: Keyring) -> Proof:
+def _outside(
+    token: str,
+    jose: dict[str, object],
+    names: list[str],
+    keyring: Keyring,
+    resources: Sequence[str],
+) -> Proof:
     """Several tables may share an issuer. The first that takes the token names the caller."""
     reasons = []
     for name in names:
         try:
             with tokens.refusing():
                 keys = keyring.issuer_keys.get(name, [])
-                return oidc.verify(token, jose, name, keyring.issuers[name], keys)
+                return oidc.verify(token, jose, name, keyring.issuers[name], keys, resources)
         except oidc.UnknownKey as error:
             raise KeyringOutdated(str(error), name) from None
         except Unauthenticated as error:

@@ -198,9 +198,9 @@ async def _fetch(source: str, state: Path, gateway: str | None, token: str | Non
 
     access = Access(state, gateway, token)
     url = access.url_of(source)
-    token, limits = access.token_for(url), access.settings(url)
+    shown, limits = access.token_for(url), access.settings(url)
     async with open_http(limits) as http:
-        credentials = bearer(token) if token else None
+        credentials = bearer(shown) if shown else None
         fetched = await fetch_card(http, url, settings=limits, credentials=credentials)
     assert fetched is not None  # No ETag was sent.
     return LoadedCard(fetched.raw, fetched.url)

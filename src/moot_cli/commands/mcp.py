@@ -10,6 +10,7 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.stdio import stdio_server
 
 from moot.client.cards import check_url
+from moot.client.credentials import bearer
 from moot.client.transports.pool import configured_tls, shown
 from moot.protocol.errors import MootError
 from moot_cli.access import Access
@@ -51,7 +52,7 @@ async def _pass_on(
             refused.append(response.status_code)
 
     http = httpx2.AsyncClient(
-        headers={"authorization": f"Bearer {token}"} if token else {},
+        headers=dict(await bearer(token)()) if token else {},
         timeout=httpx2.Timeout(limits.idle_timeout, connect=limits.connect_timeout),
         verify=configured_tls(limits) or True,
         event_hooks={"response": [observe]},
@@ -70,5 +71,7 @@ async def _pass_on(
         where = f"the gateway at {shown(check_url(url))}"
         if not refused:
             return tools.refusal(f"{where} did not answer")
-        advice = "; give `moot mcp` a valid --token" if refused[-1] == 401 else ""
+        advice = (
+            "; give `moot mcp` a valid --token, or run `moot login`" if refused[-1] == 401 else ""
+        )
         return tools.refusal(f"{where} answered HTTP {refused[-1]}{advice}")

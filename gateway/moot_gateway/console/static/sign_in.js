@@ -1,5 +1,6 @@
-import { get, post } from "./lib/api.js";
+import { GATEWAY, get, post } from "./lib/api.js";
 import { fill, h } from "./lib/dom.js";
+import { comeBack, issuers, leaveFor } from "./lib/issuer.js";
 import { remember, to } from "./lib/routes.js";
 import { session } from "./lib/session.js";
 import { loading } from "./lib/watch.js";
@@ -10,8 +11,19 @@ const RETRY = 2000;
 
 export const linkCode = () => location.hash.match(/^#code=(.*)/)?.[1];
 
-/** Ends once `session.me` is known. */
+/** Ends once `session.me` is known, unless another page of the gateway sent the browser here. */
 export async function signIn() {
+  await identify();
+  const page = location.hash.match(/^#continue=(.*)/)?.[1];
+  if (page === undefined) return;
+  // Whatever the address holds stays a path at this gateway.
+  const url = GATEWAY + new URLSearchParams(`page=${page}`).get("page");
+  await post("console/api/browser-session");
+  location.replace(url);
+  await new Promise(() => {});
+}
+
+async function identify() {
   fill(document.body, h("main.door", loading()));
   const problem = await redeem();
   if (problem) return signInForm(problem);
@@ -42,10 +54,10 @@ async function whoAmI() {
 
 async function redeem() {
   const found = linkCode();
-  if (found === undefined) return "";
-  remember(to.agents()); // The code stays out of the history.
+  if (found !== undefined) remember(to.agents()); // The code stays out of the history.
   try {
-    session.use((await post("console/api/sign-in", { code: found })).token);
+    if (found === undefined) await comeBack();
+    else session.use((await post("console/api/sign-in", { code: found })).token);
     return "";
   } catch (error) {
     return error.message;
@@ -55,6 +67,7 @@ async function redeem() {
 /** Ends once `session.me` is known. */
 export function signInForm(problem) {
   const [trouble, choices] = [h("", problem && notice("bad", problem)), h(".stack.tight")];
+  const atIssuers = h(".stack.tight", { hidden: true });
   const oninput = () => fill(trouble);
   const attributes = { type: "password", id: "token", autocomplete: "off", required: true };
   const input = h("input", { ...attributes, oninput });
@@ -79,6 +92,7 @@ export function signInForm(problem) {
       { onsubmit },
       h("h1", "Sign in"),
       trouble,
+      atIssuers,
       h("p.muted", "Where the mesh runs, this command prints a link that signs you in:"),
       code("moot console"),
       h(".field", h("label", { for: "token" }, "Or paste a token"), input),
@@ -88,6 +102,12 @@ export function signInForm(problem) {
     document.title = "Sign in · Moot";
     fill(document.body, h("main.door", brand(), form));
     input.focus();
+    issuers().then((found) => {
+      const offer = (each) =>
+        button(`Sign in with ${each.name}`, "", () => attempt(() => leaveFor(each)));
+      fill(atIssuers, found.map(offer));
+      atIssuers.hidden = !found.length;
+    });
     otherWays().then((ways) =>
       fill(
         choices,

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from moot.server.bindings.http import error_response, http_call
 from moot.server.errors import presentable
 from moot.server.pipeline import RequestPipeline
+from moot_gateway.issuers import Issuers
 from moot_gateway.registry.search import Search
 
 _BINDING = "MCP"
@@ -20,8 +21,8 @@ _BINDING = "MCP"
 class McpEndpoint:
     """The ASGI application at /mcp. It answers only while `run` is running."""
 
-    def __init__(self, pipeline: RequestPipeline, search: Search) -> None:
-        self._pipeline, self._search = pipeline, search
+    def __init__(self, pipeline: RequestPipeline, search: Search, issuers: Issuers) -> None:
+        self._pipeline, self._search, self._issuers = pipeline, search, issuers
         self._wanted = asyncio.Event()
         self._app: asyncio.Future[ASGIApp] = asyncio.get_running_loop().create_future()
 
@@ -45,7 +46,10 @@ class McpEndpoint:
             self._wanted.set()
             app = await asyncio.shield(self._app)
         except Exception as error:
-            await error_response(presentable(error))(scope, receive, send)
+            refusal = error_response(presentable(error))
+            if refusal.status_code == 401:
+                refusal.headers["www-authenticate"] = self._issuers.challenge(Request(scope))
+            await refusal(scope, receive, send)
             return
         # MCP has a Last-Event-ID of its own, which is no position in a task.
         call.headers = {k: v for k, v in call.headers.items() if k != "last-event-id"}

@@ -43,6 +43,7 @@ provider.on("grant.success", ({ body, oidc }) =>
 );
 
 provider.use(async (ctx, next) => {
+  if (ctx.path === "/favicon.ico") return (ctx.status = 204);
   if (ctx.path === "/test/issued") return (ctx.body = issued);
   if (ctx.path === "/test/lifetime") return (ctx.body = [(lifetime = Number(ctx.query.seconds))]);
   if (ctx.path === "/test/revoke") {

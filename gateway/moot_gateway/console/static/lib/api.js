@@ -1,3 +1,4 @@
+import { keepFresh } from "./issuer.js";
 import { parseJson } from "./json.js";
 import { session } from "./session.js";
 
@@ -72,6 +73,7 @@ export async function* stream(address, body, signal) {
 }
 
 async function request(address, options) {
+  if (!address.startsWith("console/api/issuer/")) await keepFresh();
   const headers = { "a2a-version": "1.0" };
   if (options.body) headers["content-type"] = "application/json";
   Object.assign(headers, options.headers);

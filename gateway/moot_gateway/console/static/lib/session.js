@@ -2,6 +2,7 @@
 // A new tab is told who is signed in at the others, and gets a token only when its user picks one.
 
 const KEY = `moot-token ${import.meta.url}`; // Two gateways may share an origin.
+const GRANT = `moot-grant ${import.meta.url}`;
 const tabs = new BroadcastChannel(KEY);
 const TAB = Math.random();
 
@@ -17,10 +18,13 @@ export function stored(area, key, value) {
 
 export const session = {
   token: stored("sessionStorage", KEY),
+  grant: JSON.parse(stored("sessionStorage", GRANT) || "null"), // what renews an issuer's token
   me: null,
 
-  use(token) {
+  use(token, grant = null) {
     this.token = stored("sessionStorage", KEY, token);
+    this.grant = grant;
+    stored("sessionStorage", GRANT, grant ? JSON.stringify(grant) : "");
   },
 
   signOut() {
@@ -52,7 +56,16 @@ function answers(question, key, most = Infinity) {
   }).finally(() => over.abort());
 }
 
+/** These requests outlive the page, and signing out does not wait for them. */
+function tell(address, body) {
+  const options = { method: "POST", headers: { "content-type": "application/json" } };
+  const url = new URL(`../../api/${address}`, import.meta.url);
+  fetch(url, { ...options, body: JSON.stringify(body), keepalive: true }).catch(() => {});
+}
+
 function forget() {
+  if (session.grant) tell("issuer/revoke", session.grant);
+  tell("sign-out", {});
   session.use("");
   location.reload(); // Nothing that was shown stays in memory.
 }
