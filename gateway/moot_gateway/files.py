@@ -20,6 +20,7 @@ from moot.server.pipeline import RequestPipeline
 from moot.server.service import CallContext
 from moot.settings import GATEWAY
 from moot.store.database import Database
+from moot.store.files.store import File
 from moot.store.usage import QuotaReports, day_of
 from moot.trust.guard import forbidden
 from moot.trust.quotas import counters_of
@@ -75,6 +76,11 @@ class MeshFiles(FileRoutes):
             each.presence.url for each in sorted(instances, key=lambda i: i.ejected_until > now)
         ]
 
+    async def _describe(self, token: str) -> File:
+        link = Link.of(token)
+        is_own = link is None or link.service == GATEWAY
+        return await (super()._describe(token) if is_own else self._sources.describe(token))
+
     async def _content(self, call: CallContext, token: str) -> tuple[Link, Callable[[int], Chunks]]:
         link = Link.of(token)
         if link is None or link.service == GATEWAY:
@@ -82,5 +88,5 @@ class MeshFiles(FileRoutes):
         # The agent checks the token before any of this is shown.
         size = link.size
         return link, lambda start: download(
-            lambda offset: self._sources.request(token, offset), start, size, 0
+            lambda offset: self._sources.request(token, offset, caller=call.caller), start, size, 0
         )

@@ -5,6 +5,7 @@ import hashlib
 import io
 import os
 import random
+import tomllib
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,6 +24,8 @@ from moot.protocol.errors import (
     UsageError,
 )
 from moot.protocol.files import Link, token_of
+from moot.protocol.operations import SEND
+from moot.protocol.types import Message, PushConfig, Role, SendConfiguration, SendRequest
 from moot.server.agent_app import running_agent
 from moot.settings import MIB, Settings
 from moot.testing import serve
@@ -31,6 +34,7 @@ from moot_agents.command.agent import build
 from moot_gateway.app import running_gateway
 from tests.support.runtime import serving
 from tests.support.waiting import eventually
+from tests.support.webhook import receiver
 
 CONTENT = random.Random(1).randbytes(5 * MIB + 3)  # It spans two chunks.
 SMALL = b"a few bytes"
@@ -320,13 +324,63 @@ async def test_retention_removes_a_file_with_the_last_task_that_has_it(tmp_path,
     assert not held(tmp_path)
 
 
+async def test_a_write_that_a_crash_cuts_off_is_stored_once(tmp_path):
+    agent, go_on = Agent("slow", "Writes slowly."), asyncio.Event()
+
+    @agent.skill
+    async def write(ctx: Context):
+        async def chunks():
+            yield CONTENT
+            await go_on.wait()
+            yield await ctx.step("ending", lambda: "end")
+
+        return await ctx.files.write(chunks(), "slow.bin")
+
+    async with serving(agent, state=str(tmp_path)) as served:
+        opened = await served.client.send("go", wait=False)
+        await eventually(lambda: list(tmp_path.rglob("content/*/000000")))
+        served.worker.cut_off(opened.task_id)
+        go_on.set()
+        reply = await served.client.result(opened.task_id)
+        assert (await fetch(reply.files[0].url)).content == CONTENT + b"end"
+    assert held(tmp_path) == len(CONTENT) + 3
+
+
+async def test_a_slow_upload_outlasts_the_idle_timeout(client, monkeypatch):
+    async def slowly():
+        for _ in range(4):
+            yield SMALL
+            await asyncio.sleep(0.3)
+
+    monkeypatch.setenv("MOOT_IDLE_TIMEOUT", "1")
+    async with Client(client.url, token=client._mesh.token("alice")) as impatient:
+        assert (await impatient.upload(slowly())).size == 4 * len(SMALL)
+
+
+async def test_a_webhook_gets_links():
+    async with receiver() as hook, serve(worker, webhook_allow=["127.0.0.1"]) as client:
+        message = Message("m", Role.USER, [Part(bytes=SMALL)], metadata={"skill": "upper"})
+        request = SendRequest(message, SendConfiguration([], PushConfig(hook.url)))
+        await (await client._connect()).call(SEND, request)
+        await eventually(lambda: hook.has_state("TASK_STATE_COMPLETED"))
+        (update,) = [each["artifactUpdate"] for each in hook.bodies if "artifactUpdate" in each]
+        assert (await fetch(update["artifact"]["parts"][0]["url"])).content == SMALL.upper()
+
+
+# The worker may neither call nor see the agent that passes files to it.
+RULES = tomllib.loads("""
+policy.agents = { front = {}, worker = { delegates = [] } }
+quotas.once = { user = "thrifty", per = "day", tasks = 1 }
+""")
+
+
 @asynccontextmanager
-async def apart(folder, document=None):
+async def apart(folder, document):
     """A gateway and two agents whose files share no folder."""
-    common = {"state": str(folder / "state"), "port": 0, "grace": 0, "search_model": ""}
+    common = {"state": str(folder / "state"), "port": 0, "grace": 0, "search_model": "none"}
     async with AsyncExitStack() as stack:
         settings = Settings(**common, auth=True, files=str(folder / "gateway/moot-files"))
-        host = await stack.enter_async_context(running_gateway(settings, document or {}))
+        host = await stack.enter_async_context(running_gateway(settings, document))
         url = host.addresses.local.url
         for agent in (worker, front):
             own = Settings(**common, join=url, files=str(folder / agent.name / "moot-files"))
@@ -341,7 +395,7 @@ async def apart(folder, document=None):
 
 @pytest.fixture(scope="module")
 async def mesh(tmp_path_factory):
-    async with apart(tmp_path_factory.mktemp("apart")) as running:
+    async with apart(tmp_path_factory.mktemp("apart"), RULES) as running:
         yield running
 
 
@@ -372,3 +426,10 @@ async def test_an_upload_needs_a_caller_whom_the_policy_admits_and_is_audited(me
         return "POST /agents/front/files" in trail and "moot_file_" not in trail
 
     await eventually(is_audited)
+
+
+async def test_a_user_whose_quota_is_used_up_cannot_upload(mesh):
+    async with Client(f"{mesh.url}/agents/worker", token=mesh.token("thrifty")) as client:
+        await client.send("one", skill="digest")
+        with pytest.raises(QuotaExceeded, match="once"):
+            await client.upload(SMALL)

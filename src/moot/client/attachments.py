@@ -1,9 +1,10 @@
 """Gets a client's files to its agent and back."""
 
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import httpx
 from msgspec.structs import replace
@@ -11,12 +12,14 @@ from msgspec.structs import replace
 from moot.client import files
 from moot.client.credentials import Credentials
 from moot.client.files import Content
+from moot.client.retry import RetryState
 from moot.protocol import types as t
 from moot.protocol.codec import dumps
-from moot.protocol.errors import TooLarge, UnsupportedOperation, UsageError
+from moot.protocol.errors import Retryable, TimedOut, TooLarge, UnsupportedOperation, UsageError
 from moot.protocol.files import FileLimits, Link, token_of
 from moot.settings import Settings
 
+T = TypeVar("T")
 _ENVELOPE = 64 * 1024  # bytes that a request may have beside its parts
 
 
@@ -36,7 +39,18 @@ class Attachments:
         return await self._credentials() if self._credentials else {}
 
     async def _limits(self) -> FileLimits | None:
-        return await files.limits_at(self._http, self._url, await self._headers())
+        return await self._retrying(partial(files.limits_at, self._http, self._url))
+
+    async def _retrying(self, request: Callable[[files.Headers], Awaitable[T]]) -> T:
+        """A file is named by its content, so even an upload is safe to repeat."""
+        retries = RetryState(self._settings)
+        while True:
+            try:
+                return await request(await self._headers())
+            except TimedOut:
+                raise
+            except Retryable as error:
+                await retries.wait(error)
 
     async def upload(self, content: Content, like: t.Part) -> t.Part:
         return await self._upload(content, like, await self._limits())
@@ -50,7 +64,9 @@ class Attachments:
             )
         if (files.size_of(content) or 0) > limits.max_file:
             raise TooLarge(f"{name} is larger than the limit of {limits.max_file} bytes (max_file)")
-        link = await files.upload(self._http, self._url, await self._headers(), content, like)
+        send = partial(files.upload, self._http, self._url, content=content, like=like)
+        can_repeat = files.size_of(content) is not None  # A stream can be read only once.
+        link = await (self._retrying(send) if can_repeat else send(await self._headers()))
         return replace(like, bytes=None, url=link.url, metadata={**like.metadata, **link.metadata})
 
     async def attached(self, content: Any) -> Any:

@@ -13,11 +13,8 @@ from contextvars import Context
 from functools import partial
 from typing import TypeVar
 
-import msgspec
-
 from moot._utils.periodic import PeriodicTask, background
 from moot.client.files import download
-from moot.client.transports.pool import HTTP_ERRORS, read_body
 from moot.files.links import EXPIRED, NO_FILE, Links
 from moot.files.sources import Sources, not_running
 from moot.protocol.codec import invalid
@@ -30,6 +27,8 @@ from moot.store.files.store import ARRIVING, File, FileStore, Stored, Use, too_l
 from moot.telemetry import log
 
 T = TypeVar("T")
+_PAUSE = 3  # seconds between tries at a copy
+_LONGEST_OUTAGE = 86_400  # seconds after a link's expiry for which its source is waited for
 
 
 class Files:
@@ -126,11 +125,7 @@ class Files:
             return (await self.find(token))[1].file
         if self.sources is None:
             raise NotFound(NO_FILE)
-        try:
-            async with aclosing(await self.sources.request(token, suffix="/proof")) as response:
-                file = msgspec.json.decode(await read_body(response, 1024) or b"", type=File)
-        except (*HTTP_ERRORS, msgspec.DecodeError):
-            raise not_running() from None
+        file = await self.sources.describe(token)
         if (file.id, file.size) != (link.file, link.size):
             raise Forbidden("The link is not valid; its service does not have that file")
         return file
@@ -181,12 +176,18 @@ class Files:
                 stored = await self.store.get(file_id)
                 if stored is None or stored.pin is not None or not (source := stored.source):
                     return
+                if await self.store.share(stored.file):
+                    return
                 async with aclosing(self.passing(stored)) as content:
                     if await self.store.write(content, None, stored.file.size) != stored.file:
                         raise InvalidAgentResponse("its content is not what its link names")
-        except (Retryable, NotFound) as error:  # An agent that is down is not listed.
-            log.warning("a file could not be copied yet: %s", error)
-            await asyncio.sleep(min(self._settings.reconnect_timeout, 5) or 1)
         except A2AError as error:
-            log.error("a file could not be copied: %s", error)
-            await self.store.drop_source(file_id, source)
+            link = Link.of(source)
+            is_hopeless = link is not None and time.time() > link.expires + _LONGEST_OUTAGE
+            # A store that is down is not listed, and so looks like one that lacks the file.
+            if isinstance(error, Retryable | NotFound) and not is_hopeless:
+                log.warning("a file could not be copied yet: %s", error)
+                await asyncio.sleep(_PAUSE)
+            else:
+                log.error("a file could not be copied: %s", error)
+                await self.store.drop_source(file_id, source)

@@ -5,13 +5,18 @@ fetched.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing
 
 import httpx
+import msgspec
 
 from moot.client.files import open_link
+from moot.client.transports.pool import HTTP_ERRORS, read_body
 from moot.files.links import NO_FILE
-from moot.protocol.errors import NotFound, Retryable, Unavailable
+from moot.protocol.errors import NotFound, Retryable, Unauthenticated, Unavailable
 from moot.protocol.files import Link
+from moot.store.files.store import File
+from moot.trust.callers import Caller
 from moot.trust.tokens import Signer
 
 # It gives the base URLs of a service's instances, or none if the mesh has no such service.
@@ -31,8 +36,12 @@ class Sources:
         self._http, self._signer, self._locate = http, signer, locate
         self._authorize = authorize
 
-    async def request(self, token: str, start: int = 0, suffix: str = "") -> httpx.Response:
+    async def request(
+        self, token: str, start: int = 0, suffix: str = "", caller: Caller | None = None
+    ) -> httpx.Response:
         """Ask the service's instances in turn, since each of its stores has files of its own.
+
+        A gateway names the `caller` that it asks for.
 
         Raises:
             NotFound: No service of this mesh has the file.
@@ -43,14 +52,23 @@ class Sources:
         if link is None:
             raise NotFound(NO_FILE)
         for url in await self._locate(link.service):
-            headers = self._authorize(url, self._signer.header(link.service))
+            headers = self._authorize(url, self._signer.header(link.service, caller=caller))
             try:
                 return await open_link(self._http, f"{url}/files/{token}{suffix}", headers, start)
             except NotFound:
                 continue
-            except Retryable:  # Its text may have an address, which is not for callers.
+            # One that does not know our key yet is as good as down. The text may have an address.
+            except (Retryable, Unauthenticated):
                 is_down = True
         raise not_running() if is_down else NotFound(NO_FILE)
+
+    async def describe(self, token: str) -> File:
+        """Return the file that a link names, or raise as `request` does."""
+        try:
+            async with aclosing(await self.request(token, suffix="/proof")) as response:
+                return msgspec.json.decode(await read_body(response, 1024) or b"", type=File)
+        except (*HTTP_ERRORS, msgspec.DecodeError):
+            raise not_running() from None
 
 
 def not_running() -> Unavailable:

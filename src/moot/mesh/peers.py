@@ -117,11 +117,14 @@ class Peers:
         return next(iter(await self.find(name=name, limit=1, anew=anew)), None)
 
     async def addresses(self, service: str) -> list[str]:
-        """Return the base URL of each instance of one of the mesh's own services."""
-        if service == GATEWAY:
-            return [self._registry.url] if self._registry.url else []
-        listing = await self.named(service, anew=True) if NAME.fullmatch(service) else None
-        return [self._url(service, each) for each in listing.instances] if listing else []
+        """Return the base URLs that may serve a service's files.
+
+        The gateway comes last. It passes a link on even if the policy hides its agent from ours.
+        """
+        is_agent = service != GATEWAY and NAME.fullmatch(service)
+        listing = await self.named(service) if is_agent else None
+        direct = [self._url(service, each) for each in listing.instances] if listing else []
+        return [*direct, self._registry.url] if self._registry.url else direct
 
     def _url(self, name: str, instance: Instance) -> str:
         """If either side has no port, the two may share no network, so the gateway relays."""
@@ -130,6 +133,8 @@ class Peers:
 
     def authorized(self, url: str, token: str) -> dict[str, str]:
         """Return the headers that take `token` to the service at one of `addresses`."""
+        if url == self._registry.url:
+            return {"authorization": self._signer.header(GATEWAY)}
         if url.startswith(f"{self._registry.url}/relay/"):
             return {"authorization": self._signer.header(GATEWAY), CALLEE_AUTHORIZATION: token}
         return {"authorization": token}

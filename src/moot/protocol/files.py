@@ -103,19 +103,35 @@ _HOLDERS: dict[type, tuple[str, ...]] = {
 
 
 def has_urls(value: Any) -> bool:
-    """Return whether a wire value has a `url` part. Every response comes by here."""
+    """Return whether a wire value has a `url` part.
+
+    Every response and every chunk of a stream comes by here, so their shapes are spelt out.
+    """
+    if type(value) is t.Frame:
+        value = value.event
+    if type(value) is t.Event:
+        if value.artifact_update is not None:
+            value = value.artifact_update.artifact
+        elif value.status_update is not None:
+            value = value.status_update.status.message
+        else:
+            value = value.task or value.message
     kind = type(value)
     if kind is t.Message or kind is t.Artifact:
-        for part in value.parts:  # noqa: SIM110  (A generator would take twice as long.)
+        holders = [value]
+    elif kind is t.Task:
+        holders = [*value.history, *value.artifacts, value.status.message]
+    elif kind is list:
+        return any(map(has_urls, value))
+    elif kind in _HOLDERS:
+        return any(has_urls(getattr(value, name)) for name in _HOLDERS[kind])
+    else:
+        return kind is t.Part and value.url is not None
+    for holder in holders:
+        for part in holder.parts if holder else ():
             if part.url is not None:
                 return True
-        return False
-    if kind is list:
-        return any(map(has_urls, value))
-    for name in _HOLDERS.get(kind, ()):
-        if (inner := getattr(value, name)) and has_urls(inner):
-            return True
-    return kind is t.Part and value.url is not None
+    return False
 
 
 def url_parts(value: Any) -> Iterator[t.Part]:

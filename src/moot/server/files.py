@@ -93,7 +93,7 @@ class FileRoutes:
             if not isinstance(error, Forbidden):  # `endpoint` records that one.
                 self._pipeline.refused(call, error, "upload")
             raise
-        self._pipeline.accepted(call, "upload")
+        self._pipeline.accepted(call, "upload", _audited(file))
         return self._files.links.link(file.id, file.size, self._seen_by(call), like)
 
     async def _body(self, request: Request) -> AsyncIterator[bytes]:
@@ -107,7 +107,10 @@ class FileRoutes:
     async def _proof(self, request: Request) -> File:
         """Tell an agent what it needs to take its own hold on a link's file."""
         self._by_address.take(("", http.http_call(request).peer))
-        return (await self._files.find(request.path_params["token"]))[1].file
+        return await self._describe(request.path_params["token"])
+
+    async def _describe(self, token: str) -> File:
+        return (await self._files.find(token))[1].file
 
     async def _download(self, request: Request) -> Response:
         call, token = http.http_call(request), request.path_params["token"]
@@ -143,7 +146,7 @@ class FileRoutes:
             raise
         if is_copy:
             await files.store.prolong_uploads(link.file)
-        self._pipeline.accepted(call, "download")
+        self._pipeline.accepted(call, "download", _audited(stored.file))
         return link, partial(files.passing, stored)
 
 
@@ -159,6 +162,11 @@ def agent_file_routes(
     routes = FileRoutes(runtime.files, pipeline, addresses, authorize)
     pipeline.link = routes.link
     return routes.routes()
+
+
+def _audited(file: File) -> str:
+    """A name may be personal, and entries outlast an erasure."""
+    return f"file {file.id[:16]}, {file.size} bytes"
 
 
 def _described(request: Request, call: CallContext) -> Part:

@@ -174,10 +174,12 @@ class RequestPipeline:
         while self._invoked and time.monotonic() < give_up:
             await asyncio.sleep(0.01)
 
-    def accepted(self, call: CallContext, event: str) -> None:
+    def accepted(self, call: CallContext, event: str, detail: str = "") -> None:
         """Add a request that is not an A2A operation to the audit trail, under the name `event`."""
         if self.audit:
-            self.audit.add(self._entry(call, event, OK))
+            entry = self._entry(call, event, OK)
+            entry.detail = detail
+            self.audit.add(entry)
 
     def refused(self, call: CallContext, error: A2AError, event: str) -> None:
         """Add a refusal to the audit trail, under the name `event`."""

@@ -11,6 +11,7 @@ from moot.protocol.questions import InboxEntry
 from moot.runtime.operations.approval import question_task
 from moot.runtime.state import Runtime
 from moot.store.outbox import Delivery
+from moot.store.waits import read_terms
 
 
 async def deliver(runtime: Runtime, http: httpx.AsyncClient, delivery: Delivery) -> None:
@@ -20,7 +21,8 @@ async def deliver(runtime: Runtime, http: httpx.AsyncClient, delivery: Delivery)
     """
     url, row = runtime.settings.question_webhook, await runtime.waits.get(delivery.id)
     if url and row and not row.why_closed(now := runtime.now()):
-        entry = InboxEntry.of(question_task(row, now, row.id))
+        user = read_terms(row.terms).user if row.terms else ""
+        entry = InboxEntry.of(runtime.files.linked(question_task(row, now, row.id), user))
         entry.agent, headers = runtime.name, {"content-type": "application/json"}
         try:
             async with (

@@ -119,7 +119,7 @@ class FileStore:
         ((pin,),) = await self._database.write(
             self._statement("add_file", **values), self._use(file.id, use)
         )
-        return pin is not None or await self._share(file)
+        return pin is not None or await self.share(file)
 
     def attach(self, file_id: str, task_id: str, inline_size: int) -> list[Statement]:
         """Return what makes a task use a file, in the commit that mentions it."""
@@ -163,7 +163,7 @@ class FileStore:
         attempt: _Attempt = retry_unavailable if retry else _try_once
 
         async def finish() -> None:
-            if use is None or not await self.add(file, use):
+            if not await (self.share(file) if use is None else self.add(file, use)):
                 draft.pin = draft.pin._replace(file=file.id)
                 await self._renew(draft.pin)
                 await blobs.pin(draft.objects, draft.pin)
@@ -174,7 +174,8 @@ class FileStore:
             await attempt(finish)
         return file
 
-    async def _share(self, file: File) -> bool:
+    async def share(self, file: File) -> bool:
+        """Take a file's content from another service in this location, if one has it."""
         for blob in (await blobs.find(self._objects(self._location), file.id))[:1]:
             async with self._drafting(blob, file.id) as draft:
                 if await blobs.join(draft.objects, draft.pin):

@@ -27,6 +27,7 @@ const KINDS = new Map(
       states: { working: "Undoing", completed: "Undone" },
       about: "This runs an undo, because the task failed, was rejected or was cancelled.",
     },
+    file: { unnamed: "a file", about: "The task stored a file. A rerun gets the same one." },
     memory: { about: "The task used its user's memories. The record holds only their ids." },
     now: { unnamed: "the time", about: "The task read the time. A rerun gets the same one." },
     uuid: { unnamed: "a random id", about: "The task made an id. A rerun gets the same one." },
