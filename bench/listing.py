@@ -2,7 +2,8 @@
 
     python bench/listing.py [--sizes 100000 1000000]
 
-The SQLite store is filled by SQL. Each request has one word that all have, and one of 1,000 others.
+The SQLite store is filled by SQL, as if by 1,000 tasks a second. Each request has one word that all
+have, and one of 1,000 others.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from moot.protocol.codec import dumps
 from moot.protocol.types import Event, Message, Part, Role, Task, TaskState, TaskStatus, new_id
 from moot.store.connect import connect
 from moot.store.listing import Listing, TaskQuery
-from moot.store.request_index import word_key
+from moot.store.request_index import PERIOD
 from moot.store.tasks import Status, TaskRow, Tasks
 
 START = 1_700_000_000
@@ -30,19 +31,24 @@ INSERT INTO moot_tasks
 SELECT printf('%036d', n), 'desk', json_array('moot', 'u' || (n % 19), ''),
        'u' || (n % 19), n,
        CASE WHEN n % 50 = 0 THEN 'FAILED' WHEN n % 1000 = 1 THEN 'WORKING' ELSE 'COMPLETED' END,
-       CASE WHEN n % 1000 = 1 THEN 'held' END, (:start + n) * 1000000, 1, x'7b7d'
+       CASE WHEN n % 1000 = 1 THEN 'held' END, (:start * 1000 + n) * 1000, 1, x'7b7d'
 FROM numbers
 """
+REQUESTS = """
+INSERT INTO moot_requests
+SELECT id, agent, '', 0, json_array('order', 'w' || (id % 1000)), updated_at, updated_at / :period
+FROM moot_tasks WHERE id >= printf('%036d', :first)
+"""
 WORDS = """
-INSERT INTO moot_words SELECT id, word, updated_at FROM moot_tasks CROSS JOIN keys
-WHERE id >= printf('%036d', :first) AND keys.n IN (-1, CAST(id AS INTEGER) % 1000)
+INSERT OR IGNORE INTO moot_words SELECT agent, value, period FROM moot_requests, json_each(words)
+WHERE task_id >= printf('%036d', :first)
 """
 QUERIES = {
     "no filter": TaskQuery(),
     "failed": TaskQuery(status="failed"),
     "held": TaskQuery(status="held"),
     "one user's failed": TaskQuery(status="failed", user="u7"),
-    "failed, long ago": TaskQuery(status="failed", until=datetime.fromtimestamp(START + 9000, UTC)),
+    "failed, long ago": TaskQuery(status="failed", until=datetime.fromtimestamp(START + 9, UTC)),
     "a common word": TaskQuery(words="order"),
     "two words": TaskQuery(words="order w7"),
     "a word, failed": TaskQuery(words="order", status="failed"),
@@ -53,10 +59,8 @@ REQUEST = "Please refund order {} for the blue kettle that arrived broken last w
 def fill(path, first, end):
     with closing(sqlite3.connect(path)) as store, store:
         store.executescript("PRAGMA synchronous = OFF; PRAGMA cache_size = -400000")
-        store.execute("CREATE TEMP TABLE keys (n INTEGER PRIMARY KEY, word INTEGER)")
-        keys = [(n, word_key("desk", f"w{n}" if n >= 0 else "order")) for n in range(-1, 1000)]
-        store.executemany("INSERT INTO keys VALUES (?, ?)", keys)
         store.execute(FILL, {"first": first, "end": end, "start": START})
+        store.execute(REQUESTS, {"first": first, "period": PERIOD})
         store.execute(WORDS, {"first": first})
         store.execute("DELETE FROM moot_unindexed")
 

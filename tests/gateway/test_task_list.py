@@ -13,7 +13,6 @@ from moot.protocol.errors import TaskNotFound
 from moot.server.agent_app import running_agent
 from moot.store.connect import connect
 from moot.store.listing import Listing, TaskQuery
-from moot.store.request_index import word_key
 from moot.store.tasks import Tasks
 from moot.testing import serve
 from tests.cli.command import moot
@@ -124,7 +123,7 @@ async def test_every_filter_on_each_database(tmp_path, store_url):
             async with aclosing(await connect(store_url)) as database:
                 await Tasks(database, "desk").expire(2**62)
                 assert await Listing(database, "desk").total(TaskQuery(words="red")) == 2
-                [[left, _]] = await database.read("count_word", word=word_key("desk", "apples"))
+                [[left, _]] = await database.read("count_word", agent="desk", word="apples")
                 assert left == 0
 
 

@@ -31,7 +31,7 @@ async def test_a_newer_format_is_refused(store_url):
             store.execute("PRAGMA user_version = 99")
     else:
         await run_sql(store_url, "INSERT INTO moot_format VALUES (99)")
-    with pytest.raises(UsageError, match=r"has format 99.*upgrade Moot"):
+    with pytest.raises(UsageError, match=r"had migration 99.*upgrade Moot"):
         await connect(store_url)
 
 

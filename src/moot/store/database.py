@@ -63,10 +63,14 @@ _MACROS = {
         ))
         AND (:is_sent = 0 OR (SELECT is_sent FROM moot_requests WHERE task_id = task.id) = 1)
         AND (:word_count = 0 OR :word_count = (
-            SELECT count(*) FROM moot_words
-            WHERE task_id = task.id AND CAST(word AS TEXT) IN ({ids})
+            WITH wanted (word) AS ({ids})
+            SELECT count(*) FROM moot_requests CROSS JOIN wanted
+            WHERE task_id = task.id AND words LIKE '%"' || word || '"%'
         ))
     )""",
+    # One state's part of a page of a caller's tasks. The state comes next.
+    "owned": """SELECT id, updated_at FROM moot_tasks WHERE agent = :agent AND owner = :owner
+        AND (updated_at, id) < (:before, :before_id) AND updated_at >= :since AND state =""",
     "forwarded": "id, agent, owner, context_id, state, updated_at, route",
 }
 
@@ -232,7 +236,7 @@ def migrations_after(version: int, dialect: str, where: str) -> list[tuple[int, 
     latest = scripts[-1][0]
     if version > latest:
         raise UsageError(
-            f"the store {where} has format {version}, and this Moot knows formats up to {latest}; "
+            f"the store {where} has had migration {version}, and this Moot knows {latest}; "
             "upgrade Moot"
         )
     return scripts[version:]

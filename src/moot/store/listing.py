@@ -1,6 +1,7 @@
 """Selects one agent's tasks by filter, whoever owns them."""
 
 from datetime import datetime
+from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
@@ -12,7 +13,7 @@ from moot.protocol.lifecycle import ENDED, WAITING
 from moot.protocol.types import TaskState
 from moot.store.database import Database
 from moot.store.paging import LATEST, read_token
-from moot.store.request_index import RequestIndex, word_key, words_of
+from moot.store.request_index import PERIOD, RequestIndex, words_of
 
 StatusFilter = Literal[
     "",
@@ -159,7 +160,7 @@ class Listing:
     async def _walk(
         self, query: TaskQuery, states: list[TaskState], limit: int, *, is_sent: bool = False
     ) -> list[Position]:
-        words = [word_key(self._agent, word) for word in query.searched_words()]
+        words = query.searched_words()
         name, walks = await self._plan(query, states, words)
         before, before_id = query.start()
         values = {
@@ -171,11 +172,12 @@ class Listing:
             "states": " ".join(state.name for state in states),
             "status": query.status if query.needs_parked else "",
             "is_sent": int(is_sent),
-            "ids": dumps([str(word) for word in words]).decode(),
+            "ids": dumps(words).decode(),
             "word_count": len(words),
             "since": micros(query.since) if query.since else 0,
             "until": micros(query.until) if query.until else LATEST,
             "before": before,
+            "period": before // PERIOD,
             "before_id": before_id,
             "limit": limit,
         }
@@ -183,7 +185,7 @@ class Listing:
         return [(time, task_id) for time, task_id in found]
 
     async def _plan(
-        self, query: TaskQuery, states: list[TaskState], words: list[int]
+        self, query: TaskQuery, states: list[TaskState], words: list[str]
     ) -> tuple[str, list[dict[str, Any]]]:
         """Choose the narrowest index, and the ranges of it to walk."""
         if query.id or query.context:
@@ -191,7 +193,8 @@ class Listing:
         if query.needs_parked:
             return "select_by_parked", [{"parked": each} for each in _PARKED[query.status]]
         if words:
-            counts = {w: tuple((await self._database.read("count_word", word=w))[0]) for w in words}
+            count = partial(self._database.read, "count_word", agent=self._agent)
+            counts = {word: tuple((await count(word=word))[0]) for word in words}
             return "select_by_word", [{"word": min(words, key=counts.__getitem__)}]
         index = "owner" if query.owner else "user" if query.user else "state"
         return f"select_by_{index}", [{"state": state.name} for state in states]

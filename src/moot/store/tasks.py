@@ -113,7 +113,7 @@ class Tasks:
             "worker": status.worker,
             "origin": row.origin,
             "version": row.version,
-            "user_name": user,  # If it is empty, the store works it out from the owner.
+            "user_name": user,
             "body": body,
         }
         also = [self.usage.count_task(user, status.updated_at, is_delegated=is_delegated), *also]

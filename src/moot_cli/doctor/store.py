@@ -94,7 +94,7 @@ def _check_format(report: Report, version: int, dialect: str, where: str) -> boo
     try:
         migrations_after(version, dialect, where)
     except UsageError:
-        report.problem("store", where, f"a newer Moot gave it format {version}", "upgrade Moot")
+        report.problem("store", where, f"a newer Moot ran its migration {version}", "upgrade Moot")
         return False
     return True
 

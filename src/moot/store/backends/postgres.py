@@ -13,15 +13,22 @@ from moot.store.backends.connector import BEGIN, FAILURES, OUTAGES, TIMEOUT, Con
 from moot.store.database import CHANGED, Database, Rows, Write, migrations_after, read_statements
 from moot.store.urls import NoStore
 
+
+def _rows(width: int) -> str:
+    columns = ", ".join(f"value ->> {index}" for index in range(width))
+    return f"SELECT {columns} FROM json_array_elements(CAST(:rows AS JSON))"
+
+
 _MACROS = {
     "now": "CAST(extract(epoch FROM statement_timestamp()) * 1000 AS BIGINT)",
     "for_update": "FOR UPDATE",
+    "or_fail": "",
     "shard": ", shard",
     "own_shard": ", pg_backend_pid() % 61",
     "skip_locked": "FOR UPDATE SKIP LOCKED",
     "ids": "SELECT json_array_elements_text(CAST(:ids AS JSON))",
-    "rows": "SELECT value ->> 0, value ->> 1, value ->> 2 "
-    "FROM json_array_elements(CAST(:rows AS JSON))",
+    "rows": _rows(3),
+    "wide_rows": _rows(5),
 }
 # A frozen replica must let go of its rows before its lease runs out.
 _BEGIN = f"{BEGIN} SET LOCAL idle_in_transaction_session_timeout = 4000"

@@ -22,15 +22,23 @@ from moot.protocol.errors import Unavailable, UsageError
 from moot.store.database import CHANGED, Database, Rows, Write, migrations_after, read_statements
 from moot.store.urls import NoStore
 
+
+def _rows(width: int) -> str:
+    columns = ", ".join(f"json_extract(value, '$[{index}]')" for index in range(width))
+    return f"SELECT {columns} FROM json_each(:rows)"
+
+
 _MACROS = {
     "now": "CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)",
     "for_update": "",
+    # A fault rolls the whole transaction back, so SQLite need not prepare to undo one statement.
+    "or_fail": "OR FAIL",
     "shard": "",
     "own_shard": "",
     "skip_locked": "",
     "ids": "SELECT value FROM json_each(:ids)",
-    "rows": "SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]'), "
-    "json_extract(value, '$[2]') FROM json_each(:rows)",
+    "rows": _rows(3),
+    "wide_rows": _rows(5),
 }
 _LOCK_WAIT = 5.0
 

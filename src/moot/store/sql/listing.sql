@@ -32,15 +32,21 @@ WHERE (id = :id OR context_id = :context) AND agent || '' = :agent
 ORDER BY updated_at + 0 DESC, id DESC LIMIT :limit
 
 -- name: select_by_word
-SELECT found.began, found.task_id FROM moot_words AS found CROSS JOIN moot_tasks AS task
-WHERE found.word = :word AND (found.began, found.task_id) < (:before, :before_id)
-  AND task.id = found.task_id AND task.updated_at + 0 >= :since AND {selected}
-ORDER BY found.began DESC, found.task_id DESC LIMIT :limit
+-- `+ 0` has each period's requests looked up by themselves, and not as one range.
+SELECT request.began, request.task_id
+FROM moot_words AS found CROSS JOIN moot_requests AS request CROSS JOIN moot_tasks AS task
+WHERE found.agent = :agent AND found.word = :word AND found.period <= :period
+  AND request.agent = :agent AND request.period = found.period + 0
+  AND request.words LIKE '%"' || found.word || '"%'
+  AND (request.began, request.task_id) < (:before, :before_id)
+  AND task.id = request.task_id AND task.updated_at + 0 >= :since AND {selected}
+ORDER BY found.period DESC, request.began DESC, request.task_id DESC LIMIT :limit
 
 -- name: count_word
 -- Of two words that both reach the limit, the one whose sample goes further back is the rarer.
-SELECT count(*), coalesce(min(began), 0)
-FROM (SELECT began FROM moot_words WHERE word = :word ORDER BY began DESC LIMIT 200) AS latest
+SELECT count(*), coalesce(min(period), 0) FROM (
+    SELECT period FROM moot_words WHERE agent = :agent AND word = :word ORDER BY period DESC LIMIT 200
+) AS latest
 
 -- name: get_listed
 SELECT task.id, owner, user_name, context_id, state, updated_at, version, parked, coalesce(title, '')
@@ -66,29 +72,38 @@ SELECT owner, count(*) FROM (
     ORDER BY updated_at DESC LIMIT :limit
 ) AS recent GROUP BY owner
 
--- name: list_unindexed
-SELECT task_id, (SELECT length(body) FROM moot_events WHERE task_id = due.task_id ORDER BY seq LIMIT 1)
-FROM moot_unindexed AS due WHERE agent = :agent ORDER BY task_id DESC LIMIT :limit
+-- name: get_unindexed
+-- The newest, with their first events. One over :size bytes gives NULL, and is read by itself.
+SELECT task.id, task.origin, task.updated_at, task.user_name, (
+    SELECT CASE WHEN length(body) <= :size THEN body END
+    FROM moot_events WHERE task_id = task.id ORDER BY seq LIMIT 1
+)
+FROM moot_unindexed AS due CROSS JOIN moot_tasks AS task
+WHERE due.agent = :agent AND task.id = due.task_id ORDER BY due.task_id DESC LIMIT :limit
 
--- name: get_requests
-SELECT id, origin, (SELECT body FROM moot_events WHERE task_id = task.id ORDER BY seq LIMIT 1)
-FROM moot_tasks AS task WHERE id IN ({ids})
+-- name: get_first_events
+SELECT body FROM moot_events WHERE task_id = :id ORDER BY seq LIMIT 1
 
 -- name: mark_indexed
+-- It changes nothing if one of the tasks was removed meanwhile, whose words would then be left.
 DELETE FROM moot_unindexed WHERE task_id IN ({ids})
+  AND :count = (SELECT count(*) FROM moot_unindexed WHERE task_id IN ({ids}))
+
+-- name: name_user
+UPDATE moot_tasks SET user_name = :user WHERE id = :id
 
 -- name: add_requests
-INSERT INTO moot_requests
-WITH given (id, title, is_sent) AS ({rows})
-SELECT task.id, title, CAST(is_sent AS BIGINT) FROM given CROSS JOIN moot_tasks AS task
-WHERE task.id = given.id
+INSERT {or_fail} INTO moot_requests
+WITH given (id, title, is_sent, words, began) AS ({wide_rows})
+SELECT id, :agent, title, CAST(is_sent AS BIGINT), words, CAST(began AS BIGINT),
+       CAST(began AS BIGINT) / :period
+FROM given WHERE TRUE
 ON CONFLICT DO NOTHING
 
 -- name: add_words
-INSERT INTO moot_words
-WITH given (id, word, unused) AS ({rows})
-SELECT task.id, CAST(word AS BIGINT), updated_at FROM given CROSS JOIN moot_tasks AS task
-WHERE task.id = given.id
+INSERT {or_fail} INTO moot_words
+WITH given (word, period, unused) AS ({rows})
+SELECT :agent, word, CAST(period AS BIGINT) FROM given WHERE TRUE
 ON CONFLICT DO NOTHING
 
 -- name: has_agent

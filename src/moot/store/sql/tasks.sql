@@ -1,12 +1,12 @@
 -- name: create_task
 -- Gives no row if the caller has sent this messageId before.
-INSERT INTO moot_tasks (id, agent, owner, context_id, message_key, state, updated_at, seq, worker, origin, version, user_name)
+INSERT {or_fail} INTO moot_tasks (id, agent, owner, context_id, message_key, state, updated_at, seq, worker, origin, version, user_name)
 VALUES (:id, :agent, :owner, :context_id, :message_key, :state, :updated_at, :seq, :worker, :origin, :version, :user_name)
 ON CONFLICT (message_key) WHERE message_key IS NOT NULL DO NOTHING
 
 -- name: advance_task
 -- The owner's write. It changes nothing once the fence has moved on, and is safe to repeat.
-UPDATE moot_tasks SET seq = :seq, state = :state, updated_at = :updated_at, worker = :worker
+UPDATE {or_fail} moot_tasks SET seq = :seq, state = :state, updated_at = :updated_at, worker = :worker
 WHERE id = :id AND fence = :fence
 
 -- name: extend_task
@@ -94,16 +94,13 @@ SELECT key, body FROM moot_records WHERE task_id = :id
 SELECT id, seq FROM moot_tasks WHERE id IN ({ids})
 
 -- name: list_tasks
-SELECT id, updated_at FROM moot_tasks
-WHERE agent = :agent AND owner = :owner
-  AND (updated_at, id) < (:before, :before_id) AND updated_at >= :since
+{owned} 'SUBMITTED' UNION ALL {owned} 'WORKING' UNION ALL {owned} 'INPUT_REQUIRED' UNION ALL
+{owned} 'AUTH_REQUIRED' UNION ALL {owned} 'COMPLETED' UNION ALL {owned} 'FAILED' UNION ALL
+{owned} 'CANCELED' UNION ALL {owned} 'REJECTED'
 ORDER BY updated_at DESC, id DESC LIMIT :limit
 
 -- name: list_tasks_in_state
-SELECT id, updated_at FROM moot_tasks
-WHERE agent = :agent AND owner = :owner AND state = :state
-  AND (updated_at, id) < (:before, :before_id) AND updated_at >= :since
-ORDER BY updated_at DESC, id DESC LIMIT :limit
+{owned} :state ORDER BY updated_at DESC, id DESC LIMIT :limit
 
 -- name: list_tasks_in_context
 -- `+ 0` keeps the planner on the context's index, away from the one that holds all of a caller's tasks.
@@ -128,7 +125,10 @@ GROUP BY state
 
 -- name: count_tasks_since
 SELECT state, count(*) FROM moot_tasks
-WHERE agent = :agent AND owner = :owner AND updated_at >= :since GROUP BY state || '', state
+WHERE agent = :agent AND owner = :owner AND updated_at >= :since AND state IN (
+    'SUBMITTED', 'WORKING', 'INPUT_REQUIRED', 'AUTH_REQUIRED', 'COMPLETED', 'FAILED', 'CANCELED', 'REJECTED'
+)
+GROUP BY state
 
 -- name: count_tasks_in_context
 SELECT state, count(*) FROM moot_tasks
