@@ -40,7 +40,7 @@ async def other(ctx: Context):
         case "recall":
             return ctx.history[0].text
         case "read":
-            return " ".join(f"{p.filename}={p.bytes.hex()}" for p in ctx.message.parts if p.bytes)
+            return " ".join(part.filename for part in ctx.message.parts[1:])
     raise Failed("closed")
 
 

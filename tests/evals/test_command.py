@@ -92,7 +92,7 @@ def test_real_tasks_become_cases_that_pass_in_the_mesh(moot, tmp_path):
         sent = json.loads(moot("send", *arguments, "-o", "json").stdout)
         return sent.get("task", sent)["id"]
 
-    Path("a.bin").write_bytes(b"\0\xff")
+    Path("a.bin").write_bytes(content := b"\0\xff" * 200_000)  # This is stored, and linked to.
     with up(tmp_path):
         routed = send("order a coffee")
         send("no", "--task", routed)
@@ -114,7 +114,8 @@ def test_real_tasks_become_cases_that_pass_in_the_mesh(moot, tmp_path):
     assert not ordered.to
     assert [turn.parts[0].text for turn in ordered.turns] == ["order a coffee", "no"]
     assert ordered.turns[1].expect.data == {"size": "no", "paid": True, "bill": [{"total": 3}]}
-    assert (read.to, read.turns[0].expect.text, again.name) == ("shop", "a.bin=00ff", "read (2)")
+    assert (read.to, read.turns[0].expect.text, again.name) == ("shop", "a.bin", "read (2)")
+    assert read.turns[0].parts[1].bytes == content
     assert [turn.parts[0].text for turn in recalled.turns] == ["1.10", "recall"]
     assert done.returncode == 0, done.stdout + done.stderr
     assert "30 tokens and cost 0.024. The judge used 7 tokens and cost 0.50." in done.stdout

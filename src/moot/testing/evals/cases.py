@@ -1,11 +1,13 @@
 """Defines a case, and reads a file of them."""
 
-import mimetypes
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from moot.client.files import described
 from moot.protocol.errors import UsageError
 from moot.protocol.types import Part
 from moot.settings import read_text, unknown_name
@@ -145,9 +147,7 @@ def _file(name: Field, folder: Path) -> Part:
         content = path.read_bytes()
     except (OSError, ValueError) as error:
         raise name.mistake(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    kind, packing = mimetypes.guess_type(path)
-    media_type = kind if kind and not packing else "application/octet-stream"
-    return Part(bytes=content, filename=path.name, media_type=media_type)
+    return msgspec.structs.replace(described(path, "", ""), bytes=content)
 
 
 def _data(given: Field) -> Any:

@@ -5,9 +5,11 @@ import json
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import typer
+from msgspec.structs import replace
 
 from moot.protocol.errors import (
     A2AError,
@@ -18,7 +20,8 @@ from moot.protocol.errors import (
     UnsupportedOperation,
     UsageError,
 )
-from moot.protocol.types import Artifact, Part, Task
+from moot.protocol.files import token_of
+from moot.protocol.types import Artifact, Part, Role, Task
 from moot.settings import read_text
 from moot.store.listing import TaskQuery
 from moot.testing.evals.adding import case_of, name_for, with_case
@@ -59,6 +62,7 @@ def add(
     access = Access(state, gateway, token)
     task, answerer, skill = asyncio.run(_fetch(access, task_id, agent))
     earlier = [] if alone else asyncio.run(_earlier(access, task, agent))
+    asyncio.run(_download(access, [*earlier, task], agent))
     taken = {case.name for case in cases_in(read_text(file), file)} if file.exists() else set()
     name = " ".join((name or "").split()) or name_for(task, taken)
     if name in taken:
@@ -114,3 +118,16 @@ async def _earlier(access: Access, task: Task, agent: str | None) -> list[Task]:
     if len(older) > _MOST_EARLIER:
         raise UsageError(f"over {_MOST_EARLIER} tasks of its conversation came first; give --alone")
     return [await fetch_task(access, each, agent) for each in reversed(older)]
+
+
+async def _download(access: Access, tasks: list[Task], agent: str | None) -> None:
+    """Put the content of each stored file in place of its link, which would expire."""
+    sent = [each.parts for task in tasks for each in task.history if each.role is Role.USER]
+    links = [(parts, n) for parts in sent for n, part in enumerate(parts) if token_of(part)]
+    if not links:
+        return
+    async with access.connect(agent) as client:
+        with TemporaryDirectory(prefix="moot-") as folder:
+            for parts, number in links:
+                path = await client.download(parts[number], Path(folder, "file"))
+                parts[number] = replace(parts[number], url=None, bytes=path.read_bytes())
