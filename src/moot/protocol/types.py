@@ -327,7 +327,18 @@ def to_parts(content: Any) -> list[Part]:
     return [Part(data=content)]
 
 
+# Asking the system for each id would give up the interpreter lock each time.
+_noise: list[str] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_noise.clear)
+
+
 def new_id() -> str:
-    """A version 7 UUID. Its time prefix keeps new rows together in the store's indexes."""
-    stamp, noise = f"{time.time_ns() // 1_000_000:012x}", os.urandom(9).hex()
-    return f"{stamp[:8]}-{stamp[8:]}-7{noise[:3]}-a{noise[3:6]}-{noise[6:]}"
+    """Return a version 7 UUID. Its time prefix keeps new rows together in the store's indexes."""
+    try:
+        noise = _noise.pop()
+    except IndexError:
+        noise, *spare = os.urandom(9 * 128).hex(" ", 9).split()
+        _noise.extend(spare)
+    stamp = (time.time_ns() // 1_000_000).to_bytes(6).hex("-", -4)
+    return f"{stamp}-7{noise[:3]}-a{noise[3:6]}-{noise[6:]}"

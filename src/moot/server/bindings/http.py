@@ -59,8 +59,8 @@ def require_json(call: CallContext) -> None:
 
 async def read_body(request: Request, limit: int) -> bytes:
     """Return the body, of which no more than `limit` bytes are ever held."""
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and (len(declared) > 20 or int(declared) > limit):
+    declared = dict(request.scope["headers"]).get(b"content-length", b"")
+    if declared.isdigit() and (len(declared) > 20 or int(declared) > limit):
         raise _too_large(limit)
     chunks, size = [], 0
     while True:

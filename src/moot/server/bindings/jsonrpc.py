@@ -4,14 +4,13 @@ A request with no id is a notification: success gets no reply, but a refusal doe
 because otherwise the caller would believe that its message had been accepted.
 """
 
-import inspect
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from jsonrpcserver import Error, Result, Success
-from jsonrpcserver.async_dispatcher import dispatch_request
+from jsonrpcserver.async_dispatcher import call as call_method
 from jsonrpcserver.dispatcher import to_response
 from jsonrpcserver.request import Request as RpcRequest
 from jsonrpcserver.response import to_serializable_one
@@ -57,20 +56,18 @@ def routes(pipeline: Pipeline, prefix: str = "") -> list[Route]:
 
 
 class _Endpoint(Route):
-    """A service's address is printed for people, who open it in a browser or with curl."""
+    """Calls the binding with no wrapper around it, since that handles every error itself."""
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] == "POST":
-            await self.app(scope, receive, send)
-        else:
-            await PlainTextResponse(_USAGE_HINT, 405, {"allow": "POST"})(scope, receive, send)
+            response = await self.endpoint(Request(scope, receive))
+        else:  # A service's address is printed for people, who open it in a browser or with curl.
+            response = PlainTextResponse(_USAGE_HINT, 405, {"allow": "POST"})
+        await response(scope, receive, send)
 
 
 class _RpcMethod:
     """One operation, as jsonrpcserver calls it."""
-
-    # The library asks for this on every request, and working it out costs more than the rest.
-    __signature__ = inspect.signature(lambda call, params: None)
 
     def __init__(self, pipeline: Pipeline, operation: Operation, version: str) -> None:
         self._pipeline, self._operation = pipeline, operation
@@ -170,7 +167,7 @@ class _Binding:
     async def _dispatch(self, call: CallContext, body: dict[str, Any]) -> Any:
         # The params go as one argument, so that the dialect checks them and names the field.
         request = RpcRequest(body["method"], [body.get("params") or None], body.get("id"))
-        _, outcome = await dispatch_request(self._methods, call, request)
+        outcome = await call_method(request, call, self._methods[request.method])
         reply: Any = to_serializable_one(to_response(request, outcome))
         if "error" in reply:
             raise reply["error"]["data"]

@@ -2,7 +2,8 @@
 
 Statements run on the event loop, where they take microseconds; only what can block (the sync at
 commit, and waiting for another process's lock) goes to a thread. With the statements there too,
-each would have to win back the interpreter lock from a busy loop.
+each would have to win back the interpreter lock from a busy loop. On a fast disk, a write that
+comes alone is synced on the loop too: little else is going on, and the thread costs more than it.
 
 Whoever holds the write lock never waits for the loop, which a handler may block for long. So a
 transaction that has to wait for the lock runs in the thread from start to end.
@@ -41,6 +42,7 @@ _MACROS = {
     "wide_rows": _rows(5),
 }
 _LOCK_WAIT = 5.0
+_QUICK_SYNC = 0.002
 
 
 class _Thread:
@@ -83,6 +85,7 @@ class Sqlite(Database):
         self._read_only = read_only
         self.statements = read_statements(_MACROS)
         self._thread = _Thread()
+        self._sync_time = 2 * _QUICK_SYNC  # a moving average
 
     async def open(self) -> None:
         try:
@@ -153,7 +156,9 @@ class Sqlite(Database):
                 await self._thread.run(wait_and_transact)
             else:
                 results.extend(self._run_group(group))
-                if any(results):
+                if any(results) and len(group) == 1 and self._sync_time < _QUICK_SYNC:
+                    self._sync()
+                elif any(results):
                     await self._thread.run(self._sync)
         except sqlite3.OperationalError as error:
             raise self._failed(error) from error
@@ -172,10 +177,13 @@ class Sqlite(Database):
                 self._roll_back()
 
     def _sync(self) -> None:
+        began = time.monotonic()
         try:
             self._writer.commit()
-        finally:
+        except BaseException:
             self._roll_back()
+            raise
+        self._sync_time += (time.monotonic() - began - self._sync_time) / 16
 
     def _roll_back(self) -> None:
         with suppress(sqlite3.OperationalError):
