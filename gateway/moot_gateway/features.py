@@ -23,6 +23,7 @@ from moot.server.admin.user_data import AuditEntries, LocalUserData, TiedDocumen
 from moot.server.admin.user_holdings import Credentials
 from moot.server.bindings import jsonrpc, rest
 from moot.server.files import UserFiles
+from moot.server.memories import MemoryRoutes
 from moot.server.tasks.api import OperatorApi
 from moot.server.waits.callbacks import callback_route
 from moot.server.waits.inbox import InboxRoutes
@@ -48,6 +49,7 @@ from moot_gateway.ingress.mcp.endpoint import McpEndpoint
 from moot_gateway.ingress.schedules import ScheduleRunner, read_schedules
 from moot_gateway.issuers import Issuers
 from moot_gateway.links.routes import LinkApi
+from moot_gateway.memories import MeshMemories
 from moot_gateway.operators import vendor_poller
 from moot_gateway.operators.mesh_tasks import MeshTasks
 from moot_gateway.operators.retries import retry_route
@@ -280,6 +282,11 @@ async def _usage(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     return usage.routes()
 
 
+async def _memories(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    memories = MeshMemories(gateway.registry, gateway.http, gateway.keys.signer)
+    return MemoryRoutes(gateway.pipeline, memories).routes()
+
+
 async def _tasks(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     poller = vendor_poller.VendorPoller(gateway.registry, gateway.forwarded, gateway.forwarders)
     await stack.enter_async_context(background(PeriodicTask(poller.poll, vendor_poller.PERIOD)()))
@@ -325,6 +332,7 @@ FEATURES = (
     Feature(_waits),
     Feature(_files),
     Feature(_usage),
+    Feature(_memories),
     Feature(_tasks),
     Feature(_console),
 )

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from moot.protocol.types import Message, Part, TaskState
     from moot.runtime.failures import CallFailed, Exhausted, Failed, Rejected
     from moot.runtime.operations.step import retry
+    from moot.store.memories import Memory
 
 __all__ = [
     "Agent",
@@ -21,6 +22,7 @@ __all__ = [
     "Context",
     "Exhausted",
     "Failed",
+    "Memory",
     "Message",
     "MootError",
     "Part",
@@ -37,6 +39,7 @@ _HOMES = {
     "Context": "context",
     "Exhausted": "runtime.failures",
     "Failed": "runtime.failures",
+    "Memory": "store.memories",
     "Message": "protocol.types",
     "MootError": "protocol.errors",
     "Part": "protocol.types",

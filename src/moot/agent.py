@@ -304,6 +304,7 @@ def describe(agent: Agent, *, extended: bool) -> Card:
             problem = unknown_name("skill", skill.id, agent._handlers)
             raise UsageError(f"the card file of {agent.name} names an {problem}")
     handlers = [each for each in agent._handlers.values() if each.listed or extended]
+    handlers = [each for each in handlers if not each.is_internal]
     extensions = [
         Extension(RESUME, "A stream can be resumed from an event's position."),
         Extension(QUESTION, "A question has an id, and an answer to an earlier one is refused."),

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from moot.protocol.errors import ParseError, UsageError
     from moot.protocol.extensions import SCHEMAS
     from moot.protocol.types import Role, to_parts
+    from moot.runtime.operations.reflection import Reflect
     from moot.runtime.operations.tool import OutcomeUnknown
     from moot.settings import MIB, Allowance, Count, Seconds, Span, read_table, unknown_name
     from moot.telemetry import log, log_failure, span, trace_headers
@@ -62,6 +63,8 @@ __all__ = [
     "read_server",
     "read_servers_file",
     "read_table",
+    "reflect_if_due",
+    "reflect_with",
     "request_details",
     "run_child",
     "schema_errors",
@@ -122,6 +125,20 @@ async def request_details(ctx: "Context", message_id: str) -> dict[str, Any]:
     from moot.runtime.operations.request_details import read
 
     return await read(ctx._run, message_id)
+
+
+def reflect_with(agent: "Agent", function: "Reflect") -> None:
+    """Give an agent the function that condenses a user's recent memories, in a task of its own."""
+    from moot.runtime.operations.reflection import SKILL, handler_of
+
+    agent._handlers[SKILL] = handler_of(function)
+
+
+async def reflect_if_due(ctx: "Context") -> None:
+    """Start a reflection in the background, if the user's new memories are important enough."""
+    from moot.runtime.operations.reflection import start_if_due
+
+    await start_if_due(ctx._run)
 
 
 def is_cancelled(ctx: "Context") -> bool:

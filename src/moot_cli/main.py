@@ -29,6 +29,7 @@ COMMANDS = {
     "task": ("commands.task:app", "Get, list, follow, cancel or repair tasks."),
     "eval": ("commands.evals.run:run", "Run a file of cases, and report how the answers did."),
     "eval add": ("commands.evals.add:add", "Turn a real task into a case."),
+    "memory": ("commands.memory:app", "Show or delete what agents remember about you."),
     "token": ("commands.admin.token:token", "Print a bearer token for a caller."),
     "card": ("commands.card:app", "Get, check, sign or verify an Agent Card."),
     "route": ("commands.route:route", "Match queries against cards, offline."),

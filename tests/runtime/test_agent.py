@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 def test_the_public_names():
     assert set(moot.__all__) == {
         *("Agent", "Context", "Part", "Message", "Reply", "TaskState", "retry", "Client"),
-        *("Rejected", "Failed", "CallFailed", "Exhausted", "MootError"),
+        *("Rejected", "Failed", "CallFailed", "Exhausted", "MootError", "Memory"),
     }
     assert moot.testing.__all__ == [
         "Case",

@@ -2,18 +2,22 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from moot import Agent, Context, Part
-from moot.kit import Count, Tool, read_table
+from moot.kit import Count, Tool, read_table, reflect_with
 from moot_agents import card_files
 from moot_agents.approval import Approve, check_patterns
 from moot_agents.mcp_servers import read_servers
 from moot_agents.model import Model
 from moot_agents.model.loop import Job, as_tool, work
+from moot_agents.model.memory import NOTICE, recall, remember
+from moot_agents.model.reflection import reflect
 from moot_agents.model.schemas import check_schema
 from moot_agents.wrapping import blaming
 
@@ -37,6 +41,7 @@ class _Behaviour(Struct, forbid_unknown_fields=True):
     agents: bool | list[str] = True
     output: dict[str, Any] | None = None
     max_turns: Count = _MAX_TURNS
+    memory: bool = False
 
 
 class _ModelEntry(_Behaviour, kw_only=True, forbid_unknown_fields=True):
@@ -67,6 +72,8 @@ class ModelAgent(Agent):
             False means none.
         output: A JSON Schema that the result must fit.
         max_turns: The most turns that the model may take in one task.
+        memory: Whether to remember what each user says, recall it in later conversations, and
+            condense it in the background.
         card: A card file, whose texts take the place of those given here.
 
     Raises:
@@ -87,6 +94,7 @@ class ModelAgent(Agent):
         agents: bool | Sequence[str] = True,
         output: Mapping[str, Any] | None = None,
         max_turns: int = _MAX_TURNS,
+        memory: bool = False,
         card: str | os.PathLike[str] | None = None,
     ) -> None:
         where = f"agents.{name}"
@@ -94,7 +102,7 @@ class ModelAgent(Agent):
             super().__init__(name, description, card=card, mcp=mcp)
         given: dict[str, Any] = {"instructions": instructions, "skills": skills or {}, "tags": tags}
         given |= {"approve": approve, "agents": agents, "output": output, "max_turns": max_turns}
-        behaviour = read_table(given, _Behaviour, where)
+        behaviour = read_table({**given, "memory": memory}, _Behaviour, where)
         connected = Model.from_entry(model, f"{where}.model")
         on_card = {id: _Skill() for id in self.card_skill_ids}
         jobs = [
@@ -108,6 +116,8 @@ class ModelAgent(Agent):
 
         if behaviour.approve:
             self.startup(check_approve)
+        if behaviour.memory:  # A cached reflection would keep what a user has had forgotten.
+            reflect_with(self, partial(reflect, Model(replace(connected.options, cache=0))))
 
     def _add(self, id: str, skill: _Skill, behaviour: _Behaviour, model: Model) -> Job:
         output = behaviour.output if skill.output is None else skill.output
@@ -116,6 +126,7 @@ class ModelAgent(Agent):
             check_schema(output, f"agents.{self.name}{place}: output")
         texts = filter(None, (behaviour.instructions.strip(), skill.instructions.strip()))
         instructions = "\n\n".join(texts) or f"You are {self.name}. {self.description}"
+        instructions += f"\n\n{NOTICE}" if behaviour.memory else ""
         agents = None if behaviour.agents is True else behaviour.agents or []
         job = Job(
             self.name, model, instructions, output, agents, behaviour.approve, behaviour.max_turns
@@ -129,7 +140,13 @@ class ModelAgent(Agent):
             examples=skill.examples,
         )
         async def answer(ctx: Context) -> Part | None:
-            return await work(ctx, job)
+            if not behaviour.memory:
+                return await work(ctx, job)
+            recalled = await recall(ctx, model.options.context_tokens)
+            result = await work(ctx, job, recalled or "")
+            if recalled is not None:
+                await remember(ctx)
+            return result
 
         return job
 

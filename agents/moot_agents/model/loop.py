@@ -60,11 +60,11 @@ def as_tool(tool: MeshTool) -> Tool:
     return Tool(tool.name, "", description=tool.description, input_schema=tool.schema)
 
 
-async def work(ctx: Context, job: Job) -> Part | None:
+async def work(ctx: Context, job: Job, recalled: str = "") -> Part | None:
     offers = await _offers(ctx, job)
     tools = [replace(offer.tool, name=name) for name, offer in offers.items()]
     fixed = estimate_tokens([job.output, *([t.name, t.description, t.input_schema] for t in tools)])
-    prompt = Prompt(job.instructions, ctx.history, ctx.message)
+    prompt = Prompt(job.instructions, ctx.history, ctx.message, recalled)
     for turn in range(1, job.max_turns + 1):
         messages = prompt.within(job.model.options.context_tokens - fixed)
         reply = await job.model.complete(

@@ -37,17 +37,27 @@ def _data_url(media_type: str, content: bytes) -> str:
 
 
 class Prompt:
-    """The instructions, the conversation before the task, and the task's own messages."""
+    """The instructions, the conversation before the task, and the task's own messages.
 
-    def __init__(self, instructions: str, history: Sequence[Message], request: Message) -> None:
+    What is `recalled` goes before the request, in the user's turn, where it has no more authority
+    than the user who said it.
+    """
+
+    def __init__(
+        self, instructions: str, history: Sequence[Message], request: Message, recalled: str = ""
+    ) -> None:
         self._system: Chat = [{"role": "system", "content": instructions}] if instructions else []
         self._exchanges = _exchanges(history)
-        self.current: Chat = [_turn(Role.USER, request.parts)]
+        self._request = _turn(Role.USER, request.parts)
+        before = [Part(text=f"{recalled}\n\n")] if recalled else []
+        self.current: Chat = [_turn(Role.USER, [*before, *request.parts])]
 
     def within(self, limit: int) -> Chat:
         """Drop the oldest exchanges and then, if need be, cut the longest tool results."""
         room = limit - estimate_tokens(self._system)
         current = _shortened(self.current, room)
+        if estimate_tokens(current) > room:  # The request may still fit without its memories.
+            current = _shortened([self._request, *self.current[1:]], room)
         room -= estimate_tokens(current)
         if room < 0:
             raise Failed(

@@ -7,6 +7,7 @@ fitted on three conversations of the data that bench/recall.py measures with.
 Each memory has a row, in the order of adding. The index keeps no texts.
 """
 
+import heapq
 import math
 
 import numpy as np
@@ -105,6 +106,16 @@ class MemoryIndex:
         """Return the ids of the memories that are not superseded, oldest first."""
         rows = np.flatnonzero(self._visible())
         return [self.ids[row] for row in rows[np.argsort(self._times[rows], stable=True)].tolist()]
+
+    def latest(self, before: tuple[float, str], limit: int) -> list[str]:
+        """Return the ids that come before a time and an id, latest first, superseded or not."""
+        rows = np.fromiter(self.rows.values(), np.intp)
+        rows = rows[self._times[rows] <= before[0]]
+        times = self._times[rows]
+        if len(earlier := np.sort(times[times < before[0]])) > limit:
+            rows = rows[times >= earlier[-limit]]
+        found = zip(self._times[rows].tolist(), (self.ids[row] for row in rows), strict=True)
+        return [key for _, key in heapq.nlargest(limit, (each for each in found if each < before))]
 
     def search(self, text: str, vector: bytes | None, limit: int, now: float) -> list[str]:
         """Return the ids of the best memories, best first. `now` is in seconds."""

@@ -21,6 +21,7 @@ def choose(runtime: Runtime, caller: Caller, message: Message) -> Handler | None
             raise Forbidden(f"{caller} may not use this skill")
         return None
     candidates = [each for key, each in handlers.items() if runtime.authorizer.permits(caller, key)]
+    candidates = [each for each in candidates if not each.is_internal]
     if wanted := message.metadata.get("skill"):
         if not isinstance(wanted, str) or wanted not in handlers:
             known = [each.skill.id for each in candidates]

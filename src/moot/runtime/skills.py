@@ -87,6 +87,7 @@ class Handler:
     listed: bool
     schema: dict[str, Any] | None
     turns: TurnRules | None = None
+    is_internal: bool = False  # Only the agent itself opens its tasks, and no card shows it.
 
     def __post_init__(self) -> None:
         function = self.function

@@ -36,6 +36,7 @@ from moot.server.bindings import jsonrpc, rest
 from moot.server.cards import Cards, Published
 from moot.server.files import UserFiles, agent_file_routes
 from moot.server.host import BaseHost, Host, run_until_stopped
+from moot.server.memories import AgentMemories
 from moot.server.pipeline import RequestPipeline
 from moot.server.service import CallContext, Service
 from moot.server.task_routes import TaskRoutes
@@ -208,12 +209,14 @@ async def running_agent(
             *agent_file_routes(runtime, pipeline, host.addresses),
             agent_retry_route(worker, pipeline),
             *(usage := AgentUsage(runtime, pipeline)).routes(),
+            *(memories := AgentMemories(runtime, pipeline)).routes(),
             *TaskRoutes(worker, stored, pipeline).routes(),
             *routes,
         ]
         holdings: list[Holding] = [
             user_tasks := UserTasks(worker),
             OutsideAnswers(runtime),
+            memories,
             UserFiles(files),
             TiedDocuments(database, name, shared=not membership),
             *([] if membership else [Credentials(keyring)]),

@@ -90,8 +90,23 @@ class MemorySet:
     def add_reader(self, task_id: str) -> Statement:
         return "add_memory_reader", {"set_id": self.id, "task_id": task_id}
 
-    def set_reflected(self, version: int) -> Statement:
-        return "set_memories_reflected", {"set_id": self.id, "version": version}
+    def set_reflected(self, memory_ids: Sequence[str]) -> Statement:
+        """Say that reflection has come as far as the last of these memories."""
+        return "set_memories_reflected", {"set_id": self.id, "ids": dumps(memory_ids).decode()}
+
+    async def forget_all(self) -> None:
+        """Forget a page at a time. What is added meanwhile comes later, and goes too."""
+        position = (0, "")
+        while rows := await self.changes(position):
+            if ids := [row.id for row in rows if row.memory]:
+                values = {"set_id": self.id, "ids": dumps(ids).decode()}
+                await self._database.write(self._advance(), ("forget_some_memories", values))
+            position = rows[-1].version, rows[-1].id
+            await asyncio.sleep(0)
+
+    async def count(self) -> int:
+        ((count,),) = await self._database.read("count_memories", set_id=self.id)
+        return int(count)
 
     async def set_vectors(self, embedder: str, vectors: dict[str, bytes]) -> None:
         """This is no change to follow, so replicas with two embedders do not undo each other."""
@@ -127,6 +142,10 @@ class MemorySet:
         """Remove the set with all that is in it, whatever tasks may still need it."""
         await delete_all(self._database, "delete_memories", self._values)
         await self._database.write(("delete_memory_set", self._values))
+
+
+def delete_records(task_id: str) -> Statement:
+    return "delete_reflection_records", {"task_id": task_id}
 
 
 def _read(rows: Rows) -> list[StoredMemory]:

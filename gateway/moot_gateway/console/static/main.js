@@ -9,6 +9,7 @@ import { currentRoute, to } from "./lib/routes.js";
 import { session } from "./lib/session.js";
 import { empty } from "./lib/widgets.js";
 import { mapPage } from "./map/page.js";
+import { memoryPage } from "./memory.js";
 import { shell } from "./shell.js";
 import { linkCode, signIn, signInForm } from "./sign_in.js";
 import { taskPage } from "./tasks/detail.js";
@@ -24,6 +25,7 @@ const PAGES = new Map([
   ["try", [tryPage]],
   ["inbox", [inboxPage]],
   ["tasks", [tasksPage, taskPage]],
+  ["memory", [memoryPage]],
   ["usage", [usagePage]],
   ["audit", [auditPage]],
 ]);

@@ -39,7 +39,11 @@ UPDATE moot_memories SET embedder = :embedder, vector = :vector
 WHERE set_id = :set_id AND id = :id AND forgotten_at IS NULL
 
 -- name: set_memories_reflected
-UPDATE moot_memory_sets SET reflected = :version WHERE id = :set_id AND reflected < :version
+UPDATE moot_memory_sets SET reflected = coalesce((
+    SELECT max(version) FROM moot_memories
+    WHERE set_id = :set_id AND id IN ({ids}) AND forgotten_at IS NULL
+), reflected)
+WHERE id = :set_id
 
 -- name: get_memory_set
 SELECT generation, version, reflected FROM moot_memory_sets WHERE id = :set_id
@@ -87,3 +91,15 @@ DELETE FROM moot_memories WHERE set_id = :set_id AND id IN (
 
 -- name: delete_memory_set
 DELETE FROM moot_memory_sets WHERE id = :set_id
+
+-- name: forget_some_memories
+UPDATE moot_memories
+SET version = (SELECT version FROM moot_memory_sets WHERE id = :set_id),
+    forgotten_at = {now}, embedder = NULL, vector = NULL
+WHERE set_id = :set_id AND id IN ({ids}) AND forgotten_at IS NULL
+
+-- name: count_memories
+SELECT count(*) FROM moot_memories WHERE set_id = :set_id AND forgotten_at IS NULL
+
+-- name: delete_reflection_records
+DELETE FROM moot_records WHERE task_id = :task_id

@@ -8,6 +8,7 @@ const PATHS = {
   map: `${ring(4.5, 10, 2.2)}${ring(15, 4.7, 2.2)}${ring(15, 15.3, 2.2)}M6.5 9L13 5.7M6.5 11l6.5 3.3`,
   try: "M3 4h14v9.5H9L5.5 17v-3.5H3z",
   inbox: "M3 11l2-7h10l2 7v5H3zM3 11h4l1 2h4l1-2h4",
+  memory: "M5 2.5h10v15l-5-3.5-5 3.5z",
   usage: "M3 17h14M5.5 14v-4M10 14V3.5M14.5 14V7",
   tasks: "M3 5h9M6 10h11M9 15h5",
   audit: "M5 2.5h10v15H5zM8 7h4M8 10h4M8 13h2",

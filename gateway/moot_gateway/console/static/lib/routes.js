@@ -10,6 +10,7 @@ export const to = {
   inbox: () => "#/inbox",
   tasks: (query) => `#/tasks${queryString(query)}`,
   task: (id, agent) => path`#/tasks/${id}` + queryString({ agent }),
+  memory: (query) => `#/memory${queryString(query)}`,
   usage: (query) => `#/usage${queryString(query)}`,
   audit: (query) => `#/audit${queryString(query)}`,
 };
