@@ -31,15 +31,37 @@ def approvers_of(approve: Approve, tool: Tool) -> list[tuple[str, ...] | None]:
     )
 
 
-def check_patterns(approve: Approve, tools: Sequence[Tool], where: str) -> None:
-    """A misspelt name would let its tool run unasked, so it stops the agent from starting."""
+def check_patterns(
+    approve: Approve, tools: Sequence[Tool], where: str, unlisted: Sequence[str] = ()
+) -> None:
+    """A misspelt name would let its tool run unasked, so it stops the agent from starting.
+
+    The tools of the `unlisted` servers are not known yet, so `widened` sees to their names.
+    """
     for pattern in approve:
         if isinstance(approve, Mapping) and not approve[pattern]:
             problem = f"{pattern!r} names no approver; name one, or write true for the caller"
             raise UsageError(f"{where}: approve: {problem}")
+        if unlisted and (pattern == "*" or pattern.partition(".")[0] in unlisted):
+            continue
         if not any(_matches(pattern, tool) for tool in tools):
             problem = unknown_name("tool", pattern, {tool.name for tool in tools})
-            raise UsageError(f"{where}: approve: {problem}")
+            advice = f"; for a tool of {unlisted[0]}, write {unlisted[0]}.TOOL" if unlisted else ""
+            raise UsageError(f"{where}: approve: {problem}{advice}")
+
+
+def widened(approve: Approve, tools: Sequence[Tool]) -> Approve:
+    """Make a `server.tool` that matches none of a user's tools stand for all of that server's."""
+    table = approve if isinstance(approve, Mapping) else dict.fromkeys(approve, True)
+    found = dict(table)
+    for pattern, to in table.items():
+        server, dot, _ = pattern.partition(".")
+        if dot and not any(_matches(pattern, tool) for tool in tools):
+            wider = f"{server}.*"
+            while wider in found:  # Each pattern keeps its own approvers.
+                wider += "*"
+            found[wider] = to
+    return found
 
 
 async def refusal(

@@ -1,9 +1,10 @@
 """Reads the `mcp` key of an entry, for every kind of agent that has tools."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from moot.kit import UsageError, read_server, read_servers_file
+from moot.kit import Tool, UsageError, read_server, read_servers_file
 
 
 def read_servers(name: str, value: Any, folder: Path) -> dict[str, dict[str, Any]]:
@@ -24,6 +25,16 @@ def read_servers(name: str, value: Any, folder: Path) -> dict[str, dict[str, Any
         servers = {name: value}
         read_server(value, where)
     return {key: _anchored(server, folder) for key, server in servers.items()}
+
+
+def unlisted_servers(servers: Mapping[str, Mapping[str, Any]], tools: Sequence[Tool]) -> list[str]:
+    """Return the servers with `oauth` that have shown no tool, since their lists take a grant."""
+    listed = {tool.server for tool in tools}
+    return [name for name, entry in servers.items() if _has_oauth(entry) and name not in listed]
+
+
+def _has_oauth(entry: Mapping[str, Any]) -> bool:
+    return entry.get("oauth", False) is not False
 
 
 def _anchored(server: dict[str, Any], folder: Path) -> dict[str, Any]:

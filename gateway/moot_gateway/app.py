@@ -27,6 +27,7 @@ from moot_gateway import config
 from moot_gateway.external.agents import ExternalAgents
 from moot_gateway.external.routes import read_sources
 from moot_gateway.features import FEATURES
+from moot_gateway.grants.grants import Grants
 from moot_gateway.links.hub import LinkHub
 from moot_gateway.mesh_keyring import MeshKeyring
 from moot_gateway.proxy.drain import Drain
@@ -88,6 +89,7 @@ async def _assemble(stack: AsyncExitStack, host: Host, document: Mapping[str, An
     await registry.load()
     cards, forwarded = Cards(signer.keys, guard, host.addresses), ForwardedTasks(database)
     external = ExternalAgents(database, http, settings, keys, registry, read_sources(document))
+    grants = Grants(database, keys, host.addresses, settings)
     forwarders = ForwarderFactory(
         settings=settings,
         database=database,
@@ -98,6 +100,7 @@ async def _assemble(stack: AsyncExitStack, host: Host, document: Mapping[str, An
         registry=registry,
         external=external,
         forwarded=forwarded,
+        grants=grants,
     )
     router = Router(
         read_router(document),
@@ -136,6 +139,7 @@ async def _assemble(stack: AsyncExitStack, host: Host, document: Mapping[str, An
         external=external,
         forwarded=forwarded,
         forwarders=forwarders,
+        grants=grants,
         router=router,
         waits=waits,
         files=Files(database, GATEWAY, settings),

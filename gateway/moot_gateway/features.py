@@ -44,6 +44,8 @@ from moot_gateway.console.traffic_map import TrafficMap
 from moot_gateway.erasures import ForwardedRecords, MeshMembers, owed_route
 from moot_gateway.external.routes import ExternalApi, read_sources
 from moot_gateway.files import MeshFiles
+from moot_gateway.grants.routes import GrantsApi
+from moot_gateway.grants.user_data import UserGrants
 from moot_gateway.ingress.chat.routes import ChatApi
 from moot_gateway.ingress.mcp.endpoint import McpEndpoint
 from moot_gateway.ingress.schedules import ScheduleRunner, read_schedules
@@ -62,7 +64,7 @@ from moot_gateway.router.outside_history import OutsideHistory
 from moot_gateway.state import Gateway
 from moot_gateway.team_cycles import check_teams
 from moot_gateway.traces.routes import TracesApi
-from moot_gateway.traces.wake import wake_route
+from moot_gateway.traces.wake import wake_route, wake_waiter
 from moot_gateway.traces.walk import RecordsClient
 from moot_gateway.usage import MeshUsage
 
@@ -148,6 +150,7 @@ async def _erasures(gateway: Gateway, stack: AsyncExitStack) -> Routes:
         ForwardedRecords(database, gateway.registry, gateway.forwarders, memory),
         TiedDocuments(database, GATEWAY, shared=True),
         UserFiles(gateway.files),
+        UserGrants(gateway.grants),
         Credentials(keys),
         AuditEntries(database, keys.audit),
     ]
@@ -275,6 +278,15 @@ async def _files(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     return [*files.routes("/agents/{agent}"), *files.routes()]
 
 
+async def _grants(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    grants, agents = gateway.grants, RecordsClient(gateway.http, gateway.keys.signer)
+    wake = partial(wake_waiter, gateway.registry, agents, gateway.forwarders)
+    stack.push_async_callback(gateway.forwarders.deferred.aclose)
+    rotating = PeriodicTask(grants.follow_rotation, 1)()
+    await stack.enter_async_context(background(grants.wakes.deliver(wake), rotating))
+    return GrantsApi(gateway.pipeline, gateway.addresses, gateway.keys.audit, grants).routes()
+
+
 async def _usage(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     agents = RecordsClient(gateway.http, gateway.keys.signer)
     usage = MeshUsage(gateway.pipeline, gateway.registry, agents, gateway.database)
@@ -331,6 +343,7 @@ FEATURES = (
     Feature(_traces),
     Feature(_waits),
     Feature(_files),
+    Feature(_grants),
     Feature(_usage),
     Feature(_memories),
     Feature(_tasks),

@@ -14,6 +14,7 @@ from moot.settings import Settings
 from moot.store.database import Database
 from moot.store.forwarded import ForwardedTasks
 from moot_gateway.external.agents import ExternalAgents
+from moot_gateway.grants.grants import Grants
 from moot_gateway.links.hub import LinkHub
 from moot_gateway.mesh_keyring import MeshKeyring
 from moot_gateway.proxy.drain import Drain
@@ -41,6 +42,7 @@ class Gateway:
     external: ExternalAgents
     forwarded: ForwardedTasks
     forwarders: ForwarderFactory
+    grants: Grants
     router: Router
     waits: MeshWaits
     files: Files

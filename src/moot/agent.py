@@ -279,7 +279,7 @@ async def started(
     async with aclosing(stand_in or Toolbox(agent._mcp, settings)) as toolbox:
         await toolbox.start()
         for startup in agent._startups:
-            await startup(await toolbox.tools())
+            await startup([*await toolbox.tools(), *await toolbox.public_tools()])
         definition = AgentDefinition(
             version=agent.version,
             card=describe(agent, extended=False),

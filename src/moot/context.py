@@ -416,15 +416,15 @@ class Context:
         return self._run.runtime.authorizer.may_see(self.caller, agent)
 
     async def tools(self) -> list[Tool]:
-        """List the tools of the agent's MCP servers. The list is not recorded.
+        """List the tools of the agent's MCP servers.
+
+        The list is recorded only if a server has `oauth`. It is then the user's own, and the task
+        may first wait for the user's consent.
 
         Raises:
-            Failed: A server could not be reached.
+            Failed: A server could not be reached, or the user did not consent.
         """
-        try:
-            return await self._run.runtime.toolbox.tools()
-        except ToolError as error:
-            raise Failed(str(error)) from error
+        return await tool.list_tools(self._run)
 
     async def tool(self, name: str, arguments: Mapping[str, Any] | None = None) -> Reply:
         """Call a tool of the agent's MCP servers. Its questions go to this task's caller.

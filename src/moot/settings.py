@@ -79,6 +79,7 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     reconnect_timeout: Span = 30
     stall_timeout: Seconds = 60
     tool_timeout: Seconds = 600
+    consent_timeout: Seconds = 86_400
     delivery_timeout: Seconds = 15
     delivery_attempts: Count = 30
 

@@ -34,6 +34,7 @@ COMMANDS = {
     "card": ("commands.card:app", "Get, check, sign or verify an Agent Card."),
     "route": ("commands.route:route", "Match queries against cards, offline."),
     "register": ("commands.register:register", "Add another vendor's agent to the mesh."),
+    "grants": ("commands.grants:grants", "List or revoke where agents may act as you."),
     "mcp": ("commands.mcp:mcp", "Offer the mesh to an MCP host, over stdio."),
     "keys": ("commands.admin.keys:app", "List, trust, rotate or revoke keys."),
     "invite": ("commands.admin.invite:invite", "Let an agent on another host join."),

@@ -11,6 +11,7 @@ from pathlib import Path
 from moot.client.client import Client
 from moot.client.reply import parts_of
 from moot.protocol import lifecycle
+from moot.protocol.consent import awaits_consent
 from moot.protocol.errors import InvalidAgentResponse, NotFound, TimedOut
 from moot.protocol.extensions import ROUTE
 from moot.protocol.files import token_of
@@ -190,7 +191,9 @@ class View:
             self._show_progress(words)
         elif words and state in lifecycle.SETTLED:
             say(words)
-        if self.task and advise and self.is_waiting:
+        if self.task and advise and awaits_consent(self.task):
+            note(f"The task waits for consent: {self.command('task subscribe')}", style="yellow")
+        elif self.task and advise and self.is_waiting:
             need = "an answer" if state is TaskState.INPUT_REQUIRED else "authorization"
             asked = ("--question", self.question_id) if self.question_id else ()
             command = self.command("send --task", *asked)

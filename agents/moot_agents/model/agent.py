@@ -13,7 +13,7 @@ from moot import Agent, Context, Part
 from moot.kit import Count, Tool, read_table, reflect_with
 from moot_agents import card_files
 from moot_agents.approval import Approve, check_patterns
-from moot_agents.mcp_servers import read_servers
+from moot_agents.mcp_servers import read_servers, unlisted_servers
 from moot_agents.model import Model
 from moot_agents.model.loop import Job, as_tool, work
 from moot_agents.model.memory import NOTICE, recall, remember
@@ -112,7 +112,9 @@ class ModelAgent(Agent):
 
         async def check_approve(tools: list[Tool]) -> None:
             own = [as_tool(tool) for job in jobs for tool in job.mesh_tools()]
-            check_patterns(behaviour.approve, [*tools, *own], where)
+            check_patterns(
+                behaviour.approve, [*tools, *own], where, unlisted_servers(mcp or {}, tools)
+            )
 
         if behaviour.approve:
             self.startup(check_approve)

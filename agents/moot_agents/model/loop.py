@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from moot import Context, Exhausted, Failed, Part
 from moot.kit import Tool, UsageError, digest, unknown_name
-from moot_agents.approval import Approve, approvers_of, refusal
+from moot_agents.approval import Approve, approvers_of, refusal, widened
 from moot_agents.mesh_tools import MeshTool, ends_task, hand_over_tool, mesh_tools
 from moot_agents.model.completion import ToolCall, estimate_tokens
 from moot_agents.model.model import Model
@@ -144,7 +144,8 @@ async def _clear(
         arguments = _arguments(call.arguments.strip() or "{}", offer.tool.input_schema)
     except SchemaMismatch as mismatch:
         return _error(f"Bad arguments for {call.name}: {mismatch}")
-    if reason := await refusal(ctx, call.name, arguments, approvers_of(job.approve, offer.tool)):
+    approve = widened(job.approve, [each.tool for each in offers.values()])
+    if reason := await refusal(ctx, call.name, arguments, approvers_of(approve, offer.tool)):
         return _error(reason)
     return offer, arguments
 

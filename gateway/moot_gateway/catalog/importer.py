@@ -176,7 +176,13 @@ class Importer:
             credentials = table.credentials if self._home.covers(UrlOrigin.of(url)) else None
             added_by = ADDED_BY + self._prefix
             sources[name] = Source(
-                url, table.allow_unsigned, credentials, table.refresh, added_by, inline, self._hosts
+                url,
+                table.allow_unsigned,
+                credentials,
+                table.refresh,
+                added_by=added_by,
+                card=inline,
+                hosts=self._hosts,
             )
         return sources
 

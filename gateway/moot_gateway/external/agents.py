@@ -113,6 +113,11 @@ class ExternalAgents:
         """Return why an agent is not listed, as far as this replica knows."""
         return self._problems.get(name, "")
 
+    def may_have_oauth(self, name: str) -> bool:
+        """Return whether an agent may be one that is called with its users' grants."""
+        upstream = self._upstreams.get(name)
+        return upstream is None or bool(upstream.source.oauth)
+
     async def reach(self, agent: RegisteredAgent) -> Upstream:
         """Make an agent ready to be called, even if it was another replica that listed it."""
         name = agent.name

@@ -42,7 +42,9 @@ def _configured(name: str, table: Any) -> Source | None:
 
 
 def _source(table: AgentTable) -> Source:
-    return Source(table.url.strip(), table.allow_unsigned, table.credentials, table.poll)
+    return Source(
+        table.url.strip(), table.allow_unsigned, table.credentials, table.poll, table.oauth
+    )
 
 
 class ExternalApi:
@@ -87,7 +89,9 @@ class ExternalApi:
         caller = await operator_of(self._pipeline, request)
         asked = await read_json(request, _AddRequest, self._settings.max_card)
         # Credentials name this host's variables and files, so even an open gateway asks who it is.
-        if asked.credentials and not self._pipeline.guard.is_named_operator(caller):
+        if (asked.credentials or asked.oauth) and not self._pipeline.guard.is_named_operator(
+            caller
+        ):
             raise Forbidden("Giving an agent credentials needs an operator's token")
         await self._keys.refresh_vendors()  # Its key may have been trusted a moment ago.
         try:

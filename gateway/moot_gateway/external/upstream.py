@@ -10,9 +10,10 @@ import msgspec
 from msgspec.structs import replace
 
 from moot.client.cards import check_url, fetch_card
-from moot.client.credentials import LOOPBACK, UrlOrigin
+from moot.client.credentials import LOOPBACK, UrlOrigin, static
 from moot.client.remote import Remote
 from moot.client.secrets import Outbound
+from moot.client.user_oauth import UserOAuth, check_oauth, check_transport, filled_oauth
 from moot.protocol import types as t
 from moot.protocol.cards.fields import load_document
 from moot.protocol.cards.model import Capabilities, Card
@@ -31,6 +32,7 @@ from moot.protocol.operations import GET_TASK
 from moot.settings import Settings
 from moot.trust.keys import Jwk
 from moot.trust.signing import Changed, verify_card
+from moot_gateway.external.card_oauth import with_card
 
 
 class AgentTable(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -40,6 +42,10 @@ class AgentTable(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
     allow_unsigned: bool = False
     credentials: Outbound | None = None
     poll: Annotated[float, msgspec.Meta(gt=0)] | None = None  # seconds between looks at the card
+    oauth: UserOAuth | bool = False
+
+    def __post_init__(self) -> None:
+        check_oauth(self.oauth, self.credentials)
 
 
 class Source(AgentTable, frozen=True):
@@ -124,7 +130,10 @@ class Upstream:
         # A call found its endpoint down, which a card on another host would never show.
         self.suspect = False
         self._http, self._settings = http, settings
-        self._credentials = source.credentials.provider(http) if source.credentials else None
+        self.credentials = source.credentials.provider(http) if source.credentials else None
+        if source.oauth:
+            check_transport(source.url, "oauth")
+            filled_oauth(source.oauth, "oauth")
         self._raw = b"" if source.card is None else dumps(source.card)
         self._url, self._etag = source.url, ""
         self._checked: tuple[object, CheckedCard] | None = None
@@ -142,14 +151,14 @@ class Upstream:
                 self._http,
                 self.source.url,
                 settings=quick,
-                credentials=self._credentials,
+                credentials=self.credentials,
                 etag=self._etag,
                 check_redirect=partial(check_host, self.source.hosts),
             )
         except Unavailable:
             raise
         except (Unauthenticated, Forbidden) as error:
-            advice = "check its credentials" if self._credentials else "it needs credentials"
+            advice = "check its credentials" if self.credentials else "it needs credentials"
             raise BadCard(f"the agent would not give its card ({error}); {advice}") from None
         except NotFound as error:
             raise BadCard(str(error)) from None
@@ -159,6 +168,16 @@ class Upstream:
         if found is not None:
             self._raw, self._url, self._etag = found.raw, found.url, found.etag
         return before not in (b"", self._raw)
+
+    @property
+    def resource(self) -> str:
+        """The agent's base URL, which users' grants are for."""
+        return self.source.url.partition("?")[0].partition("/.well-known/")[0].rstrip("/")
+
+    def oauth(self) -> UserOAuth:
+        """Return how its users' grants are obtained. Call it once the card has been accepted."""
+        assert self.remote is not None
+        return with_card(filled_oauth(self.source.oauth, "oauth"), self.remote.card)
 
     def own_name(self) -> str:
         return read_card(self._raw, self._url)[0].name
@@ -183,7 +202,8 @@ class Upstream:
                 card,
                 self._http,
                 self._settings,
-                credentials=self._credentials,
+                # A user's token takes their place, and may go only where they would.
+                credentials=self.credentials or (static({}) if self.source.oauth else None),
                 origin=self.source.url,
                 retry=False,
             )

@@ -4,7 +4,7 @@ So the gateway keeps them apart. Each messageId gets its caller's mark on the wa
 does each contextId but those that the agent gave to that caller. Marks come off on the way back.
 """
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -19,6 +19,7 @@ from moot.protocol.errors import (
     Unauthenticated,
     Unavailable,
 )
+from moot.protocol.extensions import PARENT
 from moot.protocol.operations import Operation
 from moot.server.service import CallContext
 from moot.store.documents import Documents
@@ -79,7 +80,9 @@ class ExternalForwarder(Forwarder):
         """Gives the request as the agent is to see it, and the caller's mark."""
         upstream, mark = await self._external.reach(self._agent), self._mark(call)
         if isinstance(request, t.SendRequest):
-            request = replace(request, message=await self._marked(call, request.message, mark))
+            message = await self._marked(call, request.message, mark)
+            metadata = {key: value for key, value in request.metadata.items() if key != PARENT}
+            request = replace(request, message=message, metadata=metadata)
         try:
             yield request, mark
         except (Unauthenticated, Forbidden):  # The caller would take it to be about its own token.
@@ -138,14 +141,19 @@ class ExternalForwarder(Forwarder):
 
 def _unmarked(value: Any, mark: str) -> Any:
     """A copy of a response with the ids that the caller knows."""
+    return with_ids(value, ("message_id", "context_id"), lambda each: each.removesuffix(mark))
+
+
+def with_ids(value: Any, fields: tuple[str, ...], change: Callable[[str], str]) -> Any:
+    """Return a copy of a response in which the ids in these fields are changed."""
     if isinstance(value, list):
-        return [_unmarked(each, mark) for each in value]
+        return [with_ids(each, fields, change) for each in value]
     if not isinstance(value, _WITH_IDS):
         return value
-    changes = {}
+    changes: dict[str, Any] = {}
     for field in value.__struct_fields__:
-        if field in ("message_id", "context_id"):
-            changes[field] = getattr(value, field).removesuffix(mark)
+        if field in fields:
+            changes[field] = change(getattr(value, field))
         elif field in _HOLDERS:
-            changes[field] = _unmarked(getattr(value, field), mark)
+            changes[field] = with_ids(getattr(value, field), fields, change)
     return replace(value, **changes)

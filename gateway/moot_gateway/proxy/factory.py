@@ -11,12 +11,15 @@ from moot.store.forwarded import ForwardedTasks
 from moot.trust.guard import Guard
 from moot.trust.tokens import Signer
 from moot_gateway.external.agents import ExternalAgents
+from moot_gateway.grants.deferred import DeferredTasks
+from moot_gateway.grants.grants import Grants
 from moot_gateway.proxy.affinity import Affinity
 from moot_gateway.proxy.balancer import Balancer
 from moot_gateway.proxy.external_forwarder import ExternalForwarder
 from moot_gateway.proxy.forwarder import Forwarder
 from moot_gateway.proxy.parts import ProxyParts
 from moot_gateway.proxy.task_list import PendingSends, TaskList
+from moot_gateway.proxy.user_forwarder import UserForwarder
 from moot_gateway.registry.registry import RegisteredAgent, Registry
 from moot_gateway.tasks.directory import TaskDirectory
 from moot_gateway.tasks.stores import AgentStores
@@ -28,6 +31,7 @@ class ForwarderFactory:
     Attributes:
         balancer: Puts an agent's instances in order.
         pending: The sends that await their reply.
+        deferred: The tasks of external agents that have waited for consent.
         directory: Lists the tasks of all callers.
         task_list: Lists a caller's tasks, at one agent or at all of them.
     """
@@ -44,6 +48,7 @@ class ForwarderFactory:
         registry: Registry,
         external: ExternalAgents,
         forwarded: ForwardedTasks,
+        grants: Grants,
     ) -> None:
         self.pending: PendingSends = {}
         self.directory = TaskDirectory(registry, AgentStores(http, signer), forwarded)
@@ -55,7 +60,8 @@ class ForwarderFactory:
             directory=self.directory,
         )
         self.balancer = Balancer(Affinity(database, settings))
-        self._external = external
+        self.deferred = DeferredTasks(database, settings)
+        self._external, self._grants = external, grants
         self._contexts = Documents(database, "foreign-contexts", bool)
         self._parts = ProxyParts(
             settings=settings,
@@ -72,6 +78,9 @@ class ForwarderFactory:
 
     def for_agent(self, agent: RegisteredAgent) -> Forwarder:
         """Return the service that passes requests on to `agent`."""
+        if agent.is_external and self._external.may_have_oauth(agent.name):
+            shared = self._external, self._contexts, self._grants, self.deferred
+            return UserForwarder(self._parts, agent, *shared)
         if agent.is_external:
             return ExternalForwarder(self._parts, agent, self._external, self._contexts)
         return Forwarder(self._parts, agent)

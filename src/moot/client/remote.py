@@ -1,6 +1,7 @@
 """Calls and streams from the agent that a card describes, with retries."""
 
 import asyncio
+import copy
 import ssl
 from collections.abc import Mapping
 from contextlib import aclosing
@@ -11,6 +12,7 @@ import httpx
 from msgspec.structs import replace
 
 from moot._utils.backoff import delays
+from moot.client.blanking import ChunkBlanker
 from moot.client.credentials import Credentials, UrlOrigin, withheld
 from moot.client.retry import RetryState, never_ran
 from moot.client.secrets import blanked, unquoted
@@ -76,6 +78,12 @@ class Remote:
             self._withheld = withheld(home, UrlOrigin.of(self.interface.url))
         self._transport = self._connect(http, tls, exact)
 
+    def with_credentials(self, credentials: Credentials) -> "Remote":
+        """Return a Remote that shares this one's connection, and has others in place of its own."""
+        other = copy.copy(self)
+        other._credentials = None if self._withheld else credentials
+        return other
+
     def _connect(
         self, http: httpx.AsyncClient, tls: ssl.SSLContext | None, exact: bool
     ) -> Transport:
@@ -99,7 +107,7 @@ class Remote:
                     response = await self._insist(operation, request, headers)
                     if operation is SEND and response.task is not None and not self._exact:
                         response = await self._settled(response, request, headers)
-                    return blanked(self._credentials, response)
+                    return blanked(self._credentials, response, ChunkBlanker())
         except TimeoutError:
             raise self._out_of_time() from None
         except (Unauthenticated, Forbidden) as error:
@@ -120,6 +128,7 @@ class Remote:
             partial(self._may_retry, operation, request),
             replaying="last-event-id" in (headers or ()),
         )
+        chunks = ChunkBlanker()
         deadline = asyncio.get_running_loop().time() + self._settings.total_timeout
         async with aclosing(follower.frames()) as frames:
             while True:
@@ -134,7 +143,9 @@ class Remote:
                     raise self._explained(error) from None
                 if batch is None:
                     return
-                yield [t.Frame(at, blanked(self._credentials, event)) for at, event in batch]
+                yield [
+                    t.Frame(at, blanked(self._credentials, event, chunks)) for at, event in batch
+                ]
 
     async def aclose(self) -> None:
         """Close what this Remote opened. The HTTP pool stays with its owner."""

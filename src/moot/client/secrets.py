@@ -5,6 +5,8 @@ import base64
 import os
 import re
 import time
+from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from pathlib import Path
@@ -15,6 +17,7 @@ import httpx
 import msgspec
 from msgspec.structs import replace
 
+from moot.client.blanking import ChunkBlanker, blank
 from moot.client.credentials import Credentials, UrlOrigin, static
 from moot.client.transports.pool import HTTP_ERRORS, failure, read_body, shown
 from moot.protocol import types as t
@@ -29,6 +32,8 @@ _REREAD = 10  # seconds; a mounted secret can be replaced under a running proces
 _AFTER_FAILURE = 1
 _AFTER_REFUSAL = 5  # the least age at which a token that was refused is replaced
 _SHORTEST_SECRET = 4
+_SHORTEST_IN_RESULTS = 8
+_REMEMBERED = 16  # A task may quote a secret that has since been replaced.
 _TIMEOUT = 15
 _LARGEST_ANSWER = 64 * 1024
 _ERROR_CODE = re.compile(r"[a-z_]{1,40}")
@@ -49,6 +54,30 @@ def fill(text: str, where: str, secrets: set[str] | None = None) -> str:
         return value
 
     return REFERENCE.sub(lookup, text)
+
+
+def check_reference(name: str, value: str) -> None:
+    """Raise ValueError if a secret is written out, in place of where to find it."""
+    references = REFERENCE.findall(value)
+    if value and (not references or any(default for _, _, default in references)):
+        raise ValueError(
+            f"{name[:40]} may not hold the secret itself; write ${{VARIABLE}} or ${{file:PATH}}"
+        )
+
+
+class SecretCredentials(ABC):
+    """Credentials that know what a service must not be able to quote."""
+
+    @abstractmethod
+    async def __call__(self) -> Mapping[str, str]: ...
+
+    @abstractmethod
+    def secrets(self) -> set[str]:
+        """Return what no part of a response may show."""
+
+    @abstractmethod
+    def hidden(self) -> set[str]:
+        """Return what no error and no status message may show, which includes the secrets."""
 
 
 class Outbound(
@@ -76,14 +105,9 @@ class Outbound(
         secret = {name: value for name, value in self.headers.items() if SECRET_NAME.search(name)}
         secret.update(token=self.token, client_secret=self.client_secret)
         for name, value in secret.items():
-            references = REFERENCE.findall(value)
-            if value and (not references or any(default for _, _, default in references)):
-                raise ValueError(
-                    f"{name[:40]} may not hold the secret itself; "
-                    "write ${VARIABLE} or ${file:PATH}"
-                )
+            check_reference(name, value)
 
-    def provider(self, http: httpx.AsyncClient) -> Credentials:
+    def provider(self, http: httpx.AsyncClient) -> SecretCredentials:
         """Raises UsageError at once if a secret is missing."""
         return _Provider(self, http)
 
@@ -94,7 +118,7 @@ class _Grant(msgspec.Struct):
     error: object = None
 
 
-class _Provider:
+class _Provider(SecretCredentials):
     """Callers share one fetch. A token is renewed early, and kept while renewing fails."""
 
     def __init__(self, outbound: Outbound, http: httpx.AsyncClient) -> None:
@@ -104,6 +128,7 @@ class _Provider:
         self._renew_at = self._expires = self._made = 0.0
         self._failure: Exception = Unreachable()
         self._in_body = False
+        self._sent: deque[str] = deque(maxlen=_REMEMBERED)
         self._written()
         if outbound.token_url:
             self._client()
@@ -122,14 +147,14 @@ class _Provider:
         """An issuer can end a token early, as when it restarts."""
         self._renew_at = min(self._renew_at, self._made + _AFTER_REFUSAL)
 
-    def blank(self, text: str) -> str:
+    def hidden(self) -> set[str]:
         written = self._outbound.headers.items()
         plain = {value for _, value in written if not REFERENCE.search(value)}
         words = {value.rpartition(" ")[2] for value in self._headers.values() if value not in plain}
-        for secret in sorted(words, key=len, reverse=True):
-            if len(secret) >= _SHORTEST_SECRET:
-                text = text.replace(secret, "***")
-        return text
+        return {word for word in words if len(word) >= _SHORTEST_SECRET} | self.secrets()
+
+    def secrets(self) -> set[str]:
+        return set(self._sent)
 
     async def _renew(self) -> None:
         began = time.monotonic()
@@ -145,6 +170,11 @@ class _Provider:
         else:
             self._headers, self._renew_at, self._expires = headers, began + renew, began + lasts
             self._made = began
+            named = {
+                v.rpartition(" ")[2] for name, v in headers.items() if SECRET_NAME.search(name)
+            }
+            long = {word for word in named if len(word) >= _SHORTEST_IN_RESULTS}
+            self._sent = deque([*(s for s in self._sent if s not in long), *long], _REMEMBERED)
 
     def _written(self) -> Credentials:
         headers = {name: _filled(value, name) for name, value in self._outbound.headers.items()}
@@ -215,29 +245,34 @@ def unquoted(credentials: Credentials | None) -> Iterator[None]:
     try:
         yield
     except MootError as error:
-        if isinstance(credentials, _Provider):
-            error.args = (credentials.blank(str(error)),)
-            if isinstance(error, Unauthenticated):
-                credentials.doubt()
+        if isinstance(credentials, SecretCredentials):
+            error.args = (blank(str(error), credentials.hidden()),)
+        if isinstance(credentials, _Provider) and isinstance(error, Unauthenticated):
+            credentials.doubt()
         raise
 
 
-def blanked(credentials: Credentials | None, value: Any) -> Any:
-    """A response in which no status message quotes the key that was sent.
+def blanked(credentials: Credentials | None, value: Any, chunks: ChunkBlanker) -> Any:
+    """Return a response in which nothing quotes the credential that was sent.
 
-    A task's history holds its earlier status messages. Results are left as the agent wrote them.
+    A short secret, or a header that is not named like one, could be an ordinary word of a result.
+    So it is blanked only in status messages, including those in a task's history.
     """
-    if not isinstance(credentials, _Provider):
+    if not isinstance(credentials, SecretCredentials):
         return value
+    secrets = credentials.secrets()
+    return blank(chunks(_in_statuses(value, credentials.hidden()), secrets), secrets)
 
+
+def _in_statuses(value: Any, hidden: set[str]) -> Any:
     def clean(message: t.Message) -> t.Message:
         if message.role is t.Role.USER:
             return message
-        parts = [replace(p, text=credentials.blank(p.text)) if p.text else p for p in message.parts]
+        parts = [replace(p, text=blank(p.text, hidden)) if p.text else p for p in message.parts]
         return replace(message, parts=parts)
 
     if isinstance(value, t.Event):
-        task, update = blanked(credentials, value.task), blanked(credentials, value.status_update)
+        task, update = _in_statuses(value.task, hidden), _in_statuses(value.status_update, hidden)
         return replace(value, task=task, status_update=update)
     if isinstance(value, t.Task):
         value = replace(value, history=[clean(each) for each in value.history])

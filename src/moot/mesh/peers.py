@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from moot.client.credentials import static
 from moot.client.remote import Remote
+from moot.mesh.grants import TOKEN_PATH, Access, TokenRequest
 from moot.mesh.lookup_cache import Lookup, LookupCache
 from moot.mesh.registry_client import Instance, Listing, RegistryClient, relay_url
 from moot.mesh.traffic import Traffic
@@ -143,6 +144,10 @@ class Peers:
         """The skills with a tag that `user` may call, by agent, even if it is down."""
         kind = dict[str, list[str]]
         return await self._as(user).request("POST", "/registry/audience", kind, {"tag": tag})
+
+    async def user_token(self, user: str, request: TokenRequest) -> Access:
+        """Ask the gateway for the token with which this agent acts as `user` at a server."""
+        return await self._as(user).request("POST", TOKEN_PATH, Access, request)
 
     def _as(self, user: str) -> RegistryClient:
         if type(self._registry) is not RegistryClient:  # A stand-in has no policy, and no address.

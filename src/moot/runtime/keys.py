@@ -27,6 +27,7 @@ class Mark(StrEnum):
     ANSWERED = "answered"  # An answer was passed on to an external agent.
     STARTED = "started"  # A tool that must not run twice was called.
     LEG = "leg"  # A tool's server stopped to ask a question.
+    CONSENT = "consent"  # It holds the id of the consent that a tool waits for.
 
 
 def base(parent: str, kind: str, name: str, digest: str) -> str:

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from moot.client.secrets import REFERENCE, Outbound
+from moot.client.user_oauth import UserOAuth, check_oauth, check_transport
 from moot.protocol.errors import UsageError
 from moot.settings import read_table, read_text
 from moot.tools.variables import Variables, check_url
@@ -41,12 +42,16 @@ class Server(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     url: str = ""
     headers: dict[str, str] = {}
     credentials: Outbound | None = None
+    oauth: UserOAuth | bool = False
     protocol: Literal["legacy", "modern"] | None = None
     type: Literal["stdio", "http", "sse"] | None = None
     tools: list[str] | None = None
     exclude: list[str] = []
     read_only: bool = False
     arguments: dict[str, Any] = {}
+
+    def __post_init__(self) -> None:
+        check_oauth(self.oauth, self.credentials, self.headers)
 
 
 class OptionalServer(dict[str, Any]):
@@ -65,9 +70,8 @@ def read_server(entry: Any, where: str) -> Server:
     server = read_table(entry, Server, where)
     if bool(server.command) == bool(server.url):
         raise UsageError(f"{where}: give either `command` (a program to run) or `url`")
-    kind, foreign = (
-        ("url", ["args", "env", "cwd"]) if server.url else ("command", ["headers", "credentials"])
-    )
+    kind = "url" if server.url else "command"
+    foreign = ["args", "env", "cwd"] if server.url else ["headers", "credentials", "oauth"]
     if server.type and (server.type == "stdio") == bool(server.url):
         foreign.append("type")
     for key in foreign:
@@ -94,6 +98,8 @@ def expand(server: Server, where: str) -> tuple[Server, set[str]]:
         raise UsageError(f"{where}: {server.command or server.url} is empty; set the variable")
     if filled.url:
         check_url(filled.url, where, _EXAMPLE)
+    if filled.oauth:
+        check_transport(filled.url, where)
     return filled, variables.secrets
 
 
@@ -138,7 +144,7 @@ def _from_host(entry: Mapping[str, Any], where: str) -> dict[str, Any]:
     }
     if own.pop("type", entry.get("transport")) == "sse":
         own["type"] = "sse"
-    for key in ("credentials", "protocol"):  # A host would mean something else by these.
+    for key in ("credentials", "oauth", "protocol"):  # A host would mean something else by these.
         own.pop(key, None)
     if own.get("tools") in ("*", ["*"]):
         del own["tools"]

@@ -19,17 +19,26 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from pydantic import ValidationError
 
 from moot._utils import backoff
-from moot.client.credentials import Credentials
+from moot.client.blanking import blank
 from moot.protocol.errors import MootError, UsageError
 from moot.protocol.types import Part
 from moot.settings import Settings
 from moot.tools import convert
-from moot.tools.auth import RenewingAuth
+from moot.tools.auth import RenewingAuth, UserAuth
 from moot.tools.config import Server
 from moot.tools.pending_calls import PendingCalls, Report, Wanted
 from moot.tools.tool_list import ToolList
 from moot.tools.transports import McpTransport, StdioTransport, StreamableHttpTransport
-from moot.tools.types import CutOff, Expired, InputNeeded, Pause, Resume, Tool, ToolError
+from moot.tools.types import (
+    CutOff,
+    Expired,
+    InputNeeded,
+    Pause,
+    Resume,
+    TokenRefused,
+    Tool,
+    ToolError,
+)
 from moot.tools.variables import scrub
 
 log = logging.getLogger(__name__)
@@ -55,14 +64,16 @@ class Connection:
         server: Server,
         secrets: set[str],
         settings: Settings,
-        credentials: Callable[[], Credentials] | None,
+        auth: RenewingAuth | UserAuth | None,
     ) -> None:
         self.name = name
         self._list = ToolList(name, server)
         self._server = server
         self._secrets = secrets
         self._settings = settings
-        self._auth = RenewingAuth(server.url, credentials) if credentials else None
+        self._auth = auth
+        self._user_tokens = auth.tokens if isinstance(auth, UserAuth) else ()
+        self._refusal: TokenRefused | None = None
         self._pending = PendingCalls(settings, self._renew)
         self._session: _Session | None = None
         self._problem = "it has not answered yet"
@@ -79,9 +90,18 @@ class Connection:
         """The tools as last listed, or None until the server has first answered."""
         return self._list.offered
 
+    @property
+    def is_refused(self) -> bool:
+        """Whether it has ended, because the server opened no session for the user's token."""
+        return self._refusal is not None
+
+    @property
+    def has_calls(self) -> bool:
+        return self._pending.has_calls
+
     async def started(self) -> None:
         """Wait for the first attempt. Only a remote server may be absent: it may come up later."""
-        if self.tools is None and not self._failures:
+        if self.tools is None and not (self._failures or self._refusal):
             await self._attempted.wait()
         if self.tools is None and (self._server.command or self._mistaken):
             raise UsageError(f"MCP server {self.name!r} did not start: {self._problem}")
@@ -98,10 +118,13 @@ class Connection:
         if self.tools is None:
             await self._ready()
         elif (afresh or self._list.is_stale) and self._session:
-            with suppress(MCPError, MootError, TimeoutError, ValidationError):
+            try:
                 async with asyncio.timeout(self._settings.connect_timeout):
                     await self._list.read(self._session.client)
-        return self.tools or []
+            except (MCPError, MootError, TimeoutError, ValidationError) as error:
+                if refusal := _refusal_in(error):
+                    raise refusal from None
+        return blank(self.tools or [], self._user_tokens)
 
     async def call(
         self,
@@ -143,10 +166,10 @@ class Connection:
                 allow_input_required=True,
             )
             if isinstance(result, mcp.InputRequiredResult):
-                return convert.to_pause(result)
+                return blank(convert.to_pause(result), self._user_tokens)
             if listed and listed.output_schema is not None and not result.is_error:
                 convert.check_result(result, listed.output_schema)
-            return convert.to_parts(result), bool(result.is_error)
+            return blank(convert.to_parts(result), self._user_tokens), bool(result.is_error)
 
         delays = backoff.delays(_FIRST_DELAY, 1)
         while isinstance(outcome := await self._request(tool, send, resume), Pause):
@@ -171,9 +194,11 @@ class Connection:
             try:
                 return await send(client)
             except Exception as error:
+                if refusal := _refusal_in(error):
+                    raise refusal from None
                 code = error.code if isinstance(error, MCPError) else None
                 if isinstance(error, MCPError) and (pause := convert.pause_of_refusal(error)):
-                    return pause
+                    return blank(pause, self._user_tokens)
                 if code == mcp.INVALID_PARAMS and resume and resume.pause.state is not None:
                     raise Expired(f"{tool.name}: {self._explain(error, transport)}") from None
                 not_sent = any(isinstance(cause, _NOT_SENT) for cause in _causes(error))
@@ -194,7 +219,7 @@ class Connection:
     async def _elicit(
         self, context: object, params: mcp.ElicitRequestParams
     ) -> mcp.ElicitResult | mcp.ErrorData:
-        if answer := await self._pending.ask(convert.to_question(params)):
+        if answer := await self._pending.ask(blank(convert.to_question(params), self._user_tokens)):
             return convert.from_answer(answer)
         return mcp.ErrorData(
             code=mcp.INVALID_REQUEST, message="No one call can be told to have asked this"
@@ -208,6 +233,8 @@ class Connection:
                     await self._attempted.wait()
         if self._session and self._is_up():
             return self._session
+        if self._refusal:
+            raise TokenRefused(self._refusal.token, self._refusal.challenge)
         raise ToolError(f"MCP server {self.name!r} is down: {self._problem}")
 
     def _renew(self) -> None:
@@ -231,6 +258,10 @@ class Connection:
             except Exception as error:
                 if self._owner.cancelling():
                     return
+                if refusal := _refusal_in(error):
+                    self._refusal = refusal
+                    self._end_attempt()
+                    return
                 if self._mode == "legacy" and _wants_discovery(error):
                     self._mode = "auto"
                     continue
@@ -251,7 +282,7 @@ class Connection:
     def _new_transport(self) -> McpTransport:
         if self._server.command:
             return StdioTransport(self._server, self._settings, self._log_remark)
-        return StreamableHttpTransport(self._server, self._settings, self._auth)
+        return StreamableHttpTransport(self._server, self._settings, self._auth, self._user_tokens)
 
     async def _serve(self, transport: McpTransport) -> None:
         """Connect, and stay until the transport ends."""
@@ -319,6 +350,10 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
         yield from _causes(error.exceptions[0])
     elif isinstance(error, MCPError) and error.__cause__:
         yield from _causes(error.__cause__)
+
+
+def _refusal_in(error: BaseException) -> TokenRefused | None:
+    return next((each for each in _causes(error) if isinstance(each, TokenRefused)), None)
 
 
 def _wants_discovery(error: Exception) -> bool:

@@ -23,7 +23,7 @@ def check_names(server: Server, listed: Sequence[mcp.Tool]) -> None:
     tools = {tool.name for tool in listed}
     arguments = {name for tool in listed for name in tool.input_schema.get("properties", ())}
     for name in server.tools or ():
-        if name not in tools:
+        if name not in tools and not server.oauth:  # Each user may be listed other tools.
             raise UsageError(f"tools: {unknown_name('tool', name, tools)}")
     for name in server.arguments:
         if name not in arguments:

@@ -70,6 +70,10 @@ class PendingCalls:
         self._strays = False
         self._changed = asyncio.Event()
 
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._open)
+
     def new_session(self) -> None:
         self._strays = False
 

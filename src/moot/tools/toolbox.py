@@ -1,6 +1,7 @@
 """Gathers the tools of an agent's MCP servers, and calls them by name."""
 
 import asyncio
+import copy
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -11,6 +12,7 @@ import httpx
 from moot.client.credentials import Credentials
 from moot.client.reply import Reply
 from moot.client.transports.pool import open_http
+from moot.client.user_oauth import filled_oauth
 from moot.protocol.errors import UsageError
 from moot.protocol.types import Part, TaskState
 from moot.settings import Settings, unknown_name
@@ -20,12 +22,16 @@ from moot.tools.variables import Variables
 
 if TYPE_CHECKING:
     from moot.tools.connection import Connection
+    from moot.tools.user_servers import UserServer
 
 _MAX_UNREPORTED = 100
 
 
 class Toolbox:
-    """A mistake in an entry raises UsageError; anything wrong with a call raises ToolError."""
+    """A mistake in an entry raises UsageError; anything wrong with a call raises ToolError.
+
+    Its methods leave out the `user_servers`, which are reached through `only`.
+    """
 
     def __init__(self, servers: Mapping[str, Mapping[str, Any]], settings: Settings) -> None:
         self._settings = settings
@@ -41,23 +47,34 @@ class Toolbox:
                 self._headers[name] = server.headers
         leave_out(problems, bool(self._servers))
         self._connections: dict[str, Connection] = {}
+        self.user_servers: dict[str, UserServer] = {}  # those with `oauth`
         self._http: httpx.AsyncClient | None = None  # for fetching tokens
 
     async def start(self) -> None:
         """Connect to every server. One at a URL that does not answer is left to be retried."""
         if not self._servers:
             return
-        from moot.tools.connection import Connection  # Importing mcp takes about a second.
+        # Importing mcp takes about a second.
+        from moot.tools.auth import RenewingAuth
+        from moot.tools.connection import Connection
+        from moot.tools.user_servers import UserServer
 
         try:
             for name, (server, secrets) in self._servers.items():
-                credentials = partial(self._credentials, name, server) if server.url else None
-                self._connections[name] = Connection(
-                    name, server, secrets, self._settings, credentials
-                )
+                credentials = partial(self._credentials, name, server)
+                if server.oauth:
+                    oauth = filled_oauth(server.oauth, f"MCP server {name!r}")
+                    self.user_servers[name] = UserServer(
+                        name, server, oauth, secrets, self._settings, credentials
+                    )
+                else:
+                    auth = RenewingAuth(server.url, credentials) if server.url else None
+                    self._connections[name] = Connection(
+                        name, server, secrets, self._settings, auth
+                    )
             problems: list[UsageError] = []
-            await asyncio.gather(*(self._started(name, problems) for name in self._servers))
-            leave_out(problems, bool(self._connections))
+            await asyncio.gather(*(self._started(name, problems) for name in self._connections))
+            leave_out(problems, bool(self._connections or self.user_servers))
         except BaseException:
             await self.aclose()
             raise
@@ -80,6 +97,7 @@ class Toolbox:
 
     async def aclose(self) -> None:
         await asyncio.gather(*(each.aclose() for each in self._connections.values()))
+        await asyncio.gather(*(each.aclose() for each in self.user_servers.values()))
         if self._http:
             await self._http.aclose()
 
@@ -89,23 +107,31 @@ class Toolbox:
         asked = [c for c in everyone if c.tools is not None or c.name not in self._optional]
         return [tool for each in asked or everyone for tool in await each.current_tools()]
 
+    async def public_tools(self) -> list[Tool]:
+        """Return the tools that the `user_servers` list with no token."""
+        lists = [await each.public_tools() for each in self.user_servers.values()]
+        return [tool for tools in lists for tool in tools or ()]
+
+    def only(self, connection: "Connection") -> "Toolbox":
+        """Return a toolbox that has one user's connection and no other. It needs no closing."""
+        view = copy.copy(self)
+        view._connections, view.user_servers = {connection.name: connection}, {}
+        return view
+
+    def is_qualified(self, name: str) -> bool:
+        """Return whether a tool's name begins with that of a server which all users share."""
+        return any(name.startswith(f"{each}.") for each in self._connections)
+
     async def find(self, name: str) -> Tool:
         """The tool called `name`, or `server.name` where two servers share a name."""
         known = [each for each in self._connections.values() if each.tools is not None]
         # Only a server that had the tool is asked again, so that a slow one delays no other.
-        owners = [each for each in known if _named(name, each.tools or [])]
-        found = _named(name, [tool for each in owners for tool in await each.current_tools()])
+        owners = [each for each in known if named(name, each.tools or [])]
+        found = named(name, [tool for each in owners for tool in await each.current_tools()])
         if not found:  # The announcement of a new tool may still be on its way.
             lists = await asyncio.gather(*(each.current_tools(afresh=True) for each in known))
-            found = _named(name, [tool for tools in lists for tool in tools])
-        if not found:
-            tools = await self.tools()
-            if not (found := _named(name, tools)):
-                raise ToolError(unknown_name("tool", name, {tool.name for tool in tools}))
-        if len(found) > 1:
-            choices = " or ".join(f"{tool.server}.{tool.name}" for tool in found)
-            raise ToolError(f"several servers have a tool {name!r}; say {choices}")
-        return found[0]
+            found = named(name, [tool for tools in lists for tool in tools])
+        return one_named(name, found or await self.tools())
 
     async def call(
         self,
@@ -174,6 +200,15 @@ class Toolbox:
             raise ToolError(f"{tool.name} took longer than tool_timeout ({limit:g} s)") from None
 
 
-def _named(name: str, tools: list[Tool]) -> list[Tool]:
+def one_named(name: str, tools: list[Tool]) -> Tool:
+    if not (found := named(name, tools)):
+        raise ToolError(unknown_name("tool", name, {tool.name for tool in tools}))
+    if len(found) > 1:
+        choices = " or ".join(f"{tool.server}.{tool.name}" for tool in found)
+        raise ToolError(f"several servers have a tool {name!r}; say {choices}")
+    return found[0]
+
+
+def named(name: str, tools: list[Tool]) -> list[Tool]:
     qualified = [tool for tool in tools if f"{tool.server}.{tool.name}" == name]
     return qualified or [tool for tool in tools if tool.name == name]

@@ -11,7 +11,7 @@ import re
 from abc import ABC, abstractmethod
 from asyncio.subprocess import Process
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
@@ -28,6 +28,7 @@ from mcp.shared.message import SessionMessage
 from mcp.types import jsonrpc_message_adapter
 from pydantic import ValidationError
 
+from moot.client.blanking import blank
 from moot.client.transports.pool import configured_tls
 from moot.protocol.codec import dumps, loads, repair_json
 from moot.protocol.errors import MootError, ParseError
@@ -212,12 +213,17 @@ def _fate(code: int | None) -> str:
 
 
 class StreamableHttpTransport(McpTransport):
-    """Streamable HTTP, or the older HTTP+SSE transport."""
+    """Streamable HTTP, or the older HTTP+SSE transport.
 
-    def __init__(self, server: Server, settings: Settings, auth: httpx2.Auth | None) -> None:
+    A user's `tokens` are blanked before the library reads a response, since it logs some.
+    """
+
+    def __init__(
+        self, server: Server, settings: Settings, auth: httpx2.Auth | None, tokens: Collection[str]
+    ) -> None:
         super().__init__(server, settings)
         self.status = 0
-        self._auth = auth
+        self._auth, self._tokens = auth, tokens
         self._fault = ""
 
     def unreadable(self, error: ValidationError) -> None:
@@ -268,7 +274,7 @@ class StreamableHttpTransport(McpTransport):
             self.status = response.status_code
         raw = httpx2.Response(200, headers=response.headers, stream=response.stream)
         response.headers.pop("content-encoding", None)
-        response.stream = _Repaired(raw, self.settings.max_body)
+        response.stream = _Repaired(raw, self.settings.max_body, self._tokens)
 
 
 class _SseClient(httpx2.AsyncClient):
@@ -283,6 +289,8 @@ class _SseClient(httpx2.AsyncClient):
             return await super().send(request, **options)
         try:
             response = await super().send(request, **options)
+        except PerRequestError:
+            raise
         except MootError as error:  # There is no token to send.
             raise PerRequestError(str(error)) from None
         except httpx2.RequestError:
@@ -299,8 +307,8 @@ class _SseClient(httpx2.AsyncClient):
 class _Repaired(httpx2.AsyncByteStream):
     """Gives a response's body decompressed, bounded, and with no broken character."""
 
-    def __init__(self, raw: httpx2.Response, limit: int) -> None:
-        self._raw, self._limit = raw, limit
+    def __init__(self, raw: httpx2.Response, limit: int, tokens: Collection[str]) -> None:
+        self._raw, self._limit, self._tokens = raw, limit, tokens
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         is_events = self._raw.headers.get("content-type", "").startswith("text/event-stream")
@@ -310,12 +318,12 @@ class _Repaired(httpx2.AsyncByteStream):
             # No character spans two lines, so events go on as soon as their lines are whole.
             if is_events and (end := max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1):
                 end += len(held) - len(chunk)
-                yield repair_json(bytes(held[:end]))
+                yield blank(repair_json(bytes(held[:end])), self._tokens)
                 del held[:end]
             if len(held) > self._limit:
                 problem = f"it sent more than max_body ({self._limit} bytes) at once"
                 raise httpx2.SSEError(problem) if is_events else httpx2.ReadError(problem)
-        yield repair_json(bytes(held))
+        yield blank(repair_json(bytes(held)), self._tokens)
 
     async def aclose(self) -> None:
         await self._raw.aclose()

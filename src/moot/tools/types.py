@@ -27,6 +27,14 @@ class CutOff(ToolError):
     """The server was lost during a call that may not be repeated, so its outcome is unknown."""
 
 
+class TokenRefused(ToolError):
+    """A server refused a user's token, or the lack of one. It has not acted on the request."""
+
+    def __init__(self, token: str, challenge: dict[str, str]) -> None:
+        super().__init__("the server refused the user's token")
+        self.token, self.challenge = token, challenge
+
+
 class Elicitation(Struct, frozen=True, omit_defaults=True):
     """A server's elicitation: a form with this schema, or a page to visit."""
 

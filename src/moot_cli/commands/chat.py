@@ -17,6 +17,7 @@ from moot.protocol.errors import (
 )
 from moot.protocol.lifecycle import WAITING, question_of
 from moot_cli.access import Access
+from moot_cli.consent import wait_for_consent
 from moot_cli.exits import Exit, explain
 from moot_cli.files import checked_text
 from moot_cli.options import (
@@ -70,6 +71,7 @@ class _Conversation:
                     view.add(event)
                     if view.is_held:
                         break
+                await wait_for_consent(client, view)
         except asyncio.CancelledError:
             self.task_id = view.task.id if view.task else answered
             raise

@@ -9,6 +9,7 @@ import typer
 from moot import settings
 from moot.client.cards import check_url
 from moot.client.secrets import Outbound
+from moot.client.user_oauth import UserOAuth
 from moot.protocol.errors import BadCard, InvalidParams, UsageError
 from moot_cli.access import Access
 from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token
@@ -34,6 +35,13 @@ def register(
             metavar="KEY=VALUE",
             help="What the gateway calls it with, as in 'token=${VAR}' or "
             "'headers.X-Api-Key=${file:PATH}'. The gateway looks the secret up.",
+        ),
+    ] = None,
+    oauth: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="true|KEY=VALUE",
+            help="Call it with each user's own OAuth grant. The keys are those of an oauth table.",
         ),
     ] = None,
     remove: Annotated[
@@ -62,6 +70,7 @@ def register(
     else:
         asked = {"url": str(check_url(url)), "name": name, "allow_unsigned": allow_unsigned}
         body = {**asked, "credentials": _credentials(credential) if credential else None}
+        body |= {"oauth": _oauth(oauth)} if oauth else {}
         _report(asyncio.run(_ask(access, "POST", _PATH, body)), output)
 
 
@@ -78,6 +87,20 @@ def _credentials(pairs: list[str]) -> Outbound:
         else:
             raise UsageError("--credential: name the header, as in 'headers.X-Api-Key=${VAR}'")
     return settings.read_table(written, Outbound, "--credential")
+
+
+def _oauth(pairs: list[str]) -> UserOAuth:
+    written: dict[str, Any] = {"params": {}}
+    for key, equals, value in (pair.partition("=") for pair in pairs if pair != "true"):
+        if not (equals and value) or key == "params":
+            raise UsageError("--oauth takes true, or KEY=VALUE, like 'scopes=read write'")
+        if key.startswith("params."):
+            written["params"][key.removeprefix("params.")] = value
+        elif (key, value) == ("resource", "false"):
+            written[key] = False
+        else:
+            written[key] = value.split() if key == "scopes" else value
+    return settings.read_table(written, UserOAuth, "--oauth")
 
 
 async def _ask(access: Access, method: str, path: str, body: Any = None) -> Any:

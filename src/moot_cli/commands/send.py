@@ -14,6 +14,7 @@ from moot.protocol import codec
 from moot.protocol.errors import ParseError, UsageError
 from moot.protocol.types import Event, Message, Part, Role, new_id
 from moot_cli.access import Access
+from moot_cli.consent import wait_for_consent
 from moot_cli.exits import Exit
 from moot_cli.files import check_readable, checked_text
 from moot_cli.options import (
@@ -84,6 +85,8 @@ def send(
                     view.add(event)
                     if view.is_held:
                         break
+                if timeout or sys.stderr.isatty():  # A script must not hang for hours unasked.
+                    await wait_for_consent(client, view)
             await view.download(client)
         return view.finish()
 

@@ -213,7 +213,7 @@ async def test_a_caller_sees_less_and_an_agent_that_is_down_leaves_a_gap(page, m
     names = ["clerk", "marked-up", "travel", "old-fares"]
     await expect(page.locator(".agent h2")).to_have_text(names)
     await expect(page.locator(".agent .status").last).to_have_text("Down")
-    sections = ["Agents", "Map", "Try", "Inbox", "Tasks", "Memory", "Usage"]
+    sections = ["Agents", "Map", "Try", "Inbox", "Tasks", "Memory", "Usage", "Grants"]
     await expect(page.locator("nav a")).to_contain_text(sections)
     await expect(page.locator("nav a")).to_have_count(len(sections))
     await go(page, f"#/tasks/{reply.task_id}")

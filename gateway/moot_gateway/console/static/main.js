@@ -1,6 +1,8 @@
 import { agentPage } from "./agents/detail.js";
 import { agentsPage } from "./agents/list.js";
 import { auditPage } from "./audit.js";
+import { consentPage } from "./grants/consent.js";
+import { grantsPage } from "./grants/list.js";
 import { keepCounting } from "./inbox/count.js";
 import { inboxPage } from "./inbox/page.js";
 import { get } from "./lib/api.js";
@@ -27,6 +29,8 @@ const PAGES = new Map([
   ["tasks", [tasksPage, taskPage]],
   ["memory", [memoryPage]],
   ["usage", [usagePage]],
+  ["grants", [grantsPage]],
+  ["consent", [consentPage, consentPage]],
   ["audit", [auditPage]],
 ]);
 

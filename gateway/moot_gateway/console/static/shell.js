@@ -25,7 +25,7 @@ export function brand() {
 
 export function shell() {
   const { me } = session;
-  const sections = ["agents", "map", "try", "inbox", "tasks", "memory", "usage"];
+  const sections = ["agents", "map", "try", "inbox", "tasks", "memory", "usage", "grants"];
   if (me.operator) sections.push("audit");
   const links = sections.map((name) =>
     h("a", { href: to[name]() }, icon(name), capital(name), name === "inbox" && badge),

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from moot.protocol import operations as op
 from moot.protocol import types as t
 from moot.protocol.codec import digest
+from moot.protocol.consent import awaits_consent
 from moot.protocol.errors import A2AError, InvalidAgentResponse, Retryable, UnsupportedOperation
 from moot.protocol.extensions import BUDGET, QUESTION
 from moot.protocol.lifecycle import ENDED, SETTLED, WAITING, apply, is_held, pause_of, question_of
@@ -147,6 +148,10 @@ class Completion:
             message.task_id = task.id
             message.metadata = {QUESTION: {"id": start.question_id}} if start.question_id else {}
             send = t.SendRequest(message)
+            if awaits_consent(task):
+                with suppress(UnsupportedOperation):  # It has just gone on by itself.
+                    return await self._pipeline.invoke(self._call, op.STREAM, send), True
+                return await self._follow(await self._get(task.id)), False
         else:
             budget = {BUDGET: {"tokens": request.max_tokens}} if request.max_tokens else {}
             send = await self._with_history(t.SendRequest(message, metadata=budget), start)

@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 
 from moot.client.reply import Reply
 from moot.protocol.codec import dumps
+from moot.protocol.consent import has_consent_link
 from moot.protocol.lifecycle import ENDED, WAITING, pause_of
 from moot.protocol.types import Part, TaskState
 
@@ -108,7 +109,9 @@ def result(reply: Reply, *, canceling: bool = False) -> mcp.CallToolResult:
     """Hosts show a model either the content or the structure, so each tells the whole."""
     ids = {"agent": reply.agent, "task_id": reply.task_id, "context_id": reply.context_id}
     about = {**{key: value for key, value in ids.items() if value}, "state": reply.state.label}
-    if reply.state in WAITING:
+    if reply.state in WAITING and has_consent_link(reply.parts):
+        about["next"] = "Show the user the link. Once they have used it, call get_task."
+    elif reply.state in WAITING:
         about["next"] = "Answer with send_message and this task_id."
         if reply.question_id:
             about["question_id"] = reply.question_id

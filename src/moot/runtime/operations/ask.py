@@ -4,7 +4,7 @@ Its answer is a message in the task's log, which starts a new run. So a run sees
 as already answered, or as still open.
 """
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +19,7 @@ from moot.runtime.operations.recorded import recorded
 from moot.runtime.operations.sleep import end_after, end_of
 from moot.runtime.replay.scheduler import Question, Wait
 from moot.runtime.state import RunState
+from moot.store.outbox import WAKE
 
 
 class Answer(Message):
@@ -54,24 +55,50 @@ async def relay(
     auth: bool = False,
     until: int | None = None,
     schema: Mapping[str, Any] | None = None,
+    is_over: Callable[[], Awaitable[bool]] | None = None,
 ) -> Message:
-    """Ask on behalf of a callee or a tool, under a key that the operation has worked out."""
+    """Ask on behalf of a callee or a tool, under a key that the operation has worked out.
+
+    `is_over` is asked whenever the task is woken. If it says yes, the question is withdrawn with
+    TimeoutError, as it is when its time is up.
+    """
 
     async def perform(key: str) -> None:
-        await _put(run, parts, auth, until and end_of(run, key, until), schema)
+        await _put(run, parts, auth, until and end_of(run, key, until), schema, is_over)
 
     return await run.replay.run(run.replay.records.by_key(key), perform, Message)
 
 
+async def withdraw_question(run: RunState, key: str) -> None:
+    """Close the open question inside the operation `key`, which goes on with no answer."""
+    records, spec = run.replay.records, run.spec
+    if (asked := records.open_question).startswith(f"{key}/"):
+        records.open_question = ""
+        run.journal.record(asked, records.reopened(asked), counted=False)
+        run.journal.resume()
+        if spec.parent:  # It has passed the question on, and would go on showing it.
+            run.enqueue(WAKE, "parent", [spec.caller.subject, spec.parent])
+        await run.journal.sync()
+
+
 async def _put(
-    run: RunState, parts: list[Part], auth: bool, until: int | None, schema: Any
+    run: RunState,
+    parts: list[Part],
+    auth: bool,
+    until: int | None,
+    schema: Any,
+    is_over: Callable[[], Awaitable[bool]] | None = None,
 ) -> None:
+    async def check() -> bool | None:
+        return (is_over is not None and await is_over()) or None
+
     if run.compensating:
         raise Failed("An undo cannot ask the caller, since the task has ended")
     details = {"schema": schema, "until": until and moment_of(until).isoformat()}
-    question = Question(parts=parts, auth=auth, details={k: v for k, v in details.items() if v})
+    shown = {name: value for name, value in details.items() if value}
+    question = Question(parts=parts, auth=auth, details=shown, may_lapse=is_over is not None)
     run.journal.count(len(dumps([parts, details])))
-    await run.replay.wait(Wait(kind="question", text="", until=until, question=question))
+    await run.replay.wait(Wait(kind="question", text="", until=until, question=question), check)
     raise TimeoutError("Nobody answered the question in time")
 
 

@@ -24,6 +24,7 @@ from moot.mesh.peers import Peers
 from moot.mesh.registry_client import Listing
 from moot.protocol import types as t
 from moot.protocol.codec import digest
+from moot.protocol.consent import awaits_consent
 from moot.protocol.errors import A2AError, Retryable, UnsupportedOperation
 from moot.protocol.extensions import DEDUPE, QUESTION
 from moot.protocol.files import has_urls
@@ -33,7 +34,7 @@ from moot.runtime.budget import Usage, ran_out
 from moot.runtime.failures import CallFailed
 from moot.runtime.keys import Mark
 from moot.runtime.lineage import RETRY_OF, CalledTask
-from moot.runtime.operations.ask import relay
+from moot.runtime.operations.ask import relay, withdraw_question
 from moot.runtime.operations.child import Child, Target
 from moot.runtime.operations.sleep import end_of
 from moot.runtime.replay.records import Effect
@@ -228,6 +229,7 @@ class _Exchange:
     async def finish(self, request: CallRequest, new: bool) -> t.Task | t.Message:
         run, child, target = self._run, self._child, self._target
         if target.task_id:
+            await self._withdraw_if_over()
             answer = await self._attach()
         elif new or target.dedupes:
             budget = run.account.offer(self._intent.share, run.seconds_left)
@@ -246,6 +248,12 @@ class _Exchange:
             is_asking = answer.status.state in WAITING
             answer = await (self._answer(answer) if is_asking else self._outwait(answer))
         return answer
+
+    async def _withdraw_if_over(self) -> None:
+        """Stop showing a question that the child no longer asks, as after its user's consent."""
+        is_asking = self._run.replay.records.open_question.startswith(f"{self._key}/")
+        if is_asking and (await self._in_time(self._child.look())).status.state not in WAITING:
+            await withdraw_question(self._run, self._key)
 
     async def _in_time(self, work: Awaitable[T]) -> T:
         left = None if self._end is None else (self._end - self._run.runtime.now()) / 1e6
@@ -300,7 +308,7 @@ class _Exchange:
     async def _answer(self, task: t.Task) -> t.Task | t.Message:
         """Put the child's question to this task's caller, and give the child the answer."""
         run, status = self._run, task.status
-        if not self._target.store:
+        if not self._is_moots(task):
             # Another vendor's ids, times and history may differ between a stream and a later look,
             # so its questions are counted here. Counting first means that a crash can make us ask
             # again, but never give one question's answer to the next.
@@ -315,7 +323,7 @@ class _Exchange:
             follow_up = await self._relay(
                 task, [status.message, status.timestamp, len(task.history)]
             )
-        except TimeoutError:  # The child's own time-out is about to withdraw the question.
+        except TimeoutError:  # The child has withdrawn the question, or is about to.
             await asyncio.sleep(0.1)
         else:
             try:
@@ -327,10 +335,17 @@ class _Exchange:
                 return found  # It had stopped waiting for that answer.
         return await self._attach()
 
+    def _is_moots(self, task: t.Task) -> bool:
+        """It is the gateway that asks for consent on behalf of another vendor's agent."""
+        return bool(self._target.store) or awaits_consent(task)
+
     async def _relay(self, task: t.Task, identity: Any) -> t.SendRequest:
+        async def is_over() -> bool:
+            return question_of(await self._child.look()) != terms
+
         question, key = task.status.message, keys.question(self._key, digest(identity))
         parts = (question and question.parts) or [t.Part(text="More input is needed.")]
-        terms = question_of(task) if self._target.store else {}
+        terms = question_of(task) if self._is_moots(task) else {}
         said = await relay(
             self._run,
             key,
@@ -338,6 +353,7 @@ class _Exchange:
             auth=task.status.state is t.TaskState.AUTH_REQUIRED,
             until=micros(datetime.fromisoformat(terms["until"])) if "until" in terms else None,
             schema=terms.get("schema"),
+            is_over=is_over if awaits_consent(task) else None,
         )
         metadata = {name: value for name, value in said.metadata.items() if name != QUESTION}
         metadata.update({QUESTION: {"id": terms["id"]}} if terms else {})

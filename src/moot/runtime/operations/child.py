@@ -66,8 +66,7 @@ class Child:
         target = self.target
         chosen = {**metadata, "skill": target.skill} if target.skill else metadata
         message = t.Message(target.message_id, t.Role.USER, parts, target.context_id, "", chosen)
-        parent = {PARENT: current_task.get()} if target.store else {}
-        return t.SendRequest(message, metadata={BUDGET: budget, **parent})
+        return t.SendRequest(message, metadata={BUDGET: budget, PARENT: current_task.get()})
 
     async def send(
         self, request: t.SendRequest, on_task: Callable[[t.Task], Awaitable[None]]
@@ -103,6 +102,14 @@ class Child:
     async def attach(self) -> t.Task | t.Message:
         """Follow the task until it settles or pauses."""
         return await self._persist(self._attach)
+
+    async def look(self) -> t.Task:
+        """Return the task as it stands."""
+        request = t.GetTaskRequest(self.target.task_id, 0)
+        task: t.Task = await self._persist(
+            lambda remote: remote.call(op.GET_TASK, request, headers=_headers())
+        )
+        return task
 
     def is_paused(self, task: t.Task) -> bool:
         """Return whether one of Moot's own tasks is suspended or held."""

@@ -6,6 +6,7 @@ ends in a question is recorded, so the rerun that brings the answer goes straigh
 
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -19,10 +20,24 @@ from moot.runtime import keys
 from moot.runtime.failures import Failed
 from moot.runtime.keys import Mark
 from moot.runtime.operations.ask import relay
+from moot.runtime.operations.recorded import recorded
+from moot.runtime.operations.user_tools import UserTools
 from moot.runtime.state import RunState
 from moot.store.database import retry_unavailable
 from moot.telemetry import span
-from moot.tools.types import Answer, CutOff, Elicitation, Expired, InputNeeded, Pause, Resume, Tool
+from moot.tools.toolbox import Toolbox
+from moot.tools.types import (
+    Answer,
+    CutOff,
+    Elicitation,
+    Expired,
+    InputNeeded,
+    Pause,
+    Resume,
+    TokenRefused,
+    Tool,
+    ToolError,
+)
 
 Progress = Callable[[str], Awaitable[None]]
 
@@ -43,15 +58,36 @@ async def call_tool(
     run: RunState, key: str, name: str, arguments: dict[str, Any], progress: Progress
 ) -> Reply:
     """Runs inside the recorded operation `key`. Raises Failed or ToolError."""
-    tool = await run.runtime.toolbox.find(name)
-    return await _ToolCall(run, key, tool, whole_numbers(arguments), progress).finish()
+    tools = UserTools(run, key)
+    tool = await tools.find(name)
+    return await _ToolCall(run, key, tools, tool, whole_numbers(arguments), progress).finish()
+
+
+async def list_tools(run: RunState) -> list[Tool]:
+    """A list that may wait for the user's consent is an operation. Raises Failed."""
+
+    async def perform(key: str) -> list[Tool]:
+        try:
+            return await UserTools(run, key).tools()
+        except ToolError as error:
+            raise Failed(str(error)) from error
+
+    if not run.runtime.toolbox.user_servers:
+        return await perform("")
+    return await recorded(run, "find", "tools", None, perform, list[Tool])
 
 
 class _ToolCall:
     def __init__(
-        self, run: RunState, key: str, tool: Tool, arguments: dict[str, Any], progress: Progress
+        self,
+        run: RunState,
+        key: str,
+        tools: UserTools,
+        tool: Tool,
+        arguments: dict[str, Any],
+        progress: Progress,
     ) -> None:
-        self._run, self._key, self._tool = run, key, tool
+        self._run, self._key, self._tools, self._tool = run, key, tools, tool
         self._arguments, self._progress = arguments, progress
         self._repeatable = tool.read_only or tool.idempotent
         self._asked = count(1)
@@ -82,13 +118,17 @@ class _ToolCall:
         raise Failed(f"The tool {self._tool.name} asked more than {_MOST_LEGS} times in one call")
 
     async def _perform(self, leg: int, resume: Resume | None) -> Reply | _Stop:
-        run, tool, mark = self._run, self._tool, keys.leg_mark(self._key, Mark.STARTED, leg)
+        tool, mark = self._tool, keys.leg_mark(self._key, Mark.STARTED, leg)
+        if not self._repeatable and self._run.replay.noted(mark, bool):
+            raise OutcomeUnknown(
+                f"The tool {tool.name} was cut off by a restart, so its outcome is unknown; "
+                "it is not called again, since it does not declare itself idempotent"
+            )
+        return await self._tools.use(tool.server, partial(self._send, mark, resume))
+
+    async def _send(self, mark: str, resume: Resume | None, toolbox: Toolbox) -> Reply | _Stop:
+        run, tool = self._run, self._tool
         if not self._repeatable:
-            if run.replay.noted(mark, bool):
-                raise OutcomeUnknown(
-                    f"The tool {tool.name} was cut off by a restart, so its outcome is unknown; "
-                    "it is not called again, since it does not declare itself idempotent"
-                )
             await self._record(mark, True)
         with span(f"tool {tool.name}", tool=tool.name) as current:
             meta = {
@@ -97,7 +137,7 @@ class _ToolCall:
                 "moot/agent": run.runtime.name,
             }
             try:
-                return await run.runtime.toolbox.call(
+                return await toolbox.call(
                     f"{tool.server}.{tool.name}",
                     self._arguments,
                     progress=self._progress,
@@ -105,6 +145,9 @@ class _ToolCall:
                     resume=resume,
                     wanted=self._is_wanted,
                 )
+            except TokenRefused:
+                await self._record(mark, False)  # The server has not acted.
+                raise
             except InputNeeded as needed:
                 return _Stop(needed.pause)
             except Expired:

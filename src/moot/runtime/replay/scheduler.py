@@ -40,6 +40,7 @@ class Question:
     parts: list[Part]
     auth: bool = False
     details: dict[str, Any] = field(default_factory=dict)  # of the question extension
+    may_lapse: bool = False  # It can end with no answer, so a wake has it look again.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,7 +146,8 @@ class Scheduler:
     def wake(self) -> None:
         """Have each wait look again at what it waits for."""
         for ticket in self._waiting:
-            if not ticket.future.done() and ticket.wait and not ticket.wait.question:
+            question = ticket.wait and ticket.wait.question
+            if not ticket.future.done() and ticket.wait and (not question or question.may_lapse):
                 ticket.release(True)
         self.notice()
 

@@ -21,6 +21,7 @@ from moot.protocol.types import Event, Role, Task, TaskState, TaskStatus
 from moot.server.tasks.models import TaskSummary
 from moot.store.listing import TaskQuery
 from moot_cli.access import Access
+from moot_cli.consent import wait_for_consent
 from moot_cli.exits import Exit
 from moot_cli.operator_tasks import (
     STATUSES,
@@ -279,6 +280,7 @@ def subscribe(
                 view.add(event)
                 if lifecycle.settles(event) or view.is_held:
                     break
+            await wait_for_consent(client, view)
             await view.download(client)
 
     asyncio.run(follow())

@@ -90,7 +90,7 @@ export function questionCard(entry, onanswered) {
   const text = entry.secret
     ? h("input.grow", { ...named, type: "password", autocomplete: "off" })
     : h("textarea.grow", { ...named, rows: 1 });
-  const isFromTool = entry.parts.some(({ metadata: m }) => m?.approval || m?.elicitation);
+  const isFromTool = entry.parts.some(({ metadata: m }) => m?.approval || m?.elicitation || m?.consent);
   const hasVerdict = !isFromTool && !fields && (isYesOrNo || entry.to);
   const send = h(`button.button.${hasVerdict ? "" : "primary"}`, { type: "submit" }, "Send");
   const controls = h(

@@ -41,6 +41,10 @@ export async function post(address, body = {}) {
   return read(await request(address, { method: "POST", body: JSON.stringify(body) }));
 }
 
+export async function remove(address) {
+  return read(await request(address, { method: "DELETE" }));
+}
+
 /** Send a file as a stream, and give the part that links to it. */
 export async function upload(address, file) {
   const headers = { "content-type": file.type || "application/octet-stream" };

@@ -12,6 +12,8 @@ export const to = {
   task: (id, agent) => path`#/tasks/${id}` + queryString({ agent }),
   memory: (query) => `#/memory${queryString(query)}`,
   usage: (query) => `#/usage${queryString(query)}`,
+  grants: () => "#/grants",
+  consent: (id) => path`#/consent/${id}`,
   audit: (query) => `#/audit${queryString(query)}`,
 };
 

@@ -7,7 +7,7 @@ import { icon } from "../lib/icons.js";
 import { stateOf } from "../lib/lifecycle.js";
 import { button, iconButton, notice } from "../lib/widgets.js";
 import { schemaForm } from "./form.js";
-import { answerSchema, termsOf } from "./question.js";
+import { answerSchema, consentOf, termsOf } from "./question.js";
 import { keep, recall } from "./saved.js";
 
 const BESIDE_FILES = 256 * 1024; // bytes of a message that are left for its words and its form
@@ -171,7 +171,8 @@ export function composer(talk, chosenSkill, suggested) {
     const { waiting, question, last } = talk;
     const focused = document.activeElement;
     const hadFocus = element.contains(focused) || focused === document.body;
-    const hidden = Boolean(waiting?.task) && stateOf(waiting.task) === "auth-required";
+    const isAuth = Boolean(waiting?.task) && stateOf(waiting.task) === "auth-required";
+    const hidden = isAuth && !consentOf(question);
     [text.hidden, secret.hidden] = [hidden, !hidden];
     const asked = waiting && (termsOf(question).id ?? question?.messageId);
     const key = waiting ? `question ${asked}` : `skill ${chosenSkill()}`;

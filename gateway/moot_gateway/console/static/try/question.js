@@ -1,4 +1,4 @@
-// What a waiting task asks: a plain question, leave to use a tool, or a tool's own form.
+// What a waiting task asks: a plain question, leave to use a tool, a tool's own form, or consent.
 
 import { h, outLink } from "../lib/dom.js";
 import { visible } from "../lib/json.js";
@@ -11,6 +11,9 @@ const marked = (words, key) => words?.parts?.find((part) => part.metadata?.[key]
 
 /** The `id`, `schema` and `until` of the question in a message, where it has them. */
 export const termsOf = (words) => words?.metadata?.[QUESTION] ?? {};
+
+/** The `server` and the `url` of a request for the user's OAuth grant, if a message is one. */
+export const consentOf = (words) => marked(words, "consent");
 
 /** The schema of the form that answers the question in a message, if it has one. */
 export const answerSchema = (words) =>
@@ -32,6 +35,11 @@ export function showQuestion(words, answer) {
       showJson(approval.arguments ?? {}),
     ];
     buttons = [say("Approve", "check", "yes", "primary"), say("Deny", "close", "no")];
+  } else if (consentOf(words)) {
+    const { server, url } = consentOf(words);
+    const said = `To let this task act as you at ${server}, open this link. It then goes on by itself.`;
+    content = [h("p", said), h("p", outLink(String(url), String(url)))];
+    buttons = [say("Decline", "close", "decline")];
   } else if (form) {
     const accept =
       !fieldsOf(form.schema).length &&

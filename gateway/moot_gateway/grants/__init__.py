@@ -1,0 +1,1 @@
+"""Keeps users' OAuth grants, and gets their consent."""
