@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 from msgspec.structs import replace
+from starlette.applications import Starlette
 
 from moot import Agent, Client, Context, Part, TaskState
 from moot.protocol.errors import (
@@ -32,6 +33,7 @@ from moot.testing import serve
 from moot.trust.tokens import issue
 from moot_agents.command.agent import build
 from moot_gateway.app import running_gateway
+from tests.server.test_asgi import listening
 from tests.support.runtime import serving
 from tests.support.waiting import eventually
 from tests.support.webhook import receiver
@@ -162,6 +164,9 @@ async def test_a_client_sends_what_fits_inline_and_uploads_the_rest(tmp_path, mo
         assert (second.filename, second.media_type) == ("large.pdf", "application/pdf")
         with pytest.raises(UsageError, match="cannot read"):
             await client.send(tmp_path / "absent")
+        async with Client(client.url, binding="grpc") as binary:  # It needs no base64.
+            reply = await binary.send(CONTENT[:900_000], skill="echo")
+            assert reply.parts[0].bytes == CONTENT[:900_000]
 
 
 async def test_a_link_works_with_a_plain_get_and_is_safe_in_a_browser(client):
@@ -426,6 +431,25 @@ async def test_an_upload_needs_a_caller_whom_the_policy_admits_and_is_audited(me
         return "POST /agents/front/files" in trail and "moot_file_" not in trail
 
     await eventually(is_audited)
+
+
+async def test_a_chat_client_gets_a_link_to_a_stored_file(mesh):
+    file = {"filename": "a.txt", "file_data": "data:text/plain;base64,cXVpZXQ="}
+    content = [{"type": "text", "text": "upper"}, {"type": "file", "file": file}]
+    asked = {"model": "front", "messages": [{"role": "user", "content": content}]}
+    headers = {"authorization": f"Bearer {mesh.token('chatter')}"}
+    async with httpx.AsyncClient(headers=headers, trust_env=False, timeout=30) as http:
+        answer = (await http.post(f"{mesh.url}/v1/chat/completions", json=asked)).json()
+    said = answer["choices"][0]["message"]["content"]
+    assert (await fetch(said.rpartition("(")[2].strip(")\n"))).text == "QUIET"
+
+
+async def test_a_mounted_agents_links_have_its_path(tmp_path):
+    app, mounted = Starlette(), worker.asgi(state=str(tmp_path))
+    app.mount("/a2a", mounted)
+    async with mounted.lifespan(), listening(app) as root, Client(f"{root}/a2a") as client:
+        reply = await client.send(await client.upload(SMALL), skill="upper")
+        assert (await fetch(reply.files[0].url)).content == SMALL.upper()
 
 
 async def test_a_user_whose_quota_is_used_up_cannot_upload(mesh):

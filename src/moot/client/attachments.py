@@ -30,9 +30,16 @@ class Attachments:
     """
 
     def __init__(
-        self, http: httpx.AsyncClient, url: str, credentials: Credentials | None, settings: Settings
+        self,
+        http: httpx.AsyncClient,
+        url: str,
+        credentials: Credentials | None,
+        settings: Settings,
+        *,
+        is_binary: bool,
     ) -> None:
         self._http, self._credentials, self._settings = http, credentials, settings
+        self._is_binary = is_binary  # Its binding carries bytes as they are, and not as base64.
         self._url = url.partition("?")[0].partition("/.well-known/")[0].rstrip("/")
 
     async def _headers(self) -> files.Headers:
@@ -102,6 +109,9 @@ class Attachments:
         room = self._settings.max_body
         limits = await self._limits() if total > room else None
         room = limits.max_body if limits else room
+        if self._is_binary and not (limits and limits.is_gateway):
+            total -= sum(size // 4 for size in sizes.values())
+            sizes = {index: size - size // 4 for index, size in sizes.items()}
         for index in sorted(sources, key=sizes.__getitem__, reverse=True):
             source, part = sources[index], parts[index]
             # Another vendor may take more than Moot's default, so it is sent what is in memory.

@@ -22,7 +22,7 @@ from moot.client.transports.pool import open_http
 from moot.protocol import codec, operations
 from moot.protocol import types as t
 from moot.protocol.cards.fields import load_document
-from moot.protocol.cards.model import Card
+from moot.protocol.cards.model import GRPC, Card
 from moot.protocol.cards.reader import read_card
 from moot.protocol.errors import (
     InvalidAgentResponse,
@@ -93,7 +93,10 @@ class Client:
             total_timeout=timeout, tls_ca=ca and str(ca), tls_cert=cert and str(cert)
         )
         self._http = open_http(self._settings)
-        self._files = Attachments(self._http, self.url, self._credentials, self._settings)
+        is_binary = binding_named(binding or "") == GRPC and version_named(version or "1") == "1.0"
+        self._files = Attachments(
+            self._http, self.url, self._credentials, self._settings, is_binary=is_binary
+        )
         self._discovering = asyncio.Lock()
         self._card: Card | None = None
         self._remote: Remote | None = None

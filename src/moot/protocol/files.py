@@ -32,6 +32,7 @@ class FileLimits(t.WireModel):
 
     max_file: int
     max_body: int
+    is_gateway: bool = False  # It passes messages on as JSON, whichever binding they came by.
 
 
 class Link(msgspec.Struct, array_like=True, frozen=True):

@@ -25,6 +25,7 @@ from moot.server.bindings import http
 from moot.server.endpoints import admitted, endpoint
 from moot.server.pipeline import RateLimiter, RequestPipeline
 from moot.server.service import CallContext
+from moot.settings import GATEWAY
 from moot.store.files.blobs import CHUNK
 from moot.store.files.store import File, Use, too_large
 from moot.telemetry import log
@@ -68,7 +69,8 @@ class FileRoutes:
 
     async def _limits(self, request: Request) -> FileLimits:
         await admitted(self._pipeline, request)
-        return FileLimits(self._settings.max_file, self._settings.max_body)
+        is_gateway = self._files.store.service == GATEWAY
+        return FileLimits(self._settings.max_file, self._settings.max_body, is_gateway)
 
     async def _upload(self, request: Request) -> Part:
         call, limits = await admitted(self._pipeline, request), self._settings
