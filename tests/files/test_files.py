@@ -282,6 +282,14 @@ async def test_an_upload_that_is_too_large_or_cut_leaves_nothing(tmp_path):
             await client.upload(CONTENT)
 
 
+@pytest.mark.parametrize("place", ["s3://key:secret@bucket", "gs://bucket", f"{__file__}/folder"])
+async def test_a_place_that_cannot_be_used_stops_the_start(place):
+    with pytest.raises(UsageError, match="files") as refusal:
+        async with serve(worker, files=place):
+            pass
+    assert "secret" not in str(refusal.value)
+
+
 async def test_a_handler_cannot_write_past_the_limit():
     agent = Agent("endless", "Writes without end.")
 

@@ -24,6 +24,11 @@ async def bucket(tmp_path_factory):
         yield server
 
 
+async def test_a_wrong_key_stops_the_start(services, bucket):
+    with pytest.raises(AssertionError, match=r"cannot keep files in s3://moot/files: .*403"):
+        await services.agent("bench.files:back", **{**bucket.settings, "AWS_ACCESS_KEY_ID": "x"})
+
+
 async def test_a_killed_upload_leaves_nothing_in_a_bucket(services, bucket):
     agent = await services.agent("bench.files:back", stall_timeout=3, **bucket.settings)
     _, writer = await asyncio.open_connection("127.0.0.1", httpx.URL(agent.url).port)

@@ -40,9 +40,17 @@ class Objects(ABC):
         """Remove those of these objects that exist."""
 
 
-def unavailable(where: object, cause: object) -> Unavailable:
+class StorageFailed(Unavailable):
+    """The storage failed. Its `cause` is for the operator, and is kept from callers."""
+
+    cause = ""
+
+
+def unavailable(where: object, cause: object) -> StorageFailed:
     log.error("the file storage %s failed: %s", where, cause)
-    return Unavailable("The file storage is unavailable for now; try again")
+    error = StorageFailed("The file storage is unavailable for now; try again")
+    error.cause = str(cause)
+    return error
 
 
 class FolderObjects(Objects):

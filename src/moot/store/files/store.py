@@ -14,13 +14,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from moot._utils.periodic import background
-from moot.protocol.errors import A2AError, TooLarge, Unavailable
+from moot.protocol.errors import A2AError, TooLarge, Unavailable, UsageError
 from moot.settings import Settings
 from moot.store.database import Database, Statement, retry_unavailable
 from moot.store.files import blobs
 from moot.store.files.blobs import CHUNK, Pin
 from moot.store.files.locations import location_of, open_objects
-from moot.store.files.objects import ContentMissing, Objects
+from moot.store.files.objects import ContentMissing, Objects, StorageFailed
 
 ARRIVING = "arriving"  # This use covers a file until the task that it came for is stored.
 _Attempt = Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]
@@ -86,6 +86,16 @@ class FileStore:
         self._location = location_of(settings.files)
         self._opened: dict[str, Objects] = {}
         self._objects(self._location)
+
+    async def check(self) -> None:
+        """Raise UsageError unless the location that was asked for can be written."""
+        if self._location:
+            objects, name = self._objects(self._location), secrets.token_hex(8)
+            try:
+                await objects.put(f"probes/{name}", b"")
+                await objects.delete("probes", [name])
+            except StorageFailed as error:
+                raise UsageError(f"cannot keep files in {self._location}: {error.cause}") from None
 
     def _objects(self, location: str) -> Objects:
         """A file stays where it was put, even if the setting has changed since."""
