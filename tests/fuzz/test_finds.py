@@ -5,11 +5,14 @@ import pytest
 from moot.protocol import operations as op
 from moot.protocol import types as t
 from moot.protocol.cards.model import GRPC, JSONRPC
+from moot.protocol.cards.reader import read_card
+from moot.protocol.codec import dumps
 from moot.protocol.errors import InvalidParams
 from moot.protocol.wire import protojson
 from moot.protocol.wire.dialects import dialect
 from moot.protocol.wire.v03_reading import WRAPPED
 from tests.fuzz.targets import TARGETS, read_sse
+from tests.protocol.cards.samples import BEARER, older
 from tests.protocol.wire.test_codec_properties import sent
 
 TASK = dialect(GRPC, "1.0")._responses[op.GET_TASK]
@@ -57,3 +60,11 @@ def test_the_wrapper_flag_costs_an_object_nothing():
     request = t.SendRequest(t.Message("m", t.Role.USER, [t.Part(data={"value": 1}, metadata=flag)]))
     again = wire.read_request(op.SEND, sent(wire.write_request(op.SEND, request)))
     assert again.message.data == {"value": 1}
+
+
+@pytest.mark.parametrize("required", ["key", "schemes"])
+def test_a_security_scheme_may_be_named_schemes(required):
+    schemes = {"key": BEARER, "schemes": BEARER}
+    card, _ = read_card(older(securitySchemes=schemes, security=[{required: ["read"]}]))
+    assert card.security_requirements == [{"schemes": {required: {"list": ["read"]}}}]
+    assert read_card(dumps(card)) == (card, [])

@@ -86,7 +86,9 @@ class Security:
     def _alternative(self, owner: Fields, field: str, item: Any) -> dict[str, list[str]]:
         if item == {} or item == {"schemes": {}}:
             return {}  # The one way in which A2A says that anonymous callers are welcome.
-        wrapped = isinstance(item, dict) and "schemes" in item and "schemes" not in self.schemes
+        wrapped = isinstance(item, dict) and "schemes" in item
+        if wrapped and "schemes" in self.schemes:  # 0.3 would give that scheme a list of scopes.
+            wrapped = isinstance(item["schemes"], dict)
         needs = item["schemes"] if wrapped else item
         if isinstance(needs, dict) and isinstance(needs.get("type"), str):
             owner.warn(field, "holds a scheme in place of a requirement; read as required")
