@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from functools import partial
 from typing import Any
 
 from starlette.routing import BaseRoute
 
 from moot._utils.periodic import PeriodicTask, background
+from moot.client.transports.lean_http import Connections
 from moot.client.transports.pool import open_http
 from moot.files.service import Files
 from moot.protocol.errors import NotFound
@@ -90,10 +91,14 @@ async def _assemble(stack: AsyncExitStack, host: Host, document: Mapping[str, An
     cards, forwarded = Cards(signer.keys, guard, host.addresses), ForwardedTasks(database)
     external = ExternalAgents(database, http, settings, keys, registry, read_sources(document))
     grants = Grants(database, keys, host.addresses, settings)
+    connections = stack.enter_context(
+        closing(Connections(host.tls.client, settings.connect_timeout))
+    )
     forwarders = ForwarderFactory(
         settings=settings,
         database=database,
         http=http,
+        connections=connections,
         signer=signer,
         guard=guard,
         cards=cards,

@@ -10,9 +10,13 @@ from collections.abc import Callable, Mapping
 from contextlib import aclosing
 from typing import Any
 
+import httpx
+
 from moot._utils import backoff
 from moot.client.remote import Remote
 from moot.client.retry import ConnectionLost, never_ran
+from moot.client.transports.lean import LeanTransport
+from moot.client.transports.pool import proxy_for
 from moot.mesh.peers import at
 from moot.protocol import operations as op
 from moot.protocol import types as t
@@ -85,7 +89,7 @@ class Dispatcher:
     ) -> tuple[Any, AgentInstance]:
         """Send a message that opens a task. Its store is settled before it is sent."""
         instances = self._balancer.for_new_task(self._agent, request.message)
-        refusal = _not_running(self._agent)
+        refusal = None
         while instances:
             claim = await self._balancer.claim_store(
                 self._agent, owner, request.message, instances[0]
@@ -98,7 +102,7 @@ class Dispatcher:
                     raise
                 refusal = error
                 instances = [each for each in instances if each.presence.store != claim.store]
-        raise refusal
+        raise refusal or _not_running(self._agent)
 
     async def _try_each_store(
         self, operation: op.Operation, request: Any, headers: Headers
@@ -128,7 +132,7 @@ class Dispatcher:
         A link that is cut is soon opened again, so a request that it was carrying waits for that.
         The response of an operation that streams is its first frames and the rest of the stream.
         """
-        refusal, may_have_run = _not_running(self._agent), False
+        refusal, may_have_run = None, False
         is_send, pauses, give_up = isinstance(request, t.SendRequest), 0, 0.0
         while True:
             for instance in instances:
@@ -141,11 +145,11 @@ class Dispatcher:
                         refusal = _without_address(self._agent, instance, error)
                     may_have_run |= not never_ran(error)
                     if may_have_run and not _repeatable(instance, operation, request, error):
-                        raise refusal from None
+                        raise refusal or error from None
                     if instance.presence.is_linked and isinstance(error, ConnectionLost):
                         give_up = time.monotonic() + self._parts.settings.reconnect_timeout
             if time.monotonic() > give_up or pauses > _MOST_PAUSES:
-                raise refusal
+                raise refusal or _not_running(self._agent)
             await asyncio.sleep(backoff.delay(pauses, 0.05, 1))
             pauses += 1
             instances = self._balancer.for_location(
@@ -198,8 +202,11 @@ class Dispatcher:
     def _remote(self, instance: AgentInstance) -> Remote:
         if instance.remote is None:
             card, parts = at(instance.card, instance.presence.url), self._parts
+            interface, settings, lean = card.supported_interfaces[0], parts.instance_settings, None
+            if not (instance.presence.is_linked or proxy_for(httpx.URL(interface.url))):
+                lean = LeanTransport(interface, parts.http, settings, parts.connections)
             instance.remote = Remote(
-                card, parts.http, parts.instance_settings, retry=False, exact=True
+                card, parts.http, settings, retry=False, exact=True, transport=lean
             )
         return instance.remote
 

@@ -3,6 +3,7 @@
 import httpx
 from msgspec.structs import replace
 
+from moot.client.transports.lean_http import Connections
 from moot.server.cards import Cards
 from moot.settings import Settings
 from moot.store.database import Database
@@ -42,6 +43,7 @@ class ForwarderFactory:
         settings: Settings,
         database: Database,
         http: httpx.AsyncClient,
+        connections: Connections,
         signer: Signer,
         guard: Guard,
         cards: Cards,
@@ -68,6 +70,7 @@ class ForwarderFactory:
             # The forwarder resumes a cut stream itself, so that it can move to another instance.
             instance_settings=replace(settings, reconnect_timeout=0),
             http=http,
+            connections=connections,
             signer=signer,
             cards=cards,
             forwarded=forwarded,

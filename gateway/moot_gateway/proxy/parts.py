@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import httpx
 
+from moot.client.transports.lean_http import Connections
 from moot.server.cards import Cards
 from moot.settings import Settings
 from moot.store.forwarded import ForwardedTasks
@@ -19,6 +20,7 @@ class ProxyParts:
     settings: Settings
     instance_settings: Settings  # These are for the connections to instances.
     http: httpx.AsyncClient
+    connections: Connections  # These take the small calls to Moot's own agents.
     signer: Signer
     cards: Cards
     forwarded: ForwardedTasks

@@ -46,7 +46,8 @@ class Remote:
     `credentials` go only to `origin`, or to the chosen interface if none is given. With
     `retry=False`, a failure before the agent has accepted the request is raised at once. `exact` is
     for one of Moot's own services on A2A 1.0, whose card and answers need no checks. Its blocking
-    send is cut short only by a stop, and is left for the caller to follow elsewhere.
+    send is cut short only by a stop, and is left for the caller to follow elsewhere. A
+    `transport` takes the place of the usual one for the interface.
     """
 
     def __init__(
@@ -62,6 +63,7 @@ class Remote:
         tls: ssl.SSLContext | None = None,
         retry: bool = True,
         exact: bool = False,
+        transport: Transport | None = None,
     ) -> None:
         try:
             home = UrlOrigin.of(origin) if origin and credentials else None
@@ -76,7 +78,7 @@ class Remote:
         if home and not reaches(home, self.interface):
             self._credentials = None
             self._withheld = withheld(home, UrlOrigin.of(self.interface.url))
-        self._transport = self._connect(http, tls, exact)
+        self._transport = transport or self._connect(http, tls, exact)
 
     def with_credentials(self, credentials: Credentials) -> "Remote":
         """Return a Remote that shares this one's connection, and has others in place of its own."""

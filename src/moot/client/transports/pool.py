@@ -32,7 +32,7 @@ HTTP_ERRORS = (httpx.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProcessing
 
 # Under the 5 s after which uvicorn and Node close an idle connection. A request that crosses
 # such a close fails with no way to tell whether it ran.
-_KEEP_CONNECTION = 4
+KEEP_CONNECTION = 4
 _PIECE = 64 * 1024
 
 
@@ -85,7 +85,7 @@ def open_http(
     def session() -> aiohttp.ClientSession:
         connector = aiohttp.TCPConnector(
             limit=0,
-            keepalive_timeout=_KEEP_CONNECTION,
+            keepalive_timeout=KEEP_CONNECTION,
             resolver=resolver,
             use_dns_cache=resolver is None,
             ssl=tls or True,
@@ -148,7 +148,7 @@ def failure(error: BaseException, where: str) -> A2AError:
         case aiohttp.ClientSSLError():
             return Unreachable(f"cannot connect to {where}: the TLS handshake failed")
         case aiohttp.ClientConnectorError():
-            return Unreachable(f"cannot connect to {where}: {_reason(cause.os_error)}")
+            return Unreachable(f"cannot connect to {where}: {os_reason(cause.os_error)}")
         case aiohttp.ConnectionTimeoutError():
             return Unreachable(f"cannot connect to {where}: no answer within connect_timeout")
         case aiohttp.InvalidURL() | aiohttp.NonHttpUrlClientError():
@@ -175,7 +175,7 @@ def shown(url: httpx.URL) -> str:
     return f"{url.scheme}://{url.netloc.decode()}{path}"[:200]
 
 
-def _reason(error: OSError) -> str:
+def os_reason(error: OSError) -> str:
     known = error.errno is not None and error.errno > 0  # Look-up failures have negative numbers.
     text = os.strerror(error.errno or 0) if known else error.strerror or str(error) or "it failed"
     return text[:1].lower() + text[1:]
