@@ -10,7 +10,7 @@ from moot.protocol.errors import NotFound, TooLarge
 from moot.protocol.types import new_id
 from moot_gateway.registry.registry import version_order
 from tests.gateway.mesh import running_mesh
-from tests.support.scripted import dead_port, hang_up, result, scripted, task
+from tests.support.scripted import dead_port, hang_up, respond, result, scripted, task
 from tests.support.waiting import eventually
 
 ANSWER = result({"task": task("COMPLETED", "scripted")})
@@ -239,3 +239,16 @@ async def test_a_request_that_grows_too_large_on_its_way_says_so(tmp_path):
     ):
         with pytest.raises(TooLarge, match="bytes in base64"):
             await client.send(bytes(18_000))
+
+
+async def test_a_cancel_whose_answer_is_lost_still_succeeds(empty):
+    async def ended(peer):
+        error = {"code": -32002, "message": "The task has already ended as canceled"}
+        await respond({"jsonrpc": "2.0", "id": peer.body["id"], "error": error})(peer)
+
+    async with scripted(hang_up, ended, result(task("CANCELED"))) as peer:
+        for _ in range(2):
+            await empty.pretend(worker("a"), peer.url)
+        async with empty.client("worker") as client:
+            assert (await client.cancel("t")).status.state is TaskState.CANCELED
+    assert [each.method for each in peer.requests] == ["CancelTask", "CancelTask", "GetTask"]

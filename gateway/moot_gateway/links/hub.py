@@ -48,12 +48,15 @@ class LinkHub(httpx.AsyncBaseTransport):
         self._holders = Documents(database, "links", Holder)
         self._links: dict[str, Link] = {}
         self._elsewhere: dict[str, Holder] = {}
+        self._own_urls: set[str] = set()
 
     async def hold(self, link_id: str, link: Link, here: Holder) -> None:
         """Run a link until it ends, or until the same instance opens another. Raise LinkLost."""
         if older := self._links.get(link_id):
             older.close()
         self._links[link_id] = link
+        self._own_urls.add(here.url)
+        self._elsewhere.pop(link_id, None)
         try:
             await until_first(link.run(), self._announce(link_id, here))
         finally:
@@ -122,7 +125,9 @@ class LinkHub(httpx.AsyncBaseTransport):
             if len(self._elsewhere) >= _MOST_REMEMBERED:
                 self._elsewhere.clear()
             with suppress(Unavailable):
-                if stored := await self._holders.get(link_id):
+                # The store names a link's last holder, even once the link has ended.
+                stored = await self._holders.get(link_id)
+                if stored and stored.value.url not in self._own_urls:
                     self._elsewhere[link_id] = stored.value
         if (holder := self._elsewhere.get(link_id)) is None:
             raise NoLink

@@ -87,11 +87,13 @@ class LinkApi:
         await socket.accept(SUBPROTOCOL)
         self._pipeline.accepted(call, "link")
         link = Link(partial(_send, socket), partial(_receive, socket), self._settings.keep_alive)
+        if returned := self._registry.instance(name, instance):
+            returned.answered()
         holding = self._hub.hold(link_id(name, instance), link, self._as_holder(socket))
         with suppress(LinkLost):
             await until_first(holding, self._until_revoked(call))
         if ended := self._registry.instance(name, instance):
-            ended.is_reached = False
+            ended.is_reached = False  # Its next renewal has it probed.
 
     async def _admit_link(self, call: CallContext, name: str, instance: str) -> None:
         await self._pipeline.admit(call)

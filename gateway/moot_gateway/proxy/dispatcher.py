@@ -23,6 +23,7 @@ from moot.protocol import types as t
 from moot.protocol.errors import (
     Busy,
     Retryable,
+    TaskNotCancelable,
     TaskNotFound,
     TimedOut,
     Unavailable,
@@ -140,6 +141,11 @@ class Dispatcher:
                     raise Unavailable(f"{self._agent.name} {_SEND_AGAIN}")
                 try:
                     return await self._attempt(instance, operation, request, headers), instance
+                except TaskNotCancelable:
+                    # It may be the earlier attempt that ended the task.
+                    if may_have_run and (task := await self._canceled(instance, request, headers)):
+                        return task, instance
+                    raise
                 except Retryable as error:
                     if not may_have_run:  # After that, "nothing was sent" would be untrue.
                         refusal = _without_address(self._agent, instance, error)
@@ -155,6 +161,14 @@ class Dispatcher:
             instances = self._balancer.for_location(
                 self._agent, location_of(instance), runs=is_send
             )
+
+    async def _canceled(
+        self, instance: AgentInstance, request: t.CancelRequest, headers: Headers
+    ) -> t.Task | None:
+        """Return the task, if it has been canceled."""
+        look = t.GetTaskRequest(request.id)
+        (task, _) = await self.forward(location_of(instance), op.GET_TASK, look, headers)
+        return task if task.status.state is t.TaskState.CANCELED else None
 
     async def _attempt(
         self, instance: AgentInstance, operation: op.Operation, request: Any, headers: Headers

@@ -152,6 +152,13 @@ class Laptop:
                 return file
             return (await ctx.call([file], agent=ctx.text, skill="double")).files[0]
 
+        @agent.skill
+        async def hook(ctx: Context):
+            """Wait for a callback."""
+            callback = await ctx.callback()
+            self.runs.append(callback.url)
+            return (await callback.wait()).text
+
     def allow(self, numbers):
         for _ in range(numbers):
             self.permits.release()

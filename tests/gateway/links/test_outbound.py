@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 from types import SimpleNamespace
 
+import httpx
 import pytest
 from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus
@@ -97,6 +98,20 @@ async def test_a_cancel_and_the_operators_routes_reach_it(mesh):
         assert (await client.cancel(asked.task_id)).status.state is TaskState.CANCELED
     metrics = await mesh.http.get(f"{await relay_of(mesh)}/metrics", headers=mesh.headers())
     assert "moot_requests" in metrics.text
+
+
+async def test_callbacks_usage_and_erasure_reach_it(site):
+    site.laptop.runs.clear()
+    mesh, user = site.far, "caller-b"
+    async with mesh.client("laptop", user) as client:
+        sending = asyncio.create_task(client.send("hi", skill="hook"))
+        [url, *_] = await eventually(lambda: site.laptop.runs)
+        (await mesh.http.post(mesh.url + httpx.URL(url).path, content="paid")).raise_for_status()
+        assert (await sending).text == "paid"
+    assert "laptop" in (await mesh.get("/usage", user, by="agent")).text
+    report = (await mesh.post("/admin/erasures", {"user": user})).json()
+    [holder] = [each for each in report["holders"] if "laptop" in each["place"].values()]
+    assert (holder["counts"]["tasks"], holder["owed"]) == (1, "")
 
 
 @pytest.mark.parametrize(("caller", "callee"), [("office", "laptop"), ("laptop", "office")])
