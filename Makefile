@@ -1,4 +1,5 @@
 PYTHON ?= python3
+TASKS ?= 1000
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 READY := .venv/.ready
@@ -18,7 +19,7 @@ interop: $(READY)
 	$(BIN)/pytest -q -m interop
 
 chaos: $(READY)
-	$(BIN)/python -m tests.chaos.drive
+	$(BIN)/python -m tests.chaos.drive --tasks $(TASKS)
 
 # `make fuzz TIME=600 TARGETS=cards` gives one parser ten minutes.
 TIME ?= 60

@@ -4,6 +4,9 @@ import asyncio
 import signal
 from collections import Counter
 from contextlib import suppress
+from functools import partial
+
+from moot_cli.exits import Exit
 
 CRASHED = 70  # the exit code of the handler that takes its process down
 
@@ -45,40 +48,41 @@ async def _pump(reader, writer):
 
 
 class Faults:
-    KINDS = ("kill", "freeze", "terminate", "kill_gateway", "crash_postgres", "cut", "drop_webhook")
+    _REPLACING = ("kill", "terminate", "deploy", "kill_gateway", "kill_outbound")
+    _OTHERS = ("freeze", "crash_postgres", "cut", "drop_webhook")
 
-    def __init__(self, random, gateway, replicas, postgres, cutter, hook, lease):
-        self._random, self._gateway, self._replicas = random, gateway, replicas
-        self._postgres, self._cutter, self._hook = postgres, cutter, hook
-        self._lease, self._stopped = lease, set()
+    def __init__(self, random, mesh):
+        self._random, self._mesh = random, mesh
+        self._stopped = set()
         self.made = Counter()
 
-    async def during(self, work):
-        """Make every kind of fault, in shuffled rounds, until the work is done."""
-        supervisor = asyncio.create_task(self._supervise())
-        try:
-            await self._make_faults(work)
-            await work
-        finally:
-            supervisor.cancel()
+    def in_rounds(self, replacing):
+        """Yield a function that makes a fault, with every kind in each shuffled round."""
+        kinds = self._OTHERS + self._REPLACING * replacing
+        while True:
+            for kind in self._random.sample(kinds, len(kinds)):
+                if self._mesh.outbound or kind not in ("deploy", "kill_outbound"):
+                    yield partial(self._make, kind)
 
-    async def _supervise(self):
-        """Start again a replica that a handler has taken down."""
+    async def _make(self, kind):
+        self.made[kind] += 1
+        await getattr(self, kind)(self._random.choice(self._mesh.replicas))
+
+    async def pause(self):
+        await asyncio.sleep(self._random.uniform(0.1, 0.5) * self._mesh.lease)
+
+    async def supervise(self):
+        """Start again a replica that a handler took down, or that found no store at its start."""
         while True:
             await asyncio.sleep(0.2)
-            for replica in self._replicas:
+            for replica in self._mesh.replicas:
                 if replica not in self._stopped and replica.process.poll() is not None:
-                    self.made["handler_crash"] += 1
-                    replica.kill()
-                    replica.launch()
+                    self.made["handler_crash"] += replica.process.returncode == CRASHED
+                    await self.kill(replica)
 
-    async def _make_faults(self, work):
-        while not work.done():
-            for kind in self._random.sample(self.KINDS, len(self.KINDS)):
-                await asyncio.wait([work], timeout=self._random.uniform(0.1, 0.5) * self._lease)
-                if not work.done():
-                    self.made[kind] += 1
-                    await getattr(self, kind)(self._random.choice(self._replicas))
+    async def is_whole(self):
+        listed = await self._mesh.services.listed(self._mesh.gateway)
+        return listed.keys() >= {"worker", "laptop"}
 
     async def kill(self, replica):
         replica.kill()
@@ -86,27 +90,51 @@ class Faults:
 
     async def freeze(self, replica):
         replica.pause()
-        await asyncio.sleep(1.5 * self._lease)
+        await asyncio.sleep(1.5 * self._mesh.lease)
         replica.resume()
 
     async def terminate(self, replica):
         self._stopped.add(replica)
         # It may also have been crashed by its handler, or be too young to catch the signal.
-        assert await replica.stop() in (0, CRASHED, -signal.SIGTERM)
+        assert await replica.stop() in (0, Exit.USAGE, CRASHED, -signal.SIGTERM)
         replica.launch()
         self._stopped.remove(replica)
 
+    async def _roll(self, **settings):
+        for replica in self._mesh.replicas:
+            replica.settings.update(settings)
+            await self.terminate(replica)
+            await replica.registered()
+
+    async def deploy(self, _):
+        mesh = self._mesh
+        mesh.version, mesh.is_deploying = mesh.version + 1, True
+        await self._roll(CHAOS_VERSION=mesh.version)
+        mesh.is_deploying = False
+
+    async def upgrade(self):
+        """Move to this Moot with tasks under way, the gateway first."""
+        self.made["upgrade"] += 1
+        for replica in self._mesh.replicas:  # An old one cannot start on the migrated store.
+            await replica.registered()
+        await self._mesh.gateway.stop()
+        await self._mesh.gateway.start(python=None)
+        await self._roll(python=None)
+
     async def kill_gateway(self, _):
-        await self._gateway.crash_and_restart()
+        await self._mesh.gateway.crash_and_restart()
+
+    async def kill_outbound(self, _):
+        await self.kill(self._mesh.outbound)
 
     async def crash_postgres(self, _):
-        await asyncio.to_thread(self._postgres.crash)
-        await asyncio.to_thread(self._postgres.start)
+        await asyncio.to_thread(self._mesh.postgres.crash)
+        await asyncio.to_thread(self._mesh.postgres.start)
 
     async def cut(self, _):
-        self._cutter.cut()
+        self._mesh.cutter.cut()
 
     async def drop_webhook(self, _):
-        self._hook.status = 503
+        self._mesh.hook.status = 503
         await asyncio.sleep(0.5)
-        self._hook.status = 200
+        self._mesh.hook.status = 200

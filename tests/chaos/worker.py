@@ -7,11 +7,19 @@ import os
 import time
 from pathlib import Path
 
-from moot import Agent, Context
+import httpx
+
+from moot import Agent, Context, Rejected
 from moot.protocol.types import new_id
 from tests.chaos.faults import CRASHED
 
-agent = Agent("worker", "Does recorded steps, and streams what they gave.")
+CHUNKS, UNDO, CHILD = 4, 3, 10**9  # as in jobs.py, which the earliest release cannot import
+
+agent = Agent(
+    os.environ.get("CHAOS_NAME", "worker"),
+    "Does recorded steps, and streams what they gave.",
+    version=os.environ.get("CHAOS_VERSION", "1"),
+)
 
 if os.environ.get("CHAOS_NO_FENCING"):
     # Shows that the checks can fail: every owner may write, and none learns of its loss.
@@ -32,7 +40,7 @@ def note(*words):
 
 
 @agent.skill
-async def work(ctx: Context, job: int, asks: bool):
+async def work(ctx: Context, job: int, kind: str):
     async def effect(step):
         run = new_id()
         note("began", job, step, run)
@@ -45,12 +53,44 @@ async def work(ctx: Context, job: int, asks: bool):
         return run
 
     runs = await asyncio.gather(recorded(0), recorded(1))
-    if asks:
-        await ctx.write(f"{(await ctx.ask('Go on?')).text};")
-    for number in range(20):
+    if told := await wait(ctx, job, kind):
+        await ctx.write(told)
+    if kind == "undo":
+        await ctx.undo("effect", effect, UNDO)
+    if kind == "file":
+        pieces = (
+            piece.replace(b",", b";") async for piece in ctx.files.stream(ctx.message.files[0])
+        )
+        await ctx.artifact(await ctx.files.write(pieces, "changed.txt"))
+    for number in range(CHUNKS):
         await ctx.write(f"{job}.{number},")
         await asyncio.sleep(0.03)
-    return {"runs": [*runs, await recorded(2)]}
+    runs.append(await recorded(2))
+    if kind == "undo":
+        raise Rejected("It is to be undone")
+    if kind == "call":
+        child = await ctx.call({"job": job + CHILD, "kind": "sleep"}, agent="laptop", skill="work")
+        runs += child.data["runs"]
+    return {"runs": runs}
+
+
+async def wait(ctx, job, kind):
+    """Return what the task was told after its wait."""
+    if kind == "ask":
+        return f"{(await ctx.ask('Go on?')).text};"
+    if kind == "approval":
+        return f"{(await ctx.ask(str(job), to='manager')).text};"
+    if kind == "callback":
+        callback = await ctx.callback()
+        await ctx.step("order", order, job, callback.url)
+        return f"{(await callback.wait()).data['receipt']};"
+    if kind == "sleep":
+        await ctx.sleep(1)
+    return ""
+
+
+def order(job, url):
+    httpx.post(os.environ["CHAOS_BANK"], json={"job": job, "url": url}, verify=False, timeout=60)
 
 
 @agent.skill

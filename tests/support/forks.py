@@ -12,8 +12,6 @@ from moot_cli.main import COMMANDS
 from moot_cli.supervisor.fork_server import ANSWER
 from moot_cli.supervisor.forking import SERVICE_MODULES, ForkServer
 
-_COMMAND = [sys.executable, "-P", "-m", "moot_cli"]
-
 _MODULES = (
     *SERVICE_MODULES,
     *(f"moot_cli.{target.partition(':')[0]}" for target, _ in COMMANDS.values()),
@@ -29,13 +27,14 @@ def _server(python_path):
     return None
 
 
-def spawn(arguments, cwd, env, stdin, stdout, stderr):
+def spawn(arguments, cwd, env, stdin, stdout, stderr, python=None):
     """Give a process that runs `moot`, with as much of Popen's interface as tests use."""
     server = _server(tuple((name, env[name]) for name in ["PYTHONPATH"] if name in env))
     arguments = [*map(str, arguments)]
-    if server is None or not server.suits(env):
+    if python or server is None or not server.suits(env):
         streams = {"stdin": stdin, "stdout": stdout, "stderr": stderr}
-        return subprocess.Popen([*_COMMAND, *arguments], cwd=cwd, env=env, **streams)
+        command = [python or sys.executable, "-P", "-m", "moot_cli", *arguments]
+        return subprocess.Popen(command, cwd=cwd, env=env, **streams)
     streams = stdin.fileno(), stdout.fileno(), stderr.fileno()
     return _Copy(server.request("moot", arguments, cwd, env, streams))
 

@@ -43,12 +43,14 @@ class Service:
 
     def launch(self):
         port = urlsplit(self.url).port or 0
-        env = environment(state=self.state, parent_pipe=1, **self.settings)
+        settings = {"state": self.state, "parent_pipe": 1, **self.settings}
+        python, env = settings.pop("python", None), environment(**settings)
+        self._log_start = self.log_path.stat().st_size if self.log_path.exists() else 0
         stdin, parent_pipe = os.pipe()
         self.parent_pipe = os.fdopen(parent_pipe, "wb")
         with self.log_path.open("ab") as log, os.fdopen(stdin) as stdin:
             arguments = [*self.arguments, "--port", port]
-            self.process = spawn(arguments, self.folder, env, stdin, log, log)
+            self.process = spawn(arguments, self.folder, env, stdin, log, log, python)
 
     def _listening(self):
         assert self.process.poll() is None, self.log
@@ -62,6 +64,16 @@ class Service:
     @property
     def log(self):
         return self.log_path.read_text()
+
+    async def registered(self):
+        """Wait until the process that runs now has joined its gateway."""
+
+        def has_joined():
+            with self.log_path.open("rb") as log:
+                log.seek(self._log_start)
+                return b"registered with" in log.read()
+
+        await eventually(has_joined, what="it to register")
 
     def kill(self):
         if self.process is not None:
@@ -94,7 +106,8 @@ class Service:
 class Services:
     """The services of one test or module. They share a state folder unless given their own.
 
-    Keywords are settings (`lease=1`), or environment variables if in capitals.
+    Keywords are settings (`lease=1`), or environment variables if in capitals. `python` names
+    another interpreter, whose Moot is then run.
     """
 
     def __init__(self, folder, quiet=False):
@@ -125,11 +138,11 @@ class Services:
         joining = ("--join", join.url) if join else ()
         service = await self.start("serve", target, *joining, *flags, **settings)
         if join:
-            await eventually(lambda: "registered with" in service.log, what="it to register")
+            await service.registered()
         return service
 
-    def token(self, name, operator=False):
-        return issue(self.state, name, operator=operator, lifetime=3600)
+    def token(self, name, operator=False, lifetime=3600):
+        return issue(self.state, name, operator=operator, lifetime=lifetime)
 
     async def listed(self, gateway, **query):
         """The agents that a gateway lists, by name."""
