@@ -77,8 +77,8 @@ class MemorySet:
             "ids": dumps(memory.cites).decode(),
             "cited": len(memory.cites),
         }
-        citations = [("add_memory_citations", values)] if memory.cites else []
-        return [self._advance(), ("add_memory", values), *citations]
+        names = ["add_derived_memory", "add_memory_citations"] if memory.cites else ["add_memory"]
+        return [self._advance(), *((name, values) for name in names)]
 
     def forget(self, *memory_ids: str) -> list[Statement]:
         forgets = [("forget_memory", {"set_id": self.id, "id": each}) for each in memory_ids]

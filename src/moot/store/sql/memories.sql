@@ -1,3 +1,6 @@
+-- Where memories are named by id, `|| ''` keeps the planner off the index of the whole set, whose
+-- size it cannot know.
+
 -- name: advance_memory_set
 -- It comes before each change. The statements of a change are safe to repeat.
 INSERT INTO moot_memory_sets (id, agent, user_name, name, generation, version, reflected)
@@ -5,18 +8,24 @@ VALUES (:set_id, :agent, :user, :name, :generation, 1, 0)
 ON CONFLICT (id) DO UPDATE SET version = moot_memory_sets.version + 1
 
 -- name: add_memory
+INSERT INTO moot_memories (set_id, id, version, body, embedder, vector)
+SELECT id, :id, version, :body, :embedder, :vector FROM moot_memory_sets WHERE id = :set_id
+ON CONFLICT DO NOTHING
+
+-- name: add_derived_memory
 -- If a memory that it cites has just been forgotten, it would have gone too, and so is not added.
 INSERT INTO moot_memories (set_id, id, version, body, embedder, vector)
 SELECT id, :id, version, :body, :embedder, :vector FROM moot_memory_sets
 WHERE id = :set_id AND :cited = (
     SELECT count(*) FROM moot_memories
-    WHERE set_id = :set_id AND id IN ({ids}) AND forgotten_at IS NULL
+    WHERE set_id || '' = :set_id AND id IN ({ids}) AND forgotten_at IS NULL
 )
 ON CONFLICT DO NOTHING
 
 -- name: add_memory_citations
 INSERT INTO moot_memory_citations (set_id, cited_id, memory_id)
-SELECT set_id, id, :id FROM moot_memories WHERE set_id = :set_id AND id IN ({ids})
+SELECT set_id, id, :id FROM moot_memories
+WHERE set_id || '' = :set_id AND id IN ({ids})
 ON CONFLICT DO NOTHING
 
 -- name: forget_memory
@@ -24,9 +33,9 @@ ON CONFLICT DO NOTHING
 UPDATE moot_memories
 SET version = (SELECT version FROM moot_memory_sets WHERE id = :set_id),
     forgotten_at = {now}, embedder = NULL, vector = NULL
-WHERE set_id = :set_id AND forgotten_at IS NULL AND id IN (
+WHERE set_id || '' = :set_id AND forgotten_at IS NULL AND id IN (
     WITH RECURSIVE derived (id) AS (
-        SELECT id FROM moot_memories WHERE set_id = :set_id AND id = :id
+        SELECT id FROM moot_memories WHERE set_id || '' = :set_id AND id = :id
         UNION
         SELECT citation.memory_id FROM derived CROSS JOIN moot_memory_citations AS citation
         WHERE citation.set_id = :set_id AND citation.cited_id = derived.id
@@ -36,12 +45,12 @@ WHERE set_id = :set_id AND forgotten_at IS NULL AND id IN (
 
 -- name: set_memory_vector
 UPDATE moot_memories SET embedder = :embedder, vector = :vector
-WHERE set_id = :set_id AND id = :id AND forgotten_at IS NULL
+WHERE set_id || '' = :set_id AND id = :id AND forgotten_at IS NULL
 
 -- name: set_memories_reflected
 UPDATE moot_memory_sets SET reflected = coalesce((
     SELECT max(version) FROM moot_memories
-    WHERE set_id = :set_id AND id IN ({ids}) AND forgotten_at IS NULL
+    WHERE set_id || '' = :set_id AND id IN ({ids}) AND forgotten_at IS NULL
 ), reflected)
 WHERE id = :set_id
 
@@ -56,7 +65,7 @@ WHERE set_id = :set_id AND (version, id) > (:version, :id) ORDER BY version, id 
 
 -- name: get_memories
 SELECT id, version, body, CASE WHEN embedder = :embedder THEN vector END FROM moot_memories
-WHERE set_id = :set_id AND id IN ({ids}) AND body IS NOT NULL
+WHERE set_id || '' = :set_id AND id IN ({ids}) AND body IS NOT NULL
 
 -- name: add_memory_reader
 INSERT INTO moot_memory_readers (task_id, set_id) VALUES (:task_id, :set_id) ON CONFLICT DO NOTHING
@@ -82,10 +91,10 @@ SELECT record.body FROM moot_memory_readers AS reader CROSS JOIN moot_records AS
 WHERE reader.set_id = :set_id AND record.task_id = reader.task_id AND record.key LIKE :pattern
 
 -- name: wipe_memories
-UPDATE moot_memories SET body = NULL WHERE set_id = :set_id AND id IN ({ids})
+UPDATE moot_memories SET body = NULL WHERE set_id || '' = :set_id AND id IN ({ids})
 
 -- name: delete_memories
-DELETE FROM moot_memories WHERE set_id = :set_id AND id IN (
+DELETE FROM moot_memories WHERE set_id || '' = :set_id AND id IN (
     SELECT id FROM moot_memories WHERE set_id = :set_id LIMIT 1000
 )
 
@@ -96,7 +105,7 @@ DELETE FROM moot_memory_sets WHERE id = :set_id
 UPDATE moot_memories
 SET version = (SELECT version FROM moot_memory_sets WHERE id = :set_id),
     forgotten_at = {now}, embedder = NULL, vector = NULL
-WHERE set_id = :set_id AND id IN ({ids}) AND forgotten_at IS NULL
+WHERE set_id || '' = :set_id AND id IN ({ids}) AND forgotten_at IS NULL
 
 -- name: count_memories
 SELECT count(*) FROM moot_memories WHERE set_id = :set_id AND forgotten_at IS NULL

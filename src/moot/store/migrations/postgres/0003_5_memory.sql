@@ -21,7 +21,7 @@ CREATE TABLE moot_memories (
     body         BYTEA,
     embedder     TEXT,                        -- the identity of the model that made the vector
     vector       BYTEA,                       -- a signed byte for each dimension
-    PRIMARY KEY (set_id, id)
+    PRIMARY KEY (id, set_id)
 );
 CREATE INDEX moot_memories_by_version ON moot_memories (set_id, version, id);
 CREATE INDEX moot_memories_to_wipe ON moot_memories (set_id, id)

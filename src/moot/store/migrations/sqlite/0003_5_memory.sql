@@ -18,7 +18,7 @@ CREATE TABLE moot_memories (
     body         BLOB,
     embedder     TEXT,
     vector       BLOB,
-    PRIMARY KEY (set_id, id)
+    PRIMARY KEY (id, set_id)
 );
 CREATE INDEX moot_memories_by_version ON moot_memories (set_id, version, id);
 CREATE INDEX moot_memories_to_wipe ON moot_memories (set_id, id)
