@@ -33,6 +33,7 @@ from moot.trust import rules
 from moot_gateway.admin.audit_receiver import audit_route
 from moot_gateway.admin.enrolment import EnrolmentApi
 from moot_gateway.admin.policy_check import warn_of_unknown_skills
+from moot_gateway.admin.proofs import ProofsApi
 from moot_gateway.catalog.importer import Importer
 from moot_gateway.catalog.routes import CatalogApi, drop_former_imports, read_catalog
 from moot_gateway.console.agents import AgentsApi
@@ -138,6 +139,13 @@ async def _admin(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     routes = await stack.enter_async_context(administering(keys, pipeline, written, gateway.http))
     enrolment = EnrolmentApi(pipeline, keys, gateway.addresses, gateway.database)
     return [*routes, *enrolment.routes(), audit_route(pipeline, keys.audit)]
+
+
+async def _proofs(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    own = [name for name, agent in gateway.registry.agents.items() if not agent.is_external]
+    await gateway.keys.require_proofs(own)
+    tasks = gateway.forwarders.directory
+    return ProofsApi(gateway.pipeline, gateway.keys, gateway.forwarded, tasks).routes()
 
 
 async def _erasures(gateway: Gateway, stack: AsyncExitStack) -> Routes:
@@ -329,6 +337,7 @@ FEATURES = (
     Feature(_registry),
     Feature(_links),
     Feature(_admin, rules.TABLES, rules.read_rules),
+    Feature(_proofs),
     Feature(_erasures),
     Feature(_retries),
     Feature(_external, check=read_sources),

@@ -71,6 +71,7 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     audit_retention: Span = 0
     registration_lease: Seconds = 10
     trust_refresh: Seconds = 10
+    proof_lifetime: Seconds = 30 * 86_400
 
     keep_alive: Seconds = 3
     connect_timeout: Seconds = 5

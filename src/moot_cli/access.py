@@ -1,7 +1,7 @@
 """Decides which service a client command talks to, and with which token.
 
-The operator's token is made from the state folder, and goes only to a live service that was
-started from that folder. The token of `moot login` goes only to the gateway that it was got for.
+The operator's token is made from the state folder, for one live service that was started from that
+folder. The token of `moot login` goes only to the gateway that it was got for.
 """
 
 import math
@@ -12,11 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
+import httpx
 from msgspec.structs import replace
 
 from moot.client.cards import check_url, fetch_card
 from moot.client.client import Client
-from moot.client.credentials import Token, UrlOrigin, bearer
+from moot.client.credentials import Credentials, Token, UrlOrigin, bearer
+from moot.client.narrowing import Narrowed
 from moot.client.retry import ConnectionLost, on_wait
 from moot.client.transports.pool import open_http
 from moot.mesh.registry_client import Found, RegistryClient
@@ -101,9 +103,17 @@ class Access:
         # Without --gateway, a command about the local mesh is the operator's, as `moot up` needs.
         if (self.gateway or not self.is_local(url)) and (login := Login.at(url)):
             return login.token
-        if self.is_local(url, but=joined_elsewhere(self.state)):
-            return issue(self.state, OPERATOR, operator=True, lifetime=_DAY)
+        if name := self._local_name(url, but=joined_elsewhere(self.state)):
+            return issue(self.state, OPERATOR, operator=True, audience=name, lifetime=_DAY)
         return None
+
+    def credentials(self, url: str, http: httpx.AsyncClient) -> Credentials | None:
+        """Only a service that the user or the state folder calls the gateway gets a whole token."""
+        if not (token := self.token_for(url)):
+            return None
+        gateway = self.gateway or getattr(listening(self.state).get(GATEWAY), "url", "")
+        is_gateway = url.rstrip("/") == gateway.rstrip("/")
+        return bearer(token) if is_gateway else Narrowed(bearer(token), http, url)
 
     def settings(self, url: str) -> Settings:
         """With the state folder's private CA; and for a local service, a client certificate."""
@@ -123,20 +133,22 @@ class Access:
     async def registry(self, url: str = "") -> AsyncIterator[RegistryClient]:
         """For the gateway's own routes."""
         url = url or self.gateway_url()
-        token = self.token_for(url)
         async with open_http(self.settings(url)) as http:
-            yield RegistryClient(http, url, bearer(token) if token else None)
+            yield RegistryClient(http, url, self.credentials(url, http))
 
-    def is_local(self, url: str, but: Collection[str] = ()) -> bool:
-        local = listening(self.state)
-        return _origin(url) in {_origin(local[name].url) for name in local if name not in but}
+    def is_local(self, url: str) -> bool:
+        return bool(self._local_name(url))
+
+    def _local_name(self, url: str, but: Collection[str] = ()) -> str:
+        origin, local = _origin(url), listening(self.state)
+        return next((n for n in local if n not in but and _origin(local[n].url) == origin), "")
 
     @asynccontextmanager
     async def connect(self, agent: str | None) -> AsyncIterator[Client]:
         url = self.url_of(agent)
         token, chosen = self.token_for(url), self.settings(url)
         try:
-            await _knock(url, token, chosen)
+            await _knock(url, self, chosen)
         except NotFound:
             if not agent or agent == url:
                 raise
@@ -171,13 +183,11 @@ def _explaining_waits(outage: float) -> Iterator[None]:
         on_wait.reset(before)
 
 
-async def _knock(url: str, token: Token | None, limits: Settings) -> None:
+async def _knock(url: str, access: Access, limits: Settings) -> None:
     """Fail at once on a wrong address, where the client would wait for an agent to come back."""
     async with open_http(limits) as http:
         try:
-            await fetch_card(
-                http, url, settings=limits, credentials=bearer(token) if token else None
-            )
+            await fetch_card(http, url, settings=limits, credentials=access.credentials(url, http))
         except (Unreachable, TimedOut):
             raise
         except ConnectionLost:  # TLS refuses a caller without a word.

@@ -20,7 +20,7 @@ from tests.support.services import Services
 
 @pytest.fixture(scope="session")
 async def mesh(tmp_path_factory):
-    """A closed gateway and an agent, as processes. `ways` has the agent's URL and keys at each."""
+    """A closed gateway and an agent, as processes. `ways` has the agent's URL, keys and tokens."""
     with Services(tmp_path_factory.mktemp("mesh")) as services:
         gateway = await services.gateway("--auth")
         agent = await services.agent(Path(__file__).with_name("echo_agent.py"), join=gateway)
@@ -30,9 +30,10 @@ async def mesh(tmp_path_factory):
                 way: SimpleNamespace(url=url, jwks=(await http.get(url + JWKS_PATH)).json())
                 for way, url in urls.items()
             }
-        yield SimpleNamespace(
-            ways=ways, token=services.token("caller-a"), other=services.token("caller-b")
-        )
+        for way, options in (("direct", {"audience": agent.name}), ("gateway", {})):
+            ways[way].token = services.token("caller-a", **options)
+            ways[way].other = services.token("caller-b", **options)
+        yield SimpleNamespace(ways=ways)
 
 
 @pytest.fixture(params=["direct", "gateway"])

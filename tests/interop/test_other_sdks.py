@@ -64,8 +64,8 @@ async def check_fronted(gateway, name):
     [("direct", each) for each in TRANSPORTS] + [("gateway", each) for each in TRANSPORTS[:2]],
     indirect=["way"],
 )
-async def test_the_old_python_client(old, mesh, way, transport):
-    await check_calls(old, way.url, mesh.token, transport)
+async def test_the_old_python_client(old, way, transport):
+    await check_calls(old, way.url, way.token, transport)
 
 
 @pytest.mark.parametrize("mode", ["streaming", "plain"])
@@ -77,8 +77,8 @@ async def test_an_old_python_server_behind_the_gateway(old, gateway_with, transp
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-async def test_the_js_client(js, mesh, way, transport):
-    await check_calls(js, way.url, mesh.token, transport)
+async def test_the_js_client(js, way, transport):
+    await check_calls(js, way.url, way.token, transport)
 
 
 async def test_moots_signature_verifies_in_js(js, way):
@@ -105,9 +105,9 @@ async def test_a_signed_js_server_behind_the_gateway(js, gateway_with, tmp_path,
 
 
 @pytest.mark.parametrize("mode", ["streaming", "plain"])
-async def test_google_adk(adk, mesh, way, mode):
+async def test_google_adk(adk, way, mode):
     url = way.url + HTTP_CARD_PATH
-    turns = await adk.run("call", url, mesh.token, mode, TEXT, "ask", "this one")
+    turns = await adk.run("call", url, way.token, mode, TEXT, "ask", "this one")
     assert turns[0]["partial"] == (mode == "streaming")
     assert [turn["errors"] for turn in turns] == [[], [], []]
     assert (turns[0]["text"], turns[2]["text"]) == (TEXT, "this one")

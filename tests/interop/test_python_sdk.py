@@ -59,8 +59,8 @@ async def test_the_card_verifies_until_its_scheme_is_altered(way):
 
 
 @pytest.mark.parametrize("binding", BINDINGS)
-async def test_send_answer_get_and_list(mesh, way, binding):
-    context = holding(mesh.token)
+async def test_send_answer_get_and_list(way, binding):
+    context = holding(way.token)
     async with connected(way, binding, streaming=False) as client:
 
         async def send(text, context=context, **ids):
@@ -77,14 +77,14 @@ async def test_send_answer_get_and_list(mesh, way, binding):
         assert [t.id for t in (await client.list_tasks(wanted, context=context)).tasks] == [done.id]
 
         with pytest.raises(TaskNotFoundError):
-            await client.get_task(pb.GetTaskRequest(id=done.id), context=holding(mesh.other))
+            await client.get_task(pb.GetTaskRequest(id=done.id), context=holding(way.other))
         with pytest.raises(A2AError, match=r"401|UNAUTHENTICATED|token"):
             await send("hello", context=None)
 
 
 @pytest.mark.parametrize("binding", BINDINGS)
-async def test_stream_and_cancel(mesh, way, binding):
-    context = holding(mesh.token)
+async def test_stream_and_cancel(way, binding):
+    context = holding(way.token)
     async with connected(way, binding, streaming=True) as client:
         events = [event async for event in client.send_message(saying(TEXT), context=context)]
         assert events[0].HasField("task")

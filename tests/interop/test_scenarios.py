@@ -107,7 +107,7 @@ def all_under(url, interfaces):
 
 
 async def test_every_advertised_interface_and_version_carries_any_text(mesh, way):
-    interfaces = await call_every_interface(way.url, mesh.token)
+    interfaces = await call_every_interface(way.url, way.token)
     assert len(interfaces) == (6 if way is mesh.ways["direct"] else 5)
 
 
@@ -164,17 +164,17 @@ def rpc(method, text="hi"):
     return {"jsonrpc": "2.0", "id": 1, "method": method, "params": {"message": message}}
 
 
-def headers(mesh, version="1.0"):
-    return {"authorization": f"Bearer {mesh.token}", "a2a-version": version}
+def headers(way, version="1.0"):
+    return {"authorization": f"Bearer {way.token}", "a2a-version": version}
 
 
-async def test_a_trailing_slash_changes_nothing(mesh, way, http):
+async def test_a_trailing_slash_changes_nothing(way, http):
     body = rpc("SendMessage")
     for paths, sent in [
         (("/rpc", "/rpc/", "", "/"), body),
         (("/rest/message:send", "/rest/message:send/"), body["params"]),
     ]:
-        answers = [await http.post(way.url + p, json=sent, headers=headers(mesh)) for p in paths]
+        answers = [await http.post(way.url + p, json=sent, headers=headers(way)) for p in paths]
         assert {each.status_code for each in answers} == {200}
         assert all(each.json() == answers[0].json() for each in answers)
 
@@ -193,13 +193,13 @@ async def test_the_client_falls_back_on_the_old_card_path(started):
         assert (await client.send("hi")).text == "hi"
 
 
-async def test_versions_are_chosen_by_header_or_query(mesh, way, http):
+async def test_versions_are_chosen_by_header_or_query(way, http):
     url, body = f"{way.url}/rpc", rpc("SendMessage")
-    refused = (await http.post(url, json=body, headers=headers(mesh, "2.0"))).json()["error"]
+    refused = (await http.post(url, json=body, headers=headers(way, "2.0"))).json()["error"]
     assert refused["code"] == -32009 and "1.0 or 0.3" in refused["message"]
-    answer = await http.post(f"{url}?A2A-Version=2.0", json=body, headers=headers(mesh, ""))
+    answer = await http.post(f"{url}?A2A-Version=2.0", json=body, headers=headers(way, ""))
     assert answer.json()["error"] == refused
-    answer = await http.post(f"{url}?A2A-Version=1.0", json=body, headers=headers(mesh, ""))
+    answer = await http.post(f"{url}?A2A-Version=1.0", json=body, headers=headers(way, ""))
     assert answer.json()["result"]["task"]["status"]["state"] == "TASK_STATE_COMPLETED"
 
 
@@ -211,9 +211,9 @@ async def test_every_signature_on_a_served_card_verifies(way, http):
         assert alone.document["supportedInterfaces"] == card["supportedInterfaces"]
 
 
-async def test_each_event_is_flushed_while_the_task_runs(mesh, way, http):
+async def test_each_event_is_flushed_while_the_task_runs(way, http):
     body = rpc("SendStreamingMessage", "wait 600")
-    async with http.stream("POST", f"{way.url}/rpc", json=body, headers=headers(mesh)) as answer:
+    async with http.stream("POST", f"{way.url}/rpc", json=body, headers=headers(way)) as answer:
         assert answer.headers["content-type"].startswith("text/event-stream")
         lines = answer.aiter_lines()
 
@@ -235,8 +235,8 @@ async def test_a_quiet_agent_lives_and_a_silent_one_times_out(monkeypatch):
             [event async for event in client.stream("wait 600")]
 
 
-async def test_a_callers_budget_reaches_the_agent(mesh, way):
-    async with Client(way.url, token=mesh.token) as client:
+async def test_a_callers_budget_reaches_the_agent(way):
+    async with Client(way.url, token=way.token) as client:
         reply = await client.send("wait 600", budget={"seconds": 0.05})
         assert reply.state is t.TaskState.FAILED and "deadline" in reply.text
         with pytest.raises(UsageError, match="did you mean 'seconds'"):

@@ -313,3 +313,19 @@ async def test_a_claimant_cannot_leave_her_token_off_to_approve_her_own_task(to)
         reply = await nobody.result((await nobody.send("mine", wait=False)).task_id)
         assert reply.state is TaskState.FAILED
         assert "Send the task with a token" in reply.text
+
+
+async def test_nor_can_she_by_going_through_another_agent():
+    front, desk = Agent("front"), Agent("desk")
+
+    @front.skill
+    async def relay(ctx):
+        return (await ctx.call("mine", agent="desk")).text
+
+    @desk.skill
+    async def work(ctx):
+        return (await ctx.ask("May I?", to="*")).sender
+
+    async with serve(front, desk) as nobody:
+        reply = await nobody.result((await nobody.send("mine", wait=False)).task_id)
+    assert "sent with no token cannot ask *" in reply.text

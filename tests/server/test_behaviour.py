@@ -9,6 +9,7 @@ import pytest
 from moot import Message, Part
 from moot import TaskState as S
 from moot.client.credentials import bearer
+from moot.client.narrowing import Narrowed
 from moot.client.remote import Remote
 from moot.client.transports.pool import open_http
 from moot.protocol import errors
@@ -55,7 +56,11 @@ async def client(mesh, way, token):
 async def remote(client, way, token):
     async with open_http(Settings()) as http:
         card = await client.card()
-        chosen = {"credentials": bearer(token), "binding": way[1], "version": way[2]}
+        chosen = {
+            "credentials": Narrowed(bearer(token), http, client.url),
+            "binding": way[1],
+            "version": way[2],
+        }
         async with aclosing(Remote(card, http, Settings(), **chosen)) as remote:
             yield remote
 

@@ -141,8 +141,8 @@ class Services:
             await service.registered()
         return service
 
-    def token(self, name, operator=False, lifetime=3600):
-        return issue(self.state, name, operator=operator, lifetime=lifetime)
+    def token(self, name, operator=False, lifetime=3600, **options):
+        return issue(self.state, name, operator=operator, lifetime=lifetime, **options)
 
     async def listed(self, gateway, **query):
         """The agents that a gateway lists, by name."""

@@ -19,13 +19,16 @@ from moot import Agent, Client, Context
 from moot.protocol.types import new_id
 from moot.server.agent_app import running_agent
 from moot.settings import Settings
+from moot.trust.keyring import identity
 from moot.trust.keys import write_private
-from moot.trust.tokens import issue
+from moot.trust.narrowing import INTRODUCTION_PATH, Holder, read_introduction
+from moot.trust.tokens import Signer, issue
 from moot_cli.access import Access
 from moot_cli.main import build
 from moot_gateway.app import running_gateway
 from tests.support.waiting import eventually
 
+EXCHANGE = "urn:ietf:params:oauth:grant-type:token-exchange"
 QUICK = {"search_model": "none", "grace": 0, "port": 0, "trust_refresh": 0.2}
 
 
@@ -112,13 +115,34 @@ class Mesh(AsyncExitStack):
     def token(self, name, **options):
         return issue(self.state, name, **{"lifetime": 3600, **options})
 
+    async def token_at(self, url, token):
+        """What a stock client sends to a URL. An agent of a mesh takes only a token of its own."""
+        joined = (name for name, host in self.hosts.items() if host.settings.join)
+        name = next((each for each in joined if f"{url}/".startswith(f"{self.url(each)}/")), "")
+        if not (name and token):
+            return token
+        if holder := Holder.of(token):
+            introduction = await self.http.get(self.url(name) + INTRODUCTION_PATH)
+            return holder.narrowed(read_introduction(introduction.content))
+        return (await self.exchange(token, name)).json().get("access_token", token)
+
+    async def exchange(self, token, audience):
+        form = {"grant_type": EXCHANGE, "subject_token": token, "audience": audience}
+        return await self.http.post(f"{self.url()}/auth/token", data=form)
+
+    def on_behalf(self, agent, user, audience):
+        """The token with which an agent calls for a user who has sent it a message."""
+        given = jwt.decode(self.token(user, audience=agent), options={"verify_signature": False})
+        signer = Signer(agent, identity(self.state, agent))
+        return signer.header(audience, user=user, proof=given["proof"]).removeprefix("Bearer ")
+
     async def say(self, url, token, text="hello", skill="who", **options):
         async with Client(url, token=token, **options) as client:
             return await client.send(text, skill=skill)
 
     async def status(self, url, token):
         """The HTTP status of a ListTasks."""
-        headers = {"a2a-version": "1.0", **bearer(token)}
+        headers = {"a2a-version": "1.0", **bearer(await self.token_at(url, token))}
         return (await self.http.get(f"{url}/rest/tasks", headers=headers)).status_code
 
     async def until_status(self, url, token, wanted):

@@ -17,7 +17,7 @@ from tests.trust.mesh import agent, bearer, provider
 
 
 async def test_an_api_key_is_the_same_caller_as_a_token_and_is_not_stored(office):
-    key, url = await office.moot("keys", "api-key", "holder"), office.url("front")
+    key, url = await office.moot("keys", "api-key", "holder"), office.proxied("front")
     task = (await office.say(url, office.token("holder"))).task_id
     for binding in ("jsonrpc", "rest", "grpc"):
         async with Client(url, headers={"x-api-key": key}, binding=binding) as client:
@@ -29,7 +29,7 @@ async def test_an_api_key_is_the_same_caller_as_a_token_and_is_not_stored(office
 
 
 async def test_outside_tokens_are_checked(office):
-    corp, url = office.corp, office.url("front")
+    corp, url = office.corp, office.proxied("front")
     assert (await office.say(url, corp.token("reader"))).text == "corp:reader for corp:reader"
     claims = jwt.decode(corp.token("reader"), options={"verify_signature": False})
     bad = [
@@ -49,7 +49,7 @@ async def test_outside_tokens_are_checked(office):
     with pytest.raises(Forbidden, match="with the scopes a2a:payroll"):
         await office.say(url, office.token("clerk", only=["payroll"]))
     posing = corp.token("operator", scope="a2a operator")
-    assert await office.status(office.url("unnamed"), posing) == 403
+    assert await office.status(office.proxied("unnamed"), posing) == 403
 
 
 async def test_an_issuers_new_key_is_taken_up_at_once(office):

@@ -38,7 +38,7 @@ async def mesh(tmp_path_factory):
 async def user(mesh, token):
     """Whom the agent takes the token for, or why it refuses it."""
     try:
-        return (await mesh.say(mesh.url("front"), token)).text.partition(" for ")[0]
+        return (await mesh.say(mesh.proxied("front"), token)).text.partition(" for ")[0]
     except Unauthenticated as refusal:
         return str(refusal)
 

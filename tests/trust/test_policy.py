@@ -11,9 +11,8 @@ from moot import Agent, Client, Context, TaskState
 from moot.protocol.errors import Forbidden, TaskNotFound, Unauthenticated, UsageError
 from moot.trust.callers import Caller
 from moot.trust.guard import Guard
-from moot.trust.keyring import Keyring, identity
+from moot.trust.keyring import Keyring
 from moot.trust.rules import read_rules
-from moot.trust.tokens import Signer
 from tests.support.waiting import eventually
 from tests.trust.mesh import agent, bearer
 
@@ -47,15 +46,15 @@ async def test_an_agent_is_no_way_round_its_users_policy(office):
 async def test_a_worker_can_be_barred_from_delegating(office):
     reply = await office.say(office.url("payroll"), office.token("clerk"), "to front hello")
     assert reply.state is TaskState.FAILED
-    own = Signer("payroll", identity(office.state, "payroll")).header("front", user="clerk")
-    assert await office.status(office.url("front"), own.removeprefix("Bearer ")) == 403
+    own = office.on_behalf("payroll", "clerk", "front")
+    assert await office.status(office.url("front"), own) == 403
 
 
 async def test_an_agent_cannot_claim_its_users_tasks(office):
     url = office.url("payroll")
     task = (await office.say(url, office.token("clerk"))).task_id
-    claim = Signer("front", identity(office.state, "front")).header("payroll", user="clerk")
-    async with Client(url, headers={"authorization": claim}) as client:
+    claim = office.on_behalf("front", "clerk", "payroll")
+    async with Client(url, token=claim) as client:
         with pytest.raises(TaskNotFound):
             await client.get(task)
 
@@ -122,7 +121,8 @@ async def test_private_agents_and_skills_are_hidden(office):
         return {each["name"]: len(each["card"]["skills"]) for each in listed}
 
     async def card(url, user=None):
-        return await office.http.get(url + CARD, headers=bearer(user and office.token(user)))
+        token = await office.token_at(url, user and office.token(user))
+        return await office.http.get(url + CARD, headers=bearer(token))
 
     assert await seen(office.token("reader")) == {"front": 1}
     assert await seen(office.token("clerk")) == {"front": 2, "payroll": 2}

@@ -4,6 +4,7 @@ import asyncio
 import re
 import time
 from contextlib import aclosing
+from functools import partial
 
 import jwt
 import pytest
@@ -40,12 +41,14 @@ async def api_key(office):
     return await office.moot("keys", "api-key", "clerk")
 
 
-def callers(office, api_key, audience):
+async def callers(office, api_key, audience):
     """Headers, by kind of caller. Each bad token differs from a good one in one way."""
-    key, good = identity(office.state, "gateway"), office.token("clerk")
+    is_member = bool(office.hosts[audience].settings.join)
+    token = partial(office.token, audience=audience if is_member else MESH)
+    key, good = identity(office.state, "gateway"), token("clerk")
     claims = jwt.decode(good, options={"verify_signature": False})
     head, _, signature = good.split(".")
-    forged = office.token("clerk", operator=True).split(".")[1]
+    forged = token("clerk", operator=True).split(".")[1]
     tokens = {
         "nobody": "",
         "expired": sign(key, {**claims, "exp": int(time.time()) - 1}),
@@ -56,12 +59,15 @@ def callers(office, api_key, audience):
         "garbage": "not.a.token",
         "token": good,
         "oidc": office.corp.token("ledger@finance.example"),
-        "operator": office.token("operator", operator=True),
+        "operator": token("operator", operator=True),
         "scraper": office.token("scraper", metrics=True),
     }
     own = Signer("front", identity(office.state, "front")).header(audience)
     others = {"api key": {"x-api-key": api_key}, "agent": {"authorization": own}}
-    return {kind: bearer(token) for kind, token in tokens.items()} | others
+    if is_member:
+        tokens["oidc"] = await office.token_at(office.url(audience), tokens["oidc"])
+        others["api key"] = bearer(await office.token_at(office.url(audience), api_key))
+    return {kind: bearer(each) for kind, each in tokens.items()} | others
 
 
 def rows_of(host):
@@ -87,7 +93,7 @@ def test_every_route_has_a_row_and_every_row_a_route(office, alone):
 
 @pytest.mark.parametrize("service", ["gateway", "front", "alone"])
 async def test_routes(office, alone, api_key, service):
-    kinds = callers(office, api_key, service)
+    kinds = await callers(office, api_key, service)
     if service == "alone":  # It has a keyring of its own.
         del kinds["api key"], kinds["oidc"]
     wrong = []
@@ -150,7 +156,8 @@ async def waiting_task(office):
 @pytest.mark.parametrize("service", ["gateway", "payroll"])
 async def test_operations_on_another_callers_task(office, api_key, waiting_task, service, binding):
     url = office.proxied("payroll") if service == "gateway" else office.url(service)
-    kinds = callers(office, api_key, service) | {"outsider": bearer(office.token("outsider"))}
+    kinds = await callers(office, api_key, service)
+    kinds["outsider"] = bearer(await office.token_at(url, office.token("outsider")))
     fetched = await office.http.get(f"{url}/.well-known/agent-card.json", headers=kinds["token"])
     card = read_card(fetched.content)[0]
     expected = dict.fromkeys(("nobody", *BAD), Unauthenticated)

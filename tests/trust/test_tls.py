@@ -39,11 +39,16 @@ async def certificate(mesh, name):
 
 async def test_a_certificate_is_one_caller_on_every_binding(mutual):
     shown = {"ca": mutual.ca, "cert": await certificate(mutual, "reader")}
-    for url in (mutual.url("front"), mutual.proxied("front")):
-        assert url.startswith("https://")
-        for binding in BINDINGS:
-            reply = await mutual.say(url, None, "to back hello", binding=binding, **shown)
-            assert reply.text == "agent:front for reader"
+    direct, url = mutual.url("front"), mutual.proxied("front")
+    assert direct.startswith("https://") and url.startswith("https://")
+    for binding in BINDINGS:
+        assert (
+            await mutual.say(direct, None, binding=binding, **shown)
+        ).text == "reader for reader"
+        reply = await mutual.say(url, None, "to back hello", binding=binding, **shown)
+        assert reply.text == "agent:front for reader"
+    # A handshake leaves the agent nothing to show to others.
+    assert "needs proof" in (await mutual.say(direct, None, "to back hello", **shown)).text
     assert (await mutual.say(url, mutual.token("clerk"), **shown)).text == "clerk for clerk"
 
 

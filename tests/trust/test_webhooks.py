@@ -38,7 +38,7 @@ def slow(release):
 
 
 async def post(mesh, url, token, body):
-    headers = {"a2a-version": "1.0", **bearer(token)}
+    headers = {"a2a-version": "1.0", **bearer(await mesh.token_at(url, token))}
     return (await mesh.http.post(url, json=body, headers=headers)).raise_for_status().json()
 
 

@@ -128,7 +128,7 @@ class ExternalForwarder(Forwarder):
             raise TaskNotFound
         return known
 
-    def _identity(self, call: CallContext) -> dict[str, str]:
+    def _identity(self, call: CallContext, is_message: bool) -> dict[str, str]:
         """The agent sees only the gateway's own credentials, which its `Remote` adds."""
         return {}
 

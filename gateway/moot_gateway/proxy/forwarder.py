@@ -195,7 +195,7 @@ class Forwarder:
         self, call: CallContext, location: str | None, operation: op.Operation, request: Any
     ) -> tuple[Any, str]:
         call.reached = self._agent.name
-        headers, owner = self._headers(call), call.caller.owner
+        headers, owner = self._headers(call, request), call.caller.owner
         response, instance = await self._dispatcher.forward(
             location, operation, request, headers, owner
         )
@@ -205,7 +205,7 @@ class Forwarder:
         self, call: CallContext, location: str | None, operation: op.Operation, request: Any
     ) -> Opened:
         call.reached = self._agent.name
-        headers, owner = self._headers(call), call.caller.owner
+        headers, owner = self._headers(call, request), call.caller.owner
         (first, rest), instance = await self._dispatcher.forward(
             location, operation, request, headers, owner
         )
@@ -252,24 +252,30 @@ class Forwarder:
             raise InvalidAgentResponse(f"{self._agent.name} answered with another caller's task")
         return record
 
-    def _headers(self, call: CallContext) -> Headers:
+    def _headers(self, call: CallContext, request: Any = None) -> Headers:
         """Return a function that makes the headers anew, since a stream can outlive a token."""
-        return partial(self._make_headers, call, trace_headers())
+        return partial(
+            self._make_headers, call, trace_headers(), isinstance(request, t.SendRequest)
+        )
 
-    def _make_headers(self, call: CallContext, trace: dict[str, str]) -> dict[str, str]:
+    def _make_headers(
+        self, call: CallContext, trace: dict[str, str], is_message: bool
+    ) -> dict[str, str]:
         passed = {
             **trace,
             "a2a-extensions": ",".join(call.extensions),
             "last-event-id": call.headers.get("last-event-id", ""),
-            **self._identity(call),
+            **self._identity(call, is_message),
         }
         return {name: value for name, value in passed.items() if value and value.isascii()}
 
-    def _identity(self, call: CallContext) -> dict[str, str]:
+    def _identity(self, call: CallContext, is_message: bool) -> dict[str, str]:
         """Return the headers that tell the agent who is calling."""
-        token = self._parts.signer.header(
-            self._agent.name, caller=call.caller, credential=call.proof.credential
-        )
+        signer, name = self._parts.signer, self._agent.name
+        if is_message:
+            token = signer.forwarded_message(name, call.caller, call.proof)
+        else:
+            token = signer.header(name, caller=call.caller, credential=call.proof.credential)
         return {"authorization": token, CALLER_VERSION: call.version}
 
 

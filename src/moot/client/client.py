@@ -14,6 +14,7 @@ from moot.client.attachments import Attachments
 from moot.client.cards import check_url, fetch_card
 from moot.client.credentials import Token, bearer, static
 from moot.client.files import Content, described, save
+from moot.client.narrowing import Narrowed
 from moot.client.remote import Remote
 from moot.client.reply import Reply
 from moot.client.retry import RetryState
@@ -51,7 +52,7 @@ class Client:
     Args:
         url: The agent's base URL, or the URL of its card.
         token: A bearer token, or an async function that gives one for each request. It is sent
-            only to the origin of `url`.
+            only to the origin of `url`. One from `moot token` is first narrowed to that service.
         headers: Further request headers. They too are sent only to the origin of `url`.
         binding: One of "jsonrpc", "rest" and "grpc". By default it is chosen from the card.
         version: The A2A version, "1.0" or "0.3". By default it is chosen from the card.
@@ -84,15 +85,16 @@ class Client:
         if timeout is not None and not timeout > 0:
             raise UsageError("timeout must be a number of seconds above 0")
         self.url = str(check_url(url))
-        self._credentials = static(headers) if headers else None
+        self._given = static(headers) if headers else None
         if token:
-            self._credentials = bearer(token, headers or {})
+            self._given = bearer(token, headers or {})
         self._binding, self._version = binding, version
         self._keys = None if keys is None else _jwks(keys)
         self._settings = settings.load(
             total_timeout=timeout, tls_ca=ca and str(ca), tls_cert=cert and str(cert)
         )
         self._http = open_http(self._settings)
+        self._credentials = Narrowed(self._given, self._http, self.url) if self._given else None
         is_binary = binding_named(binding or "") == GRPC and version_named(version or "1") == "1.0"
         self._files = Attachments(
             self._http, self.url, self._credentials, self._settings, is_binary=is_binary

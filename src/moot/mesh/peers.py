@@ -8,10 +8,10 @@ from functools import partial
 import httpx
 from msgspec.structs import replace
 
-from moot.client.credentials import static
 from moot.client.remote import Remote
 from moot.mesh.grants import TOKEN_PATH, Access, TokenRequest
 from moot.mesh.lookup_cache import Lookup, LookupCache
+from moot.mesh.proofs import Proofs, ProofStore
 from moot.mesh.registry_client import Instance, Listing, RegistryClient, relay_url
 from moot.mesh.traffic import Traffic
 from moot.protocol.cards.model import JSONRPC, Card, Interface
@@ -40,11 +40,13 @@ class Peers:
         settings: Settings,
         lookups: LookupCache,
         guard: Guard,
+        store: ProofStore,
     ) -> None:
         self._registry, self._http, self._signer = registry, http, signer
         # A cut stream is taken up by the caller, which can turn to another instance.
         self._settings = replace(settings, reconnect_timeout=0)
         self._lookups, self._guard = lookups, guard
+        self.proofs = Proofs(signer, guard, registry, store)
         self.traffic = Traffic(registry)
 
     async def find(
@@ -152,7 +154,10 @@ class Peers:
     def _as(self, user: str) -> RegistryClient:
         if type(self._registry) is not RegistryClient:  # A stand-in has no policy, and no address.
             return self._registry
-        as_user = static({"authorization": self._signer.header(GATEWAY, user=user)})
+
+        async def as_user() -> dict[str, str]:
+            return {"authorization": await self.proofs.header(GATEWAY, user)}
+
         return RegistryClient(self._http, self._registry.url, as_user)
 
     async def wake(self, agent: str, task_id: str) -> None:
@@ -178,7 +183,7 @@ class Peers:
             url, audience = f"{self._registry.url}/agents/{listing.name}", GATEWAY
 
         async def credentials() -> dict[str, str]:
-            return self.authorized(url, self._signer.header(audience, user=user))
+            return self.authorized(url, await self.proofs.header(audience, user))
 
         card = at(listing.card, url)
         return Remote(

@@ -63,6 +63,7 @@ class Subscriber(NamedTuple):
     version: str
     credential: str
     extensions: Sequence[str] = ()
+    proof: str = ""
 
 
 class Intake:
@@ -133,6 +134,7 @@ class Intake:
             transcript=carried,
             parent=_parent(caller, request),
             is_sent=caller.is_agent and _is_unwatched(request),
+            proof=subscriber.proof,
         )
         if RETRY_OF in request.metadata and (
             task := await retry_for_call(self._runtime, self.open_retry, request, spec)
@@ -293,6 +295,10 @@ class Intake:
             working, stamp = status_event(row, t.TaskState.WORKING, None, pause)
             events = [t.Event(message=message), working]
             also = await self._webhook(request, subscriber, row.id, len(log))
+            if subscriber.proof:  # An answer is a request of the user's too, and a later one.
+                also.append(
+                    self._tasks.set_origin(row.id, dumps(replace(spec, proof=subscriber.proof)))
+                )
             if self._agent.keeps_requests:
                 also += request_details.keep(row.id, request, subscriber.extensions)
             with worker.arriving(row.id):

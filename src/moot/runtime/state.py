@@ -49,6 +49,7 @@ class TaskSpec(msgspec.Struct, omit_defaults=True, kw_only=True):
     parent: str = ""  # where the caller is an agent: its task
     is_sent: bool = False  # That agent does not wait for it, so its questions are for the user.
     retry: Lineage | None = None
+    proof: str = ""  # that this agent works for the caller's user; `TaskProofs` reads the latest
 
 
 read_spec = msgspec.json.Decoder(TaskSpec).decode
@@ -77,6 +78,9 @@ class Authorizer(Protocol):
 
     def is_local(self) -> bool:
         """Return whether only this machine can reach the agent, and its gateway if it has one."""
+
+    def requires_proofs(self) -> bool:
+        """Return whether an agent must prove whom it works for, as in a closed mesh."""
 
     def quotas(self) -> Sequence[Quota]:
         """Return all the quotas that are set."""

@@ -109,6 +109,13 @@ class Addresses:
             host = "localhost"
         return self._at(host)
 
+    def reached_at(self, request: Request) -> list[str]:
+        """Return the base URL that callers are told, and that of the socket, if it has a port."""
+        urls = [self.seen_by(request).url]
+        if self.port and (server := request.scope.get("server")):
+            urls.append(self._at(server[0]).url)
+        return list(dict.fromkeys(urls))
+
     def _at(self, host: str) -> Address:
         grpc = self._settings.public_grpc or authority(host, self.grpc_port)
         return Address(f"{self._scheme}://{authority(host, self.port)}", grpc)

@@ -28,6 +28,7 @@ from moot.server.admin.erasures import Erasures, cancel_owed, member_route
 from moot.server.admin.keyring_manager import KeyringManager
 from moot.server.admin.membership import Membership
 from moot.server.admin.routes import administering
+from moot.server.admin.task_proofs import TaskProofs
 from moot.server.admin.user_data import AuditEntries, Holding, LocalUserData, TiedDocuments
 from moot.server.admin.user_holdings import Credentials, OutsideAnswers, UserTasks
 from moot.server.agent_service import AgentService
@@ -85,6 +86,9 @@ class GuardAuthorizer:
 
     def is_local(self) -> bool:
         return self._guard.local and self._guard.keyring.local
+
+    def requires_proofs(self) -> bool:
+        return bool(self._guard.keyring.proof_lifetime)
 
     def quotas(self) -> list[Quota]:
         return self._guard.keyring.quotas
@@ -160,9 +164,11 @@ async def running_agent(
             pipeline = RequestPipeline(settings, keyring.guard, only_service, audit=keyring.audit)
             routes += await stack.enter_async_context(administering(keyring, pipeline, rules, http))
             audit, revocations = keyring.audit, keyring.revocations
-        lookups = LookupCache(database, name)
+        lookups, proofs = LookupCache(database, name), TaskProofs(database, pipeline.guard)
         peers = (
-            Peers(registry, http, signer, settings, lookups, pipeline.guard) if registry else None
+            Peers(registry, http, signer, settings, lookups, pipeline.guard, proofs)
+            if registry
+            else None
         )
 
         definition, toolbox = await stack.enter_async_context(started(agent, settings, toolbox))
@@ -244,7 +250,8 @@ async def running_agent(
             assert peers is not None
             reporting = PeriodicTask(peers.traffic.report, traffic.PERIOD)()
             counting = PeriodicTask(runtime.quotas.catch_up, CATCH_UP_PERIOD)()
-            await stack.enter_async_context(background(keeping, counting, reporting))
+            declaring = PeriodicTask(partial(proofs.declare, peers.proofs), 1)()
+            await stack.enter_async_context(background(keeping, counting, declaring, reporting))
         stack.callback(setattr, worker, "draining", True)
         yield host
 

@@ -180,7 +180,7 @@ def worth_waiting(task: t.Task, now: datetime) -> float | None:
 
 
 def _subscriber(call: CallContext) -> Subscriber:
-    return Subscriber(call.first_version, call.proof.credential, call.extensions)
+    return Subscriber(call.first_version, call.proof.credential, call.extensions, call.proof.chain)
 
 
 async def _only(frame: t.Frame) -> AsyncGenerator[list[t.Frame], None]:

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Awaitable, Callable
 from email.utils import formatdate
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from msgspec.structs import replace
 from starlette.requests import Request
@@ -32,6 +33,7 @@ from moot.trust.callers import ANONYMOUS, Caller
 from moot.trust.guard import API_KEY_HEADER, Guard, forbidden, with_skills
 from moot.trust.keyring import jwks
 from moot.trust.keys import Key
+from moot.trust.narrowing import INTRODUCTION_PATH, introduce
 from moot.trust.signing import publish
 
 _MOST_CACHED = 1000
@@ -147,10 +149,18 @@ class Cards:
             headers = {"cache-control": f"public, max-age={_MAX_AGE}"}
             return Response(jwks([key.jwk for key in self.keys]), headers=headers, media_type=JSON)
 
+        async def introduction(request: Request) -> Response:
+            agent = request.path_params.get("agent")
+            below = f"/agents/{quote(agent)}" if agent else ""
+            urls = tuple(url + below for url in self._addresses.reached_at(request))
+            signed = introduce(self._guard.audience, self.keys[0], urls)
+            return Response(signed, 200, {"cache-control": "no-store"}, "application/jose")
+
         paths = (CARD_PATH, OLD_CARD_PATH, HTTP_CARD_PATH)
         return [
             *(Route(prefix + path, endpoint(serve)) for path in paths),
             Route(prefix + JWKS_PATH, keys),
+            Route(prefix + INTRODUCTION_PATH, introduction),
         ]
 
 

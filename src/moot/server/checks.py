@@ -17,10 +17,14 @@ from moot.server.service import CallContext
 
 _MOST_REFERENCES = 100
 _LARGEST_PAGE = 100
+# An agent whose proof has ended must still be able to follow and cancel the tasks that it opened.
+_WINDING_UP = t.GetTaskRequest, t.ListTasksRequest, t.SubscribeRequest, t.CancelRequest
 
 
 def check_request(call: CallContext, request: Any, longest: int) -> None:
-    """Raise InvalidParams, naming the field, or Forbidden at a transcript from a user."""
+    """Raise InvalidParams, naming the field, or Forbidden at what this caller may not send."""
+    if call.proof.lapse and not isinstance(request, _WINDING_UP):
+        raise Forbidden(call.proof.lapse)
     match request:
         case t.SendRequest(message=message, configuration=configuration):
             _check_id("message.messageId", message.message_id, longest, required=True)

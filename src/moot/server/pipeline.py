@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 from moot.client.transports.in_flight import InFlight, current_transfer
+from moot.protocol.cards.model import JSONRPC
 from moot.protocol.errors import A2AError, Busy, Forbidden, Revoked
 from moot.protocol.files import has_urls, with_urls
 from moot.protocol.operations import GET_TASK, LIST_TASKS, Operation
@@ -26,7 +27,7 @@ from moot.settings import GATEWAY, Settings
 from moot.telemetry import Telemetry, prolonged
 from moot.trust.callers import Caller
 from moot.trust.guard import Guard, authorization, forbidden
-from moot.trust.token_verification import RevokedCaller
+from moot.trust.token_verification import LapsedProof, RevokedCaller
 
 Resolver = Callable[[CallContext], Awaitable[Service]]
 Check = Callable[[CallContext, Any], None]
@@ -109,10 +110,15 @@ class RequestPipeline:
             A2AError: The credentials are refused, or the caller is over its rate.
         """
         try:
-            if token_only:
-                call.proof = await self.guard.prove_token(authorization(call.headers))
-            else:
-                call.proof = await self.guard.prove(call.headers, call.certificate)
+            try:
+                if token_only:
+                    call.proof = await self.guard.prove_token(authorization(call.headers))
+                else:
+                    call.proof = await self.guard.prove(call.headers, call.certificate)
+            except LapsedProof as lapsed:
+                if call.binding != JSONRPC:  # There, `check_request` lets it wind its tasks up.
+                    raise
+                call.proof = lapsed.proof
             call.caller = caller = call.proof.caller
             self._rates.take((caller.issuer, caller.subject))
             if transfer := current_transfer.get():

@@ -190,6 +190,10 @@ class Tasks:
         return "put_record", {"id": task_id, "key": key, "body": body}
 
     @staticmethod
+    def set_origin(task_id: str, origin: bytes) -> Statement:
+        return "set_origin", {"id": task_id, "origin": origin}
+
+    @staticmethod
     def set_version(task_id: str, version: str) -> Statement:
         return "set_version", {"id": task_id, "version": version}
 

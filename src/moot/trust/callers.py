@@ -67,6 +67,8 @@ class Proof(NamedTuple):
     issued: float = 0
     ids: tuple[str, ...] = ()  # its own id, if it has one, then that of the key that signed it
     forwarded: bool = False
+    chain: str = ""  # the proof with which the callee may work for the caller's user
+    lapse: str = ""  # why an agent may only follow and cancel what it began for its user
 
     @property
     def credential(self) -> str:

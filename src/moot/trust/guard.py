@@ -14,17 +14,18 @@ from msgspec.structs import replace
 from moot.protocol.cards.model import Card, Skill
 from moot.protocol.errors import Forbidden, Unauthenticated, Unavailable
 from moot.protocol.extensions import SCHEMAS
-from moot.settings import GATEWAY
+from moot.settings import GATEWAY, MIB
 from moot.trust import authority
 from moot.trust.callers import NO_PROOF, OPERATOR, SCOPE, Caller, Proof
 from moot.trust.keyring import Keyring
 from moot.trust.refusal_log import RefusalLog
-from moot.trust.token_verification import KeyringOutdated, RevokedCaller, prove
+from moot.trust.token_verification import KeyringOutdated, LapsedProof, RevokedCaller, prove
 
 API_KEY_HEADER = "x-api-key"
 Security = tuple[dict[str, dict[str, Any]], list[dict[str, Any]]]
 
 _MOST_CACHED = 10_000
+_MOST_CACHED_BYTES = 8 * MIB  # A token that holds a proof is long, and serves one task.
 _MOST_ANSWERS = 200_000
 _REFRESH_GAP = 0.5
 
@@ -61,6 +62,7 @@ class Guard:
         self.expelled = False  # This agent's key is revoked, so it gets no newer keyring.
         self.insists = False  # It refuses a caller whom an open gateway did not identify.
         self._proofs: dict[str | bytes, Proof] = {}
+        self._cached_bytes = 0
         self._answers: dict[tuple[Caller, str, str, bool], bool] = {}
         self._refreshes: defaultdict[str, Throttle] = defaultdict(Throttle)
         self._refusals = RefusalLog()
@@ -83,11 +85,13 @@ class Guard:
             "bearer": {"httpAuthSecurityScheme": {"scheme": "Bearer", "bearerFormat": "JWT"}}
         }
         scopes = {"bearer": [SCOPE], "apiKey": [SCOPE]}
-        if keyring.api_keys:
+        is_member = keyring.proofs_since and self.audience != GATEWAY  # It takes only tokens.
+        if keyring.api_keys and not is_member:
             where = {"location": "header", "name": "X-API-Key"}
             schemes["apiKey"] = {"apiKeySecurityScheme": where}
         for name, issuer in keyring.issuers.items():
-            if not issuer.jwks_url:  # With no discovery document, "bearer" says all there is.
+            # With no discovery document, "bearer" says all there is.
+            if not (issuer.jwks_url or is_member):
                 found = {"openIdConnectUrl": issuer.discovery_url}
                 schemes[f"oidc-{name}"] = {"openIdConnectSecurityScheme": found}
                 scopes[f"oidc-{name}"] = issuer.scopes or ["openid"]
@@ -170,10 +174,12 @@ class Guard:
     async def prove_token(self, header: str) -> Proof:
         try:
             proof = self._proofs.get(header)
-            if proof is None:
+            if proof is None or proof.expires <= time.time():  # Its chain may be what has expired.
                 proof = self._admit(header, await self._verify(header))
-            if proof.expires <= time.time():
-                raise Unauthenticated("The token has expired")
+                if proof.expires <= time.time():
+                    raise Unauthenticated("The token has expired")
+            if proof.lapse:
+                raise LapsedProof(proof)
         except Unauthenticated as refusal:
             if header and self.closed:
                 self._refusals.add(header, refusal)
@@ -213,8 +219,11 @@ class Guard:
             raise Unauthenticated("This agent requires a token, though its gateway does not")
         if caller.scopes == (SCOPE,) and self.keyring.policy.is_operator(caller):
             proof = proof._replace(caller=replace(caller, scopes=(SCOPE, OPERATOR)))
-        if len(self._proofs) >= _MOST_CACHED:
-            self._proofs.clear()
+        if proof.chain and not self.closed:
+            proof = proof._replace(chain="")
+        if len(self._proofs) >= _MOST_CACHED or self._cached_bytes > _MOST_CACHED_BYTES:
+            self._proofs, self._cached_bytes = {}, 0
+        self._cached_bytes += len(credential)
         self._proofs[credential] = proof
         return proof
 

@@ -49,9 +49,23 @@ class Keyring(Struct, frozen=True):
     revoked_api_keys: dict[str, ApiKey] = {}
     quotas: list[Quota] = []
     local: bool = False  # Only its own machine can reach the service that made this keyring.
+    former_keys: dict[str, list[Jwk]] = {}  # replaced ones, which still check the links they signed
+    proof_lifetime: float = 0  # If this is 0, an agent's word for its user is taken without proof.
+    proofs_since: float = 0  # when a closed gateway began to require proofs
+    unproved: list[str] = []  # agents from before then, which have yet to declare their tasks
 
     def find(self, name: str, kid: str) -> Jwk | None:
         return next((key for key in self.keys.get(name, ()) if key.get("kid") == kid), None)
+
+    def find_ever(self, name: str, kid: str) -> Jwk | None:
+        """Find a key even if it has been replaced or revoked."""
+        tables = self.keys, self.former_keys, self.revoked_keys
+        return next((k for each in tables for k in each.get(name, ()) if k.get("kid") == kid), None)
+
+    def revokes_key(self, name: str, kid: str) -> bool:
+        """Revoking a name lists the ids of its keys, but not of those that had been replaced."""
+        revoked_at = self.revoked_at(Caller("agent", name))
+        return kid in self.revoked or revoked_at > self.retiring.get(kid, revoked_at)
 
     def revokes(self, proof: Proof) -> bool:
         if any(each in self.revoked for each in proof.ids):

@@ -91,6 +91,14 @@ def _parsed(pem: bytes) -> Key:
     return Key(private)
 
 
+@lru_cache(1024)
+def verifier(x: str, y: str) -> ec.EllipticCurvePublicKey:
+    """The P-256 public key with these coordinates. Raises ValueError or one of PyJWT's errors."""
+    public = ECAlgorithm.from_jwk({"kty": "EC", "crv": "P-256", "x": x, "y": y})
+    assert isinstance(public, ec.EllipticCurvePublicKey)
+    return public
+
+
 def signing_jwk(jwk: Jwk) -> Jwk:
     """A P-256 public key as a stranger sent it, rebuilt so that nothing else of theirs is kept."""
     try:

@@ -54,8 +54,8 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True):
     def asks(self, to: Sequence[str], caller: Caller, *, outright: bool = False) -> bool:
         """Return whether a question to these patterns is put to a caller.
 
-        With `outright`, neither a group nor a wildcard counts. An agent could claim to work for
-        anyone, so it answers for a user only where a `via` names it, and `*` leaves agents out.
+        With `outright`, neither a group nor a wildcard counts. To work for a user is not to
+        decide for them, so an agent answers only where a `via` names it, and `*` leaves agents out.
         """
         if not caller.issuer or ANY in caller.on_behalf_of:
             return False
@@ -122,7 +122,7 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True):
             return True
         if not caller.on_behalf_of:
             return any(matches(who, caller.name) for who in allowed)
-        # An agent's word that it works for someone counts only if they could have called it.
+        # An agent works only for someone who may call it.
         served = [pattern.partition(_VIA)[0] for pattern in self._callers(caller.subject)]
         if caller.on_behalf_of == ANY:  # A look-up: the agent has yet to say for whom.
             served.append(caller.name)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from moot.protocol.errors import Revoked, Unauthenticated
-from moot.trust import oidc, tokens
+from moot.trust import narrowing, oidc, tokens
 from moot.trust.callers import Caller, Proof
 from moot.trust.keyring import API_KEY_PREFIX, Keyring, api_key_hash, api_key_id
 from moot.trust.keys import NAME
@@ -27,6 +27,14 @@ class RevokedCaller(Revoked):
         self.proof = proof
 
 
+class LapsedProof(Unauthenticated):
+    """The refusal of an agent whose proof for its user was genuine, but has ended."""
+
+    def __init__(self, proof: Proof) -> None:
+        super().__init__(proof.lapse)
+        self.proof = proof
+
+
 def prove(header: str, keyring: Keyring, audience: str, resources: Sequence[str] = ()) -> Proof:
     """What an Authorization header shows. Expiry and revocation are left to the guard."""
     try:
@@ -45,14 +53,19 @@ def prove(header: str, keyring: Keyring, audience: str, resources: Sequence[str]
 def _prove(header: str, keyring: Keyring, audience: str, resources: Sequence[str] = ()) -> Proof:
     token = tokens.bearer_of(header)
     if token.startswith(API_KEY_PREFIX):
+        tokens.refuse_at_member(keyring, audience)
         return _api_key(token, keyring)
     jose, claims = tokens.unchecked(token)
     signer = claims.get("iss")
     if names := [name for name, each in keyring.issuers.items() if signer in each.names]:
+        tokens.refuse_at_member(keyring, audience)
         return _outside(token, jose, names, keyring, resources)
-    if not NAME.fullmatch(str(signer)):
+    is_narrowed = jose.get("typ") == narrowing.NARROWED
+    if not (is_narrowed or NAME.fullmatch(str(signer))):
         raise Unauthenticated("The token's issuer (iss) is not exactly one that is trusted here")
     try:
+        if is_narrowed:
+            return narrowing.verify(token, claims, keyring, audience)
         return tokens.verify(token, keyring, audience)
     except oidc.UnknownKey as error:
         raise KeyringOutdated(str(error)) from None

@@ -1,26 +1,31 @@
 """Issues and verifies Moot's tokens: ES256 JWTs whose issuer is the key's enrolled name.
 
-A caller's token     signed by the gateway; good anywhere in the mesh, unless its scopes narrow it
+A caller's token     signed by the gateway, for the gateway or else for one agent
 An agent's token     signed by the agent for one callee; `for` names the user it works for
 A forwarded token    signed by the gateway for one callee; `caller` is who really called,
                      and `credential` the id of what they showed
+
+A token for an agent may hold a `proof`, with which that agent can work for the user in its turn.
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import jwt
 import msgspec
+from msgspec.structs import replace
 
 from moot.protocol.errors import Revoked, Unauthenticated, UsageError
 from moot.protocol.types import new_id
 from moot.settings import GATEWAY
-from moot.trust.callers import ANONYMOUS, OPERATOR, SCOPE, Caller, Proof, check_name
+from moot.trust import delegation, narrowing
+from moot.trust.callers import ANONYMOUS, NO_PROOF, OPERATOR, SCOPE, Caller, Proof, check_name
+from moot.trust.delegation import Link
 from moot.trust.keyring import Keyring, identity
-from moot.trust.keys import NAME, Key
+from moot.trust.keys import NAME, Key, verifier
 from moot.trust.oidc import UnknownKey
 from moot.trust.policy import ANY
 
@@ -60,20 +65,42 @@ def issue(
     operator: bool = False,
     only: Sequence[str] = (),
     metrics: bool = False,
+    audience: str = MESH,
     lifetime: float,
 ) -> str:
     """Make a caller's token with the state folder's gateway key."""
-    now = time.time()
-    claims = {
+    if audience != MESH and not NAME.fullmatch(audience):
+        raise UsageError(f"an audience is one agent's name, not {audience[:80]!r}")
+    now = time.time()  # It is exact, so that a token made just after a revocation is good.
+    caller = Caller("moot", check_name(subject), scopes=scopes_for(only, operator, metrics))
+    shown = Proof(caller, int(now + lifetime), now, (new_id(),))
+    return for_caller(identity(state, GATEWAY), shown, audience)
+
+
+def for_caller(key: Key, shown: Proof, audience: str) -> str:
+    """Make a token that names the same caller as `shown`, and is revoked along with it."""
+    caller = shown.caller
+    claims: dict[str, Any] = {
         "iss": GATEWAY,
-        "sub": check_name(subject),
-        "aud": MESH,
-        "scope": " ".join(scopes_for(only, operator, metrics)),
-        "jti": new_id(),
-        "iat": now,  # Exact, so that a token made just after a revocation is good.
-        "exp": int(now + lifetime),
+        "sub": caller.subject,
+        "aud": audience,
+        "scope": " ".join(caller.scopes),
+        "jti": shown.credential,
+        "iat": shown.issued,
+        "exp": int(shown.expires),
+        **({} if caller.issuer == "moot" else {"idp": caller.issuer}),
     }
-    return sign(identity(state, GATEWAY), claims)
+    first = _first_link(caller, shown, "" if audience == MESH else audience, int(shown.expires))
+    if audience == MESH and caller.scopes != (METRICS,):
+        claims["holder"] = narrowing.holder_claim(key, replace(first, scope=claims["scope"]))
+    elif audience not in (MESH, GATEWAY):
+        claims["proof"] = delegation.sign(key, first)
+    return sign(key, claims)
+
+
+def _first_link(caller: Caller, shown: Proof, audience: str, ends: float) -> Link:
+    issued = time.time() if shown is NO_PROOF else shown.issued  # A schedule shows nothing.
+    return Link(GATEWAY, audience, ends, user=caller.user, credential=shown.credential, iat=issued)
 
 
 class Signer:
@@ -83,29 +110,68 @@ class Signer:
         self.name = name
         self.key = key
         self.keys = [key]  # All of its keys that count; two during a rotation. Changed in place.
-        self._made: dict[tuple[str, str, Caller | None, str], tuple[str, float]] = {}
+        self._made: dict[tuple[Any, ...], tuple[str, float]] = {}
 
     def use(self, key: Key) -> None:
         self.key, self._made = key, {}
 
     def header(
-        self, audience: str, *, user: str = "", caller: Caller | None = None, credential: str = ""
+        self,
+        audience: str,
+        *,
+        user: str = "",
+        proof: str = "",
+        task: str = "",
+        caller: Caller | None = None,
+        credential: str = "",
     ) -> str:
-        """An Authorization header for `audience`."""
-        now, asked = time.time(), (audience, user, caller, credential)
-        made = self._made.get(asked)
+        """An Authorization header for `audience`. An agent hands on the `proof` of its `task`."""
+        claims: dict[str, Any] = {} if user in ("", ANONYMOUS.subject) else {"for": user}
+        if proof:  # Each task's is another, so these are not kept.
+            link = Link(self.name, audience, task=task)
+            return self._sign(
+                audience, {**claims, "proof": delegation.extend(proof, self.key, link)}
+            )
+        return self._kept(
+            (audience, user, caller, credential),
+            lambda: claims if caller is None else _forwarding(caller, credential),
+        )
+
+    def forwarded_message(self, audience: str, caller: Caller, shown: Proof) -> str:
+        """The gateway's header for a message, which alone lets an agent work for its sender."""
+
+        def claims() -> dict[str, Any]:
+            if caller.on_behalf_of and shown.chain:  # A new first link would give it more time.
+                proof = delegation.extend(shown.chain, self.key, Link(self.name, audience))
+            else:
+                first = _first_link(caller, shown, audience, int(time.time()) + _LIFETIME)
+                proof = delegation.sign(self.key, first)
+            return {**_forwarding(caller, shown.credential), "proof": proof}
+
+        if not caller.issuer:
+            return self.header(audience, caller=caller)
+        if caller.on_behalf_of:
+            return self._sign(audience, claims())
+        return self._kept((audience, caller, shown.credential, shown.issued), claims)
+
+    def _kept(self, asked: tuple[Any, ...], claims: Callable[[], dict[str, Any]]) -> str:
+        now, made = time.time(), self._made.get(asked)
         if made is None or made[1] < now:
-            claims: dict[str, Any] = {"iss": self.name, "sub": self.name, "aud": audience}
-            claims.update(iat=now, exp=int(now) + _LIFETIME)
-            if caller is not None:
-                claims.update(caller=msgspec.to_builtins(caller), credential=credential)
-            elif user not in ("", ANONYMOUS.subject):
-                claims["for"] = user
             if len(self._made) >= _MOST_CACHED:
                 self._made.clear()
-            made = f"Bearer {sign(self.key, claims)}", now + _LIFETIME - 2 * _CLOCK_SKEW
+            made = self._sign(asked[0], claims()), now + _LIFETIME - 2 * _CLOCK_SKEW
             self._made[asked] = made
         return made[0]
+
+    def _sign(self, audience: str, claims: dict[str, Any]) -> str:
+        now, own = time.time(), {"iss": self.name, "sub": self.name, "aud": audience}
+        return (
+            f"Bearer {sign(self.key, {**own, 'iat': now, 'exp': int(now) + _LIFETIME, **claims})}"
+        )
+
+
+def _forwarding(caller: Caller, credential: str) -> dict[str, Any]:
+    return {"caller": msgspec.to_builtins(caller), "credential": credential}
 
 
 @contextmanager
@@ -125,7 +191,7 @@ def refusing() -> Iterator[None]:
         raise Unauthenticated("The token is not valid: its signature does not match") from None
     except jwt.exceptions.InvalidSubjectError:
         raise Unauthenticated("The token's sub claim is not a text") from None
-    except (jwt.PyJWTError, ValueError, TypeError, OverflowError, RecursionError):
+    except (jwt.PyJWTError, KeyError, ValueError, TypeError, OverflowError, RecursionError):
         raise Unauthenticated("The token is not valid: it is not a well-formed JWT") from None
 
 
@@ -146,6 +212,10 @@ def bearer_of(header: str) -> str:
 
 
 def verified_claims(token: str, keyring: Keyring, audiences: list[str]) -> dict[str, Any]:
+    return _verified(token, keyring, audiences)[0]
+
+
+def _verified(token: str, keyring: Keyring, audiences: list[str]) -> tuple[dict[str, Any], str]:
     header, claims = unchecked(token)
     # The same keys sign cards, whose signatures must never pass for tokens.
     if header.get("alg") != "ES256" or header.get("typ") != "JWT":
@@ -157,27 +227,66 @@ def verified_claims(token: str, keyring: Keyring, audiences: list[str]) -> dict[
     if key is None:
         raise UnknownKey
     with refusing():
-        return jwt.decode(
+        claims = jwt.decode(
             token,
-            jwt.PyJWK(key, "ES256"),
+            verifier(key["x"], key["y"]),
             algorithms=["ES256"],
             audience=audiences,
             options={"require": ["exp", "sub", "aud"], "verify_iat": False},
         )
+    return claims, kid
 
 
 def verify(token: str, keyring: Keyring, audience: str) -> Proof:
-    claims = verified_claims(token, keyring, [audience, MESH])
-    kid = unchecked(token)[0]["kid"]
+    claims, kid = _verified(token, keyring, [audience, MESH])
     with refusing():
         expires, issued = float(claims["exp"]), float(claims.get("iat", 0))
+        chain = str(claims.get("proof", ""))
         if claims["iss"] != GATEWAY:
-            return Proof(_agent(claims, audience), expires, issued, (kid,))
+            proof = Proof(_agent(claims, audience), expires, issued, (kid,), chain=chain)
+            return _delegated(proof, keyring, audience)
         if "caller" in claims:
+            caller = msgspec.convert(claims["caller"], Caller)
             ids = str(claims.get("credential", "")), kid
-            return Proof(msgspec.convert(claims["caller"], Caller), expires, issued, ids, True)
-        caller = Caller("moot", claims["sub"], scopes=tuple(str(claims.get("scope", "")).split()))
-        return Proof(caller, expires, issued, (str(claims.get("jti", "")), kid))
+            return Proof(caller, expires, issued, ids, True, chain)
+        scopes = tuple(str(claims.get("scope", "")).split())
+        if claims["aud"] != audience and scopes != (METRICS,):
+            refuse_at_member(keyring, audience)
+        caller = Caller(str(claims.get("idp", "moot")), claims["sub"], scopes=scopes)
+        return Proof(caller, expires, issued, (str(claims.get("jti", "")), kid), chain=chain)
+
+
+def refuse_at_member(keyring: Keyring, audience: str) -> None:
+    """An agent that took a credential which the gateway takes could act as its owner anywhere."""
+    if keyring.proofs_since and audience != GATEWAY:
+        raise Unauthenticated(
+            "This agent takes no credential that also opens its gateway. Call through the gateway, "
+            f"or use a token for this agent alone: `moot token NAME --audience {audience}`"
+        )
+
+
+def _delegated(proof: Proof, keyring: Keyring, audience: str) -> Proof:
+    """Hold an agent to a proof that names its user, and that ends with this very call."""
+    caller = proof.caller
+    if not keyring.proof_lifetime:
+        return proof
+    if not proof.chain:
+        if caller.on_behalf_of and caller.subject not in keyring.unproved:
+            raise Unauthenticated(
+                f"An agent needs proof that it works for {caller.on_behalf_of}, which comes with a "
+                "message that they send through the gateway, or with a token"
+            )
+        return proof
+    chain = delegation.read(proof.chain, keyring)
+    if (chain.first.user, chain.last.iss, chain.last.aud) != (
+        caller.user,
+        caller.subject,
+        audience,
+    ):
+        raise Unauthenticated("The proof is for another user, or for another call")
+    if lapse := chain.lapse(time.time()):
+        return proof._replace(lapse=lapse)
+    return proof._replace(expires=min(proof.expires, chain.expires))
 
 
 def _agent(claims: dict[str, Any], audience: str) -> Caller:

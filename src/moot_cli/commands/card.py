@@ -192,15 +192,14 @@ def _read(file: str) -> bytes:
 async def _fetch(source: str, state: Path, gateway: str | None, token: str | None) -> LoadedCard:
     # Imported here: a card in a file needs no HTTP client, and starts faster without.
     from moot.client.cards import fetch_card
-    from moot.client.credentials import bearer
     from moot.client.transports.pool import open_http
     from moot_cli.access import Access
 
     access = Access(state, gateway, token)
     url = access.url_of(source)
-    shown, limits = access.token_for(url), access.settings(url)
+    limits = access.settings(url)
     async with open_http(limits) as http:
-        credentials = bearer(shown) if shown else None
+        credentials = access.credentials(url, http)
         fetched = await fetch_card(http, url, settings=limits, credentials=credentials)
     assert fetched is not None  # No ETag was sent.
     return LoadedCard(fetched.raw, fetched.url)

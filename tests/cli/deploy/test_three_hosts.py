@@ -52,6 +52,7 @@ def test_agents_join_by_invite_and_outlast_their_gateway(network, tmp_path):
     def listed():
         return sorted(each["name"] for each in curl(hub, f"{GATEWAY}/registry/find", {})["agents"])
 
+    own = hub.run("moot", "token", "reader", "--audience", "editor")
     fronted, direct = f"{GATEWAY}/agents/editor", f"https://{first.address}:8711"
     assert check(second, fronted, "Harbour reopens") == "2 words: it fits"
 
@@ -59,7 +60,7 @@ def test_agents_join_by_invite_and_outlast_their_gateway(network, tmp_path):
     # Long enough for each side to notice, and for the editor's look-up to go stale.
     until(lambda: listed() == [])
     first.wait_for("cannot register")
-    assert check(second, direct, "Ferry runs again") == "3 words: it fits"
+    assert check(second, direct, "Ferry runs again", token=own) == "3 words: it fits"
     assert check(second, direct, "No token", token="none")["error"]["code"] == 401
 
     hub.plug(True)

@@ -58,7 +58,7 @@ async def ask(
                 runtime.authorizer.check_patterns(terms.to)
             except UsageError as error:
                 raise Failed(f"The `to` of ctx.ask is not valid: {error}") from None
-            _check_user_is_known(terms)
+            _check_user_is_known(terms, runtime.authorizer.requires_proofs())
             run.journal.count(len(question))
             if runtime.settings.question_webhook:
                 run.enqueue(ANNOUNCEMENT, wait_id, None)
@@ -75,10 +75,12 @@ async def ask(
     return as_answer(answer, answer.sender, schema)
 
 
-def _check_user_is_known(terms: Terms) -> None:
+def _check_user_is_known(terms: Terms, is_proved: bool) -> None:
     """Refuse a question that the task's own user could answer by showing a token only then."""
     broad = [each for each in terms.to if ANY in each]
-    if broad and terms.user == ANONYMOUS.user:
+    # In an open mesh, an agent that was sent no token calls others in its own name.
+    is_relayed = terms.user.startswith("agent:") and not is_proved
+    if broad and (terms.user == ANONYMOUS.user or is_relayed):
         raise Failed(
             f"A task that was sent with no token cannot ask {broad[0]}, because its sender "
             "could be among those who may answer. Send the task with a token"

@@ -98,6 +98,7 @@ class KeyringManager:
         self._roots = ca, tls.client_roots(settings)
         self._reloading = asyncio.Lock()
         self._last_error = ""
+        self._proofs_since, self._unproved = 0.0, list[str]()  # Only a gateway sets these.
 
     async def configure(self, rules: Rules | None, http: httpx.AsyncClient) -> None:
         if rules and self.settings.open:
@@ -111,7 +112,11 @@ class KeyringManager:
         async with self._reloading:  # An older reading must not overwrite a newer.
             stored = [each.value async for each in self._stored.scan()]
             self.records = [*await asyncio.to_thread(self._read_folder), *stored]
+            await self._read_more()
             self._build()
+
+    async def _read_more(self) -> None:
+        """A gateway reads the rest of what its keyring holds here."""
 
     async def _read_revocations(self) -> None:
         """Take up what a replica has revoked. This is much cheaper than a reload."""
@@ -237,6 +242,10 @@ class KeyringManager:
         for each in records:
             if each.key and each.kind == "agent" and each.id in revoked:
                 revoked_keys.setdefault(each.name, []).append(each.key)
+        former_keys: dict[str, list[Jwk]] = {}
+        for each in records:
+            if each.key and each.kind == "agent" and retiring.get(each.id, now) < now:
+                former_keys.setdefault(each.name, []).append(each.key)
         self.trusted = dict(keys["agent"])
         guests = {} if is_closed else keys["guest"]
         keyring = Keyring(
@@ -263,6 +272,10 @@ class KeyringManager:
                 if each.kind == "api-key" and each.short_id in revoked
             },
             quotas=quotas,
+            former_keys=former_keys,
+            proof_lifetime=self.settings.proof_lifetime if is_closed else 0,
+            proofs_since=self._proofs_since,
+            unproved=self._unproved,
             local=serves_locally(self.settings),
         )
         if keyring != self.guard.keyring:

@@ -87,7 +87,7 @@ class WithQuestions:
 
     async def list_tasks(self, call: CallContext, request: t.ListTasksRequest) -> t.TaskPage:
         own = await self._service.list_tasks(call, request)
-        if request.status is not t.TaskState.INPUT_REQUIRED or call.proof.forwarded:
+        if request.status is not t.TaskState.INPUT_REQUIRED or _is_spared(call):
             return own
         asked, _ = await self._questions.page(call, request)
         if not asked.tasks:
@@ -110,7 +110,7 @@ class WithQuestions:
         as_task: Callable[[], Awaitable[Any]],
         as_question: Callable[[], Awaitable[Any]],
     ) -> Any:
-        if not name or call.proof.forwarded:
+        if not name or _is_spared(call):
             return await as_task()
         if is_question_id(name):
             with suppress(TaskNotFound):  # Another vendor's task may have an id of any form.
@@ -123,6 +123,11 @@ class WithQuestions:
             with suppress(TaskNotFound, Retryable):
                 return await as_question()
             raise
+
+
+def _is_spared(call: CallContext) -> bool:
+    """An agent whose proof has ended is shown no question that is put to its user."""
+    return call.proof.forwarded or bool(call.proof.lapse)
 
 
 def position(task: t.Task) -> tuple[int, str]:

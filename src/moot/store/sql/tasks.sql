@@ -61,6 +61,18 @@ ON CONFLICT (task_id, key) DO UPDATE SET body = excluded.body
 -- name: get_task
 SELECT {task} FROM moot_tasks WHERE id = :id AND agent = :agent
 
+-- name: set_origin
+UPDATE moot_tasks SET origin = :origin WHERE id = :id
+
+-- name: list_tasks_with_work
+-- A task that has ended may still have undos to run, or messages and cancels to deliver.
+SELECT id, origin FROM moot_tasks
+WHERE agent = :agent AND id > :after AND (
+    state NOT IN ('COMPLETED', 'FAILED', 'CANCELED', 'REJECTED') OR undo = 1
+    OR id IN (SELECT task_id FROM moot_outbox WHERE agent = :agent AND due_at IS NOT NULL)
+)
+ORDER BY id LIMIT :limit
+
 -- name: get_task_by_message
 SELECT {task} FROM moot_tasks WHERE message_key = :message_key
 

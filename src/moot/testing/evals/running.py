@@ -51,7 +51,7 @@ async def neighbour(client: Client, name: str) -> AsyncIterator[Client]:
     if name == (await client.card()).name:
         yield client
         return
-    headers = dict(await client._credentials()) if client._credentials else {}
+    headers = dict(await client._given()) if client._given else {}
     if isinstance(client, ServedClient):
         listings = client._mesh.registry.listings
         if name not in listings:

@@ -8,7 +8,7 @@ from moot._utils.state_folder import prepare
 from moot.protocol.errors import UsageError
 from moot.settings import GATEWAY
 from moot.trust.keys import key_path
-from moot.trust.tokens import issue
+from moot.trust.tokens import MESH, issue
 from moot_cli.options import DEFAULT_STATE, AsOperator, Scopes, State, check_life, seconds
 from moot_cli.output import note, say
 from moot_cli.state import joined_elsewhere
@@ -21,6 +21,10 @@ def token(
     metrics: Annotated[
         bool, typer.Option("--metrics", help="Let it read /metrics, and call nothing.")
     ] = False,
+    audience: Annotated[
+        str | None,
+        typer.Option("--audience", metavar="AGENT", help="Make it for direct calls to one agent."),
+    ] = None,
     expires: Annotated[
         float | None,
         typer.Option(parser=seconds, metavar="TIME", help="How long it lasts. [default: 30d]"),
@@ -37,6 +41,16 @@ def token(
     is_new = not key_path(state, GATEWAY).exists()
     prepare(state)
     lifetime = expires or seconds("30d")
-    say(issue(state, name, operator=operator, only=scope or (), metrics=metrics, lifetime=lifetime))
+    say(
+        issue(
+            state,
+            name,
+            operator=operator,
+            only=scope or (),
+            metrics=metrics,
+            audience=audience or MESH,
+            lifetime=lifetime,
+        )
+    )
     if is_new:
         note(f"No mesh has run from {state} yet; the token is for the one that will.", style="dim")
