@@ -21,12 +21,12 @@ from moot.server.service import CallContext
 from moot.settings import Settings
 from moot.store.connect import connect
 from moot.trust.guard import Guard
-from moot.trust.keyring import Keyring, enrolled
+from moot.trust.keyring import Keyring, enrolled, identity
 from moot.trust.rules import read_rules
-from moot.trust.tokens import issue
+from moot.trust.tokens import Signer, issue, unchecked
 
 CALLS, ROUNDS, TOKENS = 5000, 7, 500
-POLICY = '[policy.agents.desk]\ncallers = ["other", "read*"]'
+POLICY = '[policy.agents]\nfront = {}\ndesk.callers = ["other", "read*"]'
 
 
 class Idle:
@@ -55,9 +55,15 @@ async def main(folder):
     def headers():
         return {"authorization": f"Bearer {issue(folder, 'reader', lifetime=600)}"}
 
+    def delegated():
+        """The gateway has passed a user's message to `front`, which calls for a task of its own."""
+        return {"authorization": front.header("desk", user="reader", proof=proof, task=t.new_id())}
+
+    front = Signer("front", identity(folder, "front"))
+    proof = unchecked(issue(folder, "reader", audience="front", lifetime=600))[1]["proof"]
     known, settings = headers(), Settings(rate=0)
     policy = read_rules(tomllib.loads(POLICY)).policy
-    guard = Guard("desk", Keyring(enrolled(folder), True, policy=policy))
+    guard = Guard("desk", Keyring(enrolled(folder), True, policy=policy, proof_lifetime=600))
     bare = RequestPipeline(settings, Guard("desk", Keyring()), resolve)
     async with aclosing(await connect(f"sqlite:///{folder}/store.db")) as database:
         closed = RequestPipeline(settings, guard, resolve, audit=Audit("desk", database))
@@ -67,9 +73,15 @@ async def main(folder):
         ]
         whole = await microseconds(closed, [known] * CALLS)
         first = await microseconds(closed, [headers() for _ in range(TOKENS)])
+        began = time.process_time()
+        tokens = [delegated() for _ in range(TOKENS)]
+        signing = (time.process_time() - began) / TOKENS * 1e6
+        checking = await microseconds(closed, tokens)
     print(f"added to a call:            {statistics.median(added):6.1f} µs")
     print(f"the whole of RequestPipeline:     {whole:6.1f} µs")
     print(f"with a token not yet seen:  {first:6.1f} µs")
+    print(f"signing a call for a user:  {signing:6.1f} µs")
+    print(f"checking it and its proof:  {checking:6.1f} µs")
 
 
 if __name__ == "__main__":

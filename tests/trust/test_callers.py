@@ -47,7 +47,7 @@ async def test_outside_tokens_are_checked(office):
         with pytest.raises(Unauthenticated, match=cause):
             await office.say(url, corp.token("reader", **changes))
     with pytest.raises(Forbidden, match="with the scopes a2a:payroll"):
-        await office.say(url, office.token("clerk", only=["payroll"]))
+        await office.say(office.url("front"), office.token("clerk", only=["payroll"]))
     posing = corp.token("operator", scope="a2a operator")
     assert await office.status(office.proxied("unnamed"), posing) == 403
 
@@ -220,3 +220,17 @@ def test_a_mistake_in_credentials_is_named_and_shows_no_secret(monkeypatch, tabl
     with pytest.raises(UsageError, match=cause) as mistake:
         read_table(table, Outbound, "credentials").provider(None)
     assert "sesame" not in str(mistake.value)
+
+
+async def test_mcp_names_its_issuer_and_takes_tokens_for_its_own_url_only(office):
+    url, corp = office.url(), office.corp
+    forged = {"host": "other.example", "x-forwarded-host": "other.example"}
+    challenge = (await office.http.post(f"{url}/mcp", headers=forged)).headers["www-authenticate"]
+    address = f"{url}/.well-known/oauth-protected-resource/mcp"
+    assert challenge == f'Bearer realm="a2a", resource_metadata="{address}", scope="openid"'
+    metadata = (await office.http.get(address, headers=forged)).json()
+    assert (metadata["resource"], metadata["authorization_servers"]) == (f"{url}/mcp", [corp.url])
+    assert await office.status(url, corp.token("reader", aud=f"{url}/mcp")) == 200
+    foreign = bearer(corp.token("reader", aud="http://other.example/mcp"))
+    refused = await office.http.post(f"{url}/mcp", headers=forged | foreign)
+    assert 'error="invalid_token"' in refused.headers["www-authenticate"]

@@ -134,7 +134,10 @@ async def test_private_agents_and_skills_are_hidden(office):
         assert "account" not in (await card(url)).text
         extended = await office.http.get(
             f"{url}/rest/extendedAgentCard",
-            headers={"a2a-version": "1.0", **bearer(office.token("reader"))},
+            headers={
+                "a2a-version": "1.0",
+                **bearer(await office.token_at(url, office.token("reader"))),
+            },
         )
         assert "account" not in extended.raise_for_status().text
     private, absent = [await card(office.proxied(name), "reader") for name in ("payroll", "absent")]
