@@ -144,6 +144,8 @@ def vendor(issuer, *, streaming=True):
 
         async def noted(context, queue):
             it.calls.append((claims_of(it.tokens[-1])["sub"], context.get_user_input()))
+            if context.get_user_input() == "stall":
+                await asyncio.Event().wait()
             if context.get_user_input() == "leak":
                 context.message.parts[0].text = f"token {it.tokens[-1]}"
             await execute(context, queue)
@@ -193,4 +195,4 @@ async def next_state(mesh, agent, reply, user):
         return not is_busy and (now.state, now.text) != (reply.state, reply.text) and [now]
 
     async with mesh.client(agent, user) as client:
-        return (await eventually(moved, 30))[0]
+        return (await eventually(moved))[0]

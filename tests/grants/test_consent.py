@@ -9,12 +9,16 @@ from itertools import count
 
 import pytest
 from mcp.client.oauth import issuer_hash
+from msgspec.structs import replace
 
 from moot import Agent, Context, TaskState
+from moot.server.agent_app import running_agent
+from moot.store.backends.sqlite import back_up
 from moot.testing import FakeModel
 from moot.trust.keys import Key, rotate
 from moot_agents import ModelAgent
 from moot_agents.mcp.agent import build
+from tests.cli.command import moot
 from tests.gateway.mesh import running_mesh
 from tests.grants.servers import (
     claims_of,
@@ -47,6 +51,9 @@ def notes(server, name="notes", **entry):
         tool, _, fail = ctx.text.partition(" ")
         if tool == "list":
             return " ".join(sorted(each.name for each in await ctx.tools()))
+        if tool == "all":
+            replies = await asyncio.gather(*(ctx.tool("whoami") for _ in range(3)))
+            return " ".join(each.text for each in replies)
         reply = await ctx.tool(tool.removesuffix("+"), {"fail": True} if fail else {})
         if tool.endswith("+"):
             await ctx.step("hold", asyncio.Event().wait)
@@ -184,6 +191,21 @@ async def test_a_refused_token_is_refreshed_and_a_dead_grant_asks_again(mesh, is
     assert (await granted(mesh, issuer, "notes", user)).text == user
 
 
+async def test_parallel_calls_share_one_consent_and_one_refresh(mesh, issuer, user):
+    await issuer.set_lifetime(4)
+    try:
+        assert (await granted(mesh, issuer, "notes", user, "all")).text.split() == [user] * 3
+    finally:
+        await issuer.set_lifetime(3600)
+
+    async def has_refreshed():
+        replies = await asyncio.gather(*(mesh.send("all", "notes", user) for _ in range(2)))
+        assert {each.state for each in replies} == {TaskState.COMPLETED}
+        return await refreshes(issuer, user)
+
+    assert await eventually(has_refreshed) == 1
+
+
 async def test_a_tool_that_needs_another_scope_asks_for_it_and_runs_once(
     mesh, issuer, server, user
 ):
@@ -302,6 +324,30 @@ async def test_replicas_share_a_consent_and_refresh_once(tmp_path, issuer, serve
         assert await refreshes(issuer, user) == 1
 
 
+async def test_a_restart_repeats_no_message_and_a_backup_revives_no_grant(
+    tmp_path, issuer, billing, user
+):
+    store, backup = tmp_path / "data" / "gateway.db", tmp_path / "backup.db"
+    async with running_mesh(tmp_path, config=config_for(billing), auth=True) as mesh:
+        await eventually(lambda: mesh.find(name="billing"))
+        asked = await mesh.send("stall", "billing", user)
+        await consent(mesh, issuer, link_of(asked), user)
+        await eventually(lambda: (user, "stall") in billing.calls)
+        await mesh.restart()
+        await eventually(lambda: mesh.find(name="billing"))
+        assert "outcome is unknown" in (await next_state(mesh, "billing", asked, user)).text
+        assert billing.calls.count((user, "stall")) == 1
+        back_up(store, backup)
+        (grant,) = (await mesh.get("/grants", user)).json()
+        await mesh.http.delete(f"{mesh.url}/grants/{grant['id']}", headers=mesh.headers(user))
+    await asyncio.to_thread(
+        moot, tmp_path, "restore", backup, "--state", tmp_path, "--store", f"sqlite:///{store}"
+    )
+    assert list(store.parent.glob("replaced-*"))
+    async with running_mesh(tmp_path, auth=True) as mesh:
+        assert (await mesh.get("/grants", user)).json() == []
+
+
 async def test_grants_follow_a_new_key_and_no_other_key_opens_them(tmp_path, issuer, server, user):
     key = tmp_path / "keys" / "gateway.pem"
     async with running_mesh(tmp_path, notes(server), auth=True, trust_refresh=0.05) as mesh:
@@ -367,6 +413,22 @@ async def test_an_agent_with_no_code_and_a_client_of_its_own(mesh, issuer, monke
         assert (await mesh.send("yes", "wiki", user, task_id=asked.task_id)).text == user
         await running.aclose()
     assert claims_of(own.tokens[-1])["client_id"] == made["client_id"]
+
+
+async def test_an_agent_with_no_open_port_and_an_issuer_named_by_its_endpoints(
+    mesh, issuer, server, user
+):
+    back = f"{mesh.url}/grants/callback/{issuer_hash(issuer.url)}"
+    wanted = {"redirect_uris": [back], "token_endpoint_auth_method": "none"}
+    made = (await mesh.http.post(issuer.metadata["registration_endpoint"], json=wanted)).json()
+    oauth = {"issuer": issuer.url, "client_id": made["client_id"], "scopes": ["write"]}
+    oauth["authorization_url"] = issuer.metadata["authorization_endpoint"]
+    oauth["token_url"] = issuer.metadata["token_endpoint"]
+    settings = replace(mesh.settings, join=mesh.url, outbound=True, port=None)
+    async with running_agent(notes(server, "laptop", oauth=oauth), settings):
+        await eventually(lambda: mesh.find(name="laptop"))
+        assert (await granted(mesh, issuer, "laptop", user)).text == user
+    assert claims_of(server.tokens[-1])["scope"] == "write"
 
 
 async def test_an_issuer_that_registers_no_clients_is_explained(mesh, user):

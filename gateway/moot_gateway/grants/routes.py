@@ -15,6 +15,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
 from moot._utils.clock import micros_now
+from moot.client.user_oauth import check_transport
 from moot.mesh.grants import (
     TOKEN_PATH,
     Access,
@@ -28,7 +29,7 @@ from moot.protocol.errors import Forbidden, NotFound, Unauthenticated
 from moot.server.address import Addresses
 from moot.server.audit import Audit
 from moot.server.bindings.http import json_response
-from moot.server.endpoints import agent_of, caller_of, endpoint, read_json, read_query
+from moot.server.endpoints import agent_of, as_invalid, caller_of, endpoint, read_json, read_query
 from moot.server.pipeline import RequestPipeline
 from moot.trust.callers import Caller
 from moot_gateway.grants.grants import Grants
@@ -77,6 +78,8 @@ class GrantsApi:
         asked = await read_json(request, TokenRequest, _LARGEST)
         if problem := why_no_user(caller, "The server"):
             raise Forbidden(problem)
+        with as_invalid("server"):
+            check_transport(asked.server, "The server")
         return await self._grants.access(
             Target(caller.user, caller.subject, asked.server, asked.oauth),
             [Waiter(caller.subject, asked.task)] if asked.task else [],

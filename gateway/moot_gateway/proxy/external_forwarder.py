@@ -56,7 +56,7 @@ class ExternalForwarder(Forwarder):
         async with self._exchange(call, request) as (outgoing, mark):
             response, location = await super()._call(call, location, operation, outgoing)
         if isinstance(response, t.Event):
-            await self._grant(response, mark)
+            await self._note_context(response, mark)
         return _unmarked(response, mark), location
 
     async def _open(
@@ -65,7 +65,7 @@ class ExternalForwarder(Forwarder):
         async with self._exchange(call, request) as (outgoing, mark):
             frames, rest, location = await super()._open(call, location, operation, outgoing)
         try:
-            await self._grant(frames[0].event, mark)
+            await self._note_context(frames[0].event, mark)
         except BaseException:
             await rest.aclose()
             raise
@@ -115,7 +115,7 @@ class ExternalForwarder(Forwarder):
             raise TaskNotFound("A task in referenceTaskIds was not found")
         return self._agent.name in agents
 
-    async def _grant(self, event: t.Event, mark: str) -> None:
+    async def _note_context(self, event: t.Event, mark: str) -> None:
         """Store that the agent gave this caller a context of its own making."""
         answer = event.task or event.message
         if answer is not None and answer.context_id and not answer.context_id.endswith(mark):

@@ -1,6 +1,7 @@
 """Reads an entry's `oauth` key, which has a service called with each user's own grant."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -46,9 +47,10 @@ def check_oauth(
 
 
 def check_transport(url: str, where: str) -> None:
-    origin = UrlOrigin.of(url)
-    if not (origin.secure or origin.is_local):
-        raise UsageError(f"{where}: with `oauth`, the url must be https, or on loopback")
+    with suppress(ValueError):
+        if (origin := UrlOrigin.of(url)).secure or origin.is_local:
+            return
+    raise UsageError(f"{where}: with `oauth`, the url must be https, or on loopback")
 
 
 def filled_oauth(oauth: UserOAuth | bool, where: str) -> UserOAuth:

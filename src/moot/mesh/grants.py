@@ -1,14 +1,16 @@
 """What an agent and its gateway say about a user's OAuth grant, which the gateway keeps."""
 
 from datetime import datetime
+from typing import Annotated
 from urllib.parse import urlsplit
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from moot.client.user_oauth import UserOAuth
 from moot.trust.callers import ANONYMOUS, SCHEDULER, Caller
 
 TOKEN_PATH = "/registry/grants/token"
+_Id = Annotated[str, Meta(pattern=r"^[\w-]{0,64}\Z")]
 
 
 class Rejection(Struct, frozen=True, omit_defaults=True):
@@ -23,8 +25,8 @@ class TokenRequest(Struct, frozen=True, omit_defaults=True):
 
     server: str  # its URL
     oauth: UserOAuth
-    task: str = ""  # It is woken after consent. With no task, the user is not asked.
-    consent: str = ""  # the id of the consent that the task has been waiting for
+    task: _Id = ""  # It is woken after consent. With no task, the user is not asked.
+    consent: _Id = ""  # the id of the consent that the task has been waiting for
     declines: bool = False  # The user has refused that consent, in an answer to the task.
     rejection: Rejection | None = None
 

@@ -50,7 +50,7 @@ export function consentPage({ id, query }) {
     if (state === "refused") return notice("bad", reason);
     if (state === "expired") return notice("bad", "This link has expired. Send the task again.");
     return h(
-      ".panel.stack",
+      ".stack",
       h("p", who, " asks to act as you, ", h("strong", session.me.name), ", at ", h("strong", server), "."),
       h("p.muted", "It may then do so in any of your tasks, until you revoke the grant."),
       h(
