@@ -99,8 +99,11 @@ class LinkApi:
         await self._pipeline.admit(call)
         caller = call.caller
         if not caller.is_agent or caller.subject != name or caller.on_behalf_of:
-            refusal = Forbidden if caller.issuer else Unauthenticated
-            error = refusal(f"Only the key of the agent {name[:64]} may open its link")
+            error = (
+                Forbidden(f"Only the key of the agent {name[:64]} may open its link")
+                if caller.issuer
+                else Unauthenticated("The gateway does not know this key yet")
+            )
             self._pipeline.refused(call, error, "link")
             raise error
         if not NAME.fullmatch(instance):
@@ -182,7 +185,8 @@ class LinkApi:
             claims = tokens.verified_claims(tokens.bearer_of(header), keyring, [HOP_AUDIENCE])
         except Unauthenticated:
             return False
-        return bool(claims["iss"] == GATEWAY)
+        # The gateway also signs callers' tokens, which have one of these claims.
+        return claims["iss"] == GATEWAY and not claims.keys() & {"scope", "caller"}
 
 
 def _path_after(request: Request, segments: int) -> str:
