@@ -108,7 +108,7 @@ async def cost(client, conversations):
 async def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("file", type=Path)
-    parser.add_argument("--model", default=Settings().search_model)
+    parser.add_argument("--model", default=Settings().memory_model)
     parser.add_argument("--store", default="", help="an empty database; by default, SQLite")
     parser.add_argument("--no-cost", action="store_true")
     options = parser.parse_args()

@@ -59,6 +59,7 @@ from moot_gateway.operators.retries import retry_route
 from moot_gateway.registry.reachability import Reachability
 from moot_gateway.registry.routes import RegistryApi
 from moot_gateway.registry.topics import Audiences, read_topics, warn_if_unknown
+from moot_gateway.router import corrections
 from moot_gateway.router.choice import read_router
 from moot_gateway.router.memory import Memory
 from moot_gateway.router.outside_history import OutsideHistory
@@ -171,6 +172,16 @@ async def _erasures(gateway: Gateway, stack: AsyncExitStack) -> Routes:
 
 async def _retries(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     return [retry_route(gateway.pipeline, gateway.registry, gateway.forwarded, gateway.forwarders)]
+
+
+async def _corrections(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    registry, tasks = gateway.registry, MeshTasks(gateway.registry, gateway.forwarders)
+    api = corrections.Corrections(
+        gateway.pipeline, gateway.keys.audit, gateway.database, registry, gateway.search, tasks
+    )
+    await api.sync()
+    await stack.enter_async_context(background(PeriodicTask(api.sync, corrections.PERIOD)()))
+    return api.routes()
 
 
 async def _external(gateway: Gateway, stack: AsyncExitStack) -> Routes:
@@ -342,6 +353,7 @@ FEATURES = (
     Feature(_retries),
     Feature(_external, check=read_sources),
     Feature(tables=("router",), check=read_router),  # `app` builds it, for the pipeline to call.
+    Feature(_corrections),
     Feature(_catalog, ("catalog",), read_catalog),
     Feature(_mcp),
     Feature(_chat),

@@ -25,6 +25,8 @@ MIB = 1024 * 1024
 GATEWAY_PORT = 8710
 AGENT_PORT = 8711
 GATEWAY = "gateway"  # The name that the gateway's key is held under; no agent may take it.
+BEST_MODEL = "sentence-transformers/all-mpnet-base-v2"
+LIGHT_MODEL = "Xenova/all-MiniLM-L6-v2"
 WORKER = "MOOT_WORKER"  # Set for each process of `moot serve --workers`: its number.
 
 
@@ -113,12 +115,17 @@ class Settings(Limits, frozen=True, kw_only=True):
     client_ca: str = ""
     webhook_allow: tuple[str, ...] = ()
     question_webhook: Annotated[str, Meta(pattern=r"^(https?://[^\s/]\S*)?$")] = ""
-    search_model: str = "Xenova/all-MiniLM-L6-v2"
+    search_model: str = BEST_MODEL
     log_level: str = "info"
 
     @property
     def folder(self) -> Path:
         return Path(self.state).expanduser()
+
+    @property
+    def memory_model(self) -> str:
+        """The default search model is too heavy for every agent that remembers to run its own."""
+        return LIGHT_MODEL if self.search_model == BEST_MODEL else self.search_model
 
     def store_url(self, name: str) -> str:
         return self.store or f"sqlite:///{self.folder / 'data' / name}.db"

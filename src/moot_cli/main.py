@@ -33,6 +33,7 @@ COMMANDS = {
     "token": ("commands.admin.token:token", "Print a bearer token for a caller."),
     "card": ("commands.card:app", "Get, check, sign or verify an Agent Card."),
     "route": ("commands.route:route", "Match queries against cards, offline."),
+    "correction": ("commands.corrections:app", "Tell the router where a request belongs."),
     "register": ("commands.register:register", "Add another vendor's agent to the mesh."),
     "grants": ("commands.grants:grants", "List or revoke where agents may act as you."),
     "mcp": ("commands.mcp:mcp", "Offer the mesh to an MCP host, over stdio."),

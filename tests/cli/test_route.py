@@ -65,3 +65,9 @@ def test_words_take_over_when_the_download_fails(tmp_path):
 def test_a_byte_order_mark_costs_no_line(raw, monkeypatch):
     monkeypatch.setattr("sys.stdin", SimpleNamespace(buffer=io.BufferedReader(io.BytesIO(raw))))
     assert list(route._lines(100)) == ["will it snow?", "a refund"]
+
+
+def test_the_model_is_the_one_in_moot_toml(tmp_path):
+    (tmp_path / "moot.toml").write_text('[settings]\nsearch_model = "absent"\n')
+    done = moot(tmp_path, "route", "--cards", MESH, stdin="rain", MOOT_SEARCH_MODEL="")
+    assert "the search model absent is neither" in done.stderr

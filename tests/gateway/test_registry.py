@@ -7,7 +7,7 @@ import pytest
 from moot.match.embedder import load
 from moot.protocol.cards.model import Provider, Skill
 from moot.protocol.errors import Forbidden, TooLarge, UsageError
-from moot.settings import Settings
+from moot.settings import LIGHT_MODEL
 from tests.cli import command
 from tests.gateway.mesh import ROUTE, payroll, running_mesh, travel, weather
 from tests.support.scripted import card, respond, scripted
@@ -130,7 +130,7 @@ async def test_a_history_is_bounded(tmp_path, monkeypatch):
 
 
 async def test_with_a_model_the_gateway_finds_and_routes_by_meaning(tmp_path):
-    model = Settings().search_model
+    model = LIGHT_MODEL
     try:
         await asyncio.to_thread(load, model, None)
     except UsageError as error:

@@ -2,12 +2,12 @@ import pytest
 
 from moot.match.embedder import load
 from moot.protocol.errors import UsageError
-from moot.settings import Settings
+from moot.settings import LIGHT_MODEL
 
 
 @pytest.fixture(scope="session")
 def embedder(tmp_path_factory):
     try:
-        return load(Settings().search_model, tmp_path_factory.mktemp("vectors"))
+        return load(LIGHT_MODEL, tmp_path_factory.mktemp("vectors"))
     except UsageError as error:
         pytest.skip(str(error))

@@ -8,7 +8,7 @@ from moot.match import vector_cache
 from moot.match.embedder import load
 from moot.match.vector_cache import VectorCache
 from moot.protocol.errors import UsageError
-from moot.settings import Settings
+from moot.settings import LIGHT_MODEL
 
 
 class Counting:
@@ -42,7 +42,7 @@ def test_a_downloaded_model_loads_with_no_network_by_name_or_folder(embedder, mo
     attempts = []
     for name in ("getaddrinfo", "create_connection"):
         monkeypatch.setattr(socket, name, lambda *args, **_: attempts.append(args))
-    model = Settings().search_model
+    model = LIGHT_MODEL
     tokenizer = try_to_load_from_cache(model, "tokenizer.json")
     for source in (model, tokenizer.removesuffix("tokenizer.json")):
         assert load(source, None).embed("tea") @ embedder.embed("tea") == pytest.approx(1, abs=1e-4)

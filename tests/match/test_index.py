@@ -5,10 +5,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from moot.match.embedder import Embedder
 from moot.match.index import Index, best_skill
 from moot.match.lexical import Lexical
+from moot.match.texts import Corrected
 from moot.protocol.cards.reader import read_texts
 
 MESH = json.loads((Path(__file__).parent / "small_mesh.json").read_bytes())
@@ -142,3 +145,38 @@ def test_searching_while_agents_come_and_go():
 def test_importing_the_index_does_not_import_numpy():
     code = "import sys, moot.match.index; sys.exit('numpy' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_correction_teaches_paraphrases_and_changes_no_other_result(index):
+    others = [text for texts in MESH["by_words"].values() for text in texts]
+    before = [index.search(text, limit=1) for text in others]
+    index.correct(
+        {
+            Corrected("what is our sales forecast for next quarter?", "billing", "invoice"),
+            Corrected("commit me to a gym membership"),
+            Corrected("print the git log", "billing", "gone"),
+        }
+    )
+    taught = index.search("show next quarter's sales forecast")[0]
+    assert (taught.skill, taught.confident) == ("invoice", True)
+    unfit = index.rank("I want to commit to a gym membership")
+    assert unfit.refused and not any(match.confident for match in unfit.matches)
+    assert [index.search(text, limit=1) for text in others] == before
+    allowed = index.search("our sales forecast", allow=lambda agent, _: agent != "billing")
+    assert allowed[0].agent == "weather"
+    index.correct(set())
+    assert index.search("show next quarter's sales forecast")[0].agent == "weather"
+
+
+def test_confidence_holds_for_a_model_whose_cosines_are_all_high(embedder):
+    class Crowded:
+        size, traits, has_prompts = embedder.size + 1, "crowded", False
+
+        def vectors(self, texts, *, queries):
+            return np.pad(embedder.stored(texts), ((0, 0), (0, 1)), constant_values=2)
+
+    index = mesh(Embedder(Crowded(), None))
+    own = [index.search(text)[0] for texts in MESH["by_words"].values() for text in texts]
+    other = [match for text in MESH["out_of_scope"] for match in index.search(text, limit=1)]
+    assert sum(match.confident for match in own) >= 0.9 * len(own)
+    assert sum(match.confident for match in other) <= 3

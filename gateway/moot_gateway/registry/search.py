@@ -3,18 +3,22 @@
 import asyncio
 import dataclasses
 import threading
+import time
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
-from moot.match.index import Index, Match
+from moot.match.embedder import is_endpoint, load, shown
+from moot.match.index import Index, Match, Ranking
+from moot.match.texts import Corrected
 from moot.mesh.registry_client import Query
 from moot.protocol.cards.model import Card
 from moot.protocol.codec import invalid
-from moot.protocol.errors import UsageError
+from moot.protocol.errors import Unavailable, UsageError
 from moot.settings import Settings
 from moot.telemetry import log
 from moot.trust.callers import Caller
@@ -29,6 +33,9 @@ Where = Callable[[RegisteredAgent], bool]
 
 NOISE = {"lexical": 0.08, "semantic": 0.19}  # what an unrelated text can score by chance
 _MOST_RANKED = 1000
+_SEARCHES = 16  # at once, where each waits for an endpoint
+_BATCH = 64  # cards whose texts are embedded together
+_FIRST_PAUSE, _LONGEST_PAUSE = 1, 60  # seconds before a model that failed is tried again
 
 
 class Hit(NamedTuple):
@@ -45,6 +52,7 @@ class Search:
         self._registry, self._settings, self._guard = registry, settings, guard
         self._index = Index()
         self._indexed: dict[str, Card] = {}
+        self._corrected: set[Corrected] = set()
         self._live: set[str] = set()
         self._listed: dict[str, Card] = {}  # The live agents, once they are in the index.
         self._names: list[str] = []  # sorted
@@ -52,7 +60,9 @@ class Search:
         # One thread keeps the index's changes in order. Searches have their own, so that they do
         # not wait while a large card is embedded.
         self._writer = ThreadPoolExecutor(1, "moot-index")
-        self._reader = ThreadPoolExecutor(1, "moot-search")
+        self._reader = ThreadPoolExecutor(
+            _SEARCHES if is_endpoint(settings.search_model) else 1, "moot-search"
+        )
         registry.watchers.append(self._update)
 
     @property
@@ -73,10 +83,23 @@ class Search:
         An agent whose instances are all ejected is found only by its name, or with `failing`.
         One that has no instance is found only by a text, with `down`.
         """
-        self._check(query)
         if not query.text:
+            self._check(query)
             listed = islice(self.listed(caller, query, failing=failing), query.limit)
             return [Hit(registered, None) for registered in listed]
+        return (await self.rank(caller, query, failing=failing, down=down, where=where))[0]
+
+    async def rank(
+        self,
+        caller: Caller,
+        query: Query,
+        *,
+        failing: bool = False,
+        down: bool = False,
+        where: Where | None = None,
+    ) -> tuple[list[Hit], Ranking]:
+        """Return what `find` does for a text, and the ranking that it came from."""
+        self._check(query)
         agents, names, allows = self._registry.agents, self._candidates(query), self._guard.allows
         narrows = bool(query.skill or query.tag or query.media_type)
 
@@ -94,12 +117,23 @@ class Search:
             return where is None or bool((seen := self.visible(caller, registered)) and where(seen))
 
         limit = min(query.limit, _MOST_RANKED)
-        matches = await _on(
-            self._reader, self._index.search, query.text, limit=limit, allow=allow, among=names
+        ranking = await _on(
+            self._reader, self._index.rank, query.text, limit=limit, allow=allow, among=names
         )
         look_up = self._registry.named if down else self._registry.live
-        found = [(look_up(each.agent), each) for each in matches]
-        return [Hit(seen, m) for e, m in found if e and (seen := self.visible(caller, e))]
+        found = [(look_up(each.agent), each) for each in ranking.matches]
+        hits = [Hit(seen, m) for e, m in found if e and (seen := self.visible(caller, e))]
+        return hits, ranking
+
+    async def best_skill(self, agent: str, text: str) -> str:
+        """Return the agent's skill that suits a text best, or "" if none scores at all."""
+        search = partial(self._index.search, allow=lambda name, _: name == agent, among={agent})
+        return next((each.skill for each in await _on(self._reader, search, text)), "")
+
+    async def correct(self, requests: set[Corrected]) -> None:
+        """Rank with these corrections, in place of the earlier ones."""
+        self._corrected = requests
+        await _on(self._writer, self._index.correct, requests)
 
     def listed(
         self, caller: Caller, query: Query, *, after: str = "", failing: bool = False
@@ -177,29 +211,55 @@ class Search:
                 self._holders[key].add(name)
 
     async def load_embedder(self) -> None:
-        """Rank by words until the model is ready, and for good if there is none."""
-        from moot.match.embedder import load
+        """Rank by words until the model is ready, whenever it fails, and if there is none."""
+        pause = _FIRST_PAUSE
+        while True:
+            began = time.monotonic()
+            try:
+                reason: BaseException = await self._rank_by_meaning()
+            except UsageError as error:
+                if not isinstance(reason := error.__cause__ or error, Unavailable):
+                    log.info("search ranks by words: %s", error)
+                    return
+            if time.monotonic() - began > 2 * _LONGEST_PAUSE:
+                pause = _FIRST_PAUSE
+            if pause == _FIRST_PAUSE:
+                log.warning("search ranks by words until its model is back: %s", reason)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
 
-        settings = self._settings
-        try:
-            embedder = await _in_daemon(
-                load, settings.search_model, settings.folder / "data" / "vectors"
-            )
-        except UsageError as reason:
-            log.info("search ranks by words: %s", reason)
-            return
-        index, done = Index(embedder), dict[str, Card]()
-        while stale := [
-            n for n in {*done, *self._indexed} if done.get(n) is not self._indexed.get(n)
-        ]:
-            for name in stale:
-                if card := self._indexed.get(name):
-                    done[name] = card
-                    await _on(self._writer, index.put, name, card)
-                elif done.pop(name, None):
-                    await _on(self._writer, index.remove, name)
-        self._index = index
-        log.info("search ranks by meaning, with %s", settings.search_model)
+    async def _rank_by_meaning(self) -> Unavailable:
+        """Build an index with the model and use it. Return only if the model fails."""
+        settings, failure = self._settings, Future[Unavailable]()
+        failure.set_running_or_notify_cancel()
+        cache = settings.folder / "data" / "vectors"
+        embedder = await _in_daemon(load, settings.search_model, cache)
+        index = await _in_daemon(Index, embedder, failure.set_result)
+        done, corrected = dict[str, Card](), None
+        # The work is off the writer's thread, so that agents can join meanwhile.
+        while not failure.done():
+            names = {*done, *self._indexed}
+            if stale := [n for n in names if done.get(n) is not self._indexed.get(n)]:
+                cards = {n: self._indexed[n] for n in stale if n in self._indexed}
+                for name in set(stale) - cards.keys():
+                    index.remove(name)
+                    del done[name]
+                await _in_daemon(_put_all, index, cards)
+                done |= cards
+            elif corrected is not self._corrected:
+                await _in_daemon(index.correct, corrected := self._corrected)
+            else:
+                self._index = index
+                log.info("search ranks by meaning, with %s", shown(settings.search_model))
+                break
+        return await asyncio.wrap_future(failure)
+
+
+def _put_all(index: Index, cards: dict[str, Card]) -> None:
+    """Put cards in batches, so that the vectors of each batch are kept if a later one fails."""
+    remaining = iter(cards.items())
+    while batch := dict(islice(remaining, _BATCH)):
+        index.put_all(batch)
 
 
 def _passes(query: Query, agent: RegisteredAgent, failing: bool) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from moot.match.index import Ranking
 from moot.match.texts import COMMON, stem, words
 from moot.protocol.codec import invalid
 from moot.protocol.errors import UnsupportedOperation
@@ -75,9 +76,10 @@ class Chooser:
         if not isinstance(wanted, str):
             raise invalid("message.metadata.skill", "it must be the id of a skill")
 
+        method = self._search.method
+
         def chosen(pick: Candidate, reason: str, ranked: list[Candidate]) -> Choice:
             others = [each for each in ranked if each.agent != pick.agent][:_OFFERED]
-            method = self._search.method
             return Choice(pick.agent, reason, pick.skill, pick.score, others, previous, method)
 
         if last is not None and last.state in WAITING and wanted in ("", last.skill):
@@ -86,7 +88,8 @@ class Chooser:
         if conversation.question and (pick := _picked(conversation.question, message)):
             choice = chosen(pick, "picked", conversation.question.options)
             return Decision(choice, request=conversation.question.request)
-        ranked, sure = await self._rank(caller, message, wanted)
+        ranked, sure, ranking = await self._rank(caller, message, wanted)
+        method = ranking.method
         if wanted:
             pick = _best(ranked, previous) or self._holder(caller, wanted)
             return Decision(chosen(pick, "named-skill", ranked))
@@ -94,22 +97,24 @@ class Chooser:
             sure = [c for c in sure if c.agent == previous or not self._is_weak(message, c)]
         if pick := _best(sure, previous):
             return Decision(chosen(pick, "match", ranked))
-        if default := self._default(caller, last, ranked):
+        if default := self._default(caller, last, ranked, refused=ranking.refused):
             return Decision(chosen(*default, ranked))
-        return self._options(caller, self._near(message, ranked))
+        return self._options(caller, [] if ranking.refused else self._near(message, ranked))
 
     async def _rank(
         self, caller: Caller, message: Message, skill: str
-    ) -> tuple[list[Candidate], list[Candidate]]:
-        """The best agents, and those of them that are confident matches."""
+    ) -> tuple[list[Candidate], list[Candidate], Ranking]:
+        """The best agents, those of them that are confident matches, and the whole ranking."""
         text = message.text.strip()[: self._settings.max_query]
         if not text:
-            return [], []
+            return [], [], Ranking([], self._search.method)
         # The right agent is worth a retry even if it has just failed; another would do harm.
         query = Query(text, skill=skill, limit=_CONSIDERED)
-        matches = [m for _, m in await self._search.find(caller, query, failing=True) if m]
+        hits, ranking = await self._search.rank(caller, query, failing=True)
+        matches = [match for _, match in hits if match]
         ranked = [Candidate(each.agent, each.skill, each.score) for each in matches]
-        return ranked, [each for each, m in zip(ranked, matches, strict=True) if m.confident]
+        sure = [each for each, match in zip(ranked, matches, strict=True) if match.confident]
+        return ranked, sure, ranking
 
     def _is_weak(self, message: Message, match: Candidate) -> bool:
         """Whether a match rests on one stray word, as "and tomorrow?" does with any forecaster.
@@ -133,19 +138,26 @@ class Chooser:
         raise invalid("message.metadata.skill", f"no running agent has the skill {skill[:100]!r}")
 
     def _default(
-        self, caller: Caller, last: Turn | None, ranked: list[Candidate]
+        self, caller: Caller, last: Turn | None, ranked: list[Candidate], *, refused: bool
     ) -> tuple[Candidate, str] | None:
-        """Who takes a message that matches nobody well, and why."""
+        """Who takes a message that matches nobody well, and why.
+
+        One that an operator has said no agent fits goes only to the fallback.
+        """
 
         def scored(agent: str, skill: str = "") -> Candidate:
             return Candidate(agent, skill, next((c.score for c in ranked if c.agent == agent), 0.0))
 
-        if last is not None and (registered := self._usable(caller, last.agent)):
+        if last is not None and not refused and (registered := self._usable(caller, last.agent)):
             still = any(skill.id == last.skill for skill in registered.card.skills)
             return scored(last.agent, last.skill if still else ""), "follow-up"
         if self._usable(caller, self._config.fallback):
             return scored(self._config.fallback), "fallback"
-        if self._config.unmatched is None and len(some := self._some(caller, 2)) == 1:
+        if (
+            not refused
+            and self._config.unmatched is None
+            and len(some := self._some(caller, 2)) == 1
+        ):
             return scored(some[0].name), "only-agent"
         return None
 

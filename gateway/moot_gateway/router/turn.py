@@ -29,6 +29,8 @@ from moot_gateway.router.memory import (
 
 R = TypeVar("R", t.Task, t.Message)
 
+_EARLIER = "Earlier in this conversation:"
+
 
 def labelled(reply: R, agent: str, choice: Choice | None) -> R:
     """Add to a reply's metadata which agent answered, and why."""
@@ -61,8 +63,14 @@ def with_transcript(
         transcript = msgspec.to_builtins({"messages": said})
         return replace(request, metadata={**request.metadata, TRANSCRIPT: transcript})
     lines = [f"{each.metadata.get('agent', 'user')}: {each.text}" for each in said if each.text]
-    lead = t.Part(text="\n".join(["Earlier in this conversation:", *lines, "", "Now:"]))
+    lead = t.Part(text="\n".join([_EARLIER, *lines, "", "Now:"]))
     return replace(request, message=replace(message, parts=[lead, *message.parts]))
+
+
+def request_in(message: t.Message) -> str:
+    """Return the text that a message was routed by, without any transcript put before it."""
+    has_lead = len(message.parts) > 1 and (message.parts[0].text or "").startswith(_EARLIER)
+    return replace(message, parts=message.parts[1:]).text if has_lead else message.text
 
 
 def _holds(turn: Turn, message: t.Message) -> bool:

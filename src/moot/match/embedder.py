@@ -65,6 +65,16 @@ class Embedder:
         return self._cache.get(texts, lambda new: self.vectors(new, queries=queries), kind)
 
 
+def is_endpoint(model: str) -> bool:
+    """Return whether `model` names an endpoint, as opposed to a model that runs in this process."""
+    return model.startswith(("openai:", "http://", "https://"))
+
+
+def shown(model: str) -> str:
+    """Return a model's name for a log, without a URL, which may hold a password."""
+    return model.rpartition("#")[2] if is_endpoint(model) else model
+
+
 def load(model: str, cache: Path | None) -> Embedder:
     """Load a model. This blocks while it downloads.
 
@@ -78,7 +88,7 @@ def load(model: str, cache: Path | None) -> Embedder:
     """
     if model.lower() in ("", OFF):
         raise UsageError("search by meaning is turned off")
-    if model.startswith(("openai:", "http://", "https://")):
+    if is_endpoint(model):
         from moot.match.models.endpoint import connect
 
         return Embedder(connect(model), cache)

@@ -5,29 +5,43 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from moot.match.arrays import Floats, Ints, with_room
+from moot.match.arrays import Floats, Ints, unit, with_room
 from moot.match.texts import Texts, words
 
 _BEST_TEXT = 0.25
+_WORDS = 0.22
 
 
 class Meaning(NamedTuple):
+    """The vectors of a skill's texts, and their centroid."""
+
     centre: Floats
     texts: Floats
 
+    @classmethod
+    def of(cls, vectors: Floats) -> "Meaning":
+        return cls(unit(vectors.sum(axis=0)), vectors)
 
-def sentences(texts: Texts) -> list[str]:
-    """What is embedded for one skill."""
+    def scores(self, queries: Floats) -> Floats:
+        """Return the skill's score for each of several queries."""
+        return _blend(queries @ self.centre, (queries @ self.texts.T).max(axis=1))
+
+
+def descriptions(texts: Texts) -> list[str]:
+    """What is embedded for a skill, besides its examples."""
     summary = f"{texts.title}: {texts.description}"
     if not set(words(summary)).issuperset(words(texts.tags)):
         summary += f" ({texts.tags})"
-    return [summary, texts.description or texts.title, *texts.examples]
+    return [summary, texts.description or texts.title]
 
 
-def meaning(vectors: Floats) -> Meaning:
-    """A skill's meaning, from the vectors of its `sentences`."""
-    centre = vectors.sum(axis=0)
-    return Meaning(centre / max(np.linalg.norm(centre), 1e-9), vectors)
+def mixed(by_meaning: Floats, by_words: Floats) -> Floats:
+    """Return the scores that take both meaning and words into account."""
+    return np.asarray((1 - _WORDS) * by_meaning.clip(0) + _WORDS * by_words, np.float32)
+
+
+def _blend(centres: Floats, nearest: Floats) -> Floats:
+    return np.asarray((1 - _BEST_TEXT) * centres + _BEST_TEXT * nearest, np.float32)
 
 
 def _signs(vector: Floats) -> NDArray[np.uint64]:
@@ -65,4 +79,4 @@ class Semantic:
         starts = np.cumsum([0, *(len(row.texts) for row in chosen[:-1])])
         centres = np.array([row.centre for row in chosen]) @ query
         best = np.maximum.reduceat(np.concatenate([row.texts for row in chosen]) @ query, starts)
-        return np.asarray((1 - _BEST_TEXT) * centres + _BEST_TEXT * best, np.float32)
+        return _blend(centres, best)

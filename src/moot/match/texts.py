@@ -47,6 +47,14 @@ class Texts(NamedTuple):
         )
 
 
+class Corrected(NamedTuple):
+    """A request, and the skill that an operator says should get it. Without one, none should."""
+
+    text: str
+    agent: str = ""
+    skill: str = ""
+
+
 def spaced(name: str) -> str:
     """An identifier, such as `git_log` or `WeatherTool`, as words."""
     return re.sub(r"[_-]+", " ", _CAMEL.sub(" ", name[:MAX_TEXT]))

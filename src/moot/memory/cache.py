@@ -126,7 +126,7 @@ class MemoryCache:
 
     def __init__(self, database: Database, agent: str, settings: Settings) -> None:
         self._database, self._agent, self._settings = database, agent, settings
-        self._embedding = Embedding(settings.search_model)
+        self._embedding = Embedding(settings.memory_model)
         # A set that is in use is found here even after it has lost its place in `_kept`.
         self._alive: WeakValueDictionary[str, IndexedSet] = WeakValueDictionary()
         self._kept: OrderedDict[str, tuple[IndexedSet, int, float]] = OrderedDict()

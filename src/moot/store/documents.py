@@ -98,6 +98,11 @@ class Documents(Generic[T]):
         rows = await self._database.read("list_changed_documents", space=self._space, since=since)
         return [self._read(row) for row in rows]
 
+    async def stamp(self) -> tuple[int, object]:
+        """Return the number of documents, and a value that any write or deletion changes."""
+        ((count, *sums),) = await self._database.read("stamp_documents", space=self._space)
+        return count, sums
+
     def _read(self, row: Sequence[Any]) -> Document[T]:
         return Document(row[0], self._decode(row[1]), row[2], row[3])
 

@@ -7,11 +7,24 @@ from typing import Annotated
 import typer
 
 from moot.protocol.errors import UsageError
+from moot.settings import BEST_MODEL, LIGHT_MODEL
 from moot_cli.options import DEFAULT_STATE, State
 from moot_cli.output import say
 
-_MESH = """\
+_MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+_MESH = f"""\
 # `moot up` runs a gateway, and each agent below as a process of its own.
+
+[settings]
+# The model that matches requests to skills. Keep one of these lines.
+# The most accurate in English; a download of 440 MB:
+search_model = "{BEST_MODEL}"
+# For requests in some 50 languages, whatever the language of the cards; 480 MB:
+# search_model = "{_MULTILINGUAL}"
+# English, about ten times as fast and a little less accurate; 23 MB:
+# search_model = "{LIGHT_MODEL}"
+# An embeddings endpoint, at OPENAI_BASE_URL and with OPENAI_API_KEY:
+# search_model = "openai:text-embedding-3-small"
 
 [agents.greeter]
 run = "greeter.py"
@@ -19,7 +32,7 @@ run = "greeter.py"
 # An MCP server is an agent too, with no code:
 #
 # [agents.git]
-# mcp = { command = "mcp-server-git", arguments = { repo_path = "." }, read_only = true }
+# mcp = {{ command = "mcp-server-git", arguments = {{ repo_path = "." }}, read_only = true }}
 """
 
 _AGENT = '''\
@@ -56,6 +69,8 @@ def init(
         with path.open("x", encoding="utf-8") as file:
             file.write(text)
         say(f"Wrote {path}")
+    say(f"\nRequests are routed in English, by {BEST_MODEL}.")
+    say("For other languages or a lighter model, choose another search_model in moot.toml.")
     enter = "" if folder.samefile(".") else f"cd {shlex.quote(str(folder))} && "
     option = "" if state == DEFAULT_STATE else f" --state {shlex.quote(str(state))}"
     say(f"\nStart the mesh:       {enter}moot up --reload{option}")

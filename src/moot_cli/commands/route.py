@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,11 +11,12 @@ from typing import Annotated, Any, cast
 
 import typer
 
-from moot import settings
 from moot.match.index import Index, Match
 from moot.match.review import SkillProblem, review
 from moot.protocol.cards.model import Card
 from moot.protocol.errors import UsageError
+from moot.settings import GATEWAY
+from moot_cli import config
 from moot_cli.card_files import read_cards
 from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token
 from moot_cli.output import emit, emit_each, note, one_line, say
@@ -28,7 +30,7 @@ Check = Annotated[
 ]
 Model = Annotated[
     str | None,
-    typer.Option(metavar="NAME|DIR", help="The model that matches by meaning; `none` for words."),
+    typer.Option(metavar="MODEL", help="The model that matches by meaning; `none` for words."),
 ]
 _NO_MATCH = {"agent": None, "skill": None, "score": 0.0, "confident": False}
 
@@ -46,7 +48,9 @@ def route(
 
     With --check, review the skills instead: those of --cards, or else of the running mesh.
     """
-    limits = settings.load(search_model=search_model)
+    file = Path("moot.toml")
+    from_file = config.read(file).settings_of(GATEWAY) if file.is_file() else {}
+    limits = config.load_settings(from_file, search_model=search_model)
     if cards:
         agents = read_cards(cards, verbose=check)
     elif check:
@@ -77,15 +81,23 @@ def route(
 def _index(agents: dict[str, Card], model: str, state: Path) -> Index:
     from moot.match.embedder import load
 
-    try:
-        # Trying cards out is no reason to make a state folder.
-        index = Index(load(model, state / "data" / "vectors" if state.is_dir() else None))
-    except UsageError as error:
+    def warn(error: Exception) -> None:
         note(f"Using lexical ranking: {error}", style="yellow")
+
+    try:
+        index = Index(load(model, _vector_cache(state)), warn)
+    except UsageError as error:
+        warn(error)
         index = Index()
-    for name, card in agents.items():
-        index.put(name, card)
+    index.put_all(agents)
     return index
+
+
+def _vector_cache(state: Path) -> Path:
+    """Trying cards out is no reason to make a state folder."""
+    if state.is_dir():
+        return state / "data" / "vectors"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "moot", "vectors")
 
 
 def _matches(index: Index, agents: dict[str, Card], longest: int) -> Iterator[dict[str, Any]]:

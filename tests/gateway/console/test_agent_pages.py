@@ -8,7 +8,7 @@ from playwright.async_api import expect
 from moot import Agent, Context
 from moot.match.embedder import load
 from moot.protocol.errors import UsageError
-from moot.settings import Settings
+from moot.settings import LIGHT_MODEL
 from tests.gateway.console.steps import go, poll_until, press, sign_in, tab_to
 from tests.gateway.mesh import payroll, running_mesh, travel, weather
 from tests.support.waiting import eventually
@@ -34,7 +34,7 @@ def ledger(version):
     return agent
 
 
-@pytest.mark.parametrize("model", ["none", Settings().search_model])
+@pytest.mark.parametrize("model", ["none", LIGHT_MODEL])
 async def test_search_shows_a_stopped_agent_and_marks_what_is_unsure(page, tmp_path, model):
     async def found(text):
         return (await mesh.get("/console/api/agents", text=text)).json()

@@ -3,6 +3,7 @@ import { agentsPage } from "./agents/list.js";
 import { auditPage } from "./audit.js";
 import { consentPage } from "./grants/consent.js";
 import { grantsPage } from "./grants/list.js";
+import { correctionsPage } from "./corrections.js";
 import { keepCounting } from "./inbox/count.js";
 import { inboxPage } from "./inbox/page.js";
 import { get } from "./lib/api.js";
@@ -31,6 +32,7 @@ const PAGES = new Map([
   ["usage", [usagePage]],
   ["grants", [grantsPage]],
   ["consent", [consentPage, consentPage]],
+  ["corrections", [correctionsPage]],
   ["audit", [auditPage]],
 ]);
 

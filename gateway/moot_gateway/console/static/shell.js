@@ -26,6 +26,7 @@ export function brand() {
 export function shell() {
   const { me } = session;
   const sections = ["agents", "map", "try", "inbox", "tasks", "memory", "usage", "grants"];
+  if (me.everyone) sections.push("corrections");
   if (me.operator) sections.push("audit");
   const links = sections.map((name) =>
     h("a", { href: to[name]() }, icon(name), capital(name), name === "inbox" && badge),

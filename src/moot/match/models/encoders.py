@@ -125,7 +125,7 @@ class _Layers:
 
     def _linear(self, x: str, name: str, part: int = 0, parts: int = 1) -> str:
         """Apply a linear layer, or one of the equal `parts` of its output."""
-        x = self.graph("MatMul", x, np.split(self._tensor(f"{name}.weight"), parts)[part].T)
+        x = self.graph.product(x, np.split(self._tensor(f"{name}.weight"), parts)[part])
         for bias in self._bias(name):
             x = self.graph("Add", x, np.split(bias, parts)[part])
         return x

@@ -8,6 +8,8 @@ import onnxruntime
 from numpy.typing import NDArray
 
 _OPSET, _IR_VERSION = 20, 9
+_RUNTIME = "com.microsoft"  # the domain of ONNX Runtime's own operators
+_BLOCK = 128
 
 Value = str | float | list[int] | NDArray[Any]  # The name of a node's output, or a constant.
 
@@ -46,12 +48,27 @@ class Graph:
         self._nodes.append(self._onnx.helper.make_node(operator, names, [output], **attributes))
         return output
 
+    def product(self, x: str, weights: NDArray[Any]) -> str:
+        """Multiply by the transpose of `weights`, in 8 bits with a scale for each block.
+
+        That takes a quarter of the memory and is faster. With one scale for a whole matrix, a few
+        large values would cost the others their precision.
+        """
+        rows, columns = weights.shape
+        if columns % _BLOCK:
+            return self("MatMul", x, weights.T)
+        blocks = weights.reshape(rows, -1, _BLOCK)
+        scales = np.maximum(abs(blocks).max(axis=2), 1e-12) / 127
+        packed = (blocks / scales[..., None] + 128.5).astype(np.uint8)
+        shape = {"K": columns, "N": rows, "bits": 8, "block_size": _BLOCK, "accuracy_level": 4}
+        return self("MatMulNBits", x, packed, scales, domain=_RUNTIME, **shape)
+
     def session(self, output: str) -> Any:
         """Return a session that computes `output`."""
         helper = self._onnx.helper
         outputs = [self._floats(output, None)]
         graph = helper.make_graph(self._nodes, "encoder", self._inputs, outputs, self._constants)
-        opsets = [helper.make_opsetid("", _OPSET)]
+        opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid(_RUNTIME, 1)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
         return open_session(model.SerializeToString(), self._weights)
 
@@ -62,11 +79,15 @@ class Graph:
         if isinstance(value, str):
             return value
         name, proto = f"constant{len(self._constants)}", self._onnx.TensorProto
-        array = np.asarray(value, np.int64 if isinstance(value, list) else np.float32, order="C")
+        kind = np.int64 if isinstance(value, list) else np.float32
+        is_packed = isinstance(value, np.ndarray) and value.dtype == np.uint8
+        array = np.asarray(value, None if is_packed else kind, order="C")
         if array.ndim < 2:
             tensor = self._onnx.numpy_helper.from_array(array, name)
         else:  # Matrices stay out of the graph, which is copied several times as it is loaded.
-            tensor = proto(name=name, dims=array.shape, data_type=proto.FLOAT)
+            tensor = proto(
+                name=name, dims=array.shape, data_type=proto.UINT8 if is_packed else proto.FLOAT
+            )
             tensor.data_location = proto.EXTERNAL
             tensor.external_data.add(key="location", value=name)
             self._weights[name] = array

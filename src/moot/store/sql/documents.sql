@@ -12,6 +12,9 @@ SELECT key, body, version, updated_at FROM moot_documents
 WHERE space = :space AND updated_at >= :since AND (expires_at IS NULL OR expires_at > {now})
 ORDER BY updated_at
 
+-- name: stamp_documents
+SELECT count(*), sum(version), sum(updated_at) FROM moot_documents WHERE space = :space
+
 -- name: put_document
 -- With :replace false, only an absent or expired document is written.
 INSERT INTO moot_documents (space, key, body, version, updated_at, expires_at)

@@ -12,6 +12,7 @@ const PATHS = {
   usage: "M3 17h14M5.5 14v-4M10 14V3.5M14.5 14V7",
   tasks: "M3 5h9M6 10h11M9 15h5",
   grants: `${ring(6.5, 13.5, 3.5)}M9 11l7.5-7.5M13.5 6.5L16 9`,
+  corrections: "M4 17v-5a4 4 0 0 1 4-4h8M12.5 4.5L16 8l-3.5 3.5",
   audit: "M5 2.5h10v15H5zM8 7h4M8 10h4M8 13h2",
   verified: `${SHIELD}M7.3 10l2 2 3.5-4`,
   unverified: `${SHIELD}M10 6.5v4M10 13v.1`,

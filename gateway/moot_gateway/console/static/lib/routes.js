@@ -14,6 +14,7 @@ export const to = {
   usage: (query) => `#/usage${queryString(query)}`,
   grants: () => "#/grants",
   consent: (id) => path`#/consent/${id}`,
+  corrections: () => "#/corrections",
   audit: (query) => `#/audit${queryString(query)}`,
 };
 

@@ -1,3 +1,4 @@
+import { correctionButton } from "../corrections.js";
 import { get, path } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { duration, number } from "../lib/format.js";
@@ -120,6 +121,7 @@ function header({ node }, known, act) {
       isOpen && (known.mine || everyone) && button("Cancel task", "", () => act(CANCEL, task)),
       everyone && known?.pause === "held" && button("Resume", "", () => act(RESUME, task), "primary"),
       mayRetry(node) && state !== "completed" && button("Retry", "", () => retryOne(task, null, open)),
+      known && correctionButton({ task: taskId, taskAgent: agent }),
       known?.mine &&
         WAITING.includes(state) &&
         linkButton("Answer", "try", to.try({ agent, task: taskId }), "primary"),

@@ -1,5 +1,6 @@
 // One message, and what came of it.
 
+import { correctionButton } from "../corrections.js";
 import { h } from "../lib/dom.js";
 import { isSettled, standingOf, stateOf, WAITING } from "../lib/lifecycle.js";
 import { showArtifact, showParts, textOf } from "../lib/parts.js";
@@ -21,6 +22,8 @@ export function showTurn(turn, talk, say) {
   const said = turn.secret
     ? h("p.muted", "Answer sent, and not shown")
     : showParts(turn.message?.parts, { plain: true });
+  const text = !turn.secret && turn.message?.parts.map((part) => part.text ?? "").join("\n");
+  const request = turn.task ? { task: turn.task.id, taskAgent: name } : text && { text };
   const noteOpen = ({ target }) => (turn.hidesDecision = !target.open);
   return [
     turn.message && h(".asked.stack.tight", said),
@@ -42,6 +45,7 @@ export function showTurn(turn, talk, say) {
         h(
           ".row.after",
           turn.task && linkButton("Trace", "tasks", to.task(turn.task.id, name), "plain.small"),
+          decision && request && correctionButton(request, "plain.small"),
           repeatable &&
             button("Copy as curl", "terminal", () => showCurl(exchange, talk), "plain.small"),
           (turn.reply || turn.task?.artifacts.length > 0) && plainSwitch(turn, talk),
