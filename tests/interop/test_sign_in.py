@@ -15,14 +15,8 @@ from mcp import Client as McpClient
 from mcp.client.oauth import BrowserAuth
 from mcp.client.streamable_http import streamable_http_client
 from playwright.async_api import expect
-from starlette.requests import Request
 
 from moot.server.address import listen
-from moot.settings import Settings
-from moot.store.identity import open_store
-from moot.trust.guard import Guard
-from moot.trust.keyring import Keyring
-from moot_gateway.browser_sessions import BrowserSessions
 from tests.gateway.console.conftest import browser, page  # noqa: F401
 from tests.interop.oauth_server import oauth_server
 from tests.support.waiting import eventually
@@ -214,26 +208,3 @@ async def test_the_console_signs_in_renews_and_signs_out(server, office, page): 
 async def test_the_console_ignores_an_answer_that_it_did_not_ask_for(office, page):  # noqa: F811
     await page.goto(f"{office.url()}/console?code=theirs&state=theirs")
     await expect(page.get_by_text("That sign-in did not begin in this tab")).to_be_visible()
-
-
-async def test_a_page_learns_who_its_browser_is_signed_in_as(server, office, page):  # noqa: F811
-    def request(cookies=()):
-        sent = "; ".join(f"{each['name']}={each['value']}" for each in cookies).encode()
-        scope = {"type": "http", "server": ("127.0.0.1", 0), "headers": [(b"cookie", sent)]}
-        return Request({**scope, "raw_path": b"/healthz", "query_string": b"a=1%262&b"})
-
-    async with open_store(Settings(state=str(office.state)), "gateway") as database:
-        guard = Guard("gateway", Keyring(auth=True))
-        sessions = BrowserSessions(guard, office.hosts["gateway"].addresses, database)
-        assert await sessions.caller(request()) is None
-        await page.goto(sessions.sign_in_first(request()).headers["location"])
-        await page.get_by_role("button", name="Sign in with corp").click()
-        await server.approve_in(page, "grace")
-        await page.wait_for_url(f"{office.url()}/healthz?a=1%262&b")
-        back = request(await page.context.cookies())
-        assert (await sessions.caller(back)).name == "corp:grace"
-        me = f"{office.url()}/console/api/me"
-        assert (await office.http.get(me, headers=back.headers)).status_code == 401
-        guard.use(Keyring(auth=True, revoked={"corp:grace": time.time()}))
-        assert await sessions.caller(back) is None
-    page.problems.clear()  # That page has no icon.

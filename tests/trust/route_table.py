@@ -117,8 +117,6 @@ ROWS = {
     "POST /console/api/issuer/start": ANYONE,
     "POST /console/api/issuer/tokens": ANYONE,  # The issuer checks what its body holds.
     "POST /console/api/issuer/revoke": ANYONE,
-    "POST /console/api/browser-session": USER,
-    "POST /console/api/sign-out": ANYONE,
     "POST /console/api/links": OPERATOR,
     "GET /console/api/me": CALLER,
     "GET /console/api/agents": CALLER,

@@ -29,10 +29,7 @@ def route(pipeline: RequestPipeline | None, address: str, handler: Handler) -> R
 
     async def serve(request: Request) -> Response:
         caller = await caller_of(pipeline, request) if pipeline else ANONYMOUS
-        answer = await handler(caller, request)
-        response = answer if isinstance(answer, Response) else json_response(answer)
-        response.headers.update(_HEADERS)
-        return response
+        return json_response(await handler(caller, request), headers=_HEADERS)
 
     return Route(path, endpoint(serve), methods=[verb])
 

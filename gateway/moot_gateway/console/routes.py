@@ -31,8 +31,6 @@ def console_routes(
         route(None, "POST /console/api/issuer/start", issuer.start),
         route(None, "POST /console/api/issuer/tokens", issuer.tokens),
         route(None, "POST /console/api/issuer/revoke", issuer.revoke),
-        route(pipeline, "POST /console/api/browser-session", sign_in.begin_session),
-        route(None, "POST /console/api/sign-out", sign_in.end_session),
         route(pipeline, "POST /console/api/links", sign_in.make_link),
         route(pipeline, "GET /console/api/me", sign_in.me),
         route(pipeline, "GET /console/api/agents", agents.page),

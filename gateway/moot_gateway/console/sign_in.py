@@ -3,8 +3,6 @@
 The gateway makes no token here. An operator leaves the one that it came with, and the first browser
 to bring the link's code takes it away. So a link grants no more than that token, for no longer.
 The store holds the token sealed under the code, and the code itself nowhere.
-
-A page outside the console learns who its browser is signed in as from `BrowserSessions`.
 """
 
 import hmac
@@ -14,17 +12,15 @@ from base64 import urlsafe_b64encode
 from cryptography.fernet import Fernet
 from msgspec import Struct
 from starlette.requests import Request
-from starlette.responses import Response
 
 from moot.protocol.errors import Forbidden, Unauthenticated
 from moot.server.address import Addresses
-from moot.server.bindings.http import http_call, json_response, require_json
-from moot.server.endpoints import call_of, read_json
+from moot.server.bindings.http import http_call
+from moot.server.endpoints import read_json
 from moot.server.pipeline import RequestPipeline
 from moot.store.database import Database
 from moot.store.documents import Documents
 from moot.trust.callers import Caller
-from moot_gateway.browser_sessions import BrowserSessions
 
 LINK_LIFETIME = 3600
 _EVENT = "console-sign-in"
@@ -52,24 +48,12 @@ class SignIn:
         self._pipeline, self._addresses = pipeline, addresses
         self._guard = pipeline.guard
         self._links = Documents(database, "console-links", bytes)
-        self._sessions = BrowserSessions(self._guard, addresses, database)
 
     async def me(self, caller: Caller, request: Request) -> Me:
         guard = self._guard
         return Me(
             str(caller), guard.is_operator(caller), guard.is_named_operator(caller), guard.closed
         )
-
-    async def begin_session(self, caller: Caller, request: Request) -> Response:
-        response = json_response({})
-        require_json(call_of(request))  # Another site's form could come with a client certificate.
-        await self._sessions.begin(call_of(request).proof, request, response)
-        return response
-
-    async def end_session(self, caller: Caller, request: Request) -> Response:
-        response = json_response({})
-        await self._sessions.end(request, response)
-        return response
 
     async def make_link(self, caller: Caller, request: Request) -> dict[str, str]:
         url = f"{self._addresses.seen_by(request).url}/console"

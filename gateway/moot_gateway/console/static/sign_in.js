@@ -1,4 +1,4 @@
-import { GATEWAY, get, post } from "./lib/api.js";
+import { get, post } from "./lib/api.js";
 import { fill, h } from "./lib/dom.js";
 import { comeBack, issuers, leaveFor } from "./lib/issuer.js";
 import { remember, to } from "./lib/routes.js";
@@ -11,19 +11,8 @@ const RETRY = 2000;
 
 export const linkCode = () => location.hash.match(/^#code=(.*)/)?.[1];
 
-/** Ends once `session.me` is known, unless another page of the gateway sent the browser here. */
+/** Ends once `session.me` is known. */
 export async function signIn() {
-  await identify();
-  const page = location.hash.match(/^#continue=(.*)/)?.[1];
-  if (page === undefined) return;
-  // Whatever the address holds stays a path at this gateway.
-  const url = GATEWAY + new URLSearchParams(`page=${page}`).get("page");
-  await post("console/api/browser-session");
-  location.replace(url);
-  await new Promise(() => {});
-}
-
-async function identify() {
   fill(document.body, h("main.door", loading()));
   const problem = await redeem();
   if (problem) return signInForm(problem);

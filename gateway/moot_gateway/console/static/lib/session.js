@@ -56,16 +56,15 @@ function answers(question, key, most = Infinity) {
   }).finally(() => over.abort());
 }
 
-/** These requests outlive the page, and signing out does not wait for them. */
-function tell(address, body) {
+/** The request outlives the page, so signing out does not wait for the issuer. */
+function revoke(grant) {
   const options = { method: "POST", headers: { "content-type": "application/json" } };
-  const url = new URL(`../../api/${address}`, import.meta.url);
-  fetch(url, { ...options, body: JSON.stringify(body), keepalive: true }).catch(() => {});
+  const url = new URL("../../api/issuer/revoke", import.meta.url);
+  fetch(url, { ...options, body: JSON.stringify(grant), keepalive: true }).catch(() => {});
 }
 
 function forget() {
-  if (session.grant) tell("issuer/revoke", session.grant);
-  tell("sign-out", {});
+  if (session.grant) revoke(session.grant);
   session.use("");
   location.reload(); // Nothing that was shown stays in memory.
 }
