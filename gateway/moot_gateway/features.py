@@ -171,7 +171,15 @@ async def _erasures(gateway: Gateway, stack: AsyncExitStack) -> Routes:
 
 
 async def _retries(gateway: Gateway, stack: AsyncExitStack) -> Routes:
-    return [retry_route(gateway.pipeline, gateway.registry, gateway.forwarded, gateway.forwarders)]
+    return [
+        retry_route(
+            gateway.pipeline,
+            gateway.registry,
+            gateway.forwarded,
+            gateway.forwarders,
+            gateway.keys.signer,
+        )
+    ]
 
 
 async def _corrections(gateway: Gateway, stack: AsyncExitStack) -> Routes:

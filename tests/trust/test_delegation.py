@@ -286,3 +286,30 @@ async def test_tasks_from_before_proofs_are_declared_once(mesh):
     waiter.released.set()
     assert await outcome(mesh, task) == "completed"
     assert waiter.heard == ["agent:patient for ann"]
+
+
+async def test_an_operators_retry_of_an_old_task_has_proof(mesh):
+    await mesh.gateway()
+    await mesh.join(waiter := patient())
+    waiter.released.set()
+    task = await begin(mesh, mesh.proxied("patient"))
+    assert "No running agent" in await outcome(mesh, task)
+    await (await proofs_of(mesh, "patient")).put(task, "")  # An earlier release stored none.
+    await mesh.join("back")
+    await mesh.moot("task", "retry", task)
+    await eventually(lambda: waiter.heard == ["agent:patient for ann"])
+
+
+async def test_a_long_proof_is_shortened_and_gains_no_time(trio):
+    first = proof = proof_in(trio.token("ann", audience="front"))
+    for _ in range(20):
+        proof = proof_in(claiming(trio, "front", "front", "ann", proof))
+    wanted, own = (
+        [{"task": "t", "user": "bob", "proof": proof}],
+        claiming(trio, "front", "gateway", ""),
+    )
+    given = await trio.http.post(f"{trio.url()}/registry/proofs", json=wanted, headers=bearer(own))
+    new, old = (
+        jwt.decode(each, options={"verify_signature": False}) for each in (given.json()["t"], first)
+    )
+    assert (new["user"], new["exp"], new["credential"]) == ("ann", old["exp"], old["credential"])

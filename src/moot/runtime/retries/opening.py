@@ -27,6 +27,7 @@ class RetryRequest(Struct, rename="camel", omit_defaults=True, forbid_unknown_fi
     step: Annotated[str, Meta(max_length=1000)] = field(default="", name="from")
     dry_run: bool = False
     request_id: Annotated[str, Meta(max_length=100)] = ""
+    proof: str = ""  # A gateway sets this for a task that it knows its user to have opened.
 
 
 class Retried(Struct, rename="camel", kw_only=True):
@@ -74,6 +75,7 @@ async def retry(runtime: Runtime, open_task: Open, task_id: str, asked: RetryReq
             parent="",  # The task that called the old one does not wait for this one.
             is_sent=spec.caller.is_agent,
             retry=lineage,
+            proof=asked.proof or spec.proof,
         )
         retried.task = await open_task(message, fresh, plan.records)
     return retried
