@@ -16,6 +16,7 @@ from typing import Any
 
 import jwt
 import msgspec
+from jwt.utils import base64url_decode
 from msgspec.structs import replace
 
 from moot.protocol.errors import Revoked, Unauthenticated, UsageError
@@ -39,6 +40,7 @@ _CLOCK_SKEW = 60
 _MOST_CACHED = 10_000
 _LONGEST = 16 * 1024
 _LONGEST_USER = 400
+_read_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 def sign(key: Key, claims: dict[str, Any]) -> str:
@@ -197,9 +199,9 @@ def refusing() -> Iterator[None]:
 
 def unchecked(token: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """A token's header and claims, to choose a key by and for nothing else."""
-    with refusing():
-        whole = jwt.decode_complete(token, options={"verify_signature": False})
-    return whole["header"], whole["payload"]
+    with refusing():  # PyJWT takes much longer, and it reads the token again to check it.
+        header, claims, _ = token.split(".")
+        return _read_object(base64url_decode(header)), _read_object(base64url_decode(claims))
 
 
 def bearer_of(header: str) -> str:
