@@ -8,7 +8,7 @@ from moot.mesh.registry_client import Found, Instance, Lease, Listing, Registrat
 from moot.protocol.cards.model import JSONRPC, REST, Interface
 from moot.protocol.cards.reader import read_card
 from moot.protocol.codec import invalid
-from moot.protocol.errors import BadCard, Forbidden, Unauthenticated, UsageError
+from moot.protocol.errors import BadCard, Forbidden, Unauthenticated, Unavailable, UsageError
 from moot.server.address import Addresses, check_url
 from moot.server.admin.enrolment import SignedKeyring
 from moot.server.endpoints import as_invalid, caller_of, endpoint, read_json
@@ -24,6 +24,7 @@ from moot.trust.policy import ANY
 from moot.trust.signing import verify_card
 from moot_gateway.mesh_keyring import MeshKeyring
 from moot_gateway.registry.registry import LINK_SCHEME, Registry, link_id
+from moot_gateway.registry.restarts import Restarts
 from moot_gateway.registry.search import Hit, Query, Search
 
 
@@ -41,6 +42,7 @@ class RegistryApi:
     ) -> None:
         self._pipeline, self._settings, self._addresses = pipeline, settings, addresses
         self._keys, self._registry, self._search = keys, registry, search
+        self._restarts = Restarts(registry, search, settings.reconnect_timeout)
 
     def routes(self) -> list[Route]:
         path = "/registry/agents/{name}/{instance}"
@@ -55,7 +57,10 @@ class RegistryApi:
         caller, search = await caller_of(self._pipeline, request), self._search
         if caller.is_agent and not caller.on_behalf_of:
             caller = replace(caller, on_behalf_of=ANY)  # One look-up serves all of its users.
-        hits = await search.find(caller, await read_json(request, Query, self._settings.max_card))
+        query = await read_json(request, Query, self._settings.max_card)
+        hits = await search.find(caller, query)
+        if not hits and caller.is_agent and self._restarts.will_answer(caller, query):
+            raise Unavailable("That agent has just stopped, and may be restarting")
         base = self._addresses.seen_by(request).url
         security = self._keys.guard.security()
         return Found([listing(hit, base, security) for hit in hits], search.method)
