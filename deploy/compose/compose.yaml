@@ -20,9 +20,9 @@ services:
         target: /run/secrets/password
     volumes:
       - postgres:/var/lib/postgresql/data
+      - /var/run/postgresql
     tmpfs:
       - /tmp
-      - /var/run/postgresql:mode=1777
     healthcheck:
       test:
         - CMD

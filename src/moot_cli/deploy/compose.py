@@ -109,8 +109,9 @@ def _database(stack: Stack) -> dict[str, dict[str, Any]]:
             "command": stack.postgres_arguments(_REPLICAS),
             "environment": {"POSTGRES_PASSWORD_FILE": _PASSWORD},
             "secrets": _secrets(password),
-            "volumes": [f"{POSTGRES}:/var/lib/postgresql/data"],
-            "tmpfs": ["/tmp", "/var/run/postgresql:mode=1777"],
+            # The socket's folder is a volume, because Podman makes a tmpfs there root's alone.
+            "volumes": [f"{POSTGRES}:/var/lib/postgresql/data", "/var/run/postgresql"],
+            "tmpfs": ["/tmp"],
             # Over TCP: while it sets itself up, it listens on its socket alone.
             "healthcheck": {"test": ["CMD", "pg_isready", "-q", "-h", "127.0.0.1"], **_CHECKS},
             "restart": "unless-stopped",

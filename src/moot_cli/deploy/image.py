@@ -6,22 +6,21 @@ import posixpath
 import re
 from pathlib import Path
 
+from moot.settings import Settings
+from moot_cli.deploy import left_out
 from moot_cli.deploy.files import HEADER
 from moot_cli.deploy.stack import USER, WORKDIR, Stack
 
 _IN_IMAGE = re.compile(r"python[\d.]*|(ba)?sh|git|curl|moot|mcp-server-git|cat|sort|wc|sed|grep|tr")
+_ON_HUB = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _IN_VENV = re.compile(r"(?P<venv>(?P<folder>.*/)\.?venv[^/]*)/bin/[^/]+")
-_NEVER = (
-    *(".moot", ".env", ".env.*", "*.env", ".envrc", "*.pem", "*.key", "*.p12", "mesh.ca"),
-    *(".netrc", ".npmrc", ".pypirc", ".ssh", ".aws"),
-    *(".git", ".venv*", "venv", "node_modules", "__pycache__"),
-)
 
 
 def files(stack: Stack, into: Path, state: Path) -> dict[str, str]:
+    private = _private(stack, into, state)
     return {
-        "Dockerfile": _dockerfile(stack),
-        "Dockerfile.dockerignore": _ignored(stack, into, state),
+        "Dockerfile": _dockerfile(stack, private),
+        "Dockerfile.dockerignore": _ignored(stack, private),
     }
 
 
@@ -36,7 +35,20 @@ def _environments(stack: Stack) -> dict[str, str]:
     return {venv: listed for venv, listed in wanted.items() if (stack.folder / listed).is_file()}
 
 
-def _dockerfile(stack: Stack) -> str:
+def _models(stack: Stack) -> list[str]:
+    """The search models that the mesh names, apart from the one that Moot's image has."""
+    named = {each.settings.search_model for each in stack.services} - {Settings().search_model}
+    return sorted(
+        name for name in named if _ON_HUB.fullmatch(name) and not (stack.folder / name).is_dir()
+    )
+
+
+def _run_module(name: str, arguments: list[str]) -> list[str]:
+    # With -I, no file of the mesh can stand in for a module.
+    return ["python", "-I", "-m", f"moot_cli.deploy.{name}", *arguments]
+
+
+def _dockerfile(stack: Stack, private: list[str]) -> str:
     steps = []
     environments = _environments(stack)
     own = "./requirements.txt"
@@ -45,11 +57,14 @@ def _dockerfile(stack: Stack) -> str:
     for venv, listed in environments.items():
         steps.append(["python", "-m", "venv", venv])
         steps.append([f"{venv}/bin/pip", "install", "--no-cache-dir", "-r", listed])
+    if models := _models(stack):
+        steps.append(_run_module("models", models))
     lines = [
         "ARG MOOT_IMAGE=moot",
         "FROM ${MOOT_IMAGE}",
-        "# A builder too old for --link would also overlook Dockerfile.dockerignore.",
-        f"COPY --link --chown={USER}:{USER} . {WORKDIR}",
+        f"COPY --chown={USER}:{USER} . {WORKDIR}",
+        "# This stops a builder that overlooks Dockerfile.dockerignore, and so has copied secrets.",
+        f"RUN {json.dumps(_run_module('left_out', private))}",
     ]
     if steps:
         lines += ["USER root", *(f"RUN {json.dumps(step)}" for step in steps)]
@@ -57,21 +72,23 @@ def _dockerfile(stack: Stack) -> str:
     return HEADER + "\n".join(lines) + "\n"
 
 
-def _ignored(stack: Stack, into: Path, state: Path) -> str:
+def _private(stack: Stack, into: Path, state: Path) -> list[str]:
+    """The paths in the mesh's folder that hold secrets, though their names do not say so."""
     secret = {Path(path).expanduser() for each in stack.services for path in each.needs.files}
     paths = [into.absolute(), state.absolute(), *(stack.folder / path for path in sorted(secret))]
     paths += [path.resolve() for path in paths]
     roots = (stack.folder, stack.folder.resolve())
     relative = [Path(os.path.relpath(path, root)) for path in paths for root in roots]
-    exact = [
-        "/" + re.sub(r"[*?\[\]\\]", r"\\\g<0>", path.as_posix())
-        for path in relative
-        if path.parts and path.parts[0] != ".." and ".moot" not in path.parts
-    ]
+    inside = (path for path in relative if path.parts and path.parts[0] != "..")
+    return list(dict.fromkeys(path.as_posix() for path in inside if ".moot" not in path.parts))
+
+
+def _ignored(stack: Stack, private: list[str]) -> str:
+    exact = ["/" + re.sub(r"[*?\[\]\\]", r"\\\g<0>", path) for path in private]
     # This file stands in for the folder's own, whose exceptions must not bring a secret back.
     own = stack.folder / ".dockerignore"
     first = own.read_text("utf-8", "replace").splitlines() if own.is_file() else []
-    lines = [*first, *(f"**/{each}" for each in _NEVER), *dict.fromkeys(exact)]
+    lines = [*first, *(f"**/{each}" for each in left_out.NAMES), *exact]
     return HEADER + "\n".join(lines) + "\n"
 
 

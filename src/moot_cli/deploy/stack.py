@@ -39,6 +39,7 @@ _PLACES = {"PWD": WORKDIR, "TMPDIR": "/tmp"}  # Likewise, but nothing sets them 
 _UNSUITABLE = {
     "tls_cert": "containers take theirs from the private CA; give yours to a proxy",
     "invite": "the keys are enrolled ahead of time; remove it",
+    "replica_url": "each replica of the gateway has an address of its own; remove it",
     "open": "a deployed mesh requires tokens; remove it",
 }
 
@@ -148,6 +149,11 @@ def _settings(file: config.MeshConfig, name: str) -> Settings:
     for key, advice in _UNSUITABLE.items():
         if getattr(settings, key):
             raise UsageError(f"{file.path}: `{key}` cannot be deployed: {advice}")
+    if settings.files and not settings.files.startswith("s3://"):
+        raise UsageError(
+            f"{file.path}: `files` cannot be a folder, which would go with its container; "
+            "remove it to keep files in the database, or name an s3:// bucket"
+        )
     return settings
 
 

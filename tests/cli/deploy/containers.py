@@ -55,8 +55,9 @@ def container(network, hostname, *, known_as="", project, env, mounts):
 
 
 def _image_env():
-    declared = re.search(r"^ENV (.*?[^\\])$", (ROOT / "deploy/Dockerfile").read_text(), re.M | re.S)
-    return dict(re.findall(r"(\w+)=(\S+)", declared[1]))
+    dockerfile = (ROOT / "deploy/Dockerfile").read_text()
+    declared = " ".join(re.findall(r"^ENV (.*?[^\\])$", dockerfile, re.M | re.S))
+    return dict(re.findall(r"(\w+)=(\S+)", declared))
 
 
 def start_postgres(host, command):

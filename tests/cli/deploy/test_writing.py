@@ -199,6 +199,18 @@ def test_secrets_stay_out_of_git_and_the_image(deploy, large):
     assert copied - written == own
 
 
+@pytest.mark.parametrize(
+    ("model", "is_fetched"), [("owner/model", True), ("none", False), ("models/own", False)]
+)
+def test_the_image_fetches_the_meshs_own_search_model(deploy, project, model, is_fetched):
+    (project / "models/own").mkdir(parents=True)
+    with (project / "moot.toml").open("a") as file:
+        file.write(f'[settings]\nsearch_model = "{model}"\n')
+    deploy("compose", project)
+    step = f'"moot_cli.deploy.models", "{model}"]'
+    assert (step in (project / "deploy/compose/Dockerfile").read_text()) == is_fetched
+
+
 def test_a_second_run_keeps_keys_and_edits(deploy, project):
     into, mesh = project / "deploy/kubernetes", project / "moot.toml"
     deploy("kubernetes", project)
@@ -324,6 +336,8 @@ def test_a_pod_has_room_for_each_worker(deploy, project):
         (RUN + "[settings]\nopen = true", "requires tokens"),
         (RUN + '[settings]\ntls_cert = "a.pem"', "private CA"),
         (RUN + '[settings]\npublic_url = "http://hub:8710"', "begin with https"),
+        (RUN + '[settings]\nfiles = "/tmp/files"', "cannot be a folder"),
+        (RUN + '[settings]\nreplica_url = "https://a.example"', "an address of its own"),
         (RUN + "[polcy]", "did you mean 'policy'"),
     ],
 )
