@@ -27,6 +27,9 @@ fuzz: $(READY)
 	@$(BIN)/python -m pip install -q -c constraints.txt -e ".[fuzz]"
 	$(BIN)/python -m tests.fuzz.drive $(TIME) $(TARGETS)
 
+containers: $(READY)
+	$(BIN)/python -m tests.containers
+
 bench: $(READY)
 	$(BIN)/python -m bench.compare
 	$(BIN)/python -m bench.scale

@@ -2,16 +2,12 @@
 
 import json
 import os
-import shutil
-import subprocess
 
 import pytest
 
 from moot.trust.tokens import issue
-from tests.cli.command import until
 from tests.cli.deploy.containers import container, example, start_postgres
 from tests.cli.deploy.rendering import Cluster, compose, compose_mounts
-from tests.support.services import ROOT
 
 HEADLINE, VERDICT = "Harbour reopens after storm", "4 words: it fits"
 
@@ -103,42 +99,3 @@ def test_the_pods_of_the_kustomization(network, deploy, tmp_path):
     assert counters[0].process.wait(60) == 0
     # No agent has spoken to this gateway, and one counter is gone.
     assert second.run("moot", "send", "-a", "editor", HEADLINE) == VERDICT
-
-
-@pytest.mark.timeout(1800)
-def test_the_compose_stack_in_containers(deploy, tmp_path):
-    if (
-        not shutil.which("docker")
-        or subprocess.run(["docker", "info"], capture_output=True).returncode
-    ):
-        pytest.skip("there is no Docker engine")
-    from testcontainers.compose import DockerCompose
-
-    name = f"moot-test-{os.urandom(4).hex()}"
-    project = example(tmp_path)
-    deploy("compose", project, "--name", name)
-    into = project / "deploy/compose"
-    (into / "test.yaml").write_text(
-        "services:\n  gateway:\n    ports: !reset []\n"
-        f"    build: {{args: {{MOOT_IMAGE: {name}}}}}\n"
-        "    environment: {MOOT_SEARCH_MODEL: none}\n"
-    )
-    subprocess.run(
-        ["docker", "build", "-f", "deploy/Dockerfile", "-t", name, "."], cwd=ROOT, check=True
-    )
-    stack = DockerCompose(into, compose_file_name=["compose.yaml", "test.yaml"], build=True)
-    try:
-        stack.start()
-
-        def inside(service, *command):
-            return stack.exec_in_container(list(command), service)[0].strip()
-
-        until(lambda: len(json.loads(inside("gateway", "moot", "agents", "-o", "json"))) == 2)
-        assert inside("gateway", "moot", "send", "-a", "editor", HEADLINE) == VERDICT
-        assert "problem: 0" in inside("gateway", "moot", "doctor")
-        assert inside("editor", "id", "-u") == "10001"
-        assert inside("editor", "ls", "/var/lib/moot/keys") == "editor.pem"
-        assert inside("editor", "find", "/srv/mesh", "-name", ".moot") == ""
-    finally:
-        stack.stop()
-        subprocess.run(["docker", "image", "rm", name, f"{name}:dev"], capture_output=True)
