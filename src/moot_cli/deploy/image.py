@@ -9,6 +9,7 @@ from pathlib import Path
 from moot.settings import Settings
 from moot_cli.deploy import left_out
 from moot_cli.deploy.files import HEADER
+from moot_cli.deploy.models import used_by
 from moot_cli.deploy.stack import USER, WORKDIR, Stack
 
 _IN_IMAGE = re.compile(r"python[\d.]*|(ba)?sh|git|curl|moot|mcp-server-git|cat|sort|wc|sed|grep|tr")
@@ -36,8 +37,9 @@ def _environments(stack: Stack) -> dict[str, str]:
 
 
 def _models(stack: Stack) -> list[str]:
-    """The search models that the mesh names, apart from the one that Moot's image has."""
-    named = {each.settings.search_model for each in stack.services} - {Settings().search_model}
+    """The search models that the mesh names, apart from those that Moot's image has."""
+    named = {name for each in stack.services for name in used_by(each.settings)}
+    named -= used_by(Settings())
     return sorted(
         name for name in named if _ON_HUB.fullmatch(name) and not (stack.folder / name).is_dir()
     )
