@@ -31,7 +31,7 @@ __all__ = ["NOISE", "Hit", "Query", "Search"]
 T = TypeVar("T")
 Where = Callable[[RegisteredAgent], bool]
 
-NOISE = {"lexical": 0.08, "semantic": 0.19}  # what an unrelated text can score by chance
+NOISE = {"lexical": 0.08, "semantic": 0.14}  # what an unrelated text can score by chance
 _MOST_RANKED = 1000
 _SEARCHES = 16  # at once, where each waits for an endpoint
 _BATCH = 64  # cards whose texts are embedded together
