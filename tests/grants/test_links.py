@@ -53,7 +53,7 @@ def mesh_at(folder, url, **settings):
 
 @pytest.fixture(scope="module")
 async def mesh(tmp_path_factory, closed):
-    async with mesh_at(tmp_path_factory.mktemp("mesh"), closed.url) as running:
+    async with mesh_at(tmp_path_factory.mktemp("mesh"), closed.url, auth=True) as running:
         await eventually(lambda: running.find(name="billing"))
         yield running
 
@@ -94,7 +94,7 @@ async def test_a_deferred_message_opens_one_task_which_can_be_canceled(mesh):
 
 
 async def test_a_link_that_expires_fails_its_tasks(tmp_path, closed):
-    async with mesh_at(tmp_path, closed.url, consent_timeout=1) as mesh:
+    async with mesh_at(tmp_path, closed.url, consent_timeout=1, auth=True) as mesh:
         await eventually(lambda: mesh.find(name="billing"))
         asked = [(agent, await mesh.send(text, agent, "alice")) for agent, text in ROUTES]
         for agent, reply in asked:
@@ -104,13 +104,16 @@ async def test_a_link_that_expires_fails_its_tasks(tmp_path, closed):
         assert "has expired" in late.text
 
 
-async def test_a_task_with_no_user_is_told_so(mesh):
-    async with Client(f"{mesh.url}/agents/desk") as client:
-        for callee in ("notes", "billing"):
-            assert "each user's own grant" in (await client.send(callee)).text
-    async with Client(f"{mesh.url}/agents/billing") as client:
-        with pytest.raises(UnsupportedOperation, match="was sent with no token"):
-            await client.send("hi")
+async def test_an_open_gateway_tells_a_task_that_it_has_no_proved_user(tmp_path, closed):
+    async with mesh_at(tmp_path, closed.url) as mesh:
+        await eventually(lambda: mesh.find(name="billing"))
+        async with Client(f"{mesh.url}/agents/desk") as client:
+            for callee in ("notes", "billing"):
+                assert "each user's own grant" in (await client.send(callee)).text
+                assert "with --auth" in (await mesh.send(callee, "desk", "alice")).text
+        async with Client(f"{mesh.url}/agents/billing") as client:
+            with pytest.raises(UnsupportedOperation, match="was sent with no token"):
+                await client.send("hi")
 
 
 async def test_an_agent_can_neither_consent_nor_have_a_token_for_itself(mesh):
@@ -175,3 +178,11 @@ async def test_a_vendors_own_credential_is_blanked_in_every_part(tmp_path, monke
             await eventually(lambda: mesh.find(name="billing"))
             reply = await mesh.send("hi", "billing")
     assert repr([reply.parts, reply.metadata]).count("acme-corporation Bearer ***") == 5
+
+
+async def test_an_agent_that_only_claims_a_user_gets_no_token_and_no_link(mesh):
+    claim = Signer("notes", identity(mesh.folder, "notes")).header(GATEWAY, user="alice")
+    body = {"server": "https://wiki.example.com", "oauth": {}, "task": "t"}
+    url = f"{mesh.url}/registry/grants/token"
+    asked = await mesh.http.post(url, json=body, headers={"authorization": claim})
+    assert asked.status_code in (401, 403), asked.text

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from moot._utils.clock import micros_now
-from moot.mesh.grants import Access, GrantInfo, Rejection, expired, host_of
+from moot.mesh.grants import Access, GrantInfo, Rejection, expired, host_of, why_no_user
 from moot.protocol.errors import NotFound, UnsupportedOperation
 from moot.server.address import Addresses
 from moot.server.admin.keyring_manager import TrustRecord
 from moot.settings import Settings
 from moot.store.database import Database
+from moot.trust.callers import NO_PROOF, Caller, Proof
 from moot.trust.keys import Key
 from moot_gateway.grants.encrypted import EncryptedDocuments
 from moot_gateway.grants.models import Consent, ConsentFailed, Grant, Target, Waiter, user_prefix
@@ -42,6 +43,19 @@ class Grants:
         self._client: OAuthClient | None = None
         self._encrypted_with = ""
         self.wakes = Wakes(database)
+
+    def why_refused(self, caller: Caller, proof: Proof, server: str) -> str:
+        """Return why a caller may not use its user's grant, or nothing if it may."""
+        if problem := why_no_user(caller, server):
+            return problem
+        # The gateway's own calls have no proof. An open gateway checks none.
+        is_proved = proof is NO_PROOF or (self._keyring.guard.closed and bool(proof.chain))
+        if caller.is_agent and not is_proved:
+            return (
+                "An agent uses a user's grant only with proof that it works for them, "
+                "which takes a gateway that is started by `moot up` or with --auth"
+            )
+        return ""
 
     async def access(
         self,

@@ -23,7 +23,6 @@ from moot.mesh.grants import (
     Revocation,
     TokenRequest,
     host_of,
-    why_no_user,
 )
 from moot.protocol.errors import Forbidden, NotFound, Unauthenticated
 from moot.server.address import Addresses
@@ -74,9 +73,9 @@ class GrantsApi:
 
     async def _token(self, request: Request) -> Access:
         """The user and the agent come from the caller's proof, and never from the body."""
-        caller = (await agent_of(self._pipeline, request)).caller
-        asked = await read_json(request, TokenRequest, _LARGEST)
-        if problem := why_no_user(caller, "The server"):
+        call = await agent_of(self._pipeline, request)
+        caller, asked = call.caller, await read_json(request, TokenRequest, _LARGEST)
+        if problem := self._grants.why_refused(caller, call.proof, "The server"):
             raise Forbidden(problem)
         with as_invalid("server"):
             check_transport(asked.server, "The server")

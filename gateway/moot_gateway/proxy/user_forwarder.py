@@ -14,7 +14,6 @@ from msgspec.structs import replace
 from moot._utils.backoff import delays
 from moot.client.streams.diff import difference
 from moot.client.streams.follower import FIRST_POLL, SLOWEST_POLL
-from moot.mesh.grants import why_no_user
 from moot.protocol import operations as op
 from moot.protocol import types as t
 from moot.protocol.codec import digest
@@ -148,7 +147,7 @@ class UserForwarder(ExternalForwarder):
         """Get ready to act for the caller, and return what is kept of the request's task."""
         name, caller = self._agent.name, call.caller
         call.reached = name
-        if problem := why_no_user(caller, f"The agent {name}"):
+        if problem := self._grants.why_refused(caller, call.proof, f"The agent {name}"):
             raise UnsupportedOperation(problem)
         upstream = await self._external.reach(self._agent)
         self._target = target = Target(caller.user, name, upstream.resource, upstream.oauth())
