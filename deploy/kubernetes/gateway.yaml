@@ -97,9 +97,9 @@ spec:
           resources:
             requests:
               cpu: "250m"
-              memory: "256Mi"
+              memory: "512Mi"
             limits:
-              memory: "1Gi"
+              memory: "2Gi"
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

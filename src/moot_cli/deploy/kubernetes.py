@@ -10,6 +10,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from moot.settings import GATEWAY
 from moot.trust.keys import write_once
 from moot_cli.deploy import secrets
 from moot_cli.deploy.files import as_yaml
@@ -115,16 +116,17 @@ class _Volumes:
         self.mounts.append({"name": name, "mountPath": place, **part, "readOnly": True})
 
 
-def _resources(processes: int) -> Json:
-    requests = {"cpu": f"{250 * processes}m", "memory": f"{256 * processes}Mi"}
-    return {"requests": requests, "limits": {"memory": f"{processes}Gi"}}
+def _resources(name: str, processes: int) -> Json:
+    shares = processes + (name == GATEWAY)  # The search model needs as much as a process.
+    requests = {"cpu": f"{250 * processes}m", "memory": f"{256 * shares}Mi"}
+    return {"requests": requests, "limits": {"memory": f"{shares}Gi"}}
 
 
 def _pod(
     stack: Stack, user: int, container: Json, volumes: _Volumes, processes: int = 1, **spec: Any
 ) -> Json:
     volumes.scratch("tmp", "/tmp")
-    resources = _resources(processes)
+    resources = _resources(container["name"], processes)
     rest = {"resources": resources, "securityContext": _CONFINED, "volumeMounts": volumes.mounts}
     return {
         "metadata": {"labels": {_NAME: container["name"], _PART: stack.name}},
