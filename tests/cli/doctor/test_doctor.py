@@ -292,7 +292,7 @@ async def test_sqlite(tmp_path, monkeypatch):
     assert await store(url) == ""
     with closing(sqlite3.connect(path)) as database:
         database.execute("PRAGMA user_version = 999")
-    assert has(await store(url), "problem", "format 999", "upgrade Moot")
+    assert has(await store(url), "problem", "migration 999", "upgrade Moot")
     monkeypatch.setattr(doctor_store, "_LOW_SPACE", shutil.disk_usage(tmp_path).total + 1)
     assert has(await store(url), "store", "MiB free")
     path.chmod(0o400)
@@ -318,6 +318,6 @@ async def test_postgres(postgres, nowhere, monkeypatch):
 
     await (await connect(postgres)).aclose()
     await run_sql(postgres, "INSERT INTO moot_format VALUES (999)")
-    assert has(await store(postgres), "problem", "format 999")
+    assert has(await store(postgres), "problem", "migration 999")
     monkeypatch.setattr(doctor_findings, "time", SimpleNamespace(time=lambda: time.time() - 600))
     assert has(await store(postgres), "problem clock postgresql://", "ahead of")
