@@ -318,7 +318,7 @@ def test_a_pod_has_room_for_each_worker(deploy, project):
         name: each["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"]["memory"]
         for name, each in Cluster(project / "deploy/kubernetes").all("Deployment").items()
     }
-    assert limits == {"gateway": "1Gi", "a": "12Gi"}
+    assert limits == {"gateway": "2Gi", "a": "12Gi"}
 
 
 @pytest.mark.parametrize(
