@@ -168,6 +168,12 @@ def test_a_correction_teaches_paraphrases_and_changes_no_other_result(index):
     assert index.search("show next quarter's sales forecast")[0].agent == "weather"
 
 
+def test_a_request_of_one_common_word_can_be_corrected():
+    index = mesh()
+    index.correct({Corrected("Help!", "billing", "refund")})
+    assert index.search("help")[0] == ("billing", "refund", 1, True)
+
+
 def test_confidence_holds_for_a_model_whose_cosines_are_all_high(embedder):
     class Crowded:
         size, traits, has_prompts = embedder.size + 1, "crowded", False

@@ -25,6 +25,7 @@ class Corrections:
     def __init__(self) -> None:
         self.rows: dict[Corrected, int] = {}
         self._requests: dict[int, Corrected] = {}
+        self._by_words: dict[tuple[str, ...], int] = {}
         self._spare: list[int] = []
         self._lexical = Lexical()
         self._vectors: Floats = np.zeros((0, 0), np.float32)
@@ -32,6 +33,7 @@ class Corrections:
     def add(self, request: Corrected, vector: Floats | None) -> None:
         row = self._spare.pop() if self._spare else len(self.rows)
         self.rows[request], self._requests[row] = row, request
+        self._by_words[tuple(words(request.text))] = row
         self._lexical.add(row, Texts(request.text, "", "", (), ""))
         if vector is not None:
             if row >= len(self._vectors):
@@ -41,6 +43,8 @@ class Corrections:
     def remove(self, request: Corrected) -> None:
         self._spare.append(row := self.rows.pop(request))
         del self._requests[row]
+        if self._by_words.get(key := tuple(words(request.text))) == row:
+            del self._by_words[key]
         self._lexical.remove(row)
 
     def like(
@@ -55,16 +59,17 @@ class Corrections:
         if cosines:
             meaning, live = cosines(self._vectors), np.fromiter(self._requests, np.intp)
             rows += islice(best_first(live, meaning[live], _SHORTLIST), _SHORTLIST)
+        if (same := self._by_words.get(tuple(words(text)))) is not None:
+            rows.append(same)
         if not rows:
             return {}
         scores = self._lexical.scores(query, rows)
         if cosines:
             scores = mixed(meaning[rows], scores)
-        found, own = [self._requests[row] for row in rows], words(text)
         return {
-            request: 1.0 if words(request.text) == own else score - _DOUBT
-            for request, score in zip(found, scores.tolist(), strict=True)
-            if score >= (_LIKE_IN_MEANING if cosines else _LIKE_IN_WORDS)
+            self._requests[row]: 1.0 if row == same else score - _DOUBT
+            for row, score in zip(rows, scores.tolist(), strict=True)
+            if row == same or score >= (_LIKE_IN_MEANING if cosines else _LIKE_IN_WORDS)
         }
 
 
