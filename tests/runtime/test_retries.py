@@ -13,7 +13,7 @@ from moot.protocol.errors import InvalidParams, UnsupportedOperation
 from moot.protocol.extensions import BUDGET
 from moot.protocol.lifecycle import ENDED, is_held
 from moot.protocol.types import TaskState, new_id
-from moot.runtime.intake import Intake
+from moot.runtime.intake.opening import Opener
 from moot.runtime.retries.opening import RetryRequest, retry
 from tests.support.runtime import serving, skip
 from tests.support.waiting import eventually
@@ -62,7 +62,7 @@ async def first(served):
 
 async def ask(served, task_id, step="", dry_run=False, request_id=""):
     asked = RetryRequest(step, dry_run, request_id or new_id())
-    return await retry(served.runtime, Intake(served.worker).open_retry, task_id, asked)
+    return await retry(served.runtime, Opener(served.worker).open_retry, task_id, asked)
 
 
 async def again(served, task, step=""):

@@ -1,7 +1,7 @@
 """The eleven operations, for one of Moot's own agents."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable
 from contextlib import aclosing, suppress
 from datetime import datetime
 
@@ -20,7 +20,12 @@ from moot.protocol.lifecycle import (
     settles,
     with_history,
 )
-from moot.runtime.intake import Intake, Snapshot, Subscriber
+from moot.runtime.intake import lookup
+from moot.runtime.intake.answers import Answers
+from moot.runtime.intake.cancel import cancel
+from moot.runtime.intake.lookup import Snapshot
+from moot.runtime.intake.opening import Opener
+from moot.runtime.intake.webhooks import Subscriber, Webhooks
 from moot.runtime.repair import hold_of
 from moot.runtime.worker import Worker
 from moot.server.cards import Cards
@@ -33,11 +38,16 @@ class AgentService:
         self.card = worker.runtime.agent.card
         self._extended = worker.runtime.agent.extended_card
         self._cards, self._worker = cards, worker
-        self._intake = Intake(worker)
-        self._runtime = worker.runtime
+        self._runtime, self._tasks = worker.runtime, worker.runtime.tasks
+        self._opener, self._answers = Opener(worker), Answers(worker)
+        self._webhooks = Webhooks(worker.runtime)
+
+    def _accept(self, call: CallContext, request: t.SendRequest) -> Awaitable[Snapshot | t.Message]:
+        intake = self._answers if request.message.task_id else self._opener
+        return intake.accept(call.caller, request, _subscriber(call))
 
     async def send(self, call: CallContext, request: t.SendRequest) -> t.Event:
-        accepted = await self._intake.accept(call.caller, request, _subscriber(call))
+        accepted = await self._accept(call, request)
         if isinstance(accepted, t.Message):
             return t.Event(message=accepted)
         configuration = request.configuration or _BLOCKING
@@ -66,7 +76,7 @@ class AgentService:
         return task
 
     async def stream(self, call: CallContext, request: t.SendRequest) -> t.Stream:
-        accepted = await self._intake.accept(call.caller, request, _subscriber(call))
+        accepted = await self._accept(call, request)
         if isinstance(accepted, t.Message):
             return _only(t.Frame("", t.Event(message=accepted)))
         task = with_history(accepted.task, (request.configuration or _BLOCKING).history_length)
@@ -74,8 +84,8 @@ class AgentService:
         return _only(first) if task.status.state in SETTLED else self._frames(first, task.id, 0)
 
     async def subscribe(self, call: CallContext, request: t.SubscribeRequest) -> t.Stream:
-        await self._intake.row(call.caller, request.id)
-        log = await self._intake.log(request.id)
+        await lookup.row(self._tasks, call.caller, request.id)
+        log = await lookup.log(self._tasks, request.id)
         resumed = call.headers.get("last-event-id", "").strip()
         valid = resumed.isascii() and resumed.isdigit() and len(resumed) < 19
         if resumed and not (valid and 1 <= int(resumed) <= len(log)):
@@ -108,8 +118,8 @@ class AgentService:
                 yield frames
 
     async def get_task(self, call: CallContext, request: t.GetTaskRequest) -> t.Task:
-        row = await self._intake.row(call.caller, request.id)
-        task = fold(await self._intake.log(request.id))
+        row = await lookup.row(self._tasks, call.caller, request.id)
+        task = fold(await lookup.log(self._tasks, request.id))
         if row.state in ENDED and (hold := await hold_of(self._runtime, row)):
             task.metadata.update(hold.metadata)  # An undo keeps failing, and its log is closed.
         if given_up := await self._runtime.outbox.given_up(task.id):
@@ -124,18 +134,18 @@ class AgentService:
         return t.TaskPage(tasks, listed.next_page_token, page_size(request), listed.total)
 
     async def cancel(self, call: CallContext, request: t.CancelRequest) -> t.Task:
-        return await self._intake.cancel(call.caller, request.id)
+        return await cancel(self._worker, call.caller, request.id)
 
     async def create_push(self, call: CallContext, request: t.PushConfig) -> t.PushConfig:
-        row = await self._intake.row(call.caller, request.task_id)
-        webhook = await self._intake.check_webhook(request, _subscriber(call))
+        row = await lookup.row(self._tasks, call.caller, request.task_id)
+        webhook = await self._webhooks.check(request, _subscriber(call))
         if not await self._runtime.outbox.add_config(webhook, row.seq):
             raise TaskNotFound
         self._worker.dispatcher.wake()
         return webhook.config
 
     async def get_push(self, call: CallContext, request: t.PushConfigRef) -> t.PushConfig:
-        await self._intake.row(call.caller, request.task_id)
+        await lookup.row(self._tasks, call.caller, request.task_id)
         for config in await self._runtime.outbox.configs(request.task_id):
             # A 0.3 client may name no config, or name it by its task.
             if request.id == config.id or (
@@ -147,14 +157,14 @@ class AgentService:
     async def list_push(
         self, call: CallContext, request: t.ListPushConfigsRequest
     ) -> t.PushConfigPage:
-        await self._intake.row(call.caller, request.task_id)
+        await lookup.row(self._tasks, call.caller, request.task_id)
         configs = await self._runtime.outbox.configs(request.task_id)
         rest = [config for config in configs if config.id > request.page_token]
         page = rest[: request.page_size] if request.page_size > 0 else rest
         return t.PushConfigPage(page, page[-1].id if len(page) < len(rest) else "")
 
     async def delete_push(self, call: CallContext, request: t.PushConfigRef) -> t.Empty:
-        await self._intake.row(call.caller, request.task_id)
+        await lookup.row(self._tasks, call.caller, request.task_id)
         await self._runtime.outbox.delete_config(request.task_id, request.id)
         return t.Empty()
 

@@ -9,7 +9,7 @@ from moot.protocol.codec import dumps
 from moot.protocol.errors import TaskNotFound
 from moot.protocol.lifecycle import fold
 from moot.runtime import keys
-from moot.runtime.intake import Intake
+from moot.runtime.intake.cancel import cancel_row
 from moot.runtime.replay.records import Record
 from moot.runtime.state import Runtime
 from moot.runtime.worker import Worker
@@ -22,7 +22,7 @@ class UserTasks(Holding):
     """The tasks that an agent ran for a user, at any depth of calls."""
 
     def __init__(self, worker: Worker) -> None:
-        self._runtime, self._intake = worker.runtime, Intake(worker)
+        self._runtime, self._worker = worker.runtime, worker
 
     async def survey(self, user: str) -> UserReply:
         tasks, unfinished, busy = await self._of(user).task_counts()
@@ -47,7 +47,7 @@ class UserTasks(Holding):
     async def cancel(self, user: str) -> None:
         for row in await self._of(user).unfinished_tasks():
             with suppress(TaskNotFound):  # Another replica has just erased it.
-                await self._intake.cancel_row(row)
+                await cancel_row(self._worker, row)
 
     async def erase(self, user: str) -> int:
         data = self._of(user)

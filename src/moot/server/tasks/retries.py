@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from starlette.requests import Request
 from starlette.routing import Route
 
-from moot.runtime.intake import Intake
+from moot.runtime.intake.opening import Opener
 from moot.runtime.retries.opening import Retried, RetryRequest, retry
 from moot.runtime.worker import Worker
 from moot.server.audit import OK, AuditEntry, clip
@@ -50,5 +50,5 @@ def route(
 
 
 def agent_retry_route(worker: Worker, pipeline: RequestPipeline) -> Route:
-    runtime, open_task = worker.runtime, Intake(worker).open_retry
+    runtime, open_task = worker.runtime, Opener(worker).open_retry
     return route(pipeline, lambda _, task_id, asked: retry(runtime, open_task, task_id, asked))

@@ -6,7 +6,8 @@ from moot.protocol.errors import TaskNotFound
 from moot.protocol.lifecycle import ENDED, fold, pause_of
 from moot.protocol.types import Task, TaskState
 from moot.runtime import repair
-from moot.runtime.intake import Intake
+from moot.runtime.intake import lookup
+from moot.runtime.intake.cancel import cancel_row
 from moot.runtime.replay.records import Decision
 from moot.runtime.worker import Worker
 from moot.server.tasks.models import Outcome, Pause, SummaryPage, TaskSummary, VersionRow, Versions
@@ -25,7 +26,7 @@ class StoredTasks:
     """Implements `TaskSource` for one agent."""
 
     def __init__(self, worker: Worker) -> None:
-        self._worker, self._runtime, self._intake = worker, worker.runtime, Intake(worker)
+        self._worker, self._runtime = worker, worker.runtime
         self.listing = Listing(worker.runtime.database, worker.runtime.name)
 
     async def keep_indexed(self) -> None:
@@ -51,11 +52,12 @@ class StoredTasks:
 
     async def read(self, task: TaskSummary) -> Task:
         user = owner_as_caller(task.owner).user
-        return self._runtime.files.linked((await self._intake.snapshot(task.id)).task, user)
+        snapshot = await lookup.snapshot(self._runtime.tasks, task.id)
+        return self._runtime.files.linked(snapshot.task, user)
 
     async def cancel(self, task: TaskSummary) -> Outcome:
         row = await self._row(task)
-        is_done = row.state not in ENDED and await self._intake.cancel_row(row)
+        is_done = row.state not in ENDED and await cancel_row(self._worker, row)
         after = await self._again(task)
         return Outcome(after, "" if is_done else f"It has already ended as {after.state.label}")
 

@@ -1,6 +1,5 @@
 """Which skill takes a message, and whether it takes that kind of content."""
 
-from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from moot.match.index import best_skill
@@ -40,7 +39,8 @@ def choose(runtime: Runtime, caller: Caller, message: Message) -> Handler | None
     return handlers[best_skill([each.skill for each in candidates], text).skill]
 
 
-def check_media(message: Message, modes: Sequence[str]) -> None:
+def check_media(runtime: Runtime, message: Message, handler: Handler | None) -> None:
+    modes = (handler and handler.skill.input_modes) or runtime.agent.input_modes
     if "*/*" in modes:
         return
     for index, part in enumerate(message.parts):

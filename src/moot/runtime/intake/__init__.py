@@ -1,0 +1,1 @@
+"""Takes messages and cancels in, and stores them before anything else happens."""
