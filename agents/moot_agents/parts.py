@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from moot import Context, Message, Part
-from moot.kit import dumps
+from moot import Context, Part
+from moot.kit import adopt_links, dumps
 
 
 async def relay(ctx: Context, parts: Sequence[Part]) -> None:
@@ -19,9 +19,25 @@ async def relay(ctx: Context, parts: Sequence[Part]) -> None:
         await ctx.artifact(group, name="result")
 
 
-def with_links(ctx: Context, message: Message) -> Message:
-    """Return a message for code that fetches a file's URL by itself."""
-    return replace(message, parts=[ctx.files.link(part) for part in message.parts])
+class FileLinks:
+    """Gives links to code that fetches a file's URL by itself, and takes links from it.
+
+    A link expires, so one that comes back becomes a reference before anything stores it.
+    """
+
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self._references: dict[str | None, str | None] = {}  # by the link that was given for each
+
+    def give(self, parts: Sequence[Part]) -> list[Part]:
+        links = [self._ctx.files.link(part) for part in parts]
+        self._references |= {link.url: part.url for link, part in zip(links, parts, strict=True)}
+        return links
+
+    async def take(self, parts: Sequence[Part]) -> list[Part]:
+        """A link that was given here still counts after its expiry."""
+        known = [replace(part, url=self._references.get(part.url, part.url)) for part in parts]
+        return await adopt_links(self._ctx, known)
 
 
 def in_words(parts: Sequence[Part]) -> str:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from moot.protocol.codec import digest, dumps, loads, well_formed
     from moot.protocol.errors import ParseError, UsageError
     from moot.protocol.extensions import SCHEMAS
-    from moot.protocol.types import Role, to_parts
+    from moot.protocol.types import Part, Role, to_parts
     from moot.runtime.operations.reflection import Reflect
     from moot.runtime.operations.tool import OutcomeUnknown
     from moot.settings import MIB, Allowance, Count, Seconds, Span, read_table, unknown_name
@@ -46,6 +46,7 @@ __all__ = [
     "Tool",
     "UsageError",
     "Variables",
+    "adopt_links",
     "check_schema",
     "check_url",
     "confirm",
@@ -113,6 +114,15 @@ async def write_chunk(ctx: "Context", artifact: dict[str, Any], append: bool, la
     from moot.runtime.replay.records import Chunk, Effect
 
     await ctx._emit(Effect("chunk", chunk=Chunk(convert(artifact, Artifact), append, last)))
+
+
+async def adopt_links(ctx: "Context", parts: list["Part"]) -> list["Part"]:
+    """Return parts with a reference for each of the mesh's links that still holds."""
+    from moot.store.database import retry_unavailable
+
+    run = ctx._run
+    files, user = run.runtime.files, run.spec.caller.user
+    return await retry_unavailable(lambda: files.adopted(parts, user, run.row.id, sender=""))
 
 
 def keep_requests(agent: "Agent") -> None:

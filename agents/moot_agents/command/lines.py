@@ -12,7 +12,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from moot import Context, Failed, Message, MootError, Part, Rejected
 from moot.kit import dumps, loads, read_table, scrub
 from moot_agents.command.program import Program
-from moot_agents.parts import with_links
+from moot_agents.parts import FileLinks
 
 
 class _Line(Struct, forbid_unknown_fields=True):
@@ -38,40 +38,40 @@ class _Line(Struct, forbid_unknown_fields=True):
 
 
 async def converse(ctx: Context, program: Program) -> None:
-    request = {
-        **_said(with_links(ctx, ctx.message)),
-        "skill": ctx.skill,
-        "user": ctx.caller.user,
-        "task_id": ctx.task_id,
-        "context_id": ctx.context_id,
-        "history": [
-            {"role": each.role.name.lower(), **_said(with_links(ctx, each))} for each in ctx.history
-        ],
-        "answers": (answers := []),
-        "state": None,
-    }
+    answers: list[tuple[Any, Message]] = []
+    state = None
 
     async def run() -> dict[str, Any] | None:
-        listener = _LineHandler(ctx, program)
+        links = FileLinks(ctx)  # Those of the run before may have expired.
+        request = {
+            **_said(ctx.message, links),
+            "skill": ctx.skill,
+            "user": ctx.caller.user,
+            "task_id": ctx.task_id,
+            "context_id": ctx.context_id,
+            "history": [{"role": m.role.name.lower(), **_said(m, links)} for m in ctx.history],
+            "answers": [{"question": asked, **_said(said, links)} for asked, said in answers],
+            "state": state,
+        }
+        listener = _LineHandler(ctx, program, links)
         await program.run(dumps(request) + b"\n", listener.hear)
         return await listener.finish()
 
     while question := await ctx.step("run", run):
         answer = await ctx.ask(question["ask"], auth=question["auth"])
-        answers.append({"question": question["ask"], **_said(with_links(ctx, answer))})
-        request["state"] = question["state"]
+        answers.append((question["ask"], answer))
+        state = question["state"]
 
 
-def _said(message: Message) -> dict[str, Any]:
-    others = [part for part in message.parts if part.text is None and part.data is None]
-    return {"text": message.text, "data": message.data, "files": others}
+def _said(message: Message, links: FileLinks) -> dict[str, Any]:
+    return {"text": message.text, "data": message.data, "files": links.give(message.files)}
 
 
 class _LineHandler:
     """Acts on the lines of one run."""
 
-    def __init__(self, ctx: Context, program: Program) -> None:
-        self._ctx, self._program = ctx, program
+    def __init__(self, ctx: Context, program: Program, links: FileLinks) -> None:
+        self._ctx, self._program, self._links = ctx, program, links
         self._unfinished: list[bytes] = []
         self._number = self._understood = 0
         self._stray = ""
@@ -111,7 +111,7 @@ class _LineHandler:
             await ctx.status(line.status)
         await ctx.write(line.text)
         if parts := line.parts if line.data is None else [Part(data=line.data), *line.parts]:
-            await ctx.artifact(parts, line.name)
+            await ctx.artifact(await self._links.take(parts), line.name)
         if line.tokens or line.cost:
             await ctx.spend(tokens=line.tokens, cost=line.cost, model=line.model)
         if line.fail is not UNSET:

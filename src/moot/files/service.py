@@ -79,8 +79,9 @@ class Files:
             value: A message, a task or another value that has parts.
             user: The user whose task the files are for.
             task_id: That task, if it has been stored.
-            sender: For a callee's reply, its name, or "" if it is another vendor's. A bad link in
-                a reply stays as it is, since the work behind it is done.
+            sender: For a callee's reply, its name, or "" if it is another vendor's. It is ""
+                too for a transcript and a program's output. A bad link in any of these stays as it
+                is, since the work behind it is done.
 
         Raises:
             InvalidParams: A link is altered or has expired, or a part poses as a reference.

@@ -14,8 +14,9 @@ from google.protobuf.json_format import ParseDict
 
 import moot
 from moot.kit import dumps, is_cancelled, loads, log, log_failure, request_details
+from moot_agents.adapters.executor.links import give_links, take_links
 from moot_agents.adapters.executor.turn import Turn, after_turn, parts_of
-from moot_agents.parts import with_links
+from moot_agents.parts import FileLinks
 
 _MOST_QUEUED = 1024
 
@@ -58,7 +59,7 @@ class ExecutorRun:
     """Keeps the task as the SDK would have stored it, from the records of the turns that ended."""
 
     def __init__(self, executor: AgentExecutor, ctx: moot.Context) -> None:
-        self._executor, self._ctx = executor, ctx
+        self._executor, self._ctx, self._links = executor, ctx, FileLinks(ctx)
         self._task: Task | None = None
         self._message = self._as_sdk(ctx.message)
         self._is_asking = False
@@ -80,6 +81,7 @@ class ExecutorRun:
         details = await request_details(self._ctx, self._message.message_id)
         extensions = details.pop("extensions", ())
         sent = ParseDict(details, SendMessageRequest(message=self._message))
+        give_links(sent.message, self._links)
         request = self._request(sent, self._task)
         request.call_context.requested_extensions.update(extensions)
 
@@ -96,6 +98,7 @@ class ExecutorRun:
         producer = asyncio.Task(execute(), context=contextvars.Context())
         try:
             while (event := await queue.events.get()) is not None:
+                await take_links(event, self._links)
                 await turn.apply(event)
             await asyncio.wait([producer])
         finally:
@@ -128,6 +131,8 @@ class ExecutorRun:
         self, request: SendMessageRequest | CancelTaskRequest, task: Task | None
     ) -> RequestContext:
         ctx, current = self._ctx, None if task is None else _copy(task)
+        if current is not None:
+            give_links(current, self._links)
         call = ServerCallContext(user=_Caller(ctx))
         return RequestContext(call, request, ctx.task_id, ctx.context_id, current)
 
@@ -136,11 +141,7 @@ class ExecutorRun:
 
     def _as_sdk(self, message: moot.Message) -> Message:
         ids = {"taskId": self._ctx.task_id, "contextId": self._ctx.context_id}
-        return ParseDict(
-            loads(dumps(with_links(self._ctx, message))) | ids,
-            Message(),
-            ignore_unknown_fields=True,
-        )
+        return ParseDict(loads(dumps(message)) | ids, Message(), ignore_unknown_fields=True)
 
 
 def _copy(value: Any) -> Any:
