@@ -22,6 +22,7 @@ from tests.support.waiting import eventually
 
 RUNS, GATES = [], {}
 PNG = base64.b64encode(b"\x89PNG\x00\xff").decode()
+IMAGE = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PNG}"}}
 
 
 def concierge():
@@ -254,7 +255,7 @@ async def test_a_title_request_runs_nothing_and_leaves_the_question_open(client)
 async def test_files_pass_both_ways(client):
     content = [
         {"type": "text", "text": "files"},
-        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PNG}"}},
+        IMAGE,
         {"type": "file", "file": {"filename": "a](b.pdf", "file_data": PNG}},
         {"type": "image_url", "image_url": {"url": "http://127.0.0.1/a (1).jpg"}},
     ]
@@ -363,6 +364,7 @@ def with_part(**part):
         ({"messages": []}, "messages"),
         ({"messages": chat("hi", "Sure, I")}, "messages"),
         ({"messages": [{"role": "tool", "content": "1"}]}, "messages[0].role"),
+        ({"messages": chat("hi", system=[IMAGE])}, "messages[0].content"),
         (with_part(type="file", file={"file_id": "f"}), "messages[0].content[0]"),
         (with_part(type="file", file={"file_data": "é!"}), "messages[0].content[0]"),
         (with_part(type="image_url", image_url={"url": "a.png"}), "messages[0].content[0]"),

@@ -251,7 +251,7 @@ def as_text(parts: Sequence[Part]) -> str:
     if text := "\n".join(part.text for part in parts if part.text is not None).strip():
         return text
     return "\n".join(
-        f"[file {part.filename or part.url or part.media_type}]"
+        f"[file {part.filename or (part.size is None and part.url) or part.media_type}]"
         if part.data is None
         else json.dumps(part.data, ensure_ascii=False, sort_keys=True)
         for part in parts

@@ -53,6 +53,8 @@ class Sources:
             raise NotFound(NO_FILE)
         for url in await self._locate(link.service):
             headers = self._authorize(url, self._signer.header(link.service, caller=caller))
+            if caller is not None and not caller.issuer:
+                headers = {}  # An agent would log a token that names nobody as refused.
             try:
                 return await open_link(self._http, f"{url}/files/{token}{suffix}", headers, start)
             except NotFound:

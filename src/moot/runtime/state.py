@@ -46,6 +46,7 @@ class TaskSpec(msgspec.Struct, omit_defaults=True, kw_only=True):
     trace: dict[str, str] = {}  # the headers that put its spans under the opening request's
     earlier: list[str] = []  # the tasks that make up `ctx.history`
     transcript: list[Message] = []  # or that history itself, where the request carried it
+    has_transcript_record: bool = False  # One that has files is a record instead.
     parent: str = ""  # where the caller is an agent: its task
     is_sent: bool = False  # That agent does not wait for it, so its questions are for the user.
     retry: Lineage | None = None

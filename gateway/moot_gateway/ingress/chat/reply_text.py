@@ -5,9 +5,12 @@ import re
 from collections.abc import Sequence
 from urllib.parse import quote
 
+from msgspec.structs import replace
+
 from moot.client.reply import joined, last_words
 from moot.protocol import types as t
 from moot.protocol.codec import digest, dumps
+from moot.protocol.files import Link, token_of
 from moot.protocol.lifecycle import WAITING
 
 
@@ -23,6 +26,7 @@ class ReplyText:
         self._pieces: list[str] = []
         self._written = ""  # What was given of the artifacts.
         self._growing = ""  # The id of the artifact whose text is at the end of that.
+        self._files: dict[str, t.Part] = {}  # The part that each stored file first came as.
         self.has_note = False
 
     @property
@@ -75,15 +79,26 @@ class ReplyText:
         """Return the new artifacts' text, and the last one's id if more text can follow it."""
         texts, last = [], ""
         for each in task.artifacts:
-            if (text := as_text(each.parts)) and not (self._shown and mark(each) in self._shown):
+            text = as_text([self._as_first_seen(part) for part in each.parts])
+            if text and not (self._shown and mark(each) in self._shown):
                 texts.append(text)
                 last = each.artifact_id if each.parts[-1].text else ""
         return "\n\n".join(texts), last
 
+    def _as_first_seen(self, part: t.Part) -> t.Part:
+        """A file that is sent again has a new link, which must not count as other text."""
+        return self._files.setdefault(digest(_lasting(part)), part) if token_of(part) else part
+
 
 def mark(artifact: t.Artifact) -> str:
     """Return a hash that is the same however the artifact's text was cut into chunks."""
-    return digest([artifact.artifact_id, as_text(artifact.parts)])[:16]
+    return digest([artifact.artifact_id, as_text(list(map(_lasting, artifact.parts)))])[:16]
+
+
+def _lasting(part: t.Part) -> t.Part:
+    """Return a part with its file's id in place of its link, which differs at each read."""
+    link = Link.of(token) if (token := token_of(part)) else None
+    return replace(part, url=link.file) if link else part
 
 
 def as_text(parts: list[t.Part]) -> str:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from msgspec import Meta, Struct
 
 from moot.protocol.codec import convert, invalid
-from moot.protocol.types import Part
+from moot.protocol.types import Part, files_among
 
 # Clients send these unasked. They tune a model or a provider, and an agent has its own settings.
 _HINTS = {
@@ -133,6 +133,8 @@ def read_request(value: Any) -> ChatRequest:
             raise invalid(f"messages[{index}].role", problem)
         turn = ChatTurn(message.role == "user", _parts(message, f"messages[{index}].content"))
         if message.role in ("system", "developer"):
+            if files_among(turn.parts):
+                raise invalid(f"messages[{index}].content", "put files in a user's message")
             instructions.append(turn.text)
         elif turn.is_user or turn.text.strip():  # A front end keeps a failed reply as an empty one.
             turns.append(turn)

@@ -2,14 +2,38 @@
 
 from collections.abc import Callable
 
+import msgspec
+
 from moot.client.reply import Reply
+from moot.protocol.codec import dumps
 from moot.protocol.lifecycle import fold
 from moot.protocol.types import Message, Role, TaskState
-from moot.runtime.state import Runtime
-from moot.store.database import retry_unavailable
+from moot.runtime import keys
+from moot.runtime.state import Runtime, TaskSpec
+from moot.store.database import Statement, retry_unavailable
 from moot.store.tasks import Tasks
 
 _SHORT = 256 * 1024  # bytes of log
+_TRANSCRIPT = keys.mark("", keys.Mark.REQUEST, "transcript")
+
+
+def as_stored(task_id: str, spec: TaskSpec) -> tuple[TaskSpec, list[Statement]]:
+    """Move a transcript that has files to a record, which stores each file once and keeps it."""
+    if not (spec.transcript and any(each.files for each in spec.transcript)):
+        return spec, []
+    record = Tasks.record(task_id, _TRANSCRIPT, dumps(spec.transcript))
+    return msgspec.structs.replace(spec, transcript=[], has_transcript_record=True), [record]
+
+
+async def task_history(
+    runtime: Runtime, task_id: str, spec: TaskSpec
+) -> Callable[[], list[Message]]:
+    """Return what `history_loader` does, for a stored task."""
+    transcript = spec.transcript
+    if spec.has_transcript_record:
+        body = await retry_unavailable(lambda: runtime.tasks.get_record(task_id, _TRANSCRIPT))
+        transcript = msgspec.json.decode(body or b"[]", type=list[Message])
+    return await history_loader(runtime, spec.earlier, transcript)
 
 
 async def history_loader(

@@ -15,7 +15,7 @@ from moot.protocol.types import TaskState
 from moot.runtime import keys
 from moot.runtime.budget import Account
 from moot.runtime.execution import compensation
-from moot.runtime.execution.conversation import history_loader
+from moot.runtime.execution.conversation import task_history
 from moot.runtime.execution.task_log import TaskLog
 from moot.runtime.feeds import Feed
 from moot.runtime.journal import Journal, halt
@@ -83,7 +83,7 @@ class _DryRun:
         past = TaskLog(await tasks.log(row.id))
         stored = {key: stored[key] for key in stored if not key.startswith(compensation.PREFIX)}
         records = Records(stored, past.answers)
-        history = await history_loader(self.runtime, spec.earlier, spec.transcript)
+        history = await task_history(self.runtime, row.id, spec)
         context = self.runtime.agent.context(past.message, spec.caller, spec.skill, history, self)
         handler = asyncio.create_task(
             self._handle(context, past, records), context=contextvars.Context()

@@ -24,7 +24,7 @@ from moot.runtime import keys
 from moot.runtime.budget import Account
 from moot.runtime.execution import compensation
 from moot.runtime.execution.causes import note_causes
-from moot.runtime.execution.conversation import history_loader
+from moot.runtime.execution.conversation import task_history
 from moot.runtime.execution.ending import KEY as ENDING_KEY
 from moot.runtime.execution.ending import Ending, overdue
 from moot.runtime.execution.holds import Hold
@@ -122,7 +122,7 @@ class Run:
             self.runtime.metrics.recoveries.add()
             journal.record(keys.mark("", Mark.RERUN, self.row.fence), micros_now(), counted=False)
             await journal.sync()
-        history = await history_loader(self.runtime, self.spec.earlier, self.spec.transcript)
+        history = await task_history(self.runtime, self.row.id, self.spec)
         if journal.state is TaskState.SUBMITTED:
             journal.move(Move.START)
             await journal.sync()

@@ -15,7 +15,7 @@ from moot.protocol.errors import QuotaExceeded, Retryable, UnsupportedOperation
 from moot.protocol.extensions import PARENT, TRANSCRIPT
 from moot.protocol.files import has_urls
 from moot.runtime.budget import grant
-from moot.runtime.execution.conversation import history_loader
+from moot.runtime.execution.conversation import as_stored, history_loader, task_history
 from moot.runtime.failures import Failed, Rejected
 from moot.runtime.intake import duplicates, lookup
 from moot.runtime.intake.bidding import negotiate
@@ -55,7 +55,8 @@ class Opener:
             request = await self._runtime.files.adopted(request, caller.user)
         if act := await negotiate(self._worker, caller, request.message, handler):
             return act
-        carried = _transcript(request)
+        if carried := _transcript(request):
+            carried = await self._runtime.files.adopted(carried, caller.user, sender="")
         earlier = [] if carried else await self._earlier(caller, request.message.context_id)
         if self._agent.reply is not None:
             history = await history_loader(self._runtime, earlier, carried)
@@ -143,6 +144,7 @@ class Opener:
         if starts:  # WORKING shares the first commit.
             update = t.StatusUpdate(task_id, context_id, t.TaskStatus(state, None, now))
             log.append(t.Event(status_update=update))
+        stored_spec, transcript = as_stored(task_id, spec)
         row = TaskRow(
             id=task_id,
             owner=owner,
@@ -151,12 +153,13 @@ class Opener:
             seq=len(log),
             fence=1,
             crashes=0,
-            origin=dumps(spec),
+            origin=dumps(stored_spec),
             version=spec.version,
         )
         status = Status(state, micros(now), worker.id if starts else "")
         webhook = await self._webhooks.statements(request, subscriber, task_id, 0)
         also = [*webhook, *(self._tasks.record(task_id, *each) for each in records.items())]
+        also += transcript
         if self._agent.keeps_requests and not spec.retry:  # A retry has the old task's copy.
             also += request_details.keep(task_id, request, subscriber.extensions)
         if turn_key is not None:
@@ -193,7 +196,7 @@ class Opener:
         """Return the hash of a new task's key, or None if its skill's tasks take no turns."""
         if (rules := self._worker.admission.rules.get(spec.skill)) is None:
             return None
-        history = await history_loader(self._runtime, spec.earlier, spec.transcript)
+        history = await task_history(self._runtime, spec.retry.of if spec.retry else "", spec)
         context = self._agent.context(message, spec.caller, spec.skill, history, None)
         async with self._worker.replying():
             try:

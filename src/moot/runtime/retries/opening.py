@@ -57,7 +57,8 @@ async def retry(runtime: Runtime, open_task: Open, task_id: str, asked: RetryReq
     parent = "" if spec.is_sent else spec.parent
     retried = Retried(agent=runtime.name, retry_of=row.id, parent=parent)
     if existing is not None:
-        return replace(retried, task=await _task(runtime, existing), existed=True)
+        task = runtime.files.linked(await _task(runtime, existing), spec.caller.user)
+        return replace(retried, task=task, existed=True)
     if obstacle := _obstacle(row):
         raise UnsupportedOperation(obstacle)
     if spec.skill not in runtime.agent.handlers:
@@ -77,7 +78,8 @@ async def retry(runtime: Runtime, open_task: Open, task_id: str, asked: RetryReq
             retry=lineage,
             proof=asked.proof or spec.proof,
         )
-        retried.task = await open_task(message, fresh, plan.records)
+        task = await open_task(message, fresh, plan.records)
+        retried.task = runtime.files.linked(task, spec.caller.user)
     return retried
 
 

@@ -1,0 +1,165 @@
+"""A link expires, so nothing that lasts may depend on one."""
+
+import asyncio
+import base64
+import logging
+import sys
+import time
+from types import SimpleNamespace
+
+import httpx
+import pytest
+from a2a.helpers import new_task_from_user_message
+from a2a.server.agent_execution import AgentExecutor
+from a2a.server.tasks import TaskUpdater
+from a2a.types import AgentCard
+from a2a.types import Part as SdkPart
+
+from moot import Agent, Context, Failed
+from moot.files import links, service
+from moot.protocol import types as t
+from moot.settings import MIB
+from moot.testing import serve
+from moot_agents import from_executor
+from moot_agents.command.agent import build
+from moot_gateway.ingress.chat.reply_text import ReplyText
+from tests.files.test_files import CONTENT, SMALL, fetch, held, stored
+from tests.gateway.mesh import running_mesh
+from tests.support.waiting import eventually
+
+ECHO = """
+import json, sys
+print(json.dumps({"parts": json.loads(sys.stdin.readline())["files"]}))
+"""
+
+
+@pytest.fixture
+def expire(monkeypatch):
+    """Calling it makes every link so far expire."""
+    clock = SimpleNamespace(ahead=0, time=lambda: time.time() + clock.ahead)
+    monkeypatch.setattr(links, "time", clock)
+    monkeypatch.setattr(service, "time", clock)
+    return lambda: setattr(clock, "ahead", clock.ahead + 7200)
+
+
+class Reader(AgentExecutor):
+    """Gives its file back, and an upload of its own. After a question, it reads both again."""
+
+    def __init__(self, expire):
+        self.expire, self.read = expire, []
+
+    async def execute(self, context, event_queue):
+        task = TaskUpdater(event_queue, context.task_id, context.context_id)
+        if known := context.current_task:
+            for part in (*known.history[0].parts, *known.artifacts[0].parts):
+                self.read.append((await fetch(part.url)).content)
+            await task.complete()
+            return
+        (given,) = context.message.parts
+        self.expire()
+        await event_queue.enqueue_event(new_task_from_user_message(context.message))
+        async with httpx.AsyncClient(headers=self.headers, trust_env=False) as http:
+            own = (await http.post(given.url.rpartition("/")[0], content=b"own")).json()
+        await task.add_artifact([given, SdkPart(url=own["url"])])
+        await task.requires_input()
+
+    async def cancel(self, context, event_queue):
+        raise NotImplementedError
+
+
+async def test_an_executor_has_its_files_in_a_later_turn_and_so_has_its_caller(expire):
+    reader = Reader(expire)
+    async with serve(from_executor(reader, AgentCard(name="reader")), user="ada") as client:
+        reader.headers = {"authorization": f"Bearer {client._mesh.token('ada')}"}
+        asked = await client.send(await client.upload(SMALL))
+        expire()
+        reply = await client.send("go on", task_id=asked.task_id)
+        assert reader.read == [SMALL, SMALL, b"own"]
+        assert [(await fetch(each.url)).content for each in reply.files] == [SMALL, b"own"]
+
+
+async def test_a_file_that_a_program_gives_back_outlasts_its_link(tmp_path, expire):
+    entry = {"command": [sys.executable, "-c", ECHO], "format": "jsonl"}
+    async with serve(build("echo", entry, tmp_path)) as client:
+        reply = await client.send(await client.upload(SMALL))
+        expire()
+        (artifact,) = (await client.get(reply.task_id)).artifacts
+        assert (await fetch(artifact.parts[0].url)).content == SMALL
+
+
+clerk, broken = Agent("clerk", "Keeps files.", input_modes=["*/*"]), asyncio.Event()
+
+
+@clerk.skill
+async def keep(ctx: Context):
+    if ctx.text == "draft":
+        await ctx.artifact(await ctx.files.write(SMALL, "draft.txt"))
+        return (await ctx.ask("Is it good?")).text
+    if broken.is_set():
+        raise Failed("It is broken")
+    return str([len(await ctx.files.read(each)) for said in ctx.history for each in said.files])
+
+
+@pytest.fixture(scope="module")
+async def mesh(tmp_path_factory):
+    async with running_mesh(tmp_path_factory.mktemp("links"), clerk, auth=True) as running:
+        yield running
+
+
+async def complete(mesh, *turns):
+    messages = [{"role": ("user", "assistant")[n % 2], "content": c} for n, c in enumerate(turns)]
+    body = {"model": "clerk", "messages": [{"role": "system", "content": "Be brief."}, *messages]}
+    return (await mesh.post("/v1/chat/completions", body, "caller-a")).json()
+
+
+async def say(mesh, *turns):
+    return (await complete(mesh, *turns))["choices"][0]["message"]["content"]
+
+
+def image(url):
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+async def test_a_chat_shows_a_file_once_and_anyone_fetches_it_quietly(mesh, expire, caplog):
+    asked = await say(mesh, "draft")
+    assert (await fetch(asked.partition("(")[2].partition(")")[0])).content == SMALL
+    assert not [each for each in caplog.records if each.levelno >= logging.WARNING]
+    expire()
+    assert await say(mesh, "draft", asked, "yes") == "yes"
+
+
+async def test_a_file_that_is_sent_again_is_not_taken_for_other_text(mesh, expire):
+    text = ReplyText([])
+    async with mesh.client("clerk") as client:
+        task_id = (await client.send("draft")).task_id
+        assert "draft.txt" in text.advance(await client.get(task_id))
+        expire()
+        assert text.finish(await client.get(task_id)) == "\n\nIs it good?"
+
+
+async def test_a_chats_earlier_files_are_stored_once_and_reach_a_retry(mesh, expire):
+    async with mesh.client("clerk") as client:
+        uploaded = await client.upload(SMALL, "a.png")
+        inline = f"data:image/png;base64,{base64.b64encode(CONTENT[: 2 * MIB]).decode()}"
+        turns, before = [[image(inline), image(uploaded.url)]], stored(mesh.folder)
+        turns += [await say(mesh, *turns), "And now?"]
+        assert await say(mesh, *turns) == (sizes := str([2 * MIB, len(SMALL)]))
+        assert stored(mesh.folder) - before < 2 * MIB and held(mesh.folder) < 3 * MIB
+
+        broken.set()
+        failed = (await complete(mesh, *turns))["error"]["message"].split()[2]
+        broken.clear()
+        expire()
+        retry = (await mesh.post(f"/admin/tasks/{failed}/retry", {})).json()["task"]["id"]
+
+        async def result():
+            return (await client.get(retry)).artifacts
+
+        assert (await eventually(result))[0].parts == [t.Part(text=sizes)]
+
+
+async def test_a_retry_is_shown_with_links(mesh):
+    async with mesh.client("clerk") as client:
+        reply = await client.send(await client.upload(SMALL))
+    retry = (await mesh.post(f"/admin/tasks/{reply.task_id}/retry", {})).json()["task"]
+    assert (await fetch(retry["history"][0]["parts"][0]["url"])).content == SMALL
