@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 _UPKEEP_PERIOD = 10
 _WIPE_AGE = 3  # seconds, in which a search that was under way stores its record
 _IDLE = 3600
+# A request takes dozens of turns of the event loop. With a pause of 0 between the pages of a large
+# set, each of those turns would wait for a page.
+_PAUSE = 0.001
 _EMBEDDING_WAIT = 5  # seconds for which searches wait while stored memories are embedded
 _EMBEDDING_BATCH = 32
 _BYTES_PER_SET = 8192
@@ -66,7 +69,7 @@ class IndexedSet:
                     self._apply(change)
                 if len(changes) < PAGE:
                     break
-                await asyncio.sleep(0)  # A read of SQLite does not let other work run.
+                await asyncio.sleep(_PAUSE)
             self.head = head
 
     def _apply(self, change: StoredMemory) -> None:

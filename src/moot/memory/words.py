@@ -3,7 +3,6 @@
 import math
 import re
 from array import array
-from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +13,9 @@ from moot.match.texts import COMMON, stem, words
 _PREFIX = 4
 _LENGTH_WEIGHT = 0.27  # With each term counted once, BM25's k1 = 1.2 and b = 0.5 come to this.
 _SPEAKER = re.compile(r"([^:：\n]{1,40})(?::\s|：)")
-_BYTES_PER_TERM = 200
+_BYTES_PER_KEY = 200
 
 
-@lru_cache(maxsize=32768)
 def _terms(word: str) -> tuple[tuple[str, float], ...]:
     """A word counts as much by its stem as by its parts, which outlast typos and inflection."""
     if word in COMMON or word.isdigit():
@@ -33,37 +31,42 @@ def _terms(word: str) -> tuple[tuple[str, float], ...]:
 
 
 class WordIndex:
-    """Holds, for each term, the rows that have it."""
+    """Holds the rows that have each word, and the words that have each term.
+
+    A word is thus cut into terms once, and not for each text, so a large set is read quickly.
+    """
 
     def __init__(self) -> None:
         self._postings: dict[str, array[int]] = {}
+        self._words_of: dict[str, list[array[int]]] = {}  # as their postings
         self._entries = 0
 
     @property
     def size(self) -> int:
         """Roughly how many bytes it takes."""
-        return 4 * self._entries + _BYTES_PER_TERM * len(self._postings)
+        return 4 * self._entries + _BYTES_PER_KEY * (len(self._postings) + len(self._words_of))
 
     def add(self, row: int, text: str) -> int:
         """Index a text, and return how many of its words are not common ones."""
         found = words(text)
-        terms = {term for word in found for term, _ in _terms(word)}
+        distinct, postings = set(found), self._postings
         if speaker := _SPEAKER.match(text):
-            terms.update(f"{word}:" for word in words(speaker[1]))
-        for term in terms:
-            if (posting := self._postings.get(term)) is None:
-                posting = self._postings[term] = array("i")
-            posting.append(row)
-        self._entries += len(terms)
-        return sum(word not in COMMON for word in found)
+            distinct.update(f"{word}:" for word in words(speaker[1]))
+        for word in distinct.difference(postings):
+            postings[word] = array("i")
+            for term in [word] if word.endswith(":") else dict(_terms(word)):
+                self._words_of.setdefault(term, []).append(postings[word])
+        for word in distinct:
+            postings[word].append(row)
+        self._entries += len(distinct)
+        return len(found) - sum(map(COMMON.__contains__, found))
 
     def scores(self, query: list[str], lengths: Floats, visible: NDArray[np.bool_]) -> Floats:
         """Return a score for each row. The best is 1, unless no visible row has the words."""
         telling = [word for word in query if word not in COMMON] or query
         scores, count = np.zeros(len(visible), np.float32), np.count_nonzero(visible)
         for term, weight in dict(pair for word in telling for pair in _terms(word)).items():
-            rows = self._rows(term)
-            rows = rows[visible[rows]]
+            rows = np.flatnonzero(self._having([term], len(visible)) & visible)
             scores[rows] += weight * math.log(1 + (count - len(rows) + 0.5) / (len(rows) + 0.5))
         usual = max(float(lengths[visible].mean()), 1)
         scores /= 1 + _LENGTH_WEIGHT * (lengths / usual - 1)
@@ -72,10 +75,11 @@ class WordIndex:
 
     def spoken_by(self, query: list[str], size: int) -> NDArray[np.bool_]:
         """Return which rows begin as "Ana: …" does, with a name that is in the query."""
-        found = np.zeros(size, np.bool_)
-        for word in set(query) - COMMON:
-            found[self._rows(f"{word}:")] = True
-        return found
+        return self._having([f"{word}:" for word in set(query) - COMMON], size)
 
-    def _rows(self, term: str) -> NDArray[np.intp]:
-        return np.frombuffer(self._postings.get(term, b""), np.intc).astype(np.intp)
+    def _having(self, terms: list[str], size: int) -> NDArray[np.bool_]:
+        """Return which rows have any of these terms."""
+        rows = b"".join(posting for term in terms for posting in self._words_of.get(term, ()))
+        found = np.zeros(size, np.bool_)
+        found[np.frombuffer(rows, np.intc)] = True
+        return found
