@@ -6,15 +6,19 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any, ParamSpec, TypeVar, overload
 
+from msgspec.structs import replace
+
 from moot.client.reply import Reply
 from moot.mesh.registry_client import Listing
 from moot.protocol.codec import well_formed
 from moot.protocol.errors import UsageError
+from moot.protocol.extensions import PUBLIC
 from moot.protocol.types import Message
 from moot.runtime.budget import Budget
 from moot.runtime.failures import Failed
 from moot.runtime.operations import approval, ask, call, callback, send, sleep, step, tool
 from moot.runtime.operations.ask import Answer
+from moot.runtime.operations.call import CallRequest
 from moot.runtime.operations.callback import Callback
 from moot.runtime.operations.files import TaskFiles
 from moot.runtime.operations.memory import Memories
@@ -43,6 +47,9 @@ class Context:
         message: The message that opened the task.
         caller: Who is asking. Its `subject` is the direct caller, and `user` is who that works for.
         skill: The id of the skill that was chosen.
+        is_public: Whether people besides the user will see the answer, as in a room. A handler
+            that shows others what agents say sets it. It holds for every task that this one then
+            opens, and none of those can use the user's memories.
     """
 
     def __init__(
@@ -54,6 +61,7 @@ class Context:
         run: RunState | None,
     ) -> None:
         self.message, self.caller, self.skill = message, caller, skill
+        self.is_public = bool(message.metadata.get(PUBLIC))
         self._load_history, self._task = load_history, run
 
     @property
@@ -100,7 +108,7 @@ class Context:
     @property
     def memory(self) -> Memories:
         """What the agent remembers about this task's user, from one conversation to the next."""
-        return Memories(self._run)
+        return Memories(self._run, is_public=lambda: self.is_public)
 
     @property
     def idempotency_key(self) -> str:
@@ -322,7 +330,7 @@ class Context:
         seconds = limit and sleep.seconds_of(min(max(limit, 0), 1e9), "The timeout of ctx.call")
 
         async def perform(key: str) -> Reply:
-            return await call.call(run, key, request, seconds)
+            return await call.call(run, key, self._marked(request), seconds)
 
         return await recorded(run, "call", agent or skill, request, perform, Reply)
 
@@ -350,7 +358,7 @@ class Context:
         run, request = self._run, _request(content, agent, skill, context_id, metadata)
 
         async def perform(key: str) -> None:
-            await send.send(run, key, [request])
+            await send.send(run, key, [self._marked(request)])
 
         await recorded(run, "send", agent, request, perform, object)
 
@@ -374,7 +382,9 @@ class Context:
         run, parts = self._run, frozen_parts(content)
 
         async def perform(key: str) -> list[str]:
-            return await send.publish(run, key, parts, topic, tag)
+            about = {"topic": topic} if topic else {"tag": tag}
+            request = self._marked(CallRequest(parts, "", "", "", about))
+            return await send.publish(run, key, request, topic, tag)
 
         return await recorded(run, "publish", topic or tag, [parts, tag], perform, list[str])
 
@@ -449,6 +459,12 @@ class Context:
 
         return await recorded(run, "tool", name, given, perform, Reply)
 
+    def _marked(self, request: CallRequest) -> CallRequest:
+        """Pass `is_public` on to the task that a request opens."""
+        if not self.is_public:
+            return request
+        return replace(request, metadata={**request.metadata, PUBLIC: True})
+
     async def _emit(self, effect: Effect) -> None:
         run = self._run
         run.replay.emit(effect)
@@ -457,5 +473,5 @@ class Context:
 
 def _request(
     content: Any, agent: str, skill: str, context_id: str, metadata: Mapping[str, Any] | None
-) -> call.CallRequest:
-    return call.CallRequest(frozen_parts(content), agent, skill, context_id, dict(metadata or {}))
+) -> CallRequest:
+    return CallRequest(frozen_parts(content), agent, skill, context_id, dict(metadata or {}))

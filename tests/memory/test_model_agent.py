@@ -6,8 +6,10 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from moot import MootError, TaskState
+from moot import Agent, Context, MootError, TaskState
+from moot.testing.evals.running import neighbour
 from moot_agents.model.agent import ModelAgent, build
+from tests.agents.teams.mesh import team
 from tests.support.model_server import ModelServer, Refuses, Says
 from tests.support.runtime import serving
 from tests.support.waiting import eventually
@@ -49,12 +51,13 @@ class Scene:
 
 
 @asynccontextmanager
-async def assistant(model_options=(), **settings):
+async def assistant(model_options=(), others=(), **settings):
     scene = Scene()
     async with ModelServer(otherwise=scene.answer) as scene.model:
         entry = {"model": scene.model.entry(**dict(model_options)), "agents": False, "memory": True}
-        agent = build("helper", {"description": "Helps.", **entry}, None)
-        async with serving(agent, **{"user": "ana", "search_model": "none", **settings}) as served:
+        agent = build("helper", {"description": "Helps.", "tags": ["helper"], **entry}, None)
+        settings = {"user": "ana", "search_model": "none", **settings}
+        async with serving(agent, *others, **settings) as served:
             scene.client, scene.runtime = served.client, served.runtime
             yield scene
 
@@ -74,6 +77,34 @@ async def test_what_a_user_said_comes_back_as_data_in_that_users_turn():
     assert [each["text"] for each in json.loads(block)] == [order]
     assert (user["role"], request.strip()) == ("user", "What do I like?")
     assert stranger["content"] == "What do I like?"
+
+
+async def test_a_room_never_hears_what_is_recalled_and_no_teams_words_are_remembered():
+    relay = Agent("relay", "Passes a request on.")
+
+    @relay.skill
+    async def pass_on(ctx: Context):
+        """Pass the request on, with and without waiting."""
+        await ctx.send(ctx.text, agent="helper")
+        await ctx.publish(ctx.text, tag="helper")
+        return (await ctx.call(ctx.text, agent="helper")).text
+
+    async def prompts(name, text):
+        scene.model.requests.clear()
+        async with neighbour(scene.client, name) as client:
+            assert "Noted." in (await client.send(text)).text
+        await scene.memories()
+        return [each["messages"][-1]["content"] for each in scene.model.requests]
+
+    room = team("room", ["helper", "relay"], gate="mention", people=["ana"])
+    pipeline = team("pipeline", ["helper"], name="line")
+    async with assistant(others=[room, pipeline, relay]) as scene:
+        await scene.say("I have asthma")
+        heard = await prompts(room.name, "@helper @relay what ails me?")
+        assert len(heard) == 4 and "asthma" not in str(heard)
+        assert "asthma" in str(await prompts(pipeline.name, "What ails me?"))
+        assert list(await scene.memories()) == ["I have asthma"]
+        assert ["asthma" in each for each in await prompts("relay", "What ails me?")] == [True] * 3
 
 
 async def test_reflection_cites_supersedes_is_charged_and_is_forgotten_with_its_source(store_url):

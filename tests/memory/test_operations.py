@@ -8,6 +8,7 @@ import pytest
 
 from moot import Agent, Context, TaskState
 from moot.protocol.errors import Unavailable
+from moot.protocol.extensions import PUBLIC
 from moot.runtime.execution.dry_run import dry_run
 from moot.runtime.journal import halt
 from tests.memory.keeper import Keeper, agent, call, texts
@@ -44,6 +45,30 @@ async def test_memories_belong_to_their_user_and_shared_ones_to_their_name(serve
     assert await Keeper(served.bo.client, "other").list() == []
     assert await served.ana.search("tea") == ["I drink green tea"]
     assert await served.anyone.list() == ["Anyone on this machine drinks water"]
+
+
+async def test_a_public_request_reaches_only_shared_memories(user):
+    await user.add("I have asthma")
+    for each in (call("list"), call("search", "asthma"), call("add", "x"), call("forget", "x")):
+        reply = await user.client.send({"calls": [each]}, metadata={PUBLIC: True})
+        assert reply.state is TaskState.FAILED and "other people will see" in reply.text
+    asked = {"calls": [call("list")], "shared": "empty"}
+    assert (await user.client.send(asked, metadata={PUBLIC: True})).data == {"results": [[]]}
+
+
+async def test_a_task_that_adds_or_lists_too_much_names_the_limit_and_keeps_its_adds():
+    busy = Agent("busy", "Uses its memory without end.")
+
+    @busy.skill
+    async def use(ctx: Context, verb: str):
+        """Add, list or count."""
+        while verb != "count":
+            await (ctx.memory.add("tea") if verb == "add" else ctx.memory.list())
+        return str(len(await ctx.memory.list()))
+
+    async with keeping(busy, max_steps=40, max_task_size=20_000) as served:
+        texts = [(await served.client.send({"verb": v})).text for v in ("add", "list", "count")]
+    assert "steps limit (40)" in texts[0] and "max_task_size" in texts[1] and texts[2] == "40"
 
 
 async def test_anonymous_callers_have_no_memory_where_others_can_connect():

@@ -54,7 +54,7 @@ async def tokens_for(ctx: Context, window: int) -> int:
 
 
 async def recall(ctx: Context, window: int) -> str | None:
-    """Return what to put before the request, or None if this caller can have no memories."""
+    """Return what to put before the request, or None if this task can use no memories."""
     try:
         found = await ctx.memory.search(ctx.text, 2 * _RECALLED)
     except Failed as error:
@@ -70,6 +70,8 @@ async def recall(ctx: Context, window: int) -> str | None:
 
 async def remember(ctx: Context) -> None:
     """Remember the request. What could not be is said in the task's closing message."""
+    if "team" in ctx.message.metadata:  # It may hold the team's orders and other members' answers.
+        return
     most = _PIECE * _MOST_PIECES
     problem = f"Only the first {most:,} characters were remembered" if ctx.text[most:] else ""
     try:

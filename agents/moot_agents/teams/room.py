@@ -37,6 +37,7 @@ class RoomOptions(options.TeamOptions):
 
 async def run(team: TeamRun, rules: RoomOptions) -> Part | None:
     ctx, transcript = team.ctx, Transcript(team, rules.members)
+    ctx.is_public = True  # No member may tell the room what it remembers about the speaker.
     access = RoomAccess(ctx, rules.people, rules.timeout * rules.max_turns)
     known = await team.present(rules.members) if ctx.caller.is_agent else []
     await access.admit([member.agent for member in known])

@@ -14,6 +14,8 @@ TRANSCRIPT = "urn:moot:ext:transcript:v1"
 ROUTE = "urn:moot:ext:route:v1"
 # In a request's metadata, between Moot's agents: the id of the task that makes the call.
 PARENT = "urn:moot:ext:parent:v1"
+# In a message's metadata: people besides the user will see the answer.
+PUBLIC = "urn:moot:ext:public:v1"
 # In a message's metadata: its act in an auction, by the Contract Net protocol.
 AUCTION = "urn:moot:ext:auction:v1"
 # In a card that the gateway fronts: no key that its operator trusts signed the agent's own card.

@@ -31,16 +31,20 @@ _NO_USER = (
     "Memory belongs to a user, and this request names none. Others can reach this agent, so "
     "anonymous callers would share their memories. Send a token, which `moot token NAME` makes"
 )
+_PUBLIC = "A user's memories cannot be used here, since other people will see the answer"
 
 
 class Memories:
     """The memories of the task's user at this agent. Every method is a recorded operation.
 
     A caller with no token has memories only where no other machine can reach the mesh. Elsewhere,
-    each method raises `Failed` for such a caller.
+    each method raises `Failed` for such a caller. So it does in a task that `is_public`.
     """
 
-    def __init__(self, run: RunState, name: str = "") -> None:
+    def __init__(
+        self, run: RunState, name: str = "", *, is_public: Callable[[], bool] = lambda: False
+    ) -> None:
+        self._is_public = is_public
         self._run, self._name, self._cache = run, name, run.runtime.memories
         self._stored = self._cache.stored(user="" if name else run.spec.caller.user, name=name)
 
@@ -223,8 +227,12 @@ class Memories:
             self._cache.keep(indexed)
 
     def _check_user(self) -> None:
+        if self._name:
+            return
+        if self._is_public():
+            raise Failed(_PUBLIC)
         is_anonymous = self._run.spec.caller.user == ANONYMOUS.subject
-        if is_anonymous and not (self._name or self._run.runtime.authorizer.is_local()):
+        if is_anonymous and not self._run.runtime.authorizer.is_local():
             raise Failed(_NO_USER)
 
     def _check_room(self, indexed: IndexedSet, memory_id: str, cited: tuple[str, ...]) -> None:

@@ -4,10 +4,10 @@ A subscription is the tag `topic:NAME` on a skill, so any vendor's card can carr
 """
 
 import msgspec
+from msgspec.structs import replace
 
 from moot.protocol.codec import digest
 from moot.protocol.extensions import TOPIC_TAG
-from moot.protocol.types import Part
 from moot.runtime.budget import Budget, Usage
 from moot.runtime.failures import Exhausted
 from moot.runtime.operations.call import CallRequest, look_up, peers_of
@@ -44,7 +44,7 @@ async def send(run: RunState, key: str, requests: list[CallRequest]) -> None:
         run.enqueue(MESSAGE, message_id, posted)
 
 
-async def publish(run: RunState, key: str, parts: list[Part], topic: str, tag: str) -> list[str]:
+async def publish(run: RunState, key: str, request: CallRequest, topic: str, tag: str) -> list[str]:
     peers = peers_of(run)
     user = run.spec.caller.user
     audience = await look_up(run, lambda: peers.audience(tag or TOPIC_TAG + topic, user))
@@ -54,9 +54,8 @@ async def publish(run: RunState, key: str, parts: list[Part], topic: str, tag: s
         audience.pop(run.runtime.name, None)
         receivers = [(name, "" if skills[1:] else skills[0]) for name, skills in audience.items()]
     if receivers:
-        about = {"topic": topic} if topic else {"tag": tag}
         await send(
-            run, key, [CallRequest(parts, name, skill, "", about) for name, skill in receivers]
+            run, key, [replace(request, agent=name, skill=skill) for name, skill in receivers]
         )
     return sorted(audience)
 
