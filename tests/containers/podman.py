@@ -86,9 +86,9 @@ def _engine(folder):
     os.environ.update(
         DOCKER_HOST=f"unix://{_SOCKET}", DOCKER_CONFIG=str(plugins.parent), DOCKER_BUILDKIT="0"
     )
-    subprocess.Popen(
-        ["podman", "--log-level=error", "system", "service", "--time=0", f"unix://{_SOCKET}"]
-    )
+    # Its errors reach the client too, and its log complains of systemd's absence at each start.
+    service = "podman", "system", "service", "--time=0", f"unix://{_SOCKET}"
+    subprocess.Popen(service, stderr=subprocess.DEVNULL)
     until(Path(_SOCKET).exists)
     threading.Thread(target=_check_health, daemon=True).start()
     try:
