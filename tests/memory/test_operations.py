@@ -2,15 +2,17 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from datetime import UTC, datetime
 
 import numpy as np
 import pytest
 
-from moot import Agent, Context, TaskState
+from moot import Agent, Context, Memory, TaskState
 from moot.protocol.errors import Unavailable
 from moot.protocol.extensions import PUBLIC
 from moot.runtime.execution.dry_run import dry_run
 from moot.runtime.journal import halt
+from moot.store.memories import PAGE
 from tests.memory.keeper import Keeper, agent, call, texts
 from tests.support.runtime import serving
 
@@ -203,6 +205,18 @@ async def test_a_fact_stays_superseded_when_the_one_between_is_forgotten(user):
     await user.add("Rome", supersedes=[berlin])
     await user.forget(berlin)
     assert await user.list() == ["Rome"]
+
+
+async def test_other_work_gets_many_turns_while_a_large_set_is_read(served):
+    cache, pages, turns = served.runtime.memories, 10, 0
+    stored, now = cache.stored(user="collector"), datetime.now(UTC)
+    memories = [Memory(str(n), f"stamp {n}", now, "", 1, "") for n in range(pages * PAGE)]
+    await served.runtime.database.write(*(s for m in memories for s in stored.add(m, "", None)))
+    reading = asyncio.create_task((indexed := cache.get(stored)).follow())
+    while not reading.done():
+        turns += 1
+        await asyncio.sleep(0)
+    assert len(indexed.index.rows) == len(memories) and turns > 3 * pages
 
 
 async def test_the_indexes_of_many_users_stay_within_their_limit():

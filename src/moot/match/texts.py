@@ -13,6 +13,8 @@ _CAMEL = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 # Thai, kana and Han are written without spaces.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"([{_UNSPACED}]+)|([^\W_{_UNSPACED}]+)")
+_ASCII_WORD = re.compile(r"([a-z0-9]{1,40})[a-z0-9]*")
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 _SUFFIX = re.compile(r"(?<=\w{3})(?:ations?|ings?|ions?|ers?|ies|ied|ed|es|ly|(?<!s)s|e|y)$")
 # A small mesh has too few texts to show which words are common, so English's are listed.
 _COMMON = """
@@ -62,13 +64,17 @@ def spaced(name: str) -> str:
 
 def words(text: str) -> list[str]:
     """Words without case or accents. Unspaced scripts give each pair of characters."""
-    if not text.isascii():
-        letters = unicodedata.normalize("NFKD", text)
-        text = "".join(each for each in letters if unicodedata.category(each)[0] != "M")
+    if text.isascii():  # This gives the same words several times as fast.
+        return _ASCII_WORD.findall(text.lower())
+    text = _NOT_ASCII.sub(_without_marks, unicodedata.normalize("NFKD", text))
     found = []
     for run, word in _WORD.findall(text.casefold()):
         found += [word[:40]] if word else [run[n : n + 2] for n in range(max(len(run) - 1, 1))]
     return found
+
+
+def _without_marks(letters: re.Match[str]) -> str:
+    return "".join(each for each in letters[0] if unicodedata.category(each)[0] != "M")
 
 
 def stem(word: str) -> str:
