@@ -39,6 +39,9 @@ from moot_gateway.registry.search import Search
 from moot_gateway.router.choice import read_router
 from moot_gateway.router.service import Router
 from moot_gateway.state import Gateway
+from moot_gateway.tasks.directory import TaskDirectory
+from moot_gateway.tasks.stores import AgentStores
+from moot_gateway.tasks.user_requests import UserRequests
 
 
 def serve_gateway(settings: Settings, document: Mapping[str, Any]) -> None:
@@ -90,7 +93,9 @@ async def _assemble(stack: AsyncExitStack, host: Host, document: Mapping[str, An
     await registry.load()
     cards, forwarded = Cards(signer.keys, guard, host.addresses), ForwardedTasks(database)
     external = ExternalAgents(database, http, settings, keys, registry, read_sources(document))
-    grants = Grants(database, keys, host.addresses, settings)
+    directory = TaskDirectory(registry, AgentStores(http, signer), forwarded)
+    requests = UserRequests(forwarded, directory, settings)
+    grants = Grants(database, keys, host.addresses, settings, requests.is_recent)
     connections = stack.enter_context(
         closing(Connections(host.tls.client, settings.connect_timeout))
     )
@@ -105,6 +110,7 @@ async def _assemble(stack: AsyncExitStack, host: Host, document: Mapping[str, An
         registry=registry,
         external=external,
         forwarded=forwarded,
+        directory=directory,
         grants=grants,
     )
     router = Router(
@@ -144,6 +150,7 @@ async def _assemble(stack: AsyncExitStack, host: Host, document: Mapping[str, An
         external=external,
         forwarded=forwarded,
         forwarders=forwarders,
+        requests=requests,
         grants=grants,
         router=router,
         waits=waits,

@@ -34,6 +34,7 @@ from moot_gateway.admin.audit_receiver import audit_route
 from moot_gateway.admin.enrolment import EnrolmentApi
 from moot_gateway.admin.policy_check import warn_of_unknown_skills
 from moot_gateway.admin.proofs import ProofsApi
+from moot_gateway.admin.token_exchange import TokenExchange
 from moot_gateway.catalog.importer import Importer
 from moot_gateway.catalog.routes import CatalogApi, drop_former_imports, read_catalog
 from moot_gateway.console.agents import AgentsApi
@@ -145,8 +146,8 @@ async def _admin(gateway: Gateway, stack: AsyncExitStack) -> Routes:
 async def _proofs(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     own = [name for name, agent in gateway.registry.agents.items() if not agent.is_external]
     await gateway.keys.require_proofs(own)
-    tasks = gateway.forwarders.directory
-    return ProofsApi(gateway.pipeline, gateway.keys, gateway.forwarded, tasks).routes()
+    proofs = ProofsApi(gateway.pipeline, gateway.keys, gateway.requests)
+    return [*proofs.routes(), *TokenExchange(gateway.pipeline, gateway.keys).routes()]
 
 
 async def _erasures(gateway: Gateway, stack: AsyncExitStack) -> Routes:

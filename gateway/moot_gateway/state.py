@@ -23,6 +23,7 @@ from moot_gateway.proxy.waits import MeshWaits
 from moot_gateway.registry.registry import Registry
 from moot_gateway.registry.search import Search
 from moot_gateway.router.service import Router
+from moot_gateway.tasks.user_requests import UserRequests
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +43,7 @@ class Gateway:
     external: ExternalAgents
     forwarded: ForwardedTasks
     forwarders: ForwarderFactory
+    requests: UserRequests
     grants: Grants
     router: Router
     waits: MeshWaits

@@ -74,6 +74,8 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     registration_lease: Seconds = 10
     trust_refresh: Seconds = 10
     proof_lifetime: Seconds = 30 * 86_400
+    proof_renewal: Span = 365 * 86_400
+    grant_grace: Seconds = 86_400
 
     keep_alive: Seconds = 3
     connect_timeout: Seconds = 5

@@ -1,17 +1,20 @@
 """What holds before any issuer is involved."""
 
+import asyncio
 from base64 import b64encode
+from contextlib import suppress
 
 import pytest
 
-from moot import Agent, Client, Context, TaskState
+from moot import Agent, Client, Context, Failed, TaskState
 from moot.client.blanking import ChunkBlanker, blank
 from moot.protocol import types as t
-from moot.protocol.errors import UnsupportedOperation, UsageError
+from moot.protocol.errors import Unavailable, UnsupportedOperation, UsageError
 from moot.settings import GATEWAY
 from moot.tools.config import expand, read_server
 from moot.trust.keyring import identity
 from moot.trust.tokens import Signer
+from moot_gateway.grants.wakes import Wakes
 from tests.gateway.mesh import running_mesh
 from tests.grants.servers import link_of, next_state, route_of
 from tests.support import scripted as s
@@ -83,6 +86,38 @@ async def test_an_answer_repeats_the_link_unless_it_declines(mesh, agent, text):
         assert link_of(again) == link_of(asked)
     ended = await mesh.send("No.", agent, "alice", task_id=asked.task_id)
     assert ended.state is TaskState.FAILED and "was refused" in ended.text
+
+
+async def test_a_wake_outlives_a_failure_just_after_the_consent_is_settled(mesh, monkeypatch):
+    add = Wakes.add
+
+    async def cut_off(self, waiters, *, is_early=False):
+        if not is_early:
+            raise Unavailable("The store is down")
+        await add(self, waiters, is_early=True)
+
+    asked = await mesh.send("hi", "notes", "dan")
+    monkeypatch.setattr(Wakes, "add", cut_off)
+    assert (await mesh.post(f"{route_of(link_of(asked))}/decline", {}, "dan")).status_code == 503
+    monkeypatch.setattr("moot_gateway.grants.wakes._EARLY", 0)
+    assert "was refused" in (await next_state(mesh, "notes", asked, "dan")).text
+
+
+async def test_a_busy_task_that_must_not_run_again_goes_on_in_the_same_run(mesh, closed):
+    agent = Agent("once", "Runs once.", mcp={"wiki": {"url": closed.url, "oauth": True}})
+
+    @agent.skill(resume=False)
+    async def use(ctx: Context):
+        busy = asyncio.create_task(asyncio.sleep(60))  # This keeps the task from being suspended.
+        with suppress(Failed):
+            await ctx.tool("whoami")
+        busy.cancel()
+        return await ctx.step("after", lambda: "went on")
+
+    await mesh.add(agent)
+    asked = await mesh.send("hi", "once", "eve")
+    await mesh.post(f"{route_of(link_of(asked))}/decline", {}, "eve")
+    assert (await next_state(mesh, "once", asked, "eve")).text == "went on"
 
 
 async def test_a_deferred_message_opens_one_task_which_can_be_canceled(mesh):

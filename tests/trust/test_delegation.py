@@ -2,6 +2,9 @@
 
 import asyncio
 import time
+from datetime import datetime
+from functools import partial
+from types import SimpleNamespace
 
 import jwt
 import pytest
@@ -27,7 +30,7 @@ DAY = 86_400
 def patient(name="patient"):
     """Calls `back` only once it has been let go, with no new request from its user."""
     made = Agent(name, "Waits.")
-    made.released, made.heard = asyncio.Event(), []
+    made.released, made.callers, made.heard = asyncio.Event(), [], []
 
     @made.skill
     async def who(ctx: Context) -> str:
@@ -38,6 +41,7 @@ def patient(name="patient"):
         if ctx.text == "ask":
             await ctx.ask("Well?")
         else:
+            made.callers.append(ctx.caller)
             await made.released.wait()
         made.heard.append((await ctx.call("hello", agent="back", skill="who")).text)
         return made.heard[-1]
@@ -68,9 +72,13 @@ def received(monkeypatch):
 
 @pytest.fixture
 def skip(monkeypatch):
-    def by(seconds):
-        real = time.time
+    def by(seconds, *, stores=False):
+        real, real_ns = time.time, time.time_ns
         monkeypatch.setattr(time, "time", lambda: real() + seconds)
+        if stores:  # A running task would then pass its deadline.
+            monkeypatch.setattr(time, "time_ns", lambda: real_ns() + seconds * 10**9)
+            clock = SimpleNamespace(now=lambda zone: datetime.fromtimestamp(time.time(), zone))
+            monkeypatch.setattr("moot.runtime.journal.datetime", clock)
 
     return by
 
@@ -240,6 +248,74 @@ async def test_only_an_unfinished_task_has_its_proof_renewed(mesh, skip):
         await client.cancel(child)
 
 
+async def test_a_task_that_waits_for_months_can_call_however_it_was_sent(mesh, skip):
+    await mesh.gateway()
+    await mesh.join(first := patient(), "back")
+    await begin(mesh, mesh.proxied("patient"), user="ann")
+    await begin(mesh, mesh.url("patient"), user="bob")
+    await begin(mesh, mesh.proxied("patient"), "post", "cy")
+    own = delegation.sign(
+        identity(mesh.state, "back"),
+        Link("back", "back", time.time(), user="agent:back", iat=time.time()),
+    )
+    async with Client(mesh.url("patient"), token=claiming(mesh, "back", "patient", "", own)) as it:
+        await it.send("wait", skill="who", wait=False)
+    await eventually(lambda: len(first.callers) == 4)
+    await mesh.stop("patient")
+    skip(60 * DAY)
+    await mesh.join(waiter := patient())
+    waiter.released.set()
+    await eventually(lambda: len(waiter.heard) == 4)
+    users = ["agent:back", "ann", "bob", "cy"]
+    assert sorted(waiter.heard) == [f"agent:patient for {user}" for user in users]
+    renewals = [each for each in await mesh.rows("audit") if each["event"] == "renew-proof"]
+    assert sorted(each["user"] for each in renewals) == ["agent:back", "bob", "cy"]
+
+
+async def test_a_grant_needs_a_recent_request_and_renewals_have_an_end(mesh, skip):
+    await mesh.gateway()
+    await mesh.join(patient(), "back")
+    store, proxied = await proofs_of(mesh, "patient"), mesh.proxied("patient")
+    tasks = {
+        "ann": await begin(mesh, proxied, "ask", "ann"),
+        "bob": await begin(mesh, mesh.url("patient"), "ask", "bob"),
+        "cy": await begin(mesh, proxied, "post", "cy"),
+        "di": await begin(mesh, mesh.url("patient"), "post", "di"),
+        "ed": await begin(mesh, proxied, "ask", "ed"),
+    }
+    proofs = {user: await store.get(task) for user, task in tasks.items()}
+    signer = Signer("patient", identity(mesh.state, "patient"))
+
+    async def post(path, body, **claims):
+        headers = {"authorization": signer.header("gateway", **claims)}
+        return await mesh.http.post(mesh.url() + path, json=body, headers=headers)
+
+    async def renewed():
+        wanted = [{"task": tasks[user], "user": user, "proof": proofs[user]} for user in tasks]
+        given = (await post("/registry/proofs", wanted)).json()
+        proofs.update({user: given[task] for user, task in tasks.items() if task in given})
+        return [user for user, task in tasks.items() if task in given]
+
+    async def with_grants():
+        path, body = "/registry/grants/token", {"server": "http://127.0.0.1:1", "oauth": {}}
+        return [
+            user
+            for user, task in tasks.items()
+            if (await post(path, body, user=user, proof=proofs[user], task=task)).is_success
+        ]
+
+    assert await with_grants() == list(tasks)
+    skip(2 * DAY, stores=True)
+    assert await with_grants() == ["ann", "bob", "ed"]
+    skip(58 * DAY, stores=True)
+    async with Client(proxied, token=mesh.token("ed")) as client:
+        await client.cancel(tasks["ed"])  # Its undos and its outbox may have work left.
+    assert await renewed() == ["ann", "bob", "ed"]
+    assert await with_grants() == ["ann", "ed"]
+    skip(400 * DAY, stores=True)
+    assert await renewed() == ["ann"]
+
+
 async def test_a_proof_outlasts_rotation_and_ends_with_revocation(mesh, skip):
     await mesh.gateway()
     await mesh.join("front", waiter := patient(), "back")
@@ -283,6 +359,13 @@ async def test_tasks_from_before_proofs_are_declared_once(mesh):
     assert await status(mesh, "back", unproved) == 200  # It may still run the earlier release.
     await mesh.join(waiter := patient())
     await mesh.until_status(mesh.url("back"), unproved, 401)
+    declared = await eventually(partial((await proofs_of(mesh, "patient")).get, task))
+    asked = await mesh.http.post(
+        f"{mesh.url()}/registry/grants/token",
+        json={"server": "http://127.0.0.1:1", "oauth": {}},
+        headers=bearer(claiming(mesh, "patient", "gateway", "ann", declared)),
+    )
+    assert asked.status_code == 403 and "only an agent's word" in asked.text
     waiter.released.set()
     assert await outcome(mesh, task) == "completed"
     assert waiter.heard == ["agent:patient for ann"]

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from datetime import UTC, datetime
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -16,6 +16,7 @@ from moot.server.address import Addresses
 from moot.server.admin.keyring_manager import TrustRecord
 from moot.settings import Settings
 from moot.store.database import Database
+from moot.trust import delegation
 from moot.trust.callers import NO_PROOF, Caller, Proof
 from moot.trust.keys import Key
 from moot_gateway.grants.encrypted import EncryptedDocuments
@@ -34,9 +35,14 @@ class Grants:
     """Its methods raise Unavailable while the store or an issuer is down."""
 
     def __init__(
-        self, database: Database, keyring: MeshKeyring, addresses: Addresses, settings: Settings
+        self,
+        database: Database,
+        keyring: MeshKeyring,
+        addresses: Addresses,
+        settings: Settings,
+        is_recent: Callable[[delegation.Chain], Awaitable[bool]],
     ) -> None:
-        self._database, self._keyring = database, keyring
+        self._database, self._keyring, self._is_recent = database, keyring, is_recent
         self._addresses, self._settings = addresses, settings
         self._grants = EncryptedDocuments(database, "grants", Grant, self._keys)
         self._consents = EncryptedDocuments(database, "grant-consents", Consent, self._keys)
@@ -44,18 +50,30 @@ class Grants:
         self._encrypted_with = ""
         self.wakes = Wakes(database)
 
-    def why_refused(self, caller: Caller, proof: Proof, server: str) -> str:
-        """Return why a caller may not use its user's grant, or nothing if it may."""
+    async def why_refused(
+        self, caller: Caller, proof: Proof, server: str, *, is_new_work: bool = True
+    ) -> str:
+        """Return why a caller may not use its user's grant, or nothing if it may.
+
+        Following or cancelling a task is not new work, and is allowed however old the request is.
+        """
         if problem := why_no_user(caller, server):
             return problem
-        # The gateway's own calls have no proof. An open gateway checks none.
-        is_proved = proof is NO_PROOF or (self._keyring.guard.closed and bool(proof.chain))
-        if caller.is_agent and not is_proved:
+        if not caller.is_agent or proof is NO_PROOF:  # The gateway's own calls have no proof.
+            return ""
+        if not (self._keyring.guard.closed and proof.chain):
             return (
                 "An agent uses a user's grant only with proof that it works for them, "
                 "which takes a gateway that is started by `moot up` or with --auth"
             )
-        return ""
+        chain = delegation.read(proof.chain, self._keyring.guard.keyring)
+        if chain.first.is_declared:
+            cause = "only an agent's word says whose request this is"
+        elif is_new_work and not await self._is_recent(chain):
+            cause = "the user's request ended too long ago (grant_grace)"
+        else:
+            return ""
+        return f"The user's grant cannot be used, because {cause}; the user must send it again"
 
     async def access(
         self,
@@ -94,7 +112,9 @@ class Grants:
                 if (latest := replace(grant, target=target, tokens=tokens)) != grant:
                     await self._grants.swap(target.id, grant, latest)
                 return Access(token, tokens[:-1], current)
-        return await self.ask(target, waiters, rejection) if waiters else Access()
+        if not waiters:
+            return Access()
+        return await self.ask(target, waiters, rejection, replaces=current)
 
     async def ask(
         self,
@@ -103,17 +123,19 @@ class Grants:
         rejection: Rejection | None = None,
         *,
         latest: int = 2**62,
+        replaces: str | None = None,
     ) -> Access:
         """Make a link at which the user can give a grant, in place of any that they have.
 
         It expires after `consent_timeout`, or at the time `latest` if that is sooner.
+        `replaces` names the grant that would not do, so that one given meanwhile is used.
         """
-        grant = await self.get(target.id)
-        current = grant.consent if grant else ""
+        if replaces is None:
+            replaces = grant.consent if (grant := await self.get(target.id)) else ""
         consent, lifetime = target.id + secrets.token_hex(16), self._settings.consent_timeout
         until, challenge = micros_now() + int(lifetime * 1e6), rejection and rejection.challenge
         asked = Consent(
-            target, tuple(waiters), min(until, max(latest, micros_now())), current, challenge or {}
+            target, tuple(waiters), min(until, max(latest, micros_now())), replaces, challenge or {}
         )
         await self._consents.put(consent, asked, lifetime + _KEPT)
         return self._standing(target, consent, asked)
@@ -145,6 +167,8 @@ class Grants:
             old = await self.get(target.id)
             serial = old.serial if old else f"grant:{secrets.token_hex(8)}"
             grant = Grant(target, consent, datetime.now(UTC), serial, old.tokens if old else ())
+            async for _, asked in self._open_consents(target):
+                await self.wakes.add(asked.waiters, is_early=True)
             await self._grants.put(target.id, grant)
             await self._settle(target, "")
 
@@ -218,13 +242,17 @@ class Grants:
 
     async def _settle(self, target: Target, refusal: str, only: str = "") -> None:
         """One answer holds for all of the user's tasks that wait for the same grant."""
-        async for key, asked in self._consents.scan(target.id):
-            if asked and asked.state == "pending" and only in ("", key):
-                if asked.until <= micros_now():
-                    continue
+        async for key, asked in self._open_consents(target):
+            if only in ("", key):
+                await self.wakes.add(asked.waiters, is_early=True)
                 ended = replace(asked, state="refused" if refusal else "granted", reason=refusal)
-                if await self._consents.swap(key, asked, ended, _KEPT):
-                    await self.wakes.add(asked.waiters)
+                await self._consents.swap(key, asked, ended, _KEPT)
+                await self.wakes.add(asked.waiters)
+
+    async def _open_consents(self, target: Target) -> AsyncIterator[tuple[str, Consent]]:
+        async for key, asked in self._consents.scan(target.id):
+            if asked and asked.state == "pending" and asked.until > micros_now():
+                yield key, asked
 
     async def _oauth(self) -> "OAuthClient":
         if self._client is None:

@@ -46,6 +46,7 @@ class Waiter(Struct, frozen=True, omit_defaults=True):
     agent: str
     task: str
     owner: str = ""  # for a task of an external agent, which only its owner can reach
+    is_early: bool = False  # The consent may not have been settled yet.
 
 
 class Consent(Struct, frozen=True):

@@ -75,7 +75,7 @@ class GrantsApi:
         """The user and the agent come from the caller's proof, and never from the body."""
         call = await agent_of(self._pipeline, request)
         caller, asked = call.caller, await read_json(request, TokenRequest, _LARGEST)
-        if problem := self._grants.why_refused(caller, call.proof, "The server"):
+        if problem := await self._grants.why_refused(caller, call.proof, "The server"):
             raise Forbidden(problem)
         with as_invalid("server"):
             check_transport(asked.server, "The server")

@@ -4,6 +4,8 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable
 
+from msgspec.structs import replace
+
 from moot._utils.periodic import PeriodicTask
 from moot.protocol.codec import digest
 from moot.protocol.errors import A2AError, Retryable, TaskNotFound
@@ -15,6 +17,7 @@ from moot_gateway.grants.models import Waiter
 Wake = Callable[[Waiter], Awaitable[object]]
 
 _PERIOD = 2
+_EARLY = 30
 _SEARCH = 3600
 _GIVE_UP = 86_400  # A task also wakes by itself, when its link would have expired.
 
@@ -26,10 +29,17 @@ class Wakes:
         self._owed = Documents(database, "grant-wakes", Waiter)
         self._job: PeriodicTask | None = None
 
-    async def add(self, waiters: Iterable[Waiter]) -> None:
+    async def add(self, waiters: Iterable[Waiter], *, is_early: bool = False) -> None:
+        """Owe each task a wake.
+
+        An early one is added before the change that it tells of, and again after it. It is
+        delivered only if a crash comes between the two.
+        """
         for waiter in waiters:
             user = owner_as_caller(waiter.owner).user if waiter.owner else ""
-            await self._owed.put(digest(waiter), waiter, ttl=_GIVE_UP, user=user)
+            await self._owed.put(
+                digest(waiter), replace(waiter, is_early=is_early), ttl=_GIVE_UP, user=user
+            )
         if self._job is not None:
             self._job.wake()
 
@@ -37,6 +47,8 @@ class Wakes:
         """Run until cancelled."""
 
         async def one(owed: Document[Waiter]) -> None:
+            if owed.value.is_early and time.time() < owed.updated_at / 1000 + _EARLY:
+                return
             try:
                 await wake(owed.value)
             except Retryable:

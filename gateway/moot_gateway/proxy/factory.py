@@ -23,7 +23,6 @@ from moot_gateway.proxy.task_list import PendingSends, TaskList
 from moot_gateway.proxy.user_forwarder import UserForwarder
 from moot_gateway.registry.registry import RegisteredAgent, Registry
 from moot_gateway.tasks.directory import TaskDirectory
-from moot_gateway.tasks.stores import AgentStores
 
 
 class ForwarderFactory:
@@ -50,10 +49,11 @@ class ForwarderFactory:
         registry: Registry,
         external: ExternalAgents,
         forwarded: ForwardedTasks,
+        directory: TaskDirectory,
         grants: Grants,
     ) -> None:
         self.pending: PendingSends = {}
-        self.directory = TaskDirectory(registry, AgentStores(http, signer), forwarded)
+        self.directory = directory
         self.task_list = TaskList(
             self.for_agent,
             registry=registry,

@@ -147,7 +147,9 @@ class UserForwarder(ExternalForwarder):
         """Get ready to act for the caller, and return what is kept of the request's task."""
         name, caller = self._agent.name, call.caller
         call.reached = name
-        if problem := self._grants.why_refused(caller, call.proof, f"The agent {name}"):
+        if problem := await self._grants.why_refused(
+            caller, call.proof, f"The agent {name}", is_new_work=isinstance(request, t.SendRequest)
+        ):
             raise UnsupportedOperation(problem)
         upstream = await self._external.reach(self._agent)
         self._target = target = Target(caller.user, name, upstream.resource, upstream.oauth())

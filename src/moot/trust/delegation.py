@@ -12,6 +12,7 @@ No link is a credential. A proof travels inside a token, and the token goes no f
 callee. So nobody down the chain gets anything that an earlier service would accept.
 """
 
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -30,6 +31,10 @@ LINK = "moot-link+jwt"
 _SEPARATOR = "~"
 _MOST_LINKS = 32
 _BAD = "The proof of whom this agent works for is not valid"
+_EXPIRED = (
+    "The proof of whom this agent works for has expired (proof_lifetime and proof_renewal); "
+    "the user must send the request again"
+)
 
 
 class Link(Struct, frozen=True, omit_defaults=True):
@@ -47,7 +52,9 @@ class Link(Struct, frozen=True, omit_defaults=True):
     holder: Jwk | None = None
     scope: str = ""  # of the token that has the holder's key
     origin: tuple[str, str] | None = None  # After a renewal, the agent and task of the user's call.
-    is_declared: bool = False  # That task is older than proofs, and its agent declared it.
+    seen: float = 0  # After a renewal, when the holder's own task was last seen unfinished.
+    is_direct: bool = False  # It comes from a token, so the gateway has no record of the request.
+    is_declared: bool = False  # It rests on the word of an agent that is older than proofs.
 
 
 class Chain(NamedTuple):
@@ -55,6 +62,7 @@ class Chain(NamedTuple):
 
     links: list[Link]
     kid: str  # of the key that signed the first link
+    ended: float  # when the user's request ended, as far as the proof itself shows
     expires: float
     revoked: str  # what has been revoked, if anything has
 
@@ -66,12 +74,17 @@ class Chain(NamedTuple):
     def last(self) -> Link:
         return self.links[-1]
 
+    @property
+    def origin(self) -> tuple[str, str] | None:
+        """The agent that the user called and its task, once that agent has added a link."""
+        named = ((link.iss, link.task) for link in self.links if link.task)
+        return self.first.origin or next(named, None)
+
     def lapse(self, now: float) -> str:
         """Return why this proof lets no more work begin, or "" if it still does."""
         if self.revoked:
             return f"The proof of whom this agent works for has ended: {self.revoked} is revoked"
-        is_over = self.expires <= now
-        return "The proof of whom this agent works for has expired (proof_lifetime)" * is_over
+        return _EXPIRED if self.expires <= now else ""
 
 
 def sign(key: Key, link: Link, kind: str = LINK) -> str:
@@ -114,9 +127,10 @@ def read(proof: str, keyring: Keyring) -> Chain:
     if first.credential in keyring.revoked or first.iat <= keyring.revoked.get(first.user, -1):
         revoked = "the user's credential"
     # A key that has been replaced vouches for no later request, whatever time it writes.
-    ends = [first.exp, keyring.retiring.get(kid, first.exp)]
-    ends += [link.exp for link in links[1:2] if first.holder]
-    return Chain(links, kid, min(ends) + keyring.proof_lifetime, revoked)
+    limits = [keyring.retiring.get(kid, math.inf)]
+    limits += [link.exp for link in links[1:2] if first.holder]
+    ended, seen = min(first.exp, *limits), min(first.seen, *limits)
+    return Chain(links, kid, ended, max(ended, seen) + keyring.proof_lifetime, revoked)
 
 
 def check_held(text: str, kind: str, holder: Jwk, keyring: Keyring) -> Link:

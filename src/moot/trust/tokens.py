@@ -93,6 +93,7 @@ def for_caller(key: Key, shown: Proof, audience: str) -> str:
         **({} if caller.issuer == "moot" else {"idp": caller.issuer}),
     }
     first = _first_link(caller, shown, "" if audience == MESH else audience, int(shown.expires))
+    first = replace(first, is_direct=True)
     if audience == MESH and caller.scopes != (METRICS,):
         claims["holder"] = narrowing.holder_claim(key, replace(first, scope=claims["scope"]))
     elif audience not in (MESH, GATEWAY):
@@ -147,7 +148,7 @@ class Signer:
                 proof = delegation.extend(shown.chain, self.key, Link(self.name, audience))
             else:
                 first = _first_link(caller, shown, audience, int(time.time()) + _LIFETIME)
-                proof = delegation.sign(self.key, first)
+                proof = delegation.sign(self.key, replace(first, is_declared=caller.is_delegated))
             return {**_forwarding(caller, shown.credential), "proof": proof}
 
         if not caller.issuer:

@@ -79,6 +79,7 @@ class Run:
         self._timer: asyncio.TimerHandle | None = None
         self._tasks: list[asyncio.Task[None]] = []
         self._begun = False
+        self._makes_way = False  # It is leaving only so that its question can be answered.
         self._undos: list[Undo] = []
         self._stored_undos: set[str] = set()
         self._ending: Ending | None = None
@@ -274,6 +275,8 @@ class Run:
         return len(list(self.replay.tree.current.chain())) > 1
 
     def progressed(self) -> None:
+        if self._makes_way and self.journal.state not in WAITING:  # The question was withdrawn.
+            self._makes_way = self.replay.scheduler.leaving = False
         self.journal.unpause()
         if self.crashes:
             self.crashes = 0
@@ -305,7 +308,7 @@ class Run:
 
     def wind_down(self) -> None:
         """Leave at the next point where nothing is half done, if the task can be resumed."""
-        is_asking = self.journal.state in WAITING
+        is_asking, self._makes_way = self.journal.state in WAITING, False
         if self._begun and self._handler is not None and (self._handler.resume or is_asking):
             self.replay.scheduler.leaving = True
             self.replay.scheduler.notice()
@@ -315,8 +318,9 @@ class Run:
         if self._begun and not self.journal.closed:
             self.journal.also(Parking.clear_wake(self.row.id))
             self.replay.wake()
-            if self.journal.state in WAITING:
+            if self.journal.state in WAITING and not self.replay.scheduler.leaving:
                 self.wind_down()
+                self._makes_way = True
 
     # How it ends.
 
