@@ -5,6 +5,7 @@ import json
 import logging
 import sqlite3
 from contextlib import closing
+from importlib import import_module
 from itertools import count
 
 import pytest
@@ -371,6 +372,8 @@ async def test_grants_follow_a_new_key_and_no_other_key_opens_them(tmp_path, iss
 
 @pytest.mark.parametrize("public_list", [False, True])
 async def test_a_model_agent_asks_when_it_must(mesh, issuer, user, public_list):
+    # The agent would import this in a thread, which the test's own polling starves of the GIL.
+    import_module("pydantic_ai.models.openai")
     async with (
         wiki(issuer, public_list=public_list) as own,
         FakeModel({"tool": "leak"}, {"tool": "whoami"}, "Done.") as model,
