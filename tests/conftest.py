@@ -1,9 +1,23 @@
+import gc
 import os
 
 import pytest
 
 from tests.support import postgres as pg
 from tests.support.services import Services
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"browser", "network"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.interop)
+
+
+def pytest_collection_finish():
+    """Collecting imports every library, and the garbage collector need not look at those again."""
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 10)
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from moot.settings import GATEWAY, Settings
 from moot.store.identity import unbind
 from moot.trust.keyring import identity
 from moot.trust.signing import publish
-from moot.trust.tokens import Signer, issue
+from moot.trust.tokens import MESH, Signer, issue
 from moot_gateway.app import running_gateway
 from tests.support.waiting import eventually
 
@@ -76,11 +76,13 @@ class Mesh:
             agent.name, instance or new_id(), asked
         )
 
-    def token(self, caller):
-        return issue(self.folder, caller, operator=caller == "operator", lifetime=3600)
+    def token(self, caller, audience=MESH):
+        is_operator = caller == "operator"
+        return issue(self.folder, caller, operator=is_operator, audience=audience, lifetime=3600)
 
-    def headers(self, caller="operator"):
-        return {"authorization": f"Bearer {self.token(caller)}"}
+    def headers(self, caller="operator", audience=MESH):
+        """A request straight to an agent needs a token with that agent as its audience."""
+        return {"authorization": f"Bearer {self.token(caller, audience)}"}
 
     def client(self, agent="", caller="caller-a", **options):
         url = f"{self.url}/agents/{agent}" if agent else self.url

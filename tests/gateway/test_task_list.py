@@ -142,7 +142,7 @@ async def test_list_tasks_finds_each_state_with_nobody_watching(mesh):
         assert (await client.get(own.task_id)).status.state is S.COMPLETED
     async with mesh.client(caller="caller-b") as other:
         assert [task async for task in other.tasks()] == []
-    scraped = await mesh.http.get(f"{mesh.desk.url}/metrics", headers=mesh.headers())
+    scraped = await mesh.http.get(f"{mesh.desk.url}/metrics", headers=mesh.headers(audience="desk"))
     assert 'moot_stored_tasks{state="completed"} 5.0' in scraped.text
 
 

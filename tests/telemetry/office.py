@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from moot import Agent, CallFailed, Context, Failed
 from moot.telemetry import span, trace_headers
+from moot.trust.tokens import issue
 
 SECRET = "hunter2-not-a-real-secret"
 LEDGER = {
@@ -110,7 +111,10 @@ async def tree(mesh, task_id, caller="operator", **query):
 
 async def scrape(mesh, url):
     """A function that sums the samples with a name and labels."""
-    text = (await mesh.http.get(f"{url}/metrics", headers=mesh.headers())).raise_for_status().text
+    scraper = {
+        "authorization": f"Bearer {issue(mesh.folder, 'scraper', metrics=True, lifetime=60)}"
+    }
+    text = (await mesh.http.get(f"{url}/metrics", headers=scraper)).raise_for_status().text
     samples = [each for family in text_string_to_metric_families(text) for each in family.samples]
 
     def total(name, **labels):

@@ -9,7 +9,7 @@ from moot.protocol.errors import Unavailable
 from moot.server.agent_app import running_agent
 from moot.telemetry.metrics import MOST_SERIES, Metrics
 from moot.testing import serve
-from moot.trust.tokens import issue
+from moot.trust.tokens import MESH, issue
 from tests.support.waiting import eventually
 from tests.telemetry.office import clerk, scrape
 
@@ -94,9 +94,9 @@ async def test_who_may_scrape(mesh):
     scraper = {
         "authorization": f"Bearer {issue(mesh.folder, 'scraper', metrics=True, lifetime=600)}"
     }
-    for url in (mesh.url, mesh.urls["clerk"]):
+    for url, audience in ((mesh.url, MESH), (mesh.urls["clerk"], "clerk")):
         assert (await mesh.http.get(f"{url}/metrics")).status_code == 401
-        refused = await mesh.http.get(f"{url}/metrics", headers=mesh.headers("caller-a"))
+        refused = await mesh.http.get(f"{url}/metrics", headers=mesh.headers("caller-a", audience))
         assert refused.status_code == 403 and "--metrics" in refused.text
         assert (await mesh.http.get(f"{url}/metrics", headers=scraper)).status_code == 200
     async with serve(clerk()) as client, httpx.AsyncClient() as http:

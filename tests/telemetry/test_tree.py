@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from moot import Client
 from moot.server.agent_app import running_agent
 from moot.store.identity import unbind
+from moot.trust.tokens import MESH
 from moot_cli.commands.trace import trace
 from tests.cli.command import moot
 from tests.gateway.mesh import running_mesh
@@ -99,17 +100,18 @@ async def test_a_caller_sees_the_shape_of_its_own_tree_and_no_more(mesh, coped):
     assert (await mesh.get(f"/traces/{coped}/events", "caller-a")).status_code == 200
 
     *_, child = walk(whole)
-    for base in (mesh.url, mesh.urls["manager"]):
-        mine = await mesh.http.get(f"{base}/traces/{coped}", headers=mesh.headers("caller-a"))
+    for base, audience in ((mesh.url, MESH), (mesh.urls["manager"], "manager")):
+        owner, other = mesh.headers("caller-a", audience), mesh.headers("caller-b", audience)
+        mine = await mesh.http.get(f"{base}/traces/{coped}", headers=owner)
         assert mine.status_code == 200 and SECRET not in mine.text
         assert (await mesh.http.get(f"{base}/traces/{coped}")).status_code == 401
         for path in (coped, f"{coped}/events"):
             url = f"{base}/traces/{path}?agent=manager"
-            assert (await mesh.http.get(url, headers=mesh.headers("caller-b"))).status_code == 404
+            assert (await mesh.http.get(url, headers=other)).status_code == 404
     for path in (child["taskId"], f"{child['taskId']}/events"):
         assert (await mesh.get(f"/traces/{path}", "caller-a", agent="clerk")).status_code == 404
     url = f"{mesh.urls['manager']}/traces/{coped}/records"
-    assert (await mesh.http.get(url, headers=mesh.headers("caller-a"))).status_code == 403
+    assert (await mesh.http.get(url, headers=owner)).status_code == 403
 
 
 async def test_an_open_agent_keeps_callers_apart_and_exceptions_to_itself(mesh):

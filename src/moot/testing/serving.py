@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
+from msgspec.structs import replace
+
 from moot.agent import Agent, describe
 from moot.mesh.registry_client import Instance, Listing
 from moot.protocol.types import TaskState, new_id
@@ -59,6 +61,7 @@ async def serve(
         # The environment's settings are for the real service, and must not reach this one.
         local = {"state": folder, "port": 0, "grace": 0}
         chosen = read_table({**local, **settings}, Settings, "serve")
+        chosen = replace(chosen, proof_lifetime=0)  # Only a gateway gives proofs, and none runs.
         rules = read_rules({"policy": {"groups": dict(groups)}}) if groups else None
         mesh = Mesh(chosen.folder, stack)
         token = mesh.token(user or "tester") if user or groups else None

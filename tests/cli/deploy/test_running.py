@@ -3,8 +3,6 @@
 import json
 import os
 
-import pytest
-
 from moot.trust.tokens import issue
 from tests.cli.deploy.containers import container, example, start_postgres
 from tests.cli.deploy.rendering import Cluster, compose, compose_mounts
@@ -57,7 +55,6 @@ def test_the_commands_and_environment_of_the_compose_file(network, deploy, tmp_p
     assert editor.process.wait(int(services["editor"]["stop_grace_period"].rstrip("s"))) == 0
 
 
-@pytest.mark.interop
 def test_the_pods_of_the_kustomization(network, deploy, tmp_path):
     project, into = example(tmp_path), tmp_path / "kubernetes"
     deploy("kubernetes", project, "--into", into)

@@ -75,7 +75,8 @@ async def test_a_conversation_comes_back_after_a_reload_and_from_the_list(page, 
     await expect(answer(page).locator(".prose")).to_have_text("Once Ada")
     address = page.url
 
-    await page.reload()
+    async with page.expect_response(lambda response: response.url.endswith(":subscribe")):
+        await page.reload()
     await expect(page.get_by_role("button", name="Cancel task")).to_be_visible()
     try_agents.go_on.set()
     await expect(answer(page).locator(".prose")).to_have_text("Once Ada won.")
