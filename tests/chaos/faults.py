@@ -41,7 +41,7 @@ class Cutter:
 
 async def _pump(reader, writer):
     with suppress(OSError):
-        while data := await reader.read(65536):
+        while (data := await reader.read(65536)) and not writer.is_closing():
             writer.write(data)
             await writer.drain()
     writer.close()
