@@ -1,6 +1,5 @@
 """Reads requests and writes responses, for both HTTP bindings and for the routes beside them."""
 
-import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -80,9 +79,13 @@ def _too_large(limit: int) -> TooLarge:
 
 
 def free_frames(error: BaseException | None) -> None:
-    """Free the request that an error's frames hold. In a cycle, it would outlive its answer."""
+    """Free the request that an error's frames hold. In a cycle, it would outlive its answer.
+
+    The frames are let go, and not cleared. All the writes of a commit get the same error, so some
+    frames are other tasks', and clearing one would close a coroutine that is still waiting.
+    """
     while error is not None:
-        traceback.clear_frames(error.__traceback__)
+        error.__traceback__ = None
         error = error.__context__
 
 
