@@ -14,7 +14,9 @@ from moot.store.forwarded import Forwarded, ForwardedTasks, Route
 from moot.store.leases import Leases
 from moot.store.listing import TaskQuery
 from moot.store.outbox import CANCEL, WEBHOOK, Outbox, Webhook
+from moot.store.parking import Parking
 from moot.store.tasks import Status, TaskRow, Tasks
+from tests.support.postgres import run_sql
 from tests.support.waiting import eventually
 
 KINDS = [WEBHOOK, CANCEL]
@@ -297,3 +299,21 @@ async def test_only_the_kinds_that_a_process_handles_are_claimed(tasks, database
     await tasks.append(task_id, 1, 1, None, None, [outbox.enqueue(task_id, "newer", "n", {})])
     assert await outbox.claim("w", 10, 60, KINDS) == []
     assert [each.id for each in await outbox.claim("w", 10, 60, ["newer"])] == ["n"]
+
+
+async def test_replicas_that_write_to_tasks_in_opposite_orders_do_not_deadlock(postgres):
+    async with aclosing(await connect(postgres)) as one, aclosing(await connect(postgres)) as two:
+        ids = [await create(Tasks(one, "one")) for _ in range(100)]
+        await Parking(two, "one").wake(ids[0])  # Both are connected from here on.
+        wakes = [Parking(one, "one").wake(each) for each in ids]
+        wakes += [Parking(two, "one").wake(each) for each in reversed(ids)]
+        assert all(await asyncio.gather(*wakes))
+
+    async def deadlocks():
+        """A connection reports its counts as it ends."""
+        here = "datname = current_database()"
+        query = f"SELECT numbackends, deadlocks FROM pg_stat_database WHERE {here}"
+        [(connections, count)] = await run_sql(postgres, query)
+        return connections == 1 and [count]
+
+    assert await eventually(deadlocks) == [0]

@@ -21,7 +21,7 @@ def _rows(width: int) -> str:
 
 _MACROS = {
     "now": "CAST(extract(epoch FROM statement_timestamp()) * 1000 AS BIGINT)",
-    "for_update": "FOR UPDATE",
+    "for_update": "FOR NO KEY UPDATE",
     "or_fail": "",
     "shard": ", shard",
     "own_shard": ", pg_backend_pid() % 61",
@@ -32,6 +32,7 @@ _MACROS = {
 }
 # A frozen replica must let go of its rows before its lease runs out.
 _BEGIN = f"{BEGIN} SET LOCAL idle_in_transaction_session_timeout = 4000"
+_LOCK_TASKS = "SELECT FROM moot_tasks WHERE id = ANY($1) ORDER BY id FOR NO KEY UPDATE"
 _MIGRATION_LOCK = 0x6D6F6F74
 _CHANNEL = "moot_appended"
 _IDS_PER_NOTICE = 200  # A notification holds 8,000 bytes.
@@ -97,6 +98,9 @@ class Postgres(Database):
 
     async def _transact(self, group: list[Write]) -> list[Rows]:
         async with self._transaction() as writer:
+            # Replicas take the tasks' rows in one order, or their groups would often deadlock.
+            if len(task_ids := {write.task_id for write in group} - {""}) > 1:
+                await writer.execute(_LOCK_TASKS, list(task_ids))
             results = [await self._run(writer, write) for write in group]
             grown = [
                 w.task_id for w, rows in zip(group, results, strict=True) if rows and w.task_id
