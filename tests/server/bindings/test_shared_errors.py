@@ -16,4 +16,4 @@ async def test_answering_with_a_commits_error_leaves_its_other_writers_running()
     commit.set_exception(error := Unavailable("The store is down"))
     await asyncio.sleep(0)  # The journal has the error, and waits to try again.
     free_frames(error)
-    assert await journal == "stored"
+    assert await asyncio.wait_for(journal, 10) == "stored"
