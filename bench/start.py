@@ -22,7 +22,8 @@ def start(python, agents):
         entries = (f'[agents.echo-{number}]\nrun = "{ECHO}"\n' for number in range(agents))
         Path(folder, "moot.toml").write_text("\n".join(entries))
         command, began = [python, "-u", "-m", "moot_cli", "up", "--port=0"], time.monotonic()
-        with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as up:
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        with subprocess.Popen(command, cwd=folder, text=True, **output) as up:
             try:
                 assert any("The mesh is up" in line for line in up.stdout)
                 seconds = time.monotonic() - began
