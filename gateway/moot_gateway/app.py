@@ -1,5 +1,7 @@
 """Puts the gateway together, and takes it apart in the reverse order."""
 
+import os
+import threading
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, closing
@@ -35,7 +37,7 @@ from moot_gateway.proxy.drain import Drain
 from moot_gateway.proxy.factory import ForwarderFactory
 from moot_gateway.proxy.waits import MeshWaits
 from moot_gateway.registry.registry import LINK_SCHEME, Registry
-from moot_gateway.registry.search import Search
+from moot_gateway.registry.search import MODEL_THREAD, Search
 from moot_gateway.router.choice import read_router
 from moot_gateway.router.service import Router
 from moot_gateway.state import Gateway
@@ -47,6 +49,8 @@ from moot_gateway.tasks.user_requests import UserRequests
 def serve_gateway(settings: Settings, document: Mapping[str, Any]) -> None:
     """Run a gateway until the process is told to stop. `document` is the parsed moot.toml."""
     run_until_stopped(running_gateway(settings, document), settings)
+    if any(thread.name == MODEL_THREAD for thread in threading.enumerate()):
+        os._exit(0)  # Python would end that thread inside the model's C++ code, which aborts.
 
 
 @asynccontextmanager

@@ -26,12 +26,13 @@ from moot.trust.guard import Guard, with_skills
 from moot_gateway.registry.filters import Key, keys_of, keys_wanted, skill_passes
 from moot_gateway.registry.registry import RegisteredAgent, Registry
 
-__all__ = ["NOISE", "Hit", "Query", "Search"]
+__all__ = ["MODEL_THREAD", "NOISE", "Hit", "Query", "Search"]
 
 T = TypeVar("T")
 Where = Callable[[RegisteredAgent], bool]
 
 NOISE = {"lexical": 0.08, "semantic": 0.14}  # what an unrelated text can score by chance
+MODEL_THREAD = "moot-model"
 _MOST_RANKED = 1000
 _SEARCHES = 16  # at once, where each waits for an endpoint
 _BATCH = 64  # cards whose texts are embedded together
@@ -282,5 +283,5 @@ async def _in_daemon(function: Callable[..., T], *args: Any) -> T:
         except Exception as error:
             future.set_exception(error)
 
-    threading.Thread(target=work, daemon=True).start()
+    threading.Thread(target=work, name=MODEL_THREAD, daemon=True).start()
     return await asyncio.wrap_future(future)
