@@ -209,6 +209,7 @@ async def test_a_proof_outlasts_days_restarts_and_a_gateway_that_is_down(mesh, s
     waiter.released.clear()
     tasks = [await begin(mesh, url) for url in (mesh.proxied("patient"), mesh.url("patient"))]
     await begin(mesh, mesh.proxied("patient"), "post", "bob")
+    await eventually(lambda: any(caller.user == "bob" for caller in waiter.callers))
     await mesh.stop("gateway")
     await mesh.stop("patient")
     skip(20 * DAY)
