@@ -16,7 +16,7 @@ test: $(READY)
 	$(BIN)/pytest -q -n 4 --dist loadfile --no-loadscope-reorder
 
 interop: $(READY)
-	$(BIN)/pytest -q -m interop -n 2 --dist loadfile
+	$(BIN)/pytest -q -m interop
 
 chaos: $(READY)
 	$(BIN)/python -m tests.chaos.drive --tasks $(TASKS)
