@@ -20,12 +20,12 @@ _POLLED_PER_SECOND = 1000
 
 
 class Feed:
-    __slots__ = ("gone", "head", "runs", "tail", "users", "waiters")
+    __slots__ = ("changed", "gone", "head", "runs", "tail", "users")
 
     def __init__(self) -> None:
         self.head = 0  # the last position known to be committed
         self.tail: deque[tuple[int, list[Event]]] = deque(maxlen=_TAIL)
-        self.waiters: list[asyncio.Future[None]] = []
+        self.changed = asyncio.Event()
         self.users = 0
         self.runs = 0  # above 0 while this process writes the log, so that it need not be polled
         self.gone = False
@@ -41,13 +41,10 @@ class Feed:
             self.wake()
 
     def wake(self) -> None:
-        for waiter in self.waiters:
-            if not waiter.done():
-                waiter.set_result(None)
+        self.changed.set()
+        self.changed.clear()
 
     def after(self, position: int) -> list[Event]:
-        if self.tail and self.tail[-1][0] == position:  # as for a follower that keeps up
-            return self.tail[-1][1]
         found: list[Event] = []
         for start, events in self.tail:
             offset = position + len(found) - start
@@ -104,11 +101,7 @@ class Feeds:
                 elif self._closed:
                     raise Unavailable("The agent is shutting down; subscribe to the task again")
                 else:
-                    feed.waiters.append(waiter := asyncio.get_running_loop().create_future())
-                    try:
-                        await waiter
-                    finally:
-                        feed.waiters.remove(waiter)
+                    await feed.changed.wait()
         finally:
             self.release(task_id)
 
