@@ -125,12 +125,16 @@ async def run(case, rounds, seconds):
             print(f"| {name} | {got.cpu:,.0f} | {ratio:.1f} | {cells} |", flush=True)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="|".join(CASES), type=CASES.__getitem__)
+def read_options(description, cases):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("cases", nargs="*", metavar="|".join(cases), type=cases.__getitem__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=3)
-    options = parser.parse_args()
+    return parser.parse_args()
+
+
+def main():
+    options = read_options(__doc__, CASES)
     print(f"Python {platform.python_version()}, {platform.machine()}, {psutil.cpu_count()} cores")
     for case in options.cases or CASES.values():
         uvloop.run(run(case, options.rounds, options.seconds))

@@ -4,7 +4,6 @@ Moot runs on its default settings. It needs `pip install -c constraints.txt -e "
 Temporal's `temporal` command on the PATH. `python -m bench.steps sqlite` runs only that case.
 """
 
-import argparse
 import json
 import shutil
 import socket
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import uvloop
 
-from bench.compare import doing, run
+from bench.compare import doing, read_options, run
 from bench.load import Caller, Target
 from tests.support.postgres import local_server, new_database
 from tests.support.services import ROOT
@@ -96,11 +95,7 @@ CASES = {case.__name__: case for case in (sqlite, postgres, temporal)}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="|".join(CASES), type=CASES.__getitem__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=3)
-    options = parser.parse_args()
+    options = read_options(__doc__, CASES)
     for case in options.cases or CASES.values():
         if case is temporal and not shutil.which("temporal"):
             print(f"\n{case.__doc__}\n\nNot run: `temporal` is not on the PATH")
