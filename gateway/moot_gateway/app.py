@@ -103,6 +103,7 @@ async def _assemble(stack: AsyncExitStack, host: Host, document: Mapping[str, An
     connections = stack.enter_context(
         closing(Connections(host.tls.client, settings.connect_timeout))
     )
+    files = Files(database, GATEWAY, settings)
     forwarders = ForwarderFactory(
         settings=settings,
         database=database,
@@ -116,6 +117,7 @@ async def _assemble(stack: AsyncExitStack, host: Host, document: Mapping[str, An
         forwarded=forwarded,
         directory=directory,
         grants=grants,
+        files=files,
     )
     router = Router(
         read_router(document),
@@ -125,6 +127,7 @@ async def _assemble(stack: AsyncExitStack, host: Host, document: Mapping[str, An
         search=search,
         forwarders=forwarders,
         database=database,
+        files=files,
     )
     waits = MeshWaits(http, signer, registry, forwarded)
 
@@ -158,7 +161,7 @@ async def _assemble(stack: AsyncExitStack, host: Host, document: Mapping[str, An
         grants=grants,
         router=router,
         waits=waits,
-        files=Files(database, GATEWAY, settings),
+        files=files,
         drain=drain,
         pipeline=pipeline,
     )

@@ -41,7 +41,7 @@ class MeshFiles(FileRoutes):
     ) -> None:
         super().__init__(files, pipeline, addresses, self._may_upload)
         self._registry, self._reports = registry, QuotaReports(database)
-        self._sources = Sources(http, signer, self._locate)
+        self._sources = files.sources = Sources(http, signer, self._locate)
 
     async def _may_upload(self, call: CallContext) -> None:
         """An upload to the router's address may be meant for any agent."""

@@ -18,6 +18,7 @@ from a2a.types import Part as SdkPart
 from moot import Agent, Context, Failed
 from moot.files import links, service
 from moot.protocol import types as t
+from moot.protocol.errors import InvalidParams
 from moot.settings import MIB
 from moot.testing import serve
 from moot_agents import from_executor
@@ -156,6 +157,33 @@ async def test_a_chats_earlier_files_are_stored_once_and_reach_a_retry(mesh, exp
             return (await client.get(retry)).artifacts
 
         assert (await eventually(result))[0].parts == [t.Part(text=sizes)]
+
+
+@pytest.mark.parametrize("question", ["which agent", "which page"])
+async def test_a_message_that_the_router_asks_about_keeps_its_files(tmp_path, expire, question):
+    reader = Agent("reader", "Reads scans.", input_modes=["*/*"])
+
+    @reader.skill(examples=["read this scan"])
+    async def read(ctx: Context, page: int):
+        return repr([await ctx.files.read(each) for each in ctx.message.files])
+
+    config = {"router": {"unmatched": "ask"}}
+    async with running_mesh(tmp_path, clerk, reader, config=config, auth=True) as mesh:
+        async with mesh.client() as client:
+            task = await client.get((await mesh.send("draft", "clerk")).task_id)
+            (drafted,) = task.artifacts[0].parts
+            files = [await client.upload(b"uploaded"), drafted]
+            words = (
+                ["hello", t.Part(data={"page": 1})] if "agent" in question else ["read this scan"]
+            )
+            asked = await client.send([*words, *files])
+            assert not asked.task_id
+            expire()
+            answer = "reader" if "agent" in question else "1"
+            reply = await client.send(answer, context_id=asked.context_id)
+            assert reply.text == repr([b"uploaded", SMALL])
+        with pytest.raises(InvalidParams, match="has expired"):
+            await mesh.send(["hello", *files], caller="caller-b")
 
 
 async def test_a_retry_is_shown_with_links(mesh):

@@ -337,6 +337,21 @@ async def test_retention_removes_a_file_with_the_last_task_that_has_it(tmp_path,
     assert not held(tmp_path)
 
 
+async def test_another_user_who_quotes_a_reference_does_not_keep_its_file(store_url):
+    async with serving(worker, replay=False, store=store_url) as served:
+        runtime, client = served.runtime, served.client
+        alice, mallory = client.as_user("alice"), client.as_user("mallory")
+        revealed = await alice.send(part := await alice.upload(SMALL), skill="reveal")
+        await mallory.send(revealed.text, skill="point")
+        store, file_id = runtime.files.store, Link.of(token_of(part)).file
+        await store.delete_uploads("alice")
+        await store.sweep()
+        assert await store.get(file_id)
+        await runtime.database.write(("delete_user_tasks", {"agent": "worker", "user": "alice"}))
+        await store.sweep()
+        assert not await store.get(file_id)
+
+
 async def test_a_write_that_a_crash_cuts_off_is_stored_once(tmp_path):
     agent, go_on = Agent("slow", "Writes slowly."), asyncio.Event()
 

@@ -144,6 +144,7 @@ def vendor(issuer, *, streaming=True):
 
         async def noted(context, queue):
             it.calls.append((claims_of(it.tokens[-1])["sub"], context.get_user_input()))
+            it.links = [part.url for part in context.message.parts if part.url]
             if context.get_user_input() == "stall":
                 await asyncio.Event().wait()
             if context.get_user_input() == "leak":

@@ -20,6 +20,7 @@ from moot.trust.keys import Key, rotate
 from moot_agents import ModelAgent
 from moot_agents.mcp.agent import build
 from tests.cli.command import moot
+from tests.files.test_expiry import expire  # noqa: F401
 from tests.gateway.mesh import running_mesh
 from tests.grants.servers import (
     claims_of,
@@ -284,6 +285,15 @@ async def test_a_vendor_gets_the_message_once_after_consent(mesh, issuer, billin
         assert [task.id async for task in client.tasks()] == [asked.task_id]
     assert (await next_state(mesh, agent, question, user)).text == "0 1 2 "
     assert [text for who, text in billing.calls if who == user] == ["ask", "chunks 3"]
+
+
+async def test_a_vendor_gets_a_fresh_link_after_a_long_wait(mesh, issuer, billing, user, expire):  # noqa: F811
+    async with mesh.client("billing", user) as client:
+        asked = await client.send(["ask", await client.upload(b"an invoice")])
+    expire()
+    await consent(mesh, issuer, link_of(asked), user)
+    await eventually(lambda: (user, "ask") in billing.calls)
+    assert [(await mesh.http.get(each)).content for each in billing.links] == [b"an invoice"]
 
 
 async def test_a_vendors_task_outlasts_its_grant(mesh, issuer, billing, user):

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from msgspec import Struct
 
 from moot._utils.periodic import background
+from moot.files.service import Files
 from moot.protocol import types as t
 from moot.protocol.errors import Retryable
 from moot.settings import Settings
@@ -33,7 +34,8 @@ class Deferred(Struct, omit_defaults=True):
 class DeferredTasks:
     """A task is changed only under its lock, so that one replica sends its request."""
 
-    def __init__(self, database: Database, settings: Settings) -> None:
+    def __init__(self, database: Database, settings: Settings, files: Files) -> None:
+        self.files = files
         self._tasks = Documents(database, "deferred-tasks", Deferred)
         self._locks = Documents(database, "deferred-locks", bool)
         self._settings = settings

@@ -122,21 +122,18 @@ class Grants:
         waiters: Sequence[Waiter],
         rejection: Rejection | None = None,
         *,
-        latest: int = 2**62,
         replaces: str | None = None,
     ) -> Access:
         """Make a link at which the user can give a grant, in place of any that they have.
 
-        It expires after `consent_timeout`, or at the time `latest` if that is sooner.
+        It expires after `consent_timeout`.
         `replaces` names the grant that would not do, so that one given meanwhile is used.
         """
         if replaces is None:
             replaces = grant.consent if (grant := await self.get(target.id)) else ""
         consent, lifetime = target.id + secrets.token_hex(16), self._settings.consent_timeout
         until, challenge = micros_now() + int(lifetime * 1e6), rejection and rejection.challenge
-        asked = Consent(
-            target, tuple(waiters), min(until, max(latest, micros_now())), replaces, challenge or {}
-        )
+        asked = Consent(target, tuple(waiters), until, replaces, challenge or {})
         await self._consents.put(consent, asked, lifetime + _KEPT)
         return self._standing(target, consent, asked)
 

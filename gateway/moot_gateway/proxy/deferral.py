@@ -19,7 +19,6 @@ from moot.protocol.codec import digest
 from moot.protocol.consent import consent_part
 from moot.protocol.errors import A2AError, Busy, Retryable, TaskNotCancelable
 from moot.protocol.extensions import QUESTION
-from moot.protocol.files import Link, token_of, url_parts
 from moot.protocol.lifecycle import ENDED
 from moot.trust.callers import Caller
 from moot_gateway.grants.deferred import Deferred, DeferredTasks
@@ -141,10 +140,7 @@ class Deferral:
     async def _ask(self, deferred: Deferred) -> None:
         waiters = [Waiter(self._target.agent, deferred.task.id, self._caller.owner)]
         waiters += [Waiter(self._caller.subject, deferred.parent)] if deferred.parent else []
-        # The agent must not be sent a link to a file that has expired meanwhile.
-        links = (Link.of(token_of(part)) for part in url_parts(deferred.request))
-        latest = min((link.expires * 1_000_000 for link in links if link), default=2**62)
-        access = await self._grants.ask(self._target, waiters, latest=latest)
+        access = await self._grants.ask(self._target, waiters)
         deferred.consent, deferred.is_sent = access.consent, False
         terms = {"id": access.consent, "until": moment_of(access.until).isoformat()}
         parts = [consent_part(host_of(self._target.server), access.url)]

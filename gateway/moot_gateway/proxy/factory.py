@@ -4,6 +4,7 @@ import httpx
 from msgspec.structs import replace
 
 from moot.client.transports.lean_http import Connections
+from moot.files.service import Files
 from moot.server.cards import Cards
 from moot.settings import Settings
 from moot.store.database import Database
@@ -51,6 +52,7 @@ class ForwarderFactory:
         forwarded: ForwardedTasks,
         directory: TaskDirectory,
         grants: Grants,
+        files: Files,
     ) -> None:
         self.pending: PendingSends = {}
         self.directory = directory
@@ -62,7 +64,7 @@ class ForwarderFactory:
             directory=self.directory,
         )
         self.balancer = Balancer(Affinity(database, settings))
-        self.deferred = DeferredTasks(database, settings)
+        self.deferred = DeferredTasks(database, settings, files)
         self._external, self._grants = external, grants
         self._contexts = Documents(database, "foreign-contexts", bool)
         self._parts = ProxyParts(

@@ -215,6 +215,7 @@ class UserForwarder(ExternalForwarder):
         if operation is op.CANCEL:
             return deferred
         if is_send:
+            await self._deferred.files.held(request, call.caller.user)
             task = deferred.task
             message = replace(request.message, context_id=task.context_id)
             deferred.request = replace(request, message=message)
@@ -227,7 +228,8 @@ class UserForwarder(ExternalForwarder):
         how = replace(
             deferred.request.configuration or t.SendConfiguration(), return_immediately=True
         )
-        request = self._for_agent(replace(deferred.request, configuration=how), deferred)
+        request = await self._deferred.files.held(deferred.request, call.caller.user)
+        request = self._for_agent(replace(request, configuration=how), deferred)
         own = CallContext("", {"a2a-extensions": deferred.extensions}, caller=call.caller)
         event: t.Event = (await super()._call(own, None, op.SEND, request))[0]
         return event

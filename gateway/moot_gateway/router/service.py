@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from moot.files.service import Files
 from moot.protocol import operations as op
 from moot.protocol import types as t
 from moot.protocol.cards.model import Capabilities, Card, Extension, Skill
@@ -31,6 +32,7 @@ from moot.server.checks import check_capabilities
 from moot.server.service import CallContext, Service
 from moot.settings import Settings
 from moot.store.database import Database
+from moot.trust.callers import Caller
 from moot.trust.guard import Guard
 from moot_gateway.proxy.factory import ForwarderFactory
 from moot_gateway.registry.registry import RegisteredAgent, Registry
@@ -86,10 +88,11 @@ class Router:
         search: Search,
         forwarders: ForwarderFactory,
         database: Database,
+        files: Files,
     ) -> None:
         self._settings, self._guard, self._registry = settings, guard, registry
         self._search, self._forwarders = search, forwarders
-        self._config = config
+        self._config, self._files = config, files
         self._chooser = Chooser(config, settings, guard, registry, search)
         self._memory = Memory(database, settings)
         self._cards = {dedupes: _card(dedupes=dedupes) for dedupes in (False, True)}
@@ -139,20 +142,24 @@ class Router:
                 and self._guard.allows(call.caller, choice.agent, pending.choice.skill)
                 and len(dumps(pending)) <= _LARGEST_PENDING
             ):
-                return await self._ask_for(call.caller.owner, message.context_id, pending)
+                return await self._ask_for(call.caller, message.context_id, pending)
         # The caller named no agent, so a complaint about its input must say whose that is.
         skill = message.metadata.get("skill")
         chosen = f"{call.reached}'s skill {skill}" if skill else call.reached
         raise InvalidParams(f"{error} (sent to {chosen})", field=error.field) from None
 
-    async def _ask_for(self, owner: str, context_id: str, pending: Incomplete | None) -> t.Message:
+    async def _ask_for(
+        self, caller: Caller, context_id: str, pending: Incomplete | None
+    ) -> t.Message:
         """Store the request that waits for its inputs, and ask for them. None drops the request."""
         context_id = context_id or t.new_id()
 
         def keep(conversation: Conversation) -> None:
             conversation.question, conversation.incomplete = None, pending
 
-        await self._memory.change(owner, context_id, keep)
+        if pending:
+            await self._files.held(pending.request, caller.user)
+        await self._memory.change(caller.owner, context_id, keep)
         if pending:
             return missing.question(pending, context_id)
         words = [t.Part(text="The request was dropped.")]
@@ -163,19 +170,19 @@ class Router:
     ) -> Decision | list[Candidate] | t.Message:
         """Take a message as the inputs that the router asked for, or else as a new request."""
         pending, named = conversation.incomplete, missing.question_named(message)
-        owner, context_id = call.caller.owner, message.context_id
+        caller, context_id = call.caller, message.context_id
         if pending and pending.id == missing.question_after(message):
             return missing.question(pending, context_id)
         if pending and (named == pending.id if named else not message.metadata.get("skill")):
             if missing.gives_up(message):
-                return await self._ask_for(owner, context_id, None)
+                return await self._ask_for(caller, context_id, None)
             if other := await self._other_request(call, message, pending):
                 return other
             pending = missing.with_answer(pending, message)
             if len(dumps(pending)) > _LARGEST_PENDING:
                 raise invalid("message.parts", "they are too large to keep; name the skill")
             if pending.problem or missing.lacks(pending):
-                return await self._ask_for(owner, context_id, pending)
+                return await self._ask_for(caller, context_id, pending)
             return Decision(pending.choice, request=missing.completed(pending))
         if named and not (conversation.turns and conversation.turns[-1].state in WAITING):
             raise UnsupportedOperation("That answers a question that is no longer open")
@@ -206,9 +213,12 @@ class Router:
         conversation = await self._refreshed_conversation(call, message.context_id)
         decided = await self._decide(call, message, conversation)
         if isinstance(decided, list):
-            return await self._ask(owner, message, decided)
+            return await self._ask(call.caller, message, decided)
         if isinstance(decided, t.Message):
             return decided
+        if decided.request:
+            earlier = await self._files.held(decided.request, call.caller.user)
+            decided = replace(decided, request=earlier)
         return self._prepare(call, replace(request, message=message), decided, conversation)
 
     def _names_own_skill(self, call: CallContext, message: t.Message) -> bool:
@@ -272,14 +282,17 @@ class Router:
             return _Routed(once, request, recorder, decision)
         return _Routed(service, request, recorder, decision)
 
-    async def _ask(self, owner: str, message: t.Message, options: list[Candidate]) -> t.Message:
+    async def _ask(self, caller: Caller, message: t.Message, options: list[Candidate]) -> t.Message:
         context_id, text = message.context_id or t.new_id(), self._chooser.wording(options)
         if len(dumps(message)) > _LARGEST_PENDING:
             text = text.rpartition("\n")[0] + "\nSend it to one of them, or say what you need."
         else:
+            await self._files.held(message, caller.user)
             question = Clarification(message, options)
             await self._memory.change(
-                owner, context_id, lambda conversation: setattr(conversation, "question", question)
+                caller.owner,
+                context_id,
+                lambda conversation: setattr(conversation, "question", question),
             )
         choice = Choice("", "unmatched", runners_up=options, method=self._search.method)
         reply = t.Message(t.new_id(), t.Role.AGENT, [t.Part(text=text)], context_id)

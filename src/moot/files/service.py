@@ -19,14 +19,15 @@ from moot.files.links import EXPIRED, NO_FILE, Links
 from moot.files.sources import Sources, not_running
 from moot.protocol.codec import invalid
 from moot.protocol.errors import A2AError, Forbidden, InvalidAgentResponse, NotFound, Retryable
-from moot.protocol.files import Link, is_reference, token_of, url_parts, with_urls
+from moot.protocol.files import Link, has_urls, is_reference, token_of, url_parts, with_urls
 from moot.protocol.types import Part
 from moot.settings import Settings
 from moot.store.database import Database
-from moot.store.files.store import ARRIVING, File, FileStore, Stored, Use, too_large
+from moot.store.files.store import File, FileStore, Stored, Use, too_large
 from moot.telemetry import log
 
 T = TypeVar("T")
+_HELD = 86_400  # seconds beyond `consent_timeout` for which a held message keeps its files
 _PAUSE = 3  # seconds between tries at a copy
 _LONGEST_OUTAGE = 86_400  # seconds after a link's expiry for which its source is waited for
 
@@ -89,7 +90,7 @@ class Files:
             Unavailable: The service that has a file does not answer.
         """
         lifetime = self._settings.link_lifetime
-        use = Use.by_task(task_id) if task_id else Use(ARRIVING, None, user, lifetime)
+        use = Use.by_task(task_id) if task_id else Use.arriving_for(user, lifetime)
         found: dict[str | None, File | None] = {}
         for part in url_parts(value):
             if is_reference(part) and sender is None:
@@ -102,6 +103,32 @@ class Files:
             return self.links.reference(file, user, part) if file else part
 
         return with_urls(value, change)
+
+    async def held(self, value: T, user: str) -> T:
+        """Keep the files of a message that a gateway holds, and return it with links that work.
+
+        The gateway calls this when it stores the message, and again when it sends it on.
+
+        Raises:
+            InvalidParams: A link is altered, or has expired and its file is not kept for the user.
+            TooLarge: A file is over `max_file`.
+            Unavailable: The service that has a file does not answer.
+        """
+        if not has_urls(value):
+            return value
+        kept = dict(await self.store.uploads(user))
+
+        def renew(part: Part) -> Part:
+            link = Link.of(token_of(part))
+            if link is None or link.file not in kept:
+                return part
+            return self.links.link(link.file, kept[link.file], self.base_url(), part)
+
+        value = with_urls(value, renew)
+        use = Use(f"held for {user}", None, user, self._settings.consent_timeout + _HELD)
+        for token in {token_of(part) for part in url_parts(value)}:
+            await self._adopt(token, use, None)
+        return value
 
     async def _adopt(self, token: str, use: Use, sender: str | None) -> File | None:
         if (link := Link.of(token)) is None:

@@ -49,7 +49,7 @@ class Answers:
             replace(request.message, context_id=row.context_id),
             read_spec(row.origin),
         )
-        message = await self._runtime.files.adopted(message, spec.caller.user)
+        message = await self._runtime.files.adopted(message, spec.caller.user, row.id)
         give_up = time.monotonic() + self._settings.reconnect_timeout
         for tries in count():
             log = await lookup.log(self._tasks, row.id)

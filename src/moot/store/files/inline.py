@@ -2,7 +2,7 @@
 
 In stored JSON, a tab and a file's id take the place of the base64. No encoder here writes a tab,
 so nothing that a caller sends can pass for such a mark. The same pass notes which files a commit
-refers to, so that each stays for as long as a task that mentions it.
+refers to, so that each stays for as long as a task of its user mentions it.
 """
 
 import re
@@ -48,7 +48,9 @@ async def pack(
         for name, values in also
     ]
     for file_id, size in sorted(used.items()):
-        statements += files.attach(file_id, task_id, size)
+        statements += (
+            files.attach(file_id, task_id, size) if size else files.mention(file_id, task_id)
+        )
     return body, statements
 
 

@@ -22,7 +22,8 @@ from moot.store.files.blobs import CHUNK, Pin
 from moot.store.files.locations import location_of, open_objects
 from moot.store.files.objects import ContentMissing, Objects, StorageFailed
 
-ARRIVING = "arriving"  # This use covers a file until the task that it came for is stored.
+ARRIVING = "arriving"  # This use covers inline bytes until their commit is stored.
+_ARRIVING_FOR = "arriving for "
 _Attempt = Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]
 
 
@@ -58,6 +59,11 @@ class Use(NamedTuple):
     @classmethod
     def by_task(cls, task_id: str) -> "Use":
         return cls(task_id, task_id)
+
+    @classmethod
+    def arriving_for(cls, user: str, seconds: float) -> "Use":
+        """Return what covers a link's file until the user's task that it came for is stored."""
+        return cls(_ARRIVING_FOR + user, None, user, seconds)
 
 
 @dataclass
@@ -132,11 +138,20 @@ class FileStore:
         return pin is not None or await self.share(file)
 
     def attach(self, file_id: str, task_id: str, inline_size: int) -> list[Statement]:
-        """Return what makes a task use a file, in the commit that mentions it."""
+        """Return what makes a task use a file, in the commit that holds it as inline bytes."""
         return [
             self._statement("touch_file", file=file_id),
             self._use(file_id, Use.by_task(task_id), inline_size),
             self._statement("delete_file_use", file=file_id, name=ARRIVING),
+        ]
+
+    def mention(self, file_id: str, task_id: str) -> list[Statement]:
+        """Return what makes a task use a file that its commit names, if its user has that file."""
+        values = {"file": file_id, "task_id": task_id, "prefix": _ARRIVING_FOR}
+        return [
+            self._statement("touch_file", file=file_id),
+            self._statement("add_mentioned_file_use", **values),
+            self._statement("delete_file_arrival", **values),
         ]
 
     def _use(self, file_id: str, use: Use, inline_size: int = 0) -> Statement:

@@ -17,6 +17,23 @@ ON CONFLICT (service, file, name) DO UPDATE SET
     expires_at = excluded.expires_at, user_name = excluded.user_name,
     inline_size = moot_file_uses.inline_size + excluded.inline_size
 
+-- name: add_mentioned_file_use
+-- Any text can name a file, so a task gets it only if its user has it already.
+INSERT INTO moot_file_uses (service, file, name, task_id, user_name, inline_size)
+SELECT used.service, used.file, task.id, task.id, '', 0
+FROM moot_tasks AS task
+JOIN moot_file_uses AS used ON used.service = :service AND used.file = :file
+LEFT JOIN moot_tasks AS other ON other.id = used.task_id
+WHERE task.id = :task_id AND (
+    other.user_name = task.user_name OR used.name = :prefix || task.user_name
+)
+LIMIT 1
+ON CONFLICT (service, file, name) DO NOTHING
+
+-- name: delete_file_arrival
+DELETE FROM moot_file_uses WHERE service = :service AND file = :file
+  AND name = :prefix || (SELECT user_name FROM moot_tasks WHERE id = :task_id)
+
 -- name: delete_file_use
 DELETE FROM moot_file_uses WHERE service = :service AND file = :file AND name = :name
 
