@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import httpx
@@ -30,6 +31,8 @@ from moot.trust.tokens import issue
 from moot_cli.logins import Login
 from moot_cli.output import note, one_line
 from moot_cli.state import joined, joined_elsewhere, listening
+
+T = TypeVar("T")
 
 OPERATOR = "operator"
 _DAY = 86_400
@@ -74,8 +77,8 @@ class Access:
             "or give --state or --gateway"
         )
 
-    def keepers(self) -> list[str]:
-        """Who keeps keys and the audit trail: the gateway or, with none, each lone agent."""
+    def admin_urls(self) -> list[str]:
+        """Return where the admin routes are: at the gateway or, with none, at each lone agent."""
         local = listening(self.state)
         if self.gateway or GATEWAY in local or not local:
             return [self.gateway_url()]
@@ -86,7 +89,7 @@ class Access:
         """The URL of an agent given by name or URL; with neither, the router's."""
         if not agent:
             return self.gateway_url()
-        if ":" in agent or "/" in agent:
+        if is_url(agent):
             _origin(agent)
             return agent
         local = listening(self.state)
@@ -136,6 +139,19 @@ class Access:
         async with open_http(self.settings(url)) as http:
             yield RegistryClient(http, url, self.credentials(url, http))
 
+    async def request(
+        self, method: str, path: str, kind: type[T], body: Any = None, *, url: str = ""
+    ) -> T:
+        """Make one JSON request to the gateway, or to the service at `url`."""
+        async with self.registry(url) as service:
+            return await service.request(method, path, kind, body)
+
+    async def request_each(
+        self, method: str, path: str, kind: type[T], body: Any = None
+    ) -> list[T]:
+        """Make one JSON request to each of `admin_urls`, in turn."""
+        return [await self.request(method, path, kind, body, url=url) for url in self.admin_urls()]
+
     def is_local(self, url: str) -> bool:
         return bool(self._local_name(url))
 
@@ -148,7 +164,7 @@ class Access:
         url = self.url_of(agent)
         token, chosen = self.token_for(url), self.settings(url)
         try:
-            await _knock(url, self, chosen)
+            await _check_address(url, self, chosen)
         except NotFound:
             if not agent or agent == url:
                 raise
@@ -162,6 +178,11 @@ class Access:
     async def find(self, text: str = "", *, skill: str = "", tag: str = "", limit: int) -> Found:
         async with self.registry() as registry:
             return await registry.find(text, skill=skill, tag=tag, limit=limit)
+
+
+def is_url(agent: str | None) -> bool:
+    """Return whether an `--agent` option holds an address, and not a name."""
+    return bool(agent and (":" in agent or "/" in agent))
 
 
 @contextmanager
@@ -183,7 +204,7 @@ def _explaining_waits(outage: float) -> Iterator[None]:
         on_wait.reset(before)
 
 
-async def _knock(url: str, access: Access, limits: Settings) -> None:
+async def _check_address(url: str, access: Access, limits: Settings) -> None:
     """Fail at once on a wrong address, where the client would wait for an agent to come back."""
     async with open_http(limits) as http:
         try:

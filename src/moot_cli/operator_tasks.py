@@ -25,7 +25,7 @@ from moot.server.tasks.models import (
 )
 from moot.settings import GATEWAY, unknown_name
 from moot.store.listing import StatusFilter, TaskQuery
-from moot_cli.access import Access
+from moot_cli.access import Access, is_url
 from moot_cli.exits import Exit
 from moot_cli.options import seconds
 from moot_cli.output import note
@@ -88,10 +88,6 @@ def require_all(**filters: object) -> None:
         raise UsageError(f"--{given[0]} needs --all")
 
 
-def is_url(agent: str | None) -> bool:
-    return bool(agent and (":" in agent or "/" in agent))
-
-
 class OperatorTasks:
     """Pages through a query, and remembers the agents for which the result may be incomplete."""
 
@@ -100,7 +96,7 @@ class OperatorTasks:
         self._name = "" if is_url(agent) else agent or ""
         is_alone = not access.gateway and GATEWAY not in (local := listening(access.state))
         is_direct = is_url(agent) or (is_alone and agent in local)
-        self._urls = [access.url_of(agent)] if is_direct else access.keepers()
+        self._urls = [access.url_of(agent)] if is_direct else access.admin_urls()
         self._unreachable: set[str] = set()
         self._indexing: set[str] = set()
 
@@ -131,23 +127,20 @@ class OperatorTasks:
 
     async def read(self, task_id: str) -> TaskDetail:
         path = with_query(task_path(task_id, "detail"), TaskQuery(agent=self._name))
-        async with self._access.registry(self._urls[0]) as service:
-            return await service.request("GET", path, TaskDetail)
+        return await self._access.request("GET", path, TaskDetail, url=self._urls[0])
 
     async def post(self, task_id: str, verb: str, body: object, kind: type[T]) -> T:
         """Post to /admin/tasks/ID/VERB, at whichever service has the task."""
         path = with_query(task_path(task_id, verb), TaskQuery(agent=self._name))
         for url in self._urls:
             with suppress(TaskNotFound):
-                async with self._access.registry(url) as service:
-                    return await service.request("POST", path, kind, body)
+                return await self._access.request("POST", path, kind, body, url=url)
         raise TaskNotFound
 
     async def versions(self) -> Versions:
         found = Versions([], [])
         for url in self._urls:
-            async with self._access.registry(url) as service:
-                each = await service.request("GET", f"{PATH}/versions", Versions)
+            each = await self._access.request("GET", f"{PATH}/versions", Versions, url=url)
             found = Versions(found.counts + each.counts, found.unreachable + each.unreachable)
         return found
 
@@ -166,11 +159,10 @@ class OperatorTasks:
     ) -> AsyncIterator[P]:
         query = replace(query, agent=self._name)
         while True:
-            async with self._access.registry(url) as service:
-                if verb:
-                    page = await service.request("POST", f"{PATH}/{verb}", kind, query)
-                else:
-                    page = await service.request("GET", with_query(PATH, query), kind)
+            if verb:
+                page = await self._access.request("POST", f"{PATH}/{verb}", kind, query, url=url)
+            else:
+                page = await self._access.request("GET", with_query(PATH, query), kind, url=url)
             self._unreachable.update(page.unreachable)
             self._indexing.update(page.indexing)
             yield page

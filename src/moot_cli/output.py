@@ -87,3 +87,25 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
             last = set_cell_size(last, room - 1) + "…"
         line = "  ".join([*map(set_cell_size, first, widths), last]).rstrip()
         say(line, style="" if number else "bold")
+
+
+def show_list(
+    values: Sequence[Any],
+    form: Format,
+    header: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    empty: str = "",
+) -> None:
+    """Print a list as JSON, or as a table of `rows`. With no values, text output notes `empty`."""
+    if form is not Format.TEXT:
+        emit_each(values, form)
+    elif empty and not values:
+        note(empty)
+    else:
+        table(header, rows)
+
+
+def confirm(question: str) -> bool:
+    """Ask a question on stderr, and return whether the next line of stdin says yes."""
+    note(f"{question} [y/N] ", end="")
+    return sys.stdin.readline().strip().lower() in ("y", "yes")

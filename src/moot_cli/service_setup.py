@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import chdir
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -65,8 +66,13 @@ def with_auth(settings: Settings, mesh: config.MeshConfig | None) -> Settings:
     return replace(settings, auth=True) if has_rules and not settings.open else settings
 
 
-def withhold_gateway_secrets(mesh: config.MeshConfig, name: str) -> None:
-    """Other vendors' credentials are not for this agent, or for the programs that it starts."""
+def use_environment(mesh: config.MeshConfig, name: str) -> None:
+    """Set the variables of an agent's entry, and remove those that are the gateway's secrets.
+
+    Other vendors' credentials are not for this agent, or for the programs that it starts.
+    """
+    with chdir(mesh.folder):
+        os.environ.update(mesh.entry(name).environment())
     agents = mesh.document["agents"]
     vendors = [table for key, table in agents.items() if key not in mesh.entries]
     own = _variables(agents[name]) | mesh.entry(name).process.env.keys()

@@ -21,8 +21,7 @@ async def sign_in_link(access: Access) -> str:
         # The browser keeps this token, so it lasts less long than a command's own.
         token = issue(access.state, OPERATOR, operator=True, lifetime=_SESSION)
         access = replace(access, token=token)
-    async with access.registry(url) as registry:
-        return (await registry.request("POST", "/console/api/links", SignInLink)).url
+    return (await access.request("POST", "/console/api/links", SignInLink, url=url)).url
 
 
 async def welcome_link(access: Access) -> str:

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from moot.protocol.errors import UsageError
 from moot.store.backends.sqlite import Sqlite
 from moot.store.database import Database
-from moot.store.urls import sqlite_path
+from moot.store.urls import is_postgres, sqlite_path
 
 
 async def connect(url: str, *, read_only: bool = False) -> Database:
@@ -22,7 +22,7 @@ async def connect(url: str, *, read_only: bool = False) -> Database:
     database: Database
     if path := sqlite_path(url):
         database = Sqlite(path, read_only=read_only)
-    elif url.startswith(("postgresql://", "postgres://")):
+    elif is_postgres(url):
         require_postgres()
         from moot.store.backends.postgres import Postgres
 

@@ -19,6 +19,10 @@ def sqlite_path(url: str) -> Path | None:
     return Path(path).expanduser() if path != url and path not in ("", ":memory:") else None
 
 
+def is_postgres(url: str) -> bool:
+    return url.startswith(("postgresql://", "postgres://"))
+
+
 def redact(url: str) -> str:
     """Return a store's URL without its passwords, in a form that holds from any folder.
 
@@ -27,7 +31,7 @@ def redact(url: str) -> str:
     """
     if path := sqlite_path(url):
         return f"sqlite:///{path.resolve()}"
-    if not url.startswith(("postgresql://", "postgres://")):
+    if not is_postgres(url):
         raise UsageError("a store's URL is sqlite:///FILE or postgresql://USER@HOST/DATABASE")
     malformed = UsageError("the store's URL is malformed; percent-encode its password")
     try:

@@ -1,7 +1,7 @@
 """`moot correction` tells the router where a request should have gone."""
 
 import asyncio
-from typing import Annotated, Any, TypeVar
+from typing import Annotated
 from urllib.parse import quote
 
 import typer
@@ -11,19 +11,9 @@ from moot.mesh.corrections import PATH, Correction, NewCorrection
 from moot.protocol.errors import UsageError
 from moot_cli.access import Access
 from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token
-from moot_cli.output import emit, emit_each, note, one_line, say, table
-
-T = TypeVar("T")
+from moot_cli.output import emit, note, one_line, say, show_list
 
 app = typer.Typer(help="Teach the router where requests belong.", no_args_is_help=True)
-
-
-def _ask(access: Access, method: str, path: str, kind: type[T], body: Any = None) -> T:
-    async def ask() -> T:
-        async with access.registry() as registry:
-            return await registry.request(method, path, kind, body)
-
-    return asyncio.run(ask())
 
 
 def _target(correction: Correction) -> str:
@@ -55,7 +45,7 @@ def add(
     if none == bool(agent or skill):
         raise UsageError("give --agent or --skill, or else --none")
     asked = NewCorrection(task=task, text=text, user=user, agent=agent, skill=skill, none=none)
-    made = _ask(Access(state, gateway, token), "POST", PATH, Correction, asked)
+    made = asyncio.run(Access(state, gateway, token).request("POST", PATH, Correction, asked))
     if output is not Format.TEXT:
         emit(made, output)
         return
@@ -71,22 +61,14 @@ def list_(
     state: State = DEFAULT_STATE,
 ) -> None:
     """List the corrections, newest first."""
-    found = _ask(Access(state, gateway, token), "GET", PATH, list[Correction])
-    if output is not Format.TEXT:
-        emit_each(found, output)
-    elif not found:
-        note("There are no corrections.")
-    else:
-        rows = (
-            (
-                each.id,
-                f"{each.created.astimezone():%Y-%m-%d}",
-                _target(each) + ("" if each.applies else " (gone)"),
-                each.text,
-            )
-            for each in found
-        )
-        table(("ID", "MADE", "GOES TO", "REQUEST"), rows)
+    found = asyncio.run(Access(state, gateway, token).request("GET", PATH, list[Correction]))
+    header = "ID", "MADE", "GOES TO", "REQUEST"
+    show_list(found, output, header, map(_row, found), "There are no corrections.")
+
+
+def _row(correction: Correction) -> tuple[str, ...]:
+    target = _target(correction) + ("" if correction.applies else " (gone)")
+    return correction.id, f"{correction.created.astimezone():%Y-%m-%d}", target, correction.text
 
 
 @app.command()
@@ -98,4 +80,5 @@ def remove(
 ) -> None:
     """Remove a correction. The router forgets what it learned from it."""
     path = f"{PATH}/{quote(id, safe='')}"
-    say(f"Removed {_ask(Access(state, gateway, token), 'DELETE', path, Correction).id}.")
+    removed = asyncio.run(Access(state, gateway, token).request("DELETE", path, Correction))
+    say(f"Removed {removed.id}.")

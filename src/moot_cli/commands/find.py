@@ -9,7 +9,7 @@ from moot.mesh.registry_client import Found, Listing, Query, Revision
 from moot.protocol.errors import UsageError
 from moot_cli.access import Access
 from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token
-from moot_cli.output import emit_each, note, table
+from moot_cli.output import emit_each, note, show_list, table
 
 Limit = Annotated[int, typer.Option(min=1, metavar="N", help="Show at most this many.")]
 BySkill = Annotated[str, typer.Option(metavar="ID", help="Only agents with this skill.")]
@@ -54,27 +54,15 @@ def agents(
     """List the agents in the mesh."""
     access = Access(state, gateway, token)
     if history:
-        _show_history(asyncio.run(_history(access, history)), output)
+        revisions = asyncio.run(_history(access, history))
+        header = "VERSION", "FIRST SEEN", "INSTANCES", "SKILLS"
+        show_list(revisions, output, header, map(_revision_row, revisions))
         return
     query = Query("", "", skill, tag, limit, media_type, binding, provider, verified)
     found = _find(access, query)
-    if output is not Format.TEXT:
-        emit_each(found.agents, output)
-    elif not found.agents:
-        note("No agent is registered." if query == Query(limit=limit) else "No agent matches.")
-    else:
-        table(
-            ("AGENT", "CARD", "SKILLS", "DESCRIPTION"),
-            (
-                (
-                    each.name,
-                    _trust(each),
-                    _some([skill.id for skill in each.card.skills]),
-                    each.card.description,
-                )
-                for each in found.agents
-            ),
-        )
+    empty = "No agent is registered." if query == Query(limit=limit) else "No agent matches."
+    header = "AGENT", "CARD", "SKILLS", "DESCRIPTION"
+    show_list(found.agents, output, header, map(_row, found.agents), empty)
     if len(found.agents) == limit:
         note(f"There may be more than these {limit}; raise --limit.", style="dim")
 
@@ -84,22 +72,15 @@ async def _history(access: Access, name: str) -> list[Revision]:
         return await registry.history(name)
 
 
-def _show_history(revisions: list[Revision], output: Format) -> None:
-    if output is not Format.TEXT:
-        emit_each(revisions, output)
-        return
-    table(
-        ("VERSION", "FIRST SEEN", "INSTANCES", "SKILLS"),
-        (
-            (
-                each.card.version,
-                f"{each.first_seen.astimezone():%Y-%m-%d %H:%M:%S}",
-                each.instances,
-                ", ".join(skill.id for skill in each.card.skills),
-            )
-            for each in revisions
-        ),
-    )
+def _row(agent: Listing) -> tuple[str, ...]:
+    skills = _some([skill.id for skill in agent.card.skills])
+    return agent.name, _trust(agent), skills, agent.card.description
+
+
+def _revision_row(revision: Revision) -> tuple[object, ...]:
+    first_seen = f"{revision.first_seen.astimezone():%Y-%m-%d %H:%M:%S}"
+    skills = ", ".join(skill.id for skill in revision.card.skills)
+    return revision.card.version, first_seen, revision.instances, skills
 
 
 def _trust(agent: Listing) -> str:

@@ -1,7 +1,7 @@
 """`moot grants` lists and revokes the OAuth grants that users have given to agents."""
 
 import asyncio
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 
@@ -9,9 +9,7 @@ from moot.mesh.grants import GrantInfo, Revocation
 from moot.protocol.errors import UsageError
 from moot_cli.access import Access
 from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token
-from moot_cli.output import emit, emit_each, note, table
-
-T = TypeVar("T")
+from moot_cli.output import emit, note, show_list
 
 
 def grants(
@@ -30,31 +28,19 @@ def grants(
     access = Access(state, gateway, token)
     if not revoke:
         path = "/grants?all=true" if everyone else "/grants"
-        _show(asyncio.run(_ask(access, "GET", path, list[GrantInfo])), output)
+        found = asyncio.run(access.request("GET", path, list[GrantInfo]))
+        header = "ID", "USER", "AGENT", "SERVER", "SCOPES", "GRANTED"
+        show_list(found, output, header, map(_row, found), "No grants.")
         return
     if not (revoke.isascii() and revoke.isalnum()):
         raise UsageError("--revoke takes an ID that `moot grants` lists")
-    done = asyncio.run(_ask(access, "DELETE", f"/grants/{revoke}", Revocation))
+    done = asyncio.run(access.request("DELETE", f"/grants/{revoke}", Revocation))
     if output is not Format.TEXT:
         emit(done, output)
     elif done.at_issuer:
         note("Revoked, at its issuer too.")
     else:
         note("Revoked here, but its issuer did not confirm; revoke it there too.", style="yellow")
-
-
-async def _ask(access: Access, method: str, path: str, kind: type[T]) -> T:
-    async with access.registry() as registry:
-        return await registry.request(method, path, kind)
-
-
-def _show(found: list[GrantInfo], output: Format) -> None:
-    if output is not Format.TEXT:
-        emit_each(found, output)
-    elif not found:
-        note("No grants.")
-    else:
-        table(("ID", "USER", "AGENT", "SERVER", "SCOPES", "GRANTED"), map(_row, found))
 
 
 def _row(grant: GrantInfo) -> tuple[str, ...]:

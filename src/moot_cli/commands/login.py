@@ -34,7 +34,7 @@ from moot_cli.options import DEFAULT_STATE, Gateway, State
 from moot_cli.output import note, one_line, say
 
 _CALLBACK = "/callback"
-_PATIENCE = 600
+_TIMEOUT = 600
 
 
 class _Me(Struct):
@@ -89,8 +89,7 @@ async def _log_in(access: Access, url: str, issuer: str | None, device: bool) ->
             tokens = await _on_another_device(client)
         else:
             tokens = await _in_browser(client)
-    async with replace(access, token=tokens.token).registry(url) as registry:
-        me = await registry.request("GET", "/console/api/me", _Me)
+    me = await replace(access, token=tokens.token).request("GET", "/console/api/me", _Me, url=url)
     option.client_id = client.client_id
     Login(url).save(option, tokens)
     return me.name
@@ -163,9 +162,9 @@ async def _in_browser(client: OAuthClient) -> Tokens:
             note(f"To sign in, open {started.url}")
             if _has_browser():  # Opening some browsers returns only once they are closed.
                 threading.Thread(target=webbrowser.open, args=[started.url], daemon=True).start()
-            answer = await asyncio.wait_for(answered, _PATIENCE)
+            answer = await asyncio.wait_for(answered, _TIMEOUT)
         except TimeoutError:
-            raise TimedOut(f"nobody signed in within {_PATIENCE // 60} minutes") from None
+            raise TimedOut(f"nobody signed in within {_TIMEOUT // 60} minutes") from None
         finally:
             await runner.cleanup()
     if "code" not in answer:

@@ -1,7 +1,6 @@
 """`moot memory` shows and deletes what agents remember about a user."""
 
 import asyncio
-import sys
 from typing import Annotated, Any
 from urllib.parse import urlencode
 
@@ -23,7 +22,7 @@ from moot.protocol.memories import (
 from moot_cli.access import Access
 from moot_cli.exits import Exit
 from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token
-from moot_cli.output import emit, emit_each, note, one_line, say
+from moot_cli.output import confirm, emit, emit_each, note, one_line, say
 
 app = typer.Typer(
     help="Show or delete what agents remember about you.",
@@ -56,7 +55,7 @@ def list_memories(
     access = Access(state, gateway, token)
     given: dict[str, Any] = {"agent": agent, "user": user, "shared": shared, "text": text}
     query = MemoryQuery(**well_formed(given))
-    pages = [asyncio.run(_fetch(access, url, query, limit)) for url in access.keepers()]
+    pages = [asyncio.run(_fetch(access, url, query, limit)) for url in access.admin_urls()]
     found = [each for page in pages for each in page.memories][:limit]
     total = sum(page.total for page in pages)
     if output is not Format.TEXT:
@@ -116,18 +115,12 @@ def forget(
         raise UsageError("give either the ids of memories, or --all")
     if everything and not yes:
         whose = f"shares as {shared}" if shared else f"remembers about {user or 'you'}"
-        note(f"Forget all that {agent or 'every agent'} {whose}? [y/N] ", end="")
-        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        if not confirm(f"Forget all that {agent or 'every agent'} {whose}?"):
             raise UsageError("nothing was forgotten; answer y, or give --yes")
     access = Access(state, gateway, token)
     given: dict[str, Any] = {"agent": agent, "user": user, "shared": shared, "ids": ids or []}
     asked = ForgetRequest(**well_formed(given), all=everything)
-
-    async def send(url: str) -> Forgotten:
-        async with access.registry(url) as service:
-            return await service.request("POST", FORGET_PATH, Forgotten, asked)
-
-    done = [asyncio.run(send(url)) for url in access.keepers()]
+    done = asyncio.run(access.request_each("POST", FORGET_PATH, Forgotten, asked))
     count, found = sum(each.count for each in done), [key for each in done for key in each.ids]
     if output is Format.TEXT:
         say(f"Forgot {count} {'memory' if count == 1 else 'memories'}.")

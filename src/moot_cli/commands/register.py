@@ -13,7 +13,7 @@ from moot.client.user_oauth import UserOAuth
 from moot.protocol.errors import BadCard, InvalidParams, UsageError
 from moot_cli.access import Access
 from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token
-from moot_cli.output import emit, emit_each, note, say, table
+from moot_cli.output import emit, note, say, show_list
 
 _PATH = "/registry/foreign"
 
@@ -104,11 +104,10 @@ def _oauth(pairs: list[str]) -> UserOAuth:
 
 
 async def _ask(access: Access, method: str, path: str, body: Any = None) -> Any:
-    async with access.registry() as registry:
-        try:
-            return await registry.request(method, path, object, body)
-        except InvalidParams as error:
-            raise (BadCard if error.field == "card" else UsageError)(str(error)) from None
+    try:
+        return await access.request(method, path, object, body)
+    except InvalidParams as error:
+        raise (BadCard if error.field == "card" else UsageError)(str(error)) from None
 
 
 def _report(added: dict[str, Any], output: Format) -> None:
@@ -122,13 +121,9 @@ def _report(added: dict[str, Any], output: Format) -> None:
 
 
 def _show(rows: list[dict[str, Any]], output: Format) -> None:
-    if output is not Format.TEXT:
-        emit_each(rows, output)
-    elif not rows:
-        note("No agent of another vendor is registered.")
-    else:
-        cells = ((row["name"], _standing(row), row["source"], row["problem"]) for row in rows)
-        table(("AGENT", "STATE", "SOURCE", "PROBLEM"), cells)
+    cells = ((row["name"], _standing(row), row["source"], row["problem"]) for row in rows)
+    header = "AGENT", "STATE", "SOURCE", "PROBLEM"
+    show_list(rows, output, header, cells, "No agent of another vendor is registered.")
 
 
 def _standing(row: dict[str, Any]) -> str:

@@ -1,8 +1,6 @@
 """`moot serve` and `moot gateway` each run one service in this process."""
 
-import os
 import re
-from contextlib import chdir
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -101,9 +99,7 @@ def serve(
         mesh = config.read(Path(found[1]))
         if not (name := found[2]):
             raise UsageError(f"name one agent, as in {found[1]}:NAME, or run all with `moot up`")
-        with chdir(mesh.folder):
-            os.environ.update(mesh.entry(name).environment())
-        service_setup.withhold_gateway_secrets(mesh, name)
+        service_setup.use_environment(mesh, name)
         settings = service_setup.with_auth(
             service_setup.from_options(context.params, mesh.settings_of(name)), mesh
         )

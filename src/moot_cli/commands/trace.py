@@ -9,7 +9,7 @@ import typer
 from moot.protocol.errors import A2AError, NotFound, TaskNotFound, TimedOut, UsageError
 from moot.runtime.inspection.models import Node
 from moot.settings import GATEWAY
-from moot_cli.access import Access
+from moot_cli.access import Access, is_url
 from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token
 from moot_cli.output import emit
 from moot_cli.state import listening
@@ -46,7 +46,7 @@ async def fetch_trace(access: Access, task_id: str, agent: str | None) -> Node:
     path = f"/traces/{quote(task_id, safe='')}"
     local = listening(access.state)
     is_alone = not access.gateway and GATEWAY not in local
-    if agent and (":" in agent or "/" in agent or (is_alone and agent in local)):
+    if agent and (is_url(agent) or (is_alone and agent in local)):
         url, _, name = access.url_of(agent).rstrip("/").partition("/agents/")
         return await _get(
             access, url, f"{path}?agent={name}", _GATEWAY_TIMEOUT if name else _AGENT_TIMEOUT

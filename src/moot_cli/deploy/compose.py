@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from moot_cli.deploy import secrets
-from moot_cli.deploy.files import as_yaml
+from moot_cli.deploy.files import as_yaml, literal
 from moot_cli.deploy.stack import (
     DATABASES,
     POSTGRES,
@@ -40,10 +40,6 @@ def _secret_name(path: str) -> str:
     return path.removeprefix(f"{secrets.FOLDER}/").replace("/", "-")
 
 
-def _literal(text: str) -> str:
-    return text.replace("$", "$$")
-
-
 def _mounts(stack: Stack, service: StackService) -> dict[str, str]:
     """Each place in the container, and the file that is mounted there."""
     own = [secrets.private_key(service)]
@@ -55,7 +51,7 @@ def _mounts(stack: Stack, service: StackService) -> dict[str, str]:
 
 
 def _secrets(mounts: dict[str, str]) -> list[dict[str, str]]:
-    return [{"source": path, "target": _literal(place)} for place, path in mounts.items()]
+    return [{"source": path, "target": literal(place)} for place, path in mounts.items()]
 
 
 def _service(stack: Stack, service: StackService, into: Path) -> dict[str, Any]:
@@ -71,8 +67,8 @@ def _service(stack: Stack, service: StackService, into: Path) -> dict[str, Any]:
     return {
         "image": stack.image,
         **(_front(stack, into) if service.is_gateway else {"pull_policy": "never"}),
-        "command": [_literal(word) for word in service.arguments],
-        "environment": variables | {name: _literal(text) for name, text in service.env.items()},
+        "command": [literal(word) for word in service.arguments],
+        "environment": variables | {name: literal(text) for name, text in service.env.items()},
         "env_file": [secrets.env_file(service)],
         "secrets": _secrets(_mounts(stack, service)),
         # Unnamed, so that each replica has its own: it holds a certificate for one address.
@@ -91,8 +87,8 @@ def _front(stack: Stack, into: Path) -> dict[str, Any]:
     ports = filter(None, (gateway.port, gateway.grpc_port))
     return {
         "build": {
-            "context": _literal(Path(os.path.relpath(folder, here)).as_posix()),
-            "dockerfile": _literal(Path(os.path.relpath(here / "Dockerfile", folder)).as_posix()),
+            "context": literal(Path(os.path.relpath(folder, here)).as_posix()),
+            "dockerfile": literal(Path(os.path.relpath(here / "Dockerfile", folder)).as_posix()),
         },
         "hostname": gateway.label,  # Its certificate has its host name.
         "ports": [f"${{PUBLISH_ON:-127.0.0.1}}:{port}:{port}" for port in ports],
@@ -118,7 +114,7 @@ def _database(stack: Stack) -> dict[str, dict[str, Any]]:
         },
         DATABASES: {
             **common,
-            "command": ["sh", "-c", _literal(f"PGPASSWORD=$(cat {_PASSWORD}) exec {psql}")],
+            "command": ["sh", "-c", literal(f"PGPASSWORD=$(cat {_PASSWORD}) exec {psql}")],
             "secrets": _secrets({**password, _SCRIPT: secrets.POSTGRES_SCRIPT}),
             "depends_on": {POSTGRES: {"condition": "service_healthy"}},
         },

@@ -36,6 +36,11 @@ def as_yaml(*documents: Any) -> str:
     return HEADER + yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=1000)
 
 
+def literal(text: str) -> str:
+    """Escape a text, so that Compose and Kubernetes fill in no variable in it."""
+    return text.replace("$", "$$")
+
+
 def write(into: Path, files: Mapping[str, str], *, force: bool) -> dict[str, str]:
     """Say what became of each file. An edited one is kept for as long as its source is the same.
 

@@ -13,7 +13,7 @@ from typing import Any
 from moot.settings import GATEWAY
 from moot.trust.keys import write_once
 from moot_cli.deploy import secrets
-from moot_cli.deploy.files import as_yaml
+from moot_cli.deploy.files import as_yaml, literal
 from moot_cli.deploy.stack import (
     DATABASES,
     POSTGRES,
@@ -89,10 +89,6 @@ def _object(version: str, kind: str, name: str, **spec: Any) -> Json:
 
 def _selector(name: str) -> Json:
     return {"matchLabels": {_NAME: name}}
-
-
-def _literal(text: str) -> str:
-    return text.replace("$", "$$")
 
 
 class _Volumes:
@@ -175,8 +171,8 @@ def _moot_pod(stack: Stack, service: StackService) -> Json:
     container = {
         "name": service.label,
         "image": stack.image,
-        "args": [_literal(word) for word in service.arguments],
-        "env": [{"name": name, "value": _literal(text)} for name, text in service.env.items()],
+        "args": [literal(word) for word in service.arguments],
+        "env": [{"name": name, "value": literal(text)} for name, text in service.env.items()],
         "envFrom": [{"secretRef": {"name": f"{service.label}-env"}}],
         "ports": [{"name": name, "containerPort": port} for name, port in _ports(service).items()],
         "startupProbe": probe("/healthz", 2, 90),

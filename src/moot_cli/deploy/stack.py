@@ -15,6 +15,7 @@ from moot.client.secrets import REFERENCE
 from moot.protocol.errors import UsageError
 from moot.server.address import check_url
 from moot.settings import AGENT_PORT, GATEWAY, GATEWAY_PORT, Settings, read_table
+from moot.store.urls import is_postgres
 from moot_cli import config, loader
 from moot_cli.deploy.requirements import Requirements
 from moot_cli.supervisor.parent_watch import MARGIN
@@ -76,7 +77,7 @@ class StackService:
 
     @property
     def has_own_store(self) -> bool:
-        return self.settings.store.startswith(("postgresql://", "postgres://"))
+        return is_postgres(self.settings.store)
 
     @property
     def files(self) -> dict[str, str]:

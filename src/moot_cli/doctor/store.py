@@ -13,7 +13,7 @@ from moot.settings import MIB, Settings
 from moot.store.connect import require_postgres
 from moot.store.database import migrations_after
 from moot.store.identity import OtherStore, bound_stores, check_binding, default_url
-from moot.store.urls import sqlite_path
+from moot.store.urls import is_postgres, sqlite_path
 from moot_cli.doctor.findings import Report
 from moot_cli.state import address
 
@@ -32,7 +32,7 @@ SELECT extract(epoch FROM clock_timestamp())::float AS now,
 
 async def check_store(report: Report, settings: Settings) -> None:
     url = settings.store
-    if url.startswith(("postgresql://", "postgres://")):
+    if is_postgres(url):
         await _check_postgres(report, url)
     elif url and not sqlite_path(url):
         advice = "give sqlite:///FILE or postgresql://USER@HOST/DATABASE"

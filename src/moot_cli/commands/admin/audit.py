@@ -70,7 +70,7 @@ def audit(
 
 async def _show(access: Access, query: dict[str, Any], most: int | None, output: Format) -> None:
     entries: list[AuditEntry] = []
-    for url in access.keepers():
+    for url in access.admin_urls():
         enough = len(entries) + (most or 0)
         async for page in _pages(access, url, query, "before" if most else "after"):
             if output is Format.JSONL and not most:  # An export can be larger than memory.

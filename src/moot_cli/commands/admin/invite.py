@@ -29,11 +29,7 @@ def invite(
     if expires is not None and not 0 < expires <= seconds("7d"):
         raise UsageError("--expires must be more than 0, and at most 7d")
     asked = {"name": name, "hosts": hostname or [], "lifetime": 900 if expires is None else expires}
-
-    async def ask() -> dict[str, str]:
-        async with Access(state, gateway, token).registry() as registry:
-            return await registry.request("POST", "/admin/invites", dict[str, str], asked)
-
-    made = asyncio.run(ask())
+    access = Access(state, gateway, token)
+    made = asyncio.run(access.request("POST", "/admin/invites", dict[str, str], asked))
     say(made["invite"])
     note(f"On its host: moot serve FILE.py --join {made['url']} --invite TOKEN", style="dim")

@@ -34,7 +34,7 @@ from moot_cli.options import (
     check_life,
     seconds,
 )
-from moot_cli.output import emit_each, note, say, table
+from moot_cli.output import note, say, show_list
 
 T = TypeVar("T")
 Name = Annotated[str, Argument(metavar="NAME", help="An agent's name, or `gateway`.")]
@@ -51,13 +51,7 @@ app = typer.Typer(help="List, trust, rotate or revoke keys.", cls=_ListsByDefaul
 
 
 def _ask(access: Access, method: str, path: str, kind: type[T], body: Any = None) -> list[T]:
-    """Ask the gateway or, where there is none, each agent that runs from the state folder."""
-
-    async def ask(url: str) -> T:
-        async with access.registry(url) as registry:
-            return await registry.request(method, path, kind, body)
-
-    return [asyncio.run(ask(url)) for url in access.keepers()]
+    return asyncio.run(access.request_each(method, path, kind, body))
 
 
 @app.command("list")
@@ -70,11 +64,8 @@ def list_keys(
     """List every key, API key, certificate and revocation."""
     answers = _ask(Access(state, gateway, token), "GET", "/admin/keys", list[admin.KeyListing])
     held = list({(row.name, row.kind, row.id): row for rows in answers for row in rows}.values())
-    if output is not Format.TEXT:
-        emit_each(held, output)
-        return
     rows = ((each.name, each.kind, each.status, _day(each.ends), each.id) for each in held)
-    table(("NAME", "KIND", "STATUS", "ENDS", "ID"), rows)
+    show_list(held, output, ("NAME", "KIND", "STATUS", "ENDS", "ID"), rows)
 
 
 def _day(moment: float | None) -> str:

@@ -72,17 +72,16 @@ def usage(
 
 
 async def _fetch(access: Access, query: dict[str, str]) -> UsageReport:
-    url, *others = access.keepers()
+    url, *others = access.admin_urls()
     if others:
         url = access.url_of(query["agent"]) if query["agent"] else ""
     if not url:
         raise UsageError("several agents run here with no gateway; choose one with --agent")
-    async with access.registry(url) as registry:
-        try:
-            path = f"{PATH}?{urlencode(query, errors='replace')}"
-            return await registry.request("GET", path, UsageReport)
-        except InvalidParams as error:
-            raise UsageError(str(error)) from None
+    try:
+        path = f"{PATH}?{urlencode(query, errors='replace')}"
+        return await access.request("GET", path, UsageReport, url=url)
+    except InvalidParams as error:
+        raise UsageError(str(error)) from None
 
 
 def _show(report: UsageReport) -> None:

@@ -1,7 +1,6 @@
 """`moot erase` removes a user's data from a mesh, and `moot export` prints it."""
 
 import asyncio
-import sys
 from typing import Annotated, Any
 
 import msgspec
@@ -13,7 +12,7 @@ from moot.server.admin.user_data import UserReply
 from moot_cli.access import Access
 from moot_cli.exits import Exit
 from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token
-from moot_cli.output import emit, note, say, table
+from moot_cli.output import confirm, emit, note, say, table
 
 User = Annotated[
     str, typer.Argument(metavar="USER", help="The user's name, as `moot audit` shows it.")
@@ -38,8 +37,7 @@ def erase(
         _show(user, found, output if dry_run else Format.TEXT, "Not reached")
         if dry_run:
             return
-        note(f"Erase all of this, and cancel what {user} has running? [y/N] ", end="")
-        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        if not confirm(f"Erase all of this, and cancel what {user} has running?"):
             raise UsageError("nothing was erased; answer y, or give --yes")
     reports = asyncio.run(_request(access, ErasureRequest(user)))
     _show(user, reports, output, "Still owed", with_counts=yes)
@@ -51,11 +49,7 @@ def erase(
 
 
 async def _request(access: Access, asked: ErasureRequest) -> list[ErasureReport]:
-    reports = []
-    for url in access.keepers():
-        async with access.registry(url) as keeper:
-            reports.append(await keeper.request("POST", "/admin/erasures", ErasureReport, asked))
-    return reports
+    return await access.request_each("POST", "/admin/erasures", ErasureReport, asked)
 
 
 def _show(
@@ -105,14 +99,14 @@ def export(
             emit(item, output) if output is Format.JSONL else items.append(item)
 
     async def fetch(url: str) -> None:
-        async with access.registry(url) as keeper:
+        async with access.registry(url) as service:
             survey = ErasureRequest(user, dry_run=True)
-            report = await keeper.request("POST", "/admin/erasures", ErasureReport, survey)
+            report = await service.request("POST", "/admin/erasures", ErasureReport, survey)
             for holder in report.holders:
                 asked = ExportRequest(user, holder.place)
                 try:
                     while True:
-                        page = await keeper.request("POST", "/admin/exports", UserReply, asked)
+                        page = await service.request("POST", "/admin/exports", UserReply, asked)
                         add(holder.place.service, page)
                         if not page.next:
                             break
@@ -121,7 +115,7 @@ def export(
                     missing.append(holder.place.service)
                     note(f"Left out: {_name(holder, report.holders)} ({error})", style="yellow")
 
-    for url in access.keepers():
+    for url in access.admin_urls():
         asyncio.run(fetch(url))
     if output is not Format.JSONL:
         emit({"user": user, "items": items, "missing": missing}, Format.JSON)

@@ -27,11 +27,11 @@ from moot.store.listing import TaskQuery
 from moot.testing.evals.adding import case_of, name_for, with_case
 from moot.testing.evals.cases import cases_in
 from moot.testing.evals.yaml_fields import dump
-from moot_cli.access import Access
+from moot_cli.access import Access, is_url
 from moot_cli.commands.task.basic import fetch_task
 from moot_cli.commands.trace import fetch_trace
 from moot_cli.files import files_in, replace_file, save
-from moot_cli.operator_tasks import OperatorTasks, is_url
+from moot_cli.operator_tasks import OperatorTasks
 from moot_cli.options import DEFAULT_STATE, AgentName, Gateway, State, Token
 from moot_cli.output import note, say
 

@@ -1,6 +1,5 @@
 """Finds the agents that cases are run against, and starts those that are given as files."""
 
-import os
 import re
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, chdir
@@ -77,9 +76,8 @@ async def _serve(
         mesh = config.read(here / found["path"])
         if not (name := found["name"]):
             raise UsageError(f"name one agent, as in {found[0]}:NAME, or run all with `moot up`")
+        service_setup.use_environment(mesh, name)
         with chdir(mesh.folder):
-            os.environ.update(mesh.entry(name).environment())
-            service_setup.withhold_gateway_secrets(mesh, name)
             agents.append(loader.from_config(mesh, name))
         if found is files[0]:
             written = mesh.settings_of(name)

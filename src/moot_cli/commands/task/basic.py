@@ -20,7 +20,7 @@ from moot.protocol.files import has_urls
 from moot.protocol.types import Event, Role, Task, TaskState, TaskStatus
 from moot.server.tasks.models import TaskSummary
 from moot.store.listing import TaskQuery
-from moot_cli.access import Access
+from moot_cli.access import Access, is_url
 from moot_cli.consent import wait_for_consent
 from moot_cli.exits import Exit
 from moot_cli.operator_tasks import (
@@ -31,7 +31,6 @@ from moot_cli.operator_tasks import (
     Until,
     User,
     Words,
-    is_url,
     query_of,
     require_all,
     selection,
@@ -47,7 +46,7 @@ from moot_cli.options import (
     Timeout,
     Token,
 )
-from moot_cli.output import emit, emit_each, note, one_line, say, table
+from moot_cli.output import emit, emit_each, note, one_line, say, show_list
 from moot_cli.view import View
 
 TaskId = Annotated[str, typer.Argument(metavar="ID", help="The task's id.")]
@@ -131,25 +130,17 @@ def list_tasks(
         return tasks
 
     tasks = asyncio.run(fetch())
-    if output is not Format.TEXT:
-        emit_each(tasks, output)
-    elif tasks:
-        table(("TASK", "AGENT", "STATE", "UPDATED", "MESSAGE"), (_row(t, agent) for t in tasks))
-    else:
-        note("No tasks.")
+    header = "TASK", "AGENT", "STATE", "UPDATED", "MESSAGE"
+    show_list(tasks, output, header, (_row(task, agent) for task in tasks), "No tasks.")
 
 
 def _list_all(operator: OperatorTasks, query: TaskQuery, limit: int, output: Format) -> None:
     tasks = asyncio.run(operator.tasks(query, limit + 1))
     if tasks[limit:]:
         note(f"There are more than these {limit}; raise --limit.", style="dim")
-    if output is not Format.TEXT:
-        emit_each([_as_task(each) for each in tasks[:limit]], output)
-    elif tasks:
-        header = "TASK", "AGENT", "USER", "STATE", "UPDATED", "MESSAGE", "WHY"
-        table(header, map(_summary_row, tasks[:limit]))
-    else:
-        note("No tasks.")
+    del tasks[limit:]
+    header = "TASK", "AGENT", "USER", "STATE", "UPDATED", "MESSAGE", "WHY"
+    show_list(list(map(_as_task, tasks)), output, header, map(_summary_row, tasks), "No tasks.")
     operator.finish()
 
 

@@ -1,10 +1,9 @@
 """`moot task check` replays a store's unfinished tasks against some code, and changes nothing."""
 
 import asyncio
-import os
 import re
 from collections import Counter
-from contextlib import AsyncExitStack, aclosing, chdir
+from contextlib import AsyncExitStack, aclosing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -82,9 +81,7 @@ def _load(target: str, store: str | None, state: Path) -> tuple["Agent", Setting
     mesh = config.read(Path(found[1]))
     if not (name := found[2]):
         raise UsageError(f"name one agent, as in {found[1]}:NAME")
-    with chdir(mesh.folder):
-        os.environ.update(mesh.entry(name).environment())
-    service_setup.withhold_gateway_secrets(mesh, name)
+    service_setup.use_environment(mesh, name)
     settings = config.load_settings(mesh.settings_of(name), state=str(state), store=store)
     settings = service_setup.enter_folder(mesh, name, settings)
     return loader.from_config(mesh, name), settings

@@ -4,10 +4,10 @@ import asyncio
 from contextlib import suppress
 from datetime import datetime
 from typing import Annotated
-from urllib.parse import quote
 
 import typer
 
+from moot._utils.urls import path_segment
 from moot.protocol.codec import dumps, well_formed
 from moot.protocol.errors import TaskNotFound
 from moot.protocol.questions import Inbox, InboxEntry
@@ -28,12 +28,7 @@ def inbox(
 ) -> None:
     """List the questions that wait for you, latest first."""
     access = Access(state, gateway, token)
-
-    async def fetch(url: str) -> Inbox:
-        async with access.registry(url) as service:
-            return await service.request("GET", f"/inbox?limit={limit}", Inbox)
-
-    found = [asyncio.run(fetch(url)) for url in access.keepers()]
+    found = asyncio.run(access.request_each("GET", f"/inbox?limit={limit}", Inbox))
     entries = [entry for each in found for entry in each.questions][:limit]
     if output is not Format.TEXT:
         emit_each(entries, output)
@@ -71,13 +66,12 @@ def answer(
 ) -> None:
     """Answer a question that waits for you."""
     access = Access(state, gateway, token)
-    path = f"/inbox/{quote(question_id, safe='', errors='replace').replace('.', '%2E')}"
+    path, body = f"/inbox/{path_segment(question_id)}", {"text": well_formed(text)}
 
     async def send() -> Task:
-        for url in access.keepers():
-            async with access.registry(url) as service:
-                with suppress(TaskNotFound):
-                    return await service.request("POST", path, Task, {"text": well_formed(text)})
+        for url in access.admin_urls():
+            with suppress(TaskNotFound):
+                return await access.request("POST", path, Task, body, url=url)
         raise TaskNotFound("No such question waits for you; see `moot task inbox`")
 
     task = asyncio.run(send())
