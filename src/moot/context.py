@@ -117,7 +117,7 @@ class Context:
         Give it to an outside system, so that a step that a crash cut off takes effect only once.
         Reading it outside a step or an undo raises `Failed`.
         """
-        return step.current_idempotency_key()
+        return step.current_idempotency_key(self._run)
 
     @property
     def _run(self) -> RunState:

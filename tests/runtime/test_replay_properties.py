@@ -127,14 +127,14 @@ async def served():
         return stored
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Tasks, "append", cutting)
+        patch.setattr(Tasks, "append", lambda *given: asyncio.ensure_future(cutting(*given)))
         async with serving(agent, lease=0.8, replay=False) as found:
             yield found
 
 
 def is_waiting_for_steps(run, world):
     """Whether the run has done all that it can, and every step under way is at its gate."""
-    if not hasattr(run, "replay") or run.journal.closed or run.journal._flusher:
+    if not hasattr(run, "replay") or run.journal.closed or run.journal._is_flushing:
         return False
     tree, scheduler = run.replay.tree, run.replay.scheduler
     leaves = tree.active - {scope.parent for scope in tree.active}

@@ -107,6 +107,7 @@ async def test_a_cancel_fences_the_owner_out(tasks):
     late = [Tasks.record(task_id, "key", b"1")]
     for status in (None, Status(S.COMPLETED, 3, None)):
         assert not await tasks.append(task_id, 1, 3, status, dumps([said("late")]), late)
+    assert not await tasks.append(task_id, 1, 1, None, None, late)
     assert await tasks.cancel(task_id, said("again"), 3) is None
     assert (await tasks.log(task_id), await tasks.records(task_id)) == (
         [said("first"), said("cancel")],

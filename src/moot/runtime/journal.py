@@ -9,13 +9,15 @@ import asyncio
 import contextvars
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, NoReturn
+
+from msgspec import Struct
 
 from moot._utils.clock import micros
 from moot.protocol.codec import dumps, loads
-from moot.protocol.errors import ParseError
+from moot.protocol.errors import ParseError, Unavailable
 from moot.protocol.lifecycle import ENDED, WAITING, Move, after, pause_of
 from moot.protocol.types import (
     Event,
@@ -30,7 +32,7 @@ from moot.protocol.types import (
 from moot.runtime.failures import Exhausted
 from moot.runtime.feeds import Feed
 from moot.settings import Limits
-from moot.store.database import Statement, retry_unavailable
+from moot.store.database import Rows, Statement, retry_delay
 from moot.store.parking import Parked, Parking
 from moot.store.tasks import Status, TaskRow, Tasks
 from moot.telemetry import current_task, log_failure
@@ -63,6 +65,18 @@ async def halt() -> NoReturn:
     raise asyncio.CancelledError
 
 
+class _Commit(Struct):
+    """What a journal has taken from its buffers, and is storing."""
+
+    events: list[Event]
+    body: bytes | None
+    statements: list[Statement]
+    status: Status | None
+    waiters: int
+    size: int
+    failures: int = 0
+
+
 class Journal:
     is_dry = False  # Nothing that this run does may reach the store.
 
@@ -89,7 +103,8 @@ class Journal:
         self.pause: dict[str, Any] = {}  # what its status says of a suspension or a hold
         self._unsynced = 0
         self._breathed = 0.0
-        self._flusher: asyncio.Task[None] | None = None
+        self._is_flushing = self._was_refused = False
+        self._loop = asyncio.get_running_loop()
         self._waiters: list[asyncio.Future[None]] = []
 
     def add(self, event: Event) -> None:
@@ -145,7 +160,7 @@ class Journal:
     def release(self) -> None:
         """Let go of a task that has ended, and close."""
         if self._status is not None:
-            self._status = self._status._replace(worker=None)
+            self._status.worker = None
         else:
             self.also(Parking.release(self.row.id))
         self.close()
@@ -186,7 +201,7 @@ class Journal:
     async def sync(self) -> None:
         """Wait until all that was just added is on disk. Never returns once the run is over."""
         if not self.closed:
-            waiter = asyncio.get_running_loop().create_future()
+            waiter = self._loop.create_future()
             self._waiters.append(waiter)
             self._flush_soon()
             await waiter
@@ -201,8 +216,6 @@ class Journal:
     def abandon(self) -> None:
         """Take no more, and drop what is not yet on disk."""
         self.closed = True
-        if self._flusher is not None:
-            self._flusher.cancel()
         self._end()
 
     def _check_depth(self, encoded: bytes) -> None:
@@ -221,26 +234,60 @@ class Journal:
         self.size += size
         self._unsynced += size
 
+    # These are callbacks, since an asyncio task for each commit would add a tenth to a step's cost.
+
     def _flush_soon(self) -> None:
-        if self._flusher is None and self._on_end is not None:
-            self._flusher = asyncio.Task(self._flush(), context=contextvars.Context())
+        if not self._is_flushing:
+            self._is_flushing = True
+            self._loop.call_soon(self._flush, context=contextvars.Context())
 
-    async def _flush(self) -> None:
-        current_task.set(self.row.id)
-        try:
-            while self._events or self._statements or self._waiters:
-                if not await self._commit():
-                    self.closed = True
-                    break
-        except Exception as error:
-            await self._fail(log_failure("a task's events could not be stored", error))
-        self._flusher = None
-        if self.closed:
+    def _flush(self) -> None:
+        if self._events or self._statements or self._waiters:
+            body = b"[%b]" % b",".join(self._encoded) if self._encoded else None
+            waiters, size = len(self._waiters), self._unsynced
+            commit = _Commit(self._events, body, self._statements, self._status, waiters, size)
+            self._events, self._encoded, self._statements, self._status = [], [], [], None
+            self._store(commit)
+        elif self.closed:
             self._end()
+        else:
+            self._is_flushing = False
 
-    async def _fail(self, log_id: str) -> None:
+    def _store(self, commit: _Commit) -> None:
+        if self._on_end is not None:
+            row, seq = self.row, self._seq + len(commit.events)
+            write = self._tasks.append(
+                row.id, row.fence, seq, commit.status, commit.body, commit.statements
+            )
+            write.add_done_callback(partial(self._stored, commit))
+
+    def _stored(self, commit: _Commit, write: asyncio.Future[Rows]) -> None:
+        error = None if write.cancelled() else write.exception()
+        if self._on_end is None:
+            return
+        if isinstance(error, Unavailable):
+            self._loop.call_later(retry_delay(commit.failures), self._store, commit)
+            commit.failures += 1
+        elif error is not None:
+            self._fail(error)
+        elif write.cancelled() or not write.result():  # The task is no longer this run's.
+            self.abandon()
+        else:
+            self._seq += len(commit.events)
+            self._unsynced -= commit.size
+            if commit.events:
+                self._feed.publish(self._seq, commit.events)
+            self._release(commit.waiters)
+            self._flush()
+
+    def _fail(self, error: BaseException) -> None:
         """The store works, but refuses this. A rerun would repeat the work only to fail again."""
-        self.state, self.closed = TaskState.FAILED, True
+        if self._was_refused:  # The task goes back to the queue.
+            self.abandon()
+            return
+        current_task.set(self.row.id)
+        log_id = log_failure("a task's events could not be stored", error)
+        self.state, self.closed, self._was_refused = TaskState.FAILED, True, True
         reason = Part(text=f"The task's work could not be stored (log id {log_id})")
         event, stamp = status_event(self.row, self.state, [reason])
         self._events, self._encoded, self._statements = [event], [dumps(event)], []
@@ -248,27 +295,7 @@ class Journal:
         if self.row.state in ENDED:  # Only its undos were running.
             self._events, self._encoded, self._status = [], [], None
             self._statements = [Parking.park(self.row.id, "held", None)]
-        with suppress(Exception):  # Then the task goes back to the queue.
-            await self._commit()
-
-    async def _commit(self) -> bool:
-        events, self._events = self._events, []
-        encoded, self._encoded = self._encoded, []
-        statements, self._statements = self._statements, []
-        status, self._status = self._status, None
-        waiting, size = len(self._waiters), self._unsynced
-        body = b"[%b]" % b",".join(encoded) if encoded else None
-        seq = self._seq + len(events)
-        row, append = self.row, self._tasks.append
-        if not await retry_unavailable(
-            lambda: append(row.id, row.fence, seq, status, body, statements)
-        ):
-            return False
-        self._seq, self._unsynced = seq, self._unsynced - size
-        if events:
-            self._feed.publish(seq, events)
-        self._release(waiting)
-        return True
+        self._flush()
 
     def _release(self, count: int) -> None:
         for waiter in self._waiters[:count]:

@@ -12,7 +12,9 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import Context
 from importlib.resources import files
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
+
+from msgspec import Struct
 
 from moot._utils import backoff
 from moot.protocol.errors import Unavailable, UsageError
@@ -75,7 +77,7 @@ _MACROS = {
 }
 
 
-class Write(NamedTuple):
+class Write(Struct):
     """Statements that commit together. If the first changes no row, the others are skipped."""
 
     statements: Sequence[Statement]
@@ -211,8 +213,12 @@ async def retry_unavailable(attempt: Callable[[], Awaitable[T]]) -> T:
         try:
             return await attempt()
         except Unavailable:
-            await asyncio.sleep(backoff.delay(failures, 0.05, 1))
+            await asyncio.sleep(retry_delay(failures))
             failures += 1
+
+
+def retry_delay(failures: int) -> float:
+    return backoff.delay(failures, 0.05, 1)
 
 
 def read_statements(macros: Mapping[str, str]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """One agent's tasks: each an append-only log of events, numbered from 1."""
 
+import asyncio
 from collections.abc import AsyncIterator, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from moot.protocol.types import (
     WireModel,
 )
 from moot.settings import Settings
-from moot.store.database import Database, Statement
+from moot.store.database import Database, Rows, Statement
 from moot.store.files.inline import involves_files, is_packed, pack, unpack
 from moot.store.files.objects import ContentMissing
 from moot.store.files.store import FileStore
@@ -66,7 +67,7 @@ class TaskRow(NamedTuple):
         return cls(row[0], row[1], row[2], TaskState[row[3]], *row[4:])
 
 
-class Status(NamedTuple):
+class Status(msgspec.Struct):
     """What a task's row says of its latest status."""
 
     state: TaskState
@@ -121,7 +122,7 @@ class Tasks:
             await self.database.write(("create_task", values), ("add_events", values), *also)
         )
 
-    async def append(
+    def append(
         self,
         task_id: str,
         fence: int,
@@ -129,11 +130,29 @@ class Tasks:
         status: Status | None,
         body: bytes | None,
         also: Sequence[Statement] = (),
-    ) -> bool:
-        """The owner's write, which ends at position `seq`. False if the fence has moved on."""
-        if involves_files(body, also):
-            packed, also = await pack(self.files, task_id, body or b"", also)
-            body = packed or None
+    ) -> asyncio.Future[Rows]:
+        """The owner's write, which ends at position `seq`. No rows mean that the fence moved on."""
+        if not involves_files(body, also):
+            return self._append(task_id, fence, seq, status, body, also)
+
+        async def pack_and_append() -> Rows:
+            packed, statements = await pack(self.files, task_id, body or b"", also)
+            return await self._append(task_id, fence, seq, status, packed or None, statements)
+
+        return asyncio.ensure_future(pack_and_append())
+
+    def _append(
+        self,
+        task_id: str,
+        fence: int,
+        seq: int,
+        status: Status | None,
+        body: bytes | None,
+        also: Sequence[Statement],
+    ) -> asyncio.Future[Rows]:
+        if status is None and body is None and len(also) == 1 and also[0][0] == "put_record":
+            own = "put_own_record", {**also[0][1], "fence": fence}
+            return self.database.write(own, task_id=task_id)
         values: dict[str, Any] = {"id": task_id, "fence": fence, "seq": seq, "body": body}
         if status is not None:
             values.update(
@@ -142,7 +161,7 @@ class Tasks:
         statements = [("extend_task" if status is None else "advance_task", values)]
         if body is not None:
             statements.append(("add_events", values))
-        return bool(await self.database.write(*statements, *also, task_id=task_id))
+        return self.database.write(*statements, *also, task_id=task_id)
 
     async def answer(
         self,

@@ -11,7 +11,7 @@ from moot._utils import backoff
 from moot.protocol.codec import digest
 from moot.runtime import keys
 from moot.runtime.execution.holds import Hold
-from moot.runtime.operations.step import idempotency_key, keyed
+from moot.runtime.operations.step import keyed_by
 from moot.runtime.replay.engine import Replay
 from moot.runtime.state import RunState, Undo
 from moot.telemetry import log_failure, span
@@ -33,7 +33,8 @@ async def _undo(run: RunState, undo: Undo) -> Hold | None:
     base = keys.base("", "compensate", label, digest(undo.key))
 
     async def perform(key: str) -> None:
-        with keyed(idempotency_key(run, undo.key)), span(f"undo {label}"):
+        keyed_by.set(undo.key)
+        with span(f"undo {label}"):
             async with asyncio.timeout(run.runtime.settings.deadline):
                 await undo.function()
 

@@ -257,22 +257,21 @@ class Run:
     # What the replay asks for.
 
     async def perform(self, claim: Claim, work: Callable[[], Awaitable[Any]]) -> Any:
+        kind, around = keys.kind_of(claim.key), self.replay.tree.current.parent
+        is_nested = around is not None and around.parent is not None
         is_ending = self._ending is not None and not self.compensating
-        while is_ending and keys.kind_of(claim.key) != "undo" and not self._is_nested():
+        while is_ending and kind != "undo" and not is_nested:
             await self.replay.scheduler.wait(Wait(kind="ending", text=""))
         if self.journal.pause and not self.replay.records.has_work(claim.key):
             self.journal.unpause()
             await self.journal.sync()  # From here on, a crash cuts work off.
         await self.before_new_work()
-        may_cost = keys.kind_of(claim.key) in ("step", "tool") and not self.compensating
-        if may_cost and not (self._is_nested() or self.replay.records.has_work(claim.key)):
+        may_cost = kind in ("step", "tool") and not self.compensating
+        if may_cost and not (is_nested or self.replay.records.has_work(claim.key)):
             await self.meter.check()
         if intercept := self.runtime.intercept:
             return await intercept(self.row.id, claim.key, work)
         return await work()
-
-    def _is_nested(self) -> bool:
-        return len(list(self.replay.tree.current.chain())) > 1
 
     def progressed(self) -> None:
         if self._makes_way and self.journal.state not in WAITING:  # The question was withdrawn.

@@ -1,6 +1,6 @@
 """Finds a task for a caller, and reads it as it stands."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from moot.protocol import types as t
 from moot.protocol.errors import TaskNotFound
@@ -10,7 +10,7 @@ from moot.store.tasks import TaskRow, Tasks
 from moot.trust.callers import Caller
 
 
-class Snapshot(NamedTuple):
+class Snapshot(Struct):
     """A task as of a position in its log."""
 
     task: t.Task

@@ -1,8 +1,8 @@
 """Checks and stores the webhooks that callers ask for."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from moot.protocol import types as t
@@ -13,7 +13,7 @@ from moot.store.database import Statement
 from moot.store.outbox import Webhook
 
 
-class Subscriber(NamedTuple):
+class Subscriber(Struct):
     """What a webhook or a task may keep of a request's headers."""
 
     version: str

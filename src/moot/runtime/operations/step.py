@@ -1,8 +1,7 @@
 """`ctx.step`, `ctx.undo` and `retry`: the author's own functions, run once and recorded."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from datetime import timedelta
 from functools import partial, wraps
@@ -23,7 +22,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 Errors = type[BaseException] | tuple[type[BaseException], ...]
 
 _LONGEST_PAUSE = 3600
-_idempotency_key: ContextVar[str] = ContextVar("idempotency_key", default="")
+# The key of the step or undo that is running. Few read their idempotency key, so it is made late.
+keyed_by: ContextVar[str] = ContextVar("keyed_by", default="")
 
 
 class _Policy(NamedTuple):
@@ -102,18 +102,9 @@ def idempotency_key(run: RunState, key: str) -> str:
     return digest([lineage.key_source(run.row.id, key) if lineage else run.row.id, key])
 
 
-@contextmanager
-def keyed(key: str) -> Iterator[None]:
-    token = _idempotency_key.set(key)
-    try:
-        yield
-    finally:
-        _idempotency_key.reset(token)
-
-
-def current_idempotency_key() -> str:
-    if key := _idempotency_key.get():
-        return key
+def current_idempotency_key(run: RunState) -> str:
+    if key := keyed_by.get():
+        return idempotency_key(run, key)
     raise Failed("ctx.idempotency_key can be read only inside a step's function")
 
 
@@ -121,8 +112,12 @@ async def step(
     run: RunState, name: str, function: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
     async def perform(key: str) -> Any:
-        with keyed(idempotency_key(run, key)), span(f"step {name}"):
-            return await _call(run, name, function, args, kwargs)
+        token = keyed_by.set(key)
+        try:
+            with span(f"step {name}"):
+                return await _call(run, name, function, args, kwargs)
+        finally:
+            keyed_by.reset(token)
 
     bound = partial(function, *args, **kwargs)  # Arguments that are not JSON tell branches apart.
     return await recorded(run, "step", name, [args, kwargs], perform, function=bound)

@@ -58,6 +58,12 @@ INSERT INTO moot_events (task_id, seq, body) SELECT id, seq, :body FROM moot_tas
 INSERT INTO moot_records (task_id, key, body) VALUES (:id, :key, :body)
 ON CONFLICT (task_id, key) DO UPDATE SET body = excluded.body
 
+-- name: put_own_record
+-- `extend_task` and `put_record` in one, for a commit that holds only a step's record.
+INSERT {or_fail} INTO moot_records (task_id, key, body)
+SELECT id, :key, :body FROM moot_tasks WHERE id = :id AND fence = :fence {for_update}
+ON CONFLICT (task_id, key) DO UPDATE SET body = excluded.body
+
 -- name: get_task
 SELECT {task} FROM moot_tasks WHERE id = :id AND agent = :agent
 
