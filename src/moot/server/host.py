@@ -19,7 +19,6 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import BaseRoute, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
-from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from moot._utils.periodic import PeriodicTask, background
 from moot.protocol.codec import dumps
@@ -27,6 +26,7 @@ from moot.protocol.errors import NotFound, UsageError
 from moot.protocol.types import new_id
 from moot.server.address import Addresses, authority, is_loopback, listen, serves_locally
 from moot.server.bindings import grpc
+from moot.server.bindings.connection import Connection
 from moot.server.bindings.flow_control import FlowControl
 from moot.server.bindings.http import error_response
 from moot.server.origin_check import OriginCheck
@@ -183,16 +183,6 @@ async def _no_route(scope: Scope, receive: Receive, send: Send) -> None:
     await error_response(error)(scope, receive, send)
 
 
-class _Connection(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
-    """Puts the client's certificate, which the handshake verified, in each request's state."""
-
-    def connection_made(self, transport: asyncio.Transport) -> None:
-        super().connection_made(transport)
-        if secured := transport.get_extra_info("ssl_object"):
-            state: dict[str, object] = self.app_state
-            self.app_state: dict[str, object] = {**state, "certificate": secured.getpeercert(True)}
-
-
 class _Uvicorn(uvicorn.Server):
     """uvicorn on a socket of ours, leaving signals to `run_until_stopped`."""
 
@@ -203,7 +193,7 @@ class _Uvicorn(uvicorn.Server):
             uvicorn.Config(
                 app,
                 interface="asgi3",
-                http=_Connection,
+                http=Connection,
                 ssl_context_factory=(lambda *_: tls) if tls else None,
                 # A busy connection would otherwise outlive the certificate that opened it.
                 limit_connection_max_age=_DAY if tls else None,
