@@ -1,6 +1,8 @@
 """Runs a sentence model in this process, with the pooling, prompts and length that it states."""
 
+import ctypes
 import hashlib
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -73,12 +75,16 @@ class LocalModel:
 def open_model(model: str) -> LocalModel:
     """Load the model in a folder, or of that name on the hub, or raise UsageError."""
     try:
-        return LocalModel(find(model))
+        loaded = LocalModel(find(model))
     except UsageError:
         raise
     except Exception as error:  # The libraries' errors have no common base.
         cause = f"it has no {error}" if isinstance(error, KeyError) else brief(error)
         raise UsageError(f"cannot load the search model {model}: {cause}") from error
+    # Loading makes several passing copies of the weights, whose memory glibc would keep.
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+    return loaded
 
 
 def _exported(weights: Path) -> Callable[[list[int]], Floats]:
