@@ -16,6 +16,15 @@ import psutil
 from bench.load import ECHO
 
 
+def until_quiet(processes):
+    """Waits for the gateway to load its search model, and gives the CPU seconds used by then."""
+    before = 0
+    while (used := sum(sum(each.cpu_times()[:4]) for each in processes)) - before > 0.6:
+        before = used
+        time.sleep(2)
+    return used
+
+
 def start(python, agents):
     """Gives the MiB (PSS) and CPU seconds of all processes, and the seconds to be up."""
     with tempfile.TemporaryDirectory(prefix="moot-bench-") as folder:
@@ -27,11 +36,10 @@ def start(python, agents):
             try:
                 assert any("The mesh is up" in line for line in up.stdout)
                 seconds = time.monotonic() - began
-                time.sleep(5)  # The gateway loads its search model meanwhile.
                 top = psutil.Process(up.pid)
                 processes = [top, *top.children(recursive=True)]
                 assert len(processes) >= agents + 2
-                cpu = sum(sum(each.cpu_times()[:4]) for each in processes)
+                cpu = until_quiet(processes)
                 memory = sum(each.memory_full_info().pss for each in processes)
                 return memory / 2**20, cpu, seconds
             finally:

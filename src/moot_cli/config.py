@@ -54,6 +54,14 @@ class MeshConfig:
     entries: dict[str, AgentEntry]  # without the `url` entries, which are the gateway's
     folder: Path  # absolute
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has only settings and Python agents, and so nothing for a gateway to check."""
+        agents = self.document.get("agents", {}).values()
+        return self.document.keys() <= {"agents", "settings"} and all(
+            "run" in each and "url" not in each for each in agents
+        )
+
     def entry(self, name: str) -> AgentEntry:
         if name in self.entries:
             return self.entries[name]

@@ -31,13 +31,13 @@ def check_life(expires: float | None) -> None:
         raise typer.BadParameter("it must be at least 1s", param_hint="'--expires'")
 
 
-def _folder(path: Path) -> Path:
-    return path.expanduser()
+def _folder(text: str | Path) -> Path:
+    return Path(text).expanduser()
 
 
 State = Annotated[
     Path,
-    typer.Option("--state", metavar="DIR", callback=_folder, help="The folder of keys and data."),
+    typer.Option("--state", metavar="DIR", parser=_folder, help="The folder of keys and data."),
 ]
 Gateway = Annotated[
     str | None,

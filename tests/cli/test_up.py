@@ -157,6 +157,8 @@ def test_forked_agents_share_no_variables_and_outlast_the_fork_server(tmp_path, 
         server.kill()
         one, two = shown("first"), shown("second")
         assert (one["secret"], two["secret"]) == ("one", None) and one["random"] != two["random"]
+        keys = [(tmp_path / ".moot" / "keys" / f"{name}.pem").read_text() for name in variables]
+        assert len(set(keys)) == len(keys)
         assert mesh.status()["first"]["pid"] == first.pid
         first.kill()
         mesh.wait_for("restarting")

@@ -14,6 +14,7 @@ import json
 import os
 import select
 import socket
+import ssl
 import struct
 import sys
 from collections.abc import Iterable
@@ -61,12 +62,15 @@ def serve(modules: Iterable[str]) -> None:
 
 def _warm_up() -> None:
     """Do here, once, the setting up that libraries leave until their first use."""
-    from cryptography.hazmat.primitives.asymmetric import ec
-
     from moot.protocol.wire.dialects import VERSIONS, dialect
+    from moot.trust.keys import Key
+    from moot.trust.tokens import sign
 
-    build("serve").commands["serve"].make_context("serve", ["agent.py"], resilient_parsing=True)
-    ec.derive_private_key(1, ec.SECP256R1()).public_key().public_numbers()
+    root = build("serve")
+    parent = root.make_context("moot", ["serve"], resilient_parsing=True)
+    root.commands["serve"].make_context("serve", ["agent.py"], parent, resilient_parsing=True)
+    sign(Key(), {})  # OpenSSL notices a fork, and seeds its random numbers again.
+    ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     for version in VERSIONS:
         dialect("GRPC", version)
 

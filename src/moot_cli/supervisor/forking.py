@@ -17,6 +17,7 @@ from moot_cli.supervisor.fork_server import ANSWER
 SERVICE_MODULES = (
     "certifi",
     "cryptography.hazmat.backends.openssl",
+    "encodings.idna",
     "moot.server.agent_app",
     "moot_cli.commands.serve",
     "moot_cli.loader",

@@ -25,11 +25,12 @@ class Plan:
 
 
 def make(path: Path, state: Path, *, port: int | None = None, host: str | None = None) -> Plan:
-    from moot_gateway.config import read as check_gateway
-
     file = config.read(path)
-    with _naming(path):
-        check_gateway(file.document)
+    if not file.is_plain:  # The gateway's modules would stay in the supervisor's memory.
+        from moot_gateway.config import read as check_gateway
+
+        with _naming(path):
+            check_gateway(file.document)
     if not file.document.get("agents"):
         raise UsageError(f'{path} has no agents; add [agents.NAME] with run = "FILE.py" below it')
     # The sample mesh works on the project that the user is in.

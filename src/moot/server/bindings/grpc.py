@@ -70,7 +70,8 @@ def create_server(
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
     health_pb2_grpc.add_HealthServicer_to_server(_HealthService(ready), server)
-    _add_reflection(server)
+    names = (*protobuf.SERVICES.values(), _HEALTH, reflection.SERVICE_NAME)
+    reflection.enable_server_reflection(names, server, _REFLECTED)
     return server
 
 
@@ -225,10 +226,12 @@ class _HealthService:
             await asyncio.sleep(_HEALTH_POLL)
 
 
-def _add_reflection(server: grpc.aio.Server) -> None:
+def _reflected_pool() -> Any:
     pool = protobuf.load_pool()
     # With the error details in the pool, a client such as grpcurl can print them.
     for module in (health_pb2, reflection_pb2, duration_pb2, error_details_pb2):
         pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
-    names = (*protobuf.SERVICES.values(), _HEALTH, reflection.SERVICE_NAME)
-    reflection.enable_server_reflection(names, server, pool)
+    return pool
+
+
+_REFLECTED = _reflected_pool()

@@ -41,6 +41,7 @@ _MACROS = {
     "rows": _rows(3),
     "wide_rows": _rows(5),
 }
+_STATEMENTS = read_statements(_MACROS)
 _LOCK_WAIT = 5.0
 _QUICK_SYNC = 0.002
 
@@ -83,7 +84,7 @@ class Sqlite(Database):
         super().__init__()
         self.path = path
         self._read_only = read_only
-        self.statements = read_statements(_MACROS)
+        self.statements = _STATEMENTS
         self._thread = _Thread()
         self._sync_time = 2 * _QUICK_SYNC  # a moving average
 
