@@ -26,8 +26,9 @@ if os.environ.get("CHAOS_NO_FENCING"):
     from moot.runtime.journal import Journal
     from moot.store.backends import postgres
 
+    owners = "advance_task", "extend_task", "put_own_record"
     unfenced = {
-        name: text.replace("AND fence = :fence", "") if name.endswith("_task") else text
+        name: text.replace("AND fence = :fence", "") if name in owners else text
         for name, text in postgres.read_statements(postgres._MACROS).items()
     }
     postgres.read_statements = lambda macros: unfenced
