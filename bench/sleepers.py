@@ -2,8 +2,6 @@
 
 import argparse
 import asyncio
-import os
-import re
 import sqlite3
 import statistics
 import tempfile
@@ -11,6 +9,8 @@ import time
 from contextlib import ExitStack, closing
 from datetime import UTC, datetime
 from pathlib import Path
+
+import psutil
 
 from moot import Agent, Context
 from moot.protocol.types import new_id
@@ -56,8 +56,7 @@ def _copy(row, old_id, task_id, number):
 
 
 def cpu_seconds(service):
-    fields = Path(f"/proc/{service.process.pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    return sum(psutil.Process(service.process.pid).cpu_times()[:2])
 
 
 async def idle_cost(service, seconds):
@@ -65,8 +64,7 @@ async def idle_cost(service, seconds):
     before = cpu_seconds(service)
     await asyncio.sleep(seconds)
     share = (cpu_seconds(service) - before) / seconds * 100
-    status = Path(f"/proc/{service.process.pid}/status").read_text()
-    return int(re.search(r"VmRSS:\s*(\d+)", status)[1]) * 1024 / 1e6, share
+    return psutil.Process(service.process.pid).memory_info().rss / 1e6, share
 
 
 async def lateness(service, timers):

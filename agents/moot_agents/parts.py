@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from moot import Context, Part
-from moot.kit import adopt_links, dumps
+from moot.kit import adopt_links, dumps, well_formed
 
 
 async def relay(ctx: Context, parts: Sequence[Part]) -> None:
@@ -64,3 +64,21 @@ def _say(part: Part) -> str:
     except UnicodeDecodeError:
         text = "\0"
     return f"[{label}, {len(part.bytes)} bytes]" if "\0" in text else f"[{label}]\n{text}"
+
+
+class Chunks:
+    """Joins an emoji whose halves come in two chunks of a model's stream."""
+
+    def __init__(self) -> None:
+        self._half = ""
+
+    def add(self, chunk: str) -> str:
+        """Return the text that is complete with this chunk."""
+        text, self._half = self._half + chunk, ""
+        if "\ud800" <= text[-1:] <= "\udbff":
+            text, self._half = text[:-1], text[-1]
+        return str(well_formed(text))
+
+    def rest(self) -> str:
+        """Return what is left once the stream has ended."""
+        return "\ufffd" if self._half else ""

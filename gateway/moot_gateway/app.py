@@ -14,7 +14,6 @@ from moot._utils.periodic import PeriodicTask, background
 from moot.client.transports.lean_http import Connections
 from moot.client.transports.pool import open_http
 from moot.files.service import Files
-from moot.protocol.errors import NotFound
 from moot.server.cards import Cards
 from moot.server.host import Host, run_until_stopped
 from moot.server.pipeline import RequestPipeline
@@ -36,7 +35,7 @@ from moot_gateway.mesh_keyring import MeshKeyring
 from moot_gateway.proxy.drain import Drain
 from moot_gateway.proxy.factory import ForwarderFactory
 from moot_gateway.proxy.waits import MeshWaits
-from moot_gateway.registry.registry import LINK_SCHEME, Registry
+from moot_gateway.registry.registry import LINK_SCHEME, Registry, no_such_agent
 from moot_gateway.registry.search import MODEL_THREAD, Search
 from moot_gateway.router.choice import read_router
 from moot_gateway.router.service import Router
@@ -97,7 +96,8 @@ async def _assemble(stack: AsyncExitStack, host: Host, document: Mapping[str, An
     await registry.load()
     cards, forwarded = Cards(signer.keys, guard, host.addresses), ForwardedTasks(database)
     external = ExternalAgents(database, http, settings, keys, registry, read_sources(document))
-    directory = TaskDirectory(registry, AgentStores(http, signer), forwarded)
+    stores = AgentStores(http, signer)
+    directory = TaskDirectory(registry, stores, forwarded)
     requests = UserRequests(forwarded, directory, settings)
     grants = Grants(database, keys, host.addresses, settings, requests.is_recent)
     connections = stack.enter_context(
@@ -137,7 +137,7 @@ async def _assemble(stack: AsyncExitStack, host: Host, document: Mapping[str, An
         # An agent that is known but down is "unavailable" instead, so that its callers try again.
         if agent := registry.named(call.agent):
             return WithQuestions(forwarders.for_agent(agent), waits)
-        raise NotFound(f"No agent is named {call.agent[:100]!r}")
+        raise no_such_agent(call.agent)
 
     drain = Drain(settings.grace)
     pipeline = RequestPipeline(
@@ -157,6 +157,7 @@ async def _assemble(stack: AsyncExitStack, host: Host, document: Mapping[str, An
         external=external,
         forwarded=forwarded,
         forwarders=forwarders,
+        stores=stores,
         requests=requests,
         grants=grants,
         router=router,

@@ -4,11 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
-import httpx
 from starlette.requests import Request
 from starlette.routing import Route
 
-from moot.mesh.registry_client import RegistryClient
 from moot.protocol import types as t
 from moot.protocol.errors import A2AError, Unavailable
 from moot.protocol.lifecycle import ENDED
@@ -22,11 +20,10 @@ from moot.store.database import Database
 from moot.store.forwarded import Forwarded
 from moot.store.user_data import delete_all
 from moot.trust.callers import owner_as_caller
-from moot.trust.tokens import Signer
 from moot_gateway.proxy.factory import ForwarderFactory
 from moot_gateway.registry.registry import Registry
 from moot_gateway.router.memory import Memory
-from moot_gateway.tasks.stores import GATEWAY_CALLER
+from moot_gateway.tasks.stores import AgentStores
 
 _TIMEOUTS = {"survey": 5, "export": 25, "cancel": 60, "erase": 600}
 
@@ -34,8 +31,8 @@ _TIMEOUTS = {"survey": 5, "export": 25, "cancel": 60, "erase": 600}
 class MeshMembers:
     """Reaches each store of each of Moot's own agents."""
 
-    def __init__(self, registry: Registry, http: httpx.AsyncClient, signer: Signer) -> None:
-        self._registry, self._http, self._signer = registry, http, signer
+    def __init__(self, registry: Registry, stores: AgentStores) -> None:
+        self._registry, self._stores = registry, stores
 
     def places(self) -> list[Place]:
         return [
@@ -46,19 +43,15 @@ class MeshMembers:
         ]
 
     async def ask(self, place: Place, asked: UserRequest) -> UserReply:
-        async def credentials() -> dict[str, str]:
-            return {"authorization": self._signer.header(place.service, caller=GATEWAY_CALLER)}
-
-        agent, reason = self._registry.agents.get(place.service), "it is not running"
-        for instance in list(agent.instances.values()) if agent else ():
-            url, store = instance.presence.url, instance.presence.store
-            if store and place.store in ("", store):
-                client = RegistryClient(self._http, url, credentials, _TIMEOUTS[asked.action])
-                try:
-                    return await client.request("POST", user_data.PATH, UserReply, asked)
-                except A2AError:
-                    reason = "it does not answer"
-        raise Unavailable(reason)
+        agent, store = self._registry.agents.get(place.service), place.store or None
+        if agent is None or not agent.at_store(store):
+            raise Unavailable("it is not running")
+        reply = await self._stores.post_in_turn(
+            agent, store, user_data.PATH, asked, UserReply, _TIMEOUTS[asked.action]
+        )
+        if reply is None:
+            raise Unavailable("it does not answer")
+        return reply
 
 
 class ForwardedRecords(Holding):

@@ -68,7 +68,6 @@ from moot_gateway.state import Gateway
 from moot_gateway.team_cycles import check_teams
 from moot_gateway.traces.routes import TracesApi
 from moot_gateway.traces.wake import wake_route, wake_waiter
-from moot_gateway.traces.walk import RecordsClient
 from moot_gateway.usage import MeshUsage
 
 Routes = Sequence[BaseRoute]
@@ -164,7 +163,7 @@ async def _erasures(gateway: Gateway, stack: AsyncExitStack) -> Routes:
         Credentials(keys),
         AuditEntries(database, keys.audit),
     ]
-    members = MeshMembers(gateway.registry, gateway.http, keys.signer)
+    members = MeshMembers(gateway.registry, gateway.stores)
     local = LocalUserData(database, holdings)
     erasures = Erasures(gateway.pipeline, keys.audit, database, local, members)
     routes = await stack.enter_async_context(erasures.serving())
@@ -276,11 +275,10 @@ async def _metrics(gateway: Gateway, stack: AsyncExitStack) -> Routes:
 
 
 async def _traces(gateway: Gateway, stack: AsyncExitStack) -> Routes:
-    records = RecordsClient(gateway.http, gateway.keys.signer)
     traces = TracesApi(
-        gateway.pipeline, records, gateway.registry, gateway.forwarded, gateway.forwarders
+        gateway.pipeline, gateway.stores, gateway.registry, gateway.forwarded, gateway.forwarders
     )
-    return [*traces.routes(), wake_route(gateway.pipeline, gateway.registry, records)]
+    return [*traces.routes(), wake_route(gateway.pipeline, gateway.registry, gateway.stores)]
 
 
 async def _waits(gateway: Gateway, stack: AsyncExitStack) -> Routes:
@@ -307,8 +305,8 @@ async def _files(gateway: Gateway, stack: AsyncExitStack) -> Routes:
 
 
 async def _grants(gateway: Gateway, stack: AsyncExitStack) -> Routes:
-    grants, agents = gateway.grants, RecordsClient(gateway.http, gateway.keys.signer)
-    wake = partial(wake_waiter, gateway.registry, agents, gateway.forwarders)
+    grants = gateway.grants
+    wake = partial(wake_waiter, gateway.registry, gateway.stores, gateway.forwarders)
     stack.push_async_callback(gateway.forwarders.deferred.aclose)
     rotating = PeriodicTask(grants.follow_rotation, 1)()
     await stack.enter_async_context(background(grants.wakes.deliver(wake), rotating))
@@ -316,14 +314,13 @@ async def _grants(gateway: Gateway, stack: AsyncExitStack) -> Routes:
 
 
 async def _usage(gateway: Gateway, stack: AsyncExitStack) -> Routes:
-    agents = RecordsClient(gateway.http, gateway.keys.signer)
-    usage = MeshUsage(gateway.pipeline, gateway.registry, agents, gateway.database)
+    usage = MeshUsage(gateway.pipeline, gateway.registry, gateway.stores, gateway.database)
     await stack.enter_async_context(background(PeriodicTask(usage.expire, 3600)()))
     return usage.routes()
 
 
 async def _memories(gateway: Gateway, stack: AsyncExitStack) -> Routes:
-    memories = MeshMemories(gateway.registry, gateway.http, gateway.keys.signer)
+    memories = MeshMemories(gateway.registry, gateway.stores)
     return MemoryRoutes(gateway.pipeline, memories).routes()
 
 

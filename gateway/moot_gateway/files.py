@@ -10,7 +10,6 @@ from moot._utils.clock import micros_now
 from moot.client.files import download
 from moot.files.service import Files
 from moot.files.sources import Sources, not_running
-from moot.protocol.errors import NotFound
 from moot.protocol.files import Link, token_of
 from moot.protocol.types import Part
 from moot.runtime.usage.quotas import check_room
@@ -25,7 +24,7 @@ from moot.store.usage import QuotaReports, day_of
 from moot.trust.guard import forbidden
 from moot.trust.quotas import counters_of
 from moot.trust.tokens import Signer
-from moot_gateway.registry.registry import Registry
+from moot_gateway.registry.registry import Registry, no_such_agent
 
 
 class MeshFiles(FileRoutes):
@@ -51,7 +50,7 @@ class MeshFiles(FileRoutes):
         ):
             raise forbidden(caller, f"call {name[:100]!r}" if name else "call any agent")
         if name and name not in self._registry.agents:
-            raise NotFound(f"No agent is named {name[:100]!r}")
+            raise no_such_agent(name)
         if counters := counters_of(guard.keyring.quotas, caller.user, day_of(micros_now())):
             used = await self._reports.totals({each.key for each in counters})
             check_room(counters, used, is_counted=not caller.is_delegated)

@@ -23,6 +23,7 @@ from moot_gateway.proxy.waits import MeshWaits
 from moot_gateway.registry.registry import Registry
 from moot_gateway.registry.search import Search
 from moot_gateway.router.service import Router
+from moot_gateway.tasks.stores import AgentStores
 from moot_gateway.tasks.user_requests import UserRequests
 
 
@@ -39,6 +40,7 @@ class Gateway:
     keys: MeshKeyring
     cards: Cards
     registry: Registry
+    stores: AgentStores
     search: Search
     external: ExternalAgents
     forwarded: ForwardedTasks

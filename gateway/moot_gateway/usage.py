@@ -19,8 +19,7 @@ from moot.store.database import Database
 from moot.store.usage import QuotaReports, Totals, UsageRow, day_of
 from moot.trust.quotas import QuotaCounter
 from moot_gateway.registry.registry import RegisteredAgent, Registry
-from moot_gateway.tasks.stores import GATEWAY_CALLER
-from moot_gateway.traces.walk import RecordsClient
+from moot_gateway.tasks.stores import AgentStores
 
 
 class MeshUsage:
@@ -28,7 +27,7 @@ class MeshUsage:
         self,
         pipeline: RequestPipeline,
         registry: Registry,
-        agents: RecordsClient,
+        agents: AgentStores,
         database: Database,
     ) -> None:
         self._pipeline, self._registry, self._agents = pipeline, registry, agents
@@ -60,7 +59,7 @@ class MeshUsage:
 
         async def ask(agent: RegisteredAgent, store: str | None) -> None:
             try:
-                found = await self._agents.ask(agent, store, path, list[UsageRow], GATEWAY_CALLER)
+                found = await self._agents.ask_at_once(agent, store, path, list[UsageRow])
             except A2AError:
                 unreachable.append(agent.name)
             else:

@@ -194,7 +194,7 @@ async def test_work_under_way_an_agent_that_is_down_and_a_second_attempt(mesh, m
 
     with socket.create_server(("127.0.0.1", 0)) as hung, monkeypatch.context() as patch:
         await mesh.pretend(clerk("temp"), f"http://127.0.0.1:{hung.getsockname()[1]}", store)
-        patch.setattr("moot_gateway.traces.walk.AGENT_TIMEOUT", 0.3)
+        patch.setattr("moot_gateway.tasks.stores.RECORDS_TIMEOUT", 0.3)
         root = await once(mesh, task_id, "task temp ponder unknown down")
         assert list(walk(root))[-1]["reason"] == "temp does not answer"
         patch.undo()

@@ -32,24 +32,6 @@ def _plain(value: Any) -> Any:
     return float(value) if type(plain) is type(value) else plain
 
 
-class Chunks:
-    """Joins an emoji whose halves come in two chunks of a model's stream."""
-
-    def __init__(self) -> None:
-        self._half = ""
-
-    def add(self, chunk: str) -> str:
-        """Return the text that is complete with this chunk."""
-        text, self._half = self._half + chunk, ""
-        if "\ud800" <= text[-1:] <= "\udbff":
-            text, self._half = text[:-1], text[-1]
-        return str(well_formed(text))
-
-    def rest(self) -> str:
-        """Return what is left once the stream has ended."""
-        return "\ufffd" if self._half else ""
-
-
 def offered(only: Sequence[str] | None) -> list[MeshTool]:
     return mesh_tools([only] if isinstance(only, str) else only)
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from moot import Agent, Context, Part
-from moot.kit import Count, Tool, read_table, reflect_with
+from moot.kit import Count, Tool, check_schema, read_table, reflect_with
 from moot_agents import card_files
 from moot_agents.approval import Approve, check_patterns
 from moot_agents.mcp_servers import read_servers, unlisted_servers
@@ -18,7 +18,6 @@ from moot_agents.model import Model
 from moot_agents.model.loop import Job, as_tool, work
 from moot_agents.model.memory import NOTICE, recall, remember
 from moot_agents.model.reflection import reflect
-from moot_agents.model.schemas import check_schema
 from moot_agents.wrapping import blaming
 
 _MAX_TURNS = 20

@@ -10,6 +10,7 @@ from pydantic_ai.models import StreamedResponse
 
 from moot.kit import dumps, well_formed
 from moot_agents.model.completion import Completion, ToolCall, estimate_tokens, is_object
+from moot_agents.parts import Chunks
 from moot_agents.prices import Price
 
 _LONGEST_WORD = 80
@@ -23,7 +24,7 @@ class Draft:
         self.source: StreamedResponse | ai.ModelResponse | None = None
         self.prompt_tokens = estimate_tokens(request)
         self._size = 0
-        self._half = ""
+        self._chunks = Chunks()
         self._texts: list[str] = []
 
     @property
@@ -100,10 +101,7 @@ class Draft:
                 self._count(thought)
             case ai.ToolCallPart(args=arguments) | ai.ToolCallPartDelta(args_delta=arguments):
                 self._count(_as_text(arguments))
-        text, self._half = self._half + text, ""
-        if "\ud800" <= text[-1:] <= "\udbff":  # Half of an emoji; the rest is in the next chunk.
-            text, self._half = text[:-1], text[-1]
-        self._texts.append(well_formed(text))
+        self._texts.append(self._chunks.add(text))
         return self._texts[-1]
 
     def _count(self, text: str | None) -> None:

@@ -4,9 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from moot.kit import ParseError, check_schema, json_or_text, loads, schema_errors
-
-__all__ = ["SchemaMismatch", "check_schema", "json_or_text", "read_json"]
+from moot.kit import ParseError, loads, schema_errors
 
 _FENCED = re.compile(r"```(?:json)?\s*(.*)```", re.DOTALL | re.IGNORECASE)
 # An endpoint with no parser for its model's reasoning leaves that at the front of the answer.

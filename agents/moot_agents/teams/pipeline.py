@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from moot import CallFailed, Exhausted, Failed, MootError, Part
-from moot_agents.model.schemas import SchemaMismatch, check_schema, read_json
+from moot.kit import check_schema
+from moot_agents.model.schemas import SchemaMismatch, read_json
 from moot_agents.parts import relay
 from moot_agents.teams import options
 from moot_agents.teams.team_run import (

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from moot import Context, Part, Rejected
-from moot_agents.model.schemas import json_or_text
+from moot.kit import json_or_text
 from moot_agents.teams.room_access import RoomAccess
 from moot_agents.teams.team_run import quoted
 from moot_agents.teams.transcript import Transcript

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.routing import Route
 
+from moot.client.credentials import LOOPBACK
 from moot.protocol.codec import digest, invalid
 from moot.protocol.errors import Forbidden, Unauthenticated
 from moot.server.address import Addresses
@@ -20,7 +21,6 @@ from moot.server.admin.routes import Certificate, authority_of, check_agent_name
 from moot.server.bindings.http import http_call
 from moot.server.endpoints import agent_of, as_invalid, endpoint, operator_of, read_json
 from moot.server.pipeline import RequestPipeline
-from moot.server.tls import LOOPBACK
 from moot.store.database import Database
 from moot.store.documents import Documents
 from moot.trust import authority, invites, tokens

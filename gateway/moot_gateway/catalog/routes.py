@@ -16,13 +16,13 @@ from starlette.routing import Route
 
 from moot.client.cards import check_url
 from moot.mesh.peers import at
-from moot.mesh.registry_client import Revision
+from moot.mesh.registry_client import Query, Revision
 from moot.protocol.codec import convert, dumps, invalid
 from moot.protocol.errors import Busy, NotFound, UsageError
 from moot.protocol.wire import error_mapping
 from moot.server.address import Addresses
 from moot.server.bindings.http import JSON, http_call, json_response
-from moot.server.endpoints import Endpoint, caller_of, endpoint, read_json
+from moot.server.endpoints import Endpoint, caller_of, endpoint, read_json, unless_cached
 from moot.server.errors import presentable
 from moot.server.pipeline import RequestPipeline
 from moot.settings import Settings, read_table
@@ -40,8 +40,8 @@ from moot_gateway.catalog.entries import (
 )
 from moot_gateway.catalog.importer import ADDED_BY, Import
 from moot_gateway.external.agents import ExternalAgents
-from moot_gateway.registry.registry import RegisteredAgent, Registry
-from moot_gateway.registry.search import Hit, Query, Search
+from moot_gateway.registry.registry import RegisteredAgent, Registry, no_such_agent
+from moot_gateway.registry.search import Hit, Search
 
 _DOMAIN = re.compile(r"([a-z0-9-]+\.)+[a-z][a-z0-9-]*", re.IGNORECASE)
 _PREFIX = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,31}")
@@ -160,10 +160,8 @@ class CatalogApi:
             "cache-control": f"{'private' if has_token else 'public'}, max-age=10",
             "vary": "authorization, x-api-key",
         }
-        if headers["etag"] in request.headers.get("if-none-match", ""):
-            return Response(status_code=304, headers=headers)
         kind = JSON if request.scope["path"] == WELL_KNOWN[0] else CATALOG
-        return Response(body, headers=headers, media_type=kind)
+        return unless_cached(request, body, headers, kind)
 
     async def search(self, request: Request) -> Item:
         caller, publisher = await caller_of(self._pipeline, request), self._publisher(request)
@@ -220,7 +218,7 @@ class CatalogApi:
                 when = datetime.fromtimestamp(first_seen / 1000, UTC)
                 revisions.append(Revision(at(shown, url), when, running, url))
         if not revisions:
-            raise NotFound(f"No agent is named {name[:100]!r}")
+            raise no_such_agent(name)
         return revisions
 
 

@@ -11,13 +11,12 @@ from starlette.requests import Request
 from moot.match.index import Match
 from moot.mesh.registry_client import Query
 from moot.protocol.cards.model import Card
-from moot.protocol.errors import NotFound
 from moot.server.address import Addresses
 from moot.trust.callers import Caller
 from moot.trust.guard import Guard
 from moot_gateway.console.endpoints import read_query
 from moot_gateway.external.agents import ExternalAgents
-from moot_gateway.registry.registry import AgentInstance, RegisteredAgent, Registry
+from moot_gateway.registry.registry import AgentInstance, RegisteredAgent, Registry, no_such_agent
 from moot_gateway.registry.search import NOISE, Search
 
 Health = Literal["healthy", "degraded", "failing", "down"]
@@ -121,7 +120,7 @@ class AgentsApi:
         name = request.path_params["name"]
         agent = self._registry.agents.get(name)
         if agent is None or (seen := self._search.visible(caller, agent)) is None:
-            raise NotFound(f"No agent is named {name[:100]!r}")
+            raise no_such_agent(name)
         url = f"{self._addresses.seen_by(request).url}/agents/{name}"
         instances = [_instance(instance) for instance in agent.instances.values()]
         # Another vendor's own addresses are the operator's business, and may hold a key.

@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from moot.protocol.errors import NotFound
 from moot.server.bindings.http import error_response
+from moot.server.endpoints import unless_cached
 from moot.trust.guard import Guard
 
 _FOLDER = Path(__file__).parent / "static"
@@ -52,6 +53,4 @@ def _files() -> dict[str, bytes]:
 
 def _respond(request: Request, body: bytes, media_type: str) -> Response:
     headers = {**_HEADERS, "etag": f'"{hashlib.sha256(body).hexdigest()[:32]}"'}
-    if headers["etag"] in request.headers.get("if-none-match", ""):
-        return Response(status_code=304, headers=headers)
-    return Response(body, headers=headers, media_type=media_type)
+    return unless_cached(request, body, headers, media_type)

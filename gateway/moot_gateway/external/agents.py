@@ -26,7 +26,7 @@ from moot.telemetry import log, log_failure
 from moot.trust.keys import NAME, slug
 from moot_gateway.external.upstream import CheckedCard, Source, TrustedKeys, Upstream, proxied_card
 from moot_gateway.mesh_keyring import MeshKeyring
-from moot_gateway.registry.registry import RegisteredAgent, Registry
+from moot_gateway.registry.registry import RegisteredAgent, Registry, no_such_agent
 
 _INSTANCE = "foreign"
 _POLLS_AT_ONCE = 256
@@ -99,7 +99,7 @@ class ExternalAgents:
         async with self._changing:
             known = await self._stored.get(name)
             if known is None or added_by not in (None, known.value.added_by):
-                raise NotFound(f"No agent is named {name[:100]!r}")
+                raise no_such_agent(name)
             await self._stored.delete(name)
             await self._drop(name)
             await self._registry.forget(name)
@@ -175,10 +175,7 @@ class ExternalAgents:
 
     async def _load_salt(self) -> None:
         facts = Documents(self._database, "foreign-facts", str)
-        await facts.put("salt", secrets.token_hex(16), version=0)
-        stored = await facts.get("salt")
-        assert stored is not None
-        self.salt = stored.value
+        self.salt = await facts.setdefault("salt", secrets.token_hex(16))
 
     async def _start(self, name: str, upstream: Upstream, *, fresh: bool = False) -> None:
         await self._stop(name)

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, suppress
 
 from msgspec import Struct
 
-from moot._utils.periodic import background
+from moot._utils.periodic import background, cancel_all
 from moot.files.service import Files
 from moot.protocol import types as t
 from moot.protocol.errors import Retryable
@@ -71,7 +71,7 @@ class DeferredTasks:
         finally:
             await self._locks.delete(key)
 
-    async def start(self, work: Callable[[], Awaitable[None]], patience: float) -> None:
+    async def start(self, work: Callable[[], Awaitable[None]], timeout: float) -> None:
         """Begin work that must outlast the request that prompted it, and wait for it a while."""
 
         async def run() -> None:
@@ -84,11 +84,9 @@ class DeferredTasks:
 
         self._jobs.add(job := asyncio.create_task(run()))
         job.add_done_callback(self._jobs.discard)
-        await asyncio.wait([job], timeout=patience)
+        await asyncio.wait([job], timeout=timeout)
 
     async def aclose(self) -> None:
         if self._jobs:
             _, unfinished = await asyncio.wait(self._jobs, timeout=self._settings.grace)
-            for job in unfinished:
-                job.cancel()
-            await asyncio.gather(*unfinished, return_exceptions=True)
+            await cancel_all(unfinished)

@@ -28,7 +28,7 @@ from moot_gateway.proxy.user_dispatcher import NoGrant
 
 Send = Callable[[Deferred], Awaitable[t.Event]]
 
-_PATIENCE = 2  # seconds for which a look at a task waits for its message to be sent
+_SEND_WAIT = 2  # seconds for which a look at a task waits for its message to be sent
 _UNKNOWN = "The message was cut off on its way to the agent, so its outcome is unknown"
 
 
@@ -72,7 +72,7 @@ class Deferral:
             return deferred
         if (await self._access(deferred, declines)).consent == deferred.consent:
             return deferred
-        await self._tasks.start(partial(self._go_on, task_id), _PATIENCE)
+        await self._tasks.start(partial(self._go_on, task_id), _SEND_WAIT)
         found = await self.stored(task_id) or deferred
         if found.consent == deferred.consent:
             found.task.status = t.TaskStatus(t.TaskState.WORKING)

@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
-from urllib.parse import quote
 
 import httpx
 
+from moot._utils.urls import path_segment
 from moot.client.credentials import static
 from moot.mesh.registry_client import RegistryClient
 from moot.protocol import types as t
@@ -30,12 +30,11 @@ from moot.protocol.questions import is_from_agent, is_question_id
 from moot.server.service import CallContext
 from moot.server.waits.callbacks import NO_CALLBACK, Posted, Receipt
 from moot.server.waits.inbox import position
-from moot.settings import GATEWAY
 from moot.store.forwarded import ForwardedTasks
 from moot.store.paging import page_size
-from moot.trust.callers import OPERATOR, SCOPE, Caller
 from moot.trust.tokens import Signer
 from moot_gateway.registry.registry import AgentInstance, RegisteredAgent, Registry
+from moot_gateway.tasks.stores import GATEWAY_CALLER
 
 T = TypeVar("T")
 
@@ -74,9 +73,7 @@ class MeshWaits:
         return t.TaskPage(tasks[: size + 1], "", size, total), is_whole
 
     async def get(self, call: CallContext, name: str) -> t.Task:
-        # A dot is escaped too, since a URL's `..` would climb to another route.
-        path = f"/questions/{quote(name, safe='').replace('.', '%2E')}"
-        return await self._about(call, name, path, None)
+        return await self._about(call, name, f"/questions/{path_segment(name)}", None)
 
     async def answer(self, call: CallContext, message: t.Message) -> t.Task:
         return await self._about(call, message.task_id, "/questions/answer", message)
@@ -104,7 +101,7 @@ class MeshWaits:
         """Pass a callback to its store. While that is not running, its sender must try again."""
         stores = _stores(agent) if (agent := self._registry.agents.get(name)) else {}
         own = [stores[store] for store in stores if is_from_store(token, store)]
-        header = self._signer.header(name, caller=Caller("moot", GATEWAY, scopes=(SCOPE, OPERATOR)))
+        header = self._signer.header(name, caller=GATEWAY_CALLER)
         posted = Posted(callback_id(token), parts)
         # A task may have been copied to a store with another id.
         for instances in own or stores.values():

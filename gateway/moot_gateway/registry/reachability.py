@@ -10,6 +10,7 @@ import math
 
 import httpx
 
+from moot._utils.periodic import cancel_all
 from moot.client.transports.pool import HTTP_ERRORS, failure
 from moot.settings import Settings
 from moot.telemetry import log
@@ -38,10 +39,7 @@ class Reachability:
             self._probes[instance] = asyncio.create_task(self._probe(name, instance))
 
     async def aclose(self) -> None:
-        probes = list(self._probes.values())
-        for probe in probes:
-            probe.cancel()
-        await asyncio.gather(*probes, return_exceptions=True)
+        await cancel_all(self._probes.values())
 
     async def _probe(self, name: str, instance: AgentInstance) -> None:
         version, loop = instance.version, asyncio.get_running_loop()

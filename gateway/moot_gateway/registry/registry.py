@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from moot.client.remote import Remote
 from moot.protocol.cards.model import Card, Extension
 from moot.protocol.codec import digest
-from moot.protocol.errors import Forbidden
+from moot.protocol.errors import Forbidden, NotFound
 from moot.protocol.extensions import UNVERIFIED
 from moot.settings import Settings
 from moot.store.database import Database
@@ -122,6 +122,11 @@ class RegisteredAgent:
         ordered = sorted([*self.history.items(), *returns], key=lambda each: each[1].first_seen)
         running = Counter(instance.presence.card for instance in self.instances.values())
         return [(key, past, running.pop(key, 0)) for key, past in reversed(ordered)]
+
+    def at_store(self, store: str | None) -> list[AgentInstance]:
+        """Return the instances that serve a store, or with None those that serve any."""
+        stored = (each for each in self.instances.values() if each.presence.store)
+        return [each for each in stored if store in (None, each.presence.store)]
 
     @property
     def is_live(self) -> bool:
@@ -431,3 +436,7 @@ def _outdated(agent: RegisteredAgent) -> list[str]:
     for key in keys:
         del agent.history[key]
     return keys
+
+
+def no_such_agent(name: str) -> NotFound:
+    return NotFound(f"No agent is named {name[:100]!r}")

@@ -4,7 +4,15 @@ from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.routing import Route
 
-from moot.mesh.registry_client import Found, Instance, Lease, Listing, Registration, relay_url
+from moot.mesh.registry_client import (
+    Found,
+    Instance,
+    Lease,
+    Listing,
+    Query,
+    Registration,
+    relay_url,
+)
 from moot.protocol.cards.model import JSONRPC, REST, Interface
 from moot.protocol.cards.reader import read_card
 from moot.protocol.codec import invalid
@@ -25,7 +33,7 @@ from moot.trust.signing import verify_card
 from moot_gateway.mesh_keyring import MeshKeyring
 from moot_gateway.registry.registry import LINK_SCHEME, Registry, link_id
 from moot_gateway.registry.restarts import Restarts
-from moot_gateway.registry.search import Hit, Query, Search
+from moot_gateway.registry.search import Hit, Search
 
 
 class RegistryApi:

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import threading
 import time
-from bisect import bisect_left, bisect_right, insort
+from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,8 +25,6 @@ from moot.trust.callers import Caller
 from moot.trust.guard import Guard, with_skills
 from moot_gateway.registry.filters import Key, keys_of, keys_wanted, skill_passes
 from moot_gateway.registry.registry import RegisteredAgent, Registry
-
-__all__ = ["MODEL_THREAD", "NOISE", "Hit", "Query", "Search"]
 
 T = TypeVar("T")
 Where = Callable[[RegisteredAgent], bool]
@@ -137,13 +135,13 @@ class Search:
         await _on(self._writer, self._index.correct, requests)
 
     def listed(
-        self, caller: Caller, query: Query, *, after: str = "", failing: bool = False
+        self, caller: Caller, query: Query, *, failing: bool = False
     ) -> Iterator[RegisteredAgent]:
         """Yield the agents that pass the filters, by name. Do not await while iterating."""
         names = self._candidates(query)
         ordered = self._names if names is None else sorted(names)
         narrows = bool(query.skill or query.tag or query.media_type)
-        for name in islice(ordered, bisect_right(ordered, after), None):
+        for name in ordered:
             agent = self._registry.agents.get(name)
             seen = agent and _passes(query, agent, failing) and self.visible(caller, agent)
             if seen and (

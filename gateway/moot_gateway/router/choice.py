@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from moot.match.index import Ranking
 from moot.match.texts import COMMON, stem, words
+from moot.mesh.registry_client import Query
 from moot.protocol.codec import invalid
 from moot.protocol.errors import UnsupportedOperation
 from moot.protocol.lifecycle import WAITING
@@ -17,7 +18,7 @@ from moot.settings import Settings, read_table
 from moot.trust.callers import Caller
 from moot.trust.guard import Guard
 from moot_gateway.registry.registry import RegisteredAgent, Registry
-from moot_gateway.registry.search import NOISE, Query, Search
+from moot_gateway.registry.search import NOISE, Search
 from moot_gateway.router.memory import (
     Candidate,
     Choice,

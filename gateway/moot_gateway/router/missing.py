@@ -1,7 +1,6 @@
 """Asks a caller for the inputs that the chosen skill needs and their message did not give."""
 
 import re
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -30,12 +29,6 @@ _KINDS = {
     "date-time": "a date and a time, such as 2030-05-17T19:30:00Z",
     "time": "a time, such as 19:30:00",
 }
-
-
-def question_named(message: t.Message) -> Any:
-    """Return the id of the question that a message says it answers, if it says so."""
-    terms = message.metadata.get(QUESTION)
-    return terms.get("id") if isinstance(terms, dict) else None
 
 
 def question_after(message: t.Message) -> str:

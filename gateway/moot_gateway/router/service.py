@@ -13,6 +13,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from moot.files.service import Files
+from moot.mesh.registry_client import Query
 from moot.protocol import operations as op
 from moot.protocol import types as t
 from moot.protocol.cards.model import Capabilities, Card, Extension, Skill
@@ -27,7 +28,7 @@ from moot.protocol.errors import (
     UnsupportedOperation,
 )
 from moot.protocol.extensions import DEDUPE, QUESTION, RESUME, ROUTE
-from moot.protocol.lifecycle import ENDED, WAITING
+from moot.protocol.lifecycle import ENDED, WAITING, question_named
 from moot.server.checks import check_capabilities
 from moot.server.service import CallContext, Service
 from moot.settings import Settings
@@ -36,7 +37,7 @@ from moot.trust.callers import Caller
 from moot.trust.guard import Guard
 from moot_gateway.proxy.factory import ForwarderFactory
 from moot_gateway.registry.registry import RegisteredAgent, Registry
-from moot_gateway.registry.search import Query, Search
+from moot_gateway.registry.search import Search
 from moot_gateway.router import missing
 from moot_gateway.router.choice import Chooser, RouterConfig
 from moot_gateway.router.memory import (
@@ -120,12 +121,12 @@ class Router:
     async def stream(self, call: CallContext, request: t.SendRequest) -> t.Stream:
         routed = await self._route(call, request)
         if isinstance(routed, t.Message):
-            return _only(routed)
+            return t.stream_of(t.Event(message=routed))
         try:
             stream = routed.recorder.relay(await routed.service.stream(call, routed.request))
             await anext(stream)
         except InvalidParams as error:
-            return _only(await self._refused(call, routed, error))
+            return t.stream_of(t.Event(message=await self._refused(call, routed, error)))
         return stream
 
     async def _refused(self, call: CallContext, routed: _Routed, error: InvalidParams) -> t.Message:
@@ -169,7 +170,7 @@ class Router:
         self, call: CallContext, message: t.Message, conversation: Conversation
     ) -> Decision | list[Candidate] | t.Message:
         """Take a message as the inputs that the router asked for, or else as a new request."""
-        pending, named = conversation.incomplete, missing.question_named(message)
+        pending, named = conversation.incomplete, question_named(message)
         caller, context_id = call.caller, message.context_id
         if pending and pending.id == missing.question_after(message):
             return missing.question(pending, context_id)
@@ -411,10 +412,6 @@ def _card(*, dedupes: bool) -> Card:
 
 def _repeats(agent: RegisteredAgent) -> bool:
     return agent.is_live and agent.card.extension(DEDUPE) is None
-
-
-async def _only(message: t.Message) -> t.Stream:
-    yield [t.Frame("", t.Event(message=message))]
 
 
 async def _following(stream: t.Stream, agent: str, choice: Choice | None) -> t.Stream:

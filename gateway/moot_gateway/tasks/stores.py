@@ -1,13 +1,22 @@
-"""Sends an operator's request to each store of the mesh's own agents."""
+"""Sends the gateway's own requests to the stores of the mesh's own agents."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Coroutine, Iterable
+from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import httpx
 
+from moot._utils.periodic import cancel_all
 from moot.mesh.registry_client import RegistryClient
-from moot.protocol.errors import A2AError, NotFound, Retryable, Unavailable, Unreachable
+from moot.protocol.errors import (
+    A2AError,
+    NotFound,
+    Retryable,
+    TaskNotFound,
+    Unavailable,
+    Unreachable,
+)
 from moot.settings import GATEWAY
 from moot.trust.callers import OPERATOR, SCOPE, Caller
 from moot.trust.tokens import Signer
@@ -17,6 +26,7 @@ T = TypeVar("T")
 
 GATEWAY_CALLER = Caller("moot", GATEWAY, scopes=(SCOPE, OPERATOR))
 READ_TIMEOUT, _ACT_TIMEOUT = 3, 15  # seconds that the gateway waits for any one store
+RECORDS_TIMEOUT = 2  # seconds, where every replica is asked at once
 _HEDGE = 0.5  # After this many seconds, another replica of a store is asked too.
 _AT_ONCE = 64
 
@@ -54,9 +64,9 @@ class AgentStores:
 
     async def read(self, agent: RegisteredAgent, store: str, path: str, kind: type[T]) -> T:
         """Return the first answer from a store's replicas, so that one that hangs costs little."""
-        waiting = sorted(_instances(agent, store), key=lambda each: -each.ejected_until)
+        waiting = sorted(agent.at_store(store), key=lambda each: -each.ejected_until)
         asked: set[asyncio.Task[T]] = set()
-        refusal: BaseException = _silent(agent)
+        refusal: BaseException = silent(agent)
         try:
             while waiting or asked:
                 if waiting:
@@ -84,7 +94,7 @@ class AgentStores:
         kind: type[T],
     ) -> T:
         """Post to one replica of a store, which has the version that new tasks get if any has."""
-        instances = sorted(_instances(agent, store), key=lambda each: each.ejected_until)
+        instances = sorted(agent.at_store(store), key=lambda each: each.ejected_until)
         instances = [e for e in instances if e.card.version == agent.card.version] or instances
         for instance in instances:
             try:
@@ -94,20 +104,87 @@ class AgentStores:
                 continue
             except (Retryable, NotFound):
                 break
-        raise _silent(agent)
+        raise silent(agent)
+
+    async def ask_at_once(
+        self,
+        agent: RegisteredAgent,
+        store: str | None,
+        path: str,
+        kind: type[T],
+        caller: Caller = GATEWAY_CALLER,
+        method: str = "GET",
+    ) -> T:
+        """Ask all instances that may have the task at once, so that one that hangs costs nothing.
+
+        Raises TaskNotFound or Unavailable.
+        """
+
+        async def at(instance: AgentInstance) -> T:
+            client = self._client(agent, instance, RECORDS_TIMEOUT, caller)
+            try:
+                return await client.request(method, path, kind)
+            except (TaskNotFound, NotFound) as error:
+                raise TaskNotFound(str(error)[:200]) from None
+            except A2AError:
+                # Its text has the instance's address, which is not the caller's to know.
+                raise silent(agent) from None
+
+        if not (instances := agent.at_store(store)):
+            raise Unavailable(f"{agent.name} is not running")
+        return await first_answer(map(at, instances))
+
+    async def post_in_turn(
+        self,
+        agent: RegisteredAgent,
+        store: str | None,
+        path: str,
+        body: Any,
+        kind: type[T],
+        timeout: float,
+    ) -> T | None:
+        """Post to one replica after another. Return the first answer, or None if there is none."""
+        for instance in agent.at_store(store):
+            with suppress(A2AError):
+                return await self._client(agent, instance, timeout).request(
+                    "POST", path, kind, body
+                )
+        return None
 
     def _client(
-        self, agent: RegisteredAgent, instance: AgentInstance, timeout: float
+        self,
+        agent: RegisteredAgent,
+        instance: AgentInstance,
+        timeout: float,
+        caller: Caller = GATEWAY_CALLER,
     ) -> RegistryClient:
         async def credentials() -> dict[str, str]:
-            return {"authorization": self._signer.header(agent.name, caller=GATEWAY_CALLER)}
+            return {"authorization": self._signer.header(agent.name, caller=caller)}
 
         return RegistryClient(self._http, instance.presence.url, credentials, timeout)
 
 
-def _instances(agent: RegisteredAgent, store: str) -> list[AgentInstance]:
-    return [each for each in agent.instances.values() if store and each.presence.store == store]
-
-
-def _silent(agent: RegisteredAgent) -> Unavailable:
+def silent(agent: RegisteredAgent) -> Unavailable:
     return Unavailable(f"{agent.name} does not answer")
+
+
+async def first_answer(attempts: Iterable[Coroutine[Any, Any, T]]) -> T:
+    """The first full answer; failing that a partial one; failing that an outage's error."""
+    tasks = [asyncio.create_task(each) for each in attempts]
+    partial_answers: list[T] = []
+    refusal: A2AError = TaskNotFound()
+    try:
+        for next_done in asyncio.as_completed(tasks):
+            try:
+                answer = await next_done
+            except A2AError as error:
+                refusal = refusal if isinstance(refusal, Unavailable) else error
+                continue
+            if not getattr(answer, "is_partial", False):
+                return answer
+            partial_answers.append(answer)
+    finally:
+        await cancel_all(tasks)
+    if partial_answers:
+        return partial_answers[0]
+    raise refusal

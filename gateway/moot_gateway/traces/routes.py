@@ -8,8 +8,8 @@ from starlette.requests import Request
 from starlette.routing import Route
 
 from moot.protocol import types as t
-from moot.protocol.codec import invalid, loads
-from moot.protocol.errors import A2AError, NotFound, TaskNotFound, Unavailable
+from moot.protocol.codec import invalid
+from moot.protocol.errors import A2AError, TaskNotFound, Unavailable
 from moot.runtime.inspection.models import (
     EXTERNAL,
     Events,
@@ -24,19 +24,12 @@ from moot.server.inspection import TRACE
 from moot.server.pipeline import RequestPipeline
 from moot.server.service import CallContext
 from moot.store.forwarded import Forwarded, ForwardedTasks
-from moot.trust.callers import Caller
+from moot.trust.callers import Caller, owner_as_caller
 from moot_gateway.proxy.affinity import split_location
 from moot_gateway.proxy.factory import ForwarderFactory
-from moot_gateway.registry.registry import RegisteredAgent, Registry
-from moot_gateway.tasks.stores import GATEWAY_CALLER
-from moot_gateway.traces.walk import (
-    AGENT_TIMEOUT,
-    RecordsClient,
-    TreeWalk,
-    as_gap,
-    path_of,
-    silent,
-)
+from moot_gateway.registry.registry import RegisteredAgent, Registry, no_such_agent
+from moot_gateway.tasks.stores import GATEWAY_CALLER, RECORDS_TIMEOUT, AgentStores, silent
+from moot_gateway.traces.walk import TreeWalk, as_gap, path_of
 
 T = TypeVar("T")
 
@@ -50,12 +43,12 @@ class TracesApi:
     def __init__(
         self,
         pipeline: RequestPipeline,
-        records: RecordsClient,
+        stores: AgentStores,
         registry: Registry,
         forwarded: ForwardedTasks,
         forwarders: ForwarderFactory,
     ) -> None:
-        self._pipeline, self._records, self._registry = pipeline, records, registry
+        self._pipeline, self._stores, self._registry = pipeline, stores, registry
         self._forwarded, self._forwarders = forwarded, forwarders
         self._sees_all = pipeline.guard.is_named_operator
 
@@ -69,7 +62,7 @@ class TracesApi:
     async def tree(self, request: Request) -> Node:
         caller, walk = (
             await caller_of(self._pipeline, request),
-            TreeWalk(self._records, self._registry, self._forwarded),
+            TreeWalk(self._stores, self._registry, self._forwarded),
         )
         task_id, agent, known = await self._locate(caller, request)
         if agent is None:
@@ -98,9 +91,9 @@ class TracesApi:
         if known is None:
             raise TaskNotFound
         # It has no log that can be read, so the task as it stands is its one event.
-        call = CallContext("", {}, caller=Caller(*loads(known.owner.encode())))
+        call = CallContext("", {}, caller=owner_as_caller(known.owner))
         try:
-            async with asyncio.timeout(2 * AGENT_TIMEOUT):
+            async with asyncio.timeout(2 * RECORDS_TIMEOUT):
                 task = await self._forwarders.for_agent(agent).get_task(
                     call, t.GetTaskRequest(task_id)
                 )
@@ -126,7 +119,7 @@ class TracesApi:
     ) -> T:
         """The agent checks for itself whose the task is."""
         as_whom = GATEWAY_CALLER if self._sees_all(caller) else caller
-        return await self._records.ask(agent, _store(known), path, kind, as_whom)
+        return await self._stores.ask_at_once(agent, _store(known), path, kind, as_whom)
 
     async def _locate(
         self, caller: Caller, request: Request
@@ -147,7 +140,7 @@ class TracesApi:
             return task_id, None, None
         agent = self._registry.agents.get(name)
         if agent is None or not self._may_see(caller, name):
-            raise NotFound(f"No agent is named {name[:100]!r}")
+            raise no_such_agent(name)
         return task_id, agent, known
 
     def _searched(self, caller: Caller) -> list[RegisteredAgent]:

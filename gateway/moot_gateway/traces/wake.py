@@ -19,12 +19,11 @@ from moot.trust.callers import owner_as_caller
 from moot_gateway.grants.models import Waiter
 from moot_gateway.proxy.factory import ForwarderFactory
 from moot_gateway.registry.registry import Registry
-from moot_gateway.tasks.stores import GATEWAY_CALLER
-from moot_gateway.traces.walk import RecordsClient
+from moot_gateway.tasks.stores import AgentStores
 
 
 async def wake_waiter(
-    registry: Registry, agents: RecordsClient, forwarders: ForwarderFactory, waiter: Waiter
+    registry: Registry, agents: AgentStores, forwarders: ForwarderFactory, waiter: Waiter
 ) -> None:
     """Wake a task whose user has consented or refused. Raises A2AError if it cannot be reached."""
     agent = registry.live(waiter.agent)
@@ -34,19 +33,17 @@ async def wake_waiter(
         call = CallContext("", {}, caller=owner_as_caller(waiter.owner))
         await forwarders.for_agent(agent).get_task(call, GetTaskRequest(waiter.task, 0))
     else:
-        await agents.ask(
-            agent, None, task_path(waiter.task, "wake"), object, GATEWAY_CALLER, "POST"
-        )
+        await agents.ask_at_once(agent, None, task_path(waiter.task, "wake"), object, method="POST")
 
 
-def wake_route(pipeline: RequestPipeline, registry: Registry, agents: RecordsClient) -> Route:
+def wake_route(pipeline: RequestPipeline, registry: Registry, agents: AgentStores) -> Route:
     @endpoint
     async def wake(request: Request) -> None:
         await agent_of(pipeline, request)
         path = task_path(task_id_of(request, pipeline.settings.max_id_length), "wake")
         if agent := registry.live(request.path_params["agent"]):
             with suppress(TaskNotFound):  # The instance with its store may be down.
-                await agents.ask(agent, None, path, object, GATEWAY_CALLER, "POST")
+                await agents.ask_at_once(agent, None, path, object, method="POST")
                 return
         raise Unavailable("No running agent has that task")
 

@@ -27,11 +27,10 @@ class Links:
 
     async def load(self, *, create: bool = True) -> None:
         stored = await self._secrets.get(self._service)
-        if stored is None and create:
-            await self._secrets.put(self._service, self._secret, version=0)
-            stored = await self._secrets.get(self._service)
         if stored is not None:
             self._secret = stored.value
+        elif create:
+            self._secret = await self._secrets.setdefault(self._service, self._secret)
 
     def _signature(self, *words: object) -> str:
         return hmac.digest(self._secret, dumps(words), "sha256")[:16].hex()

@@ -13,7 +13,7 @@ from contextvars import Context
 from functools import partial
 from typing import TypeVar
 
-from moot._utils.periodic import PeriodicTask, background
+from moot._utils.periodic import PeriodicTask, background, cancel_all
 from moot.client.files import download
 from moot.files.links import EXPIRED, NO_FILE, Links
 from moot.files.sources import Sources, not_running
@@ -60,9 +60,7 @@ class Files:
             async with background(PeriodicTask(self._maintain, max(soonest / 4, 0.25))()):
                 yield
         finally:
-            for each in (copying := list(self._copying.values())):
-                each.cancel()
-            await asyncio.gather(*copying, return_exceptions=True)
+            await cancel_all(self._copying.values())
 
     async def _maintain(self) -> None:
         for file_id in await self.store.lacking():

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from moot.protocol.extensions import QUESTION, WITHDRAWN
-from moot.protocol.types import ArtifactUpdate, Event, StatusUpdate, Task
+from moot.protocol.types import ArtifactUpdate, Event, Message, StatusUpdate, Task
 from moot.protocol.types import TaskState as S
 
 ENDED = frozenset({S.COMPLETED, S.FAILED, S.CANCELED, S.REJECTED})
@@ -70,6 +70,12 @@ def question_of(task: Task | StatusUpdate) -> dict[str, Any]:
     message = task.status.message if task.status.state in WAITING else None
     terms = message.metadata.get(QUESTION) if message else None
     return terms if isinstance(terms, dict) and isinstance(terms.get("id"), str) else {}
+
+
+def question_named(message: Message) -> Any:
+    """Return the id of the question that a message says it answers, if it says so."""
+    terms = message.metadata.get(QUESTION)
+    return terms.get("id") if isinstance(terms, dict) else None
 
 
 def is_held(task: Task) -> bool:

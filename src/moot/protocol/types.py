@@ -212,6 +212,11 @@ class Frame(NamedTuple):
 Stream: TypeAlias = AsyncGenerator[list[Frame], None]
 
 
+async def stream_of(event: Event) -> Stream:
+    """Yield one event, which has no id."""
+    yield [Frame("", event)]
+
+
 class PushAuthentication(WireModel):
     scheme: str
     credentials: str = ""

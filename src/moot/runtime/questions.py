@@ -8,6 +8,7 @@ from moot.protocol.codec import dumps, invalid, loads
 from moot.protocol.errors import Forbidden, TaskNotFound, TooLarge, UnsupportedOperation
 from moot.protocol.extensions import QUESTION
 from moot.protocol.files import has_urls
+from moot.protocol.lifecycle import question_named
 from moot.protocol.questions import is_question_id
 from moot.runtime.operations.approval import answer_in, question_in, question_task
 from moot.runtime.operations.ask import as_answer, fitting_value
@@ -92,8 +93,7 @@ class Questions:
         return self._shown(caller, row, message.task_id)
 
     async def _choose(self, caller: Caller, message: t.Message) -> WaitRow:
-        named = message.metadata.get(QUESTION)
-        wanted = named.get("id") if isinstance(named, dict) else None
+        wanted = question_named(message)
         rows = await self._asked(caller, message.task_id)
         rows = [row for row in rows if wanted in (None, row.id)]
         if len(rows) == 1:

@@ -27,7 +27,7 @@ from moot.protocol.codec import dumps
 from moot.protocol.errors import NotFound, Unauthenticated
 from moot.server.address import Address, Addresses
 from moot.server.bindings.http import JSON, http_call
-from moot.server.endpoints import endpoint
+from moot.server.endpoints import endpoint, unless_cached
 from moot.settings import GATEWAY
 from moot.trust.callers import ANONYMOUS, Caller
 from moot.trust.guard import API_KEY_HEADER, Guard, forbidden, with_skills
@@ -141,9 +141,7 @@ class Cards:
                 "vary": f"authorization, {API_KEY_HEADER}",
                 "cache-control": f"{'private' if private else 'public'}, max-age={_MAX_AGE}",
             }
-            if found.etag in request.headers.get("if-none-match", ""):
-                return Response(status_code=304, headers=headers)
-            return Response(found.body, headers=headers, media_type=JSON)
+            return unless_cached(request, found.body, headers, JSON)
 
         async def keys(request: Request) -> Response:
             headers = {"cache-control": f"public, max-age={_MAX_AGE}"}

@@ -100,3 +100,12 @@ def read_query(request: Request, kind: type[T]) -> T:
 async def read_json(request: Request, kind: type[T], limit: int) -> T:
     http.require_json(http.http_call(request))
     return convert(loads(await http.read_body(request, limit)), kind)
+
+
+def unless_cached(
+    request: Request, body: bytes, headers: dict[str, str], media_type: str
+) -> Response:
+    """Answer with the body, or with 304 if the caller already has the `etag` in `headers`."""
+    if headers["etag"] in request.headers.get("if-none-match", ""):
+        return Response(status_code=304, headers=headers)
+    return Response(body, headers=headers, media_type=media_type)

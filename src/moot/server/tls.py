@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 import grpc
 
+from moot.client.credentials import LOOPBACK
 from moot.protocol.errors import MootError, UsageError
 from moot.server import tls_mode
 from moot.server.address import Addresses, is_wildcard
@@ -19,7 +20,6 @@ from moot.trust import tls
 from moot.trust.authority import Authority
 from moot.trust.keys import Key
 
-LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _SIOCGIFADDR = 0x8915
 
 # Given a key and host names, gives a certificate and that of its CA.

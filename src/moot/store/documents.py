@@ -66,6 +66,13 @@ class Documents(Generic[T]):
         )
         return rows[0][0] if rows else None
 
+    async def setdefault(self, key: str, value: T) -> T:
+        """Store a value unless the key has one, and return the one that is stored."""
+        await self.put(key, value, version=0)
+        found = await self.get(key)
+        assert found is not None
+        return found.value
+
     def statement(self, key: str, value: T) -> Statement:
         """Return what writes a value in another write's commit."""
         values = {"space": self._space, "key": key, "body": dumps(value)}
@@ -169,11 +176,7 @@ class Trail(Generic[T]):
 
 async def store_id(database: Database) -> str:
     """Return the store's id. Processes that give the same id can serve the same tasks."""
-    facts = Documents(database, "store", str)
-    await facts.put("id", new_id(), version=0)
-    found = await facts.get("id")
-    assert found is not None
-    return found.value
+    return await Documents(database, "store", str).setdefault("id", new_id())
 
 
 async def clock(database: Database) -> int:

@@ -16,6 +16,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
+from moot._utils.periodic import cancel_all
 from moot.protocol.types import Part, new_id
 from moot.settings import Settings
 from moot.tools.types import (
@@ -139,9 +140,7 @@ class PendingCalls:
 
     async def aclose(self) -> None:
         tasks = [*(call.task for call in self._open), *(each for _, each in self._held.values())]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(tasks)
 
     def _only_call(self) -> _Call | None:
         if len(self._open) == 1 and not self._strays:

@@ -87,9 +87,9 @@ class Chain(NamedTuple):
         return _EXPIRED if self.expires <= now else ""
 
 
-def sign(key: Key, link: Link, kind: str = LINK) -> str:
+def sign(key: Key, link: Link) -> str:
     """Return a signed link. By itself, a first link is a whole proof."""
-    headers = {"typ": kind, **({"kid": key.kid} if link.iss else {})}
+    headers = {"typ": LINK, **({"kid": key.kid} if link.iss else {})}
     return jwt.api_jws.encode(msgspec.json.encode(link), key.private, "ES256", headers)
 
 

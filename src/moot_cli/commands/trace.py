@@ -6,6 +6,7 @@ from urllib.parse import quote
 
 import typer
 
+from moot._utils.periodic import cancel_all
 from moot.protocol.errors import A2AError, NotFound, TaskNotFound, TimedOut, UsageError
 from moot.runtime.inspection.models import Node
 from moot.settings import GATEWAY
@@ -70,9 +71,7 @@ async def _search(access: Access, urls: list[str], path: str) -> Node:
             except A2AError as error:
                 refusal = error
     finally:
-        for task in asking:
-            task.cancel()
-        await asyncio.gather(*asking, return_exceptions=True)
+        await cancel_all(asking)
     raise refusal
 
 

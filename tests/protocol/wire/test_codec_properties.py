@@ -254,7 +254,9 @@ def test_damaged_errors_are_still_errors():
         trailers = [(error_mapping.GRPC_DETAILS, maker.damage(details))]
         wait = {"retry-after": str(maker.random.choice(ODD))}
         for read in (
-            error_mapping.from_jsonrpc(maker.damage(error_mapping.to_jsonrpc(error))),
+            error_mapping.from_http(
+                200, {}, {"error": maker.damage(error_mapping.to_jsonrpc(error))}
+            ),
             error_mapping.from_http(503, wait, maker.damage(error_mapping.to_rest(error))),
             error_mapping.from_grpc(code, message, trailers),
         ):

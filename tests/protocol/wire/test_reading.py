@@ -194,7 +194,7 @@ def test_every_error_survives_every_binding(kind):
     code, message, details = error_mapping.to_grpc(error)
     bodies = [dumps(error_mapping.to_rest(error, version)) for version in VERSIONS]
     for read in (
-        error_mapping.from_jsonrpc(error_mapping.to_jsonrpc(error)),
+        error_mapping.from_http(200, {}, {"error": error_mapping.to_jsonrpc(error)}),
         error_mapping.from_grpc(code, message, [(error_mapping.GRPC_DETAILS, details)]),
         *(error_mapping.from_http(status, {}, body) for body in bodies for status in (200, 500)),
     ):
@@ -204,8 +204,8 @@ def test_every_error_survives_every_binding(kind):
 @pytest.mark.parametrize(
     ("read", "kind"),
     [
-        (error_mapping.from_jsonrpc({"code": -32001}), e.TaskNotFound),
-        (error_mapping.from_jsonrpc({"code": 17, "message": "odd"}), e.A2AError),
+        (error_mapping.from_http(200, {}, {"error": {"code": -32001}}), e.TaskNotFound),
+        (error_mapping.from_http(200, {}, {"error": {"code": 17, "message": "odd"}}), e.A2AError),
         (error_mapping.from_http(404, {}, b'{"message": "Task not found"}'), e.TaskNotFound),
         (error_mapping.from_http(404, {}, b'{"detail": "Not Found"}'), e.NotFound),
         (error_mapping.from_http(400, {}, {"type": "TaskNotCancelableError"}), e.TaskNotCancelable),

@@ -13,8 +13,9 @@ from langgraph.constants import TAG_NOSTREAM
 
 from moot import Context, Failed
 from moot.kit import well_formed
-from moot_agents.adapters.conversation import Chunks, cut_short
+from moot_agents.adapters.conversation import cut_short
 from moot_agents.adapters.langgraph.records import GraphLog, TokensRecord
+from moot_agents.parts import Chunks
 from moot_agents.prices import FREE, Prices
 
 _ENDING_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason")

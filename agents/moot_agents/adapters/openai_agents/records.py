@@ -15,8 +15,9 @@ from openai.types.responses import ResponseCompletedEvent, ResponseIncompleteEve
 import agents as sdk
 from moot import Context, Failed
 from moot.kit import dumps
-from moot_agents.adapters.conversation import Chunks, as_json, cut_short
+from moot_agents.adapters.conversation import as_json, cut_short
 from moot_agents.adapters.openai_agents.finish_reasons import noting_endings
+from moot_agents.parts import Chunks
 from moot_agents.prices import FREE, Prices
 
 _CUT_SHORT = "The model's reply was cut short"

@@ -165,13 +165,13 @@ class Completion:
 
     async def _follow(self, task: t.Task) -> t.Stream:
         if task.status.state in SETTLED:
-            return _only(task)
+            return t.stream_of(t.Event(task))
         try:
             stream: t.Stream = await self._pipeline.invoke(
                 self._call, op.SUBSCRIBE, t.SubscribeRequest(task.id)
             )
         except UnsupportedOperation:  # It has just ended.
-            return _only(await self._get(task.id))
+            return t.stream_of(t.Event(await self._get(task.id)))
         return stream
 
     async def _with_history(self, send: t.SendRequest, start: Position) -> t.SendRequest:
@@ -251,7 +251,3 @@ def _pause(task: t.Task) -> str:
     if waiting.get("kind") == "approval":
         return "is waiting for someone's approval"
     return "is waiting, and will go on by itself"
-
-
-async def _only(task: t.Task) -> t.Stream:
-    yield [t.Frame("", t.Event(task))]

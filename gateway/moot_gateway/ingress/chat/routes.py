@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from moot.mesh.registry_client import Query
 from moot.protocol.codec import loads
 from moot.protocol.errors import A2AError, Forbidden, NotFound, QuotaExceeded, Retryable
 from moot.protocol.types import Stream
@@ -22,7 +23,7 @@ from moot.store.database import Database
 from moot_gateway.ingress.chat.completion import Completion, HistoryCarrier
 from moot_gateway.ingress.chat.request import ChatRequest, read_request
 from moot_gateway.registry.registry import Registry
-from moot_gateway.registry.search import Query, Search
+from moot_gateway.registry.search import Search
 
 _BINDING = "CHAT"
 _ROUTER = "router"

@@ -13,6 +13,7 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
 from moot.client.reply import Reply
+from moot.mesh.registry_client import Query
 from moot.protocol import operations as op
 from moot.protocol import types as t
 from moot.protocol.codec import check_depth, convert, invalid
@@ -24,7 +25,7 @@ from moot.server.errors import presentable
 from moot.server.service import CallContext, Pipeline
 from moot.settings import unknown_name
 from moot_gateway.ingress.mcp import tools
-from moot_gateway.registry.search import Hit, Query, Search
+from moot_gateway.registry.search import Hit, Search
 
 Progress = Callable[[str], Awaitable[None]]
 

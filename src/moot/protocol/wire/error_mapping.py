@@ -139,11 +139,6 @@ def _details(error: A2AError) -> list[Json]:
     return details
 
 
-def from_jsonrpc(error: Any) -> A2AError:
-    """From the `error` member of a JSON-RPC response."""
-    return _rebuild({"error": error}, A2AError)
-
-
 def from_http(status: int, headers: Mapping[str, str], body: Any) -> A2AError:
     """From a failed response on either HTTP binding; the body may be bytes or decoded JSON.
 

@@ -11,8 +11,7 @@ from moot._utils.clock import micros
 from moot.protocol import types as t
 from moot.protocol.codec import dumps, invalid
 from moot.protocol.errors import Busy, Forbidden, TooLarge, UnsupportedOperation
-from moot.protocol.extensions import QUESTION
-from moot.protocol.lifecycle import Move, after, fold, question_of
+from moot.protocol.lifecycle import Move, after, fold, question_named, question_of
 from moot.runtime.intake import duplicates, lookup
 from moot.runtime.intake.lookup import Snapshot
 from moot.runtime.intake.skill_selection import check_media
@@ -96,8 +95,7 @@ class Answers:
     async def _check_answer(
         self, caller: Caller, spec: TaskSpec, task: t.Task, message: t.Message
     ) -> None:
-        named = message.metadata.get(QUESTION)
-        answers = named.get("id") if isinstance(named, dict) else None
+        answers = question_named(message)
         if after(task.status.state, Move.ANSWER) is None:
             late = (
                 "The answer is too late. "

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 
 from moot._utils import backoff
-from moot._utils.periodic import PeriodicTask, background
+from moot._utils.periodic import PeriodicTask, background, cancel_all
 from moot.client.transports.pool import open_http
 from moot.mesh.peers import Peers
 from moot.protocol.errors import A2AError, Retryable, TimedOut, Unavailable
@@ -66,9 +66,7 @@ class Dispatcher:
             try:
                 await self._claimer()
             finally:
-                for task in self._active:
-                    task.cancel()
-                await asyncio.gather(*self._active, return_exceptions=True)
+                await cancel_all(self._active)
 
     async def drain(self) -> None:
         """Give deliveries under way a moment, so that fewer are repeated by the next worker."""

@@ -2,10 +2,11 @@
 
 from datetime import datetime
 from typing import Any, Literal
-from urllib.parse import quote, urlencode
+from urllib.parse import urlencode
 
 from msgspec import Struct, to_builtins
 
+from moot._utils.urls import path_segment
 from moot.protocol.types import Task, TaskState
 from moot.runtime.replay.records import Decision
 from moot.store.listing import Moment, Position, TaskQuery, Text
@@ -96,8 +97,7 @@ class TallyQuery(Struct, forbid_unknown_fields=True):
 
 
 def task_path(task_id: str, verb: str) -> str:
-    # A dot is escaped too, since a URL's `..` would climb to another route.
-    return f"{PATH}/{quote(task_id, safe='').replace('.', '%2E')}/{verb}"
+    return f"{PATH}/{path_segment(task_id)}/{verb}"
 
 
 def with_query(path: str, query: Struct) -> str:

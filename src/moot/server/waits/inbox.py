@@ -68,7 +68,7 @@ class WithQuestions:
 
     async def stream(self, call: CallContext, request: t.SendRequest) -> t.Stream:
         async def answer() -> t.Stream:
-            return _only(await self._answer(call, request))
+            return t.stream_of(await self._answer(call, request))
 
         name = request.message.task_id
         stream: t.Stream = await self._either(
@@ -133,10 +133,6 @@ def _is_spared(call: CallContext) -> bool:
 def position(task: t.Task) -> tuple[int, str]:
     """Return a task's place in a list, which has the greatest first."""
     return micros(task.status.timestamp) if task.status.timestamp else 0, task.id
-
-
-async def _only(event: t.Event) -> t.Stream:
-    yield [t.Frame("", event)]
 
 
 class _Limit(Struct):
