@@ -234,6 +234,35 @@ async def test_an_answer_to_another_users_question_is_erased_at_a_lone_agent(tmp
         await eventually(lambda: task_is(is_held))
 
 
+async def test_the_audit_trail_keeps_no_answer_of_an_erased_user(tmp_path):
+    agent = Agent("buyer", "Buys things.")
+
+    @agent.skill()
+    async def buy(ctx: Context):
+        """Buy something."""
+        for user in (ALICE, "bob"):
+            await ctx.ask("May I?", to=user)
+
+    async def answers():
+        entries = (await mesh.get("/admin/audit", event="answer")).json()["entries"]
+        return sorted(each["detail"].partition(": ")[2] for each in entries)
+
+    async def is_taken(user, text):
+        return (await mesh.post(f"/inbox/{task_id}", {"text": text}, user)).is_success
+
+    async with running_mesh(tmp_path, agent, auth=True) as mesh:
+        task_id = (await mesh.send("go", "buyer", wait=False)).task_id
+        await eventually(lambda: is_taken(ALICE, f"yes: {SECRET}"))
+        await eventually(lambda: is_taken("bob", "fine"))
+        await erase(mesh)
+        assert files_with(tmp_path, SECRET) == []
+
+        async def has_only_bobs():
+            return await answers() == ["", "fine"]
+
+        await eventually(has_only_bobs)
+
+
 async def test_a_room_goes_on_without_an_erased_users_posts(tmp_path):
     room = from_entry("room", {"team": "room", "members": ["archive"], "gate": "mention"}, tmp_path)
     async with running_mesh(tmp_path, room, archive(), auth=True) as mesh:

@@ -174,6 +174,8 @@ def _rename(entries: list[AuditEntry], user: str, pseudonym: str) -> bool:
     changed = False
     for entry in entries:
         before = entry.caller, entry.user, entry.detail
+        if entry.event == "answer" and user in (entry.caller, entry.user):
+            entry.detail = entry.detail.partition(": ")[0]  # The question's id, without the answer.
         if entry.caller == user:
             entry.caller, entry.peer = pseudonym, ""
         entry.user = pseudonym if entry.user == user else entry.user
