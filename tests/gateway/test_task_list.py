@@ -116,6 +116,9 @@ async def test_every_filter_on_each_database(tmp_path, store_url):
             assert "charge" in held["waitsFor"] and "--use-record" in held["advice"]
             for bad in ({"words": "%"}, {"cursor": "x"}, {"user": "\0"}, {"since": "2030-01-01"}):
                 assert (await mesh.get("/admin/tasks", **bad)).status_code == 400, bad
+            assert (
+                "query: object contains unknown" in (await mesh.get("/admin/tasks", usr="a")).text
+            )
             [edge] = [
                 e for e in (await mesh.get("/console/api/map")).json()["edges"] if e["failed"]
             ]

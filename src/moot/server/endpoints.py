@@ -94,7 +94,8 @@ def read_query(request: Request, kind: type[T]) -> T:
     try:
         return msgspec.convert(dict(request.query_params), kind, strict=False)
     except msgspec.ValidationError as error:
-        raise invalid(*explain(error)) from None
+        path, problem = explain(error)
+        raise invalid(path or "query", problem) from None
 
 
 async def read_json(request: Request, kind: type[T], limit: int) -> T:
