@@ -1,5 +1,6 @@
 """Defines the exit codes, which follow the A2A project's CLI, and reports every error."""
 
+import re
 from enum import IntEnum
 
 import typer
@@ -44,7 +45,7 @@ def explain(error: Exception) -> Exit:
             code = Exit.TIMEOUT
         case errors.Unavailable():
             code = Exit.IO
-            if isinstance(error, errors.Untrusted) and "issuer certificate" in text:
+            if isinstance(error, errors.Untrusted) and re.search("issuer cert|self.signed", text):
                 text += "; set MOOT_TLS_CA to its CA, which for a mesh is the gateway's tls/ca.crt"
         case errors.Unauthenticated():
             code, text = Exit.PROTOCOL, _with_remedy(text)

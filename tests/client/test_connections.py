@@ -3,12 +3,13 @@
 from contextlib import aclosing
 
 import grpc
+import httpx
 import pytest
 
 from moot.client.cards import fetch_card
 from moot.client.credentials import bearer
 from moot.client.remote import Remote
-from moot.client.transports.pool import open_http
+from moot.client.transports.pool import open_http, proxy_for
 from moot.protocol import errors
 from moot.protocol import types as t
 from moot.protocol.cards.model import GRPC, Card
@@ -49,6 +50,26 @@ async def test_the_environments_proxy_is_used_except_for_loopback(monkeypatch):
             assert (await http.get("http://agent.test/card")).json() == {"by": "proxy"}
             assert (await http.get(site.url)).json() == {}
     assert [request.path for request in proxy.requests] == ["http://agent.test/card"]
+
+
+@pytest.mark.parametrize(
+    ("listed", "url", "is_direct"),
+    [
+        ("other, .corp.test", "https://hub.corp.test:8710", True),
+        ("hub:8710", "https://hub:8710", True),
+        ("hub:443", "https://hub", True),
+        ("hub:8711", "https://hub:8710", False),
+        ("other, 10.0.0.0/8", "https://10.1.2.3:8710", True),
+        ("10.0.0.0/8, ::/0", "https://11.1.2.3", False),
+        ("10.0.0.0/8", "https://hub", False),
+        ("fd00::/8", "https://[fd00::1]", True),
+        ("[fd00::1]:8710", "https://[fd00::1]:8710", True),
+    ],
+)
+def test_no_proxy_lists_hosts_ports_and_networks(monkeypatch, listed, url, is_direct):
+    monkeypatch.setenv("https_proxy", "http://proxy.test:3128")
+    monkeypatch.setenv("no_proxy", listed)
+    assert proxy_for(httpx.URL(url)) == (None if is_direct else "http://proxy.test:3128")
 
 
 async def test_grpc_over_tls_resumes_from_the_position_in_the_metadata(http, tls):

@@ -148,6 +148,18 @@ async def test_with_both_certificates_a_host_name_gets_the_operators_own(mesh):
     named.close()
 
 
+async def test_an_agent_is_told_what_to_do_about_an_untrusted_gateway(mesh):
+    key, ca = Key(), Authority(mesh.folder / "theirs")
+    own, roots = mesh.folder / "own.pem", mesh.folder / "ca.pem"
+    own.write_text(ca.for_service("web", key.private.public_key(), ["a.test"]) + key.pem().decode())
+    roots.write_text(ca.pem)
+    await mesh.gateway(tls_cert=str(own))
+    with pytest.raises(UsageError, match=r"as --tls-ca$"):
+        await mesh.lone(agent("front"), join=mesh.url(), tls=True)
+    with pytest.raises(UsageError, match=r"valid for '127.0.0.1'; join by a name.*--public-url"):
+        await mesh.lone(agent("front"), join=mesh.url(), tls=True, tls_ca=str(roots))
+
+
 async def test_joining_takes_two_commands(services, tmp_path):
     gateway = await services.gateway("--auth", "--tls")
     mesh = Mesh(tmp_path)

@@ -118,7 +118,7 @@ class Connections:
                     lambda: _Connection(where), origin.host, origin.port, ssl=tls
                 )
         except ssl.SSLCertVerificationError as error:
-            why = error.verify_message
+            why = error.verify_message.rstrip(".")
             raise Untrusted(f"cannot trust the certificate of {where}: {why}") from error
         except OSError as error:
             why = (

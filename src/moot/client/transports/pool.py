@@ -4,8 +4,9 @@ import os
 import ssl
 import zlib
 from collections.abc import AsyncGenerator, Iterator, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import cache
+from ipaddress import ip_address, ip_network
 from typing import Any
 from urllib.request import getproxies, proxy_bypass
 
@@ -123,7 +124,17 @@ def proxy_for(url: httpx.URL) -> str | None:
 
 
 def _is_direct(url: httpx.URL) -> bool:
-    return url.host in LOOPBACK or bool(proxy_bypass(url.host))
+    if url.host in LOOPBACK or proxy_bypass(url.host):
+        return True
+    # NO_PROXY may also hold HOST:PORT, and networks, which urllib does not read.
+    port = url.port or (443 if url.scheme == "https" else 80)
+    if proxy_bypass(f"[{url.host}]:{port}" if ":" in url.host else f"{url.host}:{port}"):
+        return True
+    for entry in getproxies().get("no", "").split(","):
+        with suppress(ValueError):
+            if ip_address(url.host) in ip_network(entry.strip(), strict=False):
+                return True
+    return False
 
 
 def _proxies() -> Iterator[tuple[str, str]]:
@@ -144,7 +155,7 @@ def failure(error: BaseException, where: str) -> A2AError:
             return Unreachable(f"cannot connect to {where}: the proxy is down or refused")
         case aiohttp.ClientConnectorCertificateError():
             why = getattr(cause.certificate_error, "verify_message", "it does not verify")
-            return Untrusted(f"cannot trust the certificate of {where}: {why}")
+            return Untrusted(f"cannot trust the certificate of {where}: {why.rstrip('.')}")
         case aiohttp.ClientSSLError():
             return Unreachable(f"cannot connect to {where}: the TLS handshake failed")
         case aiohttp.ClientConnectorError():

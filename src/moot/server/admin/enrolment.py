@@ -130,6 +130,13 @@ async def certify(
     return got.certificate, got.ca
 
 
+def how_to_trust(error: Untrusted) -> str:
+    """Return the advice to add to an error about the gateway's certificate."""
+    if "certificate is not valid for" in str(error):
+        return "; join by a name that it has, or give the gateway this URL as --public-url"
+    return "; join with a new invite, or give the gateway's CA (its tls/ca.crt) as --tls-ca"
+
+
 async def _retry(
     attempt: Callable[[], Awaitable[T]], failure: str, settings: Settings, advice: str = ""
 ) -> T:
@@ -144,7 +151,7 @@ async def _retry(
             # A TLS port hangs up on plain HTTP, which waiting does not mend.
             is_lasting |= bool(advice) and not isinstance(error, Unreachable)
             if isinstance(error, Untrusted):
-                advice = "; join with a new invite, or copy the gateway's tls/ca.crt here"
+                advice = how_to_trust(error)
             if is_lasting or loop.time() > give_up:
                 raise UsageError(f"{failure}: {error}{advice}") from None
         await asyncio.sleep(next(waits))

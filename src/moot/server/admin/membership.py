@@ -23,7 +23,7 @@ from moot.protocol.errors import (
 )
 from moot.server.address import check_url, is_loopback
 from moot.server.admin import revocations
-from moot.server.admin.enrolment import SignedKeyring, Successor, keyring_path
+from moot.server.admin.enrolment import SignedKeyring, Successor, how_to_trust, keyring_path
 from moot.server.cards import Published
 from moot.settings import GATEWAY, Settings
 from moot.telemetry import log
@@ -234,7 +234,7 @@ class Membership:
         if isinstance(error, Unauthenticated):
             reason = f"this agent's key is not enrolled there; see `moot invite` ({reason})"
         elif isinstance(error, Untrusted):
-            reason += "; join with --invite, or give its CA as --tls-ca"
+            reason += how_to_trust(error)
         if reason != self._last_error:
             log.warning("cannot register with the gateway, and will keep trying: %s", reason)
         self._last_error = reason
