@@ -65,13 +65,11 @@ async def open_store(settings: Settings, name: str) -> AsyncIterator[Database]:
     found, known = await check_binding(state, name, url), read_binding(state, name)
     async with aclosing(await connect(url)) as database:
         serials = Documents(database, SPACE, Serial)
-        await serials.put(SERIAL, Serial(new_id(), adopted=found is not None), version=0)
-        stored = await serials.get(SERIAL)
-        assert stored is not None
+        serial = await serials.setdefault(SERIAL, Serial(new_id(), adopted=found is not None))
         try:
             if settings.store and not (known and known.serial):
                 await revocations.rescue(default_url(state, name), state, name)
-            bind(state, name, stored.value.id, url, known.copied_from if known else "")
+            bind(state, name, serial.id, url, known.copied_from if known else "")
         except UsageError as error:
             log.warning("a change of store would go unnoticed: %s", error)
         await revocations.restore(database, state, name)

@@ -20,9 +20,9 @@ from moot.protocol.cards.signed_forms import Json, as_served, prune, pruned, spe
 from moot.protocol.cards.v03 import v03_interfaces, with_v03_fields
 from moot.protocol.codec import check_depth, dumps
 from moot.protocol.errors import BadCard, ParseError
+from moot.trust.callers import SCOPE
 from moot.trust.keys import Jwk, Key, thumbprint
 
-SCOPE = "a2a"
 MAX_SIGNATURES = 16
 _MIN_RSA_BITS = 2048
 _KEY_TYPES = {

@@ -30,8 +30,6 @@ from moot.trust.keys import NAME, Key, verifier
 from moot.trust.oidc import UnknownKey
 from moot.trust.policy import ANY
 
-__all__ = ["METRICS", "OPERATOR", "SCOPE", "Signer", "issue", "sign", "verify"]
-
 MESH = "moot:mesh"  # No agent's name has a colon.
 METRICS = "metrics"
 

@@ -18,6 +18,7 @@ from moot.protocol.cards.reader import read_card
 from moot.protocol.errors import BadCard, MootError, UsageError
 from moot.protocol.extensions import UNVERIFIED
 from moot.trust import signing
+from moot.trust.callers import SCOPE
 from moot.trust.keyring import identity
 from moot.trust.keys import NAME, Key, slug, thumbprint
 from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token
@@ -98,7 +99,7 @@ def sign(
         note(f"Signed as {name}; the public key is in {state / 'trusted' / name}.json", style="dim")
     signed = signing.publish(card, [signer])
     if _requirements(read_card(signed)[0]) != _requirements(card):
-        change = f"schemes without scopes got the scope {signing.SCOPE}, and any {{}} was dropped"
+        change = f"schemes without scopes got the scope {SCOPE}, and any {{}} was dropped"
         _warn([f"securityRequirements: the SDKs leave empty values unsigned, so {change}"])
     emit(load_document(signed), output)
 

@@ -4,7 +4,7 @@ import { session } from "./session.js";
 
 /** The gateway's address, with whatever prefix it is served under. */
 export const GATEWAY = new URL("../../../", import.meta.url);
-const PATIENCE = 30_000;
+const TIMEOUT = 30_000;
 
 export class ApiError extends Error {
   /** `status` is 0 when no answer came. */
@@ -29,10 +29,13 @@ export function queryString(values = {}) {
 }
 
 /** `crypto.randomUUID` is missing over plain HTTP. */
-export const newId = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+export const newId = () =>
+  [...crypto.getRandomValues(new Uint32Array(4))]
+    .map((n) => n.toString(16).padStart(8, "0"))
+    .join("");
 
 export async function get(address, query, signal) {
-  const late = AbortSignal.timeout(PATIENCE);
+  const late = AbortSignal.timeout(TIMEOUT);
   const options = { signal: signal ? AbortSignal.any([signal, late]) : late };
   return read(await request(address + queryString(query), options));
 }

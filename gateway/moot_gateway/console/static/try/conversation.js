@@ -1,6 +1,6 @@
 // A conversation with one agent or with the router. It goes on while other pages are looked at.
 
-import { ApiError, get, path, post, stream } from "../lib/api.js";
+import { ApiError, get, newId, path, post, stream } from "../lib/api.js";
 import { apply, ENDED, isSettled, QUESTION, stateOf, WAITING } from "../lib/lifecycle.js";
 import { termsOf } from "./question.js";
 import { restoredTurns, turnsOf } from "./restore.js";
@@ -9,13 +9,6 @@ import { keep, recall } from "./saved.js";
 
 const LONGEST_PAUSE = 3000; // ms between tries, while an agent or the gateway is away
 const MOST_REFUSALS = 30;
-
-export function newId() {
-  // crypto.randomUUID is missing on plain HTTP.
-  return [...crypto.getRandomValues(new Uint32Array(4))]
-    .map((n) => n.toString(16).padStart(8, "0"))
-    .join("");
-}
 
 const pause = (failures) =>
   new Promise((done) => setTimeout(done, Math.min(300 * (failures + 1), LONGEST_PAUSE)));

@@ -1,8 +1,7 @@
-import { GATEWAY } from "../lib/api.js";
+import { GATEWAY, newId } from "../lib/api.js";
 import { visible } from "../lib/json.js";
 import { QUESTION } from "../lib/lifecycle.js";
 import { session } from "../lib/session.js";
-import { newId } from "./conversation.js";
 
 const LONGEST_ARGUMENT = 30_000; // characters; Linux takes 128 KiB
 const TASK_ID = String.raw`sed -n 's/^{"task":{"id":"\([^"]*\)".*/\1/p'`;
