@@ -39,6 +39,7 @@ async def dial(
             close_timeout=_CLOSING,
             ping_interval=None,  # The link has its own, which any traffic answers.
             max_size=MAX_MESSAGE,
+            create_connection=_Connection,
         )
     except (OSError, ValueError, WebSocketException) as error:
         raise LinkLost(_explain(error)) from error
@@ -52,6 +53,13 @@ class _Connect(connect):
     def process_redirect(self, exc: Exception) -> Exception:
         """Follow no redirect, since whoever answers there would be taken for the gateway."""
         return exc
+
+
+class _Connection(ClientConnection):
+    def connection_lost(self, exc: Exception | None) -> None:
+        """Where TLS fails behind a proxy, the library is told of a connection that it never had."""
+        if hasattr(self, "transport"):
+            super().connection_lost(exc)
 
 
 def _link_over(
