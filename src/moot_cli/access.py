@@ -35,6 +35,7 @@ from moot_cli.state import joined, joined_elsewhere, listening
 T = TypeVar("T")
 
 OPERATOR = "operator"
+REMOVE_HINT = "If an agent is gone for good, an operator can run `moot register --remove NAME`."
 _DAY = 86_400
 _COMMAND = "_command"  # No agent can have this name.
 
@@ -168,6 +169,8 @@ class Access:
         except NotFound:
             if not agent or agent == url:
                 raise
+            if not self.gateway and agent in joined(self.state):
+                raise Unreachable(f"{agent} is not running; see `moot status`") from None
             names = [each.name for each in (await self.find(limit=1000)).agents]
             raise NotFound(unknown_name("agent", agent, names)) from None
         kind = _LocalClient if agent != url and self.is_local(url) else Client

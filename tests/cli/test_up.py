@@ -80,14 +80,17 @@ def test_reload_follows_imports_and_the_file_and_outlasts_mistakes(tmp_path):
         words.write_text('HELLO = "Ahoy"\n')
         until(lambda: greet(tmp_path) == "Ahoy, Ada!\n")
 
+        renamed = file.read_text().replace("[agents.greeter]", "[agents.host]")
         file.write_text("[agents.greeter\n")
         mesh.wait_for("moot.toml, line 1")
         greeter = psutil.Process(mesh.status()["greeter"]["pid"])
-        file.write_text('[agents.host]\nrun = "greeter.py"\n')
+        file.write_text(renamed)
         mesh.wait_for("starting host")
         assert is_gone(greeter)
         rows = mesh.status()
         assert (list(rows), rows["gateway"]["pid"]) == (["gateway", "host"], gateway)
+        sent = moot(tmp_path, "send", "-a", "greeter", "Ada")
+        assert sent.returncode == 3 and "greeter is not running; see `moot status`" in sent.stderr
 
 
 def test_an_agent_that_cannot_load_stops_the_start(tmp_path):

@@ -19,7 +19,7 @@ from moot.protocol.memories import (
     MemoryPage,
     MemoryQuery,
 )
-from moot_cli.access import Access
+from moot_cli.access import REMOVE_HINT, Access
 from moot_cli.exits import Exit
 from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token
 from moot_cli.output import confirm, emit, emit_each, note, one_line, say
@@ -136,4 +136,5 @@ def forget(
 def _exit_if_unreachable(answers: list[MemoryPage] | list[Forgotten], result: str) -> None:
     if names := sorted({name for each in answers for name in each.unreachable}):
         note(f"{', '.join(names)} did not answer, and {result}.", style="yellow")
+        note(REMOVE_HINT, style="dim")
         raise typer.Exit(Exit.IO)

@@ -13,7 +13,7 @@ from typer import Option
 
 from moot.protocol.errors import InvalidParams, UsageError
 from moot.server.usage import AMOUNTS, PATH, UsageReport
-from moot_cli.access import Access
+from moot_cli.access import REMOVE_HINT, Access
 from moot_cli.exits import Exit
 from moot_cli.options import DEFAULT_STATE, Format, Gateway, State, Token
 from moot_cli.output import emit, emit_each, note, safe, say, table
@@ -68,6 +68,7 @@ def usage(
     if report.unreachable:
         names = ", ".join(report.unreachable)
         note(f"These figures are incomplete, since no answer came from: {names}", style="yellow")
+        note(REMOVE_HINT, style="dim")
         raise Leave(Exit.IO)
 
 

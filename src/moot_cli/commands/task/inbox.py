@@ -12,7 +12,7 @@ from moot.protocol.codec import dumps, well_formed
 from moot.protocol.errors import TaskNotFound
 from moot.protocol.questions import Inbox, InboxEntry
 from moot.protocol.types import Task
-from moot_cli.access import Access
+from moot_cli.access import REMOVE_HINT, Access
 from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token
 from moot_cli.output import emit, emit_each, note, one_line, say
 
@@ -40,6 +40,7 @@ def inbox(
         note(f"There are more than these {limit}; raise --limit.", style="dim")
     if any(each.incomplete for each in found):
         note("Some agents are not running, and their questions are not listed.", style="yellow")
+        note(REMOVE_HINT, style="dim")
 
 
 def _show(entry: InboxEntry) -> None:
