@@ -157,6 +157,20 @@ async def test_with_a_model_the_gateway_finds_and_routes_by_meaning(tmp_path):
             assert later.metadata["agent"] == agent, text
 
 
+async def test_only_an_address_that_nobody_serves_is_said_to_fall_silent(tmp_path, caplog):
+    async with running_mesh(tmp_path, registration_lease=1) as mesh:
+        await mesh.pretend(weather(), NOWHERE, instance="before-the-restart")
+        await mesh.pretend(payroll(), NOWHERE)
+
+        async def only_weather_is_left():
+            await mesh.pretend(weather(), NOWHERE, instance="after-the-restart")
+            return list(await mesh.find()) == ["weather"]
+
+        await eventually(only_weather_is_left)
+        silent = [line for line in caplog.messages if "fell silent" in line]
+    assert silent == [f"payroll at {NOWHERE} fell silent"]
+
+
 async def test_cards_refresh_the_dead_drop_out_and_the_registry_outlasts_a_restart(services):
     """Real processes, and the default lease."""
     source = services.folder / "greeter.py"

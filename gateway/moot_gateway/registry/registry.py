@@ -304,7 +304,10 @@ class Registry:
         for agent, instance in silent:
             if instance.expires < moment and agent.instances.get(instance.id) is instance:
                 del agent.instances[instance.id]
-                log.warning("%s at %s fell silent", agent.name, instance.presence.url)
+                url = instance.presence.url
+                # After a restart on the same port, the warning would be taken for the new process.
+                if all(each.presence.url != url for each in agent.instances.values()):
+                    log.warning("%s at %s fell silent", agent.name, url)
                 await self._changed(agent)
                 await self._presences.delete(
                     f"{agent.name}/{instance.id}", version=instance.version
