@@ -9,6 +9,7 @@ import pytest
 from moot._utils.state_folder import prepare
 from moot.protocol.errors import UsageError
 from moot_cli import config, loader
+from moot_cli.commands.init import init
 from moot_cli.main import COMMANDS, build
 from moot_cli.supervisor import plan
 from tests.cli.command import moot, refusal
@@ -128,6 +129,13 @@ def test_init_overwrites_nothing(folder):
     assert "greeter.py already exists" in refusal(moot(folder, "init"))
     assert (folder / "greeter.py").read_text() == "mine"
     assert not (folder / "moot.toml").exists()
+
+
+def test_init_names_no_model_that_cannot_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("moot.match.embedder.find_spec", lambda name: None)
+    init(tmp_path)
+    said = capsys.readouterr().out
+    assert "routed by their words" in said and ".[search]" in said and "mpnet" not in said
 
 
 def test_a_mistake_on_the_command_line_gets_one_line(folder):

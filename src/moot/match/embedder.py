@@ -92,10 +92,15 @@ def load(model: str, cache: Path | None) -> Embedder:
         from moot.match.models.endpoint import connect
 
         return Embedder(connect(model), cache)
+    check_extra()
+    from moot.match.models.local import open_model
+
+    return Embedder(open_model(model), cache)
+
+
+def check_extra() -> None:
+    """Raise `UsageError` unless the libraries that run a local model are installed."""
     if not all(map(find_spec, _LIBRARIES)):
         raise UsageError(
             'search by meaning needs an extra: pip install ".[search]" in the checkout'
         )
-    from moot.match.models.local import open_model
-
-    return Embedder(open_model(model), cache)

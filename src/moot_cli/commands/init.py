@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from moot.match.embedder import check_extra
 from moot.protocol.errors import UsageError
 from moot.settings import BEST_MODEL, LIGHT_MODEL
 from moot_cli.options import DEFAULT_STATE, State
@@ -69,8 +70,13 @@ def init(
         with path.open("x", encoding="utf-8") as file:
             file.write(text)
         say(f"Wrote {path}")
-    say(f"\nRequests are routed in English, by {BEST_MODEL}.")
-    say("For other languages or a lighter model, choose another search_model in moot.toml.")
+    try:
+        check_extra()
+    except UsageError as error:
+        say(f"\nRequests are routed by their words, since {error}.")
+    else:
+        say(f"\nRequests are routed in English, by {BEST_MODEL}.")
+        say("For other languages or a lighter model, choose another search_model in moot.toml.")
     enter = "" if folder.samefile(".") else f"cd {shlex.quote(str(folder))} && "
     option = "" if state == DEFAULT_STATE else f" --state {shlex.quote(str(state))}"
     say(f"\nStart the mesh:       {enter}moot up --reload{option}")
