@@ -64,7 +64,8 @@ class QuotaCounter(NamedTuple):
 
     def refusal(self, unit: Unit) -> str:
         quota, limit = self.quota, self.quota.limits[unit]
-        amount = f"a cost of {money_text(limit)}" if unit == "cost" else f"{limit} {unit}"
+        noun = unit.removesuffix("s") if limit == 1 else unit
+        amount = f"a cost of {money_text(limit)}" if unit == "cost" else f"{limit} {noun}"
         whom = self.user or f"the group {quota.group}"
         return (
             f"The quota {quota.name!r} ({amount} a {quota.per} for {whom}) is used up; "
