@@ -11,6 +11,7 @@ import uvicorn
 from starlette.responses import Response
 
 from moot import TaskState
+from moot.protocol.errors import InvalidParams
 from moot.testing import serve
 from tests.support.services import ROOT
 from tests.support.waiting import eventually
@@ -79,7 +80,7 @@ async def test_money_moves_once_though_everything_is_killed_at_each_wait(service
         await kill_and_restart()
         [question] = await eventually(inbox)
         answered = await http.post(
-            f"/inbox/{question['id']}", headers=manager, json={"text": "yes"}
+            f"/inbox/{question['id']}", headers=manager, json={"text": "Yes."}
         )
         assert answered.status_code == 200
 
@@ -111,6 +112,8 @@ async def test_a_refund_that_nobody_approves_releases_its_money(bank):
     agent = runpy.run_path(str(FOLDER / "refunds.py"))["agent"]
     async with serve(agent, user="ann", groups={"managers": ["ann", "max"]}) as client:
         first, second = [(await client.send(CLAIM, wait=False)).task_id for _ in range(2)]
+        with pytest.raises(InvalidParams):
+            await client.answer(first, "yse", user="max")
         await client.answer(first, "no", user="max")
         assert (await client.result(first)).text == "Refused by max"
         assert len(bank.holds) == 1

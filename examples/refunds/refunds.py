@@ -39,10 +39,12 @@ async def refund(ctx: Context, customer: str, amount: int) -> str:
     if amount > 500:
         question = f"Refund {amount} to {customer}?"
         try:
-            answer = await ctx.ask(question, to="group:managers", timeout=timedelta(days=5))
+            answer = await ctx.ask(
+                question, to="group:managers", schema=bool, timeout=timedelta(days=5)
+            )
         except TimeoutError:
             raise Rejected("No manager answered in five days") from None
-        if answer.text != "yes":
+        if not answer.data:
             raise Rejected(f"Refused by {answer.sender}")
     callback = await ctx.callback()
     await ctx.step("pay", retry(pay, attempts=5, on=httpx.TransportError), hold, callback.url)
