@@ -48,10 +48,12 @@ class Reader:
         self._awaited_registrations = 0
 
     def save(self, text):
-        """Save a file whose first line is a comment with its name."""
+        """Save a file whose first line is a comment with its name. TOML is added to its file."""
         self._awaited_registrations = self.kept_running[0].output.count(REGISTERED) + 1
         name = text.splitlines()[0].removeprefix("# ")
-        (self.folder / name).write_text(text, encoding="utf-8")
+        mode = "a" if name == "moot.toml" else "w"
+        with (self.folder / name).open(mode, encoding="utf-8") as file:
+            file.write(text)
 
     def type(self, line, shown):
         if self.kept_running:
