@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import ssl
 from collections.abc import Mapping
 from contextlib import aclosing
 from functools import partial
@@ -60,7 +59,6 @@ class Remote:
         origin: str = "",
         binding: str | None = None,
         version: str | None = None,
-        tls: ssl.SSLContext | None = None,
         retry: bool = True,
         exact: bool = False,
         transport: Transport | None = None,
@@ -78,7 +76,7 @@ class Remote:
         if home and not reaches(home, self.interface):
             self._credentials = None
             self._withheld = withheld(home, UrlOrigin.of(self.interface.url))
-        self._transport = transport or self._connect(http, tls, exact)
+        self._transport = transport or self._connect(http, exact)
 
     def with_credentials(self, credentials: Credentials) -> "Remote":
         """Return a Remote that shares this one's connection, and has others in place of its own."""
@@ -86,15 +84,13 @@ class Remote:
         other._credentials = None if self._withheld else credentials
         return other
 
-    def _connect(
-        self, http: httpx.AsyncClient, tls: ssl.SSLContext | None, exact: bool
-    ) -> Transport:
+    def _connect(self, http: httpx.AsyncClient, exact: bool) -> Transport:
         if self.interface.protocol_binding == GRPC:
             from moot.client.transports.grpc import (
                 GrpcTransport,  # Slow to import, and seldom needed.
             )
 
-            return GrpcTransport(self.interface, self._settings, tls)
+            return GrpcTransport(self.interface, self._settings)
         transport = RestTransport if self.interface.protocol_binding == REST else JsonRpcTransport
         return transport(self.interface, http, self._settings, exact)
 

@@ -212,9 +212,9 @@ class Frame(NamedTuple):
 Stream: TypeAlias = AsyncGenerator[list[Frame], None]
 
 
-async def stream_of(event: Event) -> Stream:
-    """Yield one event, which has no id."""
-    yield [Frame("", event)]
+async def stream_of(event: Event, position: str = "") -> Stream:
+    """Yield one event."""
+    yield [Frame(position, event)]
 
 
 class PushAuthentication(WireModel):

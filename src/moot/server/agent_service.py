@@ -1,7 +1,7 @@
 """The eleven operations, for one of Moot's own agents."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable
+from collections.abc import Awaitable
 from contextlib import aclosing, suppress
 from datetime import datetime
 
@@ -78,10 +78,12 @@ class AgentService:
     async def stream(self, call: CallContext, request: t.SendRequest) -> t.Stream:
         accepted = await self._accept(call, request)
         if isinstance(accepted, t.Message):
-            return _only(t.Frame("", t.Event(message=accepted)))
+            return t.stream_of(t.Event(message=accepted))
         task = with_history(accepted.task, (request.configuration or _BLOCKING).history_length)
         first = t.Frame(str(accepted.position), t.Event(task))
-        return _only(first) if task.status.state in SETTLED else self._frames(first, task.id, 0)
+        if task.status.state in SETTLED:
+            return t.stream_of(first.event, first.position)
+        return self._frames(first, task.id, 0)
 
     async def subscribe(self, call: CallContext, request: t.SubscribeRequest) -> t.Stream:
         await lookup.row(self._tasks, call.caller, request.id)
@@ -97,7 +99,7 @@ class AgentService:
             return self._frames(first, task.id, len(log))
         if not resumed:
             raise UnsupportedOperation(f"The task has ended as {task.status.state.label}")
-        return _only(first)
+        return t.stream_of(first.event, first.position)
 
     async def _frames(self, first: t.Frame, task_id: str, head: int) -> t.Stream:
         """The snapshot, then each event until one at or beyond `head` settles the task."""
@@ -191,7 +193,3 @@ def worth_waiting(task: t.Task, now: datetime) -> float | None:
 
 def _subscriber(call: CallContext) -> Subscriber:
     return Subscriber(call.first_version, call.proof.credential, call.extensions, call.proof.chain)
-
-
-async def _only(frame: t.Frame) -> AsyncGenerator[list[t.Frame], None]:
-    yield [frame]

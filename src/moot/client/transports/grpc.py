@@ -35,12 +35,12 @@ _OUR_LIMIT = re.compile(r"CLIENT: Received message larger|Decompressed message.*
 
 
 class GrpcTransport:
-    def __init__(self, interface: Interface, settings: Limits, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, interface: Interface, settings: Limits) -> None:
         self._origin = UrlOrigin.of(interface.url)
         self._where = f"gRPC at {self._origin.address}"
         self._version = interface.protocol_version
         self._dialect = dialect(GRPC, self._version)
-        self._settings, self._tls = settings, tls
+        self._settings = settings
         self._limit = min(response_limit(settings, interface), 2**31 - 1)
         self._channel: grpc.aio.Channel | None = None
 
@@ -140,7 +140,7 @@ class GrpcTransport:
         return grpc.aio.secure_channel(target, self._credentials(), options)
 
     def _credentials(self) -> grpc.ChannelCredentials:
-        tls = self._tls or configured_tls(self._settings)
+        tls = configured_tls(self._settings)
         roots = tls.get_ca_certs(binary_form=True) if tls else []
         pem = "".join(map(ssl.DER_cert_to_PEM_cert, roots))
         if not isinstance(tls, ClientContext):  # A plain context does not give up its key.
