@@ -243,9 +243,19 @@ async def _chat(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     return ChatApi(gateway.pipeline, registry, gateway.search, database, history).routes()
 
 
+async def _router(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    """`app` builds the router, for the pipeline to call."""
+    if fallback := read_router(gateway.config).fallback:
+        warn_if_unknown(_known_agents(gateway), "router.fallback", fallback)
+    return []
+
+
 async def _topics(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     audiences = Audiences(
-        read_topics(gateway.config), pipeline=gateway.pipeline, registry=gateway.registry
+        read_topics(gateway.config),
+        pipeline=gateway.pipeline,
+        registry=gateway.registry,
+        is_imported=read_catalog(gateway.config).is_imported,
     )
     return await audiences.start(_known_agents(gateway))
 
@@ -358,7 +368,7 @@ FEATURES = (
     Feature(_erasures),
     Feature(_retries),
     Feature(_external, check=read_sources),
-    Feature(tables=("router",), check=read_router),  # `app` builds it, for the pipeline to call.
+    Feature(_router, ("router",), read_router),
     Feature(_corrections),
     Feature(_catalog, ("catalog",), read_catalog),
     Feature(_mcp),

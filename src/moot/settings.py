@@ -160,6 +160,9 @@ def read_table(value: Any, kind: type[T], where: str, *, strict: bool = True) ->
         path, problem = explain(error)
         if unknown := re.fullmatch(r"object contains unknown field `(.*)`", problem):
             problem = unknown_name("key", unknown[1], _keys(msgspec.json.schema(kind)))
+        elif wrong := re.fullmatch(r"invalid enum value '(.*)'", problem):
+            choices = _choices(msgspec.json.schema(kind), path.rpartition(".")[2])
+            problem = unknown_name("value", wrong[1], choices) if choices else problem
         problem = problem.replace(" | null`", "`")  # A key that is left out; TOML has no null.
         problem = _NO_NUMBER.get(problem, problem)
         raise UsageError(f"{where}: {path}: {problem}" if path else f"{where}: {problem}") from None
@@ -167,6 +170,12 @@ def read_table(value: Any, kind: type[T], where: str, *, strict: bool = True) ->
 
 def _keys(schema: Mapping[str, Any]) -> set[str]:
     return {key for each in schema.get("$defs", {}).values() for key in each.get("properties", ())}
+
+
+def _choices(schema: Mapping[str, Any], key: str) -> set[str]:
+    fields = [each.get("properties", {}).get(key, {}) for each in schema.get("$defs", {}).values()]
+    kinds = [kind for field in fields for kind in field.get("anyOf", [field])]
+    return {value for kind in kinds for value in kind.get("enum", ()) if isinstance(value, str)}
 
 
 def unknown_name(what: str, name: str, known: Iterable[str]) -> str:

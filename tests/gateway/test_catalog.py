@@ -124,6 +124,16 @@ async def test_two_gateways_import_each_other_without_a_loop(tmp_path):
         await lists(south)
 
 
+async def test_an_imported_agent_hears_only_what_the_operator_subscribes_it_to(tmp_path):
+    async with running_mesh(tmp_path / "north", weather()) as north:
+        document = {**importing(north=north.url), "topics": {"news": ["north.weather"]}}
+        async with running_mesh(tmp_path / "south", weather(), config=document) as south:
+            await lists(south, "north.weather", "weather")
+            for tag, receiver in [("outdoors", "weather"), ("topic:news", "north.weather")]:
+                audience = await south.post("/registry/audience", {"tag": tag})
+                assert list(audience.json()) == [receiver]
+
+
 async def test_a_vendors_catalogue_is_read_by_this_gateways_rules(tmp_path, caplog):
     caplog.set_level("INFO", "moot")
     pages = {}

@@ -60,6 +60,10 @@ class CatalogConfig(Struct, frozen=True, forbid_unknown_fields=True):
     name: str = "Moot"
     imports: dict[str, Import] = {}
 
+    def is_imported(self, agent: RegisteredAgent) -> bool:
+        prefix, dot, _ = agent.name.partition(".")
+        return bool(dot) and prefix in self.imports and agent.is_external
+
 
 class _SearchQuery(Struct):
     text: str
@@ -137,10 +141,6 @@ class CatalogApi:
         url = self._addresses.seen_by(request).url
         return Publisher(self._domain, self._config.name, url, self._mesh)
 
-    def _is_imported(self, agent: RegisteredAgent) -> bool:
-        prefix, dot, _ = agent.name.partition(".")
-        return bool(dot) and prefix in self._config.imports and agent.is_external
-
     async def catalog(self, request: Request) -> Response:
         """Serve the whole catalogue.
 
@@ -151,7 +151,7 @@ class CatalogApi:
         # One failed call should not take an agent out of everyone's copy.
         listed = self._search.listed(caller, Query(), failing=True)
         agents, publisher = (
-            [e for e in listed if not self._is_imported(e)],
+            [e for e in listed if not self._config.is_imported(e)],
             self._publisher(request),
         )
         body = await asyncio.to_thread(lambda: dumps(publisher.catalog(agents)))

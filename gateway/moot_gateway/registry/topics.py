@@ -5,7 +5,7 @@ An agent that is down still counts for a day, since the publisher's outbox can w
 
 import time
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from msgspec import Struct
@@ -71,9 +71,10 @@ class Audiences:
         *,
         pipeline: RequestPipeline,
         registry: Registry,
+        is_imported: Callable[[RegisteredAgent], bool],
     ) -> None:
         self._pipeline, self._registry = pipeline, registry
-        self._listed = listed
+        self._listed, self._is_imported = listed, is_imported
         # This is only a shortlist: an agent stays under a tag that its card has since dropped.
         self._tagged: defaultdict[str, set[str]] = defaultdict(set)
         self._changed: dict[str, float] = {}
@@ -104,7 +105,10 @@ class Audiences:
         found: dict[str, list[str]] = {}
         for name in sorted(self._tagged.get(tag, ())):
             agent = self._registry.agents.get(name)
-            if agent and (agent.is_live or time.monotonic() - self._changed[name] < _REMEMBERED):
+            # An imported card's tags are for its own mesh, whose topics may have the same names.
+            if agent is None or self._is_imported(agent):
+                continue
+            if agent.is_live or time.monotonic() - self._changed[name] < _REMEMBERED:
                 found[name] = [skill.id for skill in agent.card.skills if tag in skill.tags]
         # Named skills first, so that a bare name beside them adds no second task.
         for each in sorted(self._listed.get(tag, ()), key=lambda each: not each.skill):

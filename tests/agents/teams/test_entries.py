@@ -81,6 +81,11 @@ def test_a_bad_schedule_is_refused(keys, complaint):
         config.read(tomllib.loads(f'[schedules.s]\nagent = "a"\nmessage = "m"\n{keys}'))
 
 
+def test_a_misspelt_choice_is_answered_with_the_right_one():
+    with pytest.raises(UsageError, match="unknown value 'refuze'; did you mean 'refuse'"):
+        config.read({"router": {"unmatched": "refuze"}})
+
+
 def test_a_schedule_without_a_name_is_refused():
     with pytest.raises(UsageError, match=r"\[schedules\.NAME\]"):
         config.read(tomllib.loads('[schedules]\nagent = "a"'))
@@ -89,13 +94,14 @@ def test_a_schedule_without_a_name_is_refused():
 async def test_an_unknown_receiver_is_warned_of_at_start(tmp_path, caplog):
     toml = """
     agents.greeter.run = "greeter.py"
+    router.fallback = "greter"
     topics.t = ["greeter", "greter"]
     schedules.s = {agent = "greter", message = "m", cron = "@yearly"}
     """
     async with mesh_of(tmp_path, toml=toml):
         assert [line for line in caplog.messages if "unknown agent" in line] == [
             f"moot.toml: {where} waits for an unknown agent 'greter'; did you mean 'greeter'?"
-            for where in ("topics.t", "schedules.s")
+            for where in ("router.fallback", "topics.t", "schedules.s")
         ]
 
 
