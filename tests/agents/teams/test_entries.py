@@ -120,10 +120,9 @@ async def test_a_card_file_s_skills_all_go_to_the_team(tmp_path):
 
 
 def test_the_kinds_take_only_public_names_from_moot():
-    inner = re.compile(r"^\s*(from|import) moot\.", re.MULTILINE)
+    inner = re.compile(r"^\s*(from|import) moot\.(?!kit\b)", re.MULTILINE)
     files = (ROOT / "agents/moot_agents/teams").glob("*.py")
-    # Only the reader of moot.toml may; a copy of a kind has no need of it.
-    assert [file.name for file in files if inner.search(file.read_text())] == ["entry.py"]
+    assert [file.name for file in files if inner.search(file.read_text())] == []
     assert auction.AUCTION == AUCTION
 
 
