@@ -214,3 +214,14 @@ async def odd_arguments(ctx: Context):
 
 async def test_any_argument_can_be_given_to_a_step(client):
     assert (await client.send("go", skill="odd_arguments")).data == [1, 2, 1, 1]
+
+
+@agent.skill
+async def calls_too_early(ctx: Context):
+    await getattr(ctx, ctx.text)("size", len("text"))
+
+
+@pytest.mark.parametrize("method", ["step", "undo"])
+async def test_a_result_in_place_of_a_function_is_named_as_the_mistake(client, method):
+    reply = await client.send(method, skill="calls_too_early")
+    assert reply.text == f"ctx.{method}('size') needs a function, and not its result"

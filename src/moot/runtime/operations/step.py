@@ -111,6 +111,9 @@ def current_idempotency_key(run: RunState) -> str:
 async def step(
     run: RunState, name: str, function: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
+    if not callable(function):
+        raise _not_a_function("step", name)
+
     async def perform(key: str) -> Any:
         token = keyed_by.set(key)
         try:
@@ -130,7 +133,7 @@ async def undo(
     if run.replay.tree.current.parent is not None:
         raise Failed(f"ctx.undo({name!r}) was called inside a step; call it after the step")
     if not callable(function):
-        raise Failed(f"ctx.undo({name!r}) needs a function, and not its result")
+        raise _not_a_function("undo", name)
 
     async def nothing(key: str) -> None:
         pass
@@ -139,6 +142,10 @@ async def undo(
     claim = await run.replay.claim("undo", name, [args, kwargs], function)
     run.register_undo(Undo(claim.key, partial(_call, run, name, function, args, kwargs)))
     await run.replay.run(claim, nothing)
+
+
+def _not_a_function(method: str, name: str) -> Failed:
+    return Failed(f"ctx.{method}({name!r}) needs a function, and not its result")
 
 
 async def _call(
