@@ -1,5 +1,7 @@
 """Starts the `moot` command. It imports only the subcommand that was asked for, to start fast."""
 
+import atexit
+import gc
 import os
 import sys
 from functools import cache
@@ -116,7 +118,16 @@ def _add_variables(command: Any) -> None:
         _add_variables(each)
 
 
+def _skip_needless_work() -> None:
+    """Spare a short command the work that would be a third of its time."""
+    gc.set_threshold(20_000, 10, 10)  # Importing makes many objects and little garbage.
+    atexit.register(gc.freeze)  # The system frees the memory faster than the collector.
+    # httpx imports its own command line, with rich and pygments, unless that import fails.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+
+
 def main() -> None:
+    _skip_needless_work()
     arguments = sys.argv[1:] or ["--help"]
     if (name := " ".join(arguments[:2])) in COMMANDS:  # A group could not also take a file.
         arguments[:2] = [name]
