@@ -42,9 +42,9 @@ async def test_only_the_task_that_crashes_its_process_fails(services, marks):
 
     async with agent.client() as client:
         others = await start(client, "ordinary", 20)
+        supervisor = asyncio.create_task(supervise())
         (culprit,) = await start(client, "crash", 1, "0.3")
         others += await start(client, "ordinary", 20)
-        supervisor = asyncio.create_task(supervise())
 
         async def has_failed():
             try:
