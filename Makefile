@@ -9,11 +9,10 @@ READY := .venv/.ready
 demo: $(INSTALLED)
 	@$(BIN)/moot demo
 
-# The tests start hundreds of processes, which should not each compile the source. They also wait
-# on them a lot, hence more workers than cores. Reordering would leave the longest tests for last.
+# The tests start hundreds of processes, which should not each compile what they import. They also
+# wait a lot, hence more workers than cores. Reordering would leave the longest tests for last.
 test: $(READY)
-	@$(BIN)/python -m compileall -q src agents gateway
-	$(BIN)/pytest -q -n 4 --dist loadfile --no-loadscope-reorder
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 4 --dist loadfile --no-loadscope-reorder
 
 interop: $(READY)
 	$(BIN)/pytest -q -m interop

@@ -1,10 +1,26 @@
 import gc
 import os
+import ssl
+from pathlib import Path
 
 import pytest
 
 from tests.support import postgres as pg
 from tests.support.services import Services
+
+
+def pytest_configure(config):
+    if config.option.markexpr == "not interop":  # Other languages' tools need the bundle.
+        _look_up_authorities_lazily()
+
+
+def _look_up_authorities_lazily():
+    """Each HTTP client parses the whole CA bundle, but reads the same CAs' folder only on need."""
+    paths = ssl.get_default_verify_paths()
+    if not paths.capath or not any((folder := Path(paths.capath).resolve()).glob("*.0")):
+        return
+    if not paths.cafile or Path(paths.cafile).resolve().parent == folder:
+        os.environ.update(SSL_CERT_FILE="", SSL_CERT_DIR=paths.capath)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -14,10 +30,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.interop)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection():
+    gc.disable()
+
+
 def pytest_collection_finish():
     """Collecting imports every library, and the garbage collector need not look at those again."""
     gc.freeze()
     gc.set_threshold(20_000, 10, 10)
+    gc.enable()
 
 
 @pytest.fixture

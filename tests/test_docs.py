@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections import Counter
 from contextlib import suppress
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -19,6 +20,7 @@ PLACEHOLDER = re.compile(r"(TASK_ID|QUESTION_ID|CAFE_PID)")
 REGISTERED = "registered with the gateway"
 
 
+@cache
 def parse(page):
     return MarkdownIt().enable("table").parse(page.read_text(encoding="utf-8"))
 
@@ -85,7 +87,7 @@ class Reader:
             process = subprocess.Popen(
                 ["sh", "-c", script],
                 cwd=self.folder,
-                env=environment(PATH=search_path, MOOT_PORT="0", COLUMNS="200"),
+                env=environment(PATH=search_path, PYTHONPATH="", MOOT_PORT="0", COLUMNS="200"),
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=file,
@@ -146,7 +148,7 @@ def test_every_relative_link_and_anchor_resolves():
     broken = []
     for page, link in relative:
         path, _, anchor = unquote(link).partition("#")
-        target = page.parent / path if path else page
+        target = (page.parent / path).resolve() if path else page
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(f"{page.relative_to(ROOT)}: {link}")
     assert relative

@@ -10,11 +10,13 @@ from tempfile import TemporaryFile
 import psutil
 
 from tests.support.forks import spawn
+from tests.support.services import ROOT
 
 
 def environment(**extra):
     clean = {key: text for key, text in os.environ.items() if not key.startswith("MOOT_")}
-    return clean | {"MOOT_SEARCH_MODEL": "none"} | extra
+    # With the PYTHONPATH of `Services`, one fork server suits both.
+    return clean | {"MOOT_SEARCH_MODEL": "none", "PYTHONPATH": str(ROOT)} | extra
 
 
 def moot(folder, *arguments, stdin="", **variables):

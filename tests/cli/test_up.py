@@ -130,7 +130,7 @@ import os, random
 from moot import Agent
 
 agent = Agent("shows", "Tells what it was started with.")
-if "PYTHONPATH" in os.environ:
+if os.environ["PYTHONPATH"] == "lib":
     import elsewhere
 
 @agent.skill
@@ -141,8 +141,7 @@ async def show(ctx):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks its agents")
-def test_forked_agents_share_no_variables_and_outlast_the_fork_server(tmp_path, monkeypatch):
-    monkeypatch.delenv("PYTHONPATH", raising=False)
+def test_forked_agents_share_no_variables_and_outlast_the_fork_server(tmp_path):
     (tmp_path / "shows.py").write_text(SHOWS)
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib" / "elsewhere.py").touch()

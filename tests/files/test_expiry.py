@@ -59,7 +59,7 @@ class Reader(AgentExecutor):
         (given,) = context.message.parts
         self.expire()
         await event_queue.enqueue_event(new_task_from_user_message(context.message))
-        async with httpx.AsyncClient(headers=self.headers, trust_env=False) as http:
+        async with httpx.AsyncClient(headers=self.headers) as http:
             own = (await http.post(given.url.rpartition("/")[0], content=b"own")).json()
         await task.add_artifact([given, SdkPart(url=own["url"])])
         await task.requires_input()

@@ -109,7 +109,7 @@ def stored(folder):
 
 
 async def fetch(url, **options):
-    async with httpx.AsyncClient(trust_env=False) as http:
+    async with httpx.AsyncClient() as http:
         return await http.get(url, **options)
 
 
@@ -437,7 +437,7 @@ async def test_files_cross_hosts_that_share_no_folder_and_go_with_their_user(mes
     await eventually(lambda: held(mesh.folder / "front") == 2 * len(content))
     assert held(mesh.folder / "worker") == 2 * len(content)
     operator = {"authorization": f"Bearer {mesh.token('root', operator=True)}"}
-    async with httpx.AsyncClient(headers=operator, trust_env=False, timeout=30) as http:
+    async with httpx.AsyncClient(headers=operator, timeout=30) as http:
         (await http.post(f"{mesh.url}/admin/erasures", json={"user": user})).raise_for_status()
     assert not held(mesh.folder)
     assert (await fetch(reply.files[0].url)).status_code == 403
@@ -461,7 +461,7 @@ async def test_a_chat_client_gets_a_link_to_a_stored_file(mesh):
     content = [{"type": "text", "text": "upper"}, {"type": "file", "file": file}]
     asked = {"model": "front", "messages": [{"role": "user", "content": content}]}
     headers = {"authorization": f"Bearer {mesh.token('chatter')}"}
-    async with httpx.AsyncClient(headers=headers, trust_env=False, timeout=30) as http:
+    async with httpx.AsyncClient(headers=headers, timeout=30) as http:
         answer = (await http.post(f"{mesh.url}/v1/chat/completions", json=asked)).json()
     said = answer["choices"][0]["message"]["content"]
     assert (await fetch(said.rpartition("(")[2].strip(")\n"))).text == "QUIET"

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import sys
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
@@ -19,7 +18,6 @@ from tests.cli.command import moot
 from tests.gateway.mesh import running_mesh
 from tests.support import scripted as s
 from tests.support.sdk_agent import sdk_agent
-from tests.support.services import environment
 from tests.support.waiting import eventually
 
 QUICK = {"registration_lease": 1.5, "trust_refresh": 0.1}
@@ -388,13 +386,10 @@ async def test_the_command(gateway_with, tmp_path):
     async with vendor() as agent, gateway_with() as gateway:
 
         async def register(*arguments):
-            command = ["-m", "moot_cli", "register", *arguments, "--gateway", gateway.url]
-            env, pipe = environment(token=gateway.token("operator")), asyncio.subprocess.PIPE
-            process = await asyncio.create_subprocess_exec(
-                sys.executable, *command, env=env, cwd=tmp_path, stdout=pipe, stderr=pipe
-            )
-            printed = b"".join(await process.communicate()).decode()
-            return process.returncode, printed
+            command = "register", *arguments, "--gateway", gateway.url
+            token = gateway.token("operator")
+            done = await asyncio.to_thread(moot, tmp_path, *command, MOOT_TOKEN=token)
+            return done.returncode, done.stdout + done.stderr
 
         code, printed = await register(agent.url)
         assert (code, printed.count("\n")) == (4, 1) and "--allow-unsigned" in printed

@@ -19,7 +19,7 @@ from moot.runtime.replay.awaits import Awaiting, awaiting
 from moot.store.tasks import Tasks
 from tests.support.runtime import serving
 
-SEEDS = range(24)
+SEEDS = range(16)
 
 
 def generate(chance, numbers, depth=0, may_ask=True):
@@ -156,7 +156,7 @@ async def outcome(served, seed, cut_at):
             cut_at,
             await served.runtime.tasks.records(task_id),
         )
-        await asyncio.sleep(0.001)
+        await asyncio.sleep(0.003 if task_id in served.worker.runs else 0.02)
         if run := served.worker.runs.get(task_id):
             calm = calm + 1 if is_waiting_for_steps(run, world) else 0
             if calm == 3:

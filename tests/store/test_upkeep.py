@@ -2,8 +2,6 @@
 
 import asyncio
 import sqlite3
-import subprocess
-import sys
 import time
 from contextlib import aclosing, closing
 
@@ -13,8 +11,8 @@ from moot.protocol.errors import UsageError
 from moot.store.connect import connect
 from moot.store.documents import Documents, store_id
 from moot.store.urls import sqlite_path
+from tests.cli.command import moot
 from tests.support.postgres import run_sql
-from tests.support.services import environment
 from tests.support.subject import SUBJECT
 
 
@@ -117,18 +115,8 @@ async def test_a_backup_of_a_running_store_can_be_served(services, tmp_path):
     agent = await services.agent(SUBJECT)
     async with agent.client() as client:
         asking = await client.send("go", skill="interview")
-    command = [
-        sys.executable,
-        "-m",
-        "moot_cli",
-        "backup",
-        tmp_path / "copy",
-        "--state",
-        services.state,
-    ]
-    runs = [
-        subprocess.run(command, env=environment(), capture_output=True, text=True) for _ in "12"
-    ]
+    command = "backup", tmp_path / "copy", "--state", services.state
+    runs = [moot(tmp_path, *command) for _ in "12"]
     assert [run.returncode for run in runs] == [0, 2] and "already exists" in runs[1].stderr
     await agent.crash_and_restart(store=f"sqlite:///{tmp_path}/copy/subject.db")
     async with agent.client() as client:
