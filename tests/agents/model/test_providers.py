@@ -20,6 +20,7 @@ from moot_agents.model.options import ModelOptions
 from moot_agents.model.tool_schemas import acceptable
 from tests.agents.model.talking import reason, result
 from tests.support.model_server import Calls, Chunks, ModelServer, Refuses, Says, chunk
+from tests.support.self_signed import self_signed
 
 NAMES = {
     "chat": "stand-in",
@@ -49,6 +50,16 @@ NO_TOOLS = Refuses(
 ADD = ("add", {"id": 1})
 each_api = pytest.mark.parametrize("api", NAMES)
 streamed_or_not = pytest.mark.parametrize("stream", [True, False])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_authority(tmp_path_factory):
+    """Google's client reads SSL_CERT_FILE three times, and fails if that variable is empty."""
+    path = tmp_path_factory.mktemp("authority") / "ca.pem"
+    path.write_bytes(self_signed(path.parent).pair[1])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SSL_CERT_FILE", str(path))
+        yield
 
 
 @pytest.fixture(scope="module")
