@@ -21,6 +21,7 @@ def _look_up_authorities_lazily():
         return
     if not paths.cafile or Path(paths.cafile).resolve().parent == folder:
         os.environ.update(SSL_CERT_FILE="", SSL_CERT_DIR=paths.capath)
+        os.environ["HF_HUB_DISABLE_XET"] = "1"  # Python's TLS then fetches the search model.
 
 
 @pytest.hookimpl(tryfirst=True)
