@@ -1,11 +1,13 @@
 import socket
 import sys
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from moot.match import vector_cache
-from moot.match.embedder import load
+from moot.match.embedder import Embedder, load
 from moot.match.vector_cache import VectorCache
 from moot.protocol.errors import UsageError
 from moot.settings import LIGHT_MODEL
@@ -28,6 +30,22 @@ def test_vectors_outlive_a_restart_up_to_a_bound(tmp_path, monkeypatch):
     assert (restarted.get(["ccc"], embed) == first[2]).all()
     restarted.get(["a"], embed)
     assert embed.texts == ["a", "bb", "ccc", "a"]
+
+
+def test_meshes_share_the_vectors_of_built_in_texts_but_not_of_their_cards(tmp_path, caplog):
+    embed = Mock(side_effect=lambda texts, queries: np.ones((len(texts), 2), np.float32))
+    model = SimpleNamespace(size=2, traits="", has_prompts=False, vectors=embed)
+    (tmp_path / "unusable").touch()
+    for mesh, shared in (
+        ("one", "home"),
+        ("two", "home"),
+        ("two", "unusable"),
+        ("new", "unusable"),
+    ):
+        each = Embedder(model, tmp_path / mesh, tmp_path / shared)
+        assert each.built_in(["hello"]).shape == each.stored(["card"]).shape == (1, 2)
+    embedded = [call.args[0][0] for call in embed.call_args_list]
+    assert embedded == ["hello", "card", "card", "hello", "card"] and not caplog.text
 
 
 def test_a_damaged_cache_is_done_without(tmp_path, caplog):

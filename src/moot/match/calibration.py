@@ -30,7 +30,7 @@ class Calibration:
 
     def __init__(self, embedder: "Embedder") -> None:
         texts = files(__package__).joinpath("background.txt").read_text("utf-8").splitlines()
-        self.background = embedder.stored(texts, queries=True)
+        self.background = embedder.built_in(texts)
         pairs = (self.background @ self.background.T)[np.triu_indices(len(texts), 1)]
         self._unrelated = float(pairs.mean())
         self._scores: Floats = np.zeros((len(texts), 0), np.float32)  # a column for each row

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Protocol
@@ -10,7 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from moot.match.arrays import Floats, unit
-from moot.match.vector_cache import VectorCache
+from moot.match.vector_cache import VectorCache, user_folder
 from moot.protocol.errors import UsageError
 
 OFF = "none"
@@ -41,11 +42,13 @@ class Embedder:
         size: The number of dimensions.
     """
 
-    def __init__(self, model: Model, cache: Path | None) -> None:
+    def __init__(self, model: Model, cache: Path | None, shared: Path | None = None) -> None:
         self._model, self.size = model, model.size
         traits = json.dumps([model.size, model.traits], sort_keys=True)
         self.identity = hashlib.sha256(traits.encode()).hexdigest()[:16]
-        self._cache = VectorCache(cache and cache / f"vectors-{self.identity}.db", self.size)
+        name = f"vectors-{self.identity}.db"
+        self._cache = VectorCache(cache and cache / name, self.size)
+        self._shared = shared and shared / name
 
     def embed(self, text: str) -> Floats:
         """Return the vector of a query."""
@@ -61,8 +64,20 @@ class Embedder:
 
     def stored(self, texts: Sequence[str], *, queries: bool = False) -> Floats:
         """Return what `vectors` does, and remember it on disk. This is not for users' texts."""
-        kind = "query" if queries and self._model.has_prompts else ""
-        return self._cache.get(texts, lambda new: self.vectors(new, queries=queries), kind)
+        return self._cache.get(texts, partial(self.vectors, queries=queries), self._kind(queries))
+
+    def built_in(self, texts: Sequence[str]) -> Floats:
+        """Return what `stored` does for queries that come with Moot, which all meshes share."""
+        kind = self._kind(queries=True)
+
+        def from_shared(new: list[str]) -> Floats:
+            shared = VectorCache(self._shared, self.size, warns=False)  # It may be read-only.
+            return shared.get(new, partial(self.vectors, queries=True), kind)
+
+        return self._cache.get(texts, from_shared, kind)
+
+    def _kind(self, queries: bool) -> str:
+        return "query" if queries and self._model.has_prompts else ""
 
 
 def is_endpoint(model: str) -> bool:
@@ -95,7 +110,8 @@ def load(model: str, cache: Path | None) -> Embedder:
     check_extra()
     from moot.match.models.local import open_model
 
-    return Embedder(open_model(model), cache)
+    is_download = not Path(model).expanduser().is_dir()
+    return Embedder(open_model(model), cache, user_folder() if is_download else None)
 
 
 def check_extra() -> None:

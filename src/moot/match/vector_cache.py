@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import sqlite3
 import threading
 import weakref
@@ -26,14 +27,20 @@ _WRITE = "INSERT OR REPLACE INTO vectors VALUES (?, ?)"
 _TRIM = "DELETE FROM vectors WHERE rowid <= (SELECT max(rowid) FROM vectors) - ?"
 
 
+def user_folder() -> Path:
+    """Return the folder for vectors that belong to no one mesh."""
+    home = os.path.expanduser("~/.cache")  # noqa: PTH111  (Path raises if there is no home.)
+    return Path(os.environ.get("XDG_CACHE_HOME") or home, "moot", "vectors")
+
+
 class VectorCache:
     """Only a cache: when its file cannot be used, vectors are computed afresh."""
 
-    def __init__(self, path: Path | None, size: int) -> None:
+    def __init__(self, path: Path | None, size: int, *, warns: bool = True) -> None:
         self._path, self._size = path, size
         self._lock = threading.Lock()
         self._database: sqlite3.Connection | None = None
-        self._warned = False
+        self._warned = not warns
         if path:
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)

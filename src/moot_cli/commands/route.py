@@ -3,7 +3,6 @@
 import asyncio
 import io
 import json
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +12,7 @@ import typer
 
 from moot.match.index import Index, Match
 from moot.match.review import SkillProblem, review
+from moot.match.vector_cache import user_folder
 from moot.protocol.cards.model import Card
 from moot.protocol.errors import UsageError
 from moot.settings import GATEWAY
@@ -97,7 +97,7 @@ def _vector_cache(state: Path) -> Path:
     """Trying cards out is no reason to make a state folder."""
     if state.is_dir():
         return state / "data" / "vectors"
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "moot", "vectors")
+    return user_folder()
 
 
 def _matches(index: Index, agents: dict[str, Card], longest: int) -> Iterator[dict[str, Any]]:
