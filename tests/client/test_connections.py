@@ -72,7 +72,7 @@ def test_no_proxy_lists_hosts_ports_and_networks(monkeypatch, listed, url, is_di
     assert proxy_for(httpx.URL(url)) == (None if is_direct else "http://proxy.test:3128")
 
 
-async def test_grpc_over_tls_resumes_from_the_position_in_the_metadata(http, tls):
+async def test_grpc_over_tls_resumes_from_the_position_in_the_metadata(http, tls, tmp_path):
     wire, asked = dialect(GRPC, "1.0"), []
 
     async def one_more(_request, context):
@@ -89,9 +89,11 @@ async def test_grpc_over_tls_resumes_from_the_position_in_the_metadata(http, tls
     port = server.add_secure_port("localhost:0", grpc.ssl_server_credentials([tls.pair]))
     await server.start()
     offered = convert(card(f"grpcs://localhost:{port}", binding=GRPC, extensions=[RESUME]), Card)
-    options = {"credentials": bearer("t"), "origin": "https://localhost", "tls": tls.client}
+    (authority := tmp_path / "ca.pem").write_bytes(tls.pair[1])
+    settings = Settings(tls_ca=str(authority))
+    options = {"credentials": bearer("t"), "origin": "https://localhost"}
     try:
-        async with aclosing(Remote(offered, http, Settings(), **options)) as remote:
+        async with aclosing(Remote(offered, http, settings, **options)) as remote:
             stream = remote.stream(SUBSCRIBE, t.SubscribeRequest("t1"))
             frames = [frame async for batch in stream for frame in batch]
     finally:
