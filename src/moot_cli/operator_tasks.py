@@ -2,11 +2,10 @@
 
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Annotated, TypeVar, get_args
 
 import msgspec
-import typer
 from msgspec.structs import replace
 from typer import Option
 
@@ -27,23 +26,13 @@ from moot.settings import GATEWAY, unknown_name
 from moot.store.listing import StatusFilter, TaskQuery
 from moot_cli.access import Access, is_url
 from moot_cli.exits import Exit
-from moot_cli.options import seconds
+from moot_cli.options import moment
 from moot_cli.output import note
 from moot_cli.state import listening
 
 T = TypeVar("T")
 P = TypeVar("P", bound=Paged)
 STATUSES = [status for status in get_args(StatusFilter) if status]
-
-
-def _moment(text: str) -> datetime:
-    try:
-        return datetime.now(UTC) - timedelta(seconds=seconds(text))
-    except (typer.BadParameter, OverflowError):
-        try:
-            return datetime.fromisoformat(text).astimezone(UTC)
-        except (ValueError, OverflowError):
-            raise typer.BadParameter(f"write {text!r} like 2h or 2031-05-04T09:00") from None
 
 
 Status = Annotated[str | None, Option(metavar="STATE", help=f"One of: {', '.join(STATUSES)}.")]
@@ -53,11 +42,11 @@ Words = Annotated[
 ]
 Since = Annotated[
     datetime | None,
-    Option(parser=_moment, metavar="TIME", help="With --all: changed since then, such as 2h."),
+    Option(parser=moment, metavar="TIME", help="With --all: changed since then, such as 2h."),
 ]
 Until = Annotated[
     datetime | None,
-    Option(parser=_moment, metavar="TIME", help="With --all: last changed before then."),
+    Option(parser=moment, metavar="TIME", help="With --all: last changed before then."),
 ]
 
 

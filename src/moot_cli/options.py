@@ -2,6 +2,7 @@
 
 import math
 import re
+from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -24,6 +25,18 @@ def seconds(text: str | float) -> float:
     if not found or not math.isfinite(span := float(found[1]) * _UNITS[found[2]]):
         raise typer.BadParameter(f"{text!r} is not a time; write it like 90s, 15m, 12h or 30d")
     return span
+
+
+def moment(text: str) -> datetime:
+    """A span back from now, or a date and time. One with no zone is local, as printed ones are."""
+    try:
+        return datetime.now(UTC) - timedelta(seconds=seconds(text))
+    except (typer.BadParameter, OverflowError):
+        try:
+            return datetime.fromisoformat(text).astimezone(UTC)
+        except (ValueError, OverflowError):
+            problem = f"{text!r} is not a time; write it like 2h, 2026-03-01 or 2026-03-01T14:30"
+            raise typer.BadParameter(problem) from None
 
 
 def check_life(expires: float | None) -> None:

@@ -1,7 +1,8 @@
 """The audit trail is read in full pages, by time too, and names revoked callers."""
 
 from contextlib import aclosing
-from datetime import UTC, datetime
+from datetime import datetime
+from time import tzset
 
 import jwt
 import pytest
@@ -54,9 +55,18 @@ async def test_a_page_is_full_or_is_the_last(store_url):
         assert await pages("after", end) == await pages("before", 0) == [[]]
 
 
-async def test_the_command_and_the_route_filter_by_time(mesh):
+@pytest.fixture
+def far_east():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TZ", "EAST-9")
+        tzset()
+        yield
+    tzset()
+
+
+async def test_the_command_and_the_route_filter_by_time(mesh, far_east):
     await mesh.moot("keys", "revoke", "early")
-    between = datetime.now(UTC).isoformat()
+    between = datetime.now().astimezone().isoformat()
     await mesh.moot("keys", "revoke", "late")
 
     async def revoked(*flags):
@@ -64,7 +74,7 @@ async def test_the_command_and_the_route_filter_by_time(mesh):
         return [row["detail"] for row in rows if row["detail"] in ("early", "late")]
 
     assert await revoked("--since", "1h", "--until", between) == ["early"]
-    assert await revoked("--since", between.removesuffix("+00:00")) == ["late"]
+    assert await revoked("--since", between.removesuffix("+09:00")) == ["late"]
     assert await revoked("--until", "1h") == []
     for flags in ("--until", "soon"), ("--since", "1h", "--until", "2h"):
         with pytest.raises(BadParameter):

@@ -1,9 +1,7 @@
 """`moot audit` shows who did what."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Annotated, Any
 from urllib.parse import urlencode
@@ -14,22 +12,10 @@ from typer import BadParameter, Option
 from moot.server.admin.audit_query import LARGEST_PAGE, AuditPage
 from moot.server.audit import AuditEntry
 from moot_cli.access import Access
-from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token, seconds
+from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token, moment
 from moot_cli.output import emit, emit_each, note, table
 
 _SHOWN = 50
-
-
-def _moment(text: str) -> float:
-    """Read a span back from now, or a date and time, as Unix seconds."""
-    with suppress(BadParameter):
-        return time.time() - seconds(text)
-    try:
-        moment = datetime.fromisoformat(text)
-    except ValueError:
-        problem = f"{text!r} is not a time; write it like 2h, 2026-03-01 or 2026-03-01T14:30"
-        raise BadParameter(problem) from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def audit(
@@ -40,12 +26,12 @@ def audit(
     task: Annotated[str, Option(metavar="ID", help="One task.")] = "",
     trace: Annotated[str, Option(metavar="ID", help="One trace, across agents.")] = "",
     since: Annotated[
-        float | None,
-        Option(parser=_moment, metavar="TIME", help="From this long ago (2h), or this UTC date."),
+        datetime | None,
+        Option(parser=moment, metavar="TIME", help="From this long ago (2h), or this local time."),
     ] = None,
     until: Annotated[
-        float | None,
-        Option(parser=_moment, metavar="TIME", help="Up to this long ago, or this UTC date."),
+        datetime | None,
+        Option(parser=moment, metavar="TIME", help="Up to this long ago, or this local time."),
     ] = None,
     limit: Annotated[
         int | None,
@@ -58,11 +44,11 @@ def audit(
 ) -> None:
     """Show who did what, oldest first. `-o jsonl` exports the trail."""
     query: dict[str, Any] = {"caller": caller, "agent": agent, "event": event, "outcome": outcome}
-    query.update(task=task, trace=trace, since=since or 0)
+    query.update(task=task, trace=trace, since=since.timestamp() if since else 0)
     if until is not None:
         if since is not None and until <= since:
             raise BadParameter("it must be later than --since", param_hint="'--until'")
-        query["until"] = until
+        query["until"] = until.timestamp()
     most = limit or (_SHOWN if output is Format.TEXT else None)
     query["limit"] = min(most or LARGEST_PAGE, LARGEST_PAGE)
     asyncio.run(_show(Access(state, gateway, token), query, most, output))
@@ -84,7 +70,7 @@ async def _show(access: Access, query: dict[str, Any], most: int | None, output:
     if output is not Format.TEXT:
         emit_each([_exported(entry) for entry in entries], output)
     elif entries:
-        header = "TIME (UTC)", "CALLER", "FOR", "EVENT", "AGENT", "OUTCOME", "DETAIL"
+        header = "TIME", "CALLER", "FOR", "EVENT", "AGENT", "OUTCOME", "DETAIL"
         table(header, map(_row, entries))
     elif query["outcome"].lower() not in ("", "ok", "refused"):
         note("No entry matches. An outcome is ok, refused, or a reason such as PERMISSION_DENIED.")
@@ -108,13 +94,13 @@ async def _pages(
 
 def _exported(entry: AuditEntry) -> dict[str, Any]:
     """Every line has every field, so that other tools need no defaults."""
-    moment = datetime.fromtimestamp(entry.time, UTC).isoformat(timespec="milliseconds")
-    return {**msgspec.structs.asdict(entry), "time": moment}
+    time = datetime.fromtimestamp(entry.time, UTC).isoformat(timespec="milliseconds")
+    return {**msgspec.structs.asdict(entry), "time": time}
 
 
 def _row(entry: AuditEntry) -> tuple[str, ...]:
     return (
-        f"{datetime.fromtimestamp(entry.time, UTC):%m-%d %H:%M:%S}",
+        f"{datetime.fromtimestamp(entry.time):%m-%d %H:%M:%S}",
         entry.caller or entry.peer,
         entry.user,
         entry.event + (f" ×{entry.count}" if entry.count > 1 else ""),
