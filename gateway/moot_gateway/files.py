@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from moot._utils.clock import micros_now
 from moot.client.files import download
 from moot.files.service import Files
-from moot.files.sources import Sources, not_running
+from moot.files.sources import Offer, Sources, not_running
 from moot.protocol.files import Link, token_of
 from moot.protocol.types import Part
 from moot.runtime.usage.quotas import check_room
@@ -19,7 +19,6 @@ from moot.server.pipeline import RequestPipeline
 from moot.server.service import CallContext
 from moot.settings import GATEWAY
 from moot.store.database import Database
-from moot.store.files.store import File
 from moot.store.usage import QuotaReports, day_of
 from moot.trust.guard import forbidden
 from moot.trust.quotas import counters_of
@@ -75,10 +74,11 @@ class MeshFiles(FileRoutes):
             each.presence.url for each in sorted(instances, key=lambda i: i.ejected_until > now)
         ]
 
-    async def _describe(self, token: str) -> File:
+    async def _describe(self, call: CallContext, token: str) -> Offer:
         link = Link.of(token)
-        is_own = link is None or link.service == GATEWAY
-        return await (super()._describe(token) if is_own else self._sources.describe(token))
+        if link is None or link.service == GATEWAY:
+            return await super()._describe(call, token)
+        return await self._sources.describe(token, call.caller)
 
     async def _content(self, call: CallContext, token: str) -> tuple[Link, Callable[[int], Chunks]]:
         link = Link.of(token)

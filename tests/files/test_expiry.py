@@ -8,6 +8,7 @@ import time
 from types import SimpleNamespace
 
 import httpx
+import jwt
 import pytest
 from a2a.helpers import new_task_from_user_message
 from a2a.server.agent_execution import AgentExecutor
@@ -15,16 +16,19 @@ from a2a.server.tasks import TaskUpdater
 from a2a.types import AgentCard
 from a2a.types import Part as SdkPart
 
-from moot import Agent, Context, Failed
+from moot import Agent, Client, Context, Failed
 from moot.files import links, service
 from moot.protocol import types as t
 from moot.protocol.errors import InvalidParams
-from moot.settings import MIB
+from moot.protocol.files import token_of
+from moot.settings import GATEWAY, MIB
 from moot.testing import serve
+from moot.trust.keyring import identity
+from moot.trust.tokens import Signer
 from moot_agents import from_executor
 from moot_agents.command.agent import build
 from moot_gateway.ingress.chat.reply_text import ReplyText
-from tests.files.test_files import CONTENT, SMALL, fetch, held, stored
+from tests.files.test_files import CONTENT, SMALL, fetch, held, stored, worker
 from tests.gateway.mesh import running_mesh
 from tests.support.waiting import eventually
 
@@ -191,3 +195,55 @@ async def test_a_retry_is_shown_with_links(mesh):
         reply = await client.send(await client.upload(SMALL))
     retry = (await mesh.post(f"/admin/tasks/{reply.task_id}/retry", {})).json()["task"]
     assert (await fetch(retry["history"][0]["parts"][0]["url"])).content == SMALL
+
+
+async def test_only_an_agent_that_took_a_link_in_time_may_use_it_late(tmp_path, expire):
+    async with running_mesh(tmp_path, clerk, worker, auth=True) as mesh:
+
+        async def get(path, agent=""):
+            signer = agent and Signer(agent, identity(tmp_path, agent))
+            headers = {"authorization": signer.header(GATEWAY)} if signer else {}
+            return await mesh.http.get(f"{mesh.url}/files/{path}", headers=headers)
+
+        async with mesh.client("clerk") as client:
+            task = await client.get((await client.send("draft")).task_id)
+            tokens = [token_of(await client.upload(SMALL)), token_of(task.artifacts[0].parts[0])]
+        taken = [(await get(f"{token}/proof", "clerk")).json()[1] for token in tokens]
+        expire()
+        for token, copy in zip(tokens, taken, strict=True):
+            assert (await get(copy, "clerk")).content == SMALL
+            for late in (
+                (token, "worker"),
+                (copy, "worker"),
+                (copy, ""),
+                (f"{copy}/proof", "worker"),
+            ):
+                assert "has expired" in (await get(*late)).text
+
+
+async def test_a_revocation_ends_the_callers_links(tmp_path):
+    async with running_mesh(tmp_path, clerk, auth=True, trust_refresh=0.4) as mesh:
+
+        async def links_for(token):
+            async with Client(f"{mesh.url}/agents/clerk", token=token) as client:
+                task = await client.get((await client.send("draft")).task_id)
+                return [await client.upload(SMALL), task.artifacts[0].parts[0]]
+
+        async def statuses(parts):
+            return {(await mesh.http.get(part.url)).status_code for part in parts}
+
+        async def revoke(what, parts):
+            async def have_ended():
+                return await statuses(parts) == {403}
+
+            (await mesh.post("/admin/revocations", {"what": what})).raise_for_status()
+            await eventually(have_ended)
+
+        lost = mesh.token("ann")
+        first, second, bobs = [await links_for(t) for t in (lost, *map(mesh.token, ["ann", "bob"]))]
+        await revoke(jwt.decode(lost, options={"verify_signature": False})["jti"], first)
+        assert await statuses(second) == {200}
+        await revoke("ann", second)
+        with pytest.raises(InvalidParams, match="revoked"):
+            await mesh.send(second, "clerk", caller="bob")
+        assert await statuses([*bobs, *await links_for(mesh.token("ann"))]) == {200}

@@ -4,6 +4,10 @@ import hmac
 import math
 import secrets
 import time
+from collections.abc import Mapping
+from functools import cache
+
+from msgspec.structs import replace
 
 from moot.protocol.codec import dumps
 from moot.protocol.errors import Forbidden, NotFound
@@ -15,6 +19,7 @@ from moot.store.files.store import File
 
 NO_FILE = "No such file; check the link, or read its task again for a new one"
 EXPIRED = "The link has expired; read its task again for a new one, or upload the file again"
+REVOKED = "The link was made for a caller who has since been revoked; read its task for a new one"
 
 
 class Links:
@@ -24,6 +29,7 @@ class Links:
         self._service, self._lifetime = service, lifetime
         self._secrets = Documents(database, "file-keys", bytes)
         self._secret = secrets.token_bytes(32)
+        self._revoked_hash = cache(self._hash)
 
     async def load(self, *, create: bool = True) -> None:
         stored = await self._secrets.get(self._service)
@@ -34,6 +40,13 @@ class Links:
 
     def _signature(self, *words: object) -> str:
         return hmac.digest(self._secret, dumps(words), "sha256")[:16].hex()
+
+    def _hash(self, name: str) -> str:
+        return self._signature("name", name)[:16]
+
+    def _token(self, link: Link) -> str:
+        body = link.unsigned()
+        return f"{body}.{self._signature(body)}"
 
     def reference(self, file: File, user: str, like: Part) -> Part:
         """Return a reference. It holds only in one user's tasks, so a leaked one gives nothing."""
@@ -48,16 +61,41 @@ class Links:
         file_id, _, size = named.removeprefix(REFERENCE).partition(".")
         return file_id, int(size)
 
-    def link(self, file_id: str, size: int, base: str, like: Part) -> Part:
-        name, expires = plain_name(like.filename), math.ceil(time.time() + self._lifetime)
-        kind = media_type_for(name, like.media_type)
-        body = Link(self._service, self._key, file_id, size, expires, name, kind).unsigned()
-        return naming(like, f"{base}/files/{body}.{self._signature(body)}", size)
+    def link(
+        self, file_id: str, size: int, base: str, like: Part, user: str, credential: str = ""
+    ) -> Part:
+        """Return a link that ends if `user`, or the `credential` that asked for it, is revoked."""
+        name, now = plain_name(like.filename), time.time()
+        link = Link(
+            self._service,
+            self._key,
+            file_id,
+            size,
+            math.ceil(now + self._lifetime),
+            name,
+            media_type_for(name, like.media_type),
+            issued=now,
+            user=self._hash(user),
+            credential=self._hash(credential),
+        )
+        return naming(like, f"{base}/files/{self._token(link)}", size)
 
-    def linked(self, part: Part, user: str, base: str) -> Part:
+    def for_copier(self, link: Link, agent: str) -> str:
+        """Return the token with which one agent copies a link's file, however long that takes."""
+        return self._token(replace(link, copier=agent))
+
+    def is_revoked(self, link: Link, revoked: Mapping[str, float]) -> bool:
+        """Return whether a link's credential is revoked, or its user was after it was made."""
+        return any(
+            (hashed := self._revoked_hash(name)) == link.credential
+            or (hashed == link.user and link.issued <= when)
+            for name, when in revoked.items()
+        )
+
+    def linked(self, part: Part, user: str, base: str, credential: str = "") -> Part:
         """Return a fresh link for a user's reference, and any other part as it is."""
         found = self.referred(part, user)
-        return self.link(*found, base, part) if found else part
+        return self.link(*found, base, part, user, credential) if found else part
 
     @property
     def _key(self) -> str:

@@ -7,7 +7,7 @@ a task never depends on another service's uptime or retention for longer than th
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager
 from contextvars import Context
 from functools import partial
@@ -15,8 +15,8 @@ from typing import TypeVar
 
 from moot._utils.periodic import PeriodicTask, background, cancel_all
 from moot.client.files import download
-from moot.files.links import EXPIRED, NO_FILE, Links
-from moot.files.sources import Sources, not_running
+from moot.files.links import EXPIRED, NO_FILE, REVOKED, Links
+from moot.files.sources import Offer, Sources, not_running
 from moot.protocol.codec import invalid
 from moot.protocol.errors import A2AError, Forbidden, InvalidAgentResponse, NotFound, Retryable
 from moot.protocol.files import Link, has_urls, is_reference, token_of, url_parts, with_urls
@@ -38,6 +38,7 @@ class Files:
     Attributes:
         sources: Reaches the mesh's other services. There is none outside a mesh.
         base_url: Gives where others reach this service, for links that answer no request.
+        revoked: Gives when each name and each credential was revoked.
     """
 
     def __init__(self, database: Database, service: str, settings: Settings) -> None:
@@ -45,6 +46,7 @@ class Files:
         self.links = Links(database, service, settings.link_lifetime)
         self.sources: Sources | None = None
         self.base_url: Callable[[], str] = str
+        self.revoked: Callable[[], Mapping[str, float]] = dict
         self._settings = settings
         self._copying: dict[str, asyncio.Task[None]] = {}
         self._turns = asyncio.Semaphore(4)  # Each copy holds a few chunks in memory.
@@ -120,7 +122,7 @@ class Files:
             link = Link.of(token_of(part))
             if link is None or link.file not in kept:
                 return part
-            return self.links.link(link.file, kept[link.file], self.base_url(), part)
+            return self.links.link(link.file, kept[link.file], self.base_url(), part, user)
 
         value = with_urls(value, renew)
         use = Use(f"held for {user}", None, user, self._settings.consent_timeout + _HELD)
@@ -132,7 +134,7 @@ class Files:
         if (link := Link.of(token)) is None:
             return None
         try:
-            file = await self._described(link, token)
+            file, source = await self._described(link, token)
         except NotFound:
             if link.service == sender:
                 raise not_running() from None
@@ -143,30 +145,35 @@ class Files:
             raise invalid("parts", str(error)) from None
         if file.size > self._settings.max_file:
             raise too_large(self._settings.max_file)
-        if not await self.store.add(file, use, "" if self.links.is_own(link) else token):
+        if not await self.store.add(file, use, source):
             self._start_copy(file.id)
         return file
 
-    async def _described(self, link: Link, token: str) -> File:
+    async def _described(self, link: Link, token: str) -> Offer:
         if self.links.is_own(link):
-            return (await self.find(token))[1].file
+            return Offer((await self.find(token))[1].file, "")
         if self.sources is None:
             raise NotFound(NO_FILE)
-        file = await self.sources.describe(token)
-        if (file.id, file.size) != (link.file, link.size):
+        offer = await self.sources.describe(token)
+        if (offer.file.id, offer.file.size) != (link.file, link.size):
             raise Forbidden("The link is not valid; its service does not have that file")
-        return file
+        return offer
 
-    async def find(self, token: str, *, may_be_late: bool = False) -> tuple[Link, Stored]:
+    async def find(self, token: str, asker: str = "") -> tuple[Link, Stored]:
         """Return the file that one of this service's own links names.
+
+        An `asker` that took the link in time still gets it, as its copy may have had to wait.
 
         Raises:
             NotFound: The link is not this store's.
-            Forbidden: It is altered or has expired, or its file has been removed.
+            Forbidden: It is altered, expired or revoked, or its file has been removed.
         """
         link = self.links.check(token)
-        if link.expires < time.time() and not may_be_late:
-            raise Forbidden(EXPIRED)
+        if not asker or asker != link.copier:
+            if link.expires < time.time():
+                raise Forbidden(EXPIRED)
+            if self.links.is_revoked(link, self.revoked()):
+                raise Forbidden(REVOKED)
         if (stored := await self.store.get(link.file)) is None:
             raise Forbidden("The link's file has been removed")
         return link, stored

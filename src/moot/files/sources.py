@@ -6,6 +6,7 @@ fetched.
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
+from typing import NamedTuple
 
 import httpx
 import msgspec
@@ -23,6 +24,13 @@ from moot.trust.tokens import Signer
 Locate = Callable[[str], Awaitable[Sequence[str]]]
 # It gives the headers that take a token to the service at one of those URLs.
 Authorize = Callable[[str, str], dict[str, str]]
+
+
+class Offer(NamedTuple):
+    """What a service tells one that takes its own hold on a link's file."""
+
+    file: File
+    token: str  # The file is copied with this.
 
 
 class Sources:
@@ -64,11 +72,11 @@ class Sources:
                 is_down = True
         raise not_running() if is_down else NotFound(NO_FILE)
 
-    async def describe(self, token: str) -> File:
+    async def describe(self, token: str, caller: Caller | None = None) -> Offer:
         """Return the file that a link names, or raise as `request` does."""
         try:
-            async with aclosing(await self.request(token, suffix="/proof")) as response:
-                return msgspec.json.decode(await read_body(response, 1024) or b"", type=File)
+            async with aclosing(await self.request(token, 0, "/proof", caller)) as response:
+                return msgspec.json.decode(await read_body(response, 8192) or b"", type=Offer)
         except (*HTTP_ERRORS, msgspec.DecodeError):
             raise not_running() from None
 

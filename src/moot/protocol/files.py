@@ -45,6 +45,11 @@ class Link(msgspec.Struct, array_like=True, frozen=True):
     expires: int
     name: str
     media_type: str
+    # A revocation ends it by these. The names are hashed, since links go to outside systems.
+    issued: float = 0
+    user: str = ""
+    credential: str = ""
+    copier: str = ""  # the agent that took it in time, and so may fetch it at any time
 
     def unsigned(self) -> str:
         body = base64.urlsafe_b64encode(msgspec.json.encode(self))

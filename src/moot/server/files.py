@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from moot.client.transports.in_flight import current_transfer
 from moot.files.service import Files
+from moot.files.sources import Offer
 from moot.protocol.codec import invalid
 from moot.protocol.errors import A2AError, Busy, Forbidden, InvalidRequest, QuotaExceeded
 from moot.protocol.files import FileLimits, Link, media_type_for, plain_name
@@ -47,6 +48,7 @@ class FileRoutes:
         self._files, self._pipeline, self._settings = files, pipeline, pipeline.settings
         self._addresses, self._authorize = addresses, authorize
         self._by_address = RateLimiter(pipeline.settings.rate)
+        files.revoked = lambda: pipeline.guard.keyring.revoked
 
     def routes(self, prefix: str = "") -> list[BaseRoute]:
         return [
@@ -60,7 +62,7 @@ class FileRoutes:
         """Return a part of a response as its caller is to see it."""
         is_direct = call.scope is not None and not call.proof.forwarded
         base = self._seen_by(call) if is_direct else self._files.base_url()
-        return self._files.links.linked(part, call.caller.user, base)
+        return self._files.links.linked(part, call.caller.user, base, call.proof.credential)
 
     def _seen_by(self, call: CallContext) -> str:
         if call.scope is None:
@@ -96,7 +98,8 @@ class FileRoutes:
                 self._pipeline.refused(call, error, "upload")
             raise
         self._pipeline.accepted(call, "upload", _audited(file))
-        return self._files.links.link(file.id, file.size, self._seen_by(call), like)
+        base, credential = self._seen_by(call), call.proof.credential
+        return self._files.links.link(file.id, file.size, base, like, user, credential)
 
     async def _body(self, request: Request) -> AsyncIterator[bytes]:
         pieces = request.stream()
@@ -106,21 +109,26 @@ class FileRoutes:
         except (ClientDisconnect, TimeoutError):
             raise InvalidRequest("The upload stopped before it was complete") from None
 
-    async def _proof(self, request: Request) -> File:
-        """Tell an agent what it needs to take its own hold on a link's file."""
-        self._by_address.take(("", http.http_call(request).peer))
-        return await self._describe(request.path_params["token"])
-
-    async def _describe(self, token: str) -> File:
-        return (await self._files.find(token))[1].file
-
-    async def _download(self, request: Request) -> Response:
-        call, token = http.http_call(request), request.path_params["token"]
+    async def _reader(self, request: Request) -> CallContext:
+        """A link needs no credential. One only names an agent, or a reader in the audit trail."""
+        call = http.http_call(request)
         self._by_address.take(("", call.peer))
-        if "authorization" in call.headers:  # It only names the reader in the audit trail.
+        if "authorization" in call.headers:
             with suppress(A2AError):
                 call.proof = await self._pipeline.guard.prove(call.headers, call.certificate)
                 call.caller = call.proof.caller
+        return call
+
+    async def _proof(self, request: Request) -> Offer:
+        """Tell an agent what it needs to take its own hold on a link's file."""
+        return await self._describe(await self._reader(request), request.path_params["token"])
+
+    async def _describe(self, call: CallContext, token: str) -> Offer:
+        link, stored = await self._files.find(token)
+        return Offer(stored.file, self._files.links.for_copier(link, _agent(call)))
+
+    async def _download(self, request: Request) -> Response:
+        call, token = await self._reader(request), request.path_params["token"]
         if self._pipeline.streams >= self._settings.max_streams:
             raise Busy("Too many streams are open (max_streams); try again later")
         link, read = await self._content(call, token)
@@ -139,14 +147,13 @@ class FileRoutes:
 
     async def _content(self, call: CallContext, token: str) -> tuple[Link, Callable[[int], Chunks]]:
         """Return what a link says, and what reads its file from an offset."""
-        # An agent took the link in time, but its copy may have been cut off or had to wait.
-        is_copy, files = call.caller.is_agent, self._files
+        files = self._files
         try:
-            link, stored = await files.find(token, may_be_late=is_copy)
+            link, stored = await files.find(token, _agent(call))
         except Forbidden as error:
             self._pipeline.refused(call, error, "download")
             raise
-        if is_copy:
+        if link.copier and link.copier == _agent(call):
             await files.store.prolong_uploads(link.file)
         self._pipeline.accepted(call, "download", _audited(stored.file))
         return link, partial(files.passing, stored)
@@ -164,6 +171,10 @@ def agent_file_routes(
     routes = FileRoutes(runtime.files, pipeline, addresses, authorize)
     pipeline.link = routes.link
     return routes.routes()
+
+
+def _agent(call: CallContext) -> str:
+    return call.caller.subject if call.caller.is_agent else ""
 
 
 def _audited(file: File) -> str:
@@ -271,7 +282,8 @@ class UserFiles(Holding):
     async def export(self, user: str, after: str) -> Items:
         for file_id, size in await self._store.uploads(user):
             if file_id > after:
-                part = self._files.links.link(file_id, size, self._files.base_url(), Part(url=""))
+                base = self._files.base_url()
+                part = self._files.links.link(file_id, size, base, Part(url=""), user)
                 yield file_id, {"kind": "upload", "value": part}
 
     async def erase(self, user: str) -> int:
