@@ -52,3 +52,24 @@ async def test_files_move_to_postgres_and_back(tmp_path, postgres):
     await asyncio.to_thread(copy, last, postgres, state)
     await check(task_id, state=str(state), store=last)
     assert held(tmp_path) == len(CONTENT) + len(INLINE)
+
+
+async def test_a_restore_repairs_files_leaves_none_behind_and_can_be_undone(tmp_path):
+    state, saved = tmp_path / "state", tmp_path / "saved"
+    place = state / "data" / "moot-files"
+    first = await fill(state=str(state))
+    await asyncio.to_thread(backup, str(saved), None, state)
+    before = set(place.rglob("*"))
+    chunk = next(place.glob("content/*/000001"))
+    chunk.write_bytes(chunk.read_bytes()[::-1])
+    async with serve(worker, state=str(state)) as client:
+        later = (await client.send(await client.upload(b"later"), skill="digest")).task_id
+
+    await asyncio.to_thread(restore, str(saved), None, state)
+    assert set(place.rglob("*")) == before  # No erasure could reach any other file.
+    await check(first, state=str(state))
+
+    await asyncio.to_thread(restore, str(next(state.glob("data/replaced-*"))), None, state)
+    await check(first, state=str(state))
+    async with serve(worker, state=str(state)) as client:
+        assert (await fetch((await client.get(later)).history[0].parts[0].url)).content == b"later"

@@ -111,7 +111,7 @@ async def check_binding(state: Path, name: str, url: str) -> Serial | None:
         advice = "bring it back with `moot restore` or `moot store copy --to URL`"
         raise OtherStore(detail, f"{advice}, or {afresh}")
     detail = f"the tasks and keys of {name} are in {own}, not in {here}"
-    advice = "give that as --store, move them with `moot store copy --to URL`"
+    advice = "set `store` or MOOT_STORE to that, move them with `moot store copy --to URL`"
     raise OtherStore(detail, f"{advice}, or {afresh}")
 
 

@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager, closing
+from contextlib import aclosing, asynccontextmanager, closing, suppress
 from functools import cache
 from pathlib import Path
 from typing import Protocol
@@ -48,9 +48,11 @@ async def _default_objects(url: str) -> AsyncIterator[Objects]:
             yield TableObjects(database)
 
 
-async def _copy(pin: Pin, file: File, source: Objects, target: _Target) -> None:
+async def _copy(
+    pin: Pin, file: File, source: Objects, target: _Target, *, overwrite: bool = False
+) -> None:
     """Copy the chunks that the target lacks. Services that shared a blob go on sharing it."""
-    present = await target.names(f"content/{pin.blob}")
+    present = [] if overwrite else await target.names(f"content/{pin.blob}")
     for number, start in enumerate(range(0, file.size, CHUNK)):
         key = blobs.chunk_key(pin.blob, number)
         if key.rpartition("/")[2] not in present:
@@ -78,6 +80,23 @@ async def back_up_files(store: Path, backup: Path) -> tuple[int, int]:
     return len(pins) - len(lost), len(lost)
 
 
+async def move_files_aside(replaced: Path, store: Path) -> None:
+    """Move the files that only a replaced store has from their places to beside that store.
+
+    Nothing else would ever remove them, since `store`, which took over, does not know of them.
+    """
+    with open_tables(store, is_target=False) as tables:
+        kept = {pin.id for pin, _ in await _pins(tables)}
+    with open_tables(replaced, is_target=False) as tables:
+        left = [each for each in await _pins(tables) if each[0].id not in kept]
+    opened = cache(open_location)
+    for pin, file in left:
+        place = opened(pin.location) if pin.location else beside(store)
+        with suppress(ContentMissing):
+            await _copy(pin, file, place, beside(replaced))
+        await blobs.unpin(place, pin)
+
+
 class FileCopier:
     """Brings files to a target store, before that is committed.
 
@@ -89,6 +108,7 @@ class FileCopier:
         self._default: _Target = beside(path) if path else _TargetObjects(target)
         self._from_backups = from_backups
         self._opened = cache(open_location)
+        self._seen: set[tuple[str, str]] = set()
         self.count = 0
 
     async def copy(self, tables: Tables, url: str) -> None:
@@ -97,17 +117,26 @@ class FileCopier:
             return
         async with _default_objects(url) as source:
             for pin, file in pins:
-                if self._from_backups and not await _is_whole(source, pin, file):
+                target = self._opened(pin.location) if pin.location else self._default
+                is_sound = self._from_backups and await _is_whole(source, pin, file)
+                # A store that was set aside has only the files that are no longer in their places.
+                if self._from_backups and not (is_sound or await _is_in_place(target, pin, file)):
                     raise UsageError(
                         f"a file of the backup {tables.where} is missing or damaged; "
                         f"look at content/{pin.blob} in the folder moot-files beside it"
                     )
-                target = self._opened(pin.location) if pin.location else self._default
+                # What is there may be damaged, unless this copy has written it.
+                overwrite = is_sound and (pin.location, pin.blob) not in self._seen
+                self._seen.add((pin.location, pin.blob))
                 try:
-                    await _copy(pin, file, source, target)
+                    await _copy(pin, file, source, target, overwrite=overwrite)
                     self.count += 1
                 except ContentMissing:
                     log.warning("the content of a file is missing from %s", tables.where)
+
+
+async def _is_in_place(target: _Target, pin: Pin, file: File) -> bool:
+    return isinstance(target, Objects) and await _is_whole(target, pin, file)
 
 
 async def _is_whole(objects: Objects, pin: Pin, file: File) -> bool:

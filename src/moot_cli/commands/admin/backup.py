@@ -6,16 +6,17 @@ import tempfile
 import time
 from collections import defaultdict
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from moot._utils.state_folder import prepare
-from moot.protocol.errors import UsageError
+from moot.protocol.errors import A2AError, UsageError
 from moot.store import revocations
 from moot.store.backends.sqlite import back_up
-from moot.store.copying.files import back_up_files
+from moot.store.copying.files import back_up_files, move_files_aside
 from moot.store.copying.transfer import Source, copy_stores
 from moot.store.identity import bind, bound_stores, default_url
 from moot.store.urls import redact, sqlite_path
@@ -100,15 +101,25 @@ def restore(
             )
             for url, sources in plan.items()
         }
+        folder_in, replaced = cache(_new_folder), dict[Path, Path]()
         for url, sources in plan.items():
             if (place := sqlite_path(url)) and (draft := sqlite_path(drafts[url])):
-                _set_aside(place)
+                # The write-ahead log goes with its store, since it would damage the next one.
+                for part in (Path(f"{place}{end}") for end in ("", "-wal", "-shm", "-journal")):
+                    if part.exists():
+                        part.rename(folder_in(place.parent) / part.name)
+                        replaced[place] = folder_in(place.parent) / place.name
                 draft.rename(place)
             names = {name for each in sources for name in each.names}
             for name, was in known.items():
                 if name in names or was == redact(url):
                     bind(state, name, serials[url].serial, url)
             say(f"restored {redact(url)}")
+    for place, aside in replaced.items():
+        try:
+            asyncio.run(move_files_aside(aside, place))
+        except (UsageError, A2AError) as error:  # It may have been replaced for being damaged.
+            note(f"files added to {place.name} since the backup stay: {error}", style="yellow")
     if not (state / "keys").exists():
         note(f"{state} has no keys; put your copy of them back before you start", style="yellow")
 
@@ -148,12 +159,8 @@ def _draft(stack: ExitStack, url: str) -> str:
     return f"sqlite:///{folder}/{place.name}"
 
 
-def _set_aside(place: Path) -> None:
-    """The write-ahead log goes with its store, since it would damage the next one."""
-    parts = [Path(f"{place}{suffix}") for suffix in ("", "-wal", "-shm", "-journal")]
-    if present := [each for each in parts if each.exists()]:
-        prefix = time.strftime("replaced-%Y%m%d-%H%M%S-")
-        folder = Path(tempfile.mkdtemp(dir=place.parent, prefix=prefix))
-        for each in present:
-            each.rename(folder / each.name)
-        note(f"the store that was there is kept in {folder}")
+def _new_folder(parent: Path) -> Path:
+    """Make the folder for the stores in `parent` that are replaced."""
+    folder = Path(tempfile.mkdtemp(dir=parent, prefix=time.strftime("replaced-%Y%m%d-%H%M%S-")))
+    note(f"what was there is kept in {folder}")
+    return folder

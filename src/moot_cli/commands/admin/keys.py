@@ -65,7 +65,7 @@ def list_keys(
     answers = _ask(Access(state, gateway, token), "GET", "/admin/keys", list[admin.KeyListing])
     held = list({(row.name, row.kind, row.id): row for rows in answers for row in rows}.values())
     rows = ((each.name, each.kind, each.status, _day(each.ends), each.id) for each in held)
-    show_list(held, output, ("NAME", "KIND", "STATUS", "ENDS", "ID"), rows)
+    show_list(held, output, ("NAME", "KIND", "STATUS", "ENDS (UTC)", "ID"), rows)
 
 
 def _day(moment: float | None) -> str:

@@ -56,7 +56,7 @@ def copy(
         asyncio.run(revocations.rescue(url, state, name))
         bind(state, name, copied.serial, to, copied_from=redact(url))
     say(f"{target} holds all {sum(copied.rows.values()):,} rows, and they have been verified.")
-    say("Give its URL as `store` in moot.toml's [settings], as MOOT_STORE or as --store.")
+    say("Give its URL as `store` in moot.toml's [settings], or as MOOT_STORE.")
 
 
 @app.command()
