@@ -475,8 +475,8 @@ async def test_a_mounted_agents_links_have_its_path(tmp_path):
         assert (await fetch(reply.files[0].url)).content == SMALL.upper()
 
 
-async def test_a_user_whose_quota_is_used_up_cannot_upload(mesh):
+async def test_a_user_can_upload_until_their_quota_is_used_up(mesh):
     async with Client(f"{mesh.url}/agents/worker", token=mesh.token("thrifty")) as client:
-        await client.send("one", skill="digest")
+        await client.send(await client.upload(SMALL), skill="digest")
         with pytest.raises(QuotaExceeded, match="once"):
             await client.upload(SMALL)

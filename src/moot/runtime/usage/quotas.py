@@ -45,8 +45,9 @@ def check_room(
     """Raise QuotaExceeded if there is no room for a task. A delegated one is not counted."""
     # Of several that are used up, the one that resets last says how long to wait.
     for counter in sorted(counters, key=lambda each: each.resets, reverse=True):
+        totals = used.get(counter.key, Totals())
         for unit, limit in counter.quota.limits.items():
-            if (is_counted or unit != "tasks") and getattr(used[counter.key], unit) >= limit:
+            if (is_counted or unit != "tasks") and getattr(totals, unit) >= limit:
                 raise QuotaExceeded(counter.refusal(unit))
 
 
