@@ -149,9 +149,13 @@ async def test_erasure_on_postgres_leaves_no_row(tmp_path, postgres):
         await mesh.send("order tea for bob", caller="bob")
         page = await mesh.post("/admin/exports", {"user": ALICE, "place": {"service": "desk"}})
         assert [each["kind"] for each in page.json()["items"]] == ["task", "notes", "usage"]
+        # It is as if other connections, such as a replica's, had counted the tasks.
+        await mesh.send("order tea", caller=ALICE)
+        connection = await asyncpg.connect(postgres)
+        for table in "moot_ended", "moot_forwarded_ended":
+            await connection.execute(f"UPDATE {table} SET shard = shard + 100")
         assert not any(each["owed"] for each in (await erase(mesh))["holders"])
     await mesh.aclose()
-    connection = await asyncpg.connect(postgres)
     tables = await connection.fetch("SELECT tablename FROM pg_tables WHERE tablename ~ '^moot'")
     rows = str([[*row] for (t,) in tables for row in await connection.fetch(f"SELECT * FROM {t}")])
     await connection.close()

@@ -25,10 +25,12 @@ DELETE FROM moot_tasks WHERE id IN (
 )
 
 -- name: list_counted_owners
-SELECT DISTINCT owner FROM moot_ended WHERE agent = :agent AND tasks = 0
+SELECT owner FROM moot_ended WHERE agent = :agent GROUP BY owner HAVING sum(tasks) = 0
 
 -- name: delete_counted_owner
-DELETE FROM moot_ended WHERE agent = :agent AND owner = :owner AND tasks = 0
+-- On PostgreSQL a count is spread over shards, and only their sum falls to 0.
+DELETE FROM moot_ended WHERE agent = :agent AND owner = :owner
+  AND NOT EXISTS (SELECT 1 FROM moot_tasks WHERE agent = :agent AND owner = :owner)
 
 -- name: count_user_documents
 SELECT space, count(*) FROM moot_documents WHERE user_name = :user GROUP BY space ORDER BY space
@@ -52,7 +54,8 @@ DELETE FROM moot_forwarded WHERE (id, agent) IN (
 )
 
 -- name: delete_forwarded_owner
-DELETE FROM moot_forwarded_ended WHERE owner = :owner AND tasks = 0
+DELETE FROM moot_forwarded_ended WHERE owner = :owner
+  AND NOT EXISTS (SELECT 1 FROM moot_forwarded WHERE owner = :owner)
 
 -- name: list_outside_answers
 -- The records of questions that a task put to someone other than its caller.
