@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from pathlib import Path
@@ -29,14 +30,12 @@ def seconds(text: str | float) -> float:
 
 def moment(text: str) -> datetime:
     """A span back from now, or a date and time. One with no zone is local, as printed ones are."""
-    try:
+    with suppress(ValueError, OverflowError):  # This comes first, as 20260301 is no span.
+        return datetime.fromisoformat(text).astimezone(UTC)
+    with suppress(typer.BadParameter, OverflowError):
         return datetime.now(UTC) - timedelta(seconds=seconds(text))
-    except (typer.BadParameter, OverflowError):
-        try:
-            return datetime.fromisoformat(text).astimezone(UTC)
-        except (ValueError, OverflowError):
-            problem = f"{text!r} is not a time; write it like 2h, 2026-03-01 or 2026-03-01T14:30"
-            raise typer.BadParameter(problem) from None
+    problem = f"{text!r} is not a time; write it like 2h, 2026-03-01 or 2026-03-01T14:30"
+    raise typer.BadParameter(problem)
 
 
 def check_life(expires: float | None) -> None:

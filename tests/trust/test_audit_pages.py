@@ -75,7 +75,7 @@ async def test_the_command_and_the_route_filter_by_time(mesh, far_east):
 
     assert await revoked("--since", "1h", "--until", between) == ["early"]
     assert await revoked("--since", between.removesuffix("+09:00")) == ["late"]
-    assert await revoked("--until", "1h") == []
+    assert await revoked("--until", "1h") == await revoked("--since", "29990101") == []
     for flags in ("--until", "soon"), ("--since", "1h", "--until", "2h"):
         with pytest.raises(BadParameter):
             await revoked(*flags)
