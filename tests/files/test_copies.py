@@ -11,7 +11,9 @@ from moot.settings import MIB
 from moot.testing import serve
 from moot_cli.commands.admin.backup import backup, restore
 from moot_cli.commands.admin.store import copy
+from tests.files.test_expiry import clerk
 from tests.files.test_files import CONTENT, fetch, held, worker
+from tests.gateway.mesh import running_mesh
 
 INLINE = CONTENT[:MIB]
 
@@ -73,3 +75,16 @@ async def test_a_restore_repairs_files_leaves_none_behind_and_can_be_undone(tmp_
     await check(first, state=str(state))
     async with serve(worker, state=str(state)) as client:
         assert (await fetch((await client.get(later)).history[0].parts[0].url)).content == b"later"
+
+
+async def test_a_task_whose_file_is_lost_can_be_listed_exported_and_erased(tmp_path):
+    async with running_mesh(tmp_path, clerk, auth=True) as mesh:
+        await mesh.send(["draft", Part(bytes=INLINE)], "clerk", caller="ann")
+        shutil.rmtree(tmp_path / "moot-files")
+        listed = (await mesh.get("/admin/tasks")).json()
+        assert len(listed["tasks"]) == 1 and not listed.get("unreachable")
+        page = await mesh.post("/admin/exports", {"user": "ann", "place": {"service": "clerk"}})
+        assert "missing" in page.json()["items"][0]["problem"]
+        erased = (await mesh.post("/admin/erasures", {"user": "ann"})).json()
+        assert not any(each["owed"] for each in erased["holders"])
+        assert not (await mesh.get("/admin/tasks")).json()["tasks"]

@@ -19,7 +19,7 @@ from moot.protocol.types import (
 )
 from moot.settings import Settings
 from moot.store.database import Database, Rows, Statement
-from moot.store.files.inline import involves_files, is_packed, pack, unpack
+from moot.store.files.inline import emptied, involves_files, is_packed, pack, unpack
 from moot.store.files.objects import ContentMissing
 from moot.store.files.store import FileStore
 from moot.store.paging import page_arguments, page_size, page_token
@@ -259,14 +259,18 @@ class Tasks:
         rows = await self.database.read("get_task_by_message", message_key=message_key)
         return TaskRow.read(rows[0]) if rows else None
 
-    async def log(self, task_id: str) -> list[Event]:
-        """All of a task's events; none if it is gone."""
-        rows = await self.database.read("get_log", id=task_id)
-        return [
-            event for (body,) in rows for event in _decode_events(await self._whole(task_id, body))
-        ]
+    async def log(self, task_id: str, *, content: bool = True) -> list[Event]:
+        """All of a task's events; none if it is gone.
 
-    async def _whole(self, task_id: str, body: bytes) -> bytes:
+        Without `content`, large inline bytes are empty, so a file that is lost does no harm.
+        """
+        rows = await self.database.read("get_log", id=task_id)
+        bodies = [await self._whole(task_id, body, content) for (body,) in rows]
+        return [event for body in bodies for event in _decode_events(body)]
+
+    async def _whole(self, task_id: str, body: bytes, content: bool = True) -> bytes:
+        if not content:
+            return emptied(body)
         try:
             return await unpack(self.files, body) if is_packed(body) else body
         except ContentMissing:
@@ -274,7 +278,9 @@ class Tasks:
                 raise TaskNotFound from None
             raise
 
-    async def logs(self, task_ids: list[str], *, artifacts: bool) -> AsyncIterator[list[Event]]:
+    async def logs(
+        self, task_ids: list[str], *, artifacts: bool, content: bool = True
+    ) -> AsyncIterator[list[Event]]:
         """The logs of those tasks that exist. Short ones share a read; long ones come singly."""
         decode = _decode_events if artifacts else _without_artifacts
         ids, short = dumps(task_ids).decode(), dict[str, list[bytes]]()
@@ -286,7 +292,7 @@ class Tasks:
             ]
             if bodies:
                 try:
-                    bodies = [await self._whole(task_id, body) for body in bodies]
+                    bodies = [await self._whole(task_id, body, content) for body in bodies]
                 except TaskNotFound:
                     continue
                 yield [event for body in bodies for event in decode(body)]

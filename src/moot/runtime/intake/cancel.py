@@ -25,7 +25,7 @@ async def cancel(worker: Worker, caller: Caller, task_id: str) -> t.Task:
 async def cancel_row(worker: Worker, row: TaskRow) -> bool:
     """End a task, whoever owns or runs it. Return False if it had ended already."""
     runtime, tasks = worker.runtime, worker.runtime.tasks
-    spec, past = read_spec(row.origin), TaskLog(await lookup.log(tasks, row.id))
+    spec, past = read_spec(row.origin), TaskLog(await lookup.log(tasks, row.id, content=False))
     run = worker.runs.get(row.id)
     metadata = {**dict.fromkeys(past.pause), **(run.usage if run else {})}
     event, stamp = status_event(row, t.TaskState.CANCELED, None, metadata)

@@ -34,8 +34,8 @@ async def _has_asked(tasks: Tasks, row: TaskRow, caller: Caller) -> bool:
     return any(e.status and e.status.state in WAITING for e in await log(tasks, row.id))
 
 
-async def log(tasks: Tasks, task_id: str) -> list[t.Event]:
-    if events := await tasks.log(task_id):
+async def log(tasks: Tasks, task_id: str, *, content: bool = True) -> list[t.Event]:
+    if events := await tasks.log(task_id, content=content):
         return events
     raise TaskNotFound
 

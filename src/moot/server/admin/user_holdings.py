@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import msgspec
 
@@ -15,6 +16,7 @@ from moot.runtime.state import Runtime
 from moot.runtime.worker import Worker
 from moot.server.admin.keyring_manager import KeyringManager, TrustRecord
 from moot.server.admin.user_data import PAGE, Holding, Items, UserReply
+from moot.store.files.objects import ContentMissing
 from moot.store.user_data import UserData
 
 
@@ -29,20 +31,28 @@ class UserTasks(Holding):
         return UserReply({"tasks": tasks - unfinished, "unfinished tasks": unfinished}, busy > 0)
 
     async def export(self, user: str, after: str) -> Items:
-        tasks = self._runtime.tasks
         while task_ids := await self._of(user).task_ids(after, PAGE):
             for task_id in task_ids:
-                if log := await tasks.log(task_id):
-                    records = await tasks.records(task_id)
-                    configs = await self._runtime.outbox.configs(task_id)
-                    item = {
-                        "kind": "task",
-                        "value": self._runtime.files.linked(fold(log), user),
-                        "records": {key: msgspec.Raw(body) for key, body in records.items()},
-                        "webhooks": [config.url for config in configs],
-                    }
+                try:
+                    item = await self._item(user, task_id, content=True)
+                except ContentMissing as error:  # It must not cost the user all the rest.
+                    item = await self._item(user, task_id, content=False)
+                    item = item and {**item, "problem": str(error)}
+                if item:
                     yield task_id, item
             after = task_ids[-1]
+
+    async def _item(self, user: str, task_id: str, *, content: bool) -> dict[str, Any]:
+        tasks = self._runtime.tasks
+        if not (log := await tasks.log(task_id, content=content)):
+            return {}
+        records = await tasks.records(task_id) if content else {}
+        return {
+            "kind": "task",
+            "value": self._runtime.files.linked(fold(log), user),
+            "records": {key: msgspec.Raw(body) for key, body in records.items()},
+            "webhooks": [config.url for config in await self._runtime.outbox.configs(task_id)],
+        }
 
     async def cancel(self, user: str) -> None:
         for row in await self._of(user).unfinished_tasks():

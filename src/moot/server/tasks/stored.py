@@ -85,7 +85,7 @@ class StoredTasks:
         rows = await self.listing.rows([task_id for _, task_id in positions])
         summaries = {id: self._summary(rows[id], order) for order, id in positions if id in rows}
         explained = [id for id in rows if rows[id].parked or summaries[id].state in _UNHAPPY]
-        async for log in self._runtime.tasks.logs(explained, artifacts=False):
+        async for log in self._runtime.tasks.logs(explained, artifacts=False, content=False):
             task = fold(log)
             await self._explain(summaries[task.id], task)
         return list(summaries.values())

@@ -74,6 +74,11 @@ def is_packed(body: bytes) -> bool:
     return body.find(b"\t") >= 0
 
 
+def emptied(body: bytes) -> bytes:
+    """Return a body with no bytes in the place of those that were moved out."""
+    return _MARK.sub(b'""', body)
+
+
 async def unpack(files: FileStore, body: bytes) -> bytes:
     pieces = _MARK.split(body)
     for index in range(1, len(pieces), 2):
