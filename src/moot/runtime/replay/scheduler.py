@@ -156,6 +156,13 @@ class Scheduler:
         self._worked = time.monotonic()
         self._changed.set()
 
+    @property
+    def is_moving(self) -> bool:
+        """Whether a branch is about to run, or only waits for its turn to."""
+        tickets = (*self._entering, *self._starting, *(each for *_, each in self._ended))
+        is_due = any(not each.future.done() for each in tickets)
+        return is_due or any(is_runnable(each) for each in self._tree.parents if not each.done())
+
     def stop(self) -> None:
         self._stopped = True
         if self._driver is not None:
@@ -297,7 +304,7 @@ class Scheduler:
         """Return the time of the wait or time-out that ends first, and a function that ends it."""
         timed = [(each.wait.until, each) for each in self._waiting if each.wait and each.wait.until]
         until, ticket = min(timed, key=lambda each: each[0], default=(None, None))
-        around = {task for each in self._waiting for task in self._tree.lineage(each.task)}
+        around = self._around(self._waiting)
         # A branch may have set a new time-out around a wait that began earlier. No record says
         # when, so every run counts it from the last thing that happened.
         since = self._history + int((time.monotonic() - self._history_moved) * 1e6)
@@ -321,6 +328,18 @@ class Scheduler:
         if tracked is not None and (until is None or tracked.deadline < until):
             return tracked.deadline, fire_timer
         return until, end_wait
+
+    def _around(self, waits: list[_Ticket]) -> set[Task]:
+        """Return the branches whose time-outs run on during these waits.
+
+        Those are the ones that started them, and any that wait for a branch of another's.
+        """
+        tree = self._tree
+        around = tree.lineages([each.task for each in waits])
+        if waits and (others := tree.free - around):
+            others -= tree.lineages(tree.parents.keys() - tree.free)
+            around |= {each for each in others if awaiting(each) is Awaiting.BRANCHES}
+        return around
 
     def _question(self) -> _Ticket | None:
         """Questions are put one at a time. One that is already open stays so."""
@@ -373,6 +392,12 @@ class Scheduler:
         if is_retracing or (upcoming is not None and self._timers.had_timed_out(upcoming)):
             for task in self._tree.free:
                 self._timers.watch(task, self._history)
+        if is_retracing and self._timers.has_passing_limit():
+            # As in `_first_due`, a time-out may have been set around a wait that began earlier.
+            waited = [each for *_, each in self._ended if each.record and each.record.waited]
+            waits = [each for each in (*waited, *self._waiting) if not each.future.done()]
+            for task in self._around(waits) & self._tree.free:
+                self._timers.watch(task, self._history, durable=True)
 
     def _time_out(self, cancellable: Collection[Any]) -> bool:
         """Go on to a time-out that ended between two operations, and so left no record."""

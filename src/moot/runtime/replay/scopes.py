@@ -7,7 +7,7 @@ notices each, since asyncio offers no other way to learn of them.
 import asyncio
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
@@ -114,6 +114,14 @@ class ScopeTree:
         while task is not None:
             yield task
             task = self.parents.get(task)
+
+    def lineages(self, tasks: Iterable[Task | None]) -> set[Task]:
+        """Return these branches and those that started them."""
+        found: set[Task] = set()
+        while level := set(filter(None, tasks)) - found:
+            found |= level
+            tasks = map(self.parents.get, level)
+        return found
 
     def occupy(self, task: Task | None) -> None:
         """Note that a branch is inside Moot."""

@@ -74,6 +74,10 @@ class Timers:
                 return due(each)
         return None
 
+    def has_passing_limit(self) -> bool:
+        """Return whether a time-out is set that is not known to be durable."""
+        return any(each.timer.kind != "sleep" and not each.is_durable for each in self._set())
+
     def had_timed_out(self, record: Record) -> bool:
         """Return whether a time-out that is still set was due when a record began."""
         limits = (each for each in self._set() if each.timer.kind != "sleep")
