@@ -19,6 +19,7 @@ class Mark(StrEnum):
     ENDING = "ending"  # The task has failed, and ends so once its undos have run.
     CAUSES = "causes"  # It lists the operations whose errors made the task fail.
     REQUEST = "request"  # It holds what a request said beside its message.
+    INPUTS = "inputs"  # It holds the handler's arguments, if their defaults may vary.
     DECIDED = "decided"  # An operator said what to do with a record whose arguments differ.
     UNTIL = "until"  # It holds the time at which a wait ends.
     OPENED = "opened"  # The outside world can resolve this operation's wait.
@@ -76,6 +77,15 @@ def base_of(key: str) -> str:
 
 def occurrence_of(key: str) -> int:
     return int(key.rpartition(":")[2])
+
+
+def in_first_attempt(key: str) -> str:
+    """Return the key that an operation has in the first attempt of each step or undo around it."""
+    parts = key.split("/")
+    return "/".join(
+        f"{base_of(each)}:1" if kind_of(each) in ("attempt", "compensate") else each
+        for each in parts
+    )
 
 
 def family_of(base: str) -> str:

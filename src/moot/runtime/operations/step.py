@@ -97,14 +97,15 @@ def retry(
     return mark if function is None else mark(function)
 
 
-def idempotency_key(run: RunState, key: str) -> str:
+def idempotency_key(run: RunState, key: str, *, for_all_attempts: bool = False) -> str:
     lineage = run.spec.retry
-    return digest([lineage.key_source(run.row.id, key) if lineage else run.row.id, key])
+    source = lineage.key_source(run.row.id, key) if lineage else run.row.id
+    return digest([source, keys.in_first_attempt(key) if for_all_attempts else key])
 
 
 def current_idempotency_key(run: RunState) -> str:
     if key := keyed_by.get():
-        return idempotency_key(run, key)
+        return idempotency_key(run, key, for_all_attempts=True)
     raise Failed("ctx.idempotency_key can be read only inside a step's function")
 
 
