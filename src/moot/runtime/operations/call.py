@@ -289,7 +289,8 @@ class _Exchange:
     async def _outwait(self, paused: t.Task) -> t.Task | t.Message:
         """Wait for a child that is suspended or held. It wakes this task when it ends or asks."""
         run, agent = self._run, self._target.agent
-        end = self._end and end_of(run, self._key, self._end)
+        answers = sum(each.role is t.Role.USER for each in paused.history[1:])
+        end = self._end and end_of(run, self._key, self._end, answers)  # Each starts it anew.
 
         async def check() -> t.Task | t.Message | None:
             found = await self._attach()
