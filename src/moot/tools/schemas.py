@@ -3,9 +3,12 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache, lru_cache
+from datetime import date, datetime, time
+from decimal import Decimal
+from functools import cache, lru_cache, partial
 from itertools import islice
 from typing import Any
+from uuid import UUID
 
 import regress
 from jsonschema import Draft202012Validator, FormatChecker
@@ -19,6 +22,15 @@ from moot.protocol.errors import ParseError, UsageError
 
 _MOST_PROBLEMS = 5
 _FORMATS = FormatChecker(())
+# JSON Schema only notes a string's format. These are the ones by which Python's types show.
+_READERS: dict[str, Callable[[str], object]] = {
+    "date": date.fromisoformat,
+    "date-time": lambda text: datetime.fromisoformat(text.upper()),
+    "time": lambda text: time.fromisoformat(text.upper()),
+    "decimal": lambda text: Decimal(text).is_finite(),
+    "uuid": UUID,
+}
+_VALUE_FORMATS = FormatChecker(())
 
 
 def json_or_text(text: str) -> Any:
@@ -45,9 +57,13 @@ def make_validator(schema: Mapping[str, Any]) -> Any:
     return kind(bare, registry=Registry())
 
 
-def schema_errors(value: Any, schema: Mapping[str, Any], inner: Any = None) -> str:
+def schema_errors(
+    value: Any, schema: Mapping[str, Any], inner: Any = None, *, formats: bool = False
+) -> str:
     """What keeps a value from fitting the schema, or an `inner` part of it. Raises UsageError."""
     validator = make_validator(schema)
+    if formats:
+        validator = validator.evolve(format_checker=_VALUE_FORMATS)
     if inner is not None:
         validator = validator.evolve(schema=inner)
     try:
@@ -80,6 +96,14 @@ def _matches(pattern: str, text: str) -> bool:
 @_FORMATS.checks("regex", raises=re.error)
 def _is_pattern(value: object) -> bool:
     return not isinstance(value, str) or bool(_compile(value))
+
+
+def _is_readable(read: Callable[[str], object], value: object) -> bool:
+    return not isinstance(value, str) or read(value) is not False
+
+
+for _name, _read in _READERS.items():
+    _VALUE_FORMATS.checks(_name, (ValueError, ArithmeticError))(partial(_is_readable, _read))
 
 
 @cache

@@ -136,7 +136,7 @@ def fitting_value(message: Message, schema: Mapping[str, Any]) -> tuple[Any, str
             readings.append(verdict)
     problem = ""
     for value in readings:
-        if not (problem := schema_errors(value, schema)):
+        if not (problem := schema_errors(value, schema, formats=True)):
             return value, ""
     return None, problem
 
