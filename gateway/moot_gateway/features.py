@@ -16,6 +16,7 @@ from moot._utils.periodic import PeriodicTask, background
 from moot.protocol.cards.model import Card
 from moot.protocol.codec import digest
 from moot.protocol.errors import NotFound
+from moot.protocol.extensions import TOPIC_TAG
 from moot.server import inspection
 from moot.server.admin.erasures import Erasures
 from moot.server.admin.routes import administering
@@ -58,14 +59,15 @@ from moot_gateway.operators import vendor_poller
 from moot_gateway.operators.mesh_tasks import MeshTasks
 from moot_gateway.operators.retries import retry_route
 from moot_gateway.registry.reachability import Reachability
+from moot_gateway.registry.references import Reference, References
 from moot_gateway.registry.routes import RegistryApi
-from moot_gateway.registry.topics import Audiences, read_topics, warn_if_unknown
+from moot_gateway.registry.topics import Audiences, read_topics
 from moot_gateway.router import corrections
 from moot_gateway.router.choice import read_router
 from moot_gateway.router.memory import Memory
 from moot_gateway.router.outside_history import OutsideHistory
 from moot_gateway.state import Gateway
-from moot_gateway.team_cycles import check_teams
+from moot_gateway.team_cycles import check_teams, team_members
 from moot_gateway.traces.routes import TracesApi
 from moot_gateway.traces.wake import wake_route, wake_waiter
 from moot_gateway.usage import MeshUsage
@@ -243,10 +245,16 @@ async def _chat(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     return ChatApi(gateway.pipeline, registry, gateway.search, database, history).routes()
 
 
-async def _router(gateway: Gateway, stack: AsyncExitStack) -> Routes:
-    """`app` builds the router, for the pipeline to call."""
-    if fallback := read_router(gateway.config).fallback:
-        warn_if_unknown(_known_agents(gateway), "router.fallback", fallback)
+async def _references(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    config = gateway.config
+    named = [Reference("router.fallback", name)] if (name := read_router(config).fallback) else []
+    for tag, subscribers in read_topics(config).items():
+        where = f"topics.{tag.removeprefix(TOPIC_TAG)}"
+        named += [Reference(where, each.agent, each.skill) for each in subscribers]
+    for name, rule in read_schedules(config).items():
+        named.append(Reference(f"schedules.{name}", rule.agent, rule.skill))
+    named += [each for members in team_members(config).values() for each in members]
+    await References(named, gateway.registry, config.get("agents", ())).start()
     return []
 
 
@@ -257,13 +265,12 @@ async def _topics(gateway: Gateway, stack: AsyncExitStack) -> Routes:
         registry=gateway.registry,
         is_imported=read_catalog(gateway.config).is_imported,
     )
-    return await audiences.start(_known_agents(gateway))
+    return await audiences.start()
 
 
 async def _schedules(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     jobs = []
     for name, rule in read_schedules(gateway.config).items():
-        warn_if_unknown(_known_agents(gateway), f"schedules.{name}", rule.agent)
         runner = ScheduleRunner(
             name,
             rule,
@@ -354,10 +361,6 @@ async def _console(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     )
 
 
-def _known_agents(gateway: Gateway) -> set[str]:
-    return {*gateway.config.get("agents", ()), *gateway.registry.agents}
-
-
 # Features start in this order and stop in the reverse. Routes are matched in this order too.
 FEATURES = (
     Feature(_a2a),
@@ -368,7 +371,7 @@ FEATURES = (
     Feature(_erasures),
     Feature(_retries),
     Feature(_external, check=read_sources),
-    Feature(_router, ("router",), read_router),
+    Feature(None, ("router",), read_router),  # `app` builds the router, for the pipeline to call.
     Feature(_corrections),
     Feature(_catalog, ("catalog",), read_catalog),
     Feature(_mcp),
@@ -376,6 +379,7 @@ FEATURES = (
     Feature(check=check_teams),
     Feature(_topics, ("topics",), read_topics),
     Feature(_schedules, ("schedules",), read_schedules),
+    Feature(_references),
     Feature(_metrics),
     Feature(_traces),
     Feature(_waits),

@@ -1,18 +1,20 @@
-"""Refuses a team that contains itself. Only here is the whole of moot.toml in view."""
+"""Lists each team's members, and refuses a team that contains itself.
+
+Only here is the whole of moot.toml in view.
+"""
 
 from collections.abc import Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from moot.protocol.errors import UsageError
+from moot_gateway.registry.references import Reference
 
 
 def check_teams(document: Mapping[str, Any]) -> None:
-    agents = document.get("agents")
-    uses = {
-        name: list(_names([entry.get("members"), entry.get("judge")]))
-        for name, entry in (agents.items() if isinstance(agents, dict) else ())
-        if isinstance(entry, dict) and "team" in entry
+    uses = {  # A team's one skill has the team's name.
+        name: [each.agent or each.skill for each in members]
+        for name, members in team_members(document).items()
     }
     try:
         TopologicalSorter(uses).prepare()
@@ -24,12 +26,23 @@ def check_teams(document: Mapping[str, Any]) -> None:
         ) from None
 
 
-def _names(members: Any) -> Iterator[str]:
-    """A team's one skill has the team's name. Entries of the wrong shape are refused elsewhere."""
+def team_members(document: Mapping[str, Any]) -> dict[str, list[Reference]]:
+    """Return whom each team calls. Entries of the wrong shape are refused elsewhere."""
+    agents = document.get("agents")
+    return {
+        name: list(_members(f"agents.{name}", [entry.get("members"), entry.get("judge")]))
+        for name, entry in (agents.items() if isinstance(agents, dict) else ())
+        if isinstance(entry, dict) and "team" in entry
+    }
+
+
+def _members(where: str, members: Any) -> Iterator[Reference]:
     if isinstance(members, str):
-        yield members.strip()
+        yield Reference(where, skill=members.strip(), is_member=True, either=True)
     elif isinstance(members, list):
         for member in members:
-            yield from _names(member)
+            yield from _members(where, member)
     elif isinstance(members, dict):
-        yield from _names([members.get("agent") or members.get("skill"), members.get("check")])
+        agent, skill = (str(members.get(key, "")).strip() for key in ("agent", "skill"))
+        yield Reference(where, agent, skill, is_member=True)
+        yield from _members(where, members.get("check"))

@@ -9,5 +9,5 @@ from moot_gateway.registry.registry import RegisteredAgent
 async def warn_of_unknown_skills(guard: Guard, agent: RegisteredAgent) -> None:
     """Only a running agent shows that a skill in the policy is misspelt."""
     named = set(guard.keyring.policy.named_skills(agent.name))
-    if agent.is_live and (unknown := named - {ANY, *(skill.id for skill in agent.card.skills)}):
+    if agent.is_live and (unknown := named - {ANY, *agent.skill_tags}):
         log.warning("the policy names skills that %s lacks: %s", agent.name, sorted(unknown))

@@ -11,7 +11,7 @@ import math
 import re
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -46,6 +46,7 @@ class Presence(msgspec.Struct, omit_defaults=True):
     since: float  # When it first showed this card.
     tag: str = ""  # What the instance calls this card, so that it need not send it again.
     left: bool = False
+    unlisted: dict[str, list[str]] = {}  # the topics' tags of each skill that the card leaves out
 
     @property
     def is_linked(self) -> bool:
@@ -63,6 +64,7 @@ class Served(msgspec.Struct, omit_defaults=True):
 
     card: str = ""
     returns: list[tuple[str, int]] = []  # Each is a card's key and a time in milliseconds.
+    unlisted: dict[str, list[str]] = {}  # as in the presence of the instance that served it
 
 
 @dataclass(eq=False)
@@ -127,6 +129,15 @@ class RegisteredAgent:
         """Return the instances that serve a store, or with None those that serve any."""
         stored = (each for each in self.instances.values() if each.presence.store)
         return [each for each in stored if store in (None, each.presence.store)]
+
+    @property
+    def unlisted(self) -> dict[str, list[str]]:
+        return (_newest(self.instances).presence if self.instances else self.served).unlisted
+
+    @property
+    def skill_tags(self) -> dict[str, list[str]]:
+        """The tags of each skill, with the skills that the card leaves out. Show it to nobody."""
+        return {skill.id: skill.tags for skill in self.card.skills} | self.unlisted
 
     @property
     def is_live(self) -> bool:
@@ -230,6 +241,7 @@ class Registry:
         store: str,
         verified: bool,
         tag: str,
+        unlisted: Mapping[str, list[str]] | None = None,
     ) -> None:
         """Add an instance, or give it a new card, which has been verified or allowed without."""
         self.check_room(name)
@@ -238,7 +250,10 @@ class Registry:
             card = replace(card, supported_interfaces=[])
         key = digest(card)
         await self._cards.put(f"{name}/{key}", card, version=0)
-        await self._put(name, instance_id, Presence(url, store, key, verified, time.time(), tag))
+        presence = Presence(
+            url, store, key, verified, time.time(), tag, unlisted={**(unlisted or {})}
+        )
+        await self._put(name, instance_id, presence)
         await self._record_served(name)
         if agent := self.agents.get(name):
             for old in _outdated(agent):
@@ -319,18 +334,18 @@ class Registry:
         """Store which card an agent serves, if that has changed. Several gateways store it once."""
         agent = self.agents.get(name)
         while agent and agent.is_live:
-            key = _newest(agent.instances).presence.card
-            if key == self._last_served.get(name):
+            key, unlisted = _newest(agent.instances).presence.card, agent.unlisted
+            if key == self._last_served.get(name) and unlisted == agent.served.unlisted:
                 break
             stored = await self._served.get(name)
             agent.served = served = stored.value if stored else Served()
-            if served.card != key:
+            if served.card != key or served.unlisted != unlisted:
                 returns = served.returns
                 latest, past, _ = agent.revisions()[0]
                 if latest != key:
                     moment = max(await clock(self._database), past.first_seen + 1)
                     returns = [*returns, (key, moment)][-_MOST_CARDS:]
-                served = Served(key, returns)
+                served = Served(key, returns, unlisted)
                 if not await self._served.put(
                     name, served, version=stored.version if stored else 0
                 ):

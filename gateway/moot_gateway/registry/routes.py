@@ -127,7 +127,14 @@ class RegistryApi:
             await self._keys.add_guest(name, keys[0])
         verified = name in self._keys.trusted
         await self._registry.join(
-            name, instance_id, card, url=url, store=asked.store, verified=verified, tag=asked.digest
+            name,
+            instance_id,
+            card,
+            url=url,
+            store=asked.store,
+            verified=verified,
+            tag=asked.digest,
+            unlisted=asked.unlisted,
         )
         detail = f"{url} ({'verified' if verified else 'unverified'})"
         await self._keys.audit.change(Caller("agent", name), "register", agent=name, detail=detail)

@@ -5,7 +5,7 @@ An agent that is down still counts for a day, since the publisher's outbox can w
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from msgspec import Struct
@@ -16,8 +16,7 @@ from moot.protocol.errors import UsageError
 from moot.protocol.extensions import TOPIC_TAG
 from moot.server.endpoints import caller_of, endpoint, read_json
 from moot.server.pipeline import RequestPipeline
-from moot.settings import read_table, unknown_name
-from moot.telemetry import log
+from moot.settings import read_table
 from moot.trust.callers import Caller
 from moot.trust.keys import NAME
 from moot_gateway.registry.registry import RegisteredAgent, Registry
@@ -55,13 +54,6 @@ def read_topics(document: Mapping[str, Any]) -> dict[str, list[Subscription]]:
     return found
 
 
-def warn_if_unknown(known: Collection[str], where: str, agent: str) -> None:
-    """Warn of a likely typing mistake. It cannot be refused, since the agent may yet join."""
-    if agent not in known:
-        problem = unknown_name("agent", agent, known)
-        log.warning("moot.toml: %s waits for an %s", where, problem)
-
-
 class Audiences:
     """Finds the receivers of each topic."""
 
@@ -79,11 +71,8 @@ class Audiences:
         self._tagged: defaultdict[str, set[str]] = defaultdict(set)
         self._changed: dict[str, float] = {}
 
-    async def start(self, known: Collection[str]) -> list[Route]:
-        """Follow the registry, warn of subscribers outside `known`, and return the route."""
-        for tag, subscribers in self._listed.items():
-            for each in subscribers:
-                warn_if_unknown(known, f"topics.{tag.removeprefix(TOPIC_TAG)}", each.agent)
+    async def start(self) -> list[Route]:
+        """Follow the registry, and return the route."""
         self._registry.watchers.append(self._index)
         for agent in list(self._registry.agents.values()):
             await self._index(agent)
@@ -96,8 +85,8 @@ class Audiences:
 
     async def _index(self, agent: RegisteredAgent) -> None:
         self._changed[agent.name] = time.monotonic()
-        for skill in agent.card.skills:
-            for tag in skill.tags:
+        for tags in agent.skill_tags.values():
+            for tag in tags:
                 self._tagged[tag].add(agent.name)
 
     def of(self, caller: Caller, tag: str) -> dict[str, list[str]]:
@@ -109,7 +98,7 @@ class Audiences:
             if agent is None or self._is_imported(agent):
                 continue
             if agent.is_live or time.monotonic() - self._changed[name] < _REMEMBERED:
-                found[name] = [skill.id for skill in agent.card.skills if tag in skill.tags]
+                found[name] = [skill for skill, tags in agent.skill_tags.items() if tag in tags]
         # Named skills first, so that a bare name beside them adds no second task.
         for each in sorted(self._listed.get(tag, ()), key=lambda each: not each.skill):
             skills = found.setdefault(each.agent, [])

@@ -84,6 +84,7 @@ class Registration(Struct, omit_defaults=True):
     card: dict[str, Any] | None = None
     key: Jwk | None = None
     outbound: bool = False  # It is served over its link, and has no `url`.
+    unlisted: dict[str, list[str]] = {}  # the topics' tags of each skill that the card leaves out
 
 
 class Lease(Struct):

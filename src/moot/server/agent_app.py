@@ -1,6 +1,6 @@
 """Puts one agent's service together, and takes it apart in the reverse order."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from functools import partial
 
@@ -18,6 +18,8 @@ from moot.mesh.peers import Peers
 from moot.mesh.registry_client import RegistryClient
 from moot.protocol.cards.model import Card
 from moot.protocol.errors import UsageError
+from moot.protocol.extensions import TOPIC_TAG
+from moot.runtime.skills import Handler
 from moot.runtime.state import Runtime
 from moot.runtime.usage.quotas import CATCH_UP_PERIOD
 from moot.runtime.worker import Worker
@@ -246,7 +248,7 @@ async def running_agent(
         stack.push_async_callback(worker.drain)
         if membership:
             stack.push_async_callback(membership.leave)
-            keeping = membership.keep(runtime.store_id, described)
+            keeping = membership.keep(runtime.store_id, described, _unlisted(definition.handlers))
             assert peers is not None
             reporting = PeriodicTask(peers.traffic.report, traffic.PERIOD)()
             counting = PeriodicTask(runtime.quotas.catch_up, CATCH_UP_PERIOD)()
@@ -279,3 +281,12 @@ async def _join(
     jobs = PeriodicTask(forwarder.catch_up, period)(), PeriodicTask(membership.rotate, period)()
     await stack.enter_async_context(background(*jobs))
     return membership, audit
+
+
+def _unlisted(handlers: Mapping[str, Handler]) -> dict[str, list[str]]:
+    """Return the skills that the card leaves out, each with its subscriptions."""
+    return {
+        name: [tag for tag in each.skill.tags if tag.startswith(TOPIC_TAG)]
+        for name, each in handlers.items()
+        if not (each.listed or each.is_internal)
+    }

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from moot.match.index import Index
 from moot.mesh.registry_client import Found, Listing, RegistryClient
+from moot.protocol.extensions import TOPIC_TAG
 from moot.runtime.worker import Worker
 
 
@@ -25,10 +26,11 @@ class Registry(RegistryClient):
             agent, task_id = path.split("/")[-2:]
             return await self.workers[agent].wake(task_id)
         assert path == "/registry/audience"
-        tagged = {
-            name: [skill.id for skill in listing.card.skills if body["tag"] in skill.tags]
-            for name, listing in self.listings.items()
-        }
+        tag, tagged = body["tag"], {}
+        for name, listing in self.listings.items():
+            is_topic = tag.startswith(TOPIC_TAG)  # An unlisted skill subscribes too.
+            card = self.workers[name].runtime.agent.extended_card if is_topic else listing.card
+            tagged[name] = [skill.id for skill in card.skills if tag in skill.tags]
         return {name: skills for name, skills in tagged.items() if skills}
 
     async def find(

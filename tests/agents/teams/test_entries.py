@@ -105,6 +105,27 @@ async def test_an_unknown_receiver_is_warned_of_at_start(tmp_path, caplog):
         ]
 
 
+async def test_a_skill_or_member_that_nobody_has_is_warned_of_at_start(tmp_path, caplog):
+    toml = """
+    agents.a.run = "a.py"
+    agents.b.run = "b.py"
+    agents.team.team = "lead"
+    agents.team.members = ["a", "work", "wrk", {skill = "wrk"}, {agent = "a", skill = "wrk"}]
+    topics.t = [{agent = "a", skill = "wrk"}, {agent = "b", skill = "rare"}]
+    schedules.s = {agent = "a", skill = "wrk", message = "m", cron = "@yearly"}
+    """
+    agents = member("a"), team("lead", ["a"]), member("b", id="rare", listed=False)
+    async with mesh_of(tmp_path, *agents, toml=toml):
+        hint = "'wrk'; did you mean 'work'?"
+        assert [line for line in caplog.messages if "moot.toml" in line] == [
+            f"moot.toml: topics.t cannot reach a: unknown skill {hint}",
+            f"moot.toml: schedules.s cannot reach a: unknown skill {hint}",
+            f"moot.toml: agents.team cannot reach a: unknown skill {hint}",
+            f"moot.toml: agents.team waits for an unknown agent or skill {hint}",
+            f"moot.toml: agents.team waits for an unknown skill {hint}",
+        ]
+
+
 @pytest.mark.parametrize("line", ['t = "a"', 't.u = ["a"]', 't = ["a b"]', 't = [{skill = "s"}]'])
 def test_a_bad_topic_is_refused(line):
     with pytest.raises(UsageError, match=r"topics\.t: "):

@@ -33,6 +33,17 @@ async def test_each_subscriber_gets_one_task_even_if_it_is_down(tmp_path):
     assert not other.heard
 
 
+async def test_an_unlisted_skill_subscribes_even_if_it_is_down_when_the_gateway_starts(tmp_path):
+    hidden, shop = member("hidden", topics=["orders"], listed=False), member("shop", publish)
+    async with mesh_of(tmp_path, hidden, shop) as mesh:
+        assert (await mesh.send("shop", "tea")).data == ["hidden"]
+        await eventually(lambda: hidden.heard)
+    async with mesh_of(tmp_path, shop) as mesh:
+        assert (await mesh.send("shop", "tea")).data == ["hidden"]
+    async with serve(shop, hidden) as client:
+        assert (await client.send("tea")).data == ["hidden"]
+
+
 async def test_a_delivery_that_is_repeated_opens_one_task(monkeypatch):
     post, posts = Child.post, []
 

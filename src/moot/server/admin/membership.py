@@ -190,7 +190,12 @@ class Membership:
             return known + await self.registry.gateway_keys()
         return known
 
-    async def keep(self, store: str, describe: Callable[[], tuple[str, Published]]) -> None:
+    async def keep(
+        self,
+        store: str,
+        describe: Callable[[], tuple[str, Published]],
+        unlisted: dict[str, list[str]],
+    ) -> None:
         """Stay registered. `describe` gives this instance's URL and its card."""
         registered = ""
         while True:
@@ -201,6 +206,7 @@ class Membership:
             )
             if registered != card.etag:
                 registration.card, registration.key = loads(card.body), self._signer.key.jwk
+                registration.unlisted = unlisted
             wait = _RETRY
             try:
                 async with asyncio.timeout(self._settings.connect_timeout):
