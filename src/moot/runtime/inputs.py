@@ -22,6 +22,7 @@ class Inputs:
         fields = [(each.name, hints.get(each.name, Any), _field(each)) for each in parameters]
         self._kind = msgspec.defstruct("_Input", fields, kw_only=True, forbid_unknown_fields=True)
         self.schema = _schema_of(self._kind)
+        self.makes_defaults = _makes_defaults([*self.schema.values()])
         for each in parameters:
             with suppress(TypeError):  # A default that is not JSON is not shown.
                 default = None if each.default is each.empty else loads(as_json(each.default))
@@ -77,6 +78,22 @@ def _schema_of(kind: Any) -> dict[str, Any]:
     schema: dict[str, Any] = definitions.pop("_Input")
     del schema["title"]
     return {**schema, "$defs": definitions} if definitions else schema
+
+
+def _makes_defaults(schema: Any) -> bool:
+    """Return whether a class in a schema makes a field's default anew, as it may an id or a time.
+
+    Such a field is optional and yet shows no default. A list or a dict is taken to start empty.
+    """
+    if isinstance(schema, list):
+        return any(map(_makes_defaults, schema))
+    if not isinstance(schema, dict):
+        return False
+    fields = schema.get("properties", {}) if schema.get("type") == "object" else {}
+    optional = [each for name, each in fields.items() if name not in schema.get("required", ())]
+    return _makes_defaults([*schema.values()]) or any(
+        "default" not in each and each.get("type") not in ("array", "object") for each in optional
+    )
 
 
 def _model_schema(kind: Any) -> dict[str, Any]:

@@ -4,8 +4,9 @@ import asyncio
 import contextvars
 import inspect
 import math
+import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -17,12 +18,14 @@ from moot.protocol.codec import digest
 from moot.protocol.errors import UsageError
 from moot.protocol.types import Message
 from moot.runtime.inputs import Inputs, check_schema
+from moot.telemetry import current_task
 
 REPLY = "reply"  # the skill on the card of an agent that has only `@agent.reply`
 
 # A thread cannot be interrupted, so a cancelled task's function keeps one until it returns.
 # Threads are made as they are needed, and there are enough that others are not left waiting.
 _threads = ThreadPoolExecutor(2048, "moot-step")
+_cut_off: dict[Future[Any], str | None] = {}  # such functions, each with the id of its task
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,7 @@ class Handler:
                     f"skill {self.skill.id}: its parameters must be JSON: {error}"
                 ) from None
             self.schema = self._inputs.schema
+        self.makes_defaults = self._inputs is not None and self._inputs.makes_defaults
 
     def arguments(self, message: Message) -> dict[str, Any]:
         """The handler's arguments, or InvalidParams naming the one at fault."""
@@ -132,8 +136,7 @@ class Handler:
         schema = self.schema or {}
         return set(schema.get("required", ())) <= set(data) <= set(schema.get("properties", ()))
 
-    async def __call__(self, context: Any, message: Message) -> Any:
-        arguments = self.arguments(message)
+    async def __call__(self, context: Any, arguments: dict[str, Any]) -> Any:
         if self._context:
             arguments[self._context] = context
         first = [arguments.pop(name) for name in self._positional if name in arguments]
@@ -146,10 +149,22 @@ async def run_any(function: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     """Call a function of either kind; a plain one in a thread, so that it may block."""
     if inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
-    result = await asyncio.get_running_loop().run_in_executor(
-        _threads, contextvars.copy_context().run, _guarded, partial(function, *args, **kwargs)
-    )
+    bound = partial(function, *args, **kwargs)
+    running = _threads.submit(contextvars.copy_context().run, _guarded, bound)
+    try:
+        result = await asyncio.wrap_future(running)
+    except asyncio.CancelledError:
+        _cut_off[running] = current_task.get(None)
+        running.add_done_callback(_cut_off.pop)
+        raise
     return await result if inspect.isawaitable(result) else result
+
+
+async def until_threads_end(task_id: str, timeout: float) -> None:
+    """Wait for a task's plain functions that were cut off, and still run in this process."""
+    end = time.monotonic() + timeout
+    while task_id in _cut_off.copy().values() and time.monotonic() < end:
+        await asyncio.sleep(0.01)
 
 
 def _guarded(function: Callable[[], Any]) -> Any:

@@ -13,6 +13,7 @@ from moot.runtime import keys
 from moot.runtime.execution.holds import Hold
 from moot.runtime.operations.step import keyed_by
 from moot.runtime.replay.engine import Replay
+from moot.runtime.skills import until_threads_end
 from moot.runtime.state import RunState, Undo
 from moot.telemetry import log_failure, span
 
@@ -24,6 +25,8 @@ _REGISTERING = 30.0  # seconds that a handler gets to register its undos
 
 async def compensate(run: RunState, undos: list[Undo]) -> Hold | None:
     """Return what to show the operator, if an undo keeps failing. The others run all the same."""
+    if undos:  # Otherwise a step's effect could come after its undo.
+        await until_threads_end(run.row.id, _REGISTERING)
     holds = [await _undo(run, undo) for undo in reversed(undos)]
     return next(filter(None, holds), None)
 
@@ -59,8 +62,8 @@ async def until_registered(replay: Replay, handler: asyncio.Task[None]) -> None:
 
     def is_due() -> bool:
         is_replaying = bool(replay.records.pending) and not handler.done()
-        active = replay.tree.active
-        return not is_replaying and all(each.idle or not each.has_code for each in active)
+        is_in_step = any(each.has_code and not each.idle for each in replay.tree.active)
+        return not (is_replaying or is_in_step or replay.scheduler.is_moving)
 
     was_due = False
     while not (was_due and is_due()) and time.monotonic() < end:

@@ -15,6 +15,7 @@ from moot.protocol.types import TaskState
 from moot.runtime import keys
 from moot.runtime.budget import Account
 from moot.runtime.execution import compensation
+from moot.runtime.execution.arguments import call_handler
 from moot.runtime.execution.conversation import task_history
 from moot.runtime.execution.task_log import TaskLog
 from moot.runtime.feeds import Feed
@@ -101,7 +102,8 @@ class _DryRun:
         output = Output(self.journal, len(past.answers))
         self.replay = Replay(self, self.journal, self.account, records, output, past.started)
         try:
-            await self.runtime.agent.handlers[self.spec.skill](context, past.message)
+            handler = self.runtime.agent.handlers[self.spec.skill]
+            await call_handler(self, handler, context, past.message)
         except BaseException as error:
             self._error = None if self.journal.closed else error
 

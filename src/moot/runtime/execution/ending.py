@@ -22,6 +22,7 @@ class Ending(msgspec.Struct, omit_defaults=True):
     exhausted: bool = False
     calls: int = 0
     tokens: int = 0
+    had_branches: bool = False  # The handler raised it while others ran, whose steps may end.
 
     @classmethod
     def of(cls, error: BaseException, skill: str, account: Account) -> "Ending":

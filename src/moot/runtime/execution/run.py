@@ -23,6 +23,7 @@ from moot.protocol.types import Event, TaskState
 from moot.runtime import keys
 from moot.runtime.budget import Account
 from moot.runtime.execution import compensation
+from moot.runtime.execution.arguments import call_handler
 from moot.runtime.execution.causes import note_causes
 from moot.runtime.execution.conversation import task_history
 from moot.runtime.execution.ending import KEY as ENDING_KEY
@@ -80,6 +81,7 @@ class Run:
         self._tasks: list[asyncio.Task[None]] = []
         self._begun = False
         self._makes_way = False  # It is leaving only so that its question can be answered.
+        self._lets_steps_end = False  # It is failing, and yet a step that was cut off runs again.
         self._undos: list[Undo] = []
         self._stored_undos: set[str] = set()
         self._ending: Ending | None = None
@@ -128,6 +130,9 @@ class Run:
             journal.move(Move.START)
             await journal.sync()
             await self.meter.check()  # A quota may have run out while it was queued.
+        if self._ending is not None and self._ending.had_branches and handler.resume:
+            is_undoing = any(key.startswith(compensation.PREFIX) for key in stored)
+            self._lets_steps_end = not is_undoing and journal.state not in ENDED
         stored = stored and {
             k: v for k, v in stored.items() if not k.startswith(compensation.PREFIX)
         }
@@ -143,7 +148,7 @@ class Run:
         message, spec = past.message, self.spec
         context = self.runtime.agent.context(message, spec.caller, spec.skill, history, self)
         del past, stored, events
-        return await handler(context, message)
+        return await call_handler(self, handler, context, message)
 
     async def _load(
         self, events: list[Event] | None, size: int | None
@@ -223,7 +228,8 @@ class Run:
             self.journal.also(Tasks.set_undo(self.row.id, UNDO_OWED))
         self._undos.append(undo)
         self._stored_undos.discard(undo.key)
-        if self._ending is not None and self.recovered and not self._stored_undos:
+        is_last = self._ending is not None and not (self._stored_undos or self._lets_steps_end)
+        if is_last and self.recovered:
             self._compensate()  # What comes next may be what crashed the process.
             raise asyncio.CancelledError
 
@@ -260,7 +266,10 @@ class Run:
         kind, around = keys.kind_of(claim.key), self.replay.tree.current.parent
         is_nested = around is not None and around.parent is not None
         is_ending = self._ending is not None and not self.compensating
-        while is_ending and kind != "undo" and not is_nested:
+        record = claim.record
+        was_cut_off = kind == "step" and record and not (record.abandoned or record.waited)
+        may_go_on = kind == "undo" or is_nested or (was_cut_off and self._lets_steps_end)
+        while is_ending and not may_go_on:
             await self.replay.scheduler.wait(Wait(kind="ending", text=""))
         if self.journal.pause and not self.replay.records.has_work(claim.key):
             self.journal.unpause()
@@ -282,6 +291,8 @@ class Run:
             self.journal.also(Tasks.forget_crashes(self.row.id))
 
     def put_question(self, scope: Scope, question: Question) -> None:
+        if self._ending is not None:
+            return
         if scope.key != self.replay.records.open_question or self.journal.state not in WAITING:
             self._finish_output()
             self.reporter.ask(self.replay, scope, question, self.usage)
@@ -335,7 +346,7 @@ class Run:
             self._abort(overdue(self.spec.budget))
 
     def _abort(self, error: Exhausted) -> None:
-        self._fail(error)
+        self._fail(error, at_once=True)
         self._tasks[0].cancel()
 
     def _finish_output(self) -> None:
@@ -364,7 +375,7 @@ class Run:
         self.reporter.complete(output.closing, self.usage)
         self.journal.release()
 
-    def _fail(self, error: BaseException) -> None:
+    def _fail(self, error: BaseException, *, at_once: bool = False) -> None:
         if self.journal.closed or self._ending is not None:
             return
         ending = Ending.of(error, self.spec.skill, self.account)
@@ -375,8 +386,10 @@ class Run:
                 self.replay.effects.output.keep_drafts()
             else:
                 self._finish_output()
-        if self._begun and (self._undos or self._stored_undos):
-            self._store_ending(ending)
+        # Another branch may be in a step whose undo, the task's first, is on its next line.
+        has_branches = self._begun and not (at_once or self.replay.tree.is_sequential)
+        if has_branches or (self._begun and (self._undos or self._stored_undos)):
+            self._store_ending(msgspec.structs.replace(ending, had_branches=has_branches))
             self._spawn(self._collect_undos())
         else:
             self._ending = ending

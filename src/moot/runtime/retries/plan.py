@@ -94,7 +94,7 @@ class Plan:
             copies[key] = dumps(replace(record, effects=effects, turn=0, ended=ended))
         for stored, body in self._stored.items():
             key, mark = keys.split(stored)
-            if mark == Mark.REQUEST:
+            if mark in (Mark.REQUEST, Mark.INPUTS):
                 copies[stored] = body
             # The tasks that were opened stay in the old task's trace, whose children they are.
             if mark in ("", Mark.CALL, Mark.SENT) or key not in self._kept:

@@ -1,0 +1,188 @@
+"""Handlers that combine waits, branches, retries and undos, as a long process does."""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import date
+from decimal import Decimal
+from uuid import UUID, uuid4
+
+import pytest
+from pydantic import BaseModel, Field
+
+from moot import Agent, Context, Failed, Rejected, retry
+from moot import TaskState as S
+from moot.protocol.errors import InvalidParams
+from moot.testing import serve
+from tests.support.waiting import eventually
+
+DAY = 86400
+
+
+def agent_of(handler, name="a"):
+    agent = Agent(name)
+    agent.skill(handler)
+    return agent
+
+
+@pytest.mark.parametrize("how", ["wait", "shield", "sibling"])
+async def test_a_rerun_times_out_as_often_as_the_first_run_around_one_wait(how):
+    reminded = []
+
+    async def remind(ctx, waiting):
+        day = 0
+        while True:
+            with suppress(TimeoutError):
+                if how == "shield":
+                    await asyncio.wait_for(asyncio.shield(waiting), DAY)
+                else:
+                    await asyncio.wait([waiting], timeout=DAY)
+            if waiting.done():
+                return day
+            await ctx.step("remind", reminded.append, day)
+            day += 1
+
+    async def handler(ctx):
+        waiting = asyncio.ensure_future(ctx.sleep(3.5 * DAY))
+        reminding = remind(ctx, waiting)
+        days = await (asyncio.ensure_future(reminding) if how == "sibling" else reminding)
+        await ctx.sleep(DAY)
+        return str(days)
+
+    async with serve(agent_of(handler)) as client:
+        task_id = (await client.send("go", wait=False)).task_id
+        await client.skip(5 * DAY)
+        assert ((await client.result(task_id)).text, reminded) == ("3", [0, 1, 2])
+
+
+async def test_a_step_inside_a_retried_step_or_an_undo_keeps_its_idempotency_key():
+    keys = []
+
+    async def handler(ctx):
+        def post():
+            keys.append(ctx.idempotency_key)
+            if len(keys) % 2:
+                raise ConnectionError
+
+        async def pay():
+            await ctx.step("post", post)
+
+        await ctx.step("pay", retry(pay, delay=0.01))
+        await ctx.undo("pay", pay)
+        raise Failed("no")
+
+    async with serve(agent_of(handler)) as client:
+        await client.send("go")
+    assert keys[0] == keys[1] != keys[2] == keys[3]
+
+
+@pytest.mark.parametrize("crash", [False, True])
+async def test_a_step_that_ends_after_another_branch_has_failed_is_undone(crash):
+    held, refused, released = set(), asyncio.Event(), []
+
+    async def reserve(item):
+        await refused.wait()
+        held.add(item)
+
+    async def handler(ctx):
+        async def hold(item):
+            await ctx.step("reserve", reserve, item)
+            await ctx.undo("release", released.append, item)
+            await ctx.step("ship", held.add, "shipped")
+
+        async def check():
+            await ctx.step("check", str)
+            asyncio.get_running_loop().call_later(0.1, refused.set)
+            raise Rejected("no")
+
+        await asyncio.gather(hold("a"), hold("b"), check())
+
+    async with serve(agent_of(handler)) as client:
+        if crash:
+            client.crash("reserve", after=True)
+        assert (await client.send("go")).state is S.REJECTED
+    assert sorted(held) == sorted(released) == ["a", "b"]
+
+
+async def test_an_undo_waits_for_a_plain_function_that_was_cut_off():
+    did = []
+
+    def reserve():
+        did.append("began")
+        time.sleep(0.3)  # Long enough for an undo that does not wait.
+        did.append("reserved")
+
+    async def handler(ctx):
+        await ctx.undo("release", did.append, "released")
+        await ctx.step("reserve", reserve)
+
+    async with serve(agent_of(handler)) as client:
+        task_id = (await client.send("go", wait=False)).task_id
+        await eventually(lambda: did)
+        await client.cancel(task_id)
+        await eventually(lambda: len(did) == 3)
+    assert did == ["began", "reserved", "released"]
+
+
+async def test_the_time_out_of_a_call_starts_anew_after_an_answer():
+    async def child(ctx):
+        await ctx.sleep(100)
+        await ctx.sleep(float((await ctx.ask("How long?")).text))
+
+    async def parent(ctx):
+        await ctx.call("go", agent="child", timeout=600)
+
+    async with serve(agent_of(parent), agent_of(child, "child")) as client:
+        states = {"550": S.COMPLETED, "650": S.FAILED}
+        tasks = {answer: (await client.send("go", wait=False)).task_id for answer in states}
+        await client.skip(DAY)
+        for answer, task_id in tasks.items():
+            await client.send(answer, task_id=task_id, wait=False)
+        await client.skip(DAY)
+        assert {key: (await client.result(each)).state for key, each in tasks.items()} == states
+
+
+class Claim(BaseModel):
+    id: UUID = Field(default_factory=uuid4)
+
+
+@dataclass
+class Line:
+    id: UUID = field(default_factory=uuid4)
+
+
+async def by_model(ctx: Context, claims: list[Claim]):
+    await ctx.step("note", repr, claims)
+    await ctx.sleep(DAY)
+
+
+async def by_dataclass(ctx: Context, claims: list[Line]):
+    await by_model(ctx, claims)
+
+
+@pytest.mark.parametrize("handler", [by_model, by_dataclass])
+async def test_a_default_that_a_factory_made_is_the_same_on_a_rerun(handler):
+    async with serve(agent_of(handler)) as client:
+        task_id = (await client.send({"claims": [{}]}, wait=False)).task_id
+        await client.skip(DAY + 1)
+        assert (await client.result(task_id)).state is S.COMPLETED
+
+
+@dataclass
+class Decision:
+    amount: Decimal
+    day: date
+
+
+async def test_an_answer_with_an_impossible_amount_or_date_is_refused():
+    async def handler(ctx):
+        return (await ctx.ask("How much?", schema=Decision)).data
+
+    good = {"amount": "9.90", "day": "2027-02-28"}
+    async with serve(agent_of(handler)) as client:
+        task_id = (await client.send("go")).task_id
+        for name, value in ("amount", "all"), ("amount", "NaN"), ("day", "2027-02-30"):
+            with pytest.raises(InvalidParams, match=name):
+                await client.send({**good, name: value}, task_id=task_id)
+        assert (await client.send(good, task_id=task_id)).data == good
