@@ -15,6 +15,7 @@ from moot import Agent, Context, Failed, Rejected, retry
 from moot import TaskState as S
 from moot.protocol.errors import InvalidParams
 from moot.testing import serve
+from tests.support.runtime import serving, skip
 from tests.support.waiting import eventually
 
 DAY = 86400
@@ -54,6 +55,26 @@ async def test_a_rerun_times_out_as_often_as_the_first_run_around_one_wait(how):
         task_id = (await client.send("go", wait=False)).task_id
         await client.skip(5 * DAY)
         assert ((await client.result(task_id)).text, reminded) == ("3", [0, 1, 2])
+
+
+@pytest.mark.parametrize(("days", "reminders"), [(0.5, "0"), (1.5, "1"), (2.5, "2")])
+async def test_a_wait_that_beat_its_time_out_during_downtime_does_so_on_a_rerun(days, reminders):
+    async def handler(ctx):
+        waiting, count = asyncio.ensure_future(ctx.sleep(days * DAY)), 0
+        while not (await asyncio.wait([waiting], timeout=DAY))[0]:
+            count += 1
+            await ctx.step("remind", str, count)
+        await ctx.step("pay", str, count)
+        await ctx.sleep(DAY)
+        return str(count)
+
+    async with serving(agent_of(handler)) as served:
+        client = served.client
+        task_id = (await client.send("go", wait=False)).task_id
+        await client.skip(int(days) * DAY + 60)
+        skip(served, days=9)  # In one leap, as if no replica had run.
+        await client.skip(2 * DAY)
+        assert (await client.result(task_id)).text == reminders
 
 
 async def test_a_step_inside_a_retried_step_or_an_undo_keeps_its_idempotency_key():

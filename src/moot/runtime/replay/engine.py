@@ -196,6 +196,7 @@ class Replay:
             if self._stopped:
                 await halt()
             record.unfinished = False
+            record.reached = self.scheduler.history if record.waited else 0
             self._store_ending(scope)
             self._host.progressed()
             await self._journal.sync()

@@ -65,6 +65,7 @@ class Record(msgspec.Struct, omit_defaults=True):
     abandoned: float = 0  # The handler cancelled it, this many seconds into its run.
     unfinished: bool = False  # It has neither value nor failure.
     waited: bool = False  # It waited for time, a person or a callback.
+    reached: int = 0  # how far the run had got in the task's history when its waiting ended
     arguments: dict[str, str] = {}  # These three are its Signature's.
     branch: str = ""
     captures: list[str] | None = None

@@ -157,6 +157,10 @@ class Scheduler:
         self._changed.set()
 
     @property
+    def history(self) -> int:
+        return self._history
+
+    @property
     def is_moving(self) -> bool:
         """Whether a branch is about to run, or only waits for its turn to."""
         tickets = (*self._entering, *self._starting, *(each for *_, each in self._ended))

@@ -26,7 +26,9 @@ class Tracked:
 
     def due_for(self, record: Record) -> int:
         """Return when it fell due in the run that made a record. A rerun sets a timer anew."""
-        if self.is_durable:
+        # After downtime, a wait is recorded as ending later than a time-out that it beat.
+        was_beaten = 0 < record.reached < self.deadline - SLACK
+        if self.is_durable and not was_beaten:
             return self.deadline
         return max(self.deadline, record.rerun_at + self.duration)
 
