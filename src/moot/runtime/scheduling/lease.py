@@ -1,6 +1,7 @@
 """Renews a worker's lease from a thread, so that a handler that blocks does not lose it."""
 
 import asyncio
+import math
 import sys
 import threading
 import time
@@ -19,28 +20,43 @@ from moot.telemetry import log, log_failure
 _NOTICEABLE = 1.0  # seconds for which the event loop may be blocked before that is logged
 
 
+class _Stopwatch:
+    """The monotonic clock stands still while its host is asleep, and the store's does not."""
+
+    def __init__(self) -> None:
+        self._monotonic, self._wall = time.monotonic(), time.time()
+
+    def seconds(self) -> float:
+        return max(time.monotonic() - self._monotonic, time.time() - self._wall)
+
+
 class Lease:
-    """Its attributes are written by the thread and read by the event loop. Times are monotonic."""
+    """Its attributes are written by the thread and read by the event loop."""
 
     def __init__(
         self, thread: StoreThread, leases: Callable[[Database], Leases], limits: Limits
     ) -> None:
         self._thread, self._leases, self._limits = thread, leases, limits
         self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
-        self._renewed = self._lenient_until = 0.0
+        self._renewed: _Stopwatch | None = None
+        self._lenient_until = 0.0
         self._pinged: float | None = None  # when the event loop was sent a call that is yet to run
         self._has_logged = False
         self._renewer: Future[None] | None = None
         self.lapses = 0  # how often it ran out before it was renewed
 
     @property
+    def _age(self) -> float:
+        return self._renewed.seconds() if self._renewed else math.inf
+
+    @property
     def is_valid(self) -> bool:
-        return time.monotonic() < self._renewed + self._limits.lease
+        return self._age < self._limits.lease
 
     @property
     def may_judge_others(self) -> bool:
         """If the store was down, the other workers could not renew either, and need time to."""
-        return self._lenient_until < time.monotonic() < self._renewed + self._limits.lease / 2
+        return self._lenient_until < time.monotonic() and self._age < self._limits.lease / 2
 
     async def take(self) -> None:
         await asyncio.wrap_future(self._thread.submit(self._renew))
@@ -57,7 +73,7 @@ class Lease:
         while True:
             await asyncio.sleep(min(lease / 8, _NOTICEABLE))
             is_alive = self._blocked_for() < self._limits.max_blocked
-            if is_alive and time.monotonic() - self._renewed > lease / 5:
+            if is_alive and self._age > lease / 5:
                 try:
                     await self._renew(database)
                 except Unavailable:
@@ -66,9 +82,9 @@ class Lease:
                     log_failure("the lease could not be renewed", error)
 
     async def _renew(self, database: Database) -> None:
-        began, lease = time.monotonic(), self._limits.lease
+        began, lease = _Stopwatch(), self._limits.lease
         await self._leases(database).renew(lease)
-        if self._renewed and time.monotonic() - self._renewed > lease / 2:
+        if self._renewed and self._age > lease / 2:
             self._lenient_until = time.monotonic() + lease / 2
             self.lapses += not self.is_valid
         self._renewed = began
