@@ -37,20 +37,20 @@ if os.environ.get("CHAOS_NO_FENCING"):
 
 def note(*words):
     with Path(os.environ["CHAOS_MARKS"]).open("a") as marks:
-        marks.write(" ".join(map(str, (time.monotonic(), *words))) + "\n")
+        marks.write(" ".join(map(str, words)) + "\n")
 
 
 @agent.skill
 async def work(ctx: Context, job: int, kind: str):
     async def effect(step):
-        run = new_id()
-        note("began", job, step, run)
+        began, run = time.monotonic(), new_id()  # A freeze may come before the line is written.
+        note(began, "began", job, step, run)
         await asyncio.sleep(0.05)
         return run
 
     async def recorded(step):
         run = await ctx.step("effect", effect, step)
-        note("recorded", job, step, run)
+        note(time.monotonic(), "recorded", job, step, run)
         return run
 
     runs = await asyncio.gather(recorded(0), recorded(1))

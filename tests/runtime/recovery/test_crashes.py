@@ -138,6 +138,18 @@ async def test_an_owner_that_lost_its_lease_writes_nothing_more(services, postgr
     assert [mark for mark in job.marks if "finished" in mark] == [f"finished {new}"]
 
 
+async def test_an_owner_that_was_frozen_starts_no_more_steps(services, postgres, tmp_path):
+    frozen, other = [await services.agent(SUBJECT, store=postgres, lease=1) for _ in "ab"]
+    job, old, new = Job(tmp_path), frozen.process.pid, other.process.pid
+    async with frozen.client() as first, other.client() as second:
+        sending = asyncio.create_task(first.send(job.text, skill="freezing"))
+        await eventually(lambda: len(job.marks) == 3)
+        await settled(second, (await anext(second.tasks())).id)
+        frozen.resume()
+        await sending
+    assert job.marks == [f"a {old}", f"a {new}", f"b {new}"]
+
+
 async def test_a_rerun_attaches_to_the_same_child(services, tmp_path):
     gateway = await services.gateway("--auth")
     parent = await services.agent(SUBJECT, join=gateway, lease=1, AGENT_NAME="parent")

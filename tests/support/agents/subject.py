@@ -6,6 +6,7 @@ must be caught midway waits for a file to appear.
 
 import asyncio
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -134,6 +135,19 @@ async def stubborn(ctx: Context):
         except BaseException:
             mark(ctx, f"swallowed {os.getpid()}")
     await ctx.step("finish", mark, ctx, f"finished {os.getpid()}")
+
+
+@agent.skill
+async def freezing(ctx: Context):
+    """Start two steps at once. The first to run stops the process, unless the gate is open."""
+
+    async def work(name):
+        mark(ctx, f"{name} {os.getpid()}")
+        if not Path(f"{ctx.text}.open").exists():
+            Path(f"{ctx.text}.open").touch()
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    await asyncio.gather(*(ctx.step("work", work, name) for name in "ab"))
 
 
 @agent.skill

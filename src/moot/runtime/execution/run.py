@@ -274,7 +274,6 @@ class Run:
         if self.journal.pause and not self.replay.records.has_work(claim.key):
             self.journal.unpause()
             await self.journal.sync()  # From here on, a crash cuts work off.
-        await self.before_new_work()
         may_cost = kind in ("step", "tool") and not self.compensating
         if may_cost and not (is_nested or self.replay.records.has_work(claim.key)):
             await self.meter.check()

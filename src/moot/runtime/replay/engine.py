@@ -39,6 +39,9 @@ class ReplayHost(SchedulerHost, Protocol):
     async def perform(self, claim: Claim, work: Callable[[], Awaitable[Any]]) -> Any:
         """Do the work of an operation that has no ending on record, if this run may."""
 
+    async def before_new_work(self) -> None:
+        """Return only if the task is still this run's own."""
+
     def progressed(self) -> None:
         """An operation has ended for the first time."""
 
@@ -215,6 +218,7 @@ class Replay:
             await self._journal.sync()
         elif scope.parent is not None:
             self.store_beginnings(scope.parent)
+        await self._host.before_new_work()  # It comes last, since any wait may outlast the lease.
         return await perform(scope.key)
 
     def store_beginnings(self, innermost: Scope) -> None:
