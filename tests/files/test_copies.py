@@ -14,6 +14,7 @@ from moot_cli.commands.admin.store import copy
 from tests.files.test_expiry import clerk
 from tests.files.test_files import CONTENT, fetch, held, worker
 from tests.gateway.mesh import running_mesh
+from tests.support.waiting import eventually
 
 INLINE = CONTENT[:MIB]
 
@@ -39,10 +40,28 @@ async def test_a_backup_has_the_files_and_a_damaged_one_is_refused(tmp_path):
     whole = chunk.read_bytes()
     chunk.write_bytes(whole[::-1])
     with pytest.raises(UsageError, match="missing or damaged"):
-        await asyncio.to_thread(restore, str(saved), None, state)
+        await asyncio.to_thread(restore, str(saved), None, state, trial=False)
     chunk.write_bytes(whole)
-    await asyncio.to_thread(restore, str(saved), None, state)
+    await asyncio.to_thread(restore, str(saved), None, state, trial=False)
+    assert place.exists()
     await check(task_id, state=str(state))  # The setting has changed, and they are still found.
+
+
+async def test_a_trial_of_a_backup_leaves_the_files_of_its_mesh_alone(tmp_path):
+    state, place, saved, trial = (tmp_path / each for each in ("state", "place", "saved", "trial"))
+    task_id = await fill(state=str(state), files=str(place))
+    await asyncio.to_thread(backup, str(saved), None, state)
+    async with serve(worker, state=str(state), files=str(place)) as client:
+        await client.send(await client.upload(b"later"), skill="digest")
+    before = set(place.rglob("*"))
+    shutil.copytree(state, trial)
+    with pytest.raises(UsageError, match="--take-over"):
+        await asyncio.to_thread(restore, str(saved), None, trial)
+    await asyncio.to_thread(restore, str(saved), None, trial, trial=True)
+    await check(task_id, state=str(trial))
+    async with serve(worker, state=str(trial), retention=0.1):  # The upload outlasts its task.
+        await eventually(lambda: not list(trial.glob("data/moot-files/pins/*/*"))[1:])
+    assert set(place.rglob("*")) == before
 
 
 async def test_files_move_to_postgres_and_back(tmp_path, postgres):

@@ -80,17 +80,29 @@ async def back_up_files(store: Path, backup: Path) -> tuple[int, int]:
     return len(pins) - len(lost), len(lost)
 
 
-async def move_files_aside(replaced: Path, store: Path) -> None:
+async def named_places(store: Path) -> set[str]:
+    """Return the folders and buckets, other than the default one, that a store has files in."""
+    with open_tables(store, is_target=False) as tables:
+        if OBJECTS not in tables.columns:
+            return set()
+        rows = await tables.query("SELECT DISTINCT location FROM moot_file_pins")
+    return {location for (location,) in rows if location}
+
+
+async def move_files_aside(replaced: Path, store: Path, *, is_trial: bool) -> None:
     """Move the files that only a replaced store has from their places to beside that store.
 
     Nothing else would ever remove them, since `store`, which took over, does not know of them.
+    A trial leaves named places alone, since `replaced` may be a copy of a store that is in use.
     """
     with open_tables(store, is_target=False) as tables:
-        kept = {pin.id for pin, _ in await _pins(tables)}
+        kept = {pin for pin, _ in await _pins(tables)}
     with open_tables(replaced, is_target=False) as tables:
-        left = [each for each in await _pins(tables) if each[0].id not in kept]
+        left = [each for each in await _pins(tables) if each[0] not in kept]
     opened = cache(open_location)
     for pin, file in left:
+        if is_trial and pin.location:
+            continue
         place = opened(pin.location) if pin.location else beside(store)
         with suppress(ContentMissing):
             await _copy(pin, file, place, beside(replaced))
@@ -100,19 +112,24 @@ async def move_files_aside(replaced: Path, store: Path) -> None:
 class FileCopier:
     """Brings files to a target store, before that is committed.
 
-    A file in a folder or a bucket of its own stays there, unless it comes from a backup.
+    A file in a folder or a bucket of its own stays there, unless it comes from a backup. For a
+    trial it goes to the target's default place, so that the target never removes the original.
     """
 
-    def __init__(self, target: Tables, url: str, *, from_backups: bool) -> None:
+    def __init__(self, target: Tables, url: str, *, from_backups: bool, is_trial: bool) -> None:
         path = sqlite_path(url)
         self._default: _Target = beside(path) if path else _TargetObjects(target)
-        self._from_backups = from_backups
+        self._target, self._from_backups, self._is_trial = target, from_backups, is_trial
         self._opened = cache(open_location)
         self._seen: set[tuple[str, str]] = set()
         self.count = 0
 
     async def copy(self, tables: Tables, url: str) -> None:
         pins = [each for each in await _pins(tables) if self._from_backups or not each[0].location]
+        if self._is_trial and OBJECTS in tables.columns:
+            # This includes the pins of unfinished writes, which its first sweep takes back.
+            await self._target.query("UPDATE moot_file_pins SET location = ''")
+            pins = [(pin._replace(location=""), file) for pin, file in pins]
         if not pins:
             return
         async with _default_objects(url) as source:

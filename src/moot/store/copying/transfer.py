@@ -72,6 +72,7 @@ async def copy_stores(
     progress: Progress,
     *,
     are_backups: bool = False,
+    is_trial: bool = False,
     final_url: str = "",
 ) -> Copied:
     """Copy the sources into the store at `url`. One that holds just their data is left as it is.
@@ -81,6 +82,7 @@ async def copy_stores(
         url: The target.
         progress: Is told how far the copy has got.
         are_backups: No service uses the sources, though they may hold leases that are still good.
+        is_trial: The target gets its own copy of each file, and leaves named places alone.
         final_url: Where the target will be, if it is a draft. Its files go there at once.
 
     Raises:
@@ -113,7 +115,9 @@ async def copy_stores(
             failed = f"{wrong[0]} did not arrive in {target.where} whole, so nothing was kept"
             raise UsageError(failed) if is_empty else other
         if is_empty:
-            copier = FileCopier(target, final_url or url, from_backups=are_backups)
+            copier = FileCopier(
+                target, final_url or url, from_backups=are_backups, is_trial=is_trial
+            )
             for each, tables in zip(sources, opened, strict=True):
                 await copier.copy(tables, each.url)
             progress("copied", "files", copier.count, True)

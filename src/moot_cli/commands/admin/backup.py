@@ -5,7 +5,7 @@ import re
 import tempfile
 import time
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from typing import Annotated
@@ -16,7 +16,7 @@ from moot._utils.state_folder import prepare
 from moot.protocol.errors import A2AError, UsageError
 from moot.store import revocations
 from moot.store.backends.sqlite import back_up
-from moot.store.copying.files import back_up_files, move_files_aside
+from moot.store.copying.files import back_up_files, move_files_aside, named_places
 from moot.store.copying.transfer import Source, copy_stores
 from moot.store.identity import bind, bound_stores, default_url
 from moot.store.urls import redact, sqlite_path
@@ -76,6 +76,15 @@ def restore(
         typer.Option(metavar="URL", help="One store for it all. [default: each where it was]"),
     ] = None,
     state: State = DEFAULT_STATE,
+    trial: Annotated[
+        bool | None,
+        typer.Option(
+            "--trial/--take-over",
+            help="Whether the mesh that was backed up goes on, and keeps its folder or bucket of "
+            "files, or this one replaces it.",
+            show_default=False,
+        ),
+    ] = None,
 ) -> None:
     """Bring a backup back into a stopped mesh, and verify it.
 
@@ -89,6 +98,8 @@ def restore(
     require_stopped(state)
     known = bound_stores(state)
     plan = _plan(files, store, state, known, is_renamed=not path.is_dir())
+    if trial is None:
+        _refuse_named_places([*files, *filter(None, map(sqlite_path, plan))])
     prepare(state)
     for name, url in known.items():
         asyncio.run(revocations.rescue(url, state, name))
@@ -97,7 +108,14 @@ def restore(
         drafts = {url: _draft(stack, url) for url in plan}
         serials = {
             url: asyncio.run(
-                copy_stores(sources, drafts[url], ProgressLines(), are_backups=True, final_url=url)
+                copy_stores(
+                    sources,
+                    drafts[url],
+                    ProgressLines(),
+                    are_backups=True,
+                    is_trial=bool(trial),
+                    final_url=url,
+                )
             )
             for url, sources in plan.items()
         }
@@ -117,11 +135,24 @@ def restore(
             say(f"restored {redact(url)}")
     for place, aside in replaced.items():
         try:
-            asyncio.run(move_files_aside(aside, place))
+            asyncio.run(move_files_aside(aside, place, is_trial=bool(trial)))
         except (UsageError, A2AError) as error:  # It may have been replaced for being damaged.
             note(f"files added to {place.name} since the backup stay: {error}", style="yellow")
     if not (state / "keys").exists():
         note(f"{state} has no keys; put your copy of them back before you start", style="yellow")
+
+
+def _refuse_named_places(stores: list[Path]) -> None:
+    """Only the operator knows whether the mesh that was backed up still needs its files."""
+    places = set[str]()
+    for store in stores:
+        with suppress(UsageError):  # One that cannot be read has no files to remove either.
+            places |= asyncio.run(named_places(store))
+    if places:
+        raise UsageError(
+            f"the mesh that was backed up may still use its files in {', '.join(sorted(places))}; "
+            "give --take-over if this one replaces it, or --trial to leave them alone"
+        )
 
 
 def _path(text: str, argument: str, advice: str) -> Path:
