@@ -42,6 +42,8 @@ class MeshUsage:
         agent = (await agent_of(self._pipeline, request)).caller.subject
         report = await read_json(request, QuotaReport, self._pipeline.settings.max_body)
         source = f"{agent}/{report.store}"
+        if report.has_fallen:
+            await self._reports.lower(source, report.counts)
         await self._reports.put(source, report.counts, day_of(micros_now()))
         return await self._reports.totals(report.counts, but=source)
 

@@ -201,6 +201,24 @@ async def test_an_erased_users_totals_stay_under_a_pseudonym(metered):
     assert [row["cost"] for row in after.json()["rows"] if "erased" in row["user"]] == ["0.20"]
 
 
+async def test_quotas_count_an_erased_user_afresh_at_every_agent(metered):
+    async def say(agent):
+        await metered.say(metered.url(agent), metered.token("few-left"), "hi")
+
+    async def used():
+        return [q["used"] for q in (await usage(metered, "few-left")).json()["quotas"]]
+
+    for agent in "front", "front", "back":
+        await say(agent)
+    await metered.moot("erase", "few-left", "--yes")
+    assert await used() == [0]
+    for agent in "back", "back", "front":
+        await say(agent)
+    assert await used() == [3]
+    with pytest.raises(QuotaExceeded):
+        await say("back")
+
+
 async def test_a_task_stops_at_its_next_step_once_another_has_overspent_until_the_reset(mesh):
     agent, steps, workers = Agent("front", "Works."), [], []
 

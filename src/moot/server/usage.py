@@ -103,6 +103,7 @@ class AgentUsage(Holding):
 
     async def rename(self, user: str, pseudonym: str) -> None:
         await self._runtime.tasks.usage.rename_user(user, pseudonym)
+        await self._runtime.quotas.forget(user)
 
 
 def usage_route(pipeline: RequestPipeline, source: UsageSource) -> Route:

@@ -111,6 +111,14 @@ class QuotaReports:
         )
         await asyncio.gather(*(self._database.write(("put_quota_report", r)) for r in reports))
 
+    async def lower(self, source: str, counts: Mapping[str, Totals]) -> None:
+        """Replace what a source has reported. Only an erasure makes totals fall."""
+        reports = (
+            {"source": source, "counter": counter, **msgspec.structs.asdict(totals)}
+            for counter, totals in counts.items()
+        )
+        await asyncio.gather(*(self._database.write(("lower_quota_report", r)) for r in reports))
+
     async def totals(self, counters: Collection[str], but: str = "") -> dict[str, Totals]:
         """Return the sum for each counter, over all sources but one."""
         ids = dumps(list(counters)).decode()

@@ -9,13 +9,14 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from datetime import timedelta
 from typing import Annotated
 from weakref import WeakValueDictionary
 
 from msgspec import Meta, Struct
 
 from moot.mesh.registry_client import RegistryClient
-from moot.protocol.errors import MootError, QuotaExceeded
+from moot.protocol.errors import MootError, QuotaExceeded, Unavailable
 from moot.store.database import Database
 from moot.store.documents import Documents
 from moot.store.identity import service_store_id
@@ -32,11 +33,12 @@ _BATCH = 500
 _Id = Annotated[str, Meta(pattern=r"^[\w.:-]{1,100}\Z")]
 
 
-class QuotaReport(Struct):
+class QuotaReport(Struct, omit_defaults=True):
     """What one store has counted, by counter."""
 
     store: _Id
     counts: Annotated[dict[_Id, Totals], Meta(max_length=_BATCH)]
+    has_fallen: bool = False  # A user has been erased, so these replace higher totals.
 
 
 def check_room(
@@ -109,15 +111,39 @@ class Quotas:
 
     async def used(self, counters: Sequence[QuotaCounter]) -> dict[str, Totals]:
         """Report this store's totals, and return the whole mesh's, by counter."""
-        own = {}
-        for counter in counters:
-            users = await self._usage.by_user(counter.start, counter.users)
-            own[counter.key] = sum((users[u] for u in users if counter.counts(u)), Totals())
+        own = await self._own(counters)
         if self._gateway is None or not own:
             return own
         fresh = None if self._is_cut_off else await self._report(own)
         elsewhere = await self._remembered(list(own), fresh)
         return {key: own[key] + elsewhere[key] for key in own}
+
+    async def _own(self, counters: Sequence[QuotaCounter]) -> dict[str, Totals]:
+        own = {}
+        for counter in counters:
+            users = await self._usage.by_user(counter.start, counter.users)
+            own[counter.key] = sum((users[u] for u in users if counter.counts(u)), Totals())
+        return own
+
+    async def forget(self, user: str) -> None:
+        """Withdraw what was reported of a user whose totals have moved to a pseudonym.
+
+        Left as it is, it would hide as much new use, and would tie the pseudonym to the name.
+
+        Raises:
+            Unavailable: The gateway does not answer.
+        """
+        today = day_of(self._now())
+        for quota in self._current() if self._gateway else ():
+            if not quota.covers(user):
+                continue
+            days = (today - timedelta(n) for n in range(0 if quota.group else LONGEST_PERIOD + 2))
+            counts = {counter_of(quota, user, day).key: Totals() for day in days}
+            for key in counts:
+                await self._elsewhere.delete(key)
+            counts |= await self._own([counter_of(quota, user, today)])
+            if await self._report(counts, has_fallen=True) is None:
+                raise Unavailable("its gateway does not answer")
 
     async def _remembered(
         self, keys: list[str], fresh: dict[str, Totals] | None
@@ -132,10 +158,12 @@ class Quotas:
                 await self._elsewhere.put(key, found[key], ttl=LONGEST_PERIOD * 86_400)
         return found
 
-    async def _report(self, counts: dict[str, Totals]) -> dict[str, Totals] | None:
+    async def _report(
+        self, counts: dict[str, Totals], *, has_fallen: bool = False
+    ) -> dict[str, Totals] | None:
         assert self._gateway is not None
         self._store = self._store or await service_store_id(self._database, self._agent)
-        report = QuotaReport(self._store, counts)
+        report = QuotaReport(self._store, counts, has_fallen)
         try:
             async with asyncio.timeout(_TIMEOUT):
                 others = await self._gateway.request("POST", REPORT_PATH, dict[str, Totals], report)

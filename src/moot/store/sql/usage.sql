@@ -58,6 +58,10 @@ ON CONFLICT (counter, source) DO UPDATE SET
     cost = CASE WHEN excluded.cost > known.cost THEN excluded.cost ELSE known.cost END
 WHERE excluded.tasks > known.tasks OR excluded.tokens > known.tokens OR excluded.cost > known.cost
 
+-- name: lower_quota_report
+UPDATE moot_quota_reports SET tasks = :tasks, tokens = :tokens, cost = :cost
+WHERE counter = :counter AND source = :source
+
 -- name: sum_quota_reports
 SELECT counter, {totals} FROM moot_quota_reports
 WHERE counter IN ({ids}) AND source <> :source GROUP BY counter
