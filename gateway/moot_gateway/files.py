@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from moot._utils.clock import micros_now
 from moot.client.files import download
 from moot.files.service import Files
-from moot.files.sources import Offer, Sources, not_running
+from moot.files.sources import Offer, Sources, Stage, not_running
 from moot.protocol.files import Link, token_of
 from moot.protocol.types import Part
 from moot.runtime.usage.quotas import check_room
@@ -74,11 +74,11 @@ class MeshFiles(FileRoutes):
             each.presence.url for each in sorted(instances, key=lambda i: i.ejected_until > now)
         ]
 
-    async def _describe(self, call: CallContext, token: str) -> Offer:
+    async def _describe(self, call: CallContext, token: str, copy: Stage) -> Offer:
         link = Link.of(token)
         if link is None or link.service == GATEWAY:
-            return await super()._describe(call, token)
-        return await self._sources.describe(token, call.caller)
+            return await super()._describe(call, token, copy)
+        return await self._sources.describe(token, call.caller, copy)
 
     async def _content(self, call: CallContext, token: str) -> tuple[Link, Callable[[int], Chunks]]:
         link = Link.of(token)

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import logging
+import re
 import sys
 import time
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ from moot.files import links, service
 from moot.protocol import types as t
 from moot.protocol.errors import InvalidParams
 from moot.protocol.files import token_of
+from moot.protocol.lifecycle import ENDED
 from moot.settings import GATEWAY, MIB
 from moot.testing import serve
 from moot.trust.keyring import identity
@@ -247,3 +249,58 @@ async def test_a_revocation_ends_the_callers_links(tmp_path):
         with pytest.raises(InvalidParams, match="revoked"):
             await mesh.send(second, "clerk", caller="bob")
         assert await statuses([*bobs, *await links_for(mesh.token("ann"))]) == {200}
+
+
+async def test_a_revocation_ends_the_links_of_an_approver_and_of_an_operator(tmp_path):
+    async with running_mesh(tmp_path, worker, auth=True, trust_refresh=0.4) as mesh:
+        async with mesh.client("worker", "ann") as client:
+            upload = await client.upload(SMALL)
+            ended = await client.send(upload, skill="digest")
+            await client.send(upload, skill="approve", wait=False)
+        bob, chief = mesh.headers("bob"), mesh.headers()
+
+        async def links_in(path, headers, method="GET"):
+            answer = await mesh.http.request(method, mesh.url + path, headers=headers, json={})
+            return re.findall(r'http://[^"]+/files/[^"]+', answer.text)
+
+        async def have_ended():
+            return {(await fetch(each)).status_code for each in shown} == {403}
+
+        shown = await eventually(lambda: links_in("/inbox", bob))
+        for path, method in ("detail", "GET"), ("retry", "POST"):
+            shown.append((await links_in(f"/admin/tasks/{ended.task_id}/{path}", chief, method))[0])
+        assert {(await fetch(each)).content for each in shown} == {SMALL}
+        claims = jwt.decode(chief["authorization"][7:], options={"verify_signature": False})
+        for what in "bob", claims["jti"]:
+            (await mesh.post("/admin/revocations", {"what": what})).raise_for_status()
+        await eventually(have_ended)
+        assert (await fetch(upload.url)).content == SMALL
+
+
+async def test_an_upload_is_kept_for_an_agent_that_is_down_before_it_has_copied_it(
+    tmp_path, monkeypatch
+):
+    async def cut_off(files, file_id):
+        await asyncio.Future()
+
+    async def has_gone():
+        return not list(tmp_path.glob("data/moot-files/content/*"))
+
+    async with running_mesh(tmp_path, auth=True, link_lifetime=1) as mesh:
+        with monkeypatch.context() as patch:
+            patch.setattr(service.Files, "_copy", cut_off)
+            running = await mesh.add(worker)
+            async with mesh.client("worker") as client:
+                sent = await client.send(await client.upload(SMALL), skill="digest", wait=False)
+                await client.upload(b"unused")
+            await running.aclose()
+        await eventually(lambda: held(tmp_path) <= len(SMALL))
+        await mesh.add(worker)
+        async with mesh.client("worker") as client:
+
+            async def result():
+                task = await client.get(sent.task_id)
+                return task.status.state in ENDED and task
+
+            assert (await eventually(result)).status.state is t.TaskState.COMPLETED
+        await eventually(has_gone)

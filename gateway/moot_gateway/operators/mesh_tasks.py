@@ -21,7 +21,7 @@ from moot.server.tasks.models import (
     task_path,
 )
 from moot.store.listing import TaskQuery
-from moot.trust.callers import owner_as_caller
+from moot.trust.callers import Proof, owner_as_caller
 from moot_gateway.proxy.factory import ForwarderFactory
 from moot_gateway.registry.registry import RegisteredAgent, Registry
 
@@ -41,12 +41,12 @@ class MeshTasks:
     async def versions(self) -> Versions:
         return await self._directory.versions()
 
-    async def read(self, task: TaskSummary) -> t.Task:
+    async def read(self, task: TaskSummary, reader: Proof | None = None) -> t.Task:
         agent = self._agent(task)
         if agent.is_external:
             return await self._at_vendor(agent, task, t.GetTaskRequest(task.id))
         path = task_path(task.id, "detail")
-        return (await self._directory.stores.read(agent, task.store, path, TaskDetail)).task
+        return (await self._directory.stores.read(agent, task.store, path, TaskDetail, reader)).task
 
     async def cancel(self, task: TaskSummary) -> Outcome:
         agent = self._agent(task)

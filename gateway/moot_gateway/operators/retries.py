@@ -9,7 +9,7 @@ from starlette.routing import Route
 from moot._utils.clock import micros_now
 from moot.protocol.errors import Unavailable, UnsupportedOperation
 from moot.runtime.retries.opening import Retried, RetryRequest
-from moot.server.endpoints import read_query
+from moot.server.endpoints import call_of, read_query
 from moot.server.pipeline import RequestPipeline
 from moot.server.tasks import retries
 from moot.server.tasks.api import select
@@ -42,7 +42,8 @@ def retry_route(
             raise UnsupportedOperation("Another vendor's task has no records to retry it from")
         known = await forwarded.owned(old.owner, agent.name, task_id)
         asked = replace(asked, proof=_proof(signer, known) if known and not asked.dry_run else "")
-        retried = await stores.act(agent, old.store, task_path(task_id, "retry"), asked, Retried)
+        path, operator = task_path(task_id, "retry"), call_of(request).proof
+        retried = await stores.act(agent, old.store, path, asked, Retried, operator)
         if (task := retried.task) is not None:
             task.metadata["agent"] = agent.name
             # Its owner reaches it through the gateway, as they did the old one.

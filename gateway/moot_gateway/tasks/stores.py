@@ -18,7 +18,7 @@ from moot.protocol.errors import (
     Unreachable,
 )
 from moot.settings import GATEWAY
-from moot.trust.callers import OPERATOR, SCOPE, Caller
+from moot.trust.callers import OPERATOR, SCOPE, Caller, Proof
 from moot.trust.tokens import Signer
 from moot_gateway.registry.registry import AgentInstance, RegisteredAgent
 
@@ -62,15 +62,25 @@ class AgentStores:
         )
         return answers, unreachable
 
-    async def read(self, agent: RegisteredAgent, store: str, path: str, kind: type[T]) -> T:
-        """Return the first answer from a store's replicas, so that one that hangs costs little."""
+    async def read(
+        self,
+        agent: RegisteredAgent,
+        store: str,
+        path: str,
+        kind: type[T],
+        operator: Proof | None = None,
+    ) -> T:
+        """Return the first answer from a store's replicas, so that one that hangs costs little.
+
+        Name the `operator` who is to see it, so that its links end if they are revoked.
+        """
         waiting = sorted(agent.at_store(store), key=lambda each: -each.ejected_until)
         asked: set[asyncio.Task[T]] = set()
         refusal: BaseException = silent(agent)
         try:
             while waiting or asked:
                 if waiting:
-                    client = self._client(agent, waiting.pop(), READ_TIMEOUT)
+                    client = self._client(agent, waiting.pop(), READ_TIMEOUT, *_naming(operator))
                     asked.add(asyncio.create_task(client.request("GET", path, kind)))
                 done, asked = await asyncio.wait(
                     asked, timeout=_HEDGE if waiting else None, return_when=asyncio.FIRST_COMPLETED
@@ -92,13 +102,14 @@ class AgentStores:
         path: str,
         body: Any,
         kind: type[T],
+        operator: Proof | None = None,
     ) -> T:
         """Post to one replica of a store, which has the version that new tasks get if any has."""
         instances = sorted(agent.at_store(store), key=lambda each: each.ejected_until)
         instances = [e for e in instances if e.card.version == agent.card.version] or instances
         for instance in instances:
             try:
-                client = self._client(agent, instance, _ACT_TIMEOUT)
+                client = self._client(agent, instance, _ACT_TIMEOUT, *_naming(operator))
                 return await client.request("POST", path, kind, body)
             except Unreachable:
                 continue
@@ -157,11 +168,17 @@ class AgentStores:
         instance: AgentInstance,
         timeout: float,
         caller: Caller = GATEWAY_CALLER,
+        credential: str = "",
     ) -> RegistryClient:
         async def credentials() -> dict[str, str]:
-            return {"authorization": self._signer.header(agent.name, caller=caller)}
+            header = self._signer.header(agent.name, caller=caller, credential=credential)
+            return {"authorization": header}
 
         return RegistryClient(self._http, instance.presence.url, credentials, timeout)
+
+
+def _naming(operator: Proof | None) -> tuple[Caller, str]:
+    return (operator.caller, operator.credential) if operator else (GATEWAY_CALLER, "")
 
 
 def silent(agent: RegisteredAgent) -> Unavailable:

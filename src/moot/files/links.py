@@ -11,11 +11,12 @@ from msgspec.structs import replace
 
 from moot.protocol.codec import dumps
 from moot.protocol.errors import Forbidden, NotFound
-from moot.protocol.files import REFERENCE, Link, media_type_for, naming, plain_name
+from moot.protocol.files import REFERENCE, Link, media_type_for, naming, plain_name, token_of
 from moot.protocol.types import Part
 from moot.store.database import Database
 from moot.store.documents import Documents
 from moot.store.files.store import File
+from moot.trust.callers import Proof
 
 NO_FILE = "No such file; check the link, or read its task again for a new one"
 EXPIRED = "The link has expired; read its task again for a new one, or upload the file again"
@@ -61,10 +62,8 @@ class Links:
         file_id, _, size = named.removeprefix(REFERENCE).partition(".")
         return file_id, int(size)
 
-    def link(
-        self, file_id: str, size: int, base: str, like: Part, user: str, credential: str = ""
-    ) -> Part:
-        """Return a link that ends if `user`, or the `credential` that asked for it, is revoked."""
+    def link(self, file_id: str, size: int, base: str, like: Part, user: str) -> Part:
+        """Return a link that ends if `user` is revoked."""
         name, now = plain_name(like.filename), time.time()
         link = Link(
             self._service,
@@ -76,26 +75,37 @@ class Links:
             media_type_for(name, like.media_type),
             issued=now,
             user=self._hash(user),
-            credential=self._hash(credential),
         )
         return naming(like, f"{base}/files/{self._token(link)}", size)
+
+    def given(self, part: Part, reader: Proof, copier: str = "") -> Part:
+        """Return a link of this service's so that it also ends if its reader is revoked."""
+        try:
+            link = self.check(token := token_of(part))
+        except (NotFound, Forbidden):
+            return part
+        if link.reader:
+            return part
+        name, credential = self._hash(reader.caller.name), self._hash(reader.credential)
+        given = self._token(replace(link, reader=name, credential=credential, copier=copier))
+        return replace(part, url=(part.url or "").removesuffix(token) + given)
 
     def for_copier(self, link: Link, agent: str) -> str:
         """Return the token with which one agent copies a link's file, however long that takes."""
         return self._token(replace(link, copier=agent))
 
     def is_revoked(self, link: Link, revoked: Mapping[str, float]) -> bool:
-        """Return whether a link's credential is revoked, or its user was after it was made."""
+        """Return whether a link's credential is revoked, or its user or reader was since."""
         return any(
             (hashed := self._revoked_hash(name)) == link.credential
-            or (hashed == link.user and link.issued <= when)
+            or (hashed in (link.user, link.reader) and link.issued <= when)
             for name, when in revoked.items()
         )
 
-    def linked(self, part: Part, user: str, base: str, credential: str = "") -> Part:
+    def linked(self, part: Part, user: str, base: str) -> Part:
         """Return a fresh link for a user's reference, and any other part as it is."""
         found = self.referred(part, user)
-        return self.link(*found, base, part, user, credential) if found else part
+        return self.link(*found, base, part, user) if found else part
 
     @property
     def _key(self) -> str:

@@ -8,7 +8,7 @@ a task never depends on another service's uptime or retention for longer than th
 import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from contextvars import Context
 from functools import partial
 from typing import TypeVar
@@ -29,7 +29,7 @@ from moot.telemetry import log
 T = TypeVar("T")
 _HELD = 86_400  # seconds beyond `consent_timeout` for which a held message keeps its files
 _PAUSE = 3  # seconds between tries at a copy
-_LONGEST_OUTAGE = 86_400  # seconds after a link's expiry for which its source is waited for
+_LONGEST_OUTAGE = 86_400  # seconds for which one process tries a copy whose source is down
 
 
 class Files:
@@ -49,6 +49,7 @@ class Files:
         self.revoked: Callable[[], Mapping[str, float]] = dict
         self._settings = settings
         self._copying: dict[str, asyncio.Task[None]] = {}
+        self._failing_since: dict[str, float] = {}
         self._turns = asyncio.Semaphore(4)  # Each copy holds a few chunks in memory.
 
     @asynccontextmanager
@@ -146,8 +147,18 @@ class Files:
         if file.size > self._settings.max_file:
             raise too_large(self._settings.max_file)
         if not await self.store.add(file, use, source):
+            if source and self.sources is not None:
+                # Otherwise an upload would go with its link, while this service may be down.
+                await self.sources.describe(source, copy="begun")
+                if (stored := await self.store.get(file.id)) and stored.pin:
+                    await self._release(source)  # An earlier copy has ended meanwhile.
             self._start_copy(file.id)
         return file
+
+    async def _release(self, source: str) -> None:
+        if self.sources is not None:
+            with suppress(A2AError):  # Then the source keeps an upload for longer than it must.
+                await self.sources.describe(source, copy="ended")
 
     async def _described(self, link: Link, token: str) -> Offer:
         if self.links.is_own(link):
@@ -204,24 +215,23 @@ class Files:
         return task
 
     async def _copy(self, file_id: str) -> None:
-        source = ""
+        source, since = "", self._failing_since.pop(file_id, time.time())
         try:
             async with self._turns:
                 stored = await self.store.get(file_id)
                 if stored is None or stored.pin is not None or not (source := stored.source):
                     return
-                if await self.store.share(stored.file):
-                    return
-                async with aclosing(self.passing(stored)) as content:
-                    if await self.store.write(content, None, stored.file.size) != stored.file:
-                        raise InvalidAgentResponse("its content is not what its link names")
+                if not await self.store.share(stored.file):
+                    async with aclosing(self.passing(stored)) as content:
+                        if await self.store.write(content, None, stored.file.size) != stored.file:
+                            raise InvalidAgentResponse("its content is not what its link names")
         except A2AError as error:
-            link = Link.of(source)
-            is_hopeless = link is not None and time.time() > link.expires + _LONGEST_OUTAGE
             # A store that is down is not listed, and so looks like one that lacks the file.
-            if isinstance(error, Retryable | NotFound) and not is_hopeless:
+            if isinstance(error, Retryable | NotFound) and time.time() < since + _LONGEST_OUTAGE:
+                self._failing_since[file_id] = since
                 log.warning("a file could not be copied yet: %s", error)
                 await asyncio.sleep(_PAUSE)
-            else:
-                log.error("a file could not be copied: %s", error)
-                await self.store.drop_source(file_id, source)
+                return
+            log.error("a file could not be copied: %s", error)
+            await self.store.drop_source(file_id, source)
+        await self._release(source)

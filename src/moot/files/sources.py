@@ -6,7 +6,7 @@ fetched.
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import httpx
 import msgspec
@@ -16,6 +16,7 @@ from moot.client.transports.pool import HTTP_ERRORS, read_body
 from moot.files.links import NO_FILE
 from moot.protocol.errors import NotFound, Retryable, Unauthenticated, Unavailable
 from moot.protocol.files import Link
+from moot.settings import GATEWAY
 from moot.store.files.store import File
 from moot.trust.callers import Caller
 from moot.trust.tokens import Signer
@@ -24,6 +25,8 @@ from moot.trust.tokens import Signer
 Locate = Callable[[str], Awaitable[Sequence[str]]]
 # It gives the headers that take a token to the service at one of those URLs.
 Authorize = Callable[[str, str], dict[str, str]]
+# An upload is kept from when a copy of it has begun until that has ended.
+Stage = Literal["", "begun", "ended"]
 
 
 class Offer(NamedTuple):
@@ -59,6 +62,8 @@ class Sources:
         link, is_down = Link.of(token), False
         if link is None:
             raise NotFound(NO_FILE)
+        if caller is None and self._signer.name == GATEWAY:
+            caller = Caller("agent", GATEWAY)  # It copies a held message's files as an agent does.
         for url in await self._locate(link.service):
             headers = self._authorize(url, self._signer.header(link.service, caller=caller))
             if caller is not None and not caller.issuer:
@@ -72,10 +77,11 @@ class Sources:
                 is_down = True
         raise not_running() if is_down else NotFound(NO_FILE)
 
-    async def describe(self, token: str, caller: Caller | None = None) -> Offer:
+    async def describe(self, token: str, caller: Caller | None = None, copy: Stage = "") -> Offer:
         """Return the file that a link names, or raise as `request` does."""
+        suffix = f"/proof?copy={copy}" if copy else "/proof"
         try:
-            async with aclosing(await self.request(token, 0, "/proof", caller)) as response:
+            async with aclosing(await self.request(token, 0, suffix, caller)) as response:
                 return msgspec.json.decode(await read_body(response, 8192) or b"", type=Offer)
         except (*HTTP_ERRORS, msgspec.DecodeError):
             raise not_running() from None

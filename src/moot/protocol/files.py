@@ -50,6 +50,7 @@ class Link(msgspec.Struct, array_like=True, frozen=True):
     user: str = ""
     credential: str = ""
     copier: str = ""  # the agent that took it in time, and so may fetch it at any time
+    reader: str = ""  # whom it was given to, with `credential`
 
     def unsigned(self) -> str:
         body = base64.urlsafe_b64encode(msgspec.json.encode(self))

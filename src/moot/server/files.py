@@ -3,10 +3,11 @@
 import asyncio
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing, nullcontext, suppress
 from functools import partial
 from urllib.parse import quote
 
+from msgspec import Struct
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import BaseRoute, Route
@@ -14,16 +15,16 @@ from starlette.types import Receive, Scope, Send
 
 from moot.client.transports.in_flight import current_transfer
 from moot.files.service import Files
-from moot.files.sources import Offer
+from moot.files.sources import Offer, Stage
 from moot.protocol.codec import invalid
 from moot.protocol.errors import A2AError, Busy, Forbidden, InvalidRequest, QuotaExceeded
-from moot.protocol.files import FileLimits, Link, media_type_for, plain_name
+from moot.protocol.files import FileLimits, Link, is_reference, media_type_for, plain_name
 from moot.protocol.types import Part
 from moot.runtime.state import Runtime
 from moot.server.address import Addresses
 from moot.server.admin.user_data import Holding, Items, UserReply
 from moot.server.bindings import http
-from moot.server.endpoints import admitted, endpoint
+from moot.server.endpoints import admitted, endpoint, read_query
 from moot.server.pipeline import RateLimiter, RequestPipeline
 from moot.server.service import CallContext
 from moot.settings import GATEWAY
@@ -37,6 +38,11 @@ Chunks = AsyncGenerator[bytes, None]
 Authorize = Callable[[CallContext], Awaitable[None]]
 _RANGE = re.compile(r"bytes=([0-9]{0,18})-([0-9]{0,18})")
 _FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
+_KEPT_FOR_COPY = 30 * 86_400  # seconds that an upload waits for an agent that has yet to copy it
+
+
+class _Asked(Struct):
+    copy: Stage = ""
 
 
 class FileRoutes:
@@ -62,7 +68,10 @@ class FileRoutes:
         """Return a part of a response as its caller is to see it."""
         is_direct = call.scope is not None and not call.proof.forwarded
         base = self._seen_by(call) if is_direct else self._files.base_url()
-        return self._files.links.linked(part, call.caller.user, base, call.proof.credential)
+        links = self._files.links
+        # An agent takes its callee's files once it has the answer, and the callee may be down then.
+        copier = _agent(call) if is_reference(part) else ""
+        return links.given(links.linked(part, call.caller.user, base), call.proof, copier)
 
     def _seen_by(self, call: CallContext) -> str:
         if call.scope is None:
@@ -98,8 +107,10 @@ class FileRoutes:
                 self._pipeline.refused(call, error, "upload")
             raise
         self._pipeline.accepted(call, "upload", _audited(file))
-        base, credential = self._seen_by(call), call.proof.credential
-        return self._files.links.link(file.id, file.size, base, like, user, credential)
+        links = self._files.links
+        return links.given(
+            links.link(file.id, file.size, self._seen_by(call), like, user), call.proof
+        )
 
     async def _body(self, request: Request) -> AsyncIterator[bytes]:
         pieces = request.stream()
@@ -109,26 +120,36 @@ class FileRoutes:
         except (ClientDisconnect, TimeoutError):
             raise InvalidRequest("The upload stopped before it was complete") from None
 
-    async def _reader(self, request: Request) -> CallContext:
-        """A link needs no credential. One only names an agent, or a reader in the audit trail."""
+    async def _reader(self, request: Request, *, is_copy: bool) -> CallContext:
+        """A link needs no credential. One only names an agent, or a reader in the audit trail.
+
+        An agent that is not recognised yet must try again, and not be taken for a stranger.
+        """
         call = http.http_call(request)
         self._by_address.take(("", call.peer))
         if "authorization" in call.headers:
-            with suppress(A2AError):
+            with nullcontext() if is_copy else suppress(A2AError):
                 call.proof = await self._pipeline.guard.prove(call.headers, call.certificate)
                 call.caller = call.proof.caller
         return call
 
     async def _proof(self, request: Request) -> Offer:
         """Tell an agent what it needs to take its own hold on a link's file."""
-        return await self._describe(await self._reader(request), request.path_params["token"])
+        call, copy = await self._reader(request, is_copy=True), read_query(request, _Asked).copy
+        return await self._describe(call, request.path_params["token"], copy)
 
-    async def _describe(self, call: CallContext, token: str) -> Offer:
-        link, stored = await self._files.find(token)
-        return Offer(stored.file, self._files.links.for_copier(link, _agent(call)))
+    async def _describe(self, call: CallContext, token: str, copy: Stage) -> Offer:
+        files, agent = self._files, _agent(call)
+        link, stored = await files.find(token, agent)
+        if agent and copy:
+            await files.store.keep_uploads(
+                link.file, agent, _KEPT_FOR_COPY if copy == "begun" else 0
+            )
+        return Offer(stored.file, files.links.for_copier(link, agent))
 
     async def _download(self, request: Request) -> Response:
-        call, token = await self._reader(request), request.path_params["token"]
+        named = Link.of(token := request.path_params["token"])
+        call = await self._reader(request, is_copy=bool(named and named.copier))
         if self._pipeline.streams >= self._settings.max_streams:
             raise Busy("Too many streams are open (max_streams); try again later")
         link, read = await self._content(call, token)
@@ -153,8 +174,6 @@ class FileRoutes:
         except Forbidden as error:
             self._pipeline.refused(call, error, "download")
             raise
-        if link.copier and link.copier == _agent(call):
-            await files.store.prolong_uploads(link.file)
         self._pipeline.accepted(call, "download", _audited(stored.file))
         return link, partial(files.passing, stored)
 

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from copy import copy
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from moot.client.transports.in_flight import InFlight, current_transfer
 from moot.protocol.cards.model import JSONRPC
@@ -29,6 +29,7 @@ from moot.trust.callers import Caller
 from moot.trust.guard import Guard, authorization, forbidden
 from moot.trust.token_verification import LapsedProof, RevokedCaller
 
+T = TypeVar("T")
 Resolver = Callable[[CallContext], Awaitable[Service]]
 Check = Callable[[CallContext, Any], None]
 Wrapper = Callable[[Operation, Awaitable[Any]], Awaitable[Any]]
@@ -259,6 +260,10 @@ class RequestPipeline:
         if self.guard.keyring is not keyring:  # A blocking send can last as long as its task.
             self._check_again(call)
         return with_urls(response, partial(self.link, call)) if has_urls(response) else response
+
+    def shown(self, call: CallContext, value: T) -> T:
+        """Return a wire value for a route other than A2A's, with its links made the caller's."""
+        return with_urls(value, partial(self.link, call))
 
     async def _open(
         self, method: Opener, call: CallContext, request: Any, entry: AuditEntry

@@ -31,6 +31,7 @@ from moot.server.tasks.models import (
     Versions,
 )
 from moot.store.listing import TaskQuery
+from moot.trust.callers import Proof
 
 _LARGEST_QUERY = 64 * 1024
 
@@ -40,7 +41,7 @@ class TaskSource(Protocol):
 
     async def page(self, query: TaskQuery) -> SummaryPage: ...
 
-    async def read(self, task: TaskSummary) -> Task: ...
+    async def read(self, task: TaskSummary, reader: Proof | None = None) -> Task: ...
 
     async def cancel(self, task: TaskSummary) -> Outcome: ...
 
@@ -77,7 +78,8 @@ class OperatorApi:
         task_id = task_id_of(request, self._pipeline.settings.max_id_length)
         query = TaskQuery(id=task_id, agent=read_query(request, TaskQuery).agent)
         (summary,) = (await select(self._source, query)).tasks
-        task = await self._source.read(summary)
+        call = call_of(request)
+        task = self._pipeline.shown(call, await self._source.read(summary, call.proof))
         self._audit(request, "read task", summary)
         return TaskDetail(summary, task)
 

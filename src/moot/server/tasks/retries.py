@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
+from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.routing import Route
 
@@ -36,7 +37,7 @@ def route(
             entry.detail = clip(f"as {retried.task.id}{point}")
             audit.add(entry)
             await audit.flush()
-        return retried
+        return replace(retried, task=pipeline.shown(call, retried.task))
 
     @endpoint
     async def serve(request: Request) -> Retried:

@@ -14,7 +14,7 @@ from moot.server.tasks.models import Outcome, Pause, SummaryPage, TaskSummary, V
 from moot.store.listing import ListedRow, Listing, Position, TaskQuery
 from moot.store.paging import page_token
 from moot.store.tasks import TaskRow
-from moot.trust.callers import owner_as_caller
+from moot.trust.callers import Proof, owner_as_caller
 
 _INDEX_PERIOD = 1.0
 _LONGEST_REASON = 500
@@ -50,7 +50,7 @@ class StoredTasks:
             indexing=[name] if query.words and not is_indexed else [],
         )
 
-    async def read(self, task: TaskSummary) -> Task:
+    async def read(self, task: TaskSummary, reader: Proof | None = None) -> Task:
         user = owner_as_caller(task.owner).user
         snapshot = await lookup.snapshot(self._runtime.tasks, task.id)
         return self._runtime.files.linked(snapshot.task, user)

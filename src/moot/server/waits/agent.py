@@ -46,10 +46,10 @@ class AgentWaits:
         ]
 
     async def page(self, call: CallContext, request: t.ListTasksRequest) -> tuple[t.TaskPage, bool]:
-        return await self._questions.page(call.caller, request), True
+        return self._pipeline.shown(call, await self._questions.page(call.caller, request)), True
 
     async def get(self, call: CallContext, name: str) -> t.Task:
-        return await self._questions.get(call.caller, name)
+        return self._pipeline.shown(call, await self._questions.get(call.caller, name))
 
     async def answer(self, call: CallContext, message: t.Message) -> t.Task:
         """Store an answer and its audit entry in one commit, so that neither is ever alone."""
@@ -66,12 +66,12 @@ class AgentWaits:
 
         task = await self._questions.answer(caller, message, entry)
         await audit.committed()
-        return task
+        return self._pipeline.shown(call, task)
 
     async def _serve_page(self, request: Request) -> t.TaskPage:
         call = await admitted(self._pipeline, request)
         query = await read_json(request, t.ListTasksRequest, self._settings.max_query)
-        return await self._questions.page(call.caller, query)
+        return (await self.page(call, query))[0]
 
     async def _serve_get(self, request: Request) -> t.Task:
         call = await admitted(self._pipeline, request)

@@ -277,9 +277,10 @@ class FileStore:
     async def drop_source(self, file_id: str, source: str) -> None:
         await self._database.write(self._statement("drop_file_source", file=file_id, source=source))
 
-    async def prolong_uploads(self, file_id: str) -> None:
-        ttl = int(self.settings.link_lifetime * 1000)
-        await self._database.write(self._statement("prolong_uploads", file=file_id, ttl=ttl))
+    async def keep_uploads(self, file_id: str, copier: str, seconds: int) -> None:
+        """Set how long a file's uploads are kept for one agent. They stay their users' to erase."""
+        values = {"file": file_id, "prefix": f"copied by {copier} for ", "ttl": seconds * 1000}
+        await self._database.write(self._statement("keep_uploads", **values))
 
     async def uploads(self, user: str) -> list[tuple[str, int]]:
         """Return the id and the size of each of a user's uploads that has not expired."""

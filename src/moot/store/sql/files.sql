@@ -94,9 +94,12 @@ LIMIT 200
 -- name: delete_file
 DELETE FROM moot_files WHERE service = :service AND id = :file AND version = :version
 
--- name: prolong_uploads
-UPDATE moot_file_uses SET expires_at = {now} + :ttl
+-- name: keep_uploads
+INSERT INTO moot_file_uses (service, file, name, user_name, expires_at, inline_size)
+SELECT service, file, :prefix || user_name, user_name, {now} + :ttl, 0 FROM moot_file_uses
 WHERE service = :service AND file = :file AND expires_at IS NOT NULL
+GROUP BY service, file, user_name
+ON CONFLICT (service, file, name) DO UPDATE SET expires_at = excluded.expires_at
 
 -- name: list_uploads
 SELECT DISTINCT stored.id, stored.size
