@@ -225,6 +225,12 @@ class _AdminApi:
             raise invalid("what", "it must be a name or an id")
         if "*" in what:
             raise invalid("what", "a wildcard would revoke nothing; give one name or id")
+        if what.startswith("group:") or (":" not in what and ("," in what or " via " in what)):
+            raise invalid(
+                "what", "a group, a list or `via` would revoke nothing; give one name or id"
+            )
+        if what != what.strip():
+            raise invalid("what", "it begins or ends with a space, so it would revoke nothing")
         if CREDENTIAL.search(what):  # It would revoke nothing, and be handed to every agent.
             raise invalid("what", "give the credential's id, or use `moot keys revoke`")
         ended = await self._manager.revoke(caller, what)
