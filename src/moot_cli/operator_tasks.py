@@ -81,6 +81,8 @@ class OperatorTasks:
     """Pages through a query, and remembers the agents for which the result may be incomplete."""
 
     def __init__(self, access: Access, agent: str | None = None) -> None:
+        if agent == "":  # An unset variable must not select all.
+            raise UsageError("the agent is empty")
         self._access = access
         self._name = "" if is_url(agent) else agent or ""
         is_alone = not access.gateway and GATEWAY not in (local := listening(access.state))

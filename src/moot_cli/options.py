@@ -10,6 +10,8 @@ from typing import Annotated
 
 import typer
 
+from moot.protocol.errors import UsageError
+
 DEFAULT_STATE = Path(".moot")
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
@@ -60,6 +62,16 @@ Token = Annotated[
     typer.Option("--token", metavar="TOKEN", help="A bearer token. The local mesh needs none."),
 ]
 Output = Annotated[Format, typer.Option("--output", "-o", help="The form of the result.")]
+
+
+def not_empty(context: typer.Context, option: typer.CallbackParam, value: str) -> str:
+    """Refuse a filter that is given empty, since an unset variable must not select everyone."""
+    source = context.get_parameter_source(option.name or "")
+    if value == "" and source is not None and source.name == "COMMANDLINE":
+        raise UsageError(f"the {option.name} is empty")
+    return value
+
+
 AgentName = Annotated[
     str | None,
     typer.Option(

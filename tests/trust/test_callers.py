@@ -98,6 +98,10 @@ async def test_a_credential_pasted_with_its_header_is_revoked_and_not_kept(offic
 async def test_a_command_that_would_only_seem_to_work_is_refused(office):
     for line, cause in [
         (["keys", "revoke", "corp:*"], "wildcard"),
+        (["keys", "revoke", "group:staff"], "revoke nothing"),
+        (["keys", "revoke", "clerk,guest"], "revoke nothing"),
+        (["task", "cancel", "--all", "--user", "clerk", "-a", ""], "agent is empty"),
+        (["usage", "--user", ""], "user is empty"),
         (["keys", "revoke", "--all"], "no such option"),
         (["keys", "revoke", "absent.pem"], "cannot read"),
         (["keys", "revoke", office.token("reader")[:200]], "damaged"),
