@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -101,6 +102,81 @@ async def test_integers_may_be_written_as_protobuf_clients_write_them():
 @dataclass
 class Span:
     most: float = math.inf
+
+
+class Parcel(pydantic.BaseModel):
+    weight: float = 1
+    value: Annotated[Decimal, pydantic.Field(gt=0)] = Decimal(1)
+
+
+@dataclass
+class Line:
+    price: Decimal
+    count: pydantic.PositiveInt = 1
+    most: float = math.inf
+
+
+@dataclass
+class Fee:
+    amount: Decimal
+
+    def __post_init__(self):
+        assert self.amount > 0
+
+
+async def test_numbers_are_finite_and_keep_to_pydantics_constraints():
+    agent = Agent("refunds")
+
+    @agent.skill
+    def refund(
+        amount: Decimal,
+        lines: list[Line] = [],  # noqa: B006
+        parcel: Parcel | None = None,
+        fee: Fee | None = None,
+        days: int = pydantic.Field(7, le=30),
+        name: str = "",
+    ):
+        return f"{amount} {[line.most for line in lines]} {days} {name}"
+
+    async with serve(agent) as client:
+        good = {"amount": "9.90", "lines": [{"price": 1}], "name": "Nan"}
+        assert (await client.send(good)).text == "9.90 [inf] 7 Nan"
+        schema = (await client.card()).extension(SCHEMAS).params["refund"]
+        jsonschema.validate(good, schema)
+        assert schema["properties"]["days"]["maximum"] == 30
+        for bad, problem in [
+            *(({"amount": n}, "amount: .* finite") for n in ("NaN", "sNaN", "-Inf", "1e9999999")),
+            ({"parcel": {"weight": "inf"}}, "parcel.weight: .* finite"),
+            ({"fee": {"amount": "NaN"}}, "fee.amount: .* finite"),
+            ({"lines": [{"price": "NaN"}]}, r"lines\[0\].price: .* finite"),
+            ({"lines": [{"price": 1, "count": -1}]}, r"lines\[0\].count: .* greater than 0"),
+            ({"days": 31}, "days: .* less than or equal to 30"),
+        ]:
+            with pytest.raises(errors.InvalidParams, match=problem):
+                await client.send({**good, **bad})
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (Parcel, {"value": "0.10"}, [{"value": each} for each in ("NaN", "lots", "-5", -5)]),
+        (Line, {"price": "1"}, [{"price": "Infinity"}, {"price": "1", "count": 0}]),
+        ({"type": "number", "multipleOf": 0.01}, 19.99, [19.995]),
+    ],
+)
+async def test_the_numbers_in_an_answer_are_checked(schema, good, bad):
+    agent = Agent("refunds")
+
+    @agent.skill
+    async def refund(ctx: Context):
+        return (await ctx.ask("How much?", schema=schema)).data
+
+    async with serve(agent) as client:
+        task_id = (await client.send("go")).task_id
+        for each in bad:
+            with pytest.raises(errors.InvalidParams):
+                await client.send(Part(data=each), task_id=task_id)
+        assert (await client.send(Part(data=good), task_id=task_id)).data == good
 
 
 async def test_any_default_and_any_form_of_signature_will_do():

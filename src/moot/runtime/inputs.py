@@ -1,17 +1,24 @@
 """A handler's typed parameters: their JSON Schema, and how data is checked against them."""
 
 import inspect
-from collections.abc import Callable
+import math
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
+from decimal import Decimal
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
 import msgspec
 
-from moot.protocol.codec import explain, invalid, loads, whole_numbers
+from moot.protocol.codec import dumps, explain, invalid, loads, whole_numbers
+from moot.protocol.errors import InvalidParams
 from moot.runtime.output import as_json
+from moot.runtime.pydantic_types import adapter_for, is_field, json_schema
+
+_NOT_FINITE = "expected a finite number"
 
 
 class Inputs:
@@ -19,10 +26,22 @@ class Inputs:
 
     def __init__(self, function: Callable[..., Any], parameters: list[inspect.Parameter]) -> None:
         hints = _hints(function, parameters)
-        fields = [(each.name, hints.get(each.name, Any), _field(each)) for each in parameters]
+        for each in parameters:
+            hint = hints.get(each.name, Any)
+            hints[each.name] = Annotated[hint, each.default] if is_field(each.default) else hint
+        fields = [(each.name, hints[each.name], _field(each)) for each in parameters]
         self._kind = msgspec.defstruct("_Input", fields, kw_only=True, forbid_unknown_fields=True)
         self.schema = _schema_of(self._kind)
-        self.makes_defaults = _makes_defaults([*self.schema.values()])
+        self._adapters = {name: found for name in hints if (found := adapter_for(hints[name]))}
+        for name, adapter in self._adapters.items():
+            self.schema["properties"][name] = _own_schema(name, adapter)
+        # No JSON number is infinite, but a Decimal and Pydantic both read numbers from text.
+        self._reads_text = bool(
+            self._adapters or re.search(rb'"decimal"|"\$id"', dumps(self.schema))
+        )
+        self.makes_defaults = _makes_defaults([*self.schema.values()]) or any(
+            is_field(each.default) and each.default.default_factory for each in parameters
+        )
         for each in parameters:
             with suppress(TypeError):  # A default that is not JSON is not shown.
                 default = None if each.default is each.empty else loads(as_json(each.default))
@@ -36,20 +55,74 @@ class Inputs:
             missing = [name for name in self.schema.get("required", ()) if name not in values]
             if len(missing) == 1 and self.schema["properties"][missing[0]].get("type") == "string":
                 values = {**values, missing[0]: text}
-        with suppress(msgspec.ValidationError):  # As given first, so that `Any` keeps its 3.0.
-            return self._convert(values)
         try:
-            return self._convert(whole_numbers(values))
-        except msgspec.ValidationError as error:
-            path, problem = explain(error)
-            if errors := getattr(error.__cause__, "errors", None):  # Pydantic's, inside a model
-                first = errors()[0]
-                path += "".join(f"[{n}]" if isinstance(n, int) else f".{n}" for n in first["loc"])
-                problem = first["msg"][:1].lower() + first["msg"][1:200]
-            raise invalid(f"data.{path}".rstrip("."), problem) from None
+            arguments = self._convert(values)
+        except ArithmeticError:  # A class's own check has compared a NaN.
+            if not (path := next(_not_finite(values, "data", as_text=True), None)):
+                raise
+            raise invalid(path, _NOT_FINITE) from None
+        if self._reads_text:
+            for name, value in values.items():
+                path = next(_not_finite(arguments[name], f"data.{name}"), None)
+                # The author's own default or sum may well be infinite.
+                if path and any(_not_finite(value, "data", as_text=True)):
+                    raise invalid(path, _NOT_FINITE)
+        return arguments
 
     def _convert(self, values: Any) -> dict[str, Any]:
-        return msgspec.structs.asdict(msgspec.convert(values, self._kind, dec_hook=_model))
+        try:
+            try:  # As given first, so that `Any` keeps its 3.0.
+                made = msgspec.convert(values, self._kind, dec_hook=_model)
+            except msgspec.ValidationError:
+                values = whole_numbers(values)
+                made = msgspec.convert(values, self._kind, dec_hook=_model)
+        except msgspec.ValidationError as error:
+            raise _refusal(*explain(error), error.__cause__) from None
+        arguments = msgspec.structs.asdict(made)
+        for name, adapter in self._adapters.items():
+            if name in values:
+                try:
+                    arguments[name] = adapter.validate_python(values[name])
+                except ValueError as error:
+                    raise _refusal(name, str(error)[:200], error) from None
+        return arguments
+
+
+def _refusal(path: str, problem: str, cause: BaseException | None) -> InvalidParams:
+    if errors := getattr(cause, "errors", None):  # Pydantic's, which know the place inside a value
+        first = errors()[0]
+        path += "".join(f"[{n}]" if isinstance(n, int) else f".{n}" for n in first["loc"])
+        problem = first["msg"][:1].lower() + first["msg"][1:200]
+    return invalid(f"data.{path}".rstrip("."), problem)
+
+
+def _not_finite(value: Any, path: str, *, as_text: bool = False) -> Iterator[str]:
+    """Yield the path of each number that no float can hold, or of each text that reads as one."""
+    left, seen = [(path, value)], set()
+    while left:
+        path, value = left.pop()
+        if isinstance(value, str | int | float | Decimal):
+            if as_text or isinstance(value, float | Decimal):
+                with suppress(ArithmeticError):
+                    if not ((number := Decimal(value)).is_finite() and math.isfinite(number)):
+                        yield path
+        elif id(value) not in seen:
+            seen.add(id(value))
+            left += [(path + step, each) for step, each in _members(value)]
+
+
+def _members(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        return [*((f".{key}", each) for key, each in value.items()), *(("", k) for k in value)]
+    if isinstance(value, Collection) and not isinstance(value, bytes | bytearray | memoryview):
+        return [(f"[{index}]", each) for index, each in enumerate(value)]
+    names = (
+        getattr(value, "model_fields_set", None)
+        or getattr(value, "__struct_fields__", None)
+        or getattr(value, "__dataclass_fields__", None)
+        or [each.name for each in getattr(value, "__attrs_attrs__", ())]
+    )
+    return [(f".{name}", getattr(value, name, None)) for name in names]
 
 
 def _hints(function: Callable[..., Any], parameters: list[inspect.Parameter]) -> dict[str, Any]:
@@ -66,8 +139,11 @@ def _hints(function: Callable[..., Any], parameters: list[inspect.Parameter]) ->
 
 def _field(parameter: inspect.Parameter) -> Any:
     default = parameter.default
-    if default is parameter.empty:
+    if default is parameter.empty or (is_field(default) and default.is_required()):
         return msgspec.field()
+    if is_field(default):
+        made = partial(default.get_default, call_default_factory=True, validated_data={})
+        return msgspec.field(default_factory=made)
     # A copy of what can change, so that one caller's task never sees what another's did to it.
     is_mutable = type(default).__hash__ is None
     return msgspec.field(default_factory=lambda: deepcopy(default) if is_mutable else default)
@@ -94,6 +170,11 @@ def _makes_defaults(schema: Any) -> bool:
     return _makes_defaults([*schema.values()]) or any(
         "default" not in each and each.get("type") not in ("array", "object") for each in optional
     )
+
+
+def _own_schema(name: str, adapter: Any) -> dict[str, Any]:
+    schema = json_schema(adapter)
+    return {"$id": name, **schema} if "$defs" in schema else schema
 
 
 def _model_schema(kind: Any) -> dict[str, Any]:

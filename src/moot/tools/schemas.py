@@ -1,10 +1,12 @@
 """Checks a value against a JSON Schema that someone else wrote."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import date, datetime, time
 from decimal import Decimal
+from fractions import Fraction
 from functools import cache, lru_cache, partial
 from itertools import islice
 from typing import Any
@@ -27,10 +29,11 @@ _READERS: dict[str, Callable[[str], object]] = {
     "date": date.fromisoformat,
     "date-time": lambda text: datetime.fromisoformat(text.upper()),
     "time": lambda text: time.fromisoformat(text.upper()),
-    "decimal": lambda text: Decimal(text).is_finite(),
+    "decimal": lambda text: math.isfinite(Decimal(text)),
     "uuid": UUID,
 }
 _VALUE_FORMATS = FormatChecker(())
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 
 
 def json_or_text(text: str) -> Any:
@@ -50,7 +53,7 @@ def check_schema(schema: Mapping[str, Any], where: str) -> None:
 
 def make_validator(schema: Mapping[str, Any]) -> Any:
     """Return a jsonschema validator that reads every legal pattern and fetches nothing."""
-    kind = _with_patterns(validator_for(schema, Draft202012Validator))
+    kind = _extended(validator_for(schema, Draft202012Validator))
     # At a `$schema`, which `"$ref": "#"` leads back to, the library would return to its own class.
     bare = {key: value for key, value in schema.items() if key != "$schema"}
     # With an empty registry, a schema cannot make us fetch the URLs that it refers to.
@@ -107,8 +110,8 @@ for _name, _read in _READERS.items():
 
 
 @cache
-def _with_patterns(kind: Any) -> Any:
-    """Extend a validator class, whose own keywords know only Python's patterns."""
+def _extended(kind: Any) -> Any:
+    """Extend a validator class, which knows only Python's patterns and binary fractions."""
 
     def pattern(validator: Any, wanted: str, value: Any, schema: Any) -> Iterator[Any]:
         if isinstance(value, str) and not _matches(wanted, value):
@@ -126,5 +129,25 @@ def _with_patterns(kind: Any) -> Any:
             schema = {"properties": schema.get("properties", {})}
         yield from kind.VALIDATORS["additionalProperties"](validator, allowed, value, schema)
 
-    own = {"pattern": pattern, "patternProperties": by_pattern, "additionalProperties": additional}
+    def multiple(validator: Any, step: Any, value: Any, schema: Any) -> Iterator[Any]:
+        # As floats, 19.99 is no multiple of 0.01.
+        is_number = validator.is_type(value, "number") and step
+        if is_number and Fraction(str(value)) % Fraction(str(step)):
+            yield ValidationError(f"{value!r} is not a multiple of {step}")
+
+    def formatted(validator: Any, wanted: Any, value: Any, schema: Any) -> Iterator[Any]:
+        errors = list(kind.VALIDATORS["format"](validator, wanted, value, schema))
+        is_read = validator.format_checker and wanted == "decimal" and isinstance(value, str)
+        if is_read and not errors:
+            bounds = {key: schema[key] for key in _BOUNDS if key in schema}
+            errors = list(validator.descend(float(Decimal(value)), bounds))
+        yield from errors
+
+    own = {
+        "pattern": pattern,
+        "patternProperties": by_pattern,
+        "additionalProperties": additional,
+        "multipleOf": multiple,
+        "format": formatted,
+    }
     return extend(kind, own)  # type: ignore[no-untyped-call]

@@ -17,6 +17,7 @@ from moot.protocol.types import Message, Part
 from moot.runtime.failures import Failed
 from moot.runtime.operations.recorded import recorded
 from moot.runtime.operations.sleep import end_after, end_of
+from moot.runtime.pydantic_types import adapter_for, json_schema
 from moot.runtime.replay.scheduler import Question, Wait
 from moot.runtime.state import RunState
 from moot.store.outbox import WAKE
@@ -110,7 +111,9 @@ def read_schema(schema: Any) -> dict[str, Any] | None:
 
     try:
         if hasattr(schema, "model_json_schema"):
-            schema = schema.model_json_schema()
+            schema = json_schema(schema)
+        elif not isinstance(schema, Mapping) and (adapter := adapter_for(schema)):
+            schema = json_schema(adapter)
         found = dict(
             loads(dumps(schema if isinstance(schema, Mapping) else msgspec.json.schema(schema)))
         )
