@@ -11,8 +11,8 @@ from typing import Annotated, Any, TypeVar, get_origin
 import msgspec
 from msgspec import Meta, Struct
 
-from moot.protocol.codec import explain
-from moot.protocol.errors import UsageError
+from moot.protocol.codec import explain, loads
+from moot.protocol.errors import ParseError, UsageError
 
 T = TypeVar("T")
 Count = Annotated[int, Meta(ge=1)]
@@ -198,3 +198,28 @@ def read_text(path: Path) -> str:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(text: str, where: object) -> Any:
+    """Decode JSON that a person wrote. A mistake raises UsageError, naming `where` and the line."""
+    try:
+        return loads(text)
+    except ParseError as error:
+        problem = str(error).removeprefix("Invalid JSON payload: ")
+    at = None
+    try:
+        json.loads(text)  # Its errors say what was expected.
+    except json.JSONDecodeError as error:
+        at, problem = (
+            error.pos,
+            error.msg[:1].lower() + re.sub(r"( starting)? at$", "", error.msg[1:]),
+        )
+    except (ValueError, RecursionError):
+        pass
+    if at is None and (found := re.search(r" \(byte (\d+)\)", problem)):
+        at = len(text.encode()[: int(found[1])].decode(errors="ignore"))
+        problem = problem.replace(found[0], "").removeprefix("JSON is malformed: ")
+    if at is not None:
+        lines = text[:at].split("\n")
+        where = f"{where}, line {len(lines)}, column {len(lines[-1]) + 1}"
+    raise UsageError(f"{where}: not valid JSON: {problem}")

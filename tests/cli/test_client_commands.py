@@ -190,7 +190,7 @@ def test_the_operator_token_goes_to_no_other_address(moot, option):
 def test_mistakes_get_one_line(moot, send):
     assert "did you mean 'helper'" in refusal(moot("send", "-a", "helpr", "hi"), 1)
     assert "nothing to send" in refusal(send("echo"))
-    assert "--data" in refusal(send("echo", "--data", "{a: 1}"))
+    assert "--data, line 1, column 2" in refusal(send("echo", "--data", "{a: 1}"))
     assert "absent.txt" in refusal(send("echo", "--file", "absent.txt"))
     assert "moot up" in refusal(moot("agents", "--state", "elsewhere"), 3)
     assert "http://" in refusal(moot("agents", "--gateway", "localhost:1"))

@@ -25,6 +25,13 @@ def test_a_mistake_in_an_entry_is_named(entry, problem):
         read_server(entry, "here")
 
 
+def test_an_empty_secret_file_is_named(tmp_path):
+    (path := tmp_path / "key").write_text("\n")
+    server = read_server({"url": "http://h", "headers": {"X-Key": f"${{file:{path}}}"}}, "here")
+    with pytest.raises(UsageError, match=f"here: the file {path} is empty"):
+        expand(server, "here")
+
+
 def test_a_header_that_cannot_be_sent_is_refused_without_its_value(monkeypatch):
     monkeypatch.setenv("KEY", "hunter22\nmore")
     with pytest.raises(UsageError, match="'X-Key' must be one line") as raised:
@@ -64,7 +71,9 @@ def test_an_editors_file_may_have_comments_and_its_own_variables(tmp_path):
 @pytest.mark.parametrize(
     ("text", "problem"),
     [
-        ("{", "truncated"),
+        ("{", "line 1, column 2: not valid JSON"),
+        ('/* a\nb */ {"servers": {"é": [1,] "c": 2}}', "line 2, column 29: .* expecting ','"),
+        ('{"é":\n NaN}', "line 2, column 2: not valid JSON"),
         ("[]", 'the key "mcpServers"'),
         ('{"mcpServers": {}}', "no server is enabled"),
         ('{"mcpServers": {"a": 1}}', "a: expected `object`"),
@@ -74,5 +83,5 @@ def test_an_editors_file_may_have_comments_and_its_own_variables(tmp_path):
 )
 def test_a_mistake_in_a_hosts_file_is_named(tmp_path, text, problem):
     (path := tmp_path / "mcp.json").write_text(text)
-    with pytest.raises(UsageError, match=f"mcp.json: .*{problem}"):
+    with pytest.raises(UsageError, match=f"mcp.json[:,] .*{problem}"):
         read_servers_file(path)

@@ -47,6 +47,8 @@ def fill(text: str, where: str, secrets: set[str] | None = None) -> str:
         value = read_text(Path(path).expanduser()).strip() if path else os.environ.get(name)
         if not value and default is not None:
             return default
+        if path and not value:
+            raise UsageError(f"{where}: the file {path} is empty; put the value in it")
         if value is None:
             raise UsageError(f"{where}: the environment variable {name} is not set; set it")
         if secrets is not None:

@@ -13,7 +13,7 @@ from msgspec import Struct
 from moot.client.secrets import REFERENCE, Outbound
 from moot.client.user_oauth import UserOAuth, check_oauth, check_transport
 from moot.protocol.errors import UsageError
-from moot.settings import read_table, read_text
+from moot.settings import read_json, read_table, read_text
 from moot.tools.variables import Variables, check_url
 
 log = logging.getLogger(__name__)
@@ -105,11 +105,7 @@ def expand(server: Server, where: str) -> tuple[Server, set[str]]:
 
 def read_servers_file(path: Path) -> dict[str, dict[str, Any]]:
     """The enabled servers of an `mcpServers` file, as entries. A host's own keys are ignored."""
-    text = _COMMENT.sub(lambda found: found[1] or " ", read_text(path))
-    try:
-        document = msgspec.json.decode(_LAST_COMMA.sub(lambda found: found[1] or "", text))
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise UsageError(f"{path}: {error}") from None
+    document = read_json(_LAST_COMMA.sub(_blanked, _COMMENT.sub(_blanked, read_text(path))), path)
     top = document if isinstance(document, dict) else {}
     listed = top.get("mcpServers", top.get("servers"))
     if not isinstance(listed, dict):
@@ -130,6 +126,11 @@ def read_servers_file(path: Path) -> dict[str, dict[str, Any]]:
     if not servers:
         raise UsageError(f"{path}: no server is enabled; add one")
     return servers
+
+
+def _blanked(found: re.Match[str]) -> str:
+    """Keep a string, and turn all else into spaces, so that an error's place stays right."""
+    return found[1] or re.sub(r".", " ", found[0])
 
 
 def _from_host(entry: Mapping[str, Any], where: str) -> dict[str, Any]:

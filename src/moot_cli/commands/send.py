@@ -10,8 +10,7 @@ from typer import Option
 
 from moot import settings
 from moot.client.client import Client
-from moot.protocol import codec
-from moot.protocol.errors import ParseError, UsageError
+from moot.protocol.errors import UsageError
 from moot.protocol.types import Event, Message, Part, Role, new_id
 from moot_cli.access import Access
 from moot_cli.consent import wait_for_consent
@@ -127,10 +126,15 @@ def _stdin(limit: int) -> str:
 
 
 def _data(given: str) -> Any:
-    try:
-        value = codec.loads(settings.read_text(Path(given[1:])) if given[:1] == "@" else given)
-    except ParseError as error:
-        raise UsageError(f"""--data: {error}; write it like '{{"name": "value"}}'""") from None
+    if given[:1] == "@":
+        value = settings.read_json(settings.read_text(Path(given[1:])), given[1:])
+    else:
+        try:
+            value = settings.read_json(given, "--data")
+        except UsageError as error:
+            raise UsageError(
+                f"""{error}; write it like '{{"name": "value"}}', or as @FILE"""
+            ) from None
     if value is None:
         raise UsageError("--data cannot be null")
     return value

@@ -10,6 +10,7 @@ import secrets
 from pathlib import Path
 
 from moot._utils.state_folder import prepare
+from moot.protocol.errors import UsageError
 from moot.settings import read_text
 from moot.trust import tls
 from moot.trust.authority import Authority
@@ -90,7 +91,9 @@ def _store_in(env: Path) -> str:
 
 def _password(path: Path) -> str:
     write_once(path, secrets.token_hex(24).encode())
-    return read_text(path).strip()
+    if not (password := read_text(path).strip()):
+        raise UsageError(f"{path} is empty; put the password back in it")
+    return password
 
 
 def _copy_files(stack: Stack, service: StackService, into: Path) -> None:
