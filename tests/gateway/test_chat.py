@@ -281,6 +281,22 @@ async def test_a_retry_after_a_timeout_joins_the_first_run(client):
     assert len(RUNS) == 2
 
 
+async def test_a_plain_retry_after_a_crash_joins_the_first_run(tmp_path, monkeypatch):
+    save, body = attempts.Attempts.save, {"model": "concierge", "messages": chat("hi")}
+
+    async def save_no_end(self, attempt):  # A gateway that is killed stores none.
+        if not attempt.ended:
+            await save(self, attempt)
+
+    async with running_mesh(tmp_path, concierge(), auth=True) as mesh:
+        with monkeypatch.context() as patched:
+            patched.setattr(attempts.Attempts, "save", save_no_end)
+            first = (await mesh.post("/v1/chat/completions", body)).json()["id"]
+        await mesh.restart()
+        assert (await mesh.post("/v1/chat/completions", body)).json()["id"] == first
+        assert (await mesh.post("/v1/chat/completions", body)).json()["id"] != first
+
+
 async def test_a_retry_does_not_get_an_older_requests_reply(client, monkeypatch):
     retry = {"x-stainless-retry-count": "1"}
     first = await complete(client, "hi")

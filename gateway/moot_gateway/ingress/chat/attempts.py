@@ -33,13 +33,20 @@ class Attempt(Struct, omit_defaults=True):
 
 
 class Attempts:
-    """The latest attempt at one request."""
+    """The latest attempt at one request. `started` is when this gateway started."""
 
     def __init__(
-        self, database: Database, user: str, owner: str, content: str, headers: Mapping[str, str]
+        self,
+        database: Database,
+        user: str,
+        owner: str,
+        content: str,
+        headers: Mapping[str, str],
+        started: float,
     ) -> None:
         self._documents = Documents(database, "chat-attempts", Attempt)
         self._user, self._content, self._headers = user, content, headers
+        self._started = started
         self._named = headers.get("idempotency-key", "")
         self._key = digest([owner, self._named]) if self._named else content
 
@@ -71,6 +78,8 @@ class Attempts:
     def _is_retry(self, last: Attempt) -> bool:
         now, tries = time.time(), self._headers.get("x-stainless-retry-count")
         if tries is None:
+            if not last.ended and last.began < self._started:  # A crash cut it off.
+                return now - self._started < _LONGEST_RETRY_AFTER
             return last.is_cut and now - last.ended < _LONGEST_RETRY_AFTER
         if tries == "0":
             return False

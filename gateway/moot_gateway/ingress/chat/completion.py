@@ -57,13 +57,16 @@ class Completion:
         pipeline: Pipeline,
         carrier: HistoryCarrier,
         database: Database,
+        started: float,
     ) -> None:
         self._call, self._request = call, request
         self._pipeline, self._carrier = pipeline, carrier
         caller, settings = call.caller, pipeline.settings
         self._conversation = Conversation(database, settings, caller, request)
         self._content = digest([self._conversation.key, request.instructions, request.max_tokens])
-        self._attempts = Attempts(database, caller.user, caller.owner, self._content, call.headers)
+        self._attempts = Attempts(
+            database, caller.user, caller.owner, self._content, call.headers, started
+        )
         self.id, self.tokens, self.finish_reason = "", 0, "stop"
 
     async def pieces(self) -> AsyncGenerator[str, None]:
@@ -92,7 +95,9 @@ class Completion:
         # An answer that is sent again has the same id, so the task can tell that it has it.
         answer = [start.task_id, start.question, self._conversation.key]
         message_id = digest(answer) if start.task_id else t.new_id()
-        return await self._attempts.begin(Attempt(self._content, message_id, start))
+        return await self._attempts.begin(
+            Attempt(self._content, message_id, start, began=time.time())
+        )
 
     async def _reply(self, attempt: Attempt) -> AsyncGenerator[str, None]:
         start, text = attempt.start, ReplyText(attempt.start.shown)

@@ -45,6 +45,7 @@ class ChatApi:
     ) -> None:
         self._pipeline, self._registry = pipeline, registry
         self._search, self._database, self._carrier = search, database, carrier
+        self._started = time.time()
 
     def routes(self) -> list[Route]:
         return [
@@ -90,7 +91,12 @@ class ChatApi:
         agent = self._registry.named(asked.model)
         call.agent = "" if asked.model == _ROUTER and agent is None else asked.model
         completion = Completion(
-            call, asked, pipeline=self._pipeline, carrier=self._carrier, database=self._database
+            call,
+            asked,
+            pipeline=self._pipeline,
+            carrier=self._carrier,
+            database=self._database,
+            started=self._started,
         )
         pieces = completion.pieces()
         try:
