@@ -9,6 +9,12 @@ from moot_agents.parts import in_words, relay
 
 _MOST_FOUND, _MOST_SEARCHED = 5, 50
 _MOST_SKILLS, _LONGEST_DESCRIPTION = 10, 300
+# Only a reason's words travel up a chain of agents, whoever made those in between.
+_MAY_HAVE_ACTED = (
+    "outcome is unknown",
+    "what it did before it asked is unknown",
+    "this skill is not safe to run again",
+)
 
 
 class MeshTool(NamedTuple):
@@ -68,10 +74,11 @@ def ends_task(error: Failed) -> bool:
     """Whether a tool's failure must end the task, instead of going back to the model.
 
     A model would simply try again: at a budget that is used up, here or further down the tree,
-    or at a tool that may already have acted.
+    or at a tool or an agent that may already have acted.
     """
-    ran_out = isinstance(error, CallFailed) and error.exhausted
-    return ran_out or isinstance(error, Exhausted | OutcomeUnknown)
+    if isinstance(error, CallFailed):
+        return error.exhausted or any(words in error.reason for words in _MAY_HAVE_ACTED)
+    return isinstance(error, Exhausted | OutcomeUnknown)
 
 
 def _call_schema(only: Sequence[str] | None) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives import serialization as pem
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from moot.tools.schemas import check_schema, schema_errors
-from moot.tools.types import ToolError
+from moot.tools.types import CutOff, ToolError
 from moot.trust.authority import Authority
 from tests.tools.scripted import Script, tool
 from tests.tools.servers import HERE, opened, until
@@ -37,6 +37,8 @@ class HttpScript(Script):
             return await self.listen(request, message)
         self.calls += message["method"] == "tools/call"
         body = self.reply(message)
+        if body.isdigit():
+            return web.Response(status=int(body))
         if request.path == "/messages":
             await self.events.write(b"data: %b\n\n" % body)
             return web.Response(status=202)
@@ -138,13 +140,24 @@ async def test_an_unreadable_reply_fails_its_call_at_once(box):
         '{"jsonrpc": "2.0", "id": <ID>, "result": null}',
         '{"id": <ID>, "result": {"content": []}}',
     ):
-        with pytest.raises(ToolError) as caught:
+        with pytest.raises(CutOff) as caught:
             await say(box, raw)
         assert "tool_timeout" not in str(caught.value)
         assert (await say(box, whole)).text == "hello"
     if box.transport == "stdio":
         logged = f'Sending {whole}\n{{"level": "info", "id": <ID>, "result": "ok"}}\n{whole}'
         assert (await say(box, logged)).text == "hello"
+
+
+@pytest.mark.parametrize("path", ["json", "sse"])
+async def test_only_a_refusal_says_that_a_tool_has_not_acted(script, path):
+    declined = '{"jsonrpc": "2.0", "id": <ID>, "error": {"code": -32603, "message": "declined"}}'
+    sent = ["504", "429", "500", declined, result(isError=True), result({"type": "unheard of"})]
+    async with opened({"s": script.entry(path)}) as box:
+        errors = await asyncio.gather(*(say(box, raw) for raw in sent), return_exceptions=True)
+    assert list(map(type, errors)) == [CutOff, ToolError, CutOff, ToolError, ToolError, CutOff]
+    assert all(f"HTTP {raw}" in str(error) for raw, error in zip(sent[:3], errors, strict=False))
+    assert "HTTP" not in str(errors[3])
 
 
 async def test_base64_is_read_in_either_alphabet_or_refused(script):

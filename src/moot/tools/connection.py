@@ -28,7 +28,14 @@ from moot.tools.auth import RenewingAuth, UserAuth
 from moot.tools.config import Server
 from moot.tools.pending_calls import PendingCalls, Report, Wanted
 from moot.tools.tool_list import ToolList
-from moot.tools.transports import McpTransport, StdioTransport, StreamableHttpTransport
+from moot.tools.transports import (
+    UNREADABLE,
+    HttpStatus,
+    McpTransport,
+    StdioTransport,
+    StreamableHttpTransport,
+    call_status,
+)
 from moot.tools.types import (
     CutOff,
     Expired,
@@ -191,6 +198,7 @@ class Connection:
         may_repeat = True
         while True:
             client, transport = await self._ready()
+            call_status.set(status := HttpStatus())
             try:
                 return await send(client)
             except Exception as error:
@@ -212,7 +220,8 @@ class Connection:
                 repeatable = tool.read_only or tool.idempotent
                 if not (may_repeat and (not_sent or outdated or (cut_off and repeatable))):
                     what = f"lost MCP server {self.name!r} during" if cut_off else "could not call"
-                    kind = CutOff if cut_off and not (repeatable or not_sent) else ToolError
+                    is_unsure = cut_off or _may_have_run(error, status.code)
+                    kind = CutOff if is_unsure and not (repeatable or not_sent) else ToolError
                     raise kind(f"{what} {tool.name}: {self._explain(error, transport)}") from None
                 may_repeat = False
 
@@ -330,6 +339,11 @@ class Connection:
         cause = [*_causes(error)][-1]
         if isinstance(cause, MootError):
             reason = str(cause)
+        elif isinstance(cause, ValidationError):
+            path, problem = cause.errors()[0]["loc"], cause.errors()[0]["msg"]
+            reason = f"its reply is not valid MCP: {'.'.join(map(str, path))}: {problem}"
+        elif isinstance(cause, MCPError) and cause.message.startswith("Failed to parse JSON"):
+            reason = UNREADABLE
         elif isinstance(cause, TimeoutError):
             reason = f"no answer within idle_timeout ({self._settings.idle_timeout:g} s)"
         elif isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout):
@@ -350,6 +364,17 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
         yield from _causes(error.exceptions[0])
     elif isinstance(error, MCPError) and error.__cause__:
         yield from _causes(error.__cause__)
+
+
+def _may_have_run(error: Exception, status: int) -> bool:
+    """Tell a lost or unreadable result from a refusal. A proxy's 5xx says nothing of the tool."""
+    if status >= 300:
+        return status >= 500
+    if not isinstance(error, MCPError):
+        return isinstance(error, ToolError | ValidationError)
+    # These are the library's own errors for a response that holds no readable result.
+    is_unreadable = error.code in (mcp.PARSE_ERROR, mcp.INVALID_REQUEST)
+    return is_unreadable or error.message.startswith("SSE stream failed")
 
 
 def _refusal_in(error: BaseException) -> TokenRefused | None:

@@ -17,7 +17,7 @@ from moot.protocol.errors import UsageError
 from moot.protocol.types import Part, TaskState
 from moot.settings import Settings, unknown_name
 from moot.tools.config import OptionalServer, Server, expand, leave_out, read_server
-from moot.tools.types import Resume, Tool, ToolError
+from moot.tools.types import CutOff, Resume, Tool, ToolError
 from moot.tools.variables import Variables
 
 if TYPE_CHECKING:
@@ -197,7 +197,8 @@ class Toolbox:
             async with asyncio.timeout(limit):
                 return await call()
         except TimeoutError:
-            raise ToolError(f"{tool.name} took longer than tool_timeout ({limit:g} s)") from None
+            kind = ToolError if tool.read_only or tool.idempotent else CutOff
+            raise kind(f"{tool.name} took longer than tool_timeout ({limit:g} s)") from None
 
 
 def one_named(name: str, tools: list[Tool]) -> Tool:

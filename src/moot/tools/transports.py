@@ -13,6 +13,8 @@ from asyncio.subprocess import Process
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -38,7 +40,7 @@ from moot.tools.process import run_child
 
 _ALSO_INHERITED = ("LANG", "LC_ALL", "TMPDIR", "TZ")
 _LONGEST_REMARK = 2000
-_UNREADABLE = "its reply is not valid JSON-RPC"
+UNREADABLE = "its reply is not valid JSON-RPC"
 _AFTER_LOG_LINE = 0.25  # seconds for the true reply to follow a log line that only quotes it
 _ENVELOPE = re.compile(r"""["']jsonrpc["']\s*:""")
 _METHOD = re.compile(r"""["']method["']\s*:""")
@@ -49,6 +51,15 @@ _ID = re.compile(r"""["']id["']\s*:\s*["']?([\w-]+)""")
 
 # The library logs each request's URL, which may hold a key.
 logging.getLogger("httpx2").setLevel(logging.WARNING)
+
+
+@dataclass
+class HttpStatus:
+    code: int = 0
+
+
+# Calls share a transport. The library sends each request in the context of its call.
+call_status: ContextVar[HttpStatus | None] = ContextVar("call_status", default=None)
 
 
 class McpTransport(ABC):
@@ -160,7 +171,7 @@ class StdioTransport(McpTransport):
         self, requests: set[int | str], received: MemoryObjectSendStream[SessionMessage]
     ) -> None:
         await asyncio.sleep(_AFTER_LOG_LINE)
-        error = mcp.ErrorData(code=mcp.PARSE_ERROR, message=_UNREADABLE)
+        error = mcp.ErrorData(code=mcp.PARSE_ERROR, message=UNREADABLE)
         with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
             for each in requests & self._waiting:
                 self._waiting.discard(each)
@@ -231,13 +242,15 @@ class StreamableHttpTransport(McpTransport):
         said = [each["input"] for each in error.errors() if each["type"] != "literal_error"]
         texts = [each if isinstance(each, str) else dumps(each).decode() for each in said]
         if self.server.type == "sse" and any(map(_is_reply, texts)):
-            self._fault = _UNREADABLE
+            self._fault = UNREADABLE
             self.ended.set()
 
     def failure_reason(self) -> str:
         key = "credentials" if self.server.credentials else "headers"
-        advice = {401: key, 403: key, 404: "url", 405: "url"}.get(self.status)
-        answer = f"it answered HTTP {self.status}" if self.status >= 300 else ""
+        own = call_status.get()
+        status = self.status if own is None else own.code
+        advice = {401: key, 403: key, 404: "url", 405: "url"}.get(status)
+        answer = f"it answered HTTP {status}" if status >= 300 else ""
         return f"{answer}; check its `{advice}`" if advice else answer or self._fault
 
     @asynccontextmanager
@@ -272,6 +285,8 @@ class StreamableHttpTransport(McpTransport):
     async def _observe(self, response: httpx2.Response) -> None:
         if response.request.method == "POST" or self.server.type == "sse":
             self.status = response.status_code
+            if own := call_status.get():
+                own.code = response.status_code
         raw = httpx2.Response(200, headers=response.headers, stream=response.stream)
         response.headers.pop("content-encoding", None)
         response.stream = _Repaired(raw, self.settings.max_body, self._tokens)

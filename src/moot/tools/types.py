@@ -24,7 +24,7 @@ class ToolError(MootError):
 
 
 class CutOff(ToolError):
-    """The server was lost during a call that may not be repeated, so its outcome is unknown."""
+    """A call that may not be repeated gave no readable result, so its outcome is unknown."""
 
 
 class TokenRefused(ToolError):

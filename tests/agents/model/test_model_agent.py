@@ -88,6 +88,16 @@ async def test_tools_run_in_parallel(chat):
     assert reply.metadata[BUDGET]["tokens"] == 20
 
 
+async def test_a_tool_that_may_have_acted_is_not_left_to_any_model_above_it(office_url):
+    down = Calls(("call_agent", {"agent": "clerk", "message": "Go"}))
+    async with ModelServer() as server:
+        server.script = [down, Calls(("nap", {"label": "too slow"})), "Again?", "Again?"]
+        clerk = driven(server, "clerk", mcp={"url": office_url})
+        async with serve(driven(server), clerk, tool_timeout=0.2) as client:
+            assert "tool_timeout (0.2 s); its outcome is unknown" in reason(await client.send("Go"))
+    assert len(server.requests) == 2
+
+
 async def test_mistakes_go_back_to_the_model(chat):
     calls = [("add", '{"a": 1,'), ("add", {"a": "x"}), ("add", "[]"), ("ad", {}), ("refuse", "")]
     calls += [("call_agent", {"agent": "nobody", "message": "Hi"}), ("add", {"a": 1, "b": 2})]

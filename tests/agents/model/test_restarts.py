@@ -127,5 +127,5 @@ async def test_a_tool_that_would_repeat_itself_needs_leave(mesh):
     for label in ("allowed", "denied"):
         assert "would repeat whatever it did" in question(await mesh.answer(label, SEAT))
     assert result(await mesh.answer("allowed", "yes")) == "Done: allowed: window 7"
-    assert "was not run again" in (await mesh.answer("denied", "no")).text
+    assert "was not run again" in reason(await mesh.answer("denied", "no"))
     assert [office.seen[label].count("began") for label in ("allowed", "denied")] == [2, 1]
