@@ -21,6 +21,7 @@ from moot.protocol.types import Part, new_id
 from moot.settings import Settings
 from moot.tools.types import (
     Answer,
+    CutOff,
     Elicitation,
     Expired,
     InputNeeded,
@@ -93,7 +94,7 @@ class PendingCalls:
             try:
                 return await self._follow(call, wanted)
             except ToolError as error:
-                if isinstance(error, InputNeeded) or not call.confused:
+                if isinstance(error, InputNeeded | CutOff) or not call.confused:
                     raise
             self._askers.add(tool.name)
             if not may_repeat:
