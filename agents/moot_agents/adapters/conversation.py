@@ -64,6 +64,9 @@ def endpoint_failure(error: BaseException) -> Failed | None:
     if isinstance(status, int):
         return Failed(f"The model's endpoint answered HTTP {status}")
     # By name, since several vendors' clients have a class of their own for this.
-    if any(kind.__name__ == "APIConnectionError" for kind in type(error).__mro__):
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    if "APIConnectionError" in kinds:
         return Failed("The model's endpoint could not be reached, or cut its reply short")
+    if "APIError" in kinds:
+        return Failed("The model's endpoint reported an error in its reply")
     return None

@@ -275,11 +275,28 @@ async def test_a_graph_may_go_on_after_an_unfinished_reply_but_not_end_on_one():
             assert "cut short by the limit on its output" in (await client.send("go")).text
 
 
+@pytest.mark.parametrize("ending", [[], [chunk("length")]])
+async def test_half_of_a_tool_call_does_not_reach_the_next_node(ending):
+    half = {"index": 0, "id": "a", "function": {"name": "refund", "arguments": '{"amount": 1'}}
+    calls = []
+    async with ModelServer(Chunks([chunk(role="assistant", tool_calls=[half]), *ending])) as server:
+
+        async def ask(state):
+            calls.extend((await model(server).ainvoke("go")).tool_calls)
+            return {"log": ["done"]}
+
+        async with serve(from_langgraph(chain(ask), "refunds")) as client:
+            assert "cut short" in (await client.send("go")).text
+    assert not calls
+
+
 @pytest.mark.parametrize("stream", [True, False])
 async def test_only_a_known_good_ending_is_success(stream):
     refusal = Chunks([chunk(role="assistant", refusal="I will not."), chunk("stop")])
     endings = [
         (refusal, "The model declined to answer"),
+        (Chunks([chunk(role="assistant", content="Refund 1")]), "its stream ended early"),
+        (Chunks([{"error": {"message": "overloaded"}}]), "reported an error"),
         (Says("Half an", finish="content_filter: RECITATION"), "content filter"),
         (Says(finish="function_call_filter: MALFORMED_FUNCTION_CALL"), "MALFORMED_FUNCTION_CALL"),
     ]

@@ -232,6 +232,8 @@ async def test_an_endpoints_failure_is_named_without_the_key(caplog, monkeypatch
         "does not know the model": Refuses(404),
         "answered HTTP 429": Refuses(429),
         "cut short": Says("one two three", cut=2),
+        "was cut short": Chunks([chunk(role="assistant", content="Refund 1")]),
+        "reply was cut short": Chunks([]),
         "declined to answer": Says(finish="content_filter"),
         "the limit on its output": Says(finish="length"),
         "its output or its context": Says("The answer is", finish="length"),

@@ -27,6 +27,7 @@ class _Reply:
     shown: bool
     prompt: list[BaseMessage]
     model: str
+    is_streamed: bool = False
     unsaid: list[str] = field(default_factory=list)
     chunks: Chunks = field(default_factory=Chunks)
 
@@ -97,6 +98,8 @@ class ModelListener(AsyncCallbackHandler):
     async def on_llm_new_token(self, token: Any, *, run_id: UUID, **kwargs: Any) -> None:
         chunk, reply = kwargs.get("chunk"), self._replies.get(run_id)
         text = str(chunk.text) if chunk else token
+        if reply:
+            reply.is_streamed = True
         if reply and reply.shown and (text := reply.chunks.add(text)):
             await self._log.on_loop(self._hear(reply, text))
 
@@ -133,6 +136,11 @@ class ModelListener(AsyncCallbackHandler):
         cached = (usage.get("input_token_details") or {}).get("cache_read") or 0
         cost = self._prices.get(reply.model, FREE).of(given, tokens - given, cached)
         await self._log.add(TokensRecord(tokens, charged=True, cost=str(cost), model=reply.model))
+        if reply.is_streamed and _has_no_ending(message):
+            raise Failed("The model's reply was cut short: its stream ended early")
+        # LangChain completes a streamed call's JSON, so half of an amount would reach the tool.
+        if getattr(message, "tool_calls", None) and (failure := flaw(message)):
+            raise failure
 
     async def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
         self.errors.append(error)
@@ -142,6 +150,13 @@ class ModelListener(AsyncCallbackHandler):
     async def _give_way(self, reply: _Reply) -> None:
         if self._speaker is reply:
             await self.clear_floor()
+
+
+def _has_no_ending(message: BaseMessage) -> bool:
+    """These vendors always say how a reply ended, but their clients let a stream just stop."""
+    about = message.response_metadata
+    is_said = any(map(about.get, _ENDING_KEYS)) or about.get("status") not in (None, "in_progress")
+    return about.get("model_provider") in ("openai", "anthropic") and not is_said
 
 
 def flaw(message: BaseMessage) -> Failed | None:

@@ -135,6 +135,9 @@ class _Recorded(sdk.Model):
             if isinstance(event, ResponseIncompleteEvent):
                 details = event.response.incomplete_details
                 raise cut_short(details and details.reason) or Failed(_CUT_SHORT)
+            # The SDK calls a chat completion whole when its stream just stops.
+            if model is not self._model and not endings:
+                raise Failed(_CUT_SHORT)
             # The SDK reports a refusal itself, with the model's words.
             if not _is_refusal(event) and (failure := cut_short(*endings, event.response.status)):
                 raise failure
