@@ -129,7 +129,7 @@ async def test_numbers_are_finite_and_keep_to_pydantics_constraints():
 
     @agent.skill
     def refund(
-        amount: Decimal,
+        amount: Annotated[Decimal, pydantic.Field(allow_inf_nan=True)],
         lines: list[Line] = [],  # noqa: B006
         parcel: Parcel | None = None,
         fee: Fee | None = None,
@@ -141,6 +141,7 @@ async def test_numbers_are_finite_and_keep_to_pydantics_constraints():
     async with serve(agent) as client:
         good = {"amount": "9.90", "lines": [{"price": 1}], "name": "Nan"}
         assert (await client.send(good)).text == "9.90 [inf] 7 Nan"
+        assert (await client.send("9.90")).text == "9.90 [] 7 "
         schema = (await client.card()).extension(SCHEMAS).params["refund"]
         jsonschema.validate(good, schema)
         assert schema["properties"]["days"]["maximum"] == 30

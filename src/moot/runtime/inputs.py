@@ -32,9 +32,11 @@ class Inputs:
         fields = [(each.name, hints[each.name], _field(each)) for each in parameters]
         self._kind = msgspec.defstruct("_Input", fields, kw_only=True, forbid_unknown_fields=True)
         self.schema = _schema_of(self._kind)
+        shown = self.schema["properties"]
+        self._texts = {name for name in shown if shown[name].get("type") == "string"}
         self._adapters = {name: found for name in hints if (found := adapter_for(hints[name]))}
         for name, adapter in self._adapters.items():
-            self.schema["properties"][name] = _own_schema(name, adapter)
+            shown[name] = _own_schema(name, adapter)
         # No JSON number is infinite, but a Decimal and Pydantic both read numbers from text.
         self._reads_text = bool(
             self._adapters or re.search(rb'"decimal"|"\$id"', dumps(self.schema))
@@ -46,14 +48,14 @@ class Inputs:
             with suppress(TypeError):  # A default that is not JSON is not shown.
                 default = None if each.default is each.empty else loads(as_json(each.default))
                 if default not in (None, "", [], {}):  # Signing would drop it.
-                    self.schema["properties"][each.name]["default"] = default
+                    shown[each.name]["default"] = default
 
     def fill(self, data: Any, text: str) -> dict[str, Any]:
         """The arguments, or InvalidParams naming the one at fault."""
         values = {} if data is None else data
         if isinstance(values, dict) and text:
             missing = [name for name in self.schema.get("required", ()) if name not in values]
-            if len(missing) == 1 and self.schema["properties"][missing[0]].get("type") == "string":
+            if len(missing) == 1 and missing[0] in self._texts:
                 values = {**values, missing[0]: text}
         try:
             arguments = self._convert(values)
