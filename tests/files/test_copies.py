@@ -60,7 +60,7 @@ async def test_a_trial_of_a_backup_leaves_the_files_of_its_mesh_alone(tmp_path):
     await asyncio.to_thread(restore, str(saved), None, trial, trial=True)
     await check(task_id, state=str(trial))
     async with serve(worker, state=str(trial), retention=0.1):  # The upload outlasts its task.
-        await eventually(lambda: not list(trial.glob("data/moot-files/pins/*/*"))[1:])
+        await eventually(lambda: len(list(trial.glob("data/moot-files/content/*"))) == 1)
     assert set(place.rglob("*")) == before
 
 

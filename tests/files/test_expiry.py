@@ -283,8 +283,8 @@ async def test_an_upload_is_kept_for_an_agent_that_is_down_before_it_has_copied_
     async def cut_off(files, file_id):
         await asyncio.Future()
 
-    async def has_gone():
-        return not list(tmp_path.glob("data/moot-files/content/*"))
+    def uploads():
+        return len(list(tmp_path.glob("data/moot-files/content/*")))
 
     async with running_mesh(tmp_path, auth=True, link_lifetime=1) as mesh:
         with monkeypatch.context() as patch:
@@ -294,7 +294,7 @@ async def test_an_upload_is_kept_for_an_agent_that_is_down_before_it_has_copied_
                 sent = await client.send(await client.upload(SMALL), skill="digest", wait=False)
                 await client.upload(b"unused")
             await running.aclose()
-        await eventually(lambda: held(tmp_path) <= len(SMALL))
+        await eventually(lambda: uploads() <= 1)
         await mesh.add(worker)
         async with mesh.client("worker") as client:
 
@@ -303,4 +303,4 @@ async def test_an_upload_is_kept_for_an_agent_that_is_down_before_it_has_copied_
                 return task.status.state in ENDED and task
 
             assert (await eventually(result)).status.state is t.TaskState.COMPLETED
-        await eventually(has_gone)
+        await eventually(lambda: not uploads())
