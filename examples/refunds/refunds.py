@@ -35,7 +35,7 @@ async def refund(ctx: Context, customer: str, amount: int) -> str:
     if amount <= 0:
         raise Rejected("The amount must be more than 0")
     hold = await ctx.step("reserve", reserve, customer, amount)
-    await ctx.undo("release", release, hold)
+    await ctx.undo("reserve", release, hold)
     if amount > 500:
         question = f"Refund {amount} to {customer}?"
         try:

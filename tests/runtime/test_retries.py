@@ -60,13 +60,13 @@ async def first(served):
     return await ended(served, await start(served))
 
 
-async def ask(served, task_id, step="", dry_run=False, request_id=""):
-    asked = RetryRequest(step, dry_run, request_id or new_id())
+async def ask(served, task_id, step="", dry_run=False, request_id="", **undone):
+    asked = RetryRequest(step, dry_run, request_id or new_id(), undone=undone)
     return await retry(served.runtime, Opener(served.worker).open_retry, task_id, asked)
 
 
-async def again(served, task, step=""):
-    return await ended(served, (await ask(served, task.id, step)).task.id)
+async def again(served, task, step="", **undone):
+    return await ended(served, (await ask(served, task.id, step, **undone)).task.id)
 
 
 def text(task):
@@ -152,14 +152,77 @@ async def test_undone_steps_and_what_followed_them_run_again_under_new_keys():
 
     async with serving(agent_of(run), replay=False) as served:
         old = await first(served)
-        second = await again(served, old)
+        with pytest.raises(UnsupportedOperation, match=r"not undone: log, label\. .* 'reserve'"):
+            await ask(served, old.id, release=["reserve"])
+        second = await again(served, old, "reserve", release=["reserve"])
         work.broken.clear()
-        third = await again(served, old)
+        third = await again(served, old, "reserve", release=["reserve"])
     assert (third.metadata["retryOf"], text(third)) == (second.id, "ship-3")
     assert work.runs == {"research": 1, "reserve": 3, "log": 3, "label": 3, "ship": 3}
     assert len(set(work.keys["reserve"])) == len(set(work.keys["log"])) == 3
     assert [seat for seat, _ in released] == ["reserve-1", "reserve-2"]
     assert released[0][1] != released[1][1]
+
+
+@pytest.mark.parametrize("is_parallel", [False, True])
+@pytest.mark.parametrize("is_before", [False, True])
+@pytest.mark.parametrize("undo", ["book", "cancel"])
+async def test_only_its_name_or_the_operator_says_what_an_undo_took_back(
+    undo, is_before, is_parallel
+):
+    work = Work("ship")
+
+    async def run(ctx: Context):
+        async def book(what):
+            if is_before:
+                await ctx.undo(undo, len, receipt)
+            await work.step(ctx, "book", what)
+            if not is_before:
+                await ctx.undo(undo, len, receipt)
+
+        receipt = await work.step(ctx, "pay")
+        bookings = [book("flight"), book("hotel")]
+        for each in [asyncio.gather(*bookings)] if is_parallel else bookings:
+            await each
+        await work.step(ctx, "ship")
+
+    async with serving(agent_of(run), replay=False) as served:
+        old, said = await first(served), {}
+        if undo == "cancel":
+            with pytest.raises(UnsupportedOperation, match=r"took back: cancel\. .* book#2, ship"):
+                await ask(served, old.id, "ship")
+            with pytest.raises(InvalidParams, match="no step 'boko'"):
+                await ask(served, old.id, cancel=["boko"])
+            for names, reused in ([], 3), (["book#2"], 2):
+                plan = await ask(served, old.id, dry_run=True, cancel=names)
+                assert sum(each.reused for each in plan.operations) == reused
+            said = {"cancel": ["book"]}
+        work.broken.clear()
+        assert (await again(served, old, **said)).status.state is TaskState.COMPLETED
+    assert work.runs == {"pay": 1, "book": 4, "ship": 2}
+    assert (len(set(work.keys["book"])), len(set(work.keys["ship"]))) == (4, 1)
+
+
+@pytest.mark.parametrize(("undo", "distinct"), [("book", 2), ("pay", 1)])
+async def test_a_step_that_was_cut_off_gets_a_new_key_only_if_it_was_undone(undo, distinct):
+    work, keys = Work(), []
+
+    async def run(ctx: Context):
+        async def book():
+            keys.append(ctx.idempotency_key)
+            await asyncio.sleep(0 if keys[1:] else 60)
+
+        await work.step(ctx, "pay")
+        await ctx.undo(undo, list)
+        await ctx.step("book", book)
+
+    async with serving(agent_of(run), replay=False) as served:
+        task_id = await start(served)
+        await eventually(lambda: keys)
+        await served.client.cancel(task_id)
+        new = await again(served, await ended(served, task_id))
+    assert new.status.state is TaskState.COMPLETED
+    assert (len(set(keys)), work.runs["pay"]) == (distinct, 3 - distinct)
 
 
 async def test_from_a_step_of_a_finished_task():
@@ -315,7 +378,9 @@ async def test_a_callback_that_came_is_reused_and_one_that_did_not_gets_a_new_ur
         await eventually(lambda: parked(served, task_id, "suspended"))
         skip(served, hours=2)
         await ended(served, task_id)
-        task_id = (await ask(served, task_id)).task.id
+        with pytest.raises(UnsupportedOperation, match="not undone: order"):
+            await ask(served, task_id)
+        task_id = (await ask(served, task_id, "callback")).task.id
         await eventually(lambda: len(set(urls)) == 2)
         async with httpx.AsyncClient() as http:
             posted = await http.post(

@@ -277,6 +277,10 @@ class Run:
         may_cost = kind in ("step", "tool") and not self.compensating
         if may_cost and not (is_nested or self.replay.records.has_work(claim.key)):
             await self.meter.check()
+        if kind == "step" and self._undos and not (is_nested or self.replay.tree.current.is_stored):
+            # An undo may take this step back even if it is cut off, and a retry must know of it.
+            self.replay.store_beginnings(self.replay.tree.current)
+            await self.journal.sync()
         if intercept := self.runtime.intercept:
             return await intercept(self.row.id, claim.key, work)
         return await work()

@@ -28,6 +28,7 @@ class RetryRequest(Struct, rename="camel", omit_defaults=True, forbid_unknown_fi
     dry_run: bool = False
     request_id: Annotated[str, Meta(max_length=100)] = ""
     proof: str = ""  # A gateway sets this for a task that it knows its user to have opened.
+    undone: dict[str, list[str]] = {}  # the steps that each undo took back
 
 
 class Retried(Struct, rename="camel", kw_only=True):
@@ -46,7 +47,8 @@ async def retry(runtime: Runtime, open_task: Open, task_id: str, asked: RetryReq
 
     Raises:
         TaskNotFound: This agent has no such task.
-        UnsupportedOperation: The task or its undos have not ended, or its skill is gone.
+        UnsupportedOperation: The task or its undos have not ended, its skill is gone, or the
+            operator must say what is to run again.
         Forbidden: Its owner may no longer use the skill.
         InvalidParams: It has no such step.
     """
@@ -141,7 +143,7 @@ async def _prepare(
         raise TaskNotFound
     past, earlier = TaskLog(log), read_spec(row.origin).retry or Lineage(of="", first=row.id)
     has_failed = row.state in (t.TaskState.FAILED, t.TaskState.REJECTED)
-    plan = Plan(stored, past.answers, asked.step, has_failed=has_failed)
+    plan = Plan(stored, past.answers, asked.step, asked.undone, has_failed=has_failed)
     # A call that the old task never got to still has the child of the task before it.
     unreached = {key: child for key, child in earlier.children.items() if key in plan.uncalled}
     lineage = Lineage(

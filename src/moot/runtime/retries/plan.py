@@ -4,17 +4,20 @@ The operations directly inside the handler, or inside one operation, are judged 
 that failed or were cut off are *resumed*: they keep their idempotency keys and the work inside
 them. Those that an operator named or that were undone are *renewed*: they start from nothing. So
 does whatever may have depended on either kind. All the rest are reused.
+
+Only an undo's name, or the operator, says what it took back. Its place and its arguments do not,
+since it may be registered before its step, and be given an earlier step's result.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 from msgspec.structs import replace
 
 from moot.protocol.callbacks import callback_id
 from moot.protocol.codec import digest, dumps, invalid
+from moot.protocol.errors import UnsupportedOperation
 from moot.runtime import keys
 from moot.runtime.execution import causes, compensation
 from moot.runtime.keys import Mark
@@ -39,10 +42,11 @@ class PlannedOperation(msgspec.Struct, omit_defaults=True):
 
 
 class Plan:
-    """`step` is what `--from` named, if anything.
+    """`step` is what `--from` named, if anything, and `undone` is what `--undone` said.
 
     Raises:
         InvalidParams: The task has no operation of that name.
+        UnsupportedOperation: The retry could repeat an effect, or rely on one that was undone.
     """
 
     def __init__(
@@ -50,6 +54,7 @@ class Plan:
         stored: dict[str, bytes],
         answers: Sequence[ReceivedAnswer],
         step: str,
+        undone: Mapping[str, Sequence[str]],
         *,
         has_failed: bool,
     ) -> None:
@@ -67,19 +72,38 @@ class Plan:
         self._chosen = self._choose(step)
         failed = self._records.noted(causes.KEY, list[str]) if has_failed else []
         failed = self._last_failures("") if failed is None else failed
-        self._to_renew = self._undone()
+        self._to_renew: dict[str, str] = {}
+        self._decide(failed)
+        expected = set(self.renewed)
+        self._to_renew = self._undone(undone)
         while True:
-            self.operations: list[PlannedOperation] = []
-            self.renewed: list[str] = []
-            self.children: dict[str, CalledTask] = {}
-            self.uncalled: set[str] = set()  # the calls that are resumed, and opened no task
-            self._kept: dict[str, Record] = {}
-            self._judge("", failed)
+            self._decide(failed)
             if not (dead := self._dead_callbacks() - self._to_renew.keys()):
                 break
             self._to_renew.update(dict.fromkeys(dead, "has a URL that ended with the old task"))
-
+        if self._chosen not in self._to_renew:
+            self._refuse_repeats(set(self.renewed) - expected - self._to_renew.keys())
         self.records, self.copied_until = self._copies()
+
+    def _decide(self, failed: Sequence[str]) -> None:
+        self.operations: list[PlannedOperation] = []
+        self.renewed: list[str] = []
+        self.children: dict[str, CalledTask] = {}
+        self.uncalled: set[str] = set()  # the calls that are resumed, and opened no task
+        self._kept: dict[str, Record] = {}
+        self._judge("", failed)
+
+    def _refuse_repeats(self, renewed: set[str]) -> None:
+        """Whether an effect that still stands may happen again is for the operator to say."""
+        repeated = [key for key in self._names if key in renewed and keys.kind_of(key) in _UNDOABLE]
+        if repeated:
+            causes = (key for key in self._names if key in self._to_renew)
+            cause = next(key for key in causes if keys.kind_of(key) != "undo")
+            raise UnsupportedOperation(
+                f"{self._names[cause]!r} {self._to_renew[cause]}, so a retry would repeat finished "
+                f"work that was not undone: {self._listed(repeated)}. "
+                f"To allow that, give --from {self._names[cause]!r}"
+            )
 
     def _copies(self) -> tuple[dict[str, bytes], int]:
         """Return the new task's records, and their last ending. It has had no turns or charges."""
@@ -129,15 +153,20 @@ class Plan:
     def _choose(self, step: str) -> str:
         if not step:
             return ""
-        as_stored = keys.label_of(keys.base("", "step", step, "") + ":1")
+        as_stored = _as_stored(step)
         for wanted in (step.removesuffix("#1"), as_stored, f"model {as_stored}"):
             for key, name in self._names.items():
                 if wanted in (name, keys.short(key)):
                     return key
-        names = [*self._names.values()]
-        listed = ", ".join(names[:_MOST_NAMED]) + (", …" if names[_MOST_NAMED:] else "")
-        known = f"its steps are: {listed}" if names else "it has no recorded steps"
-        raise invalid("from", f"the task has no step {step[:100]!r}; {known}")
+        raise self._no_step("from", step, [*self._names])
+
+    def _no_step(self, field: str, step: str, among: Sequence[str]) -> Exception:
+        known = f"its steps are: {self._listed(among)}" if among else "it has no recorded steps"
+        return invalid(field, f"the task has no step {step[:100]!r}; {known}")
+
+    def _listed(self, operations: Sequence[str]) -> str:
+        names = [self._names[key] for key in operations[:_MOST_NAMED]]
+        return ", ".join(names) + (", …" if operations[_MOST_NAMED:] else "")
 
     def _last_failures(self, parent: str) -> list[str]:
         """Return the failures that no later operation in their line of work went past."""
@@ -154,34 +183,43 @@ class Plan:
             )
         ]
 
-    def _undone(self) -> dict[str, str]:
+    def _undone(self, said: Mapping[str, Sequence[str]]) -> dict[str, str]:
         """Return the undos that were tried, and the operations that they took back."""
         tried = {keys.base_of(key) for key, _ in self._records.of_kind("compensate")}
-        found = {}
+        undos = defaultdict[str, list[str]](list)
         for key in self._inside[""]:
             base = keys.base("", "compensate", keys.label_of(key), digest(key))
             if keys.kind_of(key) == "undo" and base in tried:
-                found.update(dict.fromkeys([key, *self._taken_back_by(key)], "was undone"))
-        return found
+                undos[keys.label_of(key)].append(key)
+        steps = [key for key in self._inside[""] if keys.kind_of(key) in _UNDOABLE]
+        said = {_as_stored(label): names for label, names in said.items()}
+        found, unknown = [], []
+        for label, own in undos.items():
+            found += own
+            for name in said.get(label, [label] if steps else []):
+                named = [key for key in steps if keys.label_of(key) == _as_stored(name)]
+                one = [key for key in steps if name in (self._names[key], f"{self._names[key]}#1")]
+                if label in said and not (named or one):
+                    raise self._no_step("undone", name, steps)
+                taken_back = self._one_each(own, named) if named else one
+                found += taken_back
+                unknown += [] if taken_back else [label]
+        if unknown:
+            raise UnsupportedOperation(
+                f"It is not known what these undos took back: {', '.join(unknown[:_MOST_NAMED])}. "
+                f"Give --undone UNDO=STEP for each, or UNDO= if it took nothing back. "
+                f"The steps are: {self._listed(steps)}"
+            )
+        return dict.fromkeys(found, "was undone")
 
-    def _taken_back_by(self, key: str) -> list[str]:
-        """An undo belongs to the step with its name, or whose result it got, or just before it."""
-        undo, inside = self._all[key], self._inside[""]
-        earlier = [
-            each
-            for each in reversed(inside[: inside.index(key)])
-            if keys.kind_of(each) in _UNDOABLE and _in_line(self._all[each].branch, undo.branch)
-        ]
-        given = set(undo.arguments.values())
-        for each in earlier:
-            if keys.label_of(each) == keys.label_of(key) or given & _result_hashes(self._all[each]):
-                return [each]
-        gathered = []
-        for each in earlier:
-            if len(self._all[each].branch) <= len(undo.branch):
-                break
-            gathered.append(each)
-        return gathered or earlier[:1]
+    def _one_each(self, undos: list[str], steps: list[str]) -> list[str]:
+        """Return the steps that had one of these undos each, or none if that cannot be told.
+
+        Undos that come before their steps leave none out. Those that come after them leave out the
+        steps that did not finish.
+        """
+        finished = [key for key in steps if _has_result(self._all[key])]
+        return steps if len(undos) >= len(steps) else finished * (len(undos) == len(finished))
 
     def _is_reused(self, key: str) -> bool:
         return key in self._kept and not self._kept[key].is_open
@@ -226,7 +264,7 @@ class Plan:
             else:
                 self._reuse(key)
                 continue
-            if record.ended:
+            if record.ended and keys.kind_of(key) != "undo":  # Nothing depends on an undo.
                 changed[record.branch] = min(changed.get(record.branch, 2**63), record.ended)
                 if _has_result(record) or key == self._chosen:
                     new_result = min(new_result, record.ended)
@@ -288,11 +326,5 @@ def _ran_out(record: Record) -> bool:
     return is_caught_inside or any(name.endswith(":Exhausted") for name in names)
 
 
-def _result_hashes(record: Record) -> set[str]:
-    """Return the hashes that a result, or one of its members, would have as an argument."""
-    value: Any = msgspec.json.decode(record.value)
-    value = value["v"] if record.typed and isinstance(value, dict) and "$" in value else value
-    members = value.values() if isinstance(value, dict) else value
-    values = [value, *members] if isinstance(value, dict | list) else [value]
-    telling = [each for each in values if each and each is not True]
-    return set(Signature.of("", "step", "", [telling, {}]).arguments.values())
+def _as_stored(name: str) -> str:
+    return keys.label_of(keys.base("", "step", name, "") + ":1")

@@ -8,7 +8,7 @@ import typer
 from msgspec.structs import replace
 from typer import Option
 
-from moot.protocol.errors import A2AError
+from moot.protocol.errors import A2AError, UsageError
 from moot.protocol.types import new_id
 from moot.runtime.retries.opening import Retried, RetryRequest
 from moot.store.listing import TaskQuery
@@ -22,6 +22,10 @@ from moot_cli.output import emit, emit_each, note, one_line, say, table
 def retry(
     task_id: Annotated[str | None, typer.Argument(metavar="ID", help="The task's id.")] = None,
     step: Annotated[str, Option("--from", metavar="STEP", help="Run again from this step.")] = "",
+    undone: Annotated[
+        list[str] | None,
+        Option(metavar="UNDO=STEP", help="A step that an undo took back. It may be repeated."),
+    ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only show what would be reused.")] = False,
     everyone: Annotated[
         bool, Option("--all", help="Every task that passes the filters; by default, the failed.")
@@ -46,7 +50,7 @@ def retry(
     filters = {"context": context, "user": user, "words": words, "since": since, "until": until}
     query = selection(task_id, everyone, status=status, **filters)
     operator = OperatorTasks(Access(state, gateway, token), agent)
-    asked = RetryRequest(step, dry_run, new_id())
+    asked = RetryRequest(step, dry_run, new_id(), undone=_by_undo(undone or []))
     if task_id is None:
         query = replace(query, status=query.status or "failed")
         raise typer.Exit(asyncio.run(_retry_all(operator, query, asked, output)))
@@ -55,6 +59,16 @@ def retry(
         _show(task_id, retried)
     else:
         emit(retried if dry_run else retried.task, output)
+
+
+def _by_undo(pairs: list[str]) -> dict[str, list[str]]:
+    steps: dict[str, list[str]] = {}
+    for pair in pairs:
+        undo, equals, step = pair.partition("=")
+        if not (undo and equals):
+            raise UsageError(f"--undone takes UNDO=STEP, or UNDO= for no step, and not {pair!r}")
+        steps.setdefault(undo, []).extend([step] if step else [])
+    return steps
 
 
 async def _retry_all(
