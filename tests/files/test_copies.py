@@ -2,18 +2,22 @@
 
 import asyncio
 import shutil
+from functools import partial
 
 import pytest
 
-from moot import Part
+from moot import Agent, Context, Part, TaskState
 from moot.protocol.errors import UsageError
+from moot.server.tasks.stored import StoredTasks
 from moot.settings import MIB
+from moot.store.listing import TaskQuery
 from moot.testing import serve
 from moot_cli.commands.admin.backup import backup, restore
 from moot_cli.commands.admin.store import copy
 from tests.files.test_expiry import clerk
 from tests.files.test_files import CONTENT, fetch, held, worker
 from tests.gateway.mesh import running_mesh
+from tests.support.runtime import resume, serving, skip
 from tests.support.waiting import eventually
 
 INLINE = CONTENT[:MIB]
@@ -107,3 +111,48 @@ async def test_a_task_whose_file_is_lost_can_be_listed_exported_and_erased(tmp_p
         erased = (await mesh.post("/admin/erasures", {"user": "ann"})).json()
         assert not any(each["owed"] for each in erased["holders"])
         assert not (await mesh.get("/admin/tasks")).json()["tasks"]
+
+
+@pytest.mark.parametrize("has_undo", [False, True])
+async def test_a_task_that_wakes_to_a_lost_file_settles_with_all_around_it(tmp_path, has_undo):
+    top, middle, leaf = (Agent(name, "Waits.", input_modes=["*/*"]) for name in ("a", "b", "c"))
+    undone = []
+
+    @top.skill
+    async def calls(ctx: Context):
+        await ctx.call("go", agent="b")
+
+    @middle.skill
+    async def waits(ctx: Context):
+        await ctx.artifact(Part(bytes=INLINE))
+        if has_undo:
+            await ctx.undo("note", undone.append, "undone")
+        await asyncio.gather(ctx.call("go", agent="c"), ctx.sleep(60))
+
+    @leaf.skill
+    async def sleeps(ctx: Context):
+        await ctx.sleep(3600)
+
+    async def row_of(name, **wanted):
+        worker = served.workers[name]
+        if name not in ids and (page := await StoredTasks(worker).page(TaskQuery())).tasks:
+            ids[name] = page.tasks[0].id
+        row = await worker.runtime.tasks.get(ids.get(name, ""))
+        return row and all(getattr(row, key) == value for key, value in wanted.items())
+
+    async with serving(top, middle, leaf, state=str(tmp_path), replay=False) as served:
+        ids = {}
+        await served.client.send("go", wait=False)
+        for name in "abc":
+            await eventually(partial(row_of, name, parked="suspended"))
+        await served.workers["b"].runtime.outbox.suspend()
+        files = tmp_path / "data" / "moot-files"
+        away = shutil.move(files, tmp_path / "away")
+        skip(served, minutes=2)
+        await eventually(partial(row_of, "c", state=TaskState.CANCELED))
+        await eventually(partial(row_of, "b", parked="held" if has_undo else None))
+        shutil.copytree(away, files, dirs_exist_ok=True)
+        await eventually(partial(row_of, "a", state=TaskState.FAILED))
+        if has_undo:
+            await resume(served.workers["b"], ids["b"])
+            await eventually(lambda: undone)

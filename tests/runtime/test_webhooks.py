@@ -14,6 +14,8 @@ from moot.protocol import errors
 from moot.protocol.types import PushConfig, new_id
 from moot.runtime.outbox.webhook_client import AllowedTargets, WebhookClient
 from moot.settings import Settings
+from moot.store.outbox import Webhook
+from tests.support.runtime import serving, skip
 from tests.support.subject import SUBJECT
 from tests.support.waiting import eventually
 from tests.support.webhook import receiver
@@ -175,3 +177,21 @@ async def test_fifty_receivers_that_hang_delay_no_other(tmp_path, layout):
         await send_with(f"{servers[0]}/healthy")
         assert await healthy.get() - began < 1
         await eventually(lambda: len(hung) == 50)
+
+
+async def test_a_task_that_waited_for_its_turn_still_posts():
+    agent = Agent("queue", "Takes turns.")
+
+    @agent.skill(key=lambda ctx: "one")
+    async def work(ctx: Context):
+        """Work."""
+        await ctx.sleep(float(ctx.text))
+
+    async with receiver() as hook, serving(agent, webhook_allow=["127.0.0.1"]) as served:
+        await served.client.send("60", wait=False)
+        task_id = (await served.client.send("0", wait=False)).task_id
+        webhook = Webhook(PushConfig(url=hook.url, id="hook", task_id=task_id), "1.0")
+        await served.runtime.outbox.add_config(webhook, 1)
+        await served.runtime.outbox.suspend()
+        skip(served, minutes=2)
+        await eventually(lambda: hook.has_state(S.COMPLETED))

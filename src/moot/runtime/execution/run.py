@@ -42,6 +42,7 @@ from moot.runtime.replay.scopes import Scope, current_scope
 from moot.runtime.skills import Handler
 from moot.runtime.state import Runtime, TaskSpec, Undo
 from moot.store.database import retry_unavailable
+from moot.store.files.objects import ContentMissing
 from moot.store.parking import Parking
 from moot.store.tasks import UNDO_DONE, UNDO_OWED, TaskRow, Tasks
 from moot.telemetry import current_task
@@ -154,17 +155,25 @@ class Run:
         self, events: list[Event] | None, size: int | None
     ) -> tuple[TaskLog, dict[str, bytes]]:
         tasks, row = self.runtime.tasks, self.row
-        past = TaskLog(events or await retry_unavailable(lambda: tasks.log(row.id)))
-        self.journal.pause, self.reporter.was_paused = past.pause, past.was_paused
-        self.journal.size = size or await retry_unavailable(lambda: tasks.size(row.id))
-        if events is None and row.state is not TaskState.SUBMITTED:
+        if events is None:
             self.journal.also(self.runtime.outbox.resume(row.id))
+        try:
+            past = self._recall(events or await retry_unavailable(lambda: tasks.log(row.id)))
+        except ContentMissing:  # The task fails, and its parent must hear of that all the same.
+            self._recall(await retry_unavailable(lambda: tasks.log(row.id, content=False)))
+            raise
+        self.journal.size = size or await retry_unavailable(lambda: tasks.size(row.id))
         was_running = row.state is TaskState.WORKING and not past.pause
         self.recovered = events is None and (was_running or row.crashes > 0)
         is_new = row.state is TaskState.SUBMITTED or (events and not past.answers)
         if is_new and self.spec.retry is None:
             return past, {}
         return past, await retry_unavailable(lambda: tasks.records(row.id))
+
+    def _recall(self, events: list[Event]) -> TaskLog:
+        past = TaskLog(events)
+        self.journal.pause, self.reporter.was_paused = past.pause, past.was_paused
+        return past
 
     def _admit(self, past: TaskLog, stored: dict[str, bytes]) -> Handler | None:
         """Return the handler if this run may call it. If not, the task is held or has failed."""
@@ -193,19 +202,21 @@ class Run:
         if not reason:
             return self._handler
         ending = Ending(reason, exhausted=reason == overdue(self.spec.budget).reason)
-        if row.undo != UNDO_OWED:
-            self._ending = ending
-            self.reporter.settle(ending)
-            self.journal.release()
-        elif self._ending is None and self._handler is not None:
+        if row.undo == UNDO_OWED and self._ending is None and self._handler is not None:
             self._store_ending(ending)
             return self._handler
-        else:
-            self.reporter.settle(self._ending or ending)
-            self.reporter.hold(
-                Hold("undo", "The task's undos could not be run.", advice=f"{reason}.")
-            )
+        self._end_early(ending)
         return None
+
+    def _end_early(self, ending: Ending) -> None:
+        """End a task whose handler cannot be called. If it owes undos, it is held for them."""
+        self._ending = self._ending or ending
+        self.reporter.settle(self._ending)
+        if self.row.undo == UNDO_OWED:
+            advice = f"{ending.reason}."
+            self.reporter.hold(Hold("undo", "The task's undos could not be run.", advice=advice))
+        else:
+            self.journal.release()
 
     def _begin(self, records: Records, output: Output, began: int) -> None:
         # Weakly, so that a finished run is freed at once, without the cycle collector.
@@ -379,19 +390,21 @@ class Run:
         self.journal.release()
 
     def _fail(self, error: BaseException, *, at_once: bool = False) -> None:
-        if self.journal.closed or self._ending is not None:
+        if self.journal.closed or (self._begun and self._ending is not None):
             return
         ending = Ending.of(error, self.spec.skill, self.account)
         if self._steps:
             note_causes(self.journal, error)
-        if self._begun:
-            if ending.exhausted:
-                self.replay.effects.output.keep_drafts()
-            else:
-                self._finish_output()
+        if not self._begun:
+            self._end_early(ending)
+            return
+        if ending.exhausted:
+            self.replay.effects.output.keep_drafts()
+        else:
+            self._finish_output()
         # Another branch may be in a step whose undo, the task's first, is on its next line.
-        has_branches = self._begun and not (at_once or self.replay.tree.is_sequential)
-        if has_branches or (self._begun and (self._undos or self._stored_undos)):
+        has_branches = not (at_once or self.replay.tree.is_sequential)
+        if has_branches or self._undos or self._stored_undos:
             self._store_ending(msgspec.structs.replace(ending, had_branches=has_branches))
             self._spawn(self._collect_undos())
         else:
