@@ -316,7 +316,8 @@ class Context:
             skill: The id of the skill. With neither this nor `agent`, the text chooses the agent.
             context_id: The id of an earlier conversation with that agent, to continue it.
             metadata: Further values for the message's metadata.
-            timeout: How long to wait before the call is cancelled. It starts anew after an answer.
+            timeout: How long the agent may work before the call is cancelled. It stands still
+                while the agent's task asks, is suspended or is held, and then starts anew.
 
         Returns:
             The agent's reply.

@@ -146,21 +146,20 @@ async def test_an_undo_waits_for_a_plain_function_that_was_cut_off():
     assert did == ["began", "reserved", "released"]
 
 
-async def test_the_time_out_of_a_call_starts_anew_after_an_answer():
+async def test_the_time_out_of_a_call_counts_only_the_work_of_the_callee():
     async def child(ctx):
-        await ctx.sleep(100)
-        await ctx.sleep(float((await ctx.ask("How long?")).text))
+        await ctx.sleep(DAY)
+        await asyncio.sleep(float((await ctx.ask("How long?")).text))
 
     async def parent(ctx):
-        await ctx.call("go", agent="child", timeout=600)
+        await ctx.call("go", agent="child", timeout=2)
 
-    async with serve(agent_of(parent), agent_of(child, "child")) as client:
-        states = {"550": S.COMPLETED, "650": S.FAILED}
+    async with serve(agent_of(parent), agent_of(child, "child"), replay=False) as client:
+        states = {"0": S.COMPLETED, "60": S.FAILED}
         tasks = {answer: (await client.send("go", wait=False)).task_id for answer in states}
-        await client.skip(DAY)
+        await client.skip(2 * DAY)
         for answer, task_id in tasks.items():
             await client.send(answer, task_id=task_id, wait=False)
-        await client.skip(DAY)
         assert {key: (await client.result(each)).state for key, each in tasks.items()} == states
 
 

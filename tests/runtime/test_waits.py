@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 import httpx
 import pytest
 
-from moot import Agent, CallFailed, Context, Failed, Part, Rejected, retry
+from moot import Agent, Context, Failed, Part, Rejected, retry
 from moot import TaskState as S
 from moot.protocol.errors import UnsupportedOperation, UsageError
 from moot.protocol.extensions import BUDGET
@@ -74,10 +74,10 @@ async def test_a_sleeping_task_holds_nothing_and_repeats_no_output(served, clien
 @agent.skill
 async def parent(ctx: Context):
     try:
-        timeout = DAY if ctx.text == "impatient" else None
-        return await ctx.call(ctx.data or "go", agent="child", skill="nap", timeout=timeout)
-    except CallFailed as error:
-        return error.reason
+        async with asyncio.timeout(86400 if ctx.text == "impatient" else None):
+            return await ctx.call(ctx.data or "go", agent="child", skill="nap", timeout=600)
+    except TimeoutError:
+        return "too late"
 
 
 async def test_a_sleep_uses_no_deadline_of_its_task_or_of_a_parent(client):
@@ -91,7 +91,7 @@ async def test_a_parent_is_suspended_with_its_child(served, client, how):
     task = await parked(served, await start(client, "parent", how))
     assert task.metadata["waiting"]["kind"] == "call" and not served.worker.runs
     skip(served, days=30 if how == "patient" else 2)
-    expected = "before;after" if how == "patient" else "child did not finish within 86400 s"
+    expected = "before;after" if how == "patient" else "too late"
     assert output(await settled(client, task.id)) == expected
 
 

@@ -35,6 +35,17 @@ async def test_a_stage_follows_one_conversation_and_no_other():
         assert (await client.send("c")).text == "0"
 
 
+async def test_a_stage_may_wait_for_an_approval_for_longer_than_the_timeout():
+    async def refund(ctx):
+        return (await ctx.ask("Refund?", to="max")).text
+
+    async with serve(team("pipeline", ["refund"]), member("refund", refund)) as client:
+        task_id = (await client.send("go", wait=False)).task_id
+        await client.skip(3 * 86400)
+        await client.answer(task_id, "yes", user="max")
+        assert (await client.result(task_id)).text == "yes"
+
+
 async def test_a_missing_member_is_named_before_any_work():
     a = member("a")
     reply, _ = await outcome([team("pipeline", ["a", {"agent": "ghost", "check": "phantom"}]), a])

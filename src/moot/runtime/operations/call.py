@@ -36,7 +36,6 @@ from moot.runtime.keys import Mark
 from moot.runtime.lineage import RETRY_OF, CalledTask
 from moot.runtime.operations.ask import relay, withdraw_question
 from moot.runtime.operations.child import Child, Target
-from moot.runtime.operations.sleep import end_of
 from moot.runtime.replay.records import Effect
 from moot.runtime.replay.scheduler import Wait
 from moot.runtime.state import RunState
@@ -223,8 +222,7 @@ class _Exchange:
         self, run: RunState, key: str, intent: Intent, child: Child, timeout: float | None
     ) -> None:
         self._run, self._key, self._intent, self._child = run, key, intent, child
-        self._target, self._turn = intent.target, 0
-        self._end = None if timeout is None else run.runtime.now() + int(timeout * 1e6)
+        self._target, self._turn, self._timeout = intent.target, 0, timeout
 
     async def finish(self, request: CallRequest, new: bool) -> t.Task | t.Message:
         run, child, target = self._run, self._child, self._target
@@ -256,8 +254,8 @@ class _Exchange:
             await withdraw_question(self._run, self._key)
 
     async def _in_time(self, work: Awaitable[T]) -> T:
-        left = None if self._end is None else (self._end - self._run.runtime.now()) / 1e6
-        async with asyncio.timeout(left):
+        """Each stretch of the child's work gets the whole time-out. Its waits take none of it."""
+        async with asyncio.timeout(self._timeout):
             return await work
 
     async def _send(self, request: t.SendRequest) -> t.Task | t.Message:
@@ -289,8 +287,6 @@ class _Exchange:
     async def _outwait(self, paused: t.Task) -> t.Task | t.Message:
         """Wait for a child that is suspended or held. It wakes this task when it ends or asks."""
         run, agent = self._run, self._target.agent
-        answers = sum(each.role is t.Role.USER for each in paused.history[1:])
-        end = self._end and end_of(run, self._key, self._end, answers)  # Each starts it anew.
 
         async def check() -> t.Task | t.Message | None:
             found = await self._attach()
@@ -299,12 +295,10 @@ class _Exchange:
         name = agent if run.runtime.authorizer.may_see(run.spec.caller, agent) else "another agent"
         details = {"until": paused.metadata.get("waiting", {}).get("until")}
         while True:
-            until = min(run.runtime.now() + _RECHECK, end or 2**62)
+            until = run.runtime.now() + _RECHECK
             wait = Wait(kind="call", text=f"Waiting for {name}", until=until, details=details)
             if found := await run.replay.wait(wait, check):
                 return found
-            if until == end:
-                raise TimeoutError
 
     async def _answer(self, task: t.Task) -> t.Task | t.Message:
         """Put the child's question to this task's caller, and give the child the answer."""

@@ -34,9 +34,9 @@ def seconds_of(duration: object, what: str) -> float:
     return seconds
 
 
-def end_of(run: RunState, key: str, moment: int, turn: int = 0) -> int:
+def end_of(run: RunState, key: str, moment: int) -> int:
     """Return when the current operation's wait ends: at `moment`, unless a run said otherwise."""
-    mark = keys.mark(key, keys.Mark.UNTIL, turn or None)
+    mark = keys.mark(key, keys.Mark.UNTIL)
     if (stored := run.replay.noted(mark, int)) is not None:
         return stored
     run.replay.mark(mark, moment)
