@@ -319,6 +319,28 @@ async def test_parallel_work_and_work_inside_a_failed_step_are_reused():
     assert {name: runs for name, runs in work.runs.items() if runs > 1} == {"b2": 2, "flaky": 3}
 
 
+async def test_a_finished_step_that_runs_again_because_of_a_failure_keeps_its_key():
+    work = Work("flaky")
+
+    async def run(ctx: Context):
+        async def settle():
+            await work.step(ctx, "pay")
+            await work.step(ctx, "flaky")
+
+        try:
+            await ctx.step("settle", moot.retry(settle, attempts=2, delay=0))
+        finally:
+            await work.step(ctx, "fee")
+
+    async with serving(agent_of(run), replay=False) as served:
+        second = await again(served, await first(served))
+        assert (work.runs["pay"], work.runs["fee"]) == (4, 2)
+        assert len(set(work.keys["pay"])) == len(set(work.keys["fee"])) == 1
+        await again(served, second, "pay#2")
+    assert work.keys["pay"][3] != work.keys["pay"][4] == work.keys["pay"][5]
+    assert len(set(work.keys["fee"])) == 2
+
+
 async def test_a_limit_that_ended_a_task_is_fresh_in_its_retry():
     async def run(ctx: Context):
         async def think(number):

@@ -36,7 +36,7 @@ class Lineage(msgspec.Struct, omit_defaults=True, kw_only=True):
         That is the first task unless the operation was renewed, since an operation that was cut
         off may have left no record.
         """
-        sources = []
+        sources, key = [], keys.in_first_attempt(key)
         while key:
             if key in self.renewed:
                 return task_id

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from moot.protocol import types as t
 from moot.protocol.errors import Busy, Forbidden, TaskNotFound, UnsupportedOperation
 from moot.protocol.lifecycle import ENDED, fold
+from moot.runtime import keys
 from moot.runtime.budget import grant
 from moot.runtime.execution.task_log import TaskLog
 from moot.runtime.lineage import RETRY_OF, Lineage, retry_key
@@ -152,7 +153,7 @@ async def _prepare(
         request=asked.request_id,
         step=asked.step,
         copied_until=plan.copied_until,
-        renewed=plan.renewed,
+        renewed=[*dict.fromkeys(map(keys.in_first_attempt, plan.renewed))],
         renewed_in={**earlier.renewed_in, **dict.fromkeys(earlier.renewed, row.id)},
         children={**unreached, **plan.children},
     )

@@ -2,8 +2,8 @@
 
 The operations directly inside the handler, or inside one operation, are judged together. Those
 that failed or were cut off are *resumed*: they keep their idempotency keys and the work inside
-them. Those that an operator named or that were undone are *renewed*: they start from nothing. So
-does whatever may have depended on either kind. All the rest are reused.
+them. Those that an operator named or that were undone are *renewed*: they start from nothing.
+Whatever may have depended on either kind runs again too, and all the rest are reused.
 
 Only an undo's name, or the operator, says what it took back. Its place and its arguments do not,
 since it may be registered before its step, and be given an earlier step's result.
@@ -91,6 +91,9 @@ class Plan:
         self.children: dict[str, CalledTask] = {}
         self.uncalled: set[str] = set()  # the calls that are resumed, and opened no task
         self._kept: dict[str, Record] = {}
+        # After a mere failure, a finished step keeps its key, so that its effect happens once.
+        self._starts_anew = any(keys.kind_of(key) != "undo" for key in self._to_renew)
+        self._starts_anew |= bool(self._chosen)
         self._judge("", failed)
 
     def _refuse_repeats(self, renewed: set[str]) -> None:
@@ -257,6 +260,8 @@ class Plan:
                 self._drop(key, "was named", renew=True)
             elif key in self._to_renew:
                 self._drop(key, self._to_renew[key], renew=True)
+            elif follows and not self._starts_anew:
+                self._note(key, "came after one that runs again")
             elif follows:
                 self._drop(key, "came after one that runs again", renew=_has_result(record))
             elif key in failed or record.is_open or holds_choice or _ran_out(record):
@@ -304,10 +309,11 @@ class Plan:
         if kind not in _CONTAINERS:
             return
         attempts = [each for each in self._inside[key] if keys.kind_of(each) == "attempt"]
-        if record.failure and attempts:  # It has used its attempts up, and gets them all again.
-            self.renewed += [each for each in self._walk(key) if _has_result(self._all[each])]
-        else:
+        # One that has used its attempts up gets them all again.
+        if not (record.failure and attempts):
             self._judge(key, self._last_failures(key) if record.failure else ())
+        elif self._chosen.startswith(f"{key}/"):
+            self.renewed.append(self._chosen)
 
 
 def _in_line(one: str, other: str) -> bool:
