@@ -14,6 +14,7 @@ from moot.protocol.extensions import BUDGET
 from moot.protocol.lifecycle import ENDED, is_held
 from moot.protocol.types import TaskState, new_id
 from moot.runtime.intake.opening import Opener
+from moot.runtime.operations import call
 from moot.runtime.retries.opening import RetryRequest, retry
 from tests.support.runtime import serving, skip
 from tests.support.waiting import eventually
@@ -383,6 +384,55 @@ async def test_a_retry_goes_down_the_tree_to_the_child_that_failed():
         assert text(await again(served, old)) == "fine-1 yes deep-3"
         await eventually(lambda: work.runs["sent"])
     assert {name: runs for name, runs in work.runs.items() if runs > 1} == {"deep": 3}
+
+
+async def test_a_call_whose_task_id_never_came_back_goes_on_from_that_task(monkeypatch):
+    work, store = Work("ship"), call._store
+
+    async def cut_off(run, key, intent):
+        await (asyncio.Event().wait() if intent.target.task_id else store(run, key, intent))
+
+    async def top(ctx: Context):
+        return await ctx.call("go", agent="leaf")
+
+    async def leaf(ctx: Context):
+        await work.step(ctx, "pay")
+        return await work.step(ctx, "ship")
+
+    async with serving(agent_of(top, "top"), agent_of(leaf, "leaf"), replay=False) as served:
+        monkeypatch.setattr(call, "_store", cut_off)
+        task_id = await start(served)
+        for tries in (1, 2):
+            await eventually(lambda tries=tries: work.runs["ship"] == tries)
+            await served.client.cancel(task_id)
+            if tries == 2:
+                monkeypatch.undo()
+                work.broken.clear()
+            task_id = (await ask(served, task_id)).task.id
+        assert text(await ended(served, task_id)) == "ship-3"
+    assert work.runs["pay"] == 1
+
+
+@pytest.mark.parametrize("has_undo", [False, True])
+async def test_a_call_after_a_step_that_runs_again_does_not_repeat_its_work(has_undo):
+    work = Work("ship" if has_undo else "reserve")
+
+    async def top(ctx: Context):
+        try:
+            await work.step(ctx, "reserve")
+            await ctx.undo("reserve", list)
+        finally:
+            await ctx.call("go", agent="leaf")
+
+    async def leaf(ctx: Context):
+        await work.step(ctx, "pay")
+        await work.step(ctx, "ship")
+
+    async with serving(agent_of(top, "top"), agent_of(leaf, "leaf"), replay=False) as served:
+        old = await first(served)
+        work.broken.clear()
+        assert (await again(served, old)).status.state is TaskState.COMPLETED
+    assert (work.runs["reserve"], work.runs["pay"]) == (2, 1)
 
 
 async def test_a_callback_that_came_is_reused_and_one_that_did_not_gets_a_new_url():

@@ -16,6 +16,7 @@ class CalledTask(msgspec.Struct):
     skill: str
     context_id: str
     task_id: str
+    sent: list[str] = []  # If its id never came back, any of these messages may have opened it.
 
 
 class Lineage(msgspec.Struct, omit_defaults=True, kw_only=True):
@@ -28,7 +29,7 @@ class Lineage(msgspec.Struct, omit_defaults=True, kw_only=True):
     copied_until: int = 0  # the `ended` of the last record that was copied
     renewed: list[str] = []  # the operations that get new idempotency keys in this task
     renewed_in: dict[str, str] = {}  # those that got new ones in an earlier retry, with its id
-    children: dict[str, CalledTask] = {}  # for each call that failed or was cut off
+    children: dict[str, CalledTask] = {}  # for each call that goes on from an earlier one
 
     def key_source(self, task_id: str, key: str) -> str:
         """Return the id of the task that an operation's idempotency key is made from.

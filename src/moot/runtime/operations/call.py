@@ -232,8 +232,10 @@ class _Exchange:
         elif new or target.dedupes:
             budget = run.account.offer(self._intent.share, run.seconds_left)
             opening = child.request(request.parts, request.metadata, budget)
-            if earlier := _earlier_child(run, self._key):
-                opening.metadata[RETRY_OF] = earlier.task_id
+            if (earlier := _earlier_child(run, self._key)) and (
+                task_id := earlier.task_id or await self._in_time(child.opened_by(earlier.sent))
+            ):
+                opening.metadata[RETRY_OF] = task_id
             answer = await self._send(opening)
         else:
             raise CallFailed(

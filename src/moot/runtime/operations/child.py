@@ -119,8 +119,9 @@ class Child:
     async def cancel(self) -> t.Task | None:
         """Cancel the task, once. Gives it as it ended, or None if there is none."""
         remote, headers = await self._connect(True), _headers()
+        own = self.target.message_id
         with suppress(TaskNotFound):
-            if task_id := self.target.task_id or await self._identify(remote):
+            if task_id := self.target.task_id or await self._identify(remote, [own]):
                 try:
                     task: t.Task = await remote.call(
                         op.CANCEL, t.CancelRequest(task_id), headers=headers
@@ -132,15 +133,21 @@ class Child:
                 return task
         return None
 
-    async def _identify(self, remote: Remote) -> str:
+    async def opened_by(self, message_ids: list[str]) -> str:
+        """Return the id of a task that one of these earlier messages opened, if any did."""
+        return await self._persist(lambda remote: self._identify(remote, message_ids))
+
+    async def _identify(self, remote: Remote, message_ids: list[str]) -> str:
         """Find a task whose id never came back, by its context and its first message."""
-        if not self.target.context_id:
-            return ""
         request = t.ListTasksRequest(self.target.context_id, page_size=100)
-        page: t.TaskPage = await remote.call(op.LIST_TASKS, request, headers=_headers())
-        for task in page.tasks:
-            if task.history and task.history[0].message_id == self.target.message_id:
-                return task.id
+        while request.context_id:
+            page: t.TaskPage = await remote.call(op.LIST_TASKS, request, headers=_headers())
+            for task in page.tasks:
+                if task.history and task.history[0].message_id in message_ids:
+                    return task.id
+            if not page.next_page_token:
+                break
+            request.page_token = page.next_page_token
         return ""
 
     async def _attach(self, remote: Remote) -> t.Task | t.Message:

@@ -102,7 +102,10 @@ async def retry_for_call(
         return await _task(runtime, existing or row)
     if obstacle := _obstacle(row):
         raise Busy(obstacle)
-    _, plan, lineage = await _prepare(runtime, row, asked)
+    try:
+        _, plan, lineage = await _prepare(runtime, row, asked)
+    except UnsupportedOperation as refusal:
+        raise UnsupportedOperation(f"its task {row.id} must be retried first. {refusal}") from None
     old = read_spec(row.origin)
     spec = replace(spec, earlier=old.earlier, digest=old.digest, retry=lineage)
     return await open_task(request.message, spec, plan.records)
@@ -145,8 +148,6 @@ async def _prepare(
     past, earlier = TaskLog(log), read_spec(row.origin).retry or Lineage(of="", first=row.id)
     has_failed = row.state in (t.TaskState.FAILED, t.TaskState.REJECTED)
     plan = Plan(stored, past.answers, asked.step, asked.undone, has_failed=has_failed)
-    # A call that the old task never got to still has the child of the task before it.
-    unreached = {key: child for key, child in earlier.children.items() if key in plan.uncalled}
     lineage = Lineage(
         of=row.id,
         first=earlier.first,
@@ -155,7 +156,7 @@ async def _prepare(
         copied_until=plan.copied_until,
         renewed=[*dict.fromkeys(map(keys.in_first_attempt, plan.renewed))],
         renewed_in={**earlier.renewed_in, **dict.fromkeys(earlier.renewed, row.id)},
-        children={**unreached, **plan.children},
+        children=plan.children_after(earlier.children),
     )
     message = past.message
     references = [*message.reference_task_ids, row.id]

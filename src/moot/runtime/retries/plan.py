@@ -85,11 +85,21 @@ class Plan:
             self._refuse_repeats(set(self.renewed) - expected - self._to_renew.keys())
         self.records, self.copied_until = self._copies()
 
+    def children_after(self, earlier: Mapping[str, CalledTask]) -> dict[str, CalledTask]:
+        """A call that the old task learnt nothing of still has the child of the task before it."""
+        renewed = tuple(f"{key}/" for key in self.renewed)
+        children = {key: each for key, each in earlier.items() if not f"{key}/".startswith(renewed)}
+        for key, child in self._children.items():
+            if not child.task_id and (before := children.get(key)):
+                children[key] = replace(before, sent=[*before.sent, *child.sent])
+            else:
+                children[key] = child
+        return children
+
     def _decide(self, failed: Sequence[str]) -> None:
         self.operations: list[PlannedOperation] = []
         self.renewed: list[str] = []
-        self.children: dict[str, CalledTask] = {}
-        self.uncalled: set[str] = set()  # the calls that are resumed, and opened no task
+        self._children: dict[str, CalledTask] = {}
         self._kept: dict[str, Record] = {}
         # After a mere failure, a finished step keeps its key, so that its effect happens once.
         self._starts_anew = any(keys.kind_of(key) != "undo" for key in self._to_renew)
@@ -262,6 +272,7 @@ class Plan:
                 self._drop(key, self._to_renew[key], renew=True)
             elif follows and not self._starts_anew:
                 self._note(key, "came after one that runs again")
+                self._keep_children([key, *self._walk(key)])
             elif follows:
                 self._drop(key, "came after one that runs again", renew=_has_result(record))
             elif key in failed or record.is_open or holds_choice or _ran_out(record):
@@ -287,6 +298,16 @@ class Plan:
         self._note(key, reason)
         done = [each for each in self._walk(key) if _has_result(self._all[each])]
         self.renewed += [key] if renew else done
+        if not renew:
+            self._keep_children(each for each in (key, *self._walk(key)) if each not in done)
+
+    def _keep_children(self, operations: Iterable[str]) -> None:
+        """Have the calls among these go on from the tasks that they opened."""
+        for key in (each for each in operations if keys.kind_of(each) == "call"):
+            intent = self._records.noted(keys.mark(key, Mark.CALL), Intent)
+            if intent and (to := intent.target).store:
+                where, sent = (to.agent, to.store, to.skill), [] if to.task_id else [to.message_id]
+                self._children[key] = CalledTask(*where, to.context_id, to.task_id, sent)
 
     def _resume(self, key: str) -> None:
         record, kind = self._all[key], keys.kind_of(key)
@@ -301,11 +322,7 @@ class Plan:
         )
         if _has_result(record):
             self.renewed.append(key)
-        intent = self._records.noted(keys.mark(key, Mark.CALL), Intent)
-        if intent and (to := intent.target).store and to.task_id:
-            self.children[key] = CalledTask(to.agent, to.store, to.skill, to.context_id, to.task_id)
-        elif kind == "call":
-            self.uncalled.add(key)
+        self._keep_children([key])
         if kind not in _CONTAINERS:
             return
         attempts = [each for each in self._inside[key] if keys.kind_of(each) == "attempt"]
