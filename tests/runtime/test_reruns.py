@@ -164,6 +164,26 @@ async def test_an_abandoned_operation_is_not_waited_out_again(client):
 
 
 @agent.skill
+async def stalled(ctx: Context):
+    async def block():
+        time.sleep(0.6)
+        await asyncio.sleep(60)
+
+    try:
+        async with asyncio.timeout(0.3):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0.6):
+                    await ctx.step("block", block)
+    except TimeoutError:
+        await ctx.ask("?")
+        return "the outer one"
+
+
+async def test_a_time_out_that_fired_late_is_not_taken_for_a_later_one(client):
+    assert (await answered(client, "stalled")).text == "the outer one"
+
+
+@agent.skill
 async def not_found(ctx: Context):
     def fetch():
         request = httpx.Request("GET", "http://shop.test/1", headers={"authorization": "secret"})

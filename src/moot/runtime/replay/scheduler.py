@@ -274,7 +274,7 @@ class Scheduler:
             return 0
         if ticket.is_replayed and record.abandoned:
             is_stuck = self._is_idle(Awaiting.SLEEP) or self._has_expected(record, _RETRACE_DELAY)
-            if is_stuck and self._timers.abandon(record):
+            if is_stuck and self._timers.abandon(record, {*self._tree.lineage(ticket.task)}):
                 return 0
             # A timer that was not recognised gets as long as the earlier run had lasted.
             if not self._has_expected(record, record.abandoned + _RETRACE_DELAY):

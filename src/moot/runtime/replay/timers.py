@@ -85,8 +85,11 @@ class Timers:
         limits = (each for each in self._set() if each.timer.kind != "sleep")
         return any(each.due_before(record) <= record.began + SLACK for each in limits)
 
-    def abandon(self, record: Record) -> bool:
-        """Fire the timer that most likely ended an abandoned operation, if there is one."""
+    def abandon(self, record: Record, around: Collection[Task]) -> bool:
+        """Fire the timer that most likely ended an abandoned operation, if there is one.
+
+        `around` is its branch, and those that started that.
+        """
 
         def distance(each: Tracked) -> int:
             return min(abs(due - record.ended) for due in (each.deadline, each.due_for(record)))
@@ -95,7 +98,12 @@ class Timers:
         if not possible or self._skips >= 2 * _MOST_SKIPS:
             return False
         self._skips += 1
-        min(possible, key=distance).timer.fire()
+        # A busy process fires timers late, and yet in their order.
+        limits = (each for each in possible if each.timer.kind != "sleep" and each.task in around)
+        first = min(limits, key=lambda each: each.due_for(record), default=None)
+        if first is None or first.due_for(record) > record.ended:
+            first = min(possible, key=distance)
+        first.timer.fire()
         return True
 
     def first_durable(self, tasks: Collection[Task]) -> Tracked | None:
