@@ -11,6 +11,7 @@ from moot.protocol.errors import UsageError
 from moot_agents import ModelAgent
 from tests.support.model_server import ModelServer, Says
 from tests.support.runtime import crash, serving, skip
+from tests.support.subject import output, task_when
 from tests.support.waiting import eventually
 
 
@@ -130,3 +131,40 @@ async def test_a_models_tokens_are_priced(make):
         async with serving(make(server, {"input": 0.075, "output": 0.3})) as served:
             assert (await served.client.send("Hi")).text == "Hello."
             assert await charged(served.runtime) == {"m": (1001, "0.0000753")}
+
+
+@pytest.mark.parametrize("make", [model_agent, graph_agent, sdk_agent])
+async def test_a_reply_that_is_cancelled_is_charged_for_what_had_arrived(make):
+    said = Says("elephants " * 201, hold=asyncio.Event(), held=200)
+    async with (
+        ModelServer(said) as server,
+        serving(make(server, {"input": 1, "output": 1})) as served,
+    ):
+        task_id = (await served.client.send("Hi", wait=False)).task_id
+        await task_when(served.client, task_id, lambda task: output(task).count("eleph") == 200)
+        await served.client.cancel(task_id)
+        [(tokens, cost)] = (await eventually(lambda: charged(served.runtime))).values()
+    assert 490 < tokens < 800  # 2,000 characters and the prompt
+    assert Decimal(cost) == Decimal(tokens) / 10**6
+
+
+async def test_a_charge_in_a_finally_block_counts_at_a_cancel_and_not_at_a_wait():
+    agent, working = Agent("spender", "Spends."), []
+
+    @agent.skill()
+    async def work(ctx: Context) -> None:
+        """Work."""
+        tokens = 1
+        try:
+            await ctx.ask("Go on?")
+            working.append(tokens := 10)
+            await asyncio.Event().wait()
+        finally:
+            await ctx.spend(tokens=tokens, model="m")
+
+    async with serving(agent) as served:
+        task_id = (await served.client.send("go")).task_id
+        await served.client.send("yes", task_id=task_id, wait=False)
+        await eventually(lambda: working)
+        await served.client.cancel(task_id)
+        assert await eventually(lambda: charged(served.runtime)) == {"m": (10, "0.00")}

@@ -4,7 +4,7 @@ from datetime import date
 from moot.protocol.types import TaskState
 from moot.store.connect import connect
 from moot.store.tasks import Status, TaskRow, Tasks
-from moot.store.usage import QuotaReports, Totals, UsageRow
+from moot.store.usage import Charge, QuotaReports, Totals, UsageRow
 from moot.trust.callers import Caller
 
 DAY = date(1970, 1, 1)
@@ -16,13 +16,13 @@ async def test_totals_count_once_outlive_their_task_and_can_be_renamed(store_url
         usage, working = tasks.usage, Status(TaskState.WORKING, 1, "w")
         for user in ("ann", "bob"):
             row = TaskRow(user, Caller("moot", user).owner, "c", TaskState.WORKING, 1, 1, 0, b"{}")
-            amount = Totals(0, 5, 2**53 + 1)
-            charge = usage.charge(user, "k", user=user, day=DAY, model="m", amount=amount)
+            charge = Charge(user, DAY, "m", 5, 2**53 + 1)
+            await usage.charge(user, "of no task", charge)
             for _ in range(2):
                 await tasks.create(row, user, working, b"[]", user=user)
-                await tasks.append(user, 1, 1, Status(TaskState.COMPLETED, 1, None), None, charge)
-            late = usage.charge(user, "late", user=user, day=DAY, model="m", amount=amount)
-            assert not await tasks.append(user, 0, 1, None, None, late)
+                await usage.charge(user, "k", charge)
+            await usage.charge(user, "too soon", charge, if_ended=True)
+            await tasks.append(user, 1, 1, Status(TaskState.COMPLETED, 1, None), None)
         await tasks.expire(2)
         assert await tasks.get("ann") is None and not await usage.charge_keys("ann")
         for user in ("ann", "bob", "bob", "gone"):

@@ -8,7 +8,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING, Any
 
 from moot import Context, Exhausted
@@ -83,6 +83,10 @@ class Exchange:
         draft = self.endpoint.draft(request)
         try:
             await self._read(draft, allowed)
+        except asyncio.CancelledError:
+            with suppress(Exhausted):
+                await self._charge(draft)
+            raise
         except (ModelError, Exhausted) as error:
             await self._charge(draft)
             if not (draft.begun and isinstance(error, ModelError) and error.retryable):

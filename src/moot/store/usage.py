@@ -6,6 +6,7 @@ Money is a whole number of billionths. A day is a date in UTC.
 import asyncio
 from collections.abc import Collection, Mapping
 from datetime import date
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -38,6 +39,14 @@ class UsageRow(Struct, frozen=True, array_like=True):
     cost: int
 
 
+class Charge(NamedTuple):
+    user: str
+    day: date
+    model: str
+    tokens: int
+    cost: int
+
+
 def day_of(stamp: int) -> date:
     return moment_of(stamp).date()
 
@@ -52,18 +61,24 @@ class UsageStore:
         values = {"agent": self._agent, "user": user, "day": str(day_of(stamp))}
         return "count_task", {**values, "tasks": 1 - delegated, "delegated": delegated}
 
-    def charge(
-        self, task_id: str, key: str, *, user: str, day: date, model: str, amount: Totals
-    ) -> list[Statement]:
+    async def charge(
+        self, task_id: str, key: str, charge: Charge, *, if_ended: bool = False
+    ) -> None:
         """Add to a user's totals, unless the task has been charged under this key before."""
-        values = {"id": task_id, "key": key, "agent": self._agent, "user": user, "day": str(day)}
-        charge = {**values, "model": model, "tokens": amount.tokens, "cost": amount.cost}
-        return [("add_charge", charge), ("note_charge", charge)]
+        values = {
+            **charge._asdict(),
+            "id": task_id,
+            "key": key,
+            "agent": self._agent,
+            "day": str(charge.day),
+            "if_ended": int(if_ended),
+        }
+        await self._database.write(("note_charge", values), ("add_charge", values), task_id=task_id)
 
     @staticmethod
     def waive(task_id: str, key: str) -> Statement:
         """Count a charge as made, and add nothing to the totals."""
-        return "note_charge", {"id": task_id, "key": key, "cost": 0}
+        return "note_charge", {"id": task_id, "key": key, "cost": 0, "if_ended": 0}
 
     async def cost_of(self, task_id: str) -> int:
         """Return what one task has been charged, without the tasks that it opened."""

@@ -1,17 +1,20 @@
 """Listens to the models that a graph's nodes call: streams their text, and charges their tokens."""
 
+import asyncio
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
 from langchain_core.callbacks import AsyncCallbackHandler
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.messages.utils import count_tokens_approximately
 from langchain_core.outputs import ChatGeneration, LLMResult
 from langgraph.constants import TAG_NOSTREAM
 
-from moot import Context, Failed
+from moot import Context, Exhausted, Failed
 from moot.kit import well_formed
 from moot_agents.adapters.conversation import cut_short
 from moot_agents.adapters.langgraph.records import GraphLog, TokensRecord
@@ -27,7 +30,7 @@ class _Reply:
     shown: bool
     prompt: list[BaseMessage]
     model: str
-    is_streamed: bool = False
+    streamed: list[str] = field(default_factory=list)  # its text and its calls' arguments
     unsaid: list[str] = field(default_factory=list)
     chunks: Chunks = field(default_factory=Chunks)
 
@@ -99,7 +102,8 @@ class ModelListener(AsyncCallbackHandler):
         chunk, reply = kwargs.get("chunk"), self._replies.get(run_id)
         text = str(chunk.text) if chunk else token
         if reply:
-            reply.is_streamed = True
+            calls = getattr(getattr(chunk, "message", None), "tool_call_chunks", ())
+            reply.streamed += [text, *(call["args"] or "" for call in calls)]
         if reply and reply.shown and (text := reply.chunks.add(text)):
             await self._log.on_loop(self._hear(reply, text))
 
@@ -130,13 +134,9 @@ class ModelListener(AsyncCallbackHandler):
             else:
                 await self.say(text)
         await self._give_way(reply)
-        usage = getattr(message, "usage_metadata", None) or {}
-        tokens = usage.get("total_tokens") or count_tokens_approximately([*reply.prompt, message])
-        given = min(usage.get("input_tokens") or count_tokens_approximately(reply.prompt), tokens)
-        cached = (usage.get("input_token_details") or {}).get("cache_read") or 0
-        cost = self._prices.get(reply.model, FREE).of(given, tokens - given, cached)
+        tokens, cost = self._used(reply, message)
         await self._log.add(TokensRecord(tokens, charged=True, cost=str(cost), model=reply.model))
-        if reply.is_streamed and _has_no_ending(message):
+        if reply.streamed and _has_no_ending(message):
             raise Failed("The model's reply was cut short: its stream ended early")
         # LangChain completes a streamed call's JSON, so half of an amount would reach the tool.
         if getattr(message, "tool_calls", None) and (failure := flaw(message)):
@@ -144,8 +144,24 @@ class ModelListener(AsyncCallbackHandler):
 
     async def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
         self.errors.append(error)
-        if reply := self._replies.pop(run_id, None):
+        if reply := self._replies.get(run_id):
             await self._log.on_loop(self._give_way(reply))
+
+    async def charge_unfinished(self) -> None:
+        """Charge an estimate for each reply that an error or a cancel has cut off."""
+        while self._replies:
+            if (reply := self._replies.popitem()[1]).streamed:
+                tokens, cost = self._used(reply, AIMessage("".join(reply.streamed)))
+                # A run that is over raises this, and the other replies are still to be charged.
+                with suppress(asyncio.CancelledError, Exhausted):
+                    await self._ctx.spend(tokens=tokens, cost=cost, model=reply.model)
+
+    def _used(self, reply: _Reply, message: BaseMessage) -> tuple[int, Decimal]:
+        usage = getattr(message, "usage_metadata", None) or {}
+        tokens = usage.get("total_tokens") or count_tokens_approximately([*reply.prompt, message])
+        given = min(usage.get("input_tokens") or count_tokens_approximately(reply.prompt), tokens)
+        cached = (usage.get("input_token_details") or {}).get("cache_read") or 0
+        return tokens, self._prices.get(reply.model, FREE).of(given, tokens - given, cached)
 
     async def _give_way(self, reply: _Reply) -> None:
         if self._speaker is reply:

@@ -133,6 +133,8 @@ class GraphRun:
             if error in self.listener.errors and (failure := endpoint_failure(error)):
                 raise failure from None
             raise
+        finally:
+            await self.listener.charge_unfinished()
         await self.listener.clear_floor()
         return output
 

@@ -5,16 +5,16 @@ The SDK's own loop runs again from the top after a crash or an answer, and is gi
 
 import copy
 from collections.abc import AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any
 
 from agents.tool_context import ToolContext
-from openai.types.responses import ResponseCompletedEvent, ResponseIncompleteEvent
+from openai.types.responses import Response, ResponseCompletedEvent, ResponseIncompleteEvent
 
 import agents as sdk
-from moot import Context, Failed
-from moot.kit import dumps
+from moot import Context, Exhausted, Failed
+from moot.kit import dumps, well_formed
 from moot_agents.adapters.conversation import as_json, cut_short
 from moot_agents.adapters.openai_agents.finish_reasons import noting_endings
 from moot_agents.parts import Chunks
@@ -119,7 +119,7 @@ class _Recorded(sdk.Model):
             endings: list[str] = []
             model = noting_endings(self._model, endings)
             try:
-                event = await self._listen(model.stream_response(*args, **kwargs), said)
+                event = await self._listen(model.stream_response(*args, **kwargs), args[:2], said)
             except Failed:
                 raise
             except Exception as error:
@@ -131,7 +131,7 @@ class _Recorded(sdk.Model):
             record = as_json(event.model_dump(by_alias=True, exclude_unset=True, warnings=False))
             usage = event.response.usage
             reported = usage.total_tokens if usage else 0
-            await self._charge(event, as_json(args[:2]), record["response"]["output"])
+            await self._charge(args[:2], record["response"]["output"], event.response)
             if isinstance(event, ResponseIncompleteEvent):
                 details = event.response.incomplete_details
                 raise cut_short(details and details.reason) or Failed(_CUT_SHORT)
@@ -150,19 +150,20 @@ class _Recorded(sdk.Model):
         recorder.counted += record["tokens"]
         yield ResponseCompletedEvent.construct(**record["event"])
 
-    async def _charge(self, event: _End, prompt: Any, output: Any) -> None:
-        if (usage := event.response.usage) and usage.total_tokens:
+    async def _charge(self, prompt: Any, output: Any, response: Response | None = None) -> None:
+        if response and (usage := response.usage) and usage.total_tokens:
             tokens, given = usage.total_tokens, usage.input_tokens or 0
             cached = getattr(usage.input_tokens_details, "cached_tokens", 0) or 0
         else:
+            prompt = as_json(prompt)
             tokens = len(dumps([prompt, output])) // _CHARACTERS_PER_TOKEN
             given, cached = len(dumps(prompt)) // _CHARACTERS_PER_TOKEN, 0
-        name = str(getattr(self._model, "model", "") or event.response.model or "")
+        name = str(getattr(self._model, "model", "") or (response and response.model) or "")
         cost = self._recorder.prices.get(name, FREE).of(given, tokens - given, cached)
         await self._recorder.ctx.spend(tokens=tokens, cost=cost, model=name)
 
-    async def _listen(self, events: Any, said: list[str]) -> _End:
-        last, chunks = None, Chunks()
+    async def _listen(self, events: Any, prompt: Any, said: list[str]) -> _End:
+        last, chunks, deltas = None, Chunks(), list[str]()
 
         async def say(text: str) -> None:
             if text:
@@ -170,17 +171,25 @@ class _Recorded(sdk.Model):
                 said.append(text)
                 await self._recorder.ctx.write(gap + text)
 
-        async with aclosing(events):
-            async for event in events:
-                if event.type == "response.output_text.delta" and self._shown:
-                    await say(chunks.add(event.delta or ""))
-                elif isinstance(event, ResponseIncompleteEvent):
-                    return event
-                elif isinstance(event, ResponseCompletedEvent):
-                    last = event
-        await say(chunks.rest())
-        if last is None:
-            raise Failed(_CUT_SHORT)
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    if isinstance(delta := getattr(event, "delta", None), str):
+                        deltas.append(delta)
+                    if event.type == "response.output_text.delta" and self._shown:
+                        await say(chunks.add(event.delta or ""))
+                    elif isinstance(event, ResponseIncompleteEvent):
+                        return event
+                    elif isinstance(event, ResponseCompletedEvent):
+                        last = event
+            await say(chunks.rest())
+            if last is None:
+                raise Failed(_CUT_SHORT)
+        except BaseException:
+            if deltas:
+                with suppress(Exhausted):
+                    await self._charge(prompt, well_formed("".join(deltas)))
+            raise
         return last
 
 

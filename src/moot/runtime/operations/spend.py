@@ -1,5 +1,7 @@
 """`ctx.spend`: charges the task's budget and its user."""
 
+import asyncio
+
 from moot._utils.money import billionths
 from moot.runtime.failures import Exhausted
 from moot.runtime.replay.records import Effect
@@ -18,13 +20,16 @@ async def spend(run: RunState, tokens: int, cost: object, model: str) -> None:
     model = "".join(c if c.isprintable() else "_" for c in model[:_LONGEST_MODEL])
     effects, meter, operation = run.replay.effects, run.meter, run.replay.tree.current.key
     await meter.load()
-    if is_new := meter.charge(operation, amount, model, await _paid_before(run)):
+    storing = meter.charge(operation, amount, model, await _paid_before(run))
+    must_last = effects.spend(amount.tokens)
+    if storing:
         run.runtime.metrics.tokens.add((run.spec.skill,), amount.tokens)
-    must_last = effects.spend(amount.tokens) or is_new
-    await (run.journal.sync() if must_last else run.journal.keep_pace())
+    await (run.journal.sync() if must_last or storing else run.journal.keep_pace())
+    if storing:
+        await asyncio.shield(storing)
     try:
         # A rerun must get as far as its records go, and an undo must run whatever it costs.
-        if is_new and not run.compensating:
+        if storing and not run.compensating:
             await meter.check(is_urgent=True)
         run.account.check_tokens()
     except Exhausted as error:

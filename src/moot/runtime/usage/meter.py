@@ -1,22 +1,28 @@
-"""Charges what one run spends to its user, in the journal's commits.
+"""Charges what one run spends to its user.
 
 A charge's key is made of the operation that it is in, its amount, and how many equal ones came
 before it there. So code that runs again after a wait makes the same keys, and is charged nothing.
 Inside an operation, the key also has the number of crashes so far: a step that was cut off does its
 work again, and that is paid for again.
+
+A charge does not go through the journal. A cancel closes that, and what was used is still owed.
 """
 
+import asyncio
 import time
 from collections.abc import Callable, Container, Iterable
+from contextvars import Context
+from functools import partial
 
 from moot.protocol.codec import digest
+from moot.protocol.lifecycle import ENDED
 from moot.runtime import keys
 from moot.runtime.failures import Exhausted
 from moot.runtime.journal import Journal
 from moot.runtime.keys import Mark
 from moot.runtime.usage.quotas import Quotas
 from moot.store.database import retry_unavailable
-from moot.store.usage import Totals, UsageStore, day_of
+from moot.store.usage import Charge, Totals, UsageStore, day_of
 
 _FRESH_FOR = 1.0  # seconds for which steps go by the last look at the quotas
 
@@ -43,27 +49,29 @@ class Meter:
             task_id = self._journal.row.id
             self._earlier = await retry_unavailable(lambda: self._usage.charge_keys(task_id))
 
-    def charge(self, operation: str, amount: Totals, model: str, paid: Container[str] = ()) -> bool:
-        """Add a charge to the next commit. Return False if there is nothing new to charge.
+    def charge(
+        self, operation: str, amount: Totals, model: str, paid: Container[str] = ()
+    ) -> asyncio.Task[None] | None:
+        """Start to store a charge. Return None if there is nothing new to charge.
 
         `paid` has the keys of charges that another task has made for the same work.
         """
         assert self._earlier is not None
         if self._journal.is_dry or amount == Totals():
-            return False
+            return None
         base = digest([operation, self._crashes if operation else 0, amount, model])
         self._occurrences[base] = occurrence = self._occurrences.get(base, 0) + 1
         if (key := f"{base}:{occurrence}") in self._earlier:
-            return False
+            return None
         task_id, day = self._journal.row.id, day_of(self._now())
         if key in paid:
             self._journal.also(self._usage.waive(task_id, key))
-            return False
-        for statement in self._usage.charge(
-            task_id, key, user=self._user, day=day, model=model, amount=amount
-        ):
-            self._journal.also(statement)
-        return True
+            return None
+        # If a run that has stopped is followed by another, that one charges the same work.
+        if_ended = self._journal.closed and self._journal.state not in ENDED
+        charge = Charge(self._user, day, model, amount.tokens, amount.cost)
+        store = partial(self._usage.charge, task_id, key, charge, if_ended=if_ended)
+        return asyncio.create_task(retry_unavailable(store), context=Context())
 
     async def check(self, *, is_urgent: bool = False) -> None:
         """Raise Exhausted if the user is over a quota of tokens or money."""

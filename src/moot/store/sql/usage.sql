@@ -4,14 +4,14 @@ VALUES (:agent, :user, :day, ''{own_shard}, :tasks, :delegated, 0, 0)
 {add_usage}
 
 -- name: add_charge
--- The commit holds the lock on the task's row, so no other can note the same key meanwhile.
 INSERT INTO moot_usage (agent, user_name, day, model{shard}, tasks, delegated, tokens, cost)
-SELECT :agent, :user, :day, :model{own_shard}, 0, 0, :tokens, :cost
-WHERE NOT EXISTS (SELECT 1 FROM moot_charges WHERE task_id = :id AND key = :key)
+VALUES (:agent, :user, :day, :model{own_shard}, 0, 0, :tokens, :cost)
 {add_usage}
 
 -- name: note_charge
-INSERT INTO moot_charges (task_id, key, cost) VALUES (:id, :key, :cost) ON CONFLICT DO NOTHING
+INSERT INTO moot_charges (task_id, key, cost)
+SELECT id, :key, :cost FROM moot_tasks WHERE id = :id AND (:if_ended = 0 OR state IN {ended})
+ON CONFLICT DO NOTHING
 
 -- name: sum_charges
 SELECT CAST(coalesce(sum(cost), 0) AS BIGINT) FROM moot_charges WHERE task_id = :id
