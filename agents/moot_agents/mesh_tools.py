@@ -77,8 +77,13 @@ def ends_task(error: Failed) -> bool:
     or at a tool or an agent that may already have acted.
     """
     if isinstance(error, CallFailed):
-        return error.exhausted or any(words in error.reason for words in _MAY_HAVE_ACTED)
+        return error.exhausted or may_have_acted(error)
     return isinstance(error, Exhausted | OutcomeUnknown)
+
+
+def may_have_acted(error: Failed) -> bool:
+    """Whether another agent's work has an unknown outcome, so that nobody may do it again."""
+    return any(words in error.reason for words in _MAY_HAVE_ACTED)
 
 
 def _call_schema(only: Sequence[str] | None) -> dict[str, Any]:

@@ -55,6 +55,8 @@ async def run(team: TeamRun, rules: AuctionOptions) -> None:
             )
             acts += [{"member": member.name, "act": "reject-proposal"} for member in losers]
             return await team.close(f"Done by {winner.name}.", winner=winner.name, acts=acts)
+        if team.has_timed_out:
+            raise team.failure("The work was cut off")
     for offer in offers:
         if offer["act"] == "refuse":
             team.note_missing(offer["reason"])

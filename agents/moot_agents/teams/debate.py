@@ -1,6 +1,5 @@
 """In a debate, members answer alone, then criticise each other; a judge or a vote decides."""
 
-import asyncio
 import re
 from collections import Counter
 from hashlib import sha256
@@ -13,6 +12,7 @@ from moot_agents.teams.team_run import (
     TeamRun,
     as_text,
     attachments,
+    hear_all,
     quoted,
     spelt_out,
 )
@@ -103,7 +103,7 @@ async def _round(
         return reply
 
     await team.ctx.status(f"Round {number} of criticism" if number else "First answers")
-    replies = await asyncio.gather(*map(speak, members))
+    replies = await hear_all(map(speak, members))
     return {
         member: reply for member, reply in zip(members, replies, strict=True) if reply is not None
     }
@@ -145,7 +145,7 @@ async def _vote(team: TeamRun, voters: list[ResolvedMember], positions: Position
     members, gists = list(positions), {member: _gist(reply) for member, reply in positions.items()}
     votes = Counter(gists.values())
     if 2 * max(votes.values()) <= len(members):  # No majority agrees already.
-        cast = await asyncio.gather(*(_show(team, v, "vote", _CHOOSE, positions) for v in voters))
+        cast = await hear_all(_show(team, v, "vote", _CHOOSE, positions) for v in voters)
         ballots = {
             v: _ballot(reply, members) for v, reply in zip(voters, cast, strict=True) if reply
         }

@@ -1,17 +1,17 @@
 """A lead splits a request, has workers do the parts at once, and merges what they find."""
 
-import asyncio
 import re
 from dataclasses import dataclass
 from typing import Any
 
-from moot import Exhausted, Part, Reply
+from moot import Exhausted, Failed, Part, Reply
 from moot_agents.teams import options
 from moot_agents.teams.team_run import (
     ResolvedMember,
     TeamRun,
     as_text,
     attachments,
+    hear_all,
     quoted,
     shape,
     spelt_out,
@@ -29,7 +29,7 @@ _MERGE = (
     "Answer the request from the numbered findings alone, as a list of claims in reading order. "
     "With each claim give the numbers of the findings that support it. Say where they disagree."
 )
-_UNFINISHED = "Whatever was still to come when a limit ended the work"
+_UNFINISHED = "Whatever was still to come when the work was stopped"
 
 
 class LeadOptions(options.TeamOptions):
@@ -80,6 +80,8 @@ async def _research(team: TeamRun, rules: LeadOptions) -> list[SubtaskResult]:
             break
         tried |= {(member.name, _plain(subtask)) for member, subtask in plan}
         findings += await _work(team, plan, findings)
+        if team.has_timed_out:  # Another round could hand the same work out again.
+            break
     if not findings:
         raise team.failure("No worker gave an answer")
     return findings
@@ -117,35 +119,33 @@ async def _work(
     team: TeamRun, plan: list[tuple[ResolvedMember, str]], earlier: list[SubtaskResult]
 ) -> list[SubtaskResult]:
     request = team.ctx.message.parts
-    limits: list[Exhausted] = []
     found: list[SubtaskResult | None] = [None] * len(
         plan
     )  # in the plan's order, whoever ends first
 
     async def work(place: int, member: ResolvedMember, subtask: str) -> None:
         parts = [Part(text=subtask), *attachments(request)] if subtask else request
-        try:
-            reply = await team.try_ask(member, "work", parts)
-        except Exhausted as limit:  # Those who were called are still heard.
-            limits.append(limit)
-            return
+        reply = await team.try_ask(member, "work", parts)
         if reply is not None and team.words(member, reply):
             found[place] = SubtaskResult(member, subtask, reply)
-            await _draft(team, [*earlier, *filter(None, found)])
+            await team.ctx.draft(_so_far(team, [*earlier, *filter(None, found)]), name="result")
         elif subtask:
             team.note_missing(f"{member.name} left undone: {subtask}")
 
     await team.ctx.status(f"Asking {', '.join(member.name for member, _ in plan)}")
-    await asyncio.gather(*(work(place, *job) for place, job in enumerate(plan)))
-    if limits:
-        raise limits[0]
+    try:
+        await hear_all(work(place, *job) for place, job in enumerate(plan))
+    except Failed as failure:  # Only a limit turns the draft into an artifact.
+        if not isinstance(failure, Exhausted) and (heard := [*earlier, *filter(None, found)]):
+            await team.ctx.artifact(_so_far(team, heard), name="result")
+        raise
     return list(filter(None, found))
 
 
-async def _draft(team: TeamRun, findings: list[SubtaskResult]) -> None:
+def _so_far(team: TeamRun, findings: list[SubtaskResult]) -> list[Part]:
     report = _report(_merge(findings), findings, [*team.missing, _UNFINISHED])
     files = [part for finding in findings for part in attachments(finding.reply.parts)]
-    await team.ctx.draft([Part(text=report), *files], name="result")
+    return [Part(text=report), *files]
 
 
 def _material(team: TeamRun, findings: list[SubtaskResult]) -> list[str]:

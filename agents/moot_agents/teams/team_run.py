@@ -8,16 +8,20 @@ import asyncio
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from moot import CallFailed, Context, Exhausted, Failed, Part, Reply
+from moot_agents.mesh_tools import may_have_acted
 from moot_agents.model import Model
 from moot_agents.parts import in_words
 from moot_agents.teams.options import MOST_MEMBERS, Member, TeamOptions, wanted
 
 _LONGEST_QUOTE = 200_000
+_TIMED_OUT = "did not finish within"
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -50,6 +54,8 @@ class TeamRun:
         self._listed = [each for each in (*options.members, *options.others()) if each is not None]
         self._missing: set[str] = set()
         self._ran_out = False
+        # A member that was cut off may have been waiting for a tool that has acted.
+        self.has_timed_out = False
 
     @property
     def missing(self) -> list[str]:
@@ -171,14 +177,22 @@ class TeamRun:
         brief: str = "",
         **facts: Any,
     ) -> Reply | None:
-        """Like `ask`, for a member that the team can do without."""
+        """Like `ask`, for a member that the team can do without.
+
+        An unknown outcome still fails the team. Otherwise a stand-in, or whoever called the team,
+        might do the work a second time.
+        """
         try:
             return await self.ask(member, step, material, brief, **facts)
         except CallFailed as failure:
             # The reason names the agent, which may be playing several members.
             prefix = "" if member.name == member.agent else f"{member.name}: "
-            self.note_missing(prefix + member.masked(failure.reason))
+            reason = prefix + member.masked(failure.reason)
+            if may_have_acted(failure):
+                raise Failed(reason) from failure
+            self.note_missing(reason)
             self._ran_out |= failure.exhausted
+            self.has_timed_out |= _TIMED_OUT in failure.reason
             return None
 
     def words(self, member: ResolvedMember, reply: Reply) -> str:
@@ -228,6 +242,8 @@ class TeamRun:
     def failure(self, reason: str) -> Failed:
         """If a member reached a limit, so has the team: its caller should not just try again."""
         kind = Exhausted if self._ran_out else Failed
+        if self.has_timed_out:
+            reason += ", and the outcome is unknown"
         return kind(f"{reason}: {'; '.join(self.missing)}" if self.missing else reason)
 
     async def close(self, summary: str, **record: Any) -> None:
@@ -236,6 +252,24 @@ class TeamRun:
             summary += f" Missing: {'; '.join(self.missing)}"
         data = {**record, "missing": self.missing}
         await self.ctx.status([Part(text=summary), Part(data=data)], final=True)
+
+
+async def hear_all(calls: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `gather`, but a failure waits for the other members, who may be in mid-work."""
+
+    async def outcome(call: Awaitable[T]) -> T | Failed:
+        try:
+            return await call
+        except Failed as failure:
+            return failure
+
+    outcomes = await asyncio.gather(*map(outcome, calls))
+    failures = [each for each in outcomes if isinstance(each, Failed)]
+    if unknown := [each.reason for each in failures if may_have_acted(each)]:
+        raise Failed("; ".join(unknown))
+    if failures:
+        raise failures[0]
+    return [each for each in outcomes if not isinstance(each, Failed)]
 
 
 def _unique(name: str, taken: set[str]) -> str:

@@ -114,7 +114,7 @@ async def test_the_transcript_has_each_post_once(kills):
         ("lead", TaskState.COMPLETED, "Missing:\n- victim did not finish within 8 s"),
         ("pipeline", TaskState.FAILED, "Stage 2 of 2 stopped: victim did not finish within 8 s"),
         ("debate", TaskState.COMPLETED, "Missing: victim did not finish within 8 s"),
-        ("auction", TaskState.COMPLETED, "spare was here"),
+        ("auction", TaskState.FAILED, "The work was cut off, and the outcome is unknown"),
         ("room", TaskState.COMPLETED, "steady: "),
     ],
 )
