@@ -52,7 +52,8 @@ async def run(team: TeamRun, rules: RoomOptions) -> Part | None:
     post = await transcript.append(Post(ctx.task_id, ctx.caller.name, text, by_agent))
     members = known or await team.present(rules.members)
     absent = team.missing
-    answers = await _discuss(team, rules, transcript, members, post)
+    async with access.staying():
+        answers = await _discuss(team, rules, transcript, members, post)
     if not answers and (team.missing != absent or _needs_absent(team, rules, members, text)):
         raise team.failure(f"Post {post.number} is in the transcript, but nobody could answer")
     numbers = [answer.number for answer in answers]

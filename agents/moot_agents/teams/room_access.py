@@ -2,7 +2,8 @@
 
 import hashlib
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager
 
 from moot import Context, Rejected
 
@@ -16,6 +17,8 @@ class RoomAccess:
 
     def __init__(self, ctx: Context, listed: Sequence[str], longest_post: float) -> None:
         self._caller, self._notes, self._longest_post = ctx.caller, ctx.notes, longest_post
+        self._ctx = ctx
+        self._visit = f"operator/{hashlib.sha256(ctx.caller.user.encode()).hexdigest()}"
         self._hosts = {name.strip() for name in listed}
         # Only an open service has callers with no issuer, and it tells none from its operator.
         is_operator = _OPERATOR in ctx.caller.scopes or not ctx.caller.issuer
@@ -32,20 +35,36 @@ class RoomAccess:
         if self._is_operators:
             # An operator's right does not pass through agents, so the room notes each visit for
             # the members who call back while they answer.
-            visit = f"operator/{hashlib.sha256(self._caller.user.encode()).hexdigest()}"
             if self._hosts:
-                await self._notes.put(
-                    visit, time.time() + self._longest_post, user=self._caller.user
-                )
-            elif self._caller.is_agent and time.time() < (
-                (await self._notes.get(visit)).value or 0
-            ):
+                until = time.time() + self._longest_post
+                await self._notes.put(self._visit, until, user=self._caller.user)
+            elif self._caller.is_agent and await self._is_visiting():
                 strangers.discard(self._caller.user)
         if strangers:
             host = "an operator" if self._is_operators else "its host"
             # The user may come to read this, and may not know of the agent.
             who = self._caller.user if self._caller.user in strangers else "The calling agent"
             raise Rejected(f"{who} is not in this room; ask {host} for an invitation")
+
+    @asynccontextmanager
+    async def staying(self) -> AsyncIterator[None]:
+        """Keep an operator's visit open, since members may wait for days before they call back."""
+        if not (self._is_operators and self._hosts):
+            yield
+            return
+        key = f"{self._visit}/{self._ctx.task_id}"
+
+        async def leave() -> None:
+            await self._notes.delete(key)
+
+        await self._ctx.undo("leave", leave)
+        await self._notes.put(key, True, user=self._caller.user)
+        yield
+        await leave()
+
+    async def _is_visiting(self) -> bool:
+        until = (await self._notes.get(self._visit)).value or 0
+        return time.time() < until or bool(await self._notes.list(f"{self._visit}/"))
 
     async def inside(self) -> set[str]:
         return self._hosts | await self._guests()

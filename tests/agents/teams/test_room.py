@@ -1,13 +1,17 @@
 import asyncio
 import json
+import time
+from types import SimpleNamespace
 
 import pytest
 
 from moot import Context, Failed, TaskState
 from moot.runtime.operations.notes import Notes
 from moot.testing import serve
+from moot_agents.teams import room_access
 from tests.agents.teams.mesh import member, mesh_of, raising, team
 from tests.support.model_server import ModelServer
+from tests.support.waiting import eventually
 
 
 async def transcript(client):
@@ -134,6 +138,8 @@ async def mesh(tmp_path_factory):
         return (await ctx.call(ctx.message.parts[-1], agent="room")).text
 
     async def look(ctx):
+        if ctx.text.endswith("later"):
+            await ctx.sleep(86400)
         return (await ctx.call("/note k", agent="unowned")).text
 
     rooms = [
@@ -178,3 +184,25 @@ async def test_an_agent_gets_in_only_if_it_and_its_user_both_belong(mesh):
     await mesh.send("helper", "news", "host")
     assert "a person is next" in (await mesh.send("helper", "more news", "host")).text
     assert await transcript(mesh.client("room", "host")) == ["agent:helper: news"]
+
+
+async def test_an_operator_s_visit_lasts_while_a_post_is_answered_and_no_longer(mesh, monkeypatch):
+    async def is_let_in(hours):
+        clock = SimpleNamespace(time=lambda: time.time() + hours * 3600)
+        monkeypatch.setattr(room_access, "time", clock)
+        return (await mesh.send("scribe", "hello", "operator")).state is TaskState.COMPLETED
+
+    async def is_suspended():
+        return "waiting" in (await client.get(task_id)).metadata
+
+    async def is_refused():
+        return not await is_let_in(hours=9)
+
+    client = mesh.client("unowned", "operator")
+    await client.send("@scribe")
+    assert not await is_let_in(hours=2)
+    task_id = (await client.send("@scribe later", wait=False)).task_id
+    await eventually(is_suspended)
+    assert await is_let_in(hours=4)
+    await client.cancel(task_id)
+    await eventually(is_refused, 10)
