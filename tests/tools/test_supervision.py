@@ -88,6 +88,22 @@ async def test_a_server_that_dies_while_idle_is_restarted_unasked(caplog, tmp_pa
         await until(lambda: gone(*first))
 
 
+async def test_a_server_that_hangs_is_restarted_and_one_that_was_only_slow_is_not(tmp_path):
+    starts = tmp_path / "starts"
+    async with opened({"s": rough(env={"STARTS": str(starts)})}, tool_timeout=0.5) as box:
+        first = await pids(box)
+        for recovers in (True, False):
+            os.kill(first[0], signal.SIGSTOP)
+            with pytest.raises(ToolError, match="tool_timeout"):
+                await pids(box)
+            if recovers:
+                os.kill(first[0], signal.SIGCONT)
+                assert await pids(box) == first
+        await until(lambda: len(starts.read_text().split()) == 2)
+        assert set(await pids(box)).isdisjoint(first)
+        await until(lambda: gone(*first))
+
+
 async def test_a_call_cut_off_gives_the_last_words_without_secrets(monkeypatch, caplog):
     caplog.set_level("DEBUG", "moot")
     monkeypatch.setenv("KEY", "hunter22")

@@ -87,6 +87,7 @@ class Connection:
         self._failures = 0
         self._mistaken = False
         self._attempted = asyncio.Event()
+        self._suspected = asyncio.Event()
         # Older stdio servers die or hang when asked for their version, so they get the handshake.
         usual = "legacy" if server.command or server.type == "sse" else "modern"
         self._mode = "legacy" if (server.protocol or usual) == "legacy" else "auto"
@@ -119,6 +120,11 @@ class Connection:
         await asyncio.wait([self._owner])
         self._problem = "the agent is stopping"
         self._attempted.set()
+
+    def suspect(self) -> None:
+        """A call has timed out, so find out whether the server's process answers at all."""
+        if self._server.command:
+            self._suspected.set()
 
     async def current_tools(self, *, afresh: bool = False) -> list[Tool]:
         """The tools, listed again if that is due. They stay known while the server restarts."""
@@ -312,11 +318,26 @@ class Connection:
             self._session = _Session(client, transport)
             self._end_attempt()
             following = asyncio.create_task(self._list.follow(client))
+            watching = asyncio.create_task(self._end_if_hung(client, transport))
             try:
                 await transport.ended.wait()
             finally:
                 following.cancel()
+                watching.cancel()
                 self._session = None
+
+    async def _end_if_hung(self, client: Client, transport: McpTransport) -> None:
+        """A server may do one thing at a time, so it gets as long as the calls ahead may take."""
+        while True:
+            self._suspected.clear()
+            await self._suspected.wait()
+            try:
+                async with asyncio.timeout(self._settings.tool_timeout):
+                    with suppress(MCPError, MootError, ValidationError):  # An error is an answer.
+                        await client.session.list_tools()
+            except TimeoutError:
+                log.warning("MCP server %r no longer answers, so it is restarted", self.name)
+                return transport.ended.set()
 
     def _end_attempt(self) -> None:
         self._attempted.set()

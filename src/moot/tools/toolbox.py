@@ -197,6 +197,7 @@ class Toolbox:
             async with asyncio.timeout(limit):
                 return await call()
         except TimeoutError:
+            self._connections[tool.server].suspect()
             kind = ToolError if tool.read_only or tool.idempotent else CutOff
             raise kind(f"{tool.name} took longer than tool_timeout ({limit:g} s)") from None
 
