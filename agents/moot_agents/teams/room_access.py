@@ -10,6 +10,9 @@ from moot import Context, Rejected
 _SCHEDULER = "scheduler"  # It sends the schedules in moot.toml; nobody can be given its name.
 _OPERATOR = "operator"  # The scope that an operator's credentials have.
 _MOST_GUESTS = 1000
+# A task that waits for a call is rerun daily, which renews its stay. A cancelled one lets it lapse,
+# since an undo would make `moot task retry` refuse the task.
+_STAY = 25 * 3600
 
 
 class RoomAccess:
@@ -17,7 +20,7 @@ class RoomAccess:
 
     def __init__(self, ctx: Context, listed: Sequence[str], longest_post: float) -> None:
         self._caller, self._notes, self._longest_post = ctx.caller, ctx.notes, longest_post
-        self._ctx = ctx
+        self._task_id = ctx.task_id
         self._visit = f"operator/{hashlib.sha256(ctx.caller.user.encode()).hexdigest()}"
         self._hosts = {name.strip() for name in listed}
         # Only an open service has callers with no issuer, and it tells none from its operator.
@@ -52,15 +55,14 @@ class RoomAccess:
         if not (self._is_operators and self._hosts):
             yield
             return
-        key = f"{self._visit}/{self._ctx.task_id}"
-
-        async def leave() -> None:
+        key = f"{self._visit}/{self._task_id}"
+        await self._notes.put(key, True, ttl=_STAY + self._longest_post, user=self._caller.user)
+        try:
+            yield
+        except Exception:  # A task that is only suspended stays.
             await self._notes.delete(key)
-
-        await self._ctx.undo("leave", leave)
-        await self._notes.put(key, True, user=self._caller.user)
-        yield
-        await leave()
+            raise
+        await self._notes.delete(key)
 
     async def _is_visiting(self) -> bool:
         until = (await self._notes.get(self._visit)).value or 0

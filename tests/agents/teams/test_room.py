@@ -1,6 +1,7 @@
 import asyncio
 import json
 import time
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -186,7 +187,7 @@ async def test_an_agent_gets_in_only_if_it_and_its_user_both_belong(mesh):
     assert await transcript(mesh.client("room", "host")) == ["agent:helper: news"]
 
 
-async def test_an_operator_s_visit_lasts_while_a_post_is_answered_and_no_longer(mesh, monkeypatch):
+async def test_an_operator_s_visit_lasts_while_a_post_is_answered(mesh, monkeypatch):
     async def is_let_in(hours):
         clock = SimpleNamespace(time=lambda: time.time() + hours * 3600)
         monkeypatch.setattr(room_access, "time", clock)
@@ -195,9 +196,6 @@ async def test_an_operator_s_visit_lasts_while_a_post_is_answered_and_no_longer(
     async def is_suspended():
         return "waiting" in (await client.get(task_id)).metadata
 
-    async def is_refused():
-        return not await is_let_in(hours=9)
-
     client = mesh.client("unowned", "operator")
     await client.send("@scribe")
     assert not await is_let_in(hours=2)
@@ -205,4 +203,19 @@ async def test_an_operator_s_visit_lasts_while_a_post_is_answered_and_no_longer(
     await eventually(is_suspended)
     assert await is_let_in(hours=4)
     await client.cancel(task_id)
-    await eventually(is_refused, 10)
+
+
+async def test_a_waiting_room_renews_the_visit_before_it_lapses(monkeypatch):
+    stays, put = [], Notes.put
+
+    def noted(self, key, value, **options):
+        if options.get("ttl"):
+            stays.append((self._run.runtime.now() / 1e6, options["ttl"]))
+        return put(self, key, value, **options)
+
+    monkeypatch.setattr(Notes, "put", noted)
+    async with serve(team("room", ["a"]), member("a", lambda ctx: ctx.sleep(3 * 86400))) as client:
+        await client.send("@a", wait=False)
+        await client.skip(4 * 86400)
+    assert stays[-1][0] - stays[0][0] >= 3 * 86400
+    assert all(later < at + ttl for (at, ttl), (later, _) in pairwise(stays))
