@@ -73,6 +73,7 @@ _MACROS = {
     # One state's part of a page of a caller's tasks. The state comes next.
     "owned": """SELECT id, updated_at FROM moot_tasks WHERE agent = :agent AND owner = :owner
         AND (updated_at, id) < (:before, :before_id) AND updated_at >= :since AND state =""",
+    "latest": "ORDER BY updated_at DESC, id DESC LIMIT :limit",
     "forwarded": "id, agent, owner, context_id, state, updated_at, route",
 }
 

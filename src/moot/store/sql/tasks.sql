@@ -112,13 +112,19 @@ SELECT key, body FROM moot_records WHERE task_id = :id
 SELECT id, seq FROM moot_tasks WHERE id IN ({ids})
 
 -- name: list_tasks
-{owned} 'SUBMITTED' UNION ALL {owned} 'WORKING' UNION ALL {owned} 'INPUT_REQUIRED' UNION ALL
-{owned} 'AUTH_REQUIRED' UNION ALL {owned} 'COMPLETED' UNION ALL {owned} 'FAILED' UNION ALL
-{owned} 'CANCELED' UNION ALL {owned} 'REJECTED'
-ORDER BY updated_at DESC, id DESC LIMIT :limit
+-- Each part has a limit of its own, or PostgreSQL would read and sort all of the caller's tasks.
+SELECT * FROM ({owned} 'SUBMITTED' {latest}) AS part UNION ALL
+SELECT * FROM ({owned} 'WORKING' {latest}) AS part UNION ALL
+SELECT * FROM ({owned} 'INPUT_REQUIRED' {latest}) AS part UNION ALL
+SELECT * FROM ({owned} 'AUTH_REQUIRED' {latest}) AS part UNION ALL
+SELECT * FROM ({owned} 'COMPLETED' {latest}) AS part UNION ALL
+SELECT * FROM ({owned} 'FAILED' {latest}) AS part UNION ALL
+SELECT * FROM ({owned} 'CANCELED' {latest}) AS part UNION ALL
+SELECT * FROM ({owned} 'REJECTED' {latest}) AS part
+{latest}
 
 -- name: list_tasks_in_state
-{owned} :state ORDER BY updated_at DESC, id DESC LIMIT :limit
+{owned} :state {latest}
 
 -- name: list_tasks_in_context
 -- `+ 0` keeps the planner on the context's index, away from the one that holds all of a caller's tasks.
