@@ -10,8 +10,6 @@ from typing import Annotated
 
 import typer
 
-from moot.protocol.errors import UsageError
-
 DEFAULT_STATE = Path(".moot")
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
@@ -68,6 +66,8 @@ def not_empty(context: typer.Context, option: typer.CallbackParam, value: str) -
     """Refuse a filter that is given empty, since an unset variable must not select everyone."""
     source = context.get_parameter_source(option.name or "")
     if value == "" and source is not None and source.name == "COMMANDLINE":
+        from moot.protocol.errors import UsageError  # `moot --help` imports none of the library.
+
         raise UsageError(f"the {option.name} is empty")
     return value
 
