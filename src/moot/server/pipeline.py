@@ -259,10 +259,10 @@ class RequestPipeline:
         response = await method(call, request)
         if self.guard.keyring is not keyring:  # A blocking send can last as long as its task.
             self._check_again(call)
-        return with_urls(response, partial(self.link, call)) if has_urls(response) else response
+        return self.shown(call, response) if has_urls(response) else response
 
     def shown(self, call: CallContext, value: T) -> T:
-        """Return a wire value for a route other than A2A's, with its links made the caller's."""
+        """Return a wire value with its links made the caller's."""
         return with_urls(value, partial(self.link, call))
 
     async def _open(
@@ -291,7 +291,7 @@ class RequestPipeline:
                         if not entry.task and frames and (task := frames[0].event.task):
                             entry.task = clip(task.id)  # Entries wait a moment to be stored.
                         if has_urls(frames):
-                            frames = with_urls(frames, partial(self.link, call))
+                            frames = self.shown(call, frames)
                         yield frames
             except Exception as error:
                 raise presentable(error) from None
