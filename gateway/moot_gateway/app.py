@@ -135,7 +135,7 @@ async def _assemble(stack: AsyncExitStack, host: Host, document: Mapping[str, An
         if not call.agent:
             return WithQuestions(router, waits)
         # An agent that is known but down is "unavailable" instead, so that its callers try again.
-        if agent := registry.named(call.agent):
+        if agent := await registry.look_up(call.agent):
             return WithQuestions(forwarders.for_agent(agent), waits)
         raise no_such_agent(call.agent)
 

@@ -97,7 +97,7 @@ async def _a2a(gateway: Gateway, stack: AsyncExitStack) -> Routes:
         name = request.path_params.get("agent")
         if name is None:
             return gateway.router.card
-        if agent := gateway.registry.live(name):
+        if (agent := await gateway.registry.look_up(name)) and agent.is_live:
             return agent.card
         raise NotFound(f"No running agent is named {name[:100]!r}")
 

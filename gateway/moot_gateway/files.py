@@ -48,7 +48,7 @@ class MeshFiles(FileRoutes):
             guard.allows(caller, each) for each in ([name] if name else self._registry.agents)
         ):
             raise forbidden(caller, f"call {name[:100]!r}" if name else "call any agent")
-        if name and name not in self._registry.agents:
+        if name and not await self._registry.look_up(name):
             raise no_such_agent(name)
         if counters := counters_of(guard.keyring.quotas, caller.user, day_of(micros_now())):
             used = await self._reports.totals({each.key for each in counters})

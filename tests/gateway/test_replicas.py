@@ -1,6 +1,6 @@
 """Two gateways on one store, and agents that go for good."""
 
-from moot import TaskState
+from moot import Agent, Context, TaskState
 from tests.gateway.mesh import payroll, running_mesh, travel, weather
 from tests.support import scripted as s
 from tests.support.waiting import eventually
@@ -61,6 +61,37 @@ async def test_replicas_share_agents_conversations_and_vendors(tmp_path, postgre
         for mesh in (one, two):
             await forgets(mesh, "acme")
             await lists(mesh, "weather", "travel")
+
+
+async def test_an_agent_that_joins_one_replica_is_at_once_known_to_another(tmp_path, postgres):
+    async with (
+        running_mesh(tmp_path, store=postgres) as one,
+        running_mesh(tmp_path, store=postgres) as two,
+    ):
+
+        async def join(name):
+            agent = Agent(name, "Is new.")
+
+            @agent.skill(id=name, tags=[name])
+            async def work(ctx: Context):
+                """Say who this is."""
+                return name
+
+            await one.add(agent)
+
+        await join("routed")
+        assert (await two.send("hello")).text == "routed"
+        await join("called")
+        assert (await two.send("hello", "called")).text == "called"
+        await join("posted")
+        message = {"messageId": "1", "role": "ROLE_USER", "parts": [{"text": "hello"}]}
+        sent = await two.post("/agents/posted/rest/message:send", {"message": message})
+        assert "TASK_STATE_COMPLETED" in sent.text
+        await join("found")
+        assert list(await two.find(skill="found")) == ["found"]
+        await join("subscribed")
+        audience = await two.post("/registry/audience", {"tag": "subscribed"})
+        assert audience.json() == {"subscribed": ["subscribed"]}
 
 
 async def test_an_agent_that_is_removed_makes_room(tmp_path):

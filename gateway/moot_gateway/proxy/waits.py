@@ -99,7 +99,7 @@ class MeshWaits:
 
     async def callback(self, name: str, token: str, parts: list[t.Part]) -> Receipt:
         """Pass a callback to its store. While that is not running, its sender must try again."""
-        stores = _stores(agent) if (agent := self._registry.agents.get(name)) else {}
+        stores = _stores(agent) if (agent := await self._registry.look_up(name)) else {}
         own = [stores[store] for store in stores if is_from_store(token, store)]
         header = self._signer.header(name, caller=GATEWAY_CALLER)
         posted = Posted(callback_id(token), parts)

@@ -1,10 +1,12 @@
 """Keeps track of which agents there are, and which of their instances are alive.
 
-The store holds the truth, and each gateway holds a copy in memory that it brings up to date every
-second. A lease runs from when this gateway saw it renewed, so no two clocks are ever compared.
-After a restart, every stored instance has one lease in which to renew.
+The store holds the truth, and each gateway holds a copy in memory. It brings that up to date every
+second, and before it says that an agent is not there. A lease runs from when this gateway saw it
+renewed, so no two clocks are ever compared. After a restart, every stored instance has one lease
+in which to renew.
 """
 
+import asyncio
 import dataclasses
 import hashlib
 import math
@@ -171,6 +173,8 @@ class Registry:
         self._last_served: dict[str, str] = {}  # Each agent's card, as this gateway last saw it.
         self._unrecorded: set[str] = set()  # The agents that have changed since then.
         self._synced = 0
+        self._catching_up = asyncio.Lock()
+        self._reads = self._changes = 0
 
     def named(self, name: str) -> RegisteredAgent | None:
         """Return an agent, running or not. NAME@VERSION keeps only that version's instances."""
@@ -193,6 +197,24 @@ class Registry:
     def live(self, name: str) -> RegisteredAgent | None:
         agent = self.named(name)
         return agent if agent is not None and agent.is_live else None
+
+    async def look_up(self, name: str) -> RegisteredAgent | None:
+        """Return what `named` does, even if the agent has only just joined at another gateway."""
+        if (agent := self.named(name)) and agent.is_live:
+            return agent
+        await self.catch_up()
+        return self.named(name)
+
+    async def catch_up(self) -> bool:
+        """Take in the instances that are stored by now. Return whether any agent changed."""
+        reads, changes = self._reads, self._changes
+        async with self._catching_up:
+            # Those who waited together share a read, though not one that was already under way.
+            if self._reads < reads + 2:
+                for stored in await self._presences.changed(self._synced - _OVERLAP):
+                    await self._absorb(stored)
+                self._reads += 1
+        return self._changes != changes
 
     async def load(self) -> None:
         self._synced = await clock(self._database)
@@ -301,8 +323,7 @@ class Registry:
     async def sync(self) -> None:
         """Take in what other gateways have stored, and drop the instances that fell silent."""
         now = await clock(self._database)
-        for stored in await self._presences.changed(self._synced - _OVERLAP):
-            await self._absorb(stored)
+        await self.catch_up()
         for served in await self._served.changed(self._synced - _OVERLAP):
             if (known := self.agents.get(served.key)) and known.served != served.value:
                 _absorb_served(known, served.value)
@@ -393,6 +414,7 @@ class Registry:
 
     async def _changed(self, agent: RegisteredAgent) -> None:
         _note_stores(agent)
+        self._changes += 1
         self._unrecorded.add(agent.name)
         if agent.instances:
             if (card := _newest(agent.instances).card) != agent.card:

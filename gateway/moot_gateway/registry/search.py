@@ -82,11 +82,15 @@ class Search:
         An agent whose instances are all ejected is found only by its name, or with `failing`.
         One that has no instance is found only by a text, with `down`.
         """
-        if not query.text:
+
+        async def hits() -> list[Hit]:
+            if query.text:
+                return (await self.rank(caller, query, failing=failing, down=down, where=where))[0]
             self._check(query)
             listed = islice(self.listed(caller, query, failing=failing), query.limit)
             return [Hit(registered, None) for registered in listed]
-        return (await self.rank(caller, query, failing=failing, down=down, where=where))[0]
+
+        return await hits() or (await hits() if await self._registry.catch_up() else [])
 
     async def rank(
         self,

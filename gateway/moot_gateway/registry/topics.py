@@ -81,6 +81,7 @@ class Audiences:
     async def _serve(self, request: Request) -> dict[str, list[str]]:
         caller = await caller_of(self._pipeline, request)
         asked = await read_json(request, _AudienceRequest, self._pipeline.settings.max_card)
+        await self._registry.catch_up()  # A subscriber that is left out never gets the message.
         return self.of(caller, asked.tag)
 
     async def _index(self, agent: RegisteredAgent) -> None:

@@ -90,6 +90,8 @@ class Chooser:
             choice = chosen(pick, "picked", conversation.question.options)
             return Decision(choice, request=conversation.question.request)
         ranked, sure, ranking = await self._rank(caller, message, wanted)
+        if not sure and await self._registry.catch_up():
+            ranked, sure, ranking = await self._rank(caller, message, wanted)
         method = ranking.method
         if wanted:
             pick = _best(ranked, previous) or self._holder(caller, wanted)

@@ -330,7 +330,7 @@ class Router:
 
     async def _agent_of(self, call: CallContext, task_id: str) -> str:
         name = await self._forwarders.task_list.agent_of(call, task_id)
-        if name not in self._registry.agents or not self._guard.allows(call.caller, name):
+        if not await self._registry.look_up(name) or not self._guard.allows(call.caller, name):
             raise TaskNotFound
         call.reached = name
         return name
