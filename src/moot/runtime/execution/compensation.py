@@ -13,8 +13,11 @@ from moot.runtime import keys
 from moot.runtime.execution.holds import Hold
 from moot.runtime.operations.step import keyed_by
 from moot.runtime.replay.engine import Replay
+from moot.runtime.replay.records import Records
 from moot.runtime.skills import until_threads_end
 from moot.runtime.state import RunState, Undo
+from moot.store.database import retry_unavailable
+from moot.store.tasks import UNDO_OWED, Tasks
 from moot.telemetry import log_failure, span
 
 PREFIX = "/compensate:"
@@ -23,12 +26,45 @@ _FIRST_PAUSE = 0.2
 _REGISTERING = 30.0  # seconds that a handler gets to register its undos
 
 
-async def compensate(run: RunState, undos: list[Undo]) -> Hold | None:
-    """Return what to show the operator, if an undo keeps failing. The others run all the same."""
-    if undos:  # Otherwise a step's effect could come after its undo.
-        await until_threads_end(run.row.id, _REGISTERING)
-    holds = [await _undo(run, undo) for undo in reversed(undos)]
-    return next(filter(None, holds), None)
+class Undos:
+    """The undos that a run's handler has registered, and those that it has yet to."""
+
+    __slots__ = ("awaited", "registered")
+
+    def __init__(self) -> None:
+        self.registered: list[Undo] = []
+        self.awaited: set[str] = set()  # The keys that only an earlier run has registered.
+
+    def register(self, run: RunState, undo: Undo) -> None:
+        run.runtime.skills_with_undos.add(run.spec.skill)
+        if not self.registered and run.row.undo != UNDO_OWED:
+            run.journal.also(Tasks.set_undo(run.row.id, UNDO_OWED))
+        self.registered.append(undo)
+        self.awaited.discard(undo.key)
+
+    async def run(self, run: RunState) -> Hold | None:
+        """Return what to show the operator, if an undo keeps failing. The others run anyway."""
+        with run.runtime.telemetry.resume("undo", run.spec.trace, task=run.row.id):
+            if self.registered:  # Otherwise a step's effect could come after its undo.
+                await until_threads_end(run.row.id, _REGISTERING)
+            holds = [await _undo(run, undo) for undo in reversed(self.registered)]
+        holds += (
+            Hold.for_undo(key, "The handler no longer registers it", run.row.id)
+            for key in sorted(self.awaited)
+        )
+        return next(filter(None, holds), None)
+
+
+def of_handler(stored: dict[str, bytes]) -> dict[str, bytes]:
+    """Return a task's records without those of its undos' attempts."""
+    return {key: body for key, body in stored.items() if not key.startswith(PREFIX)}
+
+
+async def attempts(run: RunState) -> Records:
+    """Return the records of the attempts that earlier runs made at the task's undos."""
+    await run.journal.sync()
+    stored = await retry_unavailable(lambda: run.runtime.tasks.records(run.row.id))
+    return Records({key: body for key, body in stored.items() if key.startswith(PREFIX)}, ())
 
 
 async def _undo(run: RunState, undo: Undo) -> Hold | None:

@@ -82,7 +82,7 @@ class _DryRun:
         # In this order, a task that moves on meanwhile has no record without its answer.
         stored = await tasks.records(row.id)
         past = TaskLog(await tasks.log(row.id))
-        stored = {key: stored[key] for key in stored if not key.startswith(compensation.PREFIX)}
+        stored = compensation.of_handler(stored)
         records = Records(stored, past.answers)
         history = await task_history(self.runtime, row.id, spec)
         context = self.runtime.agent.context(past.message, spec.caller, spec.skill, history, self)

@@ -8,6 +8,8 @@ from moot.runtime import keys
 from moot.runtime.budget import Account, Budget
 from moot.runtime.failures import CallFailed, Exhausted, Failed, Rejected
 from moot.runtime.keys import Mark
+from moot.runtime.skills import Handler
+from moot.runtime.state import RunState
 from moot.telemetry import log_failure
 
 KEY = keys.mark("", Mark.ENDING)
@@ -39,6 +41,23 @@ class Ending(msgspec.Struct, omit_defaults=True):
             isinstance(cause, CallFailed) and cause.exhausted
         )
         return cls(reason, isinstance(cause, Rejected), ran_out, account.calls, account.tokens)
+
+
+def refusal(run: RunState, handler: Handler | None, seconds_used: float | None) -> Ending | None:
+    """Return why a run may not call its handler. A task that is already ending has no clock."""
+    row, most = run.row, run.runtime.settings.max_attempts
+    if handler is None:
+        return Ending(f"The agent no longer has the skill {run.spec.skill}")
+    if row.crashes >= most and row.strikes >= min(2, most):
+        run.journal.also(run.runtime.tasks.clear_suspects())
+        return Ending(f"The agent crashed during each of {row.crashes} attempts at this task")
+    if seconds_used is None:
+        return None
+    if run.recovered and not handler.resume:
+        return Ending("The agent stopped in mid-task, and this skill is not safe to run again")
+    if seconds_used >= run.spec.budget.seconds:
+        return Ending(overdue(run.spec.budget).reason, exhausted=True)
+    return None
 
 
 def overdue(budget: Budget) -> Exhausted:

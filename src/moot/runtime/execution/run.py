@@ -27,7 +27,7 @@ from moot.runtime.execution.arguments import call_handler
 from moot.runtime.execution.causes import note_causes
 from moot.runtime.execution.conversation import task_history
 from moot.runtime.execution.ending import KEY as ENDING_KEY
-from moot.runtime.execution.ending import Ending, overdue
+from moot.runtime.execution.ending import Ending, overdue, refusal
 from moot.runtime.execution.holds import Hold
 from moot.runtime.execution.reporting import Reporter
 from moot.runtime.execution.task_log import TaskLog
@@ -83,8 +83,7 @@ class Run:
         self._begun = False
         self._makes_way = False  # It is leaving only so that its question can be answered.
         self._lets_steps_end = False  # It is failing, and yet a step that was cut off runs again.
-        self._undos: list[Undo] = []
-        self._stored_undos: set[str] = set()
+        self._undos = compensation.Undos()
         self._ending: Ending | None = None
         self.feed = self.runtime.feeds.hold(row.id)
         self.feed.runs += 1
@@ -134,14 +133,12 @@ class Run:
         if self._ending is not None and self._ending.had_branches and handler.resume:
             is_undoing = any(key.startswith(compensation.PREFIX) for key in stored)
             self._lets_steps_end = not is_undoing and journal.state not in ENDED
-        stored = stored and {
-            k: v for k, v in stored.items() if not k.startswith(compensation.PREFIX)
-        }
+        stored = stored and compensation.of_handler(stored)
         written = () if events else past.artifacts_of_turn()
         output = Output(journal, len(past.answers), written, resend=self.recovered)
         self._begin(Records(stored, past.answers), output, past.started)
         if stored:
-            self._stored_undos = {key for key, _ in self.replay.records.of_kind("undo")}
+            self._undos.awaited = {key for key, _ in self.replay.records.of_kind("undo")}
         if self._ending is None:
             self._set_deadline(past)
         else:
@@ -177,7 +174,7 @@ class Run:
 
     def _admit(self, past: TaskLog, stored: dict[str, bytes]) -> Handler | None:
         """Return the handler if this run may call it. If not, the task is held or has failed."""
-        row, agent, settings = self.row, self.runtime.agent, self.runtime.settings
+        row, agent = self.row, self.runtime.agent
         is_new = row.state is TaskState.SUBMITTED
         version = agent.version if is_new else row.version or self.spec.version
         if version != row.version:
@@ -189,19 +186,9 @@ class Run:
         if version != agent.version:
             self.reporter.hold(Hold.for_version(version, row.id))
             return None
-        reason = ""
-        if self._handler is None:
-            reason = f"The agent no longer has the skill {self.spec.skill}"
-        elif row.crashes >= settings.max_attempts and row.strikes >= min(2, settings.max_attempts):
-            reason = f"The agent crashed during each of {row.crashes} attempts at this task"
-            self.journal.also(self.runtime.tasks.clear_suspects())
-        elif self.recovered and not self._handler.resume and self._ending is None:
-            reason = "The agent stopped in mid-task, and this skill is not safe to run again"
-        elif self._ending is None and past.seconds_used(micros_now()) >= self.spec.budget.seconds:
-            reason = overdue(self.spec.budget).reason
-        if not reason:
+        used = None if self._ending else past.seconds_used(micros_now())
+        if (ending := refusal(self, self._handler, used)) is None:
             return self._handler
-        ending = Ending(reason, exhausted=reason == overdue(self.spec.budget).reason)
         if row.undo == UNDO_OWED and self._ending is None and self._handler is not None:
             self._store_ending(ending)
             return self._handler
@@ -234,12 +221,8 @@ class Run:
         self.reporter.enqueue(kind, key, body)
 
     def register_undo(self, undo: Undo) -> None:
-        self.runtime.skills_with_undos.add(self.spec.skill)
-        if not self._undos and self.row.undo != UNDO_OWED:
-            self.journal.also(Tasks.set_undo(self.row.id, UNDO_OWED))
-        self._undos.append(undo)
-        self._stored_undos.discard(undo.key)
-        is_last = self._ending is not None and not (self._stored_undos or self._lets_steps_end)
+        self._undos.register(self, undo)
+        is_last = self._ending is not None and not (self._undos.awaited or self._lets_steps_end)
         if is_last and self.recovered:
             self._compensate()  # What comes next may be what crashed the process.
             raise asyncio.CancelledError
@@ -288,7 +271,8 @@ class Run:
         may_cost = kind in ("step", "tool") and not self.compensating
         if may_cost and not (is_nested or self.replay.records.has_work(claim.key)):
             await self.meter.check()
-        if kind == "step" and self._undos and not (is_nested or self.replay.tree.current.is_stored):
+        may_be_undone = kind == "step" and self._undos.registered and not is_nested
+        if may_be_undone and not self.replay.tree.current.is_stored:
             # An undo may take this step back even if it is cut off, and a retry must know of it.
             self.replay.store_beginnings(self.replay.tree.current)
             await self.journal.sync()
@@ -384,7 +368,7 @@ class Run:
         if output.closing:
             self.journal.count(len(dumps(output.closing)))
         output.end_stream()
-        if self._undos or self.row.undo:
+        if self._undos.registered or self.row.undo:
             self.journal.also(Tasks.set_undo(self.row.id, UNDO_DONE))
         self.reporter.complete(output.closing, self.usage)
         self.journal.release()
@@ -404,7 +388,7 @@ class Run:
             self._finish_output()
         # Another branch may be in a step whose undo, the task's first, is on its next line.
         has_branches = not (at_once or self.replay.tree.is_sequential)
-        if has_branches or self._undos or self._stored_undos:
+        if has_branches or self._undos.registered or self._undos.awaited:
             self._store_ending(msgspec.structs.replace(ending, had_branches=has_branches))
             self._spawn(self._collect_undos())
         else:
@@ -432,19 +416,13 @@ class Run:
             self._spawn(self._run_undos())
 
     async def _run_undos(self) -> None:
-        journal, tasks, ending = self.journal, self.runtime.tasks, self._ending
+        journal, ending = self.journal, self._ending
         assert ending is not None
-        await journal.sync()
-        stored = await retry_unavailable(lambda: tasks.records(self.row.id))
-        stored = {key: stored[key] for key in stored if key.startswith(compensation.PREFIX)}
+        records = await compensation.attempts(self)
         # Undos must run even when a used-up limit is what ended the task.
         self.account, journal.size = Account(self.spec.budget), 0
-        output = Output(journal, 0, suffix="-undo")
-        self._begin(Records(stored, ()), output, self.now())
-        with self.runtime.telemetry.resume("undo", self.spec.trace, task=self.row.id):
-            hold = await compensation.compensate(self, self._undos)
-        for key in sorted(self._stored_undos)[:1]:
-            hold = hold or Hold.for_undo(key, "The handler no longer registers it", self.row.id)
+        self._begin(records, Output(journal, 0, suffix="-undo"), self.now())
+        hold = await self._undos.run(self)
         self.reporter.settle(ending)
         if hold is not None:
             self.reporter.hold(hold, self.now() + _UNDO_RETRY)
