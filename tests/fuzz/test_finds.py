@@ -7,7 +7,7 @@ from moot.protocol import types as t
 from moot.protocol.cards.model import GRPC, JSONRPC
 from moot.protocol.cards.reader import read_card
 from moot.protocol.codec import dumps
-from moot.protocol.errors import InvalidParams
+from moot.protocol.errors import BadCard, InvalidParams
 from moot.protocol.wire import protojson
 from moot.protocol.wire.dialects import dialect
 from moot.protocol.wire.v03_reading import WRAPPED
@@ -68,3 +68,9 @@ def test_a_security_scheme_may_be_named_schemes(required):
     card, _ = read_card(older(securitySchemes=schemes, security=[{required: ["read"]}]))
     assert card.security_requirements == [{"schemes": {required: {"list": ["read"]}}}]
     assert read_card(dumps(card)) == (card, [])
+
+
+@pytest.mark.parametrize("listed", ["/rpc", "http://0.0.0.0:80/rpc"])
+def test_an_endpoint_takes_no_placeholder_from_the_cards_main_url(listed):
+    with pytest.raises(BadCard, match="holds a placeholder"):
+        read_card(older(url="https://{host}/a2a", supportedInterfaces=[{"url": listed}]))

@@ -133,9 +133,7 @@ def _repaired(url: str, binding: str, base: str) -> str:
         raise _Unusable("missing")
     if binding not in _BINDINGS:
         return url
-    if not url.isprintable() or re.search(r"[{}<>\\]", url):
-        raise _Unusable("holds a placeholder or a character that no URL has")
-    url = url.replace(" ", "%20")
+    url = _checked(url)
     if binding == GRPC and url.startswith("dns:"):
         return url
     if "://" in url:
@@ -161,4 +159,10 @@ def _absolute(url: str, binding: str, base: str) -> str:
         real = "localhost" if real in ("", "0.0.0.0", "::") else real
         host = (f"[{real}]" if ":" in real else real) + (f":{parts.port}" if parts.port else "")
     path = parts.path.removesuffix(CARD_PATH).removesuffix(OLD_CARD_PATH)
-    return parts._replace(netloc=host, path=path).geturl()
+    return _checked(parts._replace(netloc=host, path=path).geturl())  # Part may be from `base`.
+
+
+def _checked(url: str) -> str:
+    if not url.isprintable() or re.search(r"[{}<>\\]", url):
+        raise _Unusable("holds a placeholder or a character that no URL has")
+    return url.replace(" ", "%20")
