@@ -1,6 +1,9 @@
 """Two gateways on one store, and agents that go for good."""
 
+import pytest
+
 from moot import Agent, Context, TaskState
+from moot.protocol.errors import NotFound
 from tests.gateway.mesh import payroll, running_mesh, travel, weather
 from tests.support import scripted as s
 from tests.support.waiting import eventually
@@ -24,12 +27,12 @@ async def remove(mesh, name):
     return await mesh.http.delete(f"{mesh.url}/registry/foreign/{name}", headers=mesh.headers())
 
 
-def vendor():
+def vendor(reply="done"):
     async def serve(peer):
         if peer.verb == "GET":
             card = s.card(f"http://{peer.headers['host']}", streaming=False)
             return await s.respond(card)(peer)
-        return await s.result(s.snapshot("COMPLETED", "done"))(peer)
+        return await s.result(s.snapshot("COMPLETED", reply))(peer)
 
     return s.scripted(serve)
 
@@ -92,6 +95,23 @@ async def test_an_agent_that_joins_one_replica_is_at_once_known_to_another(tmp_p
         await join("subscribed")
         audience = await two.post("/registry/audience", {"tag": "subscribed"})
         assert audience.json() == {"subscribed": ["subscribed"]}
+
+
+async def test_no_replica_calls_a_vendor_that_another_has_replaced(tmp_path):
+    async with (
+        running_mesh(tmp_path) as one,
+        running_mesh(tmp_path) as two,
+        vendor("old") as old,
+        vendor("new") as new,
+    ):
+        for outside, reply in ((old, "old"), (new, "new")):
+            await remove(one, "acme")
+            asked = {"url": outside.url, "allow_unsigned": True, "name": "acme"}
+            (await one.post("/registry/foreign", asked)).raise_for_status()
+            assert (await two.send("hi", "acme")).text == reply
+        await remove(one, "acme")
+        with pytest.raises(NotFound):
+            await two.send("hi", "acme")
 
 
 async def test_an_agent_that_is_removed_makes_room(tmp_path):

@@ -119,10 +119,15 @@ class ExternalAgents:
         return upstream is None or bool(upstream.source.oauth)
 
     async def reach(self, agent: RegisteredAgent) -> Upstream:
-        """Make an agent ready to be called, even if it was another replica that listed it."""
+        """Make an agent ready to be called, as the store has it now.
+
+        Another replica may just have added it, removed it, or given its name to another vendor.
+        """
         name = agent.name
-        if name not in self._upstreams and await self._stored.get(name):
-            await self.sync()
+        if name not in self._config:
+            stored, known = await self._stored.get(name), self._upstreams.get(name)
+            if (stored and stored.value) != (known and known.source):
+                await self.sync()
         upstream = self._upstreams.get(name)
         if upstream is None and name not in self._problems:
             raise NotFound(f"No agent is named {name!r}")
@@ -148,6 +153,8 @@ class ExternalAgents:
                     try:
                         await self._start(name, Upstream(source, self._http, self._settings))
                     except UsageError as error:  # This replica lacks one of its secrets.
+                        if name in self._upstreams:
+                            await self._stop(name)
                         self._report(name, error)
 
     @asynccontextmanager
