@@ -49,6 +49,7 @@ from moot_gateway.external.routes import ExternalApi, read_sources
 from moot_gateway.files import MeshFiles
 from moot_gateway.grants.routes import GrantsApi
 from moot_gateway.grants.user_data import UserGrants
+from moot_gateway.ingress.chat.attempts import BEAT, Pulse
 from moot_gateway.ingress.chat.routes import ChatApi
 from moot_gateway.ingress.mcp.endpoint import McpEndpoint
 from moot_gateway.ingress.schedules import ScheduleRunner, read_schedules
@@ -242,7 +243,9 @@ async def _mcp(gateway: Gateway, stack: AsyncExitStack) -> Routes:
 async def _chat(gateway: Gateway, stack: AsyncExitStack) -> Routes:
     registry, database = gateway.registry, gateway.database
     history = OutsideHistory(registry, database, gateway.settings)
-    return ChatApi(gateway.pipeline, registry, gateway.search, database, history).routes()
+    pulse = Pulse(database)
+    await stack.enter_async_context(background(PeriodicTask(pulse.beat, BEAT)()))
+    return ChatApi(gateway.pipeline, registry, gateway.search, database, history, pulse).routes()
 
 
 async def _references(gateway: Gateway, stack: AsyncExitStack) -> Routes:

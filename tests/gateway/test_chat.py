@@ -297,6 +297,37 @@ async def test_a_plain_retry_after_a_crash_joins_the_first_run(tmp_path, monkeyp
         assert (await mesh.post("/v1/chat/completions", body)).json()["id"] != first
 
 
+async def test_a_plain_retry_at_another_replica_joins_only_a_run_that_was_cut(
+    tmp_path, monkeypatch
+):
+    gate = GATES["gate twice"] = asyncio.Event()
+    RUNS.clear()
+
+    def ask(mesh):
+        body = {"model": "concierge", "messages": chat("gate twice")}
+        return asyncio.create_task(mesh.post("/v1/chat/completions", body))
+
+    async def nothing(*_):
+        pass
+
+    async with (
+        running_mesh(tmp_path, auth=True) as one,
+        running_mesh(tmp_path, concierge(), auth=True) as two,
+    ):
+        monkeypatch.setattr(attempts, "_MISSED_BEATS", 60)
+        first = ask(two)
+        await eventually(lambda: RUNS)
+        second = ask(one)
+        await eventually(lambda: len(RUNS) == 2, what="the same words to be new work")
+
+        # From here on it is as if both had crashed: no beat comes in time, and no end is stored.
+        monkeypatch.setattr(attempts, "_MISSED_BEATS", 0)
+        monkeypatch.setattr(attempts.Attempts, "save", nothing)
+        gate.set()
+        await asyncio.gather(first, second)
+        assert ((await ask(two)).status_code, len(RUNS)) == (200, 2)
+
+
 async def test_a_retry_does_not_get_an_older_requests_reply(client, monkeypatch):
     retry = {"x-stainless-retry-count": "1"}
     first = await complete(client, "hi")

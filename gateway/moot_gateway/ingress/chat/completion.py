@@ -20,7 +20,7 @@ from moot.runtime.budget import Usage, ran_out
 from moot.server.agent_service import worth_waiting
 from moot.server.service import CallContext, Pipeline
 from moot.store.database import Database
-from moot_gateway.ingress.chat.attempts import Attempt, Attempts
+from moot_gateway.ingress.chat.attempts import Attempt, Attempts, Pulse
 from moot_gateway.ingress.chat.conversations import Conversation, Position
 from moot_gateway.ingress.chat.reply_text import ReplyText, as_text, mark
 from moot_gateway.ingress.chat.request import ChatRequest
@@ -57,7 +57,7 @@ class Completion:
         pipeline: Pipeline,
         carrier: HistoryCarrier,
         database: Database,
-        started: float,
+        pulse: Pulse,
     ) -> None:
         self._call, self._request = call, request
         self._pipeline, self._carrier = pipeline, carrier
@@ -65,7 +65,7 @@ class Completion:
         self._conversation = Conversation(database, settings, caller, request)
         self._content = digest([self._conversation.key, request.instructions, request.max_tokens])
         self._attempts = Attempts(
-            database, caller.user, caller.owner, self._content, call.headers, started
+            database, caller.user, caller.owner, self._content, call.headers, pulse
         )
         self.id, self.tokens, self.finish_reason = "", 0, "stop"
 

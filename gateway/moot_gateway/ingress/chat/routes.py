@@ -20,6 +20,7 @@ from moot.server.bindings.sse import EventStream, data_event
 from moot.server.errors import presentable
 from moot.server.service import CallContext, Pipeline
 from moot.store.database import Database
+from moot_gateway.ingress.chat.attempts import Pulse
 from moot_gateway.ingress.chat.completion import Completion, HistoryCarrier
 from moot_gateway.ingress.chat.request import ChatRequest, read_request
 from moot_gateway.registry.registry import Registry
@@ -42,10 +43,11 @@ class ChatApi:
         search: Search,
         database: Database,
         carrier: HistoryCarrier,
+        pulse: Pulse,
     ) -> None:
         self._pipeline, self._registry = pipeline, registry
         self._search, self._database, self._carrier = search, database, carrier
-        self._started = time.time()
+        self._pulse = pulse
 
     def routes(self) -> list[Route]:
         return [
@@ -96,7 +98,7 @@ class ChatApi:
             pipeline=self._pipeline,
             carrier=self._carrier,
             database=self._database,
-            started=self._started,
+            pulse=self._pulse,
         )
         pieces = completion.pieces()
         try:
