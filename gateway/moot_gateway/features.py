@@ -111,6 +111,9 @@ async def _a2a(gateway: Gateway, stack: AsyncExitStack) -> Routes:
 
 
 async def _links(gateway: Gateway, stack: AsyncExitStack) -> Routes:
+    period = gateway.settings.keep_alive
+    checking = PeriodicTask(partial(gateway.links.check_replicas, period), period)
+    await stack.enter_async_context(background(checking()))
     return LinkApi(
         gateway.pipeline,
         gateway.links,

@@ -7,8 +7,10 @@ for a link that is held elsewhere makes one hop to that replica.
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from functools import partial
+from typing import TypeVar
 
 import httpx
 import msgspec
@@ -17,11 +19,13 @@ from moot._utils import backoff
 from moot._utils.periodic import until_first
 from moot.client.transports.pool import HTTP_ERRORS, failure
 from moot.protocol.errors import Unavailable, Unreachable
-from moot.server.link.connection import Link, LinkLost
+from moot.server.link.connection import SILENT_PERIODS, Link, LinkLost
 from moot.store.database import Database
 from moot.store.documents import Documents
 from moot.trust.tokens import Signer
 from moot_gateway.links.exchange import NoLink, end_to_end, send_over
+
+T = TypeVar("T")
 
 HOP_AUDIENCE = "moot:link"  # No agent's name has a colon.
 # In a hop's request, this header has the replica's token. In its response, it says what failed.
@@ -33,7 +37,7 @@ _HOLDER_LIFETIME = 3600
 _MOST_REMEMBERED = 10_000
 
 
-class Holder(msgspec.Struct):
+class Holder(msgspec.Struct, frozen=True):
     """The replica that holds a link, as stored."""
 
     url: str
@@ -49,8 +53,9 @@ class LinkHub(httpx.AsyncBaseTransport):
         self._links: dict[str, Link] = {}
         self._elsewhere: dict[str, Holder] = {}
         self._own_urls: set[str] = set()
+        self._waits: dict[asyncio.Timeout, Holder] = {}
 
-    async def hold(self, link_id: str, link: Link, here: Holder) -> None:
+    async def hold(self, link_id: str, link: Link, here: Holder, period: float) -> None:
         """Run a link until it ends, or until the same instance opens another. Raise LinkLost."""
         if older := self._links.get(link_id):
             older.close()
@@ -58,24 +63,57 @@ class LinkHub(httpx.AsyncBaseTransport):
         self._own_urls.add(here.url)
         self._elsewhere.pop(link_id, None)
         try:
-            await until_first(link.run(), self._announce(link_id, here))
+            await until_first(link.run(), self._announce(link_id, link, here, period))
         finally:
             if self._links.get(link_id) is link:
                 del self._links[link_id]
 
-    async def _announce(self, link_id: str, here: Holder) -> None:
-        """Keep the store saying that the link is here, until it says that a newer one is not."""
-        version = None
+    async def _announce(self, link_id: str, link: Link, here: Holder, period: float) -> None:
+        """Keep the store saying that the link is here, for as long as the agent answers on it.
+
+        A replica that was paused still finds links that their agents have given up, and its write
+        can land after that of the replica to which they went.
+        """
+        due = 0.0
         while True:
-            try:
-                version = await self._holders.put(
-                    link_id, here, version=version, ttl=_HOLDER_LIFETIME
-                )
-                if version is None:
+            with suppress(Unavailable):
+                stored = await self._holders.get(link_id)
+                if stored is None or stored.value != here or time.monotonic() > due:
+                    await link.confirm()
+                    await self._holders.put(link_id, here, ttl=_HOLDER_LIFETIME)
+                    due = time.monotonic() + _HOLDER_LIFETIME / 4
+            await asyncio.sleep(period)
+
+    async def check_replicas(self, period: float) -> None:
+        """Cut the hops to each replica that has fallen silent, as its agents do their links."""
+        holders = {*self._elsewhere.values(), *self._waits.values()}
+        await asyncio.gather(*(self._check(holder, period) for holder in holders))
+
+    async def _check(self, holder: Holder, period: float) -> None:
+        named = {"sni_hostname": holder.hostname or None}
+        for _ in range(SILENT_PERIODS):
+            with suppress(*HTTP_ERRORS):
+                async with asyncio.timeout(period):
+                    await self._replicas.get(f"{holder.url}/healthz", extensions=named)
                     return
-                await asyncio.sleep(_HOLDER_LIFETIME / 4)
-            except Unavailable:
-                await asyncio.sleep(1)
+        self._elsewhere = {key: each for key, each in self._elsewhere.items() if each != holder}
+        for wait, awaited in self._waits.items():
+            if awaited == holder and not wait.expired():
+                wait.reschedule(0)
+
+    async def _unless_silent(self, holder: Holder, work: Awaitable[T]) -> T:
+        """Await something from a replica. Raise LinkLost if `check_replicas` gives that one up."""
+        wait = asyncio.timeout(None)
+        try:
+            async with wait:
+                self._waits[wait] = holder
+                return await work
+        except TimeoutError:
+            if wait.expired():
+                raise LinkLost("the replica that holds the link is silent") from None
+            raise
+        finally:
+            del self._waits[wait]
 
     async def send_here(self, request: httpx.Request) -> httpx.Response:
         """Send a request over a link that this replica holds, or raise NoLink."""
@@ -108,7 +146,7 @@ class LinkHub(httpx.AsyncBaseTransport):
             extensions={**request.extensions, "sni_hostname": holder.hostname or None},
         )
         try:
-            response = await self._replicas.send(hop, stream=True)
+            response = await self._unless_silent(holder, self._replicas.send(hop, stream=True))
         except HTTP_ERRORS as error:
             self._elsewhere.pop(link_id, None)
             if isinstance(cause := failure(error, f"the replica at {holder.url}"), Unreachable):
@@ -118,6 +156,8 @@ class LinkHub(httpx.AsyncBaseTransport):
             self._elsewhere.pop(link_id, None)
             await response.aclose()
             raise NoLink() if problem == DOWN else LinkLost("the link was cut")
+        assert isinstance(response.stream, httpx.AsyncByteStream)
+        response.stream = _Watched(response.stream, partial(self._unless_silent, holder))
         return response
 
     async def _holder_of(self, link_id: str) -> Holder:
@@ -132,6 +172,25 @@ class LinkHub(httpx.AsyncBaseTransport):
         if (holder := self._elsewhere.get(link_id)) is None:
             raise NoLink
         return holder
+
+
+class _Watched(httpx.AsyncByteStream):
+    """A response's body, each piece of which is awaited through `watch`."""
+
+    def __init__(
+        self,
+        stream: httpx.AsyncByteStream,
+        watch: Callable[[Awaitable[bytes | None]], Awaitable[bytes | None]],
+    ) -> None:
+        self._stream, self._watch = stream, watch
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        pieces = aiter(self._stream)
+        while (piece := await self._watch(anext(pieces, None))) is not None:
+            yield piece
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
 
 
 class _Upload:

@@ -35,6 +35,7 @@ from moot.settings import GATEWAY
 from moot.trust import tokens
 from moot.trust.callers import OPERATOR, SCOPE
 from moot.trust.keys import NAME
+from moot.trust.oidc import UnknownKey
 from moot_gateway.links.exchange import NoLink
 from moot_gateway.links.hub import DOWN, HOP_AUDIENCE, HOP_HEADER, LOST, Holder, LinkHub
 from moot_gateway.links.relay import Relay
@@ -86,10 +87,11 @@ class LinkApi:
             return
         await socket.accept(SUBPROTOCOL)
         self._pipeline.accepted(call, "link")
-        link = Link(partial(_send, socket), partial(_receive, socket), self._settings.keep_alive)
+        period = self._settings.keep_alive
+        link = Link(partial(_send, socket), partial(_receive, socket), period)
         if returned := self._registry.instance(name, instance):
             returned.answered()
-        holding = self._hub.hold(link_id(name, instance), link, self._as_holder(socket))
+        holding = self._hub.hold(link_id(name, instance), link, self._as_holder(socket), period)
         with suppress(LinkLost):
             await until_first(holding, self._until_revoked(call))
         if ended := self._registry.instance(name, instance):
@@ -169,7 +171,7 @@ class LinkApi:
 
     async def for_replica(self, request: Request) -> Response:
         """Pass on another replica's request over a link that this one holds."""
-        if not self._is_replica(request.headers.get(HOP_HEADER, "")):
+        if not await self._is_replica(request.headers.get(HOP_HEADER, "")):
             await admitted(self._pipeline, request)
             raise Forbidden("Only a replica of this gateway may do this")
 
@@ -179,10 +181,15 @@ class LinkApi:
         url = f"{LINK_SCHEME}://{request.path_params['link']}{_path_after(request, 2)}"
         return Relay(url, request.headers.raw, self._hub.send_here, failed, self._settings)
 
-    def _is_replica(self, header: str) -> bool:
+    async def _is_replica(self, header: str) -> bool:
+        guard = self._pipeline.guard
         try:
-            keyring = self._pipeline.guard.keyring
-            claims = tokens.verified_claims(tokens.bearer_of(header), keyring, [HOP_AUDIENCE])
+            token = tokens.bearer_of(header)
+            try:
+                claims = tokens.verified_claims(token, guard.keyring, [HOP_AUDIENCE])
+            except UnknownKey:  # That replica may have rotated the key a moment ago.
+                await guard.refresh_keys()
+                claims = tokens.verified_claims(token, guard.keyring, [HOP_AUDIENCE])
         except Unauthenticated:
             return False
         # The gateway also signs callers' tokens, which have one of these claims.

@@ -157,6 +157,7 @@ class Link:
         self._replies = self._silent = 0
         self._has_output, self._has_room = asyncio.Event(), asyncio.Event()
         self._is_flushed, self._ended = asyncio.Event(), asyncio.Event()
+        self._heard = asyncio.Event()
         self._has_room.set()
         self._h2 = _new_connection(is_client=on_request is None)
         self._flush()
@@ -188,6 +189,14 @@ class Link:
             await until_first(self._read(), self._write(), self._ping(), self._ended.wait())
         finally:
             self.close()
+
+    async def confirm(self) -> None:
+        """Ping, and wait until something comes from the other side."""
+        self._heard.clear()
+        if self.is_open:
+            self._h2.ping(bytes(8))
+            self._flush()
+        await self._heard.wait()
 
     async def flushed(self) -> None:
         """Wait until all that was written has gone to the socket."""
@@ -223,6 +232,7 @@ class Link:
         while True:
             message = await self._receive()
             self._silent, before = 0, len(self._unsent)
+            self._heard.set()
             try:
                 for event in self._h2.receive_data(message):
                     self._handle(event)
