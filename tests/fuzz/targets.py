@@ -296,7 +296,7 @@ def check_v03(data):
             again = read(wire, written)
         except (ParseError, refusal) as error:
             # Protobuf nests less deeply, and cannot tell an empty field from a missing one.
-            excuses = "nested|is required" if direction == "request" else "nested"
+            excuses = "nested|is required" if direction == "request" else "nested|url: this field"
             assert form[0] == GRPC and re.search(excuses, str(error)), (form, error)
             continue
         assert_same((form, contents(again)), (form, contents(value)))

@@ -74,3 +74,19 @@ def test_a_security_scheme_may_be_named_schemes(required):
 def test_an_endpoint_takes_no_placeholder_from_the_cards_main_url(listed):
     with pytest.raises(BadCard, match="holds a placeholder"):
         read_card(older(url="https://{host}/a2a", supportedInterfaces=[{"url": listed}]))
+
+
+def test_wrapped_data_is_unwrapped_beside_a_stray_file_field():
+    part = {
+        "kind": "data",
+        "data": {"value": 1},
+        "metadata": {WRAPPED: True},
+        "file": {"name": "a"},
+    }
+    message = {"messageId": "m", "role": "user", "parts": [part]}
+    assert dialect(JSONRPC, "0.3").read_request(op.SEND, {"message": message}).message.data == 1
+
+
+def test_a_default_webhook_goes_by_its_task_wherever_that_is_named():
+    given = {"pushNotificationConfig": {"url": "https://a.example", "taskId": "a"}}
+    assert dialect(JSONRPC, "0.3").read_request(op.CREATE_PUSH, given).id == "a"

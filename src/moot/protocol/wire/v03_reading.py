@@ -40,7 +40,7 @@ def _part(part: Json) -> Json:
             file["raw"] = _file_bytes(from_base64(file["fileWithBytes"]))
         rename(file, fileWithUri="url", name="filename", mimeType="mediaType")
         part |= {key: file[key] for key in ("raw", "url", "filename", "mediaType") if key in file}
-    elif "metadata" in part and isinstance(part["metadata"], dict):
+    if "metadata" in part and isinstance(part["metadata"], dict):
         data = part.get("data")
         is_flagged = part["metadata"].get(WRAPPED) is True
         if is_flagged and isinstance(data, dict) and data.keys() == {"value"}:
@@ -97,7 +97,7 @@ def _push_config(outer: Json) -> Json:
     middle = fields(outer["config"]) if "config" in outer else outer
     config = fields(middle.get("pushNotificationConfig", middle))
     ids = _named(middle) | _named(outer)
-    if task_id := ids.get("taskId") or outer.get("taskId"):
+    if task_id := ids.get("taskId") or outer.get("taskId") or config.get("taskId"):
         config["taskId"] = task_id
     # A config with no id of its own is the task's default one, which goes by the task's id.
     if config_id := config.get("id") or outer.get("configId") or ids.get("id") or task_id:
