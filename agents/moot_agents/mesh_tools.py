@@ -4,17 +4,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
 from moot import CallFailed, Context, Exhausted, Failed, Part, Reply
-from moot.kit import SCHEMAS, OutcomeUnknown, dumps
+from moot.kit import SCHEMAS, dumps
 from moot_agents.parts import in_words, relay
 
 _MOST_FOUND, _MOST_SEARCHED = 5, 50
 _MOST_SKILLS, _LONGEST_DESCRIPTION = 10, 300
-# Only a reason's words travel up a chain of agents, whoever made those in between.
-_MAY_HAVE_ACTED = (
-    "outcome is unknown",
-    "what it did before it asked is unknown",
-    "this skill is not safe to run again",
-)
+_DO_NOT_REPEAT = "\n\nPart of this job has an unknown outcome. Do not have it done again."
 
 
 class MeshTool(NamedTuple):
@@ -36,7 +31,8 @@ def mesh_tools(only: Sequence[str] | None = None, own: str = "") -> list[MeshToo
         return await _find(ctx, arguments.get("query", ""), only, own)
 
     async def call(ctx: Context, arguments: dict[str, Any]) -> str:
-        return in_words((await _call(ctx, arguments, only)).parts)
+        reply = await _call(ctx, arguments, only)
+        return in_words(reply.parts) + (_DO_NOT_REPEAT if reply.outcome_unknown else "")
 
     query = {"type": "string", "description": "The job to be done, in a few words"}
     return [
@@ -76,14 +72,8 @@ def ends_task(error: Failed) -> bool:
     A model would simply try again: at a budget that is used up, here or further down the tree,
     or at a tool or an agent that may already have acted.
     """
-    if isinstance(error, CallFailed):
-        return error.exhausted or may_have_acted(error)
-    return isinstance(error, Exhausted | OutcomeUnknown)
-
-
-def may_have_acted(error: Failed) -> bool:
-    """Whether another agent's work has an unknown outcome, so that nobody may do it again."""
-    return any(words in error.reason for words in _MAY_HAVE_ACTED)
+    ran_out = isinstance(error, Exhausted) or (isinstance(error, CallFailed) and error.exhausted)
+    return ran_out or error.outcome_unknown
 
 
 def _call_schema(only: Sequence[str] | None) -> dict[str, Any]:

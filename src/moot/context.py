@@ -333,7 +333,10 @@ class Context:
         async def perform(key: str) -> Reply:
             return await call.call(run, key, self._marked(request), seconds)
 
-        return await recorded(run, "call", agent or skill, request, perform, Reply)
+        reply = await recorded(run, "call", agent or skill, request, perform, Reply)
+        if reply.outcome_unknown:
+            run.note_unknown_outcome()
+        return reply
 
     async def send(
         self,

@@ -55,7 +55,7 @@ async def run(team: TeamRun, rules: AuctionOptions) -> None:
             )
             acts += [{"member": member.name, "act": "reject-proposal"} for member in losers]
             return await team.close(f"Done by {winner.name}.", winner=winner.name, acts=acts)
-        if team.has_timed_out:
+        if team.in_doubt:
             raise team.failure("The work was cut off")
     for offer in offers:
         if offer["act"] == "refuse":

@@ -80,7 +80,7 @@ async def _research(team: TeamRun, rules: LeadOptions) -> list[SubtaskResult]:
             break
         tried |= {(member.name, _plain(subtask)) for member, subtask in plan}
         findings += await _work(team, plan, findings)
-        if team.has_timed_out:  # Another round could hand the same work out again.
+        if team.in_doubt:  # Another round could hand the same work out again.
             break
     if not findings:
         raise team.failure("No worker gave an answer")
@@ -130,7 +130,8 @@ async def _work(
             found[place] = SubtaskResult(member, subtask, reply)
             await team.ctx.draft(_so_far(team, [*earlier, *filter(None, found)]), name="result")
         elif subtask:
-            team.note_missing(f"{member.name} left undone: {subtask}")
+            did = "may or may not have done" if member in team.in_doubt else "left undone"
+            team.note_missing(f"{member.name} {did}: {subtask}")
 
     await team.ctx.status(f"Asking {', '.join(member.name for member, _ in plan)}")
     try:

@@ -144,7 +144,7 @@ async def _check(
         try:
             reply = await team.ask(checker, "check", work, "\n\n".join([_CHECK, *asked]))
         except CallFailed as failure:
-            if failure.rejected:
+            if failure.rejected and not failure.outcome_unknown:
                 return checker.masked(failure.reason)
             raise
         if not (isinstance(verdict := reply.data, dict) and "approved" in verdict):

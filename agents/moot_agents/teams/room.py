@@ -81,7 +81,7 @@ async def _discuss(
         said = await _speak(team, rules, transcript, members, member, post)
         if said is None:  # It is asked no more, and the gate chooses again without it.
             others = [each for each in others if each is not member]
-            if not (queue or addressed or team.has_timed_out or _mentioned([member], post.text)):
+            if not (queue or addressed or team.in_doubt or _mentioned([member], post.text)):
                 queue = await _gate(team, rules, transcript, others, post)
             continue
         turn = f"{team.ctx.task_id}/{len(answers)}"

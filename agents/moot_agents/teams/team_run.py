@@ -13,13 +13,12 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from moot import CallFailed, Context, Exhausted, Failed, Part, Reply
-from moot_agents.mesh_tools import may_have_acted
+from moot.kit import OutcomeUnknown
 from moot_agents.model import Model
 from moot_agents.parts import in_words
 from moot_agents.teams.options import MOST_MEMBERS, Member, TeamOptions, wanted
 
 _LONGEST_QUOTE = 200_000
-_TIMED_OUT = "did not finish within"
 
 T = TypeVar("T")
 
@@ -54,8 +53,8 @@ class TeamRun:
         self._listed = [each for each in (*options.members, *options.others()) if each is not None]
         self._missing: set[str] = set()
         self._ran_out = False
-        # A member that was cut off may have been waiting for a tool that has acted.
-        self.has_timed_out = False
+        # These may have acted unseen. They are asked no more, and nobody stands in for them.
+        self.in_doubt: set[ResolvedMember] = set()
 
     @property
     def missing(self) -> list[str]:
@@ -180,20 +179,27 @@ class TeamRun:
         """Like `ask`, for a member that the team can do without.
 
         An unknown outcome still fails the team. Otherwise a stand-in, or whoever called the team,
-        might do the work a second time.
+        might do the work a second time. A member that was only cut off is left in doubt.
         """
+        if member in self.in_doubt:
+            return None
         try:
-            return await self.ask(member, step, material, brief, **facts)
+            reply = await self.ask(member, step, material, brief, **facts)
         except CallFailed as failure:
             # The reason names the agent, which may be playing several members.
             prefix = "" if member.name == member.agent else f"{member.name}: "
             reason = prefix + member.masked(failure.reason)
-            if may_have_acted(failure):
-                raise Failed(reason) from failure
+            if failure.outcome_unknown:
+                if not (failure.timed_out or failure.exhausted):
+                    raise OutcomeUnknown(reason) from failure
+                self.in_doubt.add(member)
             self.note_missing(reason)
             self._ran_out |= failure.exhausted
-            self.has_timed_out |= _TIMED_OUT in failure.reason
             return None
+        if reply.outcome_unknown:
+            self.in_doubt.add(member)
+            self.note_missing(f"Part of {member.name}'s work has an unknown outcome")
+        return reply
 
     def words(self, member: ResolvedMember, reply: Reply) -> str:
         """What a member said. If that is nothing at all, it is noted as missing."""
@@ -242,7 +248,7 @@ class TeamRun:
     def failure(self, reason: str) -> Failed:
         """If a member reached a limit, so has the team: its caller should not just try again."""
         kind = Exhausted if self._ran_out else Failed
-        if self.has_timed_out:
+        if self.in_doubt:
             reason += ", and the outcome is unknown"
         return kind(f"{reason}: {'; '.join(self.missing)}" if self.missing else reason)
 
@@ -265,8 +271,8 @@ async def hear_all(calls: Iterable[Awaitable[T]]) -> list[T]:
 
     outcomes = await asyncio.gather(*map(outcome, calls))
     failures = [each for each in outcomes if isinstance(each, Failed)]
-    if unknown := [each.reason for each in failures if may_have_acted(each)]:
-        raise Failed("; ".join(unknown))
+    if unknown := [each.reason for each in failures if each.outcome_unknown]:
+        raise OutcomeUnknown("; ".join(unknown))
     if failures:
         raise failures[0]
     return [each for each in outcomes if not isinstance(each, Failed)]

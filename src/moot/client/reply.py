@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from moot.protocol.extensions import SEPARATE
+from moot.protocol.extensions import OUTCOME_UNKNOWN, SEPARATE
 from moot.protocol.lifecycle import question_of
 from moot.protocol.types import (
     Artifact,
@@ -56,6 +56,11 @@ class Reply(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     def files(self) -> list[Part]:
         """The parts that are files, whether they hold their bytes or a URL."""
         return files_among(self.parts)
+
+    @property
+    def outcome_unknown(self) -> bool:
+        """Whether some of the task's work may have been done unseen, so a repeat is not safe."""
+        return self.metadata.get(OUTCOME_UNKNOWN) is True
 
     @classmethod
     def of(cls, answer: Task | Message, agent: str) -> "Reply":

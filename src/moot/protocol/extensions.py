@@ -31,5 +31,7 @@ SEPARATE = "urn:moot:ext:separate:v1"
 # In a part's metadata: the `size` of the stored file that its URL names.
 FILE = "urn:moot:ext:file:v1"
 
+# It is true in the metadata of an ended task if some work in its tree may have been done unseen.
+OUTCOME_UNKNOWN = "outcomeUnknown"
 # A skill with this tag, followed by a topic's name, subscribes to the topic.
 TOPIC_TAG = "topic:"

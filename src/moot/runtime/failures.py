@@ -8,6 +8,8 @@ class Failed(Exception):
         reason: Why the task failed. The caller reads this text.
     """
 
+    outcome_unknown = False  # The work may have been done, so nobody should simply do it again.
+
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
         self.reason = reason
@@ -34,6 +36,8 @@ class CallFailed(Failed):
         task_id: The id of that agent's task, if it opened one.
         rejected: Whether the agent declined the task, as opposed to failing at it.
         exhausted: Whether it, or an agent that it called, reached a limit.
+        outcome_unknown: Whether it, or a tool or an agent below it, may have acted unseen.
+        timed_out: Whether this call outlasted its `timeout`.
     """
 
     def __init__(
@@ -44,12 +48,16 @@ class CallFailed(Failed):
         *,
         rejected: bool = False,
         exhausted: bool = False,
+        outcome_unknown: bool = False,
+        timed_out: bool = False,
     ) -> None:
         super().__init__(reason)
         self.agent = agent
         self.task_id = task_id
         self.rejected = rejected
         self.exhausted = exhausted
+        self.outcome_unknown = outcome_unknown
+        self.timed_out = timed_out
 
 
 class Exhausted(Failed):

@@ -166,6 +166,9 @@ class RunState(Protocol):
     def enqueue(self, kind: str, key: str, body: Any) -> None:
         """Put a delivery in the outbox, in the journal's next commit."""
 
+    def note_unknown_outcome(self) -> None:
+        """Have the task say, however it ends, that some of its work may have been done unseen."""
+
     def register_undo(self, undo: Undo) -> None: ...
 
     def calling(self) -> AbstractContextManager[None]:

@@ -121,3 +121,4 @@ async def test_the_transcript_has_each_post_once(kills):
 async def test_a_member_that_never_comes_back(kills, kind, state, words):
     reply = kills["a member for good"].replies[kind]
     assert (reply.state, words in reply.text) == (state, True), reply.text
+    assert reply.outcome_unknown

@@ -1,17 +1,19 @@
 """No team lets work be done again that a member may have done."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 
-from moot import Failed, TaskState
+from moot import CallFailed, Failed, TaskState
+from moot.kit import OutcomeUnknown
 from moot.testing import serve
 from tests.agents.teams.mesh import member, outcome, raising, team
 from tests.support.model_server import ModelServer
 from tests.support.waiting import eventually
 
 # It is longer than what a team keeps of a reason in `missing`.
-UNKNOWN = Failed(f"could not call refund: {'bad gateway ' * 100}; its outcome is unknown")
+UNKNOWN = OutcomeUnknown(f"could not call refund: {'bad gateway ' * 100}; its outcome is unknown")
 
 
 def plan(who):
@@ -23,9 +25,9 @@ def plan(who):
 )
 async def test_nobody_stands_in(kind, keys):
     payer, spare = member("payer", raising(UNKNOWN)), member("spare")
-    reply, _ = await outcome([team(kind, ["payer", "spare"], **keys), payer, spare])
+    reply, _ = await outcome([team(kind, ["payer", "spare"], **keys), payer, spare], replay=False)
     assert (len(payer.heard), spare.heard, reply.state) == (1, [], TaskState.FAILED)
-    assert reply.text.endswith("its outcome is unknown")
+    assert reply.outcome_unknown and reply.text.endswith("its outcome is unknown")
 
 
 async def test_a_lead_plans_no_further_round_even_above_another_team():
@@ -66,3 +68,73 @@ async def test_nobody_stands_in_for_a_member_that_timed_out(kind):
         reply, _ = await outcome(agents)
     assert (spare.heard, reply.state) == ([], TaskState.FAILED)
     assert "outcome is unknown: payer did not finish within 0.3 s" in reply.text
+
+
+def hang(ctx):
+    return asyncio.Event().wait()
+
+
+async def test_the_words_of_a_reason_decide_nothing():
+    payer = member("payer", raising(Failed("Its outcome is unknown; it did not finish within 1 s")))
+    reply, record = await outcome([team("auction", ["payer", "spare"]), payer, member("spare")])
+    assert (record["winner"], reply.outcome_unknown) == ("spare", False)
+
+
+@pytest.mark.parametrize("asks", [False, True])
+async def test_an_unknown_outcome_outlasts_other_words_and_a_rerun(asks):
+    seen = set()
+
+    async def pay(ctx):
+        try:
+            await ctx.call("pay", agent="bank")
+        except CallFailed as failure:
+            seen.add((failure.outcome_unknown, failure.timed_out))
+
+    async def reword(ctx):
+        await (ctx.step("pay", pay, ctx) if asks else pay(ctx))
+        if asks:  # The rerun does not enter the step.
+            await ctx.ask("Give up?")
+        raise Failed("Sorry")
+
+    members = member("payer", reword), member("bank", raising(UNKNOWN)), (spare := member("spare"))
+    async with serve(team("auction", ["payer", "spare"]), *members) as client:
+        reply = await client.send("go")
+        if asks:
+            reply = await client.send("yes", task_id=reply.task_id)
+    assert (reply.text, reply.outcome_unknown) == ("payer failed: Sorry", True)
+    assert (spare.heard, seen) == ([], {(True, False)})
+
+
+async def test_a_call_that_its_handler_gave_up_has_an_unknown_outcome():
+    async def give_up(ctx):
+        call = asyncio.ensure_future(ctx.call("pay", agent="bank"))
+        await ctx.step("wait", eventually, lambda: bool(bank.heard))
+        call.cancel()
+        await asyncio.wait([call])
+
+    bank = member("bank", hang)
+    async with serve(member("payer", give_up), bank, replay=False) as client:
+        assert (await client.send("go")).outcome_unknown
+
+
+@pytest.mark.parametrize("kind", ["lead", "debate"])
+async def test_a_team_that_completes_without_a_slow_member_says_so_and_is_not_asked_again(kind):
+    async def slow_bank(ctx):
+        with suppress(CallFailed):
+            await ctx.call("pay", agent="bank", timeout=0.05)
+        return "perhaps"
+
+    inner = team(kind, ["payer"], "inner")
+    members = (
+        (payer := member("payer", slow_bank)),
+        member("bank", hang),
+        (spare := member("spare")),
+    )
+    async with ModelServer(plan("inner"), plan("spare"), otherwise={"claims": []}) as model:
+        keys = {"model": model.entry()} if kind == "lead" else {}
+        reply, _ = await outcome(
+            [team(kind, ["inner", "spare"], **keys), inner, *members], replay=False
+        )
+    assert (reply.state, reply.outcome_unknown) == (TaskState.COMPLETED, True)
+    assert "Part of inner's work has an unknown outcome" in reply.text
+    assert len(payer.heard) == 1 and (kind == "debate" or not spare.heard)

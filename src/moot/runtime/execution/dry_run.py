@@ -176,5 +176,8 @@ class _DryRun:
     def enqueue(self, kind: str, key: str, body: Any) -> None:
         pass
 
+    def note_unknown_outcome(self) -> None:
+        pass
+
     def register_undo(self, undo: Undo) -> None:
         pass

@@ -6,9 +6,10 @@ from typing import Any
 import msgspec
 
 from moot._utils.clock import moment_of
-from moot.protocol.extensions import BUDGET, QUESTION
+from moot.protocol.extensions import BUDGET, OUTCOME_UNKNOWN, QUESTION
 from moot.protocol.lifecycle import ENDED, WAITING, Move
 from moot.protocol.types import Part
+from moot.runtime import keys
 from moot.runtime.execution import holds
 from moot.runtime.execution.ending import Ending
 from moot.runtime.execution.holds import Hold
@@ -22,6 +23,8 @@ from moot.store.outbox import WAKE
 from moot.store.parking import Parked
 from moot.telemetry import log
 
+UNKNOWN_KEY = keys.mark("", keys.Mark.UNKNOWN)
+
 
 class Reporter:
     def __init__(self, runtime: Runtime, journal: Journal, spec: TaskSpec) -> None:
@@ -30,6 +33,12 @@ class Reporter:
         self.was_paused = False  # An earlier run left the task suspended or held.
         self.has_deliveries = False  # The run has put something in the outbox.
         self.parked: Parked | None = None
+        self._outcome: dict[str, bool] = {}
+
+    def note_unknown_outcome(self) -> None:
+        if not self._outcome:
+            self._outcome = {OUTCOME_UNKNOWN: True}
+            self.journal.record(UNKNOWN_KEY, True, counted=False)
 
     def enqueue(self, kind: str, key: str, body: Any) -> None:
         self.journal.also(self.runtime.outbox.enqueue(self.row.id, kind, key, body))
@@ -84,7 +93,7 @@ class Reporter:
             self.journal.park(reason, wake_at)
 
     def complete(self, closing: list[Part] | None, usage: dict[str, Any]) -> None:
-        self.journal.move(Move.COMPLETE, closing, usage)
+        self.journal.move(Move.COMPLETE, closing, usage | self._outcome)
         self._tell_parent()
         self._count_settled()
 
@@ -93,7 +102,7 @@ class Reporter:
             used: dict[str, Any] = {"calls": ending.calls, "tokens": ending.tokens}
             used.update({"exhausted": True} if ending.exhausted else {})
             move = Move.REJECT if ending.rejected else Move.FAIL
-            self.journal.move(move, [Part(text=ending.reason)], {BUDGET: used})
+            self.journal.move(move, [Part(text=ending.reason)], {BUDGET: used, **self._outcome})
             self._tell_parent()
             self._count_settled()
 

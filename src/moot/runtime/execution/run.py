@@ -29,9 +29,9 @@ from moot.runtime.execution.conversation import task_history
 from moot.runtime.execution.ending import KEY as ENDING_KEY
 from moot.runtime.execution.ending import Ending, overdue, refusal
 from moot.runtime.execution.holds import Hold
-from moot.runtime.execution.reporting import Reporter
+from moot.runtime.execution.reporting import UNKNOWN_KEY, Reporter
 from moot.runtime.execution.task_log import TaskLog
-from moot.runtime.failures import Exhausted
+from moot.runtime.failures import Exhausted, Failed
 from moot.runtime.journal import Journal, halt
 from moot.runtime.keys import Mark
 from moot.runtime.output import Output, frozen_parts
@@ -179,6 +179,8 @@ class Run:
         version = agent.version if is_new else row.version or self.spec.version
         if version != row.version:
             self.journal.also(Tasks.set_version(row.id, version))
+        if UNKNOWN_KEY in stored:
+            self.note_unknown_outcome()
         if ENDING_KEY in stored:
             self._ending = msgspec.json.decode(stored[ENDING_KEY], type=Ending)
         elif row.state in ENDED:
@@ -189,6 +191,8 @@ class Run:
         used = None if self._ending else past.seconds_used(micros_now())
         if (ending := refusal(self, self._handler, used)) is None:
             return self._handler
+        if self.recovered:  # What the crash cut off is never finished.
+            self.note_unknown_outcome()
         if row.undo == UNDO_OWED and self._ending is None and self._handler is not None:
             self._store_ending(ending)
             return self._handler
@@ -219,6 +223,9 @@ class Run:
 
     def enqueue(self, kind: str, key: str, body: Any) -> None:
         self.reporter.enqueue(kind, key, body)
+
+    def note_unknown_outcome(self) -> None:
+        self.reporter.note_unknown_outcome()
 
     def register_undo(self, undo: Undo) -> None:
         self._undos.register(self, undo)
@@ -377,6 +384,8 @@ class Run:
         if self.journal.closed or (self._begun and self._ending is not None):
             return
         ending = Ending.of(error, self.spec.skill, self.account)
+        if at_once or (isinstance(error, Failed) and error.outcome_unknown):
+            self.note_unknown_outcome()
         if self._steps:
             note_causes(self.journal, error)
         if not self._begun:

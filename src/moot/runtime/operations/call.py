@@ -24,9 +24,9 @@ from moot.mesh.peers import Peers
 from moot.mesh.registry_client import Listing
 from moot.protocol import types as t
 from moot.protocol.codec import digest
-from moot.protocol.consent import awaits_consent
+from moot.protocol.consent import CUT_OFF, awaits_consent
 from moot.protocol.errors import A2AError, Retryable, UnsupportedOperation
-from moot.protocol.extensions import DEDUPE, QUESTION
+from moot.protocol.extensions import AUCTION, DEDUPE, QUESTION
 from moot.protocol.files import has_urls
 from moot.protocol.lifecycle import ENDED, WAITING, question_of
 from moot.runtime import keys
@@ -106,6 +106,8 @@ async def _call(run: RunState, key: str, request: CallRequest, timeout: float | 
         run.journal.also(run.runtime.outbox.delete(run.row.id, CANCEL, digest(key)))
     except asyncio.CancelledError:
         if child is not None and not run.journal.closed:  # The handler goes on without it.
+            if _is_work(request):
+                run.note_unknown_outcome()
             used = await _withdraw(run, key, child)
         raise
     except TimeoutError:
@@ -113,14 +115,16 @@ async def _call(run: RunState, key: str, request: CallRequest, timeout: float | 
         used, name = await _withdraw(run, key, child), child.target.agent
         peers.traffic.add(name, failed=1)
         reason = f"{name} did not finish within {timeout or 0:g} s"
-        raise CallFailed(reason, name, child.target.task_id) from None
+        raise CallFailed(
+            reason, name, child.target.task_id, outcome_unknown=_is_work(request), timed_out=True
+        ) from None
     except A2AError as error:
         assert intent is not None
-        name = intent.target.agent
+        name, task_id = intent.target.agent, intent.target.task_id
         peers.traffic.add(name, failed=1)
-        raise CallFailed(
-            f"{name} could not be called: {error}", name, intent.target.task_id
-        ) from error
+        is_unknown = _is_work(request) and bool(task_id or (child and child.may_have_arrived))
+        reason = f"{name} could not be called: {error}"
+        raise CallFailed(reason, name, task_id, outcome_unknown=is_unknown) from error
     finally:
         account.take_back(share)
         run.replay.emit(Effect("charge", usage=Usage(used.calls + 1, used.tokens)))
@@ -129,9 +133,22 @@ async def _call(run: RunState, key: str, request: CallRequest, timeout: float | 
         peers.traffic.add(reply.agent, failed=1)
         ending = f"{reply.agent} {_ENDINGS.get(reply.state, 'failed')}"
         reason = f"{ending}: {reply.text}" if reply.text else ending
-        rejected, exhausted = reply.state is t.TaskState.REJECTED, ran_out(reply.metadata)
-        raise CallFailed(reason, reply.agent, reply.task_id, rejected=rejected, exhausted=exhausted)
+        is_cut_off = not intent.target.store and reply.text == CUT_OFF
+        raise CallFailed(
+            reason,
+            reply.agent,
+            reply.task_id,
+            rejected=reply.state is t.TaskState.REJECTED,
+            exhausted=ran_out(reply.metadata),
+            outcome_unknown=reply.outcome_unknown or is_cut_off,
+        )
     return reply
+
+
+def _is_work(request: CallRequest) -> bool:
+    """Of an auction's acts, only the award runs a skill."""
+    act = request.metadata.get(AUCTION)
+    return not isinstance(act, dict) or act.get("act") == "accept-proposal"
 
 
 def target_for(listing: Listing, request: CallRequest, message_id: str, user: str) -> Target:
@@ -241,6 +258,7 @@ class _Exchange:
             raise CallFailed(
                 f"The call to {target.agent} was cut off by a restart, so its outcome is unknown",
                 target.agent,
+                outcome_unknown=_is_work(request),
             )
         while run.replay.noted(keys.mark(self._key, Mark.ANSWERED, self._turn), bool):
             self._turn += 1

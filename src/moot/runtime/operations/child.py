@@ -11,11 +11,11 @@ import msgspec
 
 from moot._utils import backoff
 from moot.client.remote import Remote
+from moot.client.retry import never_ran
 from moot.mesh.peers import Peers
 from moot.protocol import operations as op
 from moot.protocol import types as t
 from moot.protocol.errors import (
-    Busy,
     InvalidAgentResponse,
     Retryable,
     TaskNotCancelable,
@@ -55,6 +55,7 @@ class Child:
     def __init__(self, peers: Peers, target: Target, retry_for: float, new: bool = False) -> None:
         self.target = target
         self._new = new  # No earlier run can have reached the agent.
+        self.may_have_arrived = not new  # The agent may have the message, without having said so.
         self._peers, self._retry_for = peers, retry_for
         self._heard = False
         self._tried: Counter[str] = Counter()
@@ -84,8 +85,12 @@ class Child:
                 return await self._attach(remote)
             try:
                 return await self._read(remote.stream(op.STREAM, request, headers=_headers()), note)
+            except InvalidAgentResponse:
+                self.may_have_arrived = True
+                raise
             except Retryable as error:
-                if opened or self.target.dedupes or isinstance(error, Unreachable | Busy):
+                self.may_have_arrived |= not never_ran(error)
+                if opened or self.target.dedupes or never_ran(error):
                     raise
                 raise InvalidAgentResponse(f"{error}, so the outcome is unknown") from error
 

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from moot.runtime.failures import Exhausted
+from moot.runtime.failures import Exhausted, Failed
 from moot.runtime.replay.engine import Perform
 from moot.runtime.replay.records import Effect
 from moot.runtime.state import RunState
@@ -31,4 +31,8 @@ async def recorded(
         return await replay.run(claim, perform, result)
     except Exhausted as error:
         replay.emit(Effect("exhausted", name=error.reason))
+        raise
+    except Failed as error:
+        if error.outcome_unknown:  # The handler may catch it, or raise it in other words.
+            run.note_unknown_outcome()
         raise

@@ -4,6 +4,7 @@ A call has one *leg*, and one more each time that the server stops to ask a ques
 ends in a question is recorded, so the rerun that brings the answer goes straight to the next leg.
 """
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -45,7 +46,9 @@ _MOST_LEGS = 32
 
 
 class OutcomeUnknown(Failed):
-    """A tool may or may not have acted. Calling it again is for a person to decide."""
+    """Some work may or may not have been done. Doing it again is for a person to decide."""
+
+    outcome_unknown = True
 
 
 class _Stop(msgspec.Struct, omit_defaults=True):
@@ -153,6 +156,10 @@ class _ToolCall:
             except Expired:
                 await self._progress(f"The server no longer has the paused call to {tool.name}")
                 return _Stop()
+            except asyncio.CancelledError:
+                if not self._repeatable:
+                    run.note_unknown_outcome()
+                raise
             except CutOff as error:
                 raise OutcomeUnknown(f"{error}; its outcome is unknown") from None
 
