@@ -18,10 +18,11 @@ from a2a.types import AgentCard
 from a2a.types import Part as SdkPart
 
 from moot import Agent, Client, Context, Failed
+from moot.client.remote import Remote
 from moot.files import links, service
 from moot.protocol import types as t
-from moot.protocol.errors import InvalidParams
-from moot.protocol.files import token_of
+from moot.protocol.errors import Busy, InvalidParams
+from moot.protocol.files import has_urls, token_of
 from moot.protocol.lifecycle import ENDED
 from moot.settings import GATEWAY, MIB
 from moot.testing import serve
@@ -304,3 +305,31 @@ async def test_an_upload_is_kept_for_an_agent_that_is_down_before_it_has_copied_
 
             assert (await eventually(result)).status.state is t.TaskState.COMPLETED
         await eventually(lambda: not uploads())
+
+
+async def test_a_call_that_is_sent_again_has_fresh_links(expire, monkeypatch):
+    sender, reader, stream, refused = (
+        Agent("sender", "Sends."),
+        Agent("reader", "Reads."),
+        Remote.stream,
+        [],
+    )
+
+    @sender.skill
+    async def give(ctx: Context):
+        return await ctx.call(await ctx.files.write(CONTENT, "a.bin"), agent="reader")
+
+    @reader.skill
+    async def take(ctx: Context):
+        return str(sum([len(each) async for each in ctx.files.stream(ctx.message.parts[0])]))
+
+    def busy_for_hours(remote, operation, request, **options):
+        if has_urls(request.message) and not refused:
+            refused.append(expire())
+            raise Busy
+        return stream(remote, operation, request, **options)
+
+    monkeypatch.setattr(Remote, "stream", busy_for_hours)
+    async with serve(sender, reader) as client:
+        assert (await client.send("go")).text == str(len(CONTENT))
+    assert refused

@@ -284,8 +284,8 @@ class _Exchange:
                 self._target.task_id = task.id
                 await _store(self._run, self._key, self._intent)
 
-        request = self._run.runtime.files.linked(request, self._target.user)
-        return await self._in_time(self._adopted(self._child.send(request, remember)))
+        linked = partial(self._run.runtime.files.linked, request, self._target.user)
+        return await self._in_time(self._adopted(self._child.send(linked, remember)))
 
     async def _attach(self) -> t.Task | t.Message:
         return await self._in_time(self._adopted(self._child.attach()))

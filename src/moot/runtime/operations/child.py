@@ -70,9 +70,12 @@ class Child:
         return t.SendRequest(message, metadata={BUDGET: budget, PARENT: current_task.get()})
 
     async def send(
-        self, request: t.SendRequest, on_task: Callable[[t.Task], Awaitable[None]]
+        self, request: Callable[[], t.SendRequest], on_task: Callable[[t.Task], Awaitable[None]]
     ) -> t.Task | t.Message:
-        """Send a message, and follow the task until it settles or pauses."""
+        """Send a message, and follow the task until it settles or pauses.
+
+        Each attempt makes its request anew, since links to files expire.
+        """
         opened = False
 
         async def note(task: t.Task) -> None:
@@ -84,7 +87,8 @@ class Child:
             if opened:
                 return await self._attach(remote)
             try:
-                return await self._read(remote.stream(op.STREAM, request, headers=_headers()), note)
+                stream = remote.stream(op.STREAM, request(), headers=_headers())
+                return await self._read(stream, note)
             except InvalidAgentResponse:
                 self.may_have_arrived = True
                 raise
