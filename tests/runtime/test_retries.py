@@ -16,6 +16,7 @@ from moot.protocol.types import TaskState, new_id
 from moot.runtime.intake.opening import Opener
 from moot.runtime.operations import call
 from moot.runtime.retries.opening import RetryRequest, retry
+from tests.agents.model import office
 from tests.support.runtime import serving, skip
 from tests.support.waiting import eventually
 
@@ -484,3 +485,54 @@ async def test_a_user_is_charged_only_for_the_work_that_runs_again():
         await again(served, old, "two")
         rows = await served.runtime.tasks.usage.rows()
     assert sum(row.tokens for row in rows) == 100 + sum((1, 2, 1))
+
+
+@pytest.fixture(scope="module")
+async def office_url():
+    async with office.over_http() as url:
+        yield url
+
+
+async def test_tools_and_messages_after_the_error_happen_once_unless_renewed(office_url):
+    work, label = Work("ship"), new_id()
+    shop = Agent("shop", "Sells.", mcp={"office": {"url": office_url}})
+
+    @shop.skill
+    async def sell(ctx: Context):
+        try:
+            await work.step(ctx, "ship")
+        finally:
+            paid = await ctx.tool("pay", {"label": label})
+            await ctx.send("receipt", agent="post")
+        return paid
+
+    async def post(ctx: Context):
+        pass
+
+    async with serving(shop, agent_of(post, "post"), replay=False) as served:
+        old = await again(served, await first(served))
+        work.broken.clear()
+        new = await again(served, old)
+        assert (text(new), office.seen[label]) == (f"paid {label}", ["paid"])
+        assert old.metadata[BUDGET]["calls"] == new.metadata[BUDGET]["calls"] == 0
+        renewed = await again(served, new, "pay")
+    assert (office.seen[label], renewed.metadata[BUDGET]["calls"]) == (["paid", "paid"], 1)
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+async def test_a_tool_that_may_have_acted_runs_again_only_if_it_is_named(office_url, is_cancelled):
+    label, shop = new_id(), Agent("shop", "Sells.", mcp={"office": {"url": office_url}})
+
+    @shop.skill
+    async def sell(ctx: Context):
+        await ctx.tool("nap", {"label": label})
+
+    async with serving(shop, replay=False, tool_timeout=60 if is_cancelled else 0.5) as served:
+        task_id = await start(served)
+        if is_cancelled:
+            await eventually(lambda: office.seen[label])
+            await served.client.cancel(task_id)
+        await ended(served, task_id)
+        with pytest.raises(UnsupportedOperation, match=r"may have acted.*--from 'nap'"):
+            await ask(served, task_id)
+        assert not (await ask(served, task_id, "nap", dry_run=True)).operations[0].reused

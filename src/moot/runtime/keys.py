@@ -19,6 +19,7 @@ class Mark(StrEnum):
     ENDING = "ending"  # The task has failed, and ends so once its undos have run.
     CAUSES = "causes"  # It lists the operations whose errors made the task fail.
     UNKNOWN = "unknown"  # Some of the task's work has an unknown outcome.
+    DONE = "done"  # In a retry, it holds the results of operations that must not happen again.
     REQUEST = "request"  # It holds what a request said beside its message.
     INPUTS = "inputs"  # It holds the handler's arguments, if their defaults may vary.
     DECIDED = "decided"  # An operator said what to do with a record whose arguments differ.

@@ -6,6 +6,7 @@ from moot.protocol.codec import digest
 from moot.runtime import keys
 
 RETRY_OF = "retryOf"  # In a task's metadata, and in that of a call that asks for a retry.
+DONE = keys.mark("", keys.Mark.DONE)
 
 
 class CalledTask(msgspec.Struct):

@@ -1,8 +1,12 @@
 """What every recorded operation goes through."""
 
+from functools import partial
 from typing import Any, TypeVar
 
+import msgspec
+
 from moot.runtime.failures import Exhausted, Failed
+from moot.runtime.lineage import DONE
 from moot.runtime.replay.engine import Perform
 from moot.runtime.replay.records import Effect
 from moot.runtime.state import RunState
@@ -27,6 +31,10 @@ async def recorded(
     await run.count_step()
     replay = run.replay
     claim = await replay.claim(kind, name, arguments, function)
+    if run.spec.retry and result is not None:
+        done = replay.noted(DONE, dict[str, msgspec.Raw]) or {}
+        if claim.key in done:
+            perform = partial(_as_before, done[claim.key], result)
     try:
         return await replay.run(claim, perform, result)
     except Exhausted as error:
@@ -36,3 +44,7 @@ async def recorded(
         if error.outcome_unknown:  # The handler may catch it, or raise it in other words.
             run.note_unknown_outcome()
         raise
+
+
+async def _as_before(value: msgspec.Raw, result: type[T], key: str) -> T:
+    return msgspec.json.decode(value, type=result)

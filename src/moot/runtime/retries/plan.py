@@ -3,7 +3,8 @@
 The operations directly inside the handler, or inside one operation, are judged together. Those
 that failed or were cut off are *resumed*: they keep their idempotency keys and the work inside
 them. Those that an operator named or that were undone are *renewed*: they start from nothing.
-Whatever may have depended on either kind runs again too, and all the rest are reused.
+Whatever may have depended on either kind runs again too, and all the rest are reused. An
+operation with no idempotency key is *spared* instead: if the retry comes to it, it has its result.
 
 Only an undo's name, or the operator, says what it took back. Its place and its arguments do not,
 since it may be registered before its step, and be given an earlier step's result.
@@ -11,6 +12,7 @@ since it may be registered before its step, and be given an earlier step's resul
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -21,11 +23,12 @@ from moot.protocol.errors import UnsupportedOperation
 from moot.runtime import keys
 from moot.runtime.execution import causes, compensation
 from moot.runtime.keys import Mark
-from moot.runtime.lineage import CalledTask
+from moot.runtime.lineage import DONE, CalledTask
 from moot.runtime.operations.call import Intent
 from moot.runtime.replay.records import ReceivedAnswer, Record, Records
 from moot.runtime.replay.signatures import Signature
 
+T = TypeVar("T")
 _UNDOABLE = ("step", "call", "tool", "send", "publish")
 _CONTAINERS = ("step", "attempt")  # Only these are entered again with the records inside them.
 _MOST_NAMED = 50
@@ -81,14 +84,15 @@ class Plan:
             if not (dead := self._dead_callbacks() - self._to_renew.keys()):
                 break
             self._to_renew.update(dict.fromkeys(dead, "has a URL that ended with the old task"))
+        if not self._chosen:
+            self._refuse_unknown_outcomes()
         if self._chosen not in self._to_renew:
             self._refuse_repeats(set(self.renewed) - expected - self._to_renew.keys())
         self.records, self.copied_until = self._copies()
 
     def children_after(self, earlier: Mapping[str, CalledTask]) -> dict[str, CalledTask]:
         """A call that the old task learnt nothing of still has the child of the task before it."""
-        renewed = tuple(f"{key}/" for key in self.renewed)
-        children = {key: each for key, each in earlier.items() if not f"{key}/".startswith(renewed)}
+        children = self._not_renewed(earlier)
         for key, child in self._children.items():
             if not child.task_id and (before := children.get(key)):
                 children[key] = replace(before, sent=[*before.sent, *child.sent])
@@ -96,15 +100,41 @@ class Plan:
                 children[key] = child
         return children
 
+    def _not_renewed(self, by_key: Mapping[str, T]) -> dict[str, T]:
+        renewed = tuple(f"{key}/" for key in self.renewed)
+        return {key: each for key, each in by_key.items() if not f"{key}/".startswith(renewed)}
+
     def _decide(self, failed: Sequence[str]) -> None:
         self.operations: list[PlannedOperation] = []
         self.renewed: list[str] = []
         self._children: dict[str, CalledTask] = {}
         self._kept: dict[str, Record] = {}
+        self._spared: list[str] = []
         # After a mere failure, a finished step keeps its key, so that its effect happens once.
         self._starts_anew = any(keys.kind_of(key) != "undo" for key in self._to_renew)
         self._starts_anew |= bool(self._chosen)
         self._judge("", failed)
+
+    def _has_no_key(self, key: str) -> bool:
+        """Return whether an operation was begun whose receiver could not tell a repeat."""
+        if keys.kind_of(key) == "call":
+            intent = self._records.noted(keys.mark(key, Mark.CALL), Intent)
+            return intent is not None and not intent.target.store
+        is_started = self._records.noted(keys.leg_mark(key, Mark.STARTED, 0), bool)
+        return bool(is_started) or keys.kind_of(key) in ("send", "publish")
+
+    def _is_spared(self, key: str) -> bool:
+        return _has_result(self._all[key]) and self._has_no_key(key)
+
+    def _refuse_unknown_outcomes(self) -> None:
+        reused = tuple(f"{key}/" for key in self._kept if self._is_reused(key))
+        for key, record in self._not_renewed(self._all).items():
+            is_due = keys.kind_of(key) in ("tool", "call") and not f"{key}/".startswith(reused)
+            if is_due and self._has_no_key(key) and _may_have_acted(record):
+                raise UnsupportedOperation(
+                    f"{self._names[key]!r} may have acted, and a retry would repeat it. To allow "
+                    f"that, and a repeat of the work after it, give --from {self._names[key]!r}"
+                )
 
     def _refuse_repeats(self, renewed: set[str]) -> None:
         """Whether an effect that still stands may happen again is for the operator to say."""
@@ -138,6 +168,10 @@ class Plan:
                 continue
             if not self._kept[key].is_open or keys.kind_of(key) == "sleep":
                 copies[stored] = body
+        done = self._records.noted(DONE, dict[str, msgspec.Raw]) or {}
+        done |= {key: self._all[key].value for key in self._spared}
+        if done := self._not_renewed(done):
+            copies[DONE] = dumps(done)
         return copies, latest
 
     def _is_replaced(self, key: str) -> bool:
@@ -271,7 +305,8 @@ class Plan:
             elif key in self._to_renew:
                 self._drop(key, self._to_renew[key], renew=True)
             elif follows and not self._starts_anew:
-                self._note(key, "came after one that runs again")
+                self._note(key, "" if self._is_spared(key) else "came after one that runs again")
+                self._spared += filter(self._is_spared, [key, *self._walk(key)])
                 self._keep_children([key, *self._walk(key)])
             elif follows:
                 self._drop(key, "came after one that runs again", renew=_has_result(record))
@@ -340,6 +375,11 @@ def _in_line(one: str, other: str) -> bool:
 
 def _has_result(record: Record) -> bool:
     return not (record.unfinished or record.failure)
+
+
+def _may_have_acted(record: Record) -> bool:
+    error = record.failure and record.failure.rebuild()
+    return record.unfinished or getattr(error, "outcome_unknown", False)
 
 
 def _ran_out(record: Record) -> bool:
