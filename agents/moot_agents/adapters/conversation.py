@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pydantic_core import to_jsonable_python
+from pydantic_core import ValidationError, to_jsonable_python
 
 from moot import Context, Failed
 from moot.kit import Role, well_formed
@@ -69,4 +69,17 @@ def endpoint_failure(error: BaseException) -> Failed | None:
         return Failed("The model's endpoint could not be reached, or cut its reply short")
     if "APIError" in kinds:
         return Failed("The model's endpoint reported an error in its reply")
+    if isinstance(error, ValueError) and str(error).startswith("No generation"):  # LangChain's
+        return Failed(
+            "The model's endpoint answered a streamed request with no stream; "
+            "if it cannot stream, give the chat model disable_streaming=True"
+        )
+    return bad_counts(error)
+
+
+def bad_counts(error: BaseException) -> Failed | None:
+    """The failure, if a model's client has refused a reply for its counts of tokens."""
+    problems = error.errors() if isinstance(error, ValidationError) else []
+    if any("token" in str(each["loc"]) for each in problems):
+        return Failed("The model's endpoint reported token counts that are not whole numbers")
     return None

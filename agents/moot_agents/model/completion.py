@@ -64,7 +64,7 @@ def estimate_tokens(value: Any) -> int:
     if isinstance(value, str):
         return (len(value.encode(errors="replace")) + 2) // 3
     if isinstance(value, dict):
-        if value.get("type") == "image_url":
+        if value.get("type") in ("image_url", "input_image", "image"):
             return _IMAGE_TOKENS
         repeated = "original" if value.get("role") == "assistant" else None
         return estimate_tokens([each for key, each in value.items() if key != repeated])

@@ -9,6 +9,7 @@ from pydantic_ai import messages as ai
 from pydantic_ai.models import StreamedResponse
 
 from moot.kit import dumps, well_formed
+from moot_agents.model.charges import Charge, Counts, charge_for, size_of
 from moot_agents.model.completion import Completion, ToolCall, estimate_tokens, is_object
 from moot_agents.parts import Chunks
 from moot_agents.prices import Price
@@ -59,24 +60,13 @@ class Draft:
         usage = self.source.usage
         return {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
 
-    @property
-    def estimate(self) -> int:
-        """What the reply has cost so far, going by the size of its text, reasoning and calls."""
-        return (self.usage.get("input_tokens") or self.prompt_tokens) + self._size // 3
-
-    @property
-    def tokens(self) -> int:
-        """What the endpoint says that this cost, or else an estimate."""
-        reported = sum(self.usage.values())
-        if reported and self.finish:
-            return reported
-        return max(reported, self.estimate) if self.begun else 0
-
-    def cost(self, price: Price) -> Decimal:
-        """Return what its `tokens` cost. Those that are not input count as output."""
-        given = min(self.usage.get("input_tokens") or self.prompt_tokens, self.tokens)
-        cached = self.source.usage.cache_read_tokens if self.source else 0
-        return price.of(given, self.tokens - given, cached)
+    def charge(self, price: Price) -> Charge:
+        """Return what the reply has cost so far."""
+        if self.source is None:
+            return Charge(0, Decimal(0))
+        usage = self.source.usage
+        counts = Counts(usage.total_tokens, usage.input_tokens, usage.cache_read_tokens)
+        return charge_for(price, self.prompt_tokens, self._size, counts, is_whole=bool(self.finish))
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -105,7 +95,7 @@ class Draft:
         return self._texts[-1]
 
     def _count(self, text: str | None) -> None:
-        self._size += len((text or "").encode(errors="replace"))
+        self._size += size_of(text or "")
 
     def completion(self) -> Completion:
         assert self.source is not None

@@ -109,7 +109,7 @@ class Exchange:
             async for text in texts:
                 if self.stream:
                     await self._show(text)
-                if draft.estimate > allowed and not draft.finish:
+                if not draft.finish and draft.charge(self._price).tokens > allowed:
                     raise Exhausted(
                         f"The tokens limit was reached: {allowed} were left for this reply"
                     )
@@ -119,8 +119,8 @@ class Exchange:
     async def _charge(self, draft: "Draft") -> None:
         self._usage.update(draft.usage)
         self._note(**self._usage, **draft.facts)
-        cost = draft.cost(self._price)
-        await self._ctx.spend(tokens=draft.tokens, cost=cost, model=self.endpoint.name)
+        tokens, cost = draft.charge(self._price)
+        await self._ctx.spend(tokens=tokens, cost=cost, model=self.endpoint.name)
 
     async def _show(self, text: str) -> None:
         if self._blank:

@@ -4,13 +4,11 @@ import asyncio
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
-from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
 from langchain_core.callbacks import AsyncCallbackHandler
-from langchain_core.messages import AIMessage, BaseMessage
-from langchain_core.messages.utils import count_tokens_approximately
+from langchain_core.messages import BaseMessage
 from langchain_core.outputs import ChatGeneration, LLMResult
 from langgraph.constants import TAG_NOSTREAM
 
@@ -18,6 +16,8 @@ from moot import Context, Exhausted, Failed
 from moot.kit import well_formed
 from moot_agents.adapters.conversation import cut_short
 from moot_agents.adapters.langgraph.records import GraphLog, TokensRecord
+from moot_agents.model.charges import Charge, Counts, charge_for, size_of
+from moot_agents.model.completion import estimate_tokens
 from moot_agents.parts import Chunks
 from moot_agents.prices import FREE, Prices
 
@@ -134,7 +134,8 @@ class ModelListener(AsyncCallbackHandler):
             else:
                 await self.say(text)
         await self._give_way(reply)
-        tokens, cost = self._used(reply, message)
+        usage = getattr(message, "usage_metadata", None)
+        tokens, cost = self._used(reply, text + _calls_of(message), usage)
         await self._log.add(TokensRecord(tokens, charged=True, cost=str(cost), model=reply.model))
         if reply.streamed and _has_no_ending(message):
             raise Failed("The model's reply was cut short: its stream ended early")
@@ -151,21 +152,27 @@ class ModelListener(AsyncCallbackHandler):
         """Charge an estimate for each reply that an error or a cancel has cut off."""
         while self._replies:
             if (reply := self._replies.popitem()[1]).streamed:
-                tokens, cost = self._used(reply, AIMessage("".join(reply.streamed)))
+                tokens, cost = self._used(reply, "".join(reply.streamed))
                 # A run that is over raises this, and the other replies are still to be charged.
                 with suppress(asyncio.CancelledError, Exhausted):
                     await self._ctx.spend(tokens=tokens, cost=cost, model=reply.model)
 
-    def _used(self, reply: _Reply, message: BaseMessage) -> tuple[int, Decimal]:
-        usage = getattr(message, "usage_metadata", None) or {}
-        tokens = usage.get("total_tokens") or count_tokens_approximately([*reply.prompt, message])
-        given = min(usage.get("input_tokens") or count_tokens_approximately(reply.prompt), tokens)
-        cached = (usage.get("input_token_details") or {}).get("cache_read") or 0
-        return tokens, self._prices.get(reply.model, FREE).of(given, tokens - given, cached)
+    def _used(self, reply: _Reply, written: str, usage: Any = None) -> Charge:
+        """A reply that was cut off has no `usage`."""
+        prompt = estimate_tokens([[each.content, _calls_of(each)] for each in reply.prompt])
+        usage = usage or {}
+        cached = (usage.get("input_token_details") or {}).get("cache_read")
+        counts = Counts(usage.get("total_tokens"), usage.get("input_tokens"), cached)
+        price = self._prices.get(reply.model, FREE)
+        return charge_for(price, prompt, size_of(written), counts, is_whole=bool(usage))
 
     async def _give_way(self, reply: _Reply) -> None:
         if self._speaker is reply:
             await self.clear_floor()
+
+
+def _calls_of(message: BaseMessage) -> str:
+    return "".join(f"{call['name']}{call['args']}" for call in getattr(message, "tool_calls", ()))
 
 
 def _has_no_ending(message: BaseMessage) -> bool:

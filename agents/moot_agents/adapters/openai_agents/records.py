@@ -14,14 +14,14 @@ from openai.types.responses import Response, ResponseCompletedEvent, ResponseInc
 
 import agents as sdk
 from moot import Context, Exhausted, Failed
-from moot.kit import dumps, well_formed
-from moot_agents.adapters.conversation import as_json, cut_short
+from moot_agents.adapters.conversation import as_json, bad_counts, cut_short
 from moot_agents.adapters.openai_agents.finish_reasons import noting_endings
+from moot_agents.model.charges import Counts, charge_for, size_of
+from moot_agents.model.completion import estimate_tokens
 from moot_agents.parts import Chunks
 from moot_agents.prices import FREE, Prices
 
 _CUT_SHORT = "The model's reply was cut short"
-_CHARACTERS_PER_TOKEN = 4
 _End = ResponseCompletedEvent | ResponseIncompleteEvent
 
 
@@ -85,7 +85,8 @@ class Recorder:
                 # An agent used as a tool adds its tokens to the run's count.
                 if (more := context.usage.total_tokens - self.counted) > 0:
                     self.counted += more
-                    await self.ctx.spend(tokens=more)
+                    tokens, _ = charge_for(FREE, 0, 0, Counts(more), is_whole=True)
+                    await self.ctx.spend(tokens=tokens)
                 return as_json(result)
 
             return await self.ctx.step(tool.name, perform, context.tool_call_id, arguments)
@@ -123,6 +124,8 @@ class _Recorded(sdk.Model):
             except Failed:
                 raise
             except Exception as error:
+                if failure := bad_counts(error):
+                    raise failure from None
                 if said:  # Another attempt would say it again.
                     raise Failed(_CUT_SHORT) from None
                 # Not recorded: it may quote the key, and the SDK's retries need the real one.
@@ -131,7 +134,6 @@ class _Recorded(sdk.Model):
             record = as_json(event.model_dump(by_alias=True, exclude_unset=True, warnings=False))
             usage = event.response.usage
             reported = usage.total_tokens if usage else 0
-            await self._charge(args[:2], record["response"]["output"], event.response)
             if isinstance(event, ResponseIncompleteEvent):
                 details = event.response.incomplete_details
                 raise cut_short(details and details.reason) or Failed(_CUT_SHORT)
@@ -150,20 +152,19 @@ class _Recorded(sdk.Model):
         recorder.counted += record["tokens"]
         yield ResponseCompletedEvent.construct(**record["event"])
 
-    async def _charge(self, prompt: Any, output: Any, response: Response | None = None) -> None:
-        if response and (usage := response.usage) and usage.total_tokens:
-            tokens, given = usage.total_tokens, usage.input_tokens or 0
-            cached = getattr(usage.input_tokens_details, "cached_tokens", 0) or 0
-        else:
-            prompt = as_json(prompt)
-            tokens = len(dumps([prompt, output])) // _CHARACTERS_PER_TOKEN
-            given, cached = len(dumps(prompt)) // _CHARACTERS_PER_TOKEN, 0
+    async def _charge(self, prompt: Any, written: str, response: Response | None = None) -> None:
+        counts = Counts()
+        if response and (usage := response.usage):
+            cached = getattr(usage.input_tokens_details, "cached_tokens", 0)
+            counts = Counts(usage.total_tokens, usage.input_tokens, cached)
         name = str(getattr(self._model, "model", "") or (response and response.model) or "")
-        cost = self._recorder.prices.get(name, FREE).of(given, tokens - given, cached)
+        price, asked = self._recorder.prices.get(name, FREE), estimate_tokens(as_json(prompt))
+        tokens, cost = charge_for(price, asked, size_of(written), counts, is_whole=bool(response))
         await self._recorder.ctx.spend(tokens=tokens, cost=cost, model=name)
 
     async def _listen(self, events: Any, prompt: Any, said: list[str]) -> _End:
-        last, chunks, deltas = None, Chunks(), list[str]()
+        last: _End | None = None
+        chunks, deltas = Chunks(), list[str]()
 
         async def say(text: str) -> None:
             if text:
@@ -179,7 +180,8 @@ class _Recorded(sdk.Model):
                     if event.type == "response.output_text.delta" and self._shown:
                         await say(chunks.add(event.delta or ""))
                     elif isinstance(event, ResponseIncompleteEvent):
-                        return event
+                        last = event
+                        break
                     elif isinstance(event, ResponseCompletedEvent):
                         last = event
             await say(chunks.rest())
@@ -188,8 +190,10 @@ class _Recorded(sdk.Model):
         except BaseException:
             if deltas:
                 with suppress(Exhausted):
-                    await self._charge(prompt, well_formed("".join(deltas)))
+                    await self._charge(prompt, "".join(deltas))
             raise
+        written = "".join(deltas) or str(as_json(last.response.output))  # It may have come whole.
+        await self._charge(prompt, written, last.response)
         return last
 
 
