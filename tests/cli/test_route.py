@@ -60,9 +60,10 @@ def test_words_take_over_when_the_download_fails(tmp_path):
         "\ufeffwill it snow?\na refund".encode("utf-16-be"),
         "will it snow?\r\na refund\r\n".encode("utf-8-sig"),
         b"will it snow?\na refund",
+        b"will it snow?\ra refund\r",
     ],
 )
-def test_a_byte_order_mark_costs_no_line(raw, monkeypatch):
+def test_a_byte_order_mark_or_a_line_end_costs_no_line(raw, monkeypatch):
     monkeypatch.setattr("sys.stdin", SimpleNamespace(buffer=io.BufferedReader(io.BytesIO(raw))))
     assert list(route._lines(100)) == ["will it snow?", "a refund"]
 

@@ -117,7 +117,7 @@ def _matches(index: Index, agents: dict[str, Card], longest: int) -> Iterator[di
 
 def _lines(longest: int) -> Iterator[str]:
     raw = cast("io.BufferedReader", sys.stdin.buffer)
-    text = io.TextIOWrapper(raw, json.detect_encoding(raw.peek()), errors="replace", newline="\n")
+    text = io.TextIOWrapper(raw, json.detect_encoding(raw.peek()), errors="replace")
     room = 4 * longest + 8  # Enough to tell that a line is too long.
     while line := text.readline(room):
         rest = line
