@@ -4,7 +4,7 @@ import atexit
 import gc
 import os
 import sys
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Annotated, Any
 
@@ -78,7 +78,7 @@ def build(wanted: str) -> Any:
     """Return the command tree, with the command `wanted` loaded."""
     root = _tree(wanted)
     for command in root.commands.values():
-        _add_variables(command)
+        _complete(command)
     return root
 
 
@@ -106,16 +106,27 @@ def _tree(wanted: str) -> Any:
     return typer.main.get_command(app)
 
 
-def _add_variables(command: Any) -> None:
-    """Make each option a variable too: `--grpc-port` is MOOT_GRPC_PORT."""
+def _complete(command: Any) -> None:
+    """Make each option a variable too: `--grpc-port` is MOOT_GRPC_PORT. Refuse empty values."""
     for option in command.params:
+        if option.param_type_name == "option" or "TEXT" not in (option.metavar or ""):
+            option.consume_value = partial(_unless_empty, option)
         flags = [flag for flag in option.opts if flag.startswith("--")]
         if flags and not option.envvar:
             option.envvar = "MOOT_" + flags[0][2:].upper().replace("-", "_")
         # It is named in help and errors only when it is set, and so may be what surprises the user.
         option.show_envvar = bool(option.envvar) and option.envvar in os.environ
     for each in getattr(command, "commands", {}).values():
-        _add_variables(each)
+        _complete(each)
+
+
+def _unless_empty(option: Any, context: Any, given: dict[str, Any]) -> Any:
+    """An unset shell variable must not select everything, or the default mesh, store or folder."""
+    value = given.get(option.name)
+    for each in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(each, str) and not each.strip():
+            raise typer.BadParameter("it is empty")
+    return type(option).consume_value(option, context, given)
 
 
 def _skip_needless_work() -> None:

@@ -55,8 +55,6 @@ def query_of(**filters: object) -> TaskQuery:
     given = {name: value for name, value in filters.items() if value is not None}
     if (status := given.get("status")) is not None and status not in STATUSES:
         raise UsageError(unknown_name("state", str(status), STATUSES))
-    if empty := [name for name, value in given.items() if value == ""]:
-        raise UsageError(f"the {empty[0]} is empty")  # An unset variable must not select all.
     try:
         return msgspec.convert(given, TaskQuery)
     except msgspec.ValidationError as error:
@@ -81,8 +79,6 @@ class OperatorTasks:
     """Pages through a query, and remembers the agents for which the result may be incomplete."""
 
     def __init__(self, access: Access, agent: str | None = None) -> None:
-        if agent == "":  # An unset variable must not select all.
-            raise UsageError("the agent is empty")
         self._access = access
         self._name = "" if is_url(agent) else agent or ""
         is_alone = not access.gateway and GATEWAY not in (local := listening(access.state))

@@ -60,18 +60,6 @@ Token = Annotated[
     typer.Option("--token", metavar="TOKEN", help="A bearer token. The local mesh needs none."),
 ]
 Output = Annotated[Format, typer.Option("--output", "-o", help="The form of the result.")]
-
-
-def not_empty(context: typer.Context, option: typer.CallbackParam, value: str) -> str:
-    """Refuse a filter that is given empty, since an unset variable must not select everyone."""
-    source = context.get_parameter_source(option.name or "")
-    if value == "" and source is not None and source.name == "COMMANDLINE":
-        from moot.protocol.errors import UsageError  # `moot --help` imports none of the library.
-
-        raise UsageError(f"the {option.name} is empty")
-    return value
-
-
 AgentName = Annotated[
     str | None,
     typer.Option(

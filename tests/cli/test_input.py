@@ -144,6 +144,28 @@ def test_a_mistake_on_the_command_line_gets_one_line(folder):
     assert "absent.toml" in refusal(moot(folder, "up", "absent.toml"))
 
 
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        (["audit", "-a", ""], "--agent"),
+        (["usage", "--agent="], "--agent"),
+        (["task", "cancel", "--all", "--words", " "], "--words"),
+        (["task", "resume", ""], "ID"),
+        (["erase", "ann", "--gateway", ""], "--gateway"),
+        (["token", "ann", "--state", ""], "--state"),
+        (["token", "ann", "--scope", "a", "--scope", ""], "--scope"),
+    ],
+)
+def test_an_unset_shell_variable_is_refused(folder, line, name):
+    said = refusal(moot(folder, *line))
+    assert name in said and "it is empty" in said
+
+
+def test_a_message_or_a_moot_variable_may_be_empty(folder):
+    done = moot(folder, "send", "", "--data", "{}", MOOT_AGENT="")
+    assert "no mesh is running" in refusal(done, 3)
+
+
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_takes_state_and_is_documented(name):
     manual = (Path(__file__).parents[2] / "docs" / "reference" / "cli.md").read_text()

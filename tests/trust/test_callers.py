@@ -100,8 +100,6 @@ async def test_a_command_that_would_only_seem_to_work_is_refused(office):
         (["keys", "revoke", "corp:*"], "wildcard"),
         (["keys", "revoke", "group:staff"], "revoke nothing"),
         (["keys", "revoke", "clerk,guest"], "revoke nothing"),
-        (["task", "cancel", "--all", "--user", "clerk", "-a", ""], "agent is empty"),
-        (["usage", "--user", ""], "user is empty"),
         (["keys", "revoke", "--all"], "no such option"),
         (["keys", "revoke", "absent.pem"], "cannot read"),
         (["keys", "revoke", office.token("reader")[:200]], "damaged"),

@@ -21,7 +21,7 @@ from moot.protocol.memories import (
 )
 from moot_cli.access import REMOVE_HINT, Access
 from moot_cli.exits import Exit
-from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token, not_empty
+from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token
 from moot_cli.output import confirm, emit, emit_each, note, one_line, say
 
 app = typer.Typer(
@@ -30,19 +30,10 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Agent = Annotated[
-    str,
-    typer.Option("--agent", "-a", metavar="NAME", callback=not_empty, help="Only this agent's."),
-]
-User = Annotated[
-    str,
-    typer.Option(metavar="NAME", callback=not_empty, help="For an operator: this user's memories."),
-]
+Agent = Annotated[str, typer.Option("--agent", "-a", metavar="NAME", help="Only this agent's.")]
+User = Annotated[str, typer.Option(metavar="NAME", help="For an operator: this user's memories.")]
 Shared = Annotated[
-    str,
-    typer.Option(
-        metavar="NAME", callback=not_empty, help="For an operator: those shared under this name."
-    ),
+    str, typer.Option(metavar="NAME", help="For an operator: those shared under this name.")
 ]
 
 

@@ -12,16 +12,14 @@ from typer import BadParameter, Option
 from moot.server.admin.audit_query import LARGEST_PAGE, AuditPage
 from moot.server.audit import AuditEntry
 from moot_cli.access import Access
-from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token, moment, not_empty
+from moot_cli.options import DEFAULT_STATE, Format, Gateway, Output, State, Token, moment
 from moot_cli.output import emit, emit_each, note, table
 
 _SHOWN = 50
 
 
 def audit(
-    caller: Annotated[
-        str, Option(metavar="NAME", callback=not_empty, help="Who called, or whom it was for.")
-    ] = "",
+    caller: Annotated[str, Option(metavar="NAME", help="Who called, or whom it was for.")] = "",
     agent: Annotated[str, Option("--agent", "-a", metavar="NAME", help="The agent called.")] = "",
     event: Annotated[str, Option(metavar="NAME", help="Such as SendMessage or revoke.")] = "",
     outcome: Annotated[str, Option(metavar="NAME", help="ok, refused, or an error's name.")] = "",

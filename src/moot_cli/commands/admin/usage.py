@@ -15,7 +15,7 @@ from moot.protocol.errors import InvalidParams, UsageError
 from moot.server.usage import AMOUNTS, PATH, UsageReport
 from moot_cli.access import REMOVE_HINT, Access
 from moot_cli.exits import Exit
-from moot_cli.options import DEFAULT_STATE, Format, Gateway, State, Token, not_empty
+from moot_cli.options import DEFAULT_STATE, Format, Gateway, State, Token
 from moot_cli.output import emit, emit_each, note, safe, say, table
 
 _DAY = ["%Y-%m-%d"]
@@ -41,10 +41,8 @@ def usage(
         datetime | None,
         Option(formats=_DAY, metavar="DATE", help="The last day. [default: today in UTC]"),
     ] = None,
-    user: Annotated[str, Option(metavar="NAME", callback=not_empty, help="Only this user.")] = "",
-    group: Annotated[
-        str, Option(metavar="NAME", callback=not_empty, help="Only this group's members.")
-    ] = "",
+    user: Annotated[str, Option(metavar="NAME", help="Only this user.")] = "",
+    group: Annotated[str, Option(metavar="NAME", help="Only this group's members.")] = "",
     agent: Annotated[str, Option("--agent", "-a", metavar="NAME", help="Only this agent.")] = "",
     model: Annotated[str, Option(metavar="NAME", help="Only this model.")] = "",
     gateway: Gateway = None,
