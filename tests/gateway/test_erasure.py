@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 import subprocess
+from types import SimpleNamespace
 
 import asyncpg
 import httpx
@@ -11,10 +12,11 @@ import pytest
 from msgspec.structs import replace
 
 from moot import Agent, Context, Failed
-from moot.protocol.errors import TaskNotFound
+from moot.protocol.errors import TaskNotFound, Unavailable
 from moot.protocol.lifecycle import WAITING, is_held
 from moot.protocol.types import TaskState
 from moot.runtime.questions import answer_as
+from moot.server.admin import erasures
 from moot.server.agent_app import running_agent
 from moot.testing import serve
 from moot.trust.tokens import issue
@@ -113,6 +115,22 @@ async def test_erasure_leaves_no_byte_of_a_user_and_all_of_another(tmp_path):
         assert done.task_id in {each.get("task") for each in entries.json()["entries"]}
         with_key = {"authorization": f"Bearer {key}"}
         assert (await mesh.http.get(f"{mesh.url}/agents", headers=with_key)).status_code == 401
+
+
+async def test_the_wait_for_a_silent_agent_counts_towards_the_time_to_answer(tmp_path, monkeypatch):
+    clock = [0]
+
+    async def ask(self, place, asked):
+        if asked.action == "survey":
+            clock[0] += 3600
+            raise Unavailable("it does not answer")
+        await asyncio.Future()
+
+    monkeypatch.setattr(erasures, "_ANSWER_WITHIN", 3600)
+    monkeypatch.setattr(erasures, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(erasures.Erasures, "_ask", ask)
+    async with running_mesh(tmp_path, auth=True) as mesh:
+        assert all(each["owed"] for each in (await erase(mesh))["holders"])
 
 
 async def test_an_agent_that_is_down_erases_when_it_returns_and_a_revocation_stays(tmp_path):

@@ -122,6 +122,7 @@ class Erasures:
         ]
 
     async def _erase(self, request: Request) -> ErasureReport:
+        answer_by = time.monotonic() + _ANSWER_WITHIN  # A silent agent's survey takes some of it.
         caller = await operator_of(self._pipeline, request, named=True)
         asked = await read_json(request, ErasureRequest, _LONGEST_REQUEST)
         places = [*(self._members.places() if self._members else ()), self._here]
@@ -137,7 +138,7 @@ class Erasures:
         await self._orders.put(key, _Order(asked.user, pseudonym, owed))
         self._passes.setdefault(key, []).append(done := asyncio.get_running_loop().create_future())
         self._job.wake()
-        await asyncio.wait([done], timeout=_ANSWER_WITHIN)
+        await asyncio.wait([done], timeout=answer_by - time.monotonic())
         stored = await self._orders.get(key)
         reasons = {each.place: each.owed for each in stored.value.owed} if stored else {}
         counts = {each.place: each.counts for each in holders}
