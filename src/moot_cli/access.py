@@ -78,13 +78,17 @@ class Access:
             "or give --state or --gateway"
         )
 
-    def admin_urls(self) -> list[str]:
-        """Return where the admin routes are: at the gateway or, with none, at each lone agent."""
+    def admin_urls(self, agent: str = "") -> list[str]:
+        """Return where the admin routes are: at the gateway or, with none, at each lone agent.
+
+        If `agent` is one of those, the others are left out.
+        """
         local = listening(self.state)
         if self.gateway or GATEWAY in local or not local:
             return [self.gateway_url()]
         alone = local.keys() - joined(self.state)
-        return [local[name].url for name in sorted(alone)] or [self.gateway_url()]
+        names = [agent] if agent in alone else sorted(alone)
+        return [local[name].url for name in names] or [self.gateway_url()]
 
     def url_of(self, agent: str | None) -> str:
         """The URL of an agent given by name or URL; with neither, the router's."""

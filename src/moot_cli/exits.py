@@ -1,6 +1,7 @@
 """Defines the exit codes, which follow the A2A project's CLI, and reports every error."""
 
 import re
+import sys
 from enum import IntEnum
 
 import typer
@@ -51,6 +52,8 @@ def explain(error: Exception) -> Exit:
             code, text = Exit.PROTOCOL, _with_remedy(text)
         case errors.MootError():
             code = Exit.PROTOCOL
+        case UnicodeEncodeError() if re.search("[\udc80-\udcff]", "".join(sys.argv)):
+            code, text = Exit.USAGE, "an option or argument is not UTF-8 text"
         case OSError():
             code = Exit.IO
             if error.filename:

@@ -71,7 +71,9 @@ async def test_the_commands_list_forget_export_and_erase(mesh):
     await remember(mesh, "dee", call("add", "coffee"))
     shown = await run("memory", "list")
     assert f"{tea}  keeper" in shown and "  tea \\x1b[2J\n" in shown and "coffee" not in shown
-    await run("memory", "forget", "--all", "--yes", "--agent", "", code=2)
+    await run("memory", "forget", "--all", "--yes", "--agent", "kepper", code=1)
+    assert tea in await run("memory", "list", "tea " + "茶" * 8000, "--agent", "keeper")
+    await run("memory", "list", "caf\udce9", code=2)
     assert await run("memory", "forget", tea, "unknown", code=1) == "Forgot 1 memory.\n"
 
     items = json.loads(await run("export", "cy", user="operator"))["items"]

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 PATH, FORGET_PATH = "/memories", "/memories/forget"
 MOST_LISTED = 200
+LONGEST_QUERY = 2000
 _Name = Annotated[str, Meta(max_length=1000, pattern=r"^[^\x00]*\Z")]
 
 
@@ -19,7 +20,7 @@ class Whose(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True
 
 
 class MemoryQuery(Whose, kw_only=True):
-    text: Annotated[str, Meta(max_length=2000)] = ""  # With it, the best come first.
+    text: Annotated[str, Meta(max_length=LONGEST_QUERY)] = ""  # With it, the best come first.
     before: Annotated[str, Meta(pattern=r"^(-?\d{1,12}(\.\d{1,6})? \w{1,64})?\Z")] = ""
     limit: Annotated[int, Meta(ge=1, le=MOST_LISTED)] = 50
 

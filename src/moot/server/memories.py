@@ -10,7 +10,7 @@ from starlette.routing import Route
 
 from moot.memory.cache import IndexedSet
 from moot.protocol.codec import invalid
-from moot.protocol.errors import Forbidden, Unauthenticated
+from moot.protocol.errors import Forbidden, NotFound, Unauthenticated
 from moot.protocol.memories import (
     FORGET_PATH,
     PATH,
@@ -59,6 +59,7 @@ class MemoryRoutes:
         caller = await caller_of(self._pipeline, request)
         query = self._allowed(caller, read_query(request, MemoryQuery))
         answers = await self._source.pages(query, self._wanted(caller, query))
+        _check_agent(query, answers)
         pages = [page for _, page in answers if page]
         if query.text:  # Agents' scores cannot be compared, so their rankings take turns.
             ranks = zip_longest(*(page.memories for page in pages))
@@ -83,6 +84,7 @@ class MemoryRoutes:
         if asked.all == bool(asked.ids):
             raise invalid("ids", "give either the ids of memories, or `all`")
         answers = await self._source.forget(asked, self._wanted(caller, asked))
+        _check_agent(asked, answers)
         done = [each for _, each in answers if each]
         count = sum(each.count for each in done)
         await self._audit(caller, "forget", asked, count)
@@ -204,6 +206,12 @@ class AgentMemories(Holding):
         await (stored := self._cache.stored(user=user)).delete()
         self._cache.drop(stored.id)
         return 0
+
+
+def _check_agent(asked: Whose, answers: Answers[object]) -> None:
+    """A mistyped name must not read as an agent that remembers nothing."""
+    if asked.agent and not answers:
+        raise NotFound(f"No agent named {asked.agent[:100]!r} keeps memories that you may reach")
 
 
 def _cursor(memory: ListedMemory) -> str:

@@ -1,16 +1,16 @@
 """`moot memory` shows and deletes what agents remember about a user."""
 
 import asyncio
-from typing import Annotated, Any
+from typing import Annotated
 from urllib.parse import urlencode
 
 import msgspec
 import typer
 
-from moot.protocol.codec import well_formed
 from moot.protocol.errors import NotFound, UsageError
 from moot.protocol.memories import (
     FORGET_PATH,
+    LONGEST_QUERY,
     MOST_LISTED,
     PATH,
     ForgetRequest,
@@ -53,9 +53,8 @@ def list_memories(
 ) -> None:
     """List what is remembered about you, latest first."""
     access = Access(state, gateway, token)
-    given: dict[str, Any] = {"agent": agent, "user": user, "shared": shared, "text": text}
-    query = MemoryQuery(**well_formed(given))
-    pages = [asyncio.run(_fetch(access, url, query, limit)) for url in access.admin_urls()]
+    query = MemoryQuery(agent=agent, user=user, shared=shared, text=text[:LONGEST_QUERY])
+    pages = [asyncio.run(_fetch(access, url, query, limit)) for url in access.admin_urls(agent)]
     found = [each for page in pages for each in page.memories][:limit]
     total = sum(page.total for page in pages)
     if output is not Format.TEXT:
@@ -118,9 +117,11 @@ def forget(
         if not confirm(f"Forget all that {agent or 'every agent'} {whose}?"):
             raise UsageError("nothing was forgotten; answer y, or give --yes")
     access = Access(state, gateway, token)
-    given: dict[str, Any] = {"agent": agent, "user": user, "shared": shared, "ids": ids or []}
-    asked = ForgetRequest(**well_formed(given), all=everything)
-    done = asyncio.run(access.request_each("POST", FORGET_PATH, Forgotten, asked))
+    asked = ForgetRequest(agent=agent, user=user, shared=shared, ids=ids or [], all=everything)
+    done = [
+        asyncio.run(access.request("POST", FORGET_PATH, Forgotten, asked, url=url))
+        for url in access.admin_urls(agent)
+    ]
     count, found = sum(each.count for each in done), [key for each in done for key in each.ids]
     if output is Format.TEXT:
         say(f"Forgot {count} {'memory' if count == 1 else 'memories'}.")
