@@ -151,6 +151,23 @@ async def test_a_crash_that_never_came_fails_the_test():
             await client.send("go")
 
 
+@pytest.mark.parametrize("name", ["pay", "bank.pay"])
+async def test_a_model_agents_tool_crashes_by_either_name(name):
+    async with FakeModel({"tool": "pay"}, "Paid.") as model:
+        agent = ModelAgent("payer", model={"name": "fake", "url": model.url})
+        async with serve(agent, tools={"bank.pay": lambda: "paid"}) as client:
+            client.crash(name)
+            assert (await client.send("Pay")).text == "Paid."
+
+
+async def test_a_mistake_in_the_fakes_is_named():
+    with pytest.raises(UsageError, match="reply 2 is neither text nor a call"):
+        FakeModel("Hello.", {"facts": []})
+    with pytest.raises(UsageError, match="two of the agents are named a"):
+        async with serve(fake_agent("a", "one"), fake_agent("a", "two")):
+            pass
+
+
 async def test_fake_agents_and_tools_answer_and_fail():
     async def work(ctx: Context, agent: str = "", tool: str = "", n: int = 1):
         return await (ctx.call("hi", agent=agent) if agent else ctx.tool(tool, {"n": n}))

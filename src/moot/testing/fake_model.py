@@ -12,6 +12,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
 
 from moot.protocol.codec import dumps
+from moot.protocol.errors import UsageError
 
 _USAGE = {"prompt_tokens": 10, "completion_tokens": 10, "total_tokens": 20}
 
@@ -67,6 +68,11 @@ class FakeModel:
 def _message(number: int, reply: str | Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(reply, str):
         return {"role": "assistant", "content": reply}
+    if not (isinstance(reply, Mapping) and "tool" in reply):
+        raise UsageError(
+            f"The fake model's reply {number + 1} is neither text nor a call with a `tool`; "
+            "give an answer in JSON as text, with json.dumps"
+        )
     function = {"name": reply["tool"], "arguments": dumps(reply.get("arguments", {})).decode()}
     call = {"index": 0, "id": f"call-{number}", "type": "function", "function": function}
     return {"role": "assistant", "content": None, "tool_calls": [call]}

@@ -117,6 +117,8 @@ class Mesh:
         if keys.kind_of(key) not in _CRASHABLE:
             return await work()
         name = keys.label_of(key)
+        if keys.kind_of(key) == "tool" and name not in dict(self._crashes):
+            name = name.partition(".")[2] or name  # A model agent calls a tool as SERVER.TOOL.
         if (name, False) in self._crashes:
             await self._crash(worker, task_id, (name, False))
         result = await work()
@@ -131,6 +133,8 @@ class Mesh:
 
     def check_crashes(self) -> None:
         if self._crashes:
+            name, after = self._crashes[0]
+            how = " without an error" if after else ""
             raise AssertionError(
-                f"The step {self._crashes[0][0]!r} was to crash, but no task ran such a step."
+                f"The step {name!r} was to crash, but no task ran such a step{how}."
             )

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from moot.agent import Agent, describe
 from moot.mesh.registry_client import Instance, Listing
+from moot.protocol.errors import UsageError
 from moot.protocol.types import TaskState, new_id
 from moot.runtime.execution.dry_run import dry_run
 from moot.runtime.state import Runtime
@@ -56,6 +57,9 @@ async def serve(
             or no task reached a step that was to crash.
         UsageError: A setting, a name or a group is not valid.
     """
+    names = [each.name for each in (agent, *others)]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UsageError(f"two of the agents are named {twice[0]}; give each once")
     async with AsyncExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="moot-"))
         # The environment's settings are for the real service, and must not reach this one.

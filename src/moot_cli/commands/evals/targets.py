@@ -84,7 +84,4 @@ async def _serve(
             limits = {key: written[key] for key in Limits.__struct_fields__ if key in written}
             if enter:
                 stack.enter_context(chdir(mesh.folder))
-    names = [agent.name for agent in agents]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise UsageError(f"two of the agents are named {twice[0]}; give each once")
     return await stack.enter_async_context(serve(*agents, replay=False, **limits))
