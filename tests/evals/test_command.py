@@ -13,7 +13,7 @@ import pytest
 
 from moot.testing import read_cases
 from moot_cli.main import main
-from tests.cli.command import refusal, up
+from tests.cli.command import background, refusal, up
 
 GUIDE = (Path(__file__).parents[2] / "docs" / "guides" / "evaluation.md").read_text()
 MESH = '[agents.shop]\nrun = "shop.py"\n[agents.till]\nrun = "shop.py:till"\n'
@@ -29,12 +29,18 @@ cases:
   - send: small
     expect: {data: {size: small}}
 """
+STUCK = """\
+import threading
+from moot.testing import fake_agent
+agent = fake_agent("stuck", lambda ctx: print("began", flush=True) or threading.Event().wait())
+"""
 
 
 @pytest.fixture
 def moot(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr("moot.runtime.skills._cut_off", {})  # The command would end this process.
     for name in [name for name in os.environ if name.startswith("MOOT_")]:
         monkeypatch.delenv(name)
     shutil.copy(Path(__file__).with_name("shop.py"), tmp_path)
@@ -83,7 +89,17 @@ def test_mistakes_are_found_before_anything_is_sent(moot):
     assert "no case in" in refusal(moot(*command, "--only", "zzz"))
     assert "is not a run" in refusal(moot(*command, "--baseline", "cases.yaml"))
     assert "another use" in refusal(moot(*command, "--junit", "cases.yaml"))
+    assert "more than 0s" in refusal(moot(*command, "--timeout", "0"))
     assert "no mesh is running" in refusal(moot(*command), 3)
+
+
+def test_sigterm_interrupts_a_run_even_if_its_handler_is_stuck(tmp_path):
+    (tmp_path / "stuck.py").write_text(STUCK)
+    (tmp_path / "cases.yaml").write_text("cases: [{name: a, send: a, expect: {text: a}}]")
+    with background(tmp_path, "eval", "cases.yaml", "-a", "stuck.py") as command:
+        command.wait_for("began")
+        command.process.terminate()
+        assert command.process.wait(60) == 130
 
 
 @pytest.mark.interop  # It starts a mesh.

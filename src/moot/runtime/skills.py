@@ -167,6 +167,11 @@ async def until_threads_end(task_id: str, timeout: float) -> None:
         await asyncio.sleep(0.01)
 
 
+def has_stuck_threads() -> bool:
+    """Return whether any plain function that was cut off still runs in this process."""
+    return bool(_cut_off)
+
+
 def _guarded(function: Callable[[], Any]) -> Any:
     try:
         return function()

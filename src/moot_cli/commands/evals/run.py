@@ -1,18 +1,21 @@
 """`moot eval` runs a file of cases, and reports how the answers did."""
 
 import asyncio
+import os
+import signal
 import sys
 from contextlib import AsyncExitStack, redirect_stdout
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import msgspec
 import typer
 from typer import Option
 
 from moot.protocol.errors import UsageError
+from moot.runtime.skills import has_stuck_threads
 from moot.testing.evals import running
 from moot.testing.evals.cases import MOST_REPEATS, Case, read_cases
 from moot.testing.evals.junit import to_junit
@@ -66,6 +69,8 @@ def run(
     The exit code is 1 if a case fails or cannot be decided. With --baseline, a failure that the
     saved run also had, and that is no worse, does not count.
     """
+    if timeout == 0:
+        raise typer.BadParameter("it must be more than 0s", param_hint="'--timeout'")
     listed = read_cases(file)
     cases = [
         replace(each, repeat=repeat or each.repeat, timeout=timeout or each.timeout)
@@ -78,8 +83,11 @@ def run(
     earlier = read_report(baseline) if baseline else None
     _check_outputs(file, baseline, save, junit, is_whole=len(cases) == len(listed))
     access = Access(state.absolute(), gateway, token)
-    with redirect_stdout(sys.stderr):  # What an agent prints is no part of the result.
-        report = asyncio.run(_run(cases, access, agent or [], judge, jobs))
+    try:
+        with redirect_stdout(sys.stderr):  # What an agent prints is no part of the result.
+            report = asyncio.run(_run(cases, access, agent or [], judge, jobs))
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        _exit(Exit.INTERRUPTED)
     if earlier:
         report.compare(earlier)
     is_good = all(each.is_acceptable for each in report.cases)
@@ -95,7 +103,14 @@ def run(
         emit(report, output)
     else:
         emit_each(report.cases, output)
-    raise typer.Exit(Exit.DONE if is_good else Exit.PROTOCOL)
+    _exit(Exit.DONE if is_good else Exit.PROTOCOL)
+
+
+def _exit(code: Exit) -> NoReturn:
+    if has_stuck_threads():  # Python would wait for them, perhaps for ever.
+        sys.stdout.flush()
+        os._exit(code)
+    raise typer.Exit(code)
 
 
 async def _run(
@@ -106,6 +121,9 @@ async def _run(
     def progress(case: Case, attempt: Attempt) -> None:
         show_attempt(case, attempt, next(numbers), planned)
 
+    # A CI service stops a job with SIGTERM, which must cancel the cases' tasks as Ctrl-C does.
+    if this := asyncio.current_task():
+        this.get_loop().add_signal_handler(signal.SIGTERM, this.cancel)
     async with AsyncExitStack() as stack:
         clients, judging = await connect(stack, access, cases, agents, judge)
         return await running.run(cases, clients, judging, jobs=jobs, on_attempt=progress)
