@@ -45,6 +45,12 @@ async def test_the_command_waits_while_its_user_consents_in_a_browser(mesh, issu
         await press(page, "Sign out")
         await paste_token(page, link, mesh.token("alice"))
         await press(page, "Continue")
+        await issuer.fail_once()
+        await issuer.approve_in(page, "alice-at-the-wiki")
+        await expect(page.get_by_role("alert")).to_contain_text("HTTP 503")
+        await page.context.clear_cookies()  # Otherwise the issuer would skip its pages.
+        await press(page, "Try again")
+        await press(page, "Continue")
         await issuer.approve_in(page, "alice-at-the-wiki")
         await expect(page.get_by_text("Consent given")).to_be_visible()
         assert "code" not in page.url
@@ -54,7 +60,7 @@ async def test_the_command_waits_while_its_user_consents_in_a_browser(mesh, issu
     (grant,) = json.loads(listed.stdout)
     revoked = await asyncio.to_thread(moot, tmp_path, "grants", "--revoke", grant["id"], **where)
     assert "at its issuer too" in revoked.stderr
-    expect_problems(page, "404")
+    expect_problems(page, "404", "503")
 
 
 async def test_the_console_shows_the_link_and_revokes_the_grant(mesh, issuer, page):  # noqa: F811

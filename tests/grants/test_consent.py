@@ -13,6 +13,7 @@ from mcp.client.oauth import issuer_hash
 from msgspec.structs import replace
 
 from moot import Agent, Context, TaskState
+from moot.mesh.registry_client import RegistryClient
 from moot.protocol.consent import CUT_OFF
 from moot.server.agent_app import running_agent
 from moot.store.backends.sqlite import back_up
@@ -192,6 +193,18 @@ async def test_a_refused_token_is_refreshed_and_a_dead_grant_asks_again(mesh, is
     server.refused.add(server.tokens[-1])
     await issuer.revoke(user)
     assert (await granted(mesh, issuer, "notes", user)).text == user
+
+
+async def test_a_task_waits_while_the_gateway_may_not_refresh(
+    tmp_path, issuer, server, user, monkeypatch
+):
+    """The pause after a failed refresh is longer than either of the agent's own limits here."""
+    async with running_mesh(tmp_path, notes(server), auth=True, reconnect_timeout=1) as mesh:
+        await granted(mesh, issuer, "notes", user)
+        monkeypatch.setattr(RegistryClient.__init__, "__defaults__", (None, 1))
+        server.refused.add(server.tokens[-1])
+        await issuer.fail_once()
+        assert (await mesh.send("whoami", "notes", user)).text == user
 
 
 async def test_parallel_calls_share_one_consent_and_one_refresh(mesh, issuer, user):

@@ -39,6 +39,10 @@ class OAuthServer:
         """Set how long the access tokens last that are issued from here on."""
         (await self._http.post("/test/lifetime", params={"seconds": seconds})).raise_for_status()
 
+    async def fail_once(self):
+        """Have the token endpoint answer one request with 503."""
+        (await self._http.post("/test/fail")).raise_for_status()
+
     async def revoke(self, user):
         """Withdraw a user's grants, so that no refresh token of theirs works."""
         (await self._http.post("/test/revoke", params={"user": user})).raise_for_status()

@@ -4,10 +4,12 @@ The SDK does discovery, registration, PKCE and refreshing. Before it spends a re
 a lock in the store, so concurrent tasks and replicas refresh once.
 """
 
+import asyncio
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import httpx2
@@ -22,6 +24,9 @@ from moot.store.database import Database
 from moot_gateway.grants.encrypted import EncryptedDocuments, Keys
 from moot_gateway.grants.models import CALLBACK_PATH, ConsentFailed, Target
 
+_TIMEOUT = 15  # A silent issuer must be given up before a caller gives the gateway up.
+_LONGEST_PAUSE = 60
+_OUTAGES = ("network_error", "timeout", "server_unavailable")
 _FOR_PROGRAMMERS = re.compile(r"\. [^.]*ServerSettings.*", re.DOTALL)
 _ADVICE = {
     "resource_mismatch": "set `resource` in its `oauth` table",
@@ -68,11 +73,13 @@ class OAuthClient:
     async def token(self, target: Target, rejection: Rejection | None) -> str:
         """Return the access token, refreshed if need be, or nothing if the user must consent."""
         with _explained():
+            get = partial(
+                self._auth(target).get_access_token,
+                rejected_token=rejection.token if rejection else None,
+                challenge=_challenge(target, rejection.challenge if rejection else {}),
+            )
             try:
-                return await self._auth(target).get_access_token(
-                    rejected_token=rejection.token if rejection else None,
-                    challenge=_challenge(target, rejection.challenge if rejection else {}),
-                )
+                return await _after_pause(get)
             except sdk.AuthorizationRequiredError:
                 return ""
 
@@ -128,6 +135,17 @@ class OAuthClient:
         return app.auth(target.server, user_id=target.user, account=target.agent)
 
 
+async def _after_pause(get: Callable[[], Awaitable[str]]) -> str:
+    """After a failed refresh the SDK repeats its error for a while, even if the issuer is back."""
+    try:
+        return await get()
+    except sdk.OAuthUnavailableError as error:
+        if error.retry_after is None or error.retry_after > _LONGEST_PAUSE:
+            raise
+        await asyncio.sleep(error.retry_after + 0.1)
+    return await get()
+
+
 def _settings(oauth: UserOAuth) -> sdk.ServerSettings:
     client = endpoints = None
     if oauth.token_url:
@@ -152,6 +170,7 @@ def _settings(oauth: UserOAuth) -> sdk.ServerSettings:
         scopes=oauth.scopes,
         authorization_params={**oauth.params, **removed},
         token_params=removed,
+        token_timeout=_TIMEOUT,
     )
 
 
@@ -164,14 +183,15 @@ def _explained() -> Iterator[None]:
     """The SDK's messages quote nothing secret, but advise on its own arguments."""
     try:
         yield
-    except sdk.OAuthUnavailableError as error:
-        raise Unavailable(f"The user's grant cannot be used just now: {error}") from None
     except sdk.PreRegistrationRequiredError as error:
         raise ConsentFailed(
             f"{error.issuer} registers no clients by itself. Register one with the redirect URI "
             f"{error.redirect_uri}, and give its `issuer` and `client_id` in the `oauth` table"
         ) from None
     except sdk.OAuthError as error:
+        # An outage while a code is exchanged has another class, since that code is lost.
+        if isinstance(error, sdk.OAuthUnavailableError) or error.reason in _OUTAGES:
+            raise Unavailable(f"The user's grant is not available just now: {error}") from None
         if error.reason in ("wrong_user", "wrong_session", "wrong_server", "unknown_state"):
             raise Forbidden("This consent was begun by someone else, or elsewhere") from None
         reason, advice = _FOR_PROGRAMMERS.sub("", str(error)), _ADVICE.get(error.reason)

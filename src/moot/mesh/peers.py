@@ -149,16 +149,18 @@ class Peers:
 
     async def user_token(self, user: str, request: TokenRequest) -> Access:
         """Ask the gateway for the token with which this agent acts as `user` at a server."""
-        return await self._as(user).request("POST", TOKEN_PATH, Access, request)
+        # A gateway that was killed during a refresh leaves the grant locked for a minute.
+        registry = self._as(user, timeout=self._settings.idle_timeout)
+        return await registry.request("POST", TOKEN_PATH, Access, request)
 
-    def _as(self, user: str) -> RegistryClient:
+    def _as(self, user: str, **options: float) -> RegistryClient:
         if type(self._registry) is not RegistryClient:  # A stand-in has no policy, and no address.
             return self._registry
 
         async def as_user() -> dict[str, str]:
             return {"authorization": await self.proofs.header(GATEWAY, user)}
 
-        return RegistryClient(self._http, self._registry.url, as_user)
+        return RegistryClient(self._http, self._registry.url, as_user, **options)
 
     async def wake(self, agent: str, task_id: str) -> None:
         """Wake a task that waits for one of ours. The policy may not let us call its agent."""

@@ -13,7 +13,7 @@ await once(server, "listening");
 const url = `http://127.0.0.1:${server.address().port}`;
 const { privateKey } = generateKeyPairSync("rsa", { modulusLength: 2048 });
 const [issued, grants] = [[], new Map()];
-let lifetime = 3600;
+let [lifetime, failures] = [3600, 0];
 
 const provider = new Provider(url, {
   clients,
@@ -46,6 +46,8 @@ provider.use(async (ctx, next) => {
   if (ctx.path === "/favicon.ico") return (ctx.status = 204);
   if (ctx.path === "/test/issued") return (ctx.body = issued);
   if (ctx.path === "/test/lifetime") return (ctx.body = [(lifetime = Number(ctx.query.seconds))]);
+  if (ctx.path === "/test/fail") return (ctx.body = [(failures += 1)]);
+  if (ctx.path === "/token" && failures && failures--) return (ctx.status = 503);
   if (ctx.path === "/test/revoke") {
     for (const [id, user] of grants) {
       if (user === ctx.query.user) await provider.Grant.adapter.destroy(id);

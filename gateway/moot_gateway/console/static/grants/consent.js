@@ -18,9 +18,13 @@ export function consentPage({ id, query }) {
       fill(body, draw(await work));
     } catch (error) {
       const who = `You are signed in as ${session.me.name}.`;
-      fill(body, h("", { role: "alert" }, empty("warning", "Nothing was granted", `${error.message}. ${who}`)));
+      const again = error.passing && [h("br"), button("Try again", "", () => show(look()))];
+      const said = empty("warning", "Nothing was granted", `${error.message}. ${who}`, again);
+      fill(body, h("", { role: "alert" }, said));
     }
   }
+
+  const look = () => get(path`grants/consents/${id}`);
 
   async function start() {
     const begun = { id, session: newId() };
@@ -61,6 +65,6 @@ export function consentPage({ id, query }) {
     );
   }
 
-  show(id ? get(path`grants/consents/${id}`) : finish());
+  show(id ? look() : finish());
   return [heading("Consent", "A task needs your own access to another service."), body];
 }
