@@ -25,6 +25,7 @@ from tests.support.scripted import (
     said,
     silence,
     snapshot,
+    stream,
     task,
 )
 
@@ -128,6 +129,21 @@ async def test_a_dead_address_is_not_retried_for_long(play):
         with pytest.raises(errors.Unreachable, match="connection refused") as raised:
             await agent.send()  # With all of reconnect_timeout, the total would run out first.
     assert "secret" not in str(raised.value)
+
+
+async def test_a_task_is_polled_across_a_restart_once_the_agent_has_streamed(play, monkeypatch):
+    monkeypatch.setattr("moot.client.retry._DEAD_ADDRESS", 0)
+    agent = await play(stream(snapshot("AUTH_REQUIRED")), result(task("COMPLETED")))
+    await agent.stream()
+    transport = agent.remote._transport
+
+    async def refuse_once(*_):
+        del transport.call
+        raise errors.Unreachable
+
+    transport.call = refuse_once
+    polled = await agent.remote.call(GET_TASK, t.GetTaskRequest("t1"))
+    assert polled.status.state is t.TaskState.COMPLETED
 
 
 async def test_after_a_send_may_have_run_no_error_says_that_it_did_not(play):

@@ -72,7 +72,7 @@ class Remote:
             card.supported_interfaces[0] if exact else choose(card, binding, version, home)
         )
         self._settings, self._retry, self._credentials = settings, retry, credentials
-        self._exact, self._withheld = exact, ""
+        self._exact, self._withheld, self._has_streamed = exact, "", False
         if home and not reaches(home, self.interface):
             self._credentials = None
             self._withheld = withheld(home, UrlOrigin.of(self.interface.url))
@@ -141,6 +141,7 @@ class Remote:
                     raise self._explained(error) from None
                 if batch is None:
                     return
+                self._has_streamed = True
                 yield [
                     t.Frame(at, blanked(self._credentials, event, chunks)) for at, event in batch
                 ]
@@ -152,7 +153,9 @@ class Remote:
     async def _insist(
         self, operation: Operation, request: Any, headers: Headers | None, *, accepted: bool = False
     ) -> Any:
-        retries = RetryState(self._settings, accepted=accepted)
+        # An address that has streamed is not wrong, so its tasks can be polled across a restart.
+        is_known = accepted or (operation is GET_TASK and self._has_streamed)
+        retries = RetryState(self._settings, accepted=is_known)
         while True:
             try:
                 return await self._transport.call(operation, request, await self._headers(headers))
