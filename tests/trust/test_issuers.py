@@ -117,6 +117,17 @@ async def test_the_log_says_once_why_a_token_was_refused(mesh, caplog):
     assert not any(part in caplog.text for part in token.split("."))
 
 
+async def test_a_token_is_not_refused_for_want_of_its_issuers_keys(tmp_path):
+    async with provider() as corp, Mesh(tmp_path) as mesh:
+        corp.down = True
+        await mesh.gateway(corp.table())
+        url, headers = f"{mesh.url()}/console/api/me", bearer(corp.token("ann"))
+        unchecked = await mesh.http.get(url, headers=headers)
+        assert (unchecked.status_code, "until corp has" in unchecked.text) == (503, True)
+        corp.down = False
+        assert (await mesh.http.get(url, headers=headers)).json()["name"] == "corp:ann"
+
+
 async def test_a_revocation_has_a_code_of_its_own_on_every_binding(mesh):
     token, key = mesh.token("leaver"), await mesh.moot("keys", "api-key", "leaver")
     await mesh.moot("keys", "revoke", "leaver")

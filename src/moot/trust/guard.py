@@ -198,6 +198,10 @@ class Guard:
         try:
             return prove(header, self.keyring, self.audience, self.resources)
         except KeyringOutdated as stale:
+            # The token may well be good, and a client that is refused throws its login away.
+            if stale.issuer and not self.keyring.issuer_keys.get(stale.issuer):
+                problem = f"The token cannot be checked until {stale.issuer} has given its keys"
+                raise Unavailable(problem) from None
             raise Unauthenticated(str(stale)) from None
 
     def _certified(self, certificate: bytes | None) -> Proof:
