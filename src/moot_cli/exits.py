@@ -67,6 +67,8 @@ def explain(error: Exception) -> Exit:
 def _with_remedy(refusal: str) -> str:
     if "client certificate" in refusal:
         return f"{refusal}; set MOOT_TLS_CERT (`moot keys certificate NAME FILE` makes one)"
+    if "`moot login" in refusal:
+        return refusal
     if "`moot token" in refusal:
         return f"{refusal}; give --token"
-    return f"{refusal}; give --token (`moot token NAME` makes one)"
+    return f"{refusal}; give --token (`moot token NAME` makes one), or run `moot login`"

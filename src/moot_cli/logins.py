@@ -19,7 +19,7 @@ from moot.client.cards import check_url
 from moot.client.oauth import IssuerRefused, OAuthClient, SignInOption, Tokens
 from moot.client.transports.pool import open_http
 from moot.protocol.codec import digest, dumps
-from moot.protocol.errors import Retryable, Unauthenticated, UsageError
+from moot.protocol.errors import Retryable, Unauthenticated, Unavailable, UsageError
 from moot.settings import load
 from moot.trust.keys import write_private
 
@@ -67,9 +67,9 @@ class Login:
                     return await self._renew(http, saved)
             except IssuerRefused as refusal:
                 raise self._ended(f"has ended. {refusal}") from None
-            except Retryable:
+            except Retryable as error:
                 if time.time() >= saved.expires_at:
-                    raise
+                    raise Unavailable(f"your login cannot be renewed just now: {error}") from None
         if time.time() >= saved.expires_at:
             raise self._ended("has expired")
         return saved.token

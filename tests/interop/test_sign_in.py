@@ -157,12 +157,15 @@ async def test_the_command_logs_in_renews_and_logs_out(server, office, tmp_path)
 async def test_with_no_browser_the_command_uses_the_device_flow(server, office, tmp_path):
     moot, url = Command(tmp_path), office.url()
     await server.set_lifetime(3)
+    await server.fail_once()
     said = await moot("login", "--gateway", url, visit=lambda at: server.approve(at, "dave"))
     assert "Signed in as corp:dave" in said
     assert (await server.issued())[-1]["grant_type"].endswith("device_code")
     await server.revoke("dave")
-    await eventually(lambda: time.time() > json.loads(moot.saved()[0].read_text())["renew_at"])
-    assert "run `moot login" in await moot("agents", "--gateway", url)
+    await server.fail_once()
+    await eventually(lambda: time.time() > json.loads(moot.saved()[0].read_text())["expires_at"])
+    assert "your login cannot be renewed just now" in await moot("agents", "--gateway", url)
+    assert (await moot("agents", "--gateway", url)).endswith(f"`moot login --gateway {url}`\n")
 
 
 async def test_a_client_that_was_registered_ahead_and_a_user_who_declines(server, tmp_path):
@@ -200,6 +203,11 @@ async def test_the_console_signs_in_renews_and_signs_out(server, office, page): 
     )
     own = {"client_id": started.json()["clientId"]}
     assert not await is_revoked()
+    async with page.expect_popup() as copied:  # It starts with a copy of this tab's storage.
+        await page.evaluate("void open(location.href)")
+    copy = await copied.value
+    await expect(copy.get_by_text("corp:frank").first).to_be_visible()
+    assert "refreshToken" not in await copy.evaluate("JSON.stringify(sessionStorage)")
     await page.get_by_role("button", name="Sign out").click()
     await expect(page.get_by_role("button", name="Sign in with corp")).to_be_visible()
     await eventually(is_revoked)

@@ -183,6 +183,9 @@ class OAuthClient:
                 if refusal.oauth_error not in ("authorization_pending", "slow_down"):
                     raise
                 interval += 5 * (refusal.oauth_error == "slow_down")
+            except Unavailable:
+                if time.monotonic() >= give_up:
+                    raise
         raise Unauthenticated("The code expired before anyone approved it")
 
     async def refresh(self, refresh_token: str) -> Tokens:

@@ -14,6 +14,7 @@ export const linkCode = () => location.hash.match(/^#code=(.*)/)?.[1];
 /** Ends once `session.me` is known. */
 export async function signIn() {
   fill(document.body, h("main.door", loading()));
+  await session.dropCopiedGrant();
   const problem = await redeem();
   if (problem) return signInForm(problem);
   const needsToken = "needsToken" in document.documentElement.dataset;

@@ -38,6 +38,12 @@ export const session = {
     return [...new Map(offers.map((each) => [`${each.everyone} ${each.name}`, each])).values()];
   },
 
+  /** A duplicated tab has a copy of the refresh token, and a second use may end both sign-ins. */
+  async dropCopiedGrant() {
+    const due = this.grant?.due;
+    if (due && (await answers({ wanted: "owner", due }, "owner")).length) this.use(this.token);
+  },
+
   /** That tab's token, or nothing if it has been closed. */
   async borrow({ tab }) {
     return (await answers({ wanted: "token", tab }, "token", 1))[0];
@@ -75,5 +81,7 @@ tabs.addEventListener("message", ({ data }) => {
   if (data.signOut) forget();
   else if (data.wanted === "offer" && me)
     tabs.postMessage({ to: data.from, offer: { name: me.name, everyone: me.everyone, tab: TAB } });
+  else if (data.wanted === "owner" && data.due === session.grant?.due)
+    tabs.postMessage({ to: data.from, owner: true });
   else if (data.wanted === "token" && data.tab === TAB) tabs.postMessage({ to: data.from, token });
 });
