@@ -173,7 +173,8 @@ class Access:
         except NotFound:
             if not agent or agent == url:
                 raise
-            if not self.gateway and agent in joined(self.state):
+            is_hidden = self.token and agent in listening(self.state)
+            if not (self.gateway or is_hidden) and agent in joined(self.state):
                 raise Unreachable(f"{agent} is not running; see `moot status`") from None
             names = [each.name for each in (await self.find(limit=1000)).agents]
             raise NotFound(unknown_name("agent", agent, names)) from None

@@ -169,6 +169,9 @@ def test_the_mesh_wants_a_token_and_keeps_callers_apart(moot, send, gateway):
     assert send("echo", "hi", "--token", token, *remote).stdout == "hi\n"
     assert "not found" in refusal(moot("task", "get", task_id, "--token", token, *remote), 1)
     assert "--token" in refusal(send("echo", "hi", *remote), 1)
+    # A token that the agent is hidden from must not make it seem stopped.
+    narrow = moot("token", "reader", "--scope", "other").stdout.strip()
+    assert "unknown agent" in refusal(send("echo", "hi", "--token", narrow), 1)
 
 
 @pytest.mark.parametrize("option", ["-a", "--gateway"])
