@@ -1,6 +1,7 @@
 """The inbox, an operator's acts on tasks, and usage."""
 
 import asyncio
+import shlex
 from collections import Counter
 from datetime import timedelta
 from functools import partial
@@ -9,6 +10,7 @@ import pytest
 from playwright.async_api import expect
 
 from moot import Agent, Context, Failed
+from tests.cli.command import moot
 from tests.gateway.console.agents import MARKUP
 from tests.gateway.console.steps import expect_problems, poll_until, press, sign_in, tab_to
 from tests.gateway.mesh import running_mesh
@@ -53,6 +55,8 @@ def shop():
             if step == "post" and ctx.text in broken:
                 raise Failed("The post office is shut")
 
+        if ctx.text == "urn":
+            await ctx.undo("put back", str)
         for step in "pick", "pack", "post":
             await ctx.step(step, take, step)
         return "Shipped"
@@ -247,6 +251,21 @@ async def test_an_operator_retries_from_a_step_and_for_a_list(page, mesh):
     await listed(mesh, 2, user="fay", status="completed")
     assert [runs["vase", step] for step in ("pick", "pack", "post")] == [1, 2, 2]
     assert [runs["lamp", step] for step in ("pick", "pack", "post")] == [1, 1, 2]
+
+
+async def test_a_retry_that_needs_an_option_says_how_to_give_it(page, mesh):
+    broken.add("urn")
+    await start(mesh, "ship", "flo", "urn")
+    (failed,) = await listed(mesh, 1, user="flo", status="failed")
+    broken.clear()
+    await sign_in(page, mesh, f"#/tasks/{failed['id']}")
+    await press(page, "Retry")
+    said = await page.get_by_role("dialog").get_by_role("alert").inner_text()
+    command = said.partition(": moot ")[2].replace("UNDO=STEP", "'put back='")
+    token = mesh.token("operator")
+    await asyncio.to_thread(moot, mesh.folder, *shlex.split(command), "--token", token)
+    await listed(mesh, 1, user="flo", status="completed")
+    expect_problems(page, "400")
 
 
 async def test_a_later_page_keeps_its_rows_as_they_change(page, mesh):

@@ -1,12 +1,13 @@
 // Cancelling, resuming and retrying. Each act is done to exactly the tasks that were confirmed.
 
-import { get, newId, path, post, queryString } from "../lib/api.js";
+import { GATEWAY, get, newId, path, post, queryString } from "../lib/api.js";
 import { confirmation } from "../lib/confirmation.js";
 import { fill, h } from "../lib/dom.js";
 import { count, number } from "../lib/format.js";
 import { ENDED, WAITING } from "../lib/lifecycle.js";
 import { session } from "../lib/session.js";
 import { notice } from "../lib/widgets.js";
+import { quote } from "../try/curl.js";
 
 const MOST = 1000; // tasks in one act
 const MOST_NAMED = 5;
@@ -22,7 +23,22 @@ async function operate(verb, { id, agent }, options) {
 }
 
 const retryRequest = ({ id, agent }, body) =>
-  post(path`admin/tasks/${id}/retry` + queryString({ agent }), body);
+  post(path`admin/tasks/${id}/retry` + queryString({ agent }), body).catch((error) => {
+    error.message += remedy(error.message, id, body.from);
+    throw error;
+  });
+
+/** An agent words its refusal of a retry for the command, whose options are not all here. */
+function remedy(refusal, id, step) {
+  if (refusal.includes("give --from"))
+    return ". Here, choose that step in the task's call tree, and then “Retry from here”.";
+  if (!refusal.includes("Give --undone")) return "";
+  const options = `--gateway ${quote(GATEWAY.href)}${step ? ` --from ${quote(step)}` : ""}`;
+  return (
+    ". The console cannot give that. Run this, with an operator's --token unless you are in the " +
+    `mesh's folder: moot task retry ${quote(id)} ${options} --undone UNDO=STEP`
+  );
+}
 
 // `selects` gives the state to list, for the state that the list is filtered by. It gives nothing
 // if the act applies to no such task.

@@ -6,7 +6,7 @@ import { session } from "../lib/session.js";
 const LONGEST_ARGUMENT = 30_000; // characters; Linux takes 128 KiB
 const TASK_ID = String.raw`sed -n 's/^{"task":{"id":"\([^"]*\)".*/\1/p'`;
 
-const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+export const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
 /** The turns that lead up to a turn, from the request that it answers a question of. */
 export function exchangeOf(turn, talk) {
