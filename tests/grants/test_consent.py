@@ -14,7 +14,6 @@ from msgspec.structs import replace
 
 from moot import Agent, Context, TaskState
 from moot.mesh.registry_client import RegistryClient
-from moot.protocol.consent import CUT_OFF
 from moot.server.agent_app import running_agent
 from moot.store.backends.sqlite import back_up
 from moot.testing import FakeModel
@@ -360,7 +359,8 @@ async def test_a_restart_repeats_no_message_and_a_backup_revives_no_grant(
         await eventually(lambda: (user, "stall") in billing.calls)
         await mesh.restart()
         await eventually(lambda: mesh.find(name="billing"))
-        assert (await next_state(mesh, "billing", asked, user)).text == CUT_OFF
+        ended = await next_state(mesh, "billing", asked, user)
+        assert ended.outcome_unknown and "was cut off" in ended.text
         assert billing.calls.count((user, "stall")) == 1
         back_up(store, backup)
         (grant,) = (await mesh.get("/grants", user)).json()

@@ -18,7 +18,7 @@ from moot.protocol import types as t
 from moot.protocol.codec import digest
 from moot.protocol.consent import consent_part
 from moot.protocol.errors import A2AError, Busy, Retryable, TaskNotCancelable
-from moot.protocol.extensions import QUESTION
+from moot.protocol.extensions import OUTCOME_UNKNOWN, QUESTION
 from moot.protocol.lifecycle import ENDED
 from moot.trust.callers import Caller
 from moot_gateway.grants.deferred import Deferred, DeferredTasks
@@ -110,6 +110,7 @@ class Deferral:
             if access.refusal:
                 await self._end(deferred, t.TaskState.FAILED, access.refusal)
             elif deferred.is_sent and not self._dedupes:
+                deferred.task.metadata[OUTCOME_UNKNOWN] = True
                 await self._end(deferred, t.TaskState.FAILED, _UNKNOWN)
             elif access.token:
                 await self._deliver(deferred)

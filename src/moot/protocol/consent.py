@@ -3,8 +3,6 @@
 from moot.protocol.types import Message, Part, StatusUpdate, Task, TaskState
 
 _KEY = "consent"
-# The gateway's reason when it cannot tell whether a message that waited for consent has arrived.
-CUT_OFF = "The message was cut off on its way to the agent, so its outcome is unknown"
 
 
 def consent_part(server: str, url: str) -> Part:

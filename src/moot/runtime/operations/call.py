@@ -24,7 +24,7 @@ from moot.mesh.peers import Peers
 from moot.mesh.registry_client import Listing
 from moot.protocol import types as t
 from moot.protocol.codec import digest
-from moot.protocol.consent import CUT_OFF, awaits_consent
+from moot.protocol.consent import awaits_consent
 from moot.protocol.errors import A2AError, Retryable, UnsupportedOperation
 from moot.protocol.extensions import AUCTION, DEDUPE, QUESTION
 from moot.protocol.files import has_urls
@@ -133,14 +133,13 @@ async def _call(run: RunState, key: str, request: CallRequest, timeout: float | 
         peers.traffic.add(reply.agent, failed=1)
         ending = f"{reply.agent} {_ENDINGS.get(reply.state, 'failed')}"
         reason = f"{ending}: {reply.text}" if reply.text else ending
-        is_cut_off = not intent.target.store and reply.text == CUT_OFF
         raise CallFailed(
             reason,
             reply.agent,
             reply.task_id,
             rejected=reply.state is t.TaskState.REJECTED,
             exhausted=ran_out(reply.metadata),
-            outcome_unknown=reply.outcome_unknown or is_cut_off,
+            outcome_unknown=reply.outcome_unknown,
         )
     return reply
 

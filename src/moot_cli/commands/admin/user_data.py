@@ -43,7 +43,8 @@ def erase(
     _show(user, reports, output, "Still owed", with_counts=yes)
     if output is Format.TEXT:
         is_owed = any(each.owed for report in reports for each in report.holders)
-        say("The rest is erased, and those follow by themselves." if is_owed else f"Erased {user}.")
+        owed = "The order is stored, and what is still owed follows by itself."
+        say(owed if is_owed else f"Erased {user}.")
         names = ", ".join(report.pseudonym for report in reports)
         say(f"Audit entries and usage totals stay, under the name {names}.")
 

@@ -139,6 +139,8 @@ def _check_outputs(
         if path.is_dir() or any(_is_same(path, other) for other in others):
             raise UsageError(f"{path} is a folder, or has another use here; give another file")
         path.parent.mkdir(parents=True, exist_ok=True)
+        if not os.access(path.parent, os.W_OK):
+            raise UsageError(f"{path} cannot be written; give a file in another folder")
     if save and _is_same(save, baseline) and not is_whole:
         raise UsageError(f"with --only, {save} would lose its other cases; save to another file")
 
