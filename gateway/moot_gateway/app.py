@@ -35,7 +35,8 @@ from moot_gateway.mesh_keyring import MeshKeyring
 from moot_gateway.proxy.drain import Drain
 from moot_gateway.proxy.factory import ForwarderFactory
 from moot_gateway.proxy.waits import MeshWaits
-from moot_gateway.registry.registry import LINK_SCHEME, Registry, no_such_agent
+from moot_gateway.registry.models import LINK_SCHEME
+from moot_gateway.registry.registry import Registry, no_such_agent
 from moot_gateway.registry.search import MODEL_THREAD, Search
 from moot_gateway.router.choice import read_router
 from moot_gateway.router.service import Router

@@ -5,7 +5,8 @@ from typing import TypeVar
 
 from moot.protocol.memories import ForgetRequest, Forgotten, MemoryPage, MemoryQuery, Whose
 from moot.server.memories import FORGET_AT_AGENT, LIST_AT_AGENT, Answers, Wanted
-from moot_gateway.registry.registry import RegisteredAgent, Registry
+from moot_gateway.registry.models import RegisteredAgent
+from moot_gateway.registry.registry import Registry
 from moot_gateway.tasks.stores import AgentStores
 
 T = TypeVar("T")

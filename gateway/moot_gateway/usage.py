@@ -18,7 +18,8 @@ from moot.server.usage import ROWS_PATH, RowsQuery, usage_route
 from moot.store.database import Database
 from moot.store.usage import QuotaReports, Totals, UsageRow, day_of
 from moot.trust.quotas import QuotaCounter
-from moot_gateway.registry.registry import RegisteredAgent, Registry
+from moot_gateway.registry.models import RegisteredAgent
+from moot_gateway.registry.registry import Registry
 from moot_gateway.tasks.stores import AgentStores
 
 

@@ -8,7 +8,7 @@ import pytest
 from moot import Agent, Client, Context, TaskState
 from moot.protocol.errors import NotFound, TooLarge
 from moot.protocol.types import new_id
-from moot_gateway.registry.registry import version_order
+from moot_gateway.registry.models import version_order
 from tests.gateway.mesh import running_mesh
 from tests.support.scripted import dead_port, hang_up, respond, result, scripted, task
 from tests.support.waiting import eventually

@@ -3,7 +3,7 @@
 from moot.telemetry import log
 from moot.trust.guard import Guard
 from moot.trust.policy import ANY
-from moot_gateway.registry.registry import RegisteredAgent
+from moot_gateway.registry.models import RegisteredAgent
 
 
 async def warn_of_unknown_skills(guard: Guard, agent: RegisteredAgent) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from moot.protocol.cards.model import CARD_PATH
 from moot.protocol.codec import invalid
 from moot_gateway.registry.filters import bindings_of
-from moot_gateway.registry.registry import RegisteredAgent
+from moot_gateway.registry.models import RegisteredAgent
 
 AGENT_CARD = "application/a2a-agent-card+json"
 CATALOG = "application/ai-catalog+json"

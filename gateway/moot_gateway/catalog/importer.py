@@ -27,7 +27,7 @@ from moot.trust.keys import slug
 from moot_gateway.catalog.entries import AGENT_CARD, CATALOG, WELL_KNOWN, Item
 from moot_gateway.external.agents import ExternalAgents
 from moot_gateway.external.upstream import Source, check_host
-from moot_gateway.registry.registry import version_order
+from moot_gateway.registry.models import version_order
 
 ADDED_BY = "catalog:"
 

@@ -40,7 +40,8 @@ from moot_gateway.catalog.entries import (
 )
 from moot_gateway.catalog.importer import ADDED_BY, Import
 from moot_gateway.external.agents import ExternalAgents
-from moot_gateway.registry.registry import RegisteredAgent, Registry, no_such_agent
+from moot_gateway.registry.models import RegisteredAgent
+from moot_gateway.registry.registry import Registry, no_such_agent
 from moot_gateway.registry.search import Hit, Search
 
 _DOMAIN = re.compile(r"([a-z0-9-]+\.)+[a-z][a-z0-9-]*", re.IGNORECASE)

@@ -16,7 +16,8 @@ from moot.trust.callers import Caller
 from moot.trust.guard import Guard
 from moot_gateway.console.endpoints import read_query
 from moot_gateway.external.agents import ExternalAgents
-from moot_gateway.registry.registry import AgentInstance, RegisteredAgent, Registry, no_such_agent
+from moot_gateway.registry.models import AgentInstance, RegisteredAgent
+from moot_gateway.registry.registry import Registry, no_such_agent
 from moot_gateway.registry.search import NOISE, Search
 
 Health = Literal["healthy", "degraded", "failing", "down"]

@@ -26,7 +26,8 @@ from moot.telemetry import log, log_failure
 from moot.trust.keys import NAME, slug
 from moot_gateway.external.upstream import CheckedCard, Source, TrustedKeys, Upstream, proxied_card
 from moot_gateway.mesh_keyring import MeshKeyring
-from moot_gateway.registry.registry import RegisteredAgent, Registry, no_such_agent
+from moot_gateway.registry.models import RegisteredAgent
+from moot_gateway.registry.registry import Registry, no_such_agent
 
 _INSTANCE = "foreign"
 _POLLS_AT_ONCE = 256

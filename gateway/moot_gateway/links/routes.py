@@ -41,7 +41,8 @@ from moot_gateway.links.hub import DOWN, HOP_AUDIENCE, HOP_HEADER, LOST, Holder,
 from moot_gateway.links.relay import Relay
 from moot_gateway.proxy.balancer import Balancer
 from moot_gateway.proxy.drain import Drain
-from moot_gateway.registry.registry import LINK_SCHEME, Registry, link_id
+from moot_gateway.registry.models import LINK_SCHEME, link_id
+from moot_gateway.registry.registry import Registry
 
 _VERBS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
 _CREDENTIALS = (b"authorization", b"x-api-key", b"cookie", CALLEE_AUTHORIZATION.encode())

@@ -23,7 +23,8 @@ from moot.server.tasks.models import (
 from moot.store.listing import TaskQuery
 from moot.trust.callers import Proof, owner_as_caller
 from moot_gateway.proxy.factory import ForwarderFactory
-from moot_gateway.registry.registry import RegisteredAgent, Registry
+from moot_gateway.registry.models import RegisteredAgent
+from moot_gateway.registry.registry import Registry
 
 _VENDOR_TIMEOUT = 15
 

@@ -10,7 +10,8 @@ from moot.server.service import CallContext
 from moot.store.forwarded import Forwarded, ForwardedTasks
 from moot.trust.callers import owner_as_caller
 from moot_gateway.proxy.factory import ForwarderFactory
-from moot_gateway.registry.registry import RegisteredAgent, Registry
+from moot_gateway.registry.models import RegisteredAgent
+from moot_gateway.registry.registry import Registry
 
 PERIOD = 1.0
 _EACH_ROUND = 10  # requests to one agent

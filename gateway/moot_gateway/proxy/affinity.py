@@ -14,7 +14,8 @@ from moot.settings import Settings
 from moot.store.database import Database
 from moot.store.documents import Documents
 from moot.store.forwarded import ForwardedTasks
-from moot_gateway.registry.registry import STORE_MEMORY, AgentInstance, RegisteredAgent
+from moot_gateway.registry.models import AgentInstance, RegisteredAgent
+from moot_gateway.registry.registry import STORE_MEMORY
 
 _MOST_RECENT = 50_000
 

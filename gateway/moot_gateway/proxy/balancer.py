@@ -15,7 +15,7 @@ from moot.protocol import types as t
 from moot.protocol.errors import Busy, Retryable
 from moot.telemetry import log
 from moot_gateway.proxy.affinity import Affinity, Claim, split_location
-from moot_gateway.registry.registry import AgentInstance, RegisteredAgent
+from moot_gateway.registry.models import AgentInstance, RegisteredAgent
 
 _FIRST_EJECTION, _LONGEST_EJECTION = 2, 30
 

@@ -33,7 +33,7 @@ from moot.protocol.extensions import DEDUPE
 from moot_gateway.proxy.affinity import location_of
 from moot_gateway.proxy.large_messages import is_dropped
 from moot_gateway.proxy.parts import ProxyParts
-from moot_gateway.registry.registry import AgentInstance, RegisteredAgent
+from moot_gateway.registry.models import AgentInstance, RegisteredAgent
 
 Headers = Callable[[], Mapping[str, str]]
 

@@ -27,7 +27,7 @@ from moot.store.forwarded import Forwarded
 from moot_gateway.external.agents import ExternalAgents
 from moot_gateway.proxy.forwarder import Forwarder, Opened
 from moot_gateway.proxy.parts import ProxyParts
-from moot_gateway.registry.registry import RegisteredAgent
+from moot_gateway.registry.models import RegisteredAgent
 
 _WAIT = 30 * 86_400  # Retention counts from a task's end, and a task may wait long for an answer.
 _WITH_IDS = (t.Event, t.Task, t.TaskStatus, t.Message, t.StatusUpdate, t.ArtifactUpdate)

@@ -22,7 +22,8 @@ from moot_gateway.proxy.forwarder import Forwarder
 from moot_gateway.proxy.parts import ProxyParts
 from moot_gateway.proxy.task_list import PendingSends, TaskList
 from moot_gateway.proxy.user_forwarder import UserForwarder
-from moot_gateway.registry.registry import RegisteredAgent, Registry
+from moot_gateway.registry.models import RegisteredAgent
+from moot_gateway.registry.registry import Registry
 from moot_gateway.tasks.directory import TaskDirectory
 
 

@@ -33,7 +33,8 @@ from moot_gateway.proxy.affinity import location_of
 from moot_gateway.proxy.dispatcher import Dispatcher, Headers
 from moot_gateway.proxy.large_messages import allow_dropping, explain_size
 from moot_gateway.proxy.parts import ProxyParts
-from moot_gateway.registry.registry import RegisteredAgent, marked
+from moot_gateway.registry.models import RegisteredAgent
+from moot_gateway.registry.registry import marked
 
 _BLOCKING = t.SendConfiguration()
 

@@ -9,7 +9,7 @@ from moot.protocol.errors import (
     TooLarge,
 )
 from moot.server.service import CallContext
-from moot_gateway.registry.registry import RegisteredAgent
+from moot_gateway.registry.models import RegisteredAgent
 
 
 def allow_dropping(

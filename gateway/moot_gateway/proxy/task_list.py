@@ -15,7 +15,8 @@ from moot.store.forwarded import Forwarded, ForwardedTasks, Route
 from moot.store.listing import StatusFilter, TaskQuery
 from moot.store.paging import page_size, read_token
 from moot.trust.guard import Guard
-from moot_gateway.registry.registry import RegisteredAgent, Registry
+from moot_gateway.registry.models import RegisteredAgent
+from moot_gateway.registry.registry import Registry
 from moot_gateway.tasks.directory import TaskDirectory, callers_own
 from moot_gateway.tasks.stores import READ_TIMEOUT
 

@@ -20,7 +20,7 @@ from moot_gateway.grants.grants import Grants
 from moot_gateway.grants.models import Target
 from moot_gateway.proxy.dispatcher import Dispatcher, Headers
 from moot_gateway.proxy.parts import ProxyParts
-from moot_gateway.registry.registry import AgentInstance, RegisteredAgent
+from moot_gateway.registry.models import AgentInstance, RegisteredAgent
 
 _MOST_REFUSALS = 8  # The MCP SDK gives a grant up before this.
 

@@ -34,7 +34,7 @@ from moot_gateway.proxy.external_forwarder import ExternalForwarder, with_ids
 from moot_gateway.proxy.forwarder import Opened
 from moot_gateway.proxy.parts import ProxyParts
 from moot_gateway.proxy.user_dispatcher import NoGrant, UserDispatcher
-from moot_gateway.registry.registry import RegisteredAgent
+from moot_gateway.registry.models import RegisteredAgent
 
 
 class UserForwarder(ExternalForwarder):

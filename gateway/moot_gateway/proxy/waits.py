@@ -33,7 +33,8 @@ from moot.server.waits.inbox import position
 from moot.store.forwarded import ForwardedTasks
 from moot.store.paging import page_size
 from moot.trust.tokens import Signer
-from moot_gateway.registry.registry import AgentInstance, RegisteredAgent, Registry
+from moot_gateway.registry.models import AgentInstance, RegisteredAgent
+from moot_gateway.registry.registry import Registry
 from moot_gateway.tasks.stores import GATEWAY_CALLER
 
 T = TypeVar("T")

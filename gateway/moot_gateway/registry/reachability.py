@@ -14,7 +14,7 @@ from moot._utils.periodic import cancel_all
 from moot.client.transports.pool import HTTP_ERRORS, failure
 from moot.settings import Settings
 from moot.telemetry import log
-from moot_gateway.registry.registry import AgentInstance
+from moot_gateway.registry.models import AgentInstance
 
 _PROMPT = 1.0  # seconds
 _MOST_PROBES = 256

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from moot.settings import unknown_name
 from moot.telemetry import log
-from moot_gateway.registry.registry import RegisteredAgent, Registry
+from moot_gateway.registry.models import RegisteredAgent
+from moot_gateway.registry.registry import Registry
 
 
 class Reference(NamedTuple):

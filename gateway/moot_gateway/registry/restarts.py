@@ -5,7 +5,8 @@ import time
 from moot.mesh.registry_client import Query
 from moot.trust.callers import Caller
 from moot_gateway.registry.filters import skill_passes
-from moot_gateway.registry.registry import RegisteredAgent, Registry
+from moot_gateway.registry.models import RegisteredAgent
+from moot_gateway.registry.registry import Registry
 from moot_gateway.registry.search import Search
 
 

@@ -31,7 +31,8 @@ from moot.trust.keys import NAME, Jwk, signing_jwk, slug
 from moot.trust.policy import ANY
 from moot.trust.signing import verify_card
 from moot_gateway.mesh_keyring import MeshKeyring
-from moot_gateway.registry.registry import LINK_SCHEME, Registry, link_id
+from moot_gateway.registry.models import LINK_SCHEME, link_id
+from moot_gateway.registry.registry import Registry
 from moot_gateway.registry.restarts import Restarts
 from moot_gateway.registry.search import Hit, Search
 

@@ -24,7 +24,8 @@ from moot.telemetry import log
 from moot.trust.callers import Caller
 from moot.trust.guard import Guard, with_skills
 from moot_gateway.registry.filters import Key, keys_of, keys_wanted, skill_passes
-from moot_gateway.registry.registry import RegisteredAgent, Registry
+from moot_gateway.registry.models import RegisteredAgent
+from moot_gateway.registry.registry import Registry
 
 T = TypeVar("T")
 Where = Callable[[RegisteredAgent], bool]

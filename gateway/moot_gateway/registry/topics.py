@@ -19,7 +19,8 @@ from moot.server.pipeline import RequestPipeline
 from moot.settings import read_table
 from moot.trust.callers import Caller
 from moot.trust.keys import NAME
-from moot_gateway.registry.registry import RegisteredAgent, Registry
+from moot_gateway.registry.models import RegisteredAgent
+from moot_gateway.registry.registry import Registry
 
 _REMEMBERED = 24 * 3600
 

@@ -17,7 +17,8 @@ from moot.protocol.types import Message
 from moot.settings import Settings, read_table
 from moot.trust.callers import Caller
 from moot.trust.guard import Guard
-from moot_gateway.registry.registry import RegisteredAgent, Registry
+from moot_gateway.registry.models import RegisteredAgent
+from moot_gateway.registry.registry import Registry
 from moot_gateway.registry.search import NOISE, Search
 from moot_gateway.router.memory import (
     Candidate,

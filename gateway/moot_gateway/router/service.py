@@ -36,7 +36,8 @@ from moot.store.database import Database
 from moot.trust.callers import Caller
 from moot.trust.guard import Guard
 from moot_gateway.proxy.factory import ForwarderFactory
-from moot_gateway.registry.registry import RegisteredAgent, Registry
+from moot_gateway.registry.models import RegisteredAgent
+from moot_gateway.registry.registry import Registry
 from moot_gateway.registry.search import Search
 from moot_gateway.router import missing
 from moot_gateway.router.choice import Chooser, RouterConfig

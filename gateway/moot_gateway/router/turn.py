@@ -14,7 +14,7 @@ from moot.protocol.errors import Retryable
 from moot.protocol.extensions import ROUTE, TRANSCRIPT
 from moot.protocol.lifecycle import SETTLED, apply, settles
 from moot.server.service import CallContext, Service
-from moot_gateway.registry.registry import RegisteredAgent
+from moot_gateway.registry.models import RegisteredAgent
 from moot_gateway.router.memory import (
     LONGEST_TRANSCRIPT,
     Choice,

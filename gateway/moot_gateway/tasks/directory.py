@@ -23,7 +23,8 @@ from moot.store.forwarded import Forwarded, ForwardedTasks
 from moot.store.listing import MOST_TALLIED, OwnerTally, TaskQuery
 from moot.store.paging import page_token
 from moot.trust.callers import Caller, owner_as_caller
-from moot_gateway.registry.registry import RegisteredAgent, Registry
+from moot_gateway.registry.models import RegisteredAgent
+from moot_gateway.registry.registry import Registry
 from moot_gateway.tasks.stores import AgentStores
 
 Visible = Callable[[str], bool]

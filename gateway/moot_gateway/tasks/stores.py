@@ -20,7 +20,7 @@ from moot.protocol.errors import (
 from moot.settings import GATEWAY
 from moot.trust.callers import OPERATOR, SCOPE, Caller, Proof
 from moot.trust.tokens import Signer
-from moot_gateway.registry.registry import AgentInstance, RegisteredAgent
+from moot_gateway.registry.models import AgentInstance, RegisteredAgent
 
 T = TypeVar("T")
 

@@ -27,7 +27,8 @@ from moot.store.forwarded import Forwarded, ForwardedTasks
 from moot.trust.callers import Caller, owner_as_caller
 from moot_gateway.proxy.affinity import split_location
 from moot_gateway.proxy.factory import ForwarderFactory
-from moot_gateway.registry.registry import RegisteredAgent, Registry, no_such_agent
+from moot_gateway.registry.models import RegisteredAgent
+from moot_gateway.registry.registry import Registry, no_such_agent
 from moot_gateway.tasks.stores import GATEWAY_CALLER, RECORDS_TIMEOUT, AgentStores, silent
 from moot_gateway.traces.walk import TreeWalk, as_gap, path_of
 

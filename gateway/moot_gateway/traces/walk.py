@@ -20,7 +20,8 @@ from moot.runtime.inspection.models import (
 )
 from moot.store.forwarded import Forwarded, ForwardedTasks
 from moot.trust.callers import owner_as_caller
-from moot_gateway.registry.registry import RegisteredAgent, Registry
+from moot_gateway.registry.models import RegisteredAgent
+from moot_gateway.registry.registry import Registry
 from moot_gateway.tasks.stores import AgentStores, first_answer
 
 _LONGEST_WALK = 10
