@@ -5,6 +5,7 @@ hash is part of its step's key, so a change to that form, or to the estimate tha
 prompt holds, would cut unfinished tasks off from their recorded turns.
 """
 
+import re
 from typing import Any
 
 import msgspec
@@ -13,6 +14,7 @@ from msgspec import Struct
 from moot.kit import well_formed
 
 _IMAGE_TOKENS = 1000
+_WORD = re.compile("[A-Za-z0-9]+")
 
 
 class ToolCall(Struct, omit_defaults=True):
@@ -59,17 +61,21 @@ def _echo(call: ToolCall) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": function, **extra}
 
 
-def estimate_tokens(value: Any) -> int:
-    """Three bytes to a token: more than most English takes, and about what Chinese does."""
+def estimate_tokens(value: Any, *, wary: bool = False) -> int:
+    """Three bytes to a token: more than most English takes, and about what Chinese does.
+
+    If `wary`, each character of a number or an id is a token, as it is for many open models.
+    """
     if isinstance(value, str):
-        return (len(value.encode(errors="replace")) + 2) // 3
+        dense = sum(len(word) for word in _WORD.findall(value) if not word.isalpha()) if wary else 0
+        return dense + (len(value.encode(errors="replace")) - dense + 2) // 3
     if isinstance(value, dict):
         if value.get("type") in ("image_url", "input_image", "image"):
             return _IMAGE_TOKENS
         repeated = "original" if value.get("role") == "assistant" else None
-        return estimate_tokens([each for key, each in value.items() if key != repeated])
+        return estimate_tokens([each for key, each in value.items() if key != repeated], wary=wary)
     if isinstance(value, list):
-        return sum(1 + estimate_tokens(each) for each in value)
+        return sum(1 + estimate_tokens(each, wary=wary) for each in value)
     return 1
 
 

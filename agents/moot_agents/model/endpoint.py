@@ -118,19 +118,23 @@ class Endpoint:
 
     async def texts(self, draft: Draft) -> AsyncGenerator[str]:
         """Send the draft's request, fill the draft, and yield its text. Raises ModelError."""
-        fits = self._is_ollama and await self._check_window(draft)
+        window = await self._check_window(draft) if self._is_ollama else 0
         asked = False
         async with aclosing(self._pieces(draft)) as pieces:
             async for piece in pieces:
-                if not (fits or asked) and draft.details.get("fingerprint") == ollama.FINGERPRINT:
+                if not (window or asked) and draft.details.get("fingerprint") == ollama.FINGERPRINT:
                     self._is_ollama = asked = True
-                    fits = await self._check_window(draft)
+                    window = await self._check_window(draft)
                 yield draft.add(piece)
-        if asked and not fits:
-            ollama.check_usage(draft.prompt_tokens, draft.usage.get("input_tokens", 0))
+        if window or asked:
+            ollama.check_usage(draft.prompt_tokens, draft.usage, window)
 
-    async def _check_window(self, draft: Draft) -> bool:
-        return await ollama.check_window(self._http, self._base, self.name, draft.prompt_tokens)
+    async def _check_window(self, draft: Draft) -> int:
+        window = await ollama.read_window(self._http, self._base, self.name)
+        if window:  # Ollama reads no more than this, so an estimate must not charge more.
+            draft.prompt_tokens = min(draft.prompt_tokens, window)
+            ollama.check_prompt(draft.request, window)
+        return window
 
     async def _pieces(self, draft: Draft) -> AsyncGenerator[object]:
         while True:
@@ -245,6 +249,11 @@ class Endpoint:
         too_long = isinstance(error, failures.ModelContextWindowExceededError)
         if too_long or (status < 429 and _TOO_LONG.search(f"{code} {said}")):
             return ModelError(f"the prompt is too long for it{said}; lower `context_tokens`")
+        if status == 400 and "does not support tools" in said:
+            return ModelError(
+                f"it takes no tools{said}; choose a model that does, or set `agents = false` and "
+                "give the agent no `mcp`"
+            )
         retryable = status in (408, 409, 429) or (status >= 500 and status != 501)
         return ModelError(
             f"{host} answered HTTP {status}{said}",

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -163,13 +164,14 @@ class Model:
 
 def _less(build: _Builder, small: SmallWindow) -> dict[str, Any]:
     """Return a request that fits the window. If there is none, raise `small`."""
-    try:
-        request = build(small.room)
-    except Failed:
-        raise small from None
-    if estimate_tokens(request) > small.room:
-        raise small
-    return request
+    room = small.room
+    with suppress(Failed):
+        # The builder goes by the plain estimate, so it may have to be given less than there is.
+        while estimate_tokens(request := build(room)) <= room:
+            if estimate_tokens(request, wary=True) <= small.room:
+                return request
+            room = room * 9 // 10
+    raise small
 
 
 def _is_usable(completion: Completion, schema: Schema) -> bool:

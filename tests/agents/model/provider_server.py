@@ -1,9 +1,11 @@
-"""The stand-in endpoint, speaking OpenAI's Responses API, Anthropic's, Gemini's and Ollama's too.
+"""The stand-in endpoint, speaking OpenAI's Responses API, Anthropic's and Gemini's too.
 
 Each model reasons before a tool call and, like the real one, wants that reasoning's signature back.
 """
 
 import json
+import re
+from dataclasses import replace
 
 from aiohttp import web
 
@@ -13,7 +15,6 @@ SIGNATURE = "c2lnbmVk"
 
 
 class ProviderServer(ModelServer):
-    window = None  # the window that Ollama has loaded the model with
     has_responses = True
 
     def route(self, router):
@@ -21,13 +22,6 @@ class ProviderServer(ModelServer):
         router.add_post("/v1/responses", self._native(_responses, "input"))
         router.add_post("/v1/messages", self._native(_anthropic, "messages"))
         router.add_post("/v1beta/models/{call}", self._native(_gemini, "contents"))
-        router.add_get("/api/ps", self._loaded)
-
-    async def _loaded(self, request):
-        if self.window is None:
-            raise web.HTTPNotFound
-        model = {"name": "stand-in:latest", "context_length": self.window}
-        return web.json_response({"models": [model]})
 
     def _native(self, render, history):
         async def answer(request):
@@ -55,6 +49,45 @@ class ProviderServer(ModelServer):
             return web.Response(text=text, content_type="text/event-stream")
 
         return answer
+
+
+class OllamaServer(ModelServer):
+    """Behaves as Ollama 0.24.0 does with a model whose template has no tools."""
+
+    window = 512
+    loaded = None  # the name under which the weights were loaded
+    is_hidden = False  # whether a proxy passes on only /v1
+    details = {"family": "llama", "parameter_size": "135M", "quantization_level": "F16"}
+
+    def route(self, router):
+        super().route(router)
+        router.add_route("*", "/api/{call}", self._manage)
+        self.fields = {"system_fingerprint": "fp_ollama"}
+
+    async def _manage(self, request):
+        if self.is_hidden:
+            raise web.HTTPNotFound
+        if request.path == "/api/generate":
+            self._load(await request.json())
+        if request.path != "/api/ps":
+            return web.json_response({"details": self.details})
+        ours = {"name": self.loaded, "context_length": self.window, "details": self.details}
+        other = {"name": "embedder:latest", "context_length": 8, "details": {"family": "bert"}}
+        return web.json_response({"models": [other, ours] if self.loaded else [other]})
+
+    def _load(self, body):
+        self.loaded = self.loaded or f"{body['model']}:latest"
+
+    async def scripted(self, body):
+        if body.get("tools"):
+            return Refuses(400, f"{body['model']}:latest does not support tools")
+        self._load(body)
+        # Each digit or sign is a token. Old messages are dropped first, and then the start is cut.
+        system, *sizes = [len(re.findall(r"[a-z]+|\S", m["content"])) for m in body["messages"]]
+        while len(sizes) > 1 and system + sum(sizes) > self.window:
+            del sizes[0]
+        read = min(system + sum(sizes), self.window)
+        return replace(await super().scripted(body), tokens=read + 1)
 
 
 def _fault(body, history):

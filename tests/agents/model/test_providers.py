@@ -13,7 +13,6 @@ from moot.protocol.extensions import BUDGET
 from moot.testing import serve
 from moot_agents import ModelAgent
 from moot_agents.model import Model
-from moot_agents.model.completion import estimate_tokens
 from moot_agents.model.endpoint import Endpoint
 from moot_agents.model.errors import cut_by
 from moot_agents.model.options import ModelOptions
@@ -271,29 +270,6 @@ def test_a_choice_of_arguments_becomes_one_object():
 async def test_a_recursive_schema_suits_every_family(ask, server, name):
     server.script = ["fine"]
     assert result(await ask(server.entry(name=name))) == "fine"
-
-
-@streamed_or_not
-async def test_a_prompt_is_fitted_to_ollamas_window(server, stream):
-    server.fields, server.window, server.otherwise = {"system_fingerprint": "fp_ollama"}, 4096, "Ok"
-    agent = ModelAgent("local", model=server.entry(stream=stream), agents=False)
-    async with serve(agent) as client:
-        first = await client.send("first " * 1200)
-        assert result(await client.send("second " * 1200, context_id=first.context_id)) == "Ok"
-        assert "first" not in str(server.requests[-1])
-        assert estimate_tokens(server.requests[-1]["messages"]) < 4096
-        assert "window of 4096 tokens" in reason(await client.send("word " * 5000))
-        assert len(server.requests) == 2
-        server.window = 32768
-        assert result(await client.send("word " * 5000)) == "Ok"
-
-
-@pytest.mark.parametrize("window", [4096, None])
-async def test_a_first_prompt_that_ollama_cut_fails(server, window):
-    server.fields, server.window = {"system_fingerprint": "fp_ollama"}, window
-    server.script = [Says("About the end only.", tokens=2050)]
-    async with serve(ModelAgent("local", model=server.entry(), agents=False)) as client:
-        assert "OLLAMA_CONTEXT_LENGTH" in reason(await client.send("word " * 5000))
 
 
 @each_api
