@@ -72,7 +72,7 @@ async def running_gateway(settings: Settings, document: Mapping[str, Any]) -> As
         await stack.enter_async_context(host.serving(gateway.pipeline, routes))
         await stack.enter_async_context(
             background(
-                PeriodicTask(gateway.registry.sync, min(1, settings.registration_lease / 4))(),
+                gateway.registry.syncing(),
                 PeriodicTask(partial(_sweep, gateway), 60)(),
                 gateway.search.load_embedder(),
             )

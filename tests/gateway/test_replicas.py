@@ -1,9 +1,13 @@
 """Two gateways on one store, and agents that go for good."""
 
+import asyncio
+
 import pytest
 
 from moot import Agent, Context, TaskState
-from moot.protocol.errors import NotFound
+from moot.protocol.errors import NotFound, Unavailable
+from moot.store.documents import Documents
+from moot_gateway.registry import registry
 from tests.gateway.mesh import payroll, running_mesh, travel, weather
 from tests.support import scripted as s
 from tests.support.waiting import eventually
@@ -95,6 +99,20 @@ async def test_an_agent_that_joins_one_replica_is_at_once_known_to_another(tmp_p
         await join("subscribed")
         audience = await two.post("/registry/audience", {"tag": "subscribed"})
         assert audience.json() == {"subscribed": ["subscribed"]}
+
+
+@pytest.mark.parametrize("is_silent", [False, True])
+async def test_the_registry_answers_while_its_store_is_down(tmp_path, monkeypatch, is_silent):
+    async def changed(*_):
+        if is_silent:
+            await asyncio.Future()
+        raise Unavailable
+
+    async with running_mesh(tmp_path, weather()) as mesh:
+        monkeypatch.setattr(registry, "_PATIENCE", 0.05 if is_silent else 600)
+        monkeypatch.setattr(Documents, "changed", changed)
+        assert await mesh.find(skill="none") == {}
+        assert "weather" in (await mesh.post("/registry/audience", {"tag": "health"})).json()
 
 
 async def test_no_replica_calls_a_vendor_that_another_has_replaced(tmp_path):

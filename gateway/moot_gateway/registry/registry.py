@@ -13,9 +13,11 @@ import re
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 
 from msgspec.structs import replace
 
+from moot._utils.periodic import PeriodicTask
 from moot.protocol.cards.model import Card, Extension
 from moot.protocol.codec import digest
 from moot.protocol.errors import Forbidden, NotFound
@@ -35,6 +37,7 @@ from moot_gateway.registry.models import (
 )
 
 _OVERLAP = 2000  # ms; a commit can become visible after one that was stamped later
+_PATIENCE = 2  # seconds for which a request waits for a store that is silent
 _MOST_CARDS = 50  # in an agent's history
 _TRUST_CLAIM = re.compile(r"\s*urn:moot:ext:(un)?verified\b", re.IGNORECASE)
 STORE_MEMORY = 86_400  # seconds for which a store that has gone is still reckoned with
@@ -48,6 +51,7 @@ class Registry:
         # Each is told when an agent is loaded, comes, goes, changes its card or is forgotten.
         self.watchers: list[Callable[[RegisteredAgent], Awaitable[None]]] = []
         self.on_renewal: Callable[[str, AgentInstance], None] = lambda name, instance: None
+        self.syncing = PeriodicTask(self._sync, min(1, settings.registration_lease / 4))
         self._database, self._settings = database, settings
         self._presences = Documents(database, "instances", Presence)  # by NAME/INSTANCE
         self._cards = Documents(database, "cards", Card)  # by NAME/DIGEST: their histories
@@ -55,9 +59,8 @@ class Registry:
         self._served = Documents(database, "served-cards", Served)  # by name
         self._last_served: dict[str, str] = {}  # Each agent's card, as this gateway last saw it.
         self._unrecorded: set[str] = set()  # The agents that have changed since then.
-        self._synced = 0
-        self._catching_up = asyncio.Lock()
-        self._reads = self._changes = 0
+        self._synced = self._changes = 0
+        self._next_read = asyncio.Event()  # It is set once a read that has yet to begin is over.
 
     def named(self, name: str) -> RegisteredAgent | None:
         """Return an agent, running or not. NAME@VERSION keeps only that version's instances."""
@@ -89,14 +92,16 @@ class Registry:
         return self.named(name)
 
     async def catch_up(self) -> bool:
-        """Take in the instances that are stored by now. Return whether any agent changed."""
-        reads, changes = self._reads, self._changes
-        async with self._catching_up:
-            # Those who waited together share a read, though not one that was already under way.
-            if self._reads < reads + 2:
-                for stored in await self._presences.changed(self._synced - _OVERLAP):
-                    await self._absorb(stored)
-                self._reads += 1
+        """Take in the instances that are stored by now. Return whether any agent changed.
+
+        While the store is down no agent can join, so the copy in memory will do.
+        """
+        changes = self._changes
+        if self._database.healthy:
+            self.syncing.wake()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_PATIENCE):
+                    await self._next_read.wait()
         return self._changes != changes
 
     async def load(self) -> None:
@@ -203,10 +208,15 @@ class Registry:
             self._last_served.pop(name, None)
             await self._changed(agent)
 
-    async def sync(self) -> None:
+    async def _sync(self) -> None:
         """Take in what other gateways have stored, and drop the instances that fell silent."""
-        now = await clock(self._database)
-        await self.catch_up()
+        read, self._next_read = self._next_read, asyncio.Event()
+        try:
+            now = await clock(self._database)
+            for stored in await self._presences.changed(self._synced - _OVERLAP):
+                await self._absorb(stored)
+        finally:
+            read.set()
         for served in await self._served.changed(self._synced - _OVERLAP):
             if (known := self.agents.get(served.key)) and known.served != served.value:
                 _absorb_served(known, served.value)
