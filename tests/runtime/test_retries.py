@@ -9,8 +9,9 @@ import pytest
 
 import moot
 from moot import Agent, Context, Failed
+from moot.kit import OutcomeUnknown
 from moot.protocol.errors import InvalidParams, UnsupportedOperation
-from moot.protocol.extensions import BUDGET
+from moot.protocol.extensions import BUDGET, OUTCOME_UNKNOWN
 from moot.protocol.lifecycle import ENDED, is_held
 from moot.protocol.types import TaskState, new_id
 from moot.runtime.intake.opening import Opener
@@ -511,6 +512,8 @@ async def test_tools_and_messages_after_the_error_happen_once_unless_renewed(off
 
     async with serving(shop, agent_of(post, "post"), replay=False) as served:
         old = await again(served, await first(served))
+        plan = await ask(served, old.id, dry_run=True)
+        assert [each.reused for each in plan.operations] == [False, True, True]
         work.broken.clear()
         new = await again(served, old)
         assert (text(new), office.seen[label]) == (f"paid {label}", ["paid"])
@@ -536,3 +539,26 @@ async def test_a_tool_that_may_have_acted_runs_again_only_if_it_is_named(office_
         with pytest.raises(UnsupportedOperation, match=r"may have acted.*--from 'nap'"):
             await ask(served, task_id)
         assert not (await ask(served, task_id, "nap", dry_run=True)).operations[0].reused
+
+
+async def test_a_retry_has_an_unknown_outcome_for_as_long_as_it_reuses_one():
+    work = Work("ship")
+
+    async def bank(ctx: Context):
+        if work.broken:
+            raise OutcomeUnknown("The line went dead")
+
+    async def sell(ctx: Context):
+        async def pay():
+            with suppress(Failed):
+                await ctx.call("pay", agent="bank")
+
+        await ctx.step("pay", pay)
+        await work.step(ctx, "ship")
+
+    async with serving(agent_of(sell), agent_of(bank, "bank"), replay=False) as served:
+        old = await first(served)
+        work.broken.clear()
+        new = await again(served, old)
+        renewed = await again(served, new, "pay")
+    assert [OUTCOME_UNKNOWN in each.metadata for each in (old, new, renewed)] == [True, True, False]

@@ -67,3 +67,10 @@ class Exhausted(Failed):
     def of(cls, limit: str, size: float) -> "Exhausted":
         """Return the error for the limit with this name and size."""
         return cls(f"The {limit} limit ({size:.10g}) was reached")
+
+
+def is_outcome_unknown(error: BaseException | None) -> bool:
+    """Return whether an error, or any in a group of them, leaves some work in doubt."""
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(is_outcome_unknown, error.exceptions))
+    return isinstance(error, Failed) and error.outcome_unknown

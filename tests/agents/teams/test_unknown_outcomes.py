@@ -5,10 +5,11 @@ from contextlib import suppress
 
 import pytest
 
-from moot import CallFailed, Failed, TaskState
+from moot import CallFailed, Failed, TaskState, retry
 from moot.kit import OutcomeUnknown
 from moot.testing import serve
 from tests.agents.teams.mesh import member, outcome, raising, team
+from tests.gateway.mesh import running_mesh
 from tests.support.model_server import ModelServer
 from tests.support.waiting import eventually
 
@@ -78,6 +79,42 @@ async def test_the_words_of_a_reason_decide_nothing():
     payer = member("payer", raising(Failed("Its outcome is unknown; it did not finish within 1 s")))
     reply, record = await outcome([team("auction", ["payer", "spare"]), payer, member("spare")])
     assert (record["winner"], reply.outcome_unknown) == ("spare", False)
+
+
+async def test_nobody_stands_in_for_a_member_that_an_operator_cancelled(tmp_path):
+    payer, spare = member("payer", hang), member("spare")
+    auction = team("auction", ["payer", "spare"])
+    async with running_mesh(tmp_path, auction, payer, spare, auth=True) as mesh:
+        sending = asyncio.create_task(mesh.send("go", "team"))
+        (heard,) = await eventually(lambda: payer.heard)
+        await mesh.post("/admin/tasks/cancel", {"id": heard.task_id, "agent": "payer"})
+        reply = await sending
+    assert (reply.text, reply.outcome_unknown, spare.heard) == ("payer was canceled", True, [])
+
+
+@pytest.mark.parametrize("is_in_step", [False, True])
+async def test_the_steps_limit_leaves_doubt_only_if_it_cuts_work_off(is_in_step):
+    async def loop(ctx):
+        while True:
+            await ctx.step("count", int)
+
+    payer = member("payer", lambda ctx: ctx.step("pay", loop, ctx) if is_in_step else loop(ctx))
+    async with serve(payer, max_steps=3, replay=False) as client:
+        reply = await client.send("go")
+    assert ("steps limit" in reply.text, reply.outcome_unknown) == (True, is_in_step)
+
+
+@pytest.mark.parametrize("error", [UNKNOWN, ExceptionGroup("", [ValueError(), UNKNOWN])])
+async def test_a_step_is_not_tried_again_after_an_unknown_outcome(error):
+    tries = []
+
+    @retry(delay=0)
+    def pay():
+        tries.append(1)
+        raise error
+
+    async with serve(member("payer", lambda ctx: ctx.step("pay", pay))) as client:
+        assert ((await client.send("go")).outcome_unknown, len(tries)) == (True, 1)
 
 
 @pytest.mark.parametrize("asks", [False, True])

@@ -31,7 +31,7 @@ from moot.runtime.execution.ending import Ending, overdue, refusal
 from moot.runtime.execution.holds import Hold
 from moot.runtime.execution.reporting import UNKNOWN_KEY, Reporter
 from moot.runtime.execution.task_log import TaskLog
-from moot.runtime.failures import Exhausted, Failed
+from moot.runtime.failures import Exhausted, is_outcome_unknown
 from moot.runtime.journal import Journal, halt
 from moot.runtime.keys import Mark
 from moot.runtime.output import Output, frozen_parts
@@ -249,6 +249,8 @@ class Run:
     async def count_step(self) -> None:
         self._steps += 1
         if self._steps > self.runtime.settings.max_steps and not self.compensating:
+            if self.replay.tree.active:
+                self.note_unknown_outcome()
             self._abort(Exhausted.of("steps", self.runtime.settings.max_steps))
         scope = current_scope.get()
         is_handler = scope is not None and scope.tree is not self.replay.tree
@@ -348,6 +350,7 @@ class Run:
         if self.journal.state in WAITING:  # The clock stands still while its caller is asked.
             self.leave()
         else:
+            self.note_unknown_outcome()
             self._abort(overdue(self.spec.budget))
 
     def _abort(self, error: Exhausted) -> None:
@@ -384,7 +387,7 @@ class Run:
         if self.journal.closed or (self._begun and self._ending is not None):
             return
         ending = Ending.of(error, self.spec.skill, self.account)
-        if at_once or (isinstance(error, Failed) and error.outcome_unknown):
+        if is_outcome_unknown(error):
             self.note_unknown_outcome()
         if self._steps:
             note_causes(self.journal, error)

@@ -133,13 +133,14 @@ async def _call(run: RunState, key: str, request: CallRequest, timeout: float | 
         peers.traffic.add(reply.agent, failed=1)
         ending = f"{reply.agent} {_ENDINGS.get(reply.state, 'failed')}"
         reason = f"{ending}: {reply.text}" if reply.text else ending
+        was_cut_off = reply.state is t.TaskState.CANCELED and _is_work(request)
         raise CallFailed(
             reason,
             reply.agent,
             reply.task_id,
             rejected=reply.state is t.TaskState.REJECTED,
             exhausted=ran_out(reply.metadata),
-            outcome_unknown=reply.outcome_unknown,
+            outcome_unknown=reply.outcome_unknown or was_cut_off,
         )
     return reply
 

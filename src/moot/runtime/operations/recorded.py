@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from moot.runtime.failures import Exhausted, Failed
+from moot.runtime.failures import Exhausted, is_outcome_unknown
 from moot.runtime.lineage import DONE
 from moot.runtime.replay.engine import Perform
 from moot.runtime.replay.records import Effect
@@ -40,8 +40,8 @@ async def recorded(
     except Exhausted as error:
         replay.emit(Effect("exhausted", name=error.reason))
         raise
-    except Failed as error:
-        if error.outcome_unknown:  # The handler may catch it, or raise it in other words.
+    except Exception as error:
+        if is_outcome_unknown(error):  # The handler may catch it, or raise it in other words.
             run.note_unknown_outcome()
         raise
 

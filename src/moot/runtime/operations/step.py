@@ -11,7 +11,7 @@ from moot._utils import backoff
 from moot.protocol.codec import digest
 from moot.protocol.errors import UsageError
 from moot.runtime import keys
-from moot.runtime.failures import Exhausted, Failed, Rejected
+from moot.runtime.failures import Exhausted, Failed, Rejected, is_outcome_unknown
 from moot.runtime.operations.recorded import recorded
 from moot.runtime.operations.sleep import seconds_of, sleep_for
 from moot.runtime.skills import run_any
@@ -60,8 +60,8 @@ def retry(
     Args:
         function: The step's function, plain or async.
         attempts: How many times to call it at most.
-        on: The exception classes that are worth another attempt. `Rejected` and `Exhausted`
-            never are.
+        on: The exception classes that are worth another attempt. `Rejected`, `Exhausted` and
+            an error with an unknown outcome never are.
         delay: The longest first pause. Each pause is twice as long as the last, up to an hour.
 
     Returns:
@@ -168,8 +168,9 @@ async def _call(
             return await recorded(run, "attempt", name, None, perform)
         except (Exhausted, Rejected):
             raise
-        except policy.on:
-            pass
+        except policy.on as error:
+            if is_outcome_unknown(error):
+                raise
         pause = backoff.delay(failures, policy.delay, max(policy.delay, _LONGEST_PAUSE))
         await sleep_for(run, pause, f"Waiting to try the step {name!r} again")
     return await recorded(run, "attempt", name, None, perform)

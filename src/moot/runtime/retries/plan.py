@@ -17,11 +17,14 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from moot.client.reply import Reply
 from moot.protocol.callbacks import callback_id
 from moot.protocol.codec import digest, dumps, invalid
 from moot.protocol.errors import UnsupportedOperation
 from moot.runtime import keys
 from moot.runtime.execution import causes, compensation
+from moot.runtime.execution.reporting import UNKNOWN_KEY
+from moot.runtime.failures import is_outcome_unknown
 from moot.runtime.keys import Mark
 from moot.runtime.lineage import DONE, CalledTask
 from moot.runtime.operations.call import Intent
@@ -68,6 +71,7 @@ class Plan:
             if not key.startswith(compensation.PREFIX) and not self._is_replaced(key)
         }
         self._stored = stored
+        self._done = self._records.noted(DONE, dict[str, msgspec.Raw]) or {}
         self._inside: defaultdict[str, list[str]] = defaultdict(list)
         for key in sorted(self._all, key=lambda key: (self._began(key), self._all[key].order)):
             self._inside[keys.parent_of(key)].append(key)
@@ -124,13 +128,23 @@ class Plan:
         return bool(is_started) or keys.kind_of(key) in ("send", "publish")
 
     def _is_spared(self, key: str) -> bool:
-        return _has_result(self._all[key]) and self._has_no_key(key)
+        return _has_result(self._all[key]) and (key in self._done or self._has_no_key(key))
+
+    def _is_in_doubt(self, key: str) -> bool:
+        """Return whether an operation may have acted unseen."""
+        record, is_call = self._all[key], keys.kind_of(key) == "call"
+        if record.failure:
+            return is_outcome_unknown(record.failure.rebuild())
+        if record.unfinished:
+            return is_call or self._has_no_key(key)
+        return is_call and msgspec.json.decode(record.value, type=Reply).outcome_unknown
 
     def _refuse_unknown_outcomes(self) -> None:
         reused = tuple(f"{key}/" for key in self._kept if self._is_reused(key))
-        for key, record in self._not_renewed(self._all).items():
+        for key in self._not_renewed(self._all):
             is_due = keys.kind_of(key) in ("tool", "call") and not f"{key}/".startswith(reused)
-            if is_due and self._has_no_key(key) and _may_have_acted(record):
+            is_due &= not _has_result(self._all[key])
+            if is_due and self._has_no_key(key) and self._is_in_doubt(key):
                 raise UnsupportedOperation(
                     f"{self._names[key]!r} may have acted, and a retry would repeat it. To allow "
                     f"that, and a repeat of the work after it, give --from {self._names[key]!r}"
@@ -168,8 +182,10 @@ class Plan:
                 continue
             if not self._kept[key].is_open or keys.kind_of(key) == "sleep":
                 copies[stored] = body
-        done = self._records.noted(DONE, dict[str, msgspec.Raw]) or {}
-        done |= {key: self._all[key].value for key in self._spared}
+        reused = filter(self._is_reused, self._kept)
+        if UNKNOWN_KEY in self._stored and any(map(self._is_in_doubt, reused)):
+            copies[UNKNOWN_KEY] = self._stored[UNKNOWN_KEY]
+        done = self._done | {key: self._all[key].value for key in self._spared}
         if done := self._not_renewed(done):
             copies[DONE] = dumps(done)
         return copies, latest
@@ -375,11 +391,6 @@ def _in_line(one: str, other: str) -> bool:
 
 def _has_result(record: Record) -> bool:
     return not (record.unfinished or record.failure)
-
-
-def _may_have_acted(record: Record) -> bool:
-    error = record.failure and record.failure.rebuild()
-    return record.unfinished or getattr(error, "outcome_unknown", False)
 
 
 def _ran_out(record: Record) -> bool:
