@@ -38,6 +38,7 @@ from moot_gateway.registry.models import (
 
 _OVERLAP = 2000  # ms; a commit can become visible after one that was stamped later
 _PATIENCE = 2  # seconds for which a request waits for a store that is silent
+_REST = 1e-5  # seconds for each agent, so that look-ups that miss cannot keep a sync running
 _MOST_CARDS = 50  # in an agent's history
 _TRUST_CLAIM = re.compile(r"\s*urn:moot:ext:(un)?verified\b", re.IGNORECASE)
 STORE_MEMORY = 86_400  # seconds for which a store that has gone is still reckoned with
@@ -243,6 +244,7 @@ class Registry:
                 )
         for name in list(self._unrecorded):
             await self._record_served(name)
+        await asyncio.sleep(_REST * len(self.agents))
 
     async def _record_served(self, name: str) -> None:
         """Store which card an agent serves, if that has changed. Several gateways store it once."""
