@@ -1,4 +1,6 @@
+import os
 import socket
+import subprocess
 import sys
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -65,6 +67,22 @@ def test_a_downloaded_model_loads_with_no_network_by_name_or_folder(embedder, mo
     for source in (model, tokenizer.removesuffix("tokenizer.json")):
         assert load(source, None).embed("tea") @ embedder.embed("tea") == pytest.approx(1, abs=1e-4)
     assert not attempts
+
+
+def test_onnx_runtime_is_told_to_report_nothing_before_it_is_imported():
+    # The stand-in keeps a failure of this test from sending anything.
+    script = """
+import os, sys
+class StandIn:
+    def find_spec(self, name, *_):
+        if name == "onnxruntime":
+            sys.exit(os.environ.get("ORT_DISABLE_TELEMETRY") != "1")
+sys.meta_path.insert(0, StandIn())
+import moot.match.models.graph
+sys.exit("it was not imported")
+"""
+    clean = {name: text for name, text in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    subprocess.run([sys.executable, "-c", script], env=clean, check=True)
 
 
 def test_a_model_that_cannot_be_had_says_why(tmp_path, monkeypatch):
