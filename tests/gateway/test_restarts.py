@@ -1,11 +1,14 @@
 """Calls to an agent whose only instance is being replaced."""
 
 import asyncio
+import time
+from unittest.mock import Mock, patch
 
 import pytest
 
 from moot import Agent, Context
 from moot import TaskState as S
+from moot_gateway.registry import restarts
 from tests.gateway.mesh import running_mesh
 
 callee = Agent("callee")
@@ -44,6 +47,20 @@ async def test_a_call_waits_for_an_agent_that_restarts(tmp_path, target, with_ga
             again = await mesh.add(callee)
             assert (await sending).text == "hello"
             await again.aclose()
+
+
+async def test_a_caller_that_is_back_first_after_a_long_stop_waits(tmp_path):
+    began = asyncio.Event()
+    async with running_mesh(tmp_path, auth=True) as mesh:
+        await (await mesh.add(callee)).aclose()
+        with patch.object(restarts, "time", Mock(wraps=time)) as clock:
+            clock.monotonic = lambda: time.monotonic() + 3600
+            await mesh.add(caller(began))
+            sending = asyncio.create_task(mesh.send({"target": {"agent": "callee"}}, "caller"))
+            await began.wait()
+            assert not (await asyncio.wait([sending], timeout=0.3))[0]
+            await mesh.add(callee)
+            assert (await sending).text == "hello"
 
 
 async def test_a_call_to_an_agent_that_stays_away_fails(tmp_path):

@@ -11,7 +11,7 @@ from moot_gateway.registry.search import Search
 
 
 class Restarts:
-    """Expects an agent back for `seconds` after its last instance went."""
+    """Expects an agent back for `seconds` after its last instance went, or its caller came."""
 
     def __init__(self, registry: Registry, search: Search, seconds: float) -> None:
         self._registry, self._search, self._seconds = registry, search, seconds
@@ -23,15 +23,23 @@ class Restarts:
             return False
         agents = self._registry.agents
         named = filter(None, [agents.get(query.name)]) if query.name else agents.values()
-        visible = (self._search.visible(caller, each) for each in filter(self._is_due, named))
+        is_new = self._has_just_come(caller)
+        due = (each for each in named if self._is_due(each, is_caller_new=is_new))
+        visible = (self._search.visible(caller, each) for each in due)
         return any(
             skill_passes(query, agent.card, skill)
             for agent in filter(None, visible)
             for skill in agent.card.skills
         )
 
-    def _is_due(self, agent: RegisteredAgent) -> bool:
+    def _has_just_come(self, caller: Caller) -> bool:
+        """Agents that were down together, however long, come back in any order."""
+        own = self._registry.live(caller.subject)
+        instances = own.instances.values() if own else ()  # Its tasks resume before it registers.
+        return all(time.time() < each.presence.since + self._seconds for each in instances)
+
+    def _is_due(self, agent: RegisteredAgent, *, is_caller_new: bool) -> bool:
         if agent.is_live:
             return agent.is_healthy  # It has just come back, and is listed once it is indexed.
         went = max(agent.stores.values(), default=self._started)
-        return not agent.is_external and time.monotonic() < went + self._seconds
+        return not agent.is_external and (is_caller_new or time.monotonic() < went + self._seconds)
