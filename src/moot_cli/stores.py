@@ -1,7 +1,10 @@
 """Finds a state folder's stores, and shows the progress of copying them."""
 
+import os
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from moot.protocol.errors import UsageError
@@ -44,6 +47,31 @@ def require_stopped(state: Path, names: Sequence[str] = ()) -> None:
     """Refuse if one of `names`, or else any service, is running from the state folder."""
     if running := [name for name in listening(state) if name in names or not names]:
         raise UsageError(f"stop what is running from {state} first: {', '.join(running)}")
+
+
+@contextmanager
+def for_its_owner(state: Path) -> Iterator[None]:
+    """Give what root makes meanwhile in a service's private folder to that service's user."""
+    began = time.time() - 1  # Files' times are coarse.
+    try:
+        yield
+    finally:
+        if sys.platform != "win32" and os.geteuid() == 0 and state.is_dir():
+            _give_away(state.resolve(), began)
+
+
+def _give_away(state: Path, since: float) -> None:
+    owner = state.stat()
+    if owner.st_uid == 0 or owner.st_mode & 0o077:
+        return
+    # No link is followed, since the owner could point it at a file of the system's.
+    for _, folders, files, parent in os.fwalk(state):
+        for name in (*folders, *files):
+            with suppress(OSError):  # A container may withhold the right.
+                found = os.lstat(name, dir_fd=parent)
+                is_new = found.st_uid == 0 and found.st_ctime >= since
+                if is_new and (name in folders or found.st_nlink == 1):
+                    os.chown(name, owner.st_uid, owner.st_gid, dir_fd=parent, follow_symlinks=False)
 
 
 class ProgressLines:

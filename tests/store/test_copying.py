@@ -1,6 +1,7 @@
 """`moot store copy` and `moot restore`."""
 
 import asyncio
+import os
 import shutil
 import sqlite3
 from contextlib import aclosing, closing
@@ -227,6 +228,22 @@ async def test_a_store_that_is_gone_does_not_cost_the_others_their_backup(mesh, 
     assert sorted(path.stem for path in (tmp_path / "first").iterdir()) == ["front", "gateway"]
     await mesh.moot("store", "forget", "back")
     await mesh.moot("backup", tmp_path / "second")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+async def test_what_root_restores_or_copies_belongs_to_the_service(mesh, tmp_path):
+    await mesh.gateway()
+    await mesh.stop("gateway")
+    await mesh.moot("backup", tmp_path / "backup")
+    for path in (mesh.state, *mesh.state.rglob("*")):
+        os.chown(path, 10001, 10001)
+    mesh.state.chmod(0o700)
+    (mesh.state / "link").symlink_to(tmp_path / "backup")
+    moved = f"sqlite:///{mesh.state}/moved/all.db"
+    for line in (("restore", tmp_path / "backup"), ("store", "copy", "--to", moved)):
+        await mesh.moot(*line)
+        assert {path.lstat().st_uid for path in mesh.state.rglob("*")} == {10001}
+    assert {(tmp_path / name).stat().st_uid for name in ("backup", "backup/gateway.db")} == {0}
 
 
 def test_a_url_is_not_taken_for_a_folder(tmp_path):

@@ -22,7 +22,7 @@ from moot.store.identity import bind, bound_stores, default_url
 from moot.store.urls import redact, sqlite_path
 from moot_cli.options import DEFAULT_STATE, State
 from moot_cli.output import note, say
-from moot_cli.stores import ProgressLines, require_stopped
+from moot_cli.stores import ProgressLines, for_its_owner, require_stopped
 
 _ONLY_SQLITE = "only sqlite:///FILE can be backed up here; for PostgreSQL use pg_dump"
 
@@ -103,7 +103,7 @@ def restore(
     prepare(state)
     for name, url in known.items():
         asyncio.run(revocations.rescue(url, state, name))
-    with ExitStack() as stack:
+    with for_its_owner(state), ExitStack() as stack:
         # Nothing is replaced until every file has proved sound.
         drafts = {url: _draft(stack, url) for url in plan}
         serials = {
@@ -135,7 +135,8 @@ def restore(
             say(f"restored {redact(url)}")
     for place, aside in replaced.items():
         try:
-            asyncio.run(move_files_aside(aside, place, is_trial=bool(trial)))
+            with for_its_owner(state):
+                asyncio.run(move_files_aside(aside, place, is_trial=bool(trial)))
         except (UsageError, A2AError) as error:  # It may have been replaced for being damaged.
             note(f"files added to {place.name} since the backup stay: {error}", style="yellow")
     if not (state / "keys").exists():

@@ -14,7 +14,7 @@ from moot.store.identity import bind, unbind
 from moot.store.urls import NoStore, redact
 from moot_cli.options import DEFAULT_STATE, State
 from moot_cli.output import say
-from moot_cli.stores import ProgressLines, find_stores, require_stopped
+from moot_cli.stores import ProgressLines, find_stores, for_its_owner, require_stopped
 
 app = typer.Typer(help="Move a stopped mesh to another store, or start afresh.")
 Current = Annotated[
@@ -48,7 +48,8 @@ def copy(
         raise UsageError(f"there is no store in {state}; check --state, or give --store")
     sources = [Source(*each) for each in users.items()]
     try:
-        copied = asyncio.run(copy_stores(sources, to, ProgressLines()))
+        with for_its_owner(state):
+            copied = asyncio.run(copy_stores(sources, to, ProgressLines()))
     except NoStore as error:
         raise UsageError(f"{error}; `moot store forget NAME` leaves a service out") from None
     prepare(state)
