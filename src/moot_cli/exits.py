@@ -39,7 +39,8 @@ def explain(error: Exception) -> Exit:
             path = context.command_path if context else "moot"
             code, text = Exit.USAGE, f"{error.format_message().rstrip('.')} (see `{path} --help`)"
         case errors.UsageError():
-            code = Exit.USAGE
+            # A service manager gives up at a mistake, so what may pass must not look like one.
+            code = Exit.IO if isinstance(error.__cause__, errors.Retryable) else Exit.USAGE
         case errors.BadCard():
             code = Exit.BAD_CARD
         case errors.TimedOut():

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from moot import Agent
-from moot.protocol.errors import MootError, UsageError
+from moot.protocol.errors import MootError, Unavailable, UsageError
 from moot.settings import unknown_name
 from moot_cli.config import MeshConfig
 
@@ -54,8 +54,14 @@ def from_python(target: str, folder: Path) -> Agent:
     try:
         module = _run_file(path) if path else importlib.import_module(source)
     except (Exception, SystemExit) as error:
-        raise UsageError(_why(error, source)) from None
+        raise UsageError(_why(error, source)) from (Unavailable() if _may_pass(error) else None)
     return _pick(module, source, variable)
+
+
+def _may_pass(error: BaseException) -> bool:
+    """Whether an import may have failed on an outage, for which each library has its own error."""
+    is_pythons = type(error).__module__ == "builtins"
+    return isinstance(error, OSError) or not (is_pythons or isinstance(error, UsageError))
 
 
 def _locate(target: str, folder: Path) -> Path | None:

@@ -20,7 +20,7 @@ from pydantic import ValidationError
 
 from moot._utils import backoff
 from moot.client.blanking import blank
-from moot.protocol.errors import MootError, UsageError
+from moot.protocol.errors import MootError, Unavailable, UsageError
 from moot.protocol.types import Part
 from moot.settings import Settings
 from moot.tools import convert
@@ -112,7 +112,8 @@ class Connection:
         if self.tools is None and not (self._failures or self._refusal):
             await self._attempted.wait()
         if self.tools is None and (self._server.command or self._mistaken):
-            raise UsageError(f"MCP server {self.name!r} did not start: {self._problem}")
+            outage = None if self._mistaken else Unavailable()  # What it needs may be down.
+            raise UsageError(f"MCP server {self.name!r} did not start: {self._problem}") from outage
 
     async def aclose(self) -> None:
         await self._pending.aclose()

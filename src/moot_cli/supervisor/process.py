@@ -87,7 +87,8 @@ class SupervisedProcess:
             if time.monotonic() - started > _STEADY:
                 self.failures = 0
             # What only the user can fix is tried less eagerly.
-            self.mistake = self._last_words if code in (Exit.USAGE, Exit.BAD_CARD) else ""
+            is_mistake = code in (Exit.USAGE, Exit.BAD_CARD) or (code == Exit.IO and self._refused)
+            self.mistake = self._last_words if is_mistake else ""
             wait = backoff.delay(self.failures, 4 if self.mistake else 0.5, 30)
             self.failures += 1
             self.row.state, self.row.problem = (

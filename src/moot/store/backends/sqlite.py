@@ -42,6 +42,7 @@ _MACROS = {
     "wide_rows": _rows(5),
 }
 _STATEMENTS = read_statements(_MACROS)
+_OUTAGES = ("SQLITE_BUSY", "SQLITE_FULL", "SQLITE_IOERR")
 _LOCK_WAIT = 5.0
 _QUICK_SYNC = 0.002
 
@@ -96,7 +97,10 @@ class Sqlite(Database):
             raise
         except (OSError, sqlite3.Error) as error:
             self._thread.stop()
-            raise UsageError(f"cannot open the store {self.path}: {error}; check --store") from None
+            name = getattr(error, "sqlite_errorname", "")
+            outage = Unavailable() if name.startswith(_OUTAGES) else None
+            problem = f"cannot open the store {self.path}: {error}; check --store"
+            raise UsageError(problem) from outage
 
     def _open(self) -> None:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
