@@ -82,8 +82,9 @@ async def test_the_list_equals_the_stores(services):
 
         async def is_at_rest():
             tasks = await listed()
-            ways = {task["title"].split()[0] for task in tasks if task["title"]}
-            sent = {task["title"].split()[0] for task in tasks if '"agent"' in task["owner"]}
+            titled = [task for task in tasks if task["title"]]
+            ways = {task["title"].split()[0] for task in titled}
+            sent = {task["title"].split()[0] for task in titled if '"agent"' in task["owner"]}
             busy = [t for t in tasks if t["state"] == "TASK_STATE_WORKING" and not t["pause"]]
             return not busy and ways == {*WAYS, "schedule"} and sent == {"send", "publish"}
 
