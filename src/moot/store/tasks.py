@@ -23,6 +23,7 @@ from moot.store.files.inline import emptied, involves_files, is_packed, pack, un
 from moot.store.files.objects import ContentMissing
 from moot.store.files.store import FileStore
 from moot.store.paging import page_arguments, page_size, page_token
+from moot.store.records import PutRecord
 from moot.store.usage import UsageStore
 
 
@@ -150,9 +151,8 @@ class Tasks:
         body: bytes | None,
         also: Sequence[Statement],
     ) -> asyncio.Future[Rows]:
-        if status is None and body is None and len(also) == 1 and also[0][0] == "put_record":
-            own = "put_own_record", {**also[0][1], "fence": fence}
-            return self.database.write(own, task_id=task_id)
+        if status is None and body is None and len(also) == 1 and isinstance(also[0], PutRecord):
+            return self.database.write(also[0].fenced(fence), task_id=task_id)
         values: dict[str, Any] = {"id": task_id, "fence": fence, "seq": seq, "body": body}
         if status is not None:
             values.update(
@@ -206,7 +206,7 @@ class Tasks:
 
     @staticmethod
     def record(task_id: str, key: str, body: bytes) -> Statement:
-        return "put_record", {"id": task_id, "key": key, "body": body}
+        return PutRecord.of(task_id, key, body)
 
     @staticmethod
     def set_origin(task_id: str, origin: bytes) -> Statement:

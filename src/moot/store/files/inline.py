@@ -16,6 +16,7 @@ from moot.protocol.files import REFERENCE
 from moot.store.database import Statement
 from moot.store.files.objects import ContentMissing
 from moot.store.files.store import ARRIVING, FileStore, Use
+from moot.store.records import PutRecord
 
 _LARGE = 256 * 1024  # bytes of base64
 _SCHEME = REFERENCE.encode()
@@ -29,8 +30,8 @@ def involves_files(body: bytes | None, also: Sequence[Statement]) -> bool:
     """Return whether a commit needs `pack`. Every commit comes by here."""
     if body is not None and (len(body) > _LARGE or body.find(_SCHEME) >= 0):
         return True
-    for name, values in also:  # noqa: SIM110  (A generator would take twice as long.)
-        if name == "put_record" and involves_files(values["body"], ()):
+    for each in also:  # A generator would take twice as long.
+        if isinstance(each, PutRecord) and involves_files(each.values["body"], ()):
             return True
     return False
 
@@ -42,10 +43,10 @@ async def pack(
     used = Counter[str]()
     body = await _packed(files, body, used)
     statements = [
-        (name, {**values, "body": await _packed(files, values["body"], used)})
-        if name == "put_record"
-        else (name, values)
-        for name, values in also
+        each.with_body(await _packed(files, each.values["body"], used))
+        if isinstance(each, PutRecord)
+        else each
+        for each in also
     ]
     for file_id, size in sorted(used.items()):
         statements += (
