@@ -129,7 +129,7 @@ def _unless_empty(option: Any, context: Any, given: dict[str, Any]) -> Any:
     return type(option).consume_value(option, context, given)
 
 
-def _skip_needless_work() -> None:
+def skip_needless_work() -> None:
     """Spare a short command the work that would be a third of its time."""
     gc.set_threshold(20_000, 10, 10)  # Importing makes many objects and little garbage.
     atexit.register(gc.freeze)  # The system frees the memory faster than the collector.
@@ -138,7 +138,7 @@ def _skip_needless_work() -> None:
 
 
 def main() -> None:
-    _skip_needless_work()
+    skip_needless_work()
     arguments = sys.argv[1:] or ["--help"]
     if (name := " ".join(arguments[:2])) in COMMANDS:  # A group could not also take a file.
         arguments[:2] = [name]

@@ -21,7 +21,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from importlib import import_module
 
-from moot_cli.main import build, main
+from moot_cli.main import build, main, skip_needless_work
 
 ANSWER = struct.Struct("?i")  # whether it is the exit code, and that or else the process id
 
@@ -30,6 +30,7 @@ _DESCRIPTORS = 5
 
 def serve(modules: Iterable[str]) -> None:
     """Import modules, and then fork on request. This returns only in a copy."""
+    skip_needless_work()
     gc.disable()  # A collection leaves holes that the copies would fill, and so stop sharing.
     for module in modules:
         import_module(module)
