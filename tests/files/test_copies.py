@@ -3,7 +3,9 @@
 import asyncio
 import shutil
 from functools import partial
+from pathlib import Path
 
+import httpx
 import pytest
 
 from moot import Agent, Context, Part, TaskState
@@ -12,11 +14,13 @@ from moot.server.tasks.stored import StoredTasks
 from moot.settings import MIB
 from moot.store.listing import TaskQuery
 from moot.testing import serve
+from moot.trust.tokens import issue
 from moot_cli.commands.admin.backup import backup, restore
-from moot_cli.commands.admin.store import copy
+from moot_cli.commands.admin.store import copy, take_over
 from tests.files.test_expiry import clerk
 from tests.files.test_files import CONTENT, fetch, held, worker
 from tests.gateway.mesh import running_mesh
+from tests.support.postgres import run_sql
 from tests.support.runtime import resume, serving, skip
 from tests.support.waiting import eventually
 
@@ -66,6 +70,50 @@ async def test_a_trial_of_a_backup_leaves_the_files_of_its_mesh_alone(tmp_path):
     async with serve(worker, state=str(trial), retention=0.1):  # The upload outlasts its task.
         await eventually(lambda: len(list(trial.glob("data/moot-files/content/*"))) == 1)
     assert set(place.rglob("*")) == before
+
+
+async def erase(**settings):
+    """Erase the user whose task `fill` made, and return why that is still owed."""
+    async with serve(worker, **settings) as client, httpx.AsyncClient() as http:
+        token = issue(Path(settings["state"]), "operator", operator=True, lifetime=60)
+        http.headers["authorization"] = f"Bearer {token}"
+        erased = await http.post(f"{client.url}/admin/erasures", json={"user": "anonymous"})
+        return erased.json()["holders"][0]["owed"]
+
+
+@pytest.mark.parametrize("kind", ["folder", "folder, then store copy", "database"])
+async def test_a_copy_removes_no_files_until_it_takes_them_over(tmp_path, kind, postgres):
+    state, place, other = tmp_path / "state", tmp_path / "place", tmp_path / "other"
+    original = {"state": str(state), "store": postgres if kind == "database" else ""}
+    copied = {"state": str(other), "store": original["store"] and f"{postgres}_copy"}
+    task_id = await fill(**original, files=str(place))
+    shutil.copytree(state, other)
+    if kind == "database":
+        name = postgres.rpartition("/")[2]
+        await run_sql(postgres, f"CREATE DATABASE {name}_copy TEMPLATE {name}")
+    elif kind != "folder":
+        await asyncio.to_thread(copy, postgres, None, other)
+        copied["store"] = postgres
+
+    owed = await erase(**copied)
+    await check(task_id, **original)
+    assert "moot store take-over" in owed
+    await asyncio.to_thread(take_over, None, other)
+    assert not await erase(**copied)
+    assert not list(place.glob("content/*"))
+
+
+async def test_a_store_that_is_renamed_moved_or_restored_still_removes_its_files(
+    tmp_path, postgres
+):
+    place, state, saved = tmp_path / "place", tmp_path / "renamed", str(tmp_path / "saved")
+    await fill(state=str(tmp_path / "state"), files=str(place))
+    (tmp_path / "state").rename(state)
+    await asyncio.to_thread(backup, saved, None, state)
+    await asyncio.to_thread(restore, saved, None, state, trial=False)
+    await asyncio.to_thread(copy, postgres, None, state)
+    assert not await erase(state=str(state), store=postgres)
+    assert not list(place.glob("content/*"))
 
 
 async def test_files_move_to_postgres_and_back(tmp_path, postgres):

@@ -58,6 +58,7 @@ class Files:
         limits = self._settings
         soonest = min(limits.retention or 240, limits.link_lifetime, limits.stall_timeout * 2)
         await self.store.check()
+        await self.store.claim()
         await self.links.load()
         try:
             async with background(PeriodicTask(self._maintain, max(soonest / 4, 0.25))()):

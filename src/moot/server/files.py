@@ -17,7 +17,14 @@ from moot.client.transports.in_flight import current_transfer
 from moot.files.service import Files
 from moot.files.sources import Offer, Stage
 from moot.protocol.codec import invalid
-from moot.protocol.errors import A2AError, Busy, Forbidden, InvalidRequest, QuotaExceeded
+from moot.protocol.errors import (
+    A2AError,
+    Busy,
+    Forbidden,
+    InvalidRequest,
+    QuotaExceeded,
+    Unavailable,
+)
 from moot.protocol.files import FileLimits, Link, is_reference, media_type_for, plain_name
 from moot.protocol.types import Part
 from moot.runtime.state import Runtime
@@ -28,6 +35,7 @@ from moot.server.endpoints import admitted, endpoint, read_query
 from moot.server.pipeline import RateLimiter, RequestPipeline
 from moot.server.service import CallContext
 from moot.settings import GATEWAY
+from moot.store.files import ownership
 from moot.store.files.blobs import CHUNK
 from moot.store.files.store import File, Use, too_large
 from moot.telemetry import log
@@ -307,5 +315,6 @@ class UserFiles(Holding):
 
     async def erase(self, user: str) -> int:
         await self._store.delete_uploads(user)
-        await self._store.sweep()
+        if not await self._store.sweep():
+            raise Unavailable(f"{ownership.PROBLEM}; {ownership.ADVICE}")
         return 0

@@ -110,6 +110,10 @@ class Database(ABC):
     async def read(self, name: str, **arguments: Any) -> Rows: ...
 
     @abstractmethod
+    async def fingerprint(self) -> str:
+        """Return a value that belongs to where the data lies, so that a copy has another."""
+
+    @abstractmethod
     async def _commit(self, group: list[Write]) -> list[Rows]:
         """Run the writes in one transaction, and return once it is synced."""
 

@@ -5,13 +5,14 @@ import os
 import shutil
 import sqlite3
 import time
-from contextlib import closing, suppress
+from contextlib import aclosing, closing, suppress
 from pathlib import Path
 
-from moot.protocol.errors import UsageError
+from moot.protocol.errors import MootError, UsageError
 from moot.settings import MIB, Settings
-from moot.store.connect import require_postgres
+from moot.store.connect import connect, require_postgres
 from moot.store.database import migrations_after
+from moot.store.files import ownership
 from moot.store.identity import OtherStore, bound_stores, check_binding, default_url
 from moot.store.urls import is_postgres, sqlite_path
 from moot_cli.doctor.findings import Report
@@ -47,18 +48,21 @@ async def check_store(report: Report, settings: Settings) -> None:
 
 
 async def check_bindings(report: Report, settings: Settings, configured: dict[str, str]) -> None:
-    """Report each service whose start would be refused. `configured` has moot.toml's stores."""
+    """Report each service whose store is another, or a copy. `configured` has moot.toml's."""
     state = settings.folder
     for name, bound in bound_stores(state).items():
         # Nothing tells how a service outside moot.toml is started, but for a --store given here.
         url = configured.get(name, settings.store or bound)
         if address(state, name) and not url:
             continue  # It has been given its store in some other way.
-        with suppress(UsageError):  # A store that cannot be opened has its own finding.
+        with suppress(MootError):  # A store that cannot be read has its own finding.
             try:
                 await check_binding(state, name, url or default_url(state, name))
             except OtherStore as refusal:
                 report.problem("store", name, refusal.detail, refusal.advice)
+            async with aclosing(await connect(url or bound, read_only=True)) as database:
+                if await ownership.is_copy(database):
+                    report.warning("store", name, ownership.PROBLEM, ownership.ADVICE)
 
 
 def _check_sqlite(report: Report, path: Path) -> None:

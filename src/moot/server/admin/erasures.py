@@ -210,8 +210,10 @@ class Erasures:
 
         async def remove_at(holder: Holder) -> bool:
             reply = await self._try(holder, UserRequest("erase", order.user, order.pseudonym))
-            if reply is None or reply.left:
-                holder.owed = f"{reply.left} task(s) there owe an undo" if reply else holder.owed
+            if reply is None:
+                return False
+            if reply.left or reply.problem:
+                holder.owed = reply.problem or f"{reply.left} task(s) there owe an undo"
                 return False
             order.owed.remove(holder)
             return True

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Raw, Struct
 
 from moot.protocol.codec import dumps
+from moot.protocol.errors import Unavailable
 from moot.server.admin.audit_forwarder import AuditBatch, unsent_space
 from moot.server.audit import Audit, AuditEntry
 from moot.store.database import Database
@@ -39,6 +40,7 @@ class UserReply(Struct, omit_defaults=True):
     counts: dict[str, int] = {}  # by kind
     busy: bool = False  # Undos or cancels are under way.
     left: int = 0  # the tasks that an erasure could not remove yet
+    problem: str = ""  # why it could not remove something else
     items: list[Raw] = []
     next: str = ""
 
@@ -76,12 +78,17 @@ class LocalUserData:
             return await self._export(asked.user, asked.after)
         if asked.action in ("erase", "rename"):
             erased = self._holdings if asked.action == "erase" else ()
-            left = sum([await each.erase(asked.user) for each in erased])
+            left, problem = 0, ""
+            for each in erased:
+                try:
+                    left += await each.erase(asked.user)
+                except Unavailable as error:  # Files that have to stay must not keep the rest.
+                    problem = problem or str(error)
             for each in self._holdings:
                 await each.rename(asked.user, asked.pseudonym)
-            if not left:
+            if not (left or problem):
                 await self._database.purge()
-            return UserReply(left=left)
+            return UserReply(left=left, problem=problem)
         for each in self._holdings if asked.action == "cancel" else ():
             await each.cancel(asked.user)
         found = [await each.survey(asked.user) for each in self._holdings]

@@ -86,6 +86,13 @@ class Postgres(Database):
         except OUTAGES as error:
             raise self._failed(error) from error
 
+    async def fingerprint(self) -> str:
+        try:
+            async with self._readers.acquire(timeout=TIMEOUT) as connection:
+                return await read_fingerprint(connection)
+        except OUTAGES as error:
+            raise self._failed(error) from error
+
     async def _commit(self, group: list[Write]) -> list[Rows]:
         if self._read_only:
             raise UsageError(f"the store {self._where} was opened for reading only")
@@ -162,6 +169,17 @@ async def read_format(connection: Any) -> int:
     if await connection.fetchval("SELECT to_regclass('moot_format') IS NULL"):
         return 0
     return await connection.fetchval("SELECT max(version) FROM moot_format") or 0
+
+
+async def read_fingerprint(connection: Any) -> str:
+    """Name the cluster, the database and the schema. A standby that takes over has the same."""
+    cluster = "SELECT system_identifier FROM pg_control_system()"
+    if not await connection.fetchval(
+        "SELECT has_function_privilege('pg_control_system()', 'EXECUTE')"
+    ):
+        cluster = "SELECT oid FROM pg_database WHERE datname = current_database()"
+    names = f"SELECT concat_ws('/', ({cluster}), current_database(), current_schema())"
+    return str(await connection.fetchval(names))
 
 
 async def begin_migration(connection: Any) -> None:

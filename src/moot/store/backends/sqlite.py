@@ -113,6 +113,7 @@ class Sqlite(Database):
             _when_unlocked(self._writer, f"PRAGMA {pragma}")
         self._migrate()
         self._reader = self._connect(timeout=_LOCK_WAIT)
+        self._fingerprint = read_fingerprint(self.path)
 
     def _open_to_read(self) -> None:
         if not self.path.exists():
@@ -124,6 +125,7 @@ class Sqlite(Database):
         migrations_after(version, "sqlite", str(self.path))  # A newer format is refused.
         self.format = version
         self._reader = self._writer = self._connect(timeout=_LOCK_WAIT)
+        self._fingerprint = read_fingerprint(self.path)
 
     def _connect(self, timeout: float) -> sqlite3.Connection:
         uri = f"{self.path.absolute().as_uri()}?mode={'ro' if self._read_only else 'rw'}"
@@ -143,6 +145,9 @@ class Sqlite(Database):
             return self._reader.execute(self.statements[name], arguments).fetchall()
         except sqlite3.OperationalError as error:
             raise self._failed(error) from error
+
+    async def fingerprint(self) -> str:
+        return self._fingerprint
 
     async def _commit(self, group: list[Write]) -> list[Rows]:
         if self._read_only:
@@ -236,6 +241,11 @@ def _when_unlocked(connection: sqlite3.Connection, statement: str) -> None:
             if not error.sqlite_errorname.startswith("SQLITE_BUSY") or time.monotonic() > deadline:
                 raise
             time.sleep(0.0005)
+
+
+def read_fingerprint(path: Path) -> str:
+    """A path or a device's number would change with a rename, a container or a reboot."""
+    return f"inode {path.stat().st_ino}"
 
 
 def migrate(connection: sqlite3.Connection, where: str, through: int | None = None) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from moot.protocol.errors import UsageError
 from moot.store.backends.connector import FAILURES, Connector
-from moot.store.backends.postgres import begin_migration, migrate, read_format
+from moot.store.backends.postgres import begin_migration, migrate, read_fingerprint, read_format
 from moot.store.copying.tables import BATCH, Tables, quoted
 from moot.store.database import Rows
 
@@ -70,6 +70,7 @@ class _PostgresTables(Tables):
 
     async def describe(self) -> None:
         self.format = await read_format(self._connection)
+        self.fingerprint = await read_fingerprint(self._connection)
         self._schema: dict[str, dict[str, Any]] = defaultdict(dict)
         for column in await self._connection.fetch(_COLUMNS):
             self._schema[column["table"]][column["name"]] = column

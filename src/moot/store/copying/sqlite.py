@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from moot.protocol.errors import UsageError
-from moot.store.backends.sqlite import migrate
+from moot.store.backends.sqlite import migrate, read_fingerprint
 from moot.store.copying.tables import BATCH, Tables, quoted
 from moot.store.database import Rows
 from moot.store.urls import NoStore
@@ -54,6 +54,7 @@ def _naming(path: Path) -> Iterator[None]:
 class _SqliteTables(Tables):
     def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
         self._connection, self._path, self.where = connection, path, str(path)
+        self.fingerprint = read_fingerprint(path)
         self._triggers: list[tuple[str, str]] = []
         self._describe()
 

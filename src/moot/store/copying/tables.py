@@ -18,6 +18,7 @@ class Tables(ABC):
 
     where: str
     format: int  # This is 0 where there is no store yet.
+    fingerprint: str  # It is the one that `Database.fingerprint` gives.
     # Each table's columns, sorted. A table comes after those that it refers to.
     columns: dict[str, list[str]]
 

@@ -23,6 +23,7 @@ from moot.store.copying import sqlite
 from moot.store.copying.files import OBJECTS, FileCopier
 from moot.store.copying.tables import Tables, quoted
 from moot.store.database import Rows, migrations_after
+from moot.store.files.ownership import OWNER
 from moot.store.identity import SERIAL, SPACE, Serial
 from moot.store.urls import NoStore, redact, sqlite_path
 
@@ -124,7 +125,7 @@ async def copy_stores(
         if not are_backups:
             await _check_stopped(sources, before, wait=False)
         if is_empty:
-            await _write_identity(sources, opened, target)
+            await _write_identity(sources, opened, target, are_backups=are_backups)
         if SERIAL not in (facts := await _read_identity(target)):
             raise other
         if is_empty:
@@ -222,7 +223,7 @@ async def _merged(sources: Sequence[Tables], table: str) -> AsyncIterator[Rows]:
 
 def _is_identity(space: str, key: str) -> bool:
     """These documents are about the store itself, so each store has its own under the same keys."""
-    return space == SPACE and key.partition("/")[0] in ("id", "probe", SERIAL)
+    return space == SPACE and key.partition("/")[0] in ("id", "probe", SERIAL, OWNER)
 
 
 async def _read_identity(tables: Tables) -> dict[str, bytes]:
@@ -231,12 +232,17 @@ async def _read_identity(tables: Tables) -> dict[str, bytes]:
 
 
 async def _write_identity(
-    sources: Sequence[Source], opened: Sequence[Tables], target: Tables
+    sources: Sequence[Source], opened: Sequence[Tables], target: Tables, *, are_backups: bool
 ) -> None:
-    """Give the target a serial of its own, and each service the store id that it had."""
-    serial, ids = Serial(new_id()), dict[str, bytes]()
+    """Give the target a serial of its own, and each service the store id that it had.
+
+    It takes over the files in named places, unless a source was itself a copy that had not.
+    """
+    serial, ids, owner = Serial(new_id()), dict[str, bytes](), dumps(target.fingerprint)
     for source, tables in zip(sources, opened, strict=True):
         facts = await _read_identity(tables)
+        if facts.pop(OWNER, None) not in (None, dumps(tables.fingerprint)) and not are_backups:
+            owner = dumps("")
         if SERIAL in facts:
             old = msgspec.json.decode(facts.pop(SERIAL), type=Serial)
             serial.sources += [old.id, *old.sources]
@@ -247,5 +253,6 @@ async def _write_identity(
             facts = {f"id/{name}": facts["id"] for name in source.names} | facts
         ids = facts | ids
     now = int(time.time() * 1000)
-    rows = [(SPACE, key, body, 1, now) for key, body in (ids | {SERIAL: dumps(serial)}).items()]
+    ids |= {SERIAL: dumps(serial), OWNER: owner}
+    rows = [(SPACE, key, body, 1, now) for key, body in ids.items()]
     await target.insert(_DOCUMENTS, ["space", "key", "body", "version", "updated_at"], rows)

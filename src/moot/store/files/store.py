@@ -17,10 +17,11 @@ from moot._utils.periodic import background
 from moot.protocol.errors import A2AError, TooLarge, Unavailable, UsageError
 from moot.settings import Settings
 from moot.store.database import Database, Statement, retry_unavailable
-from moot.store.files import blobs
+from moot.store.files import blobs, ownership
 from moot.store.files.blobs import CHUNK, Pin
 from moot.store.files.locations import location_of, open_objects
 from moot.store.files.objects import ContentMissing, Objects, StorageFailed
+from moot.telemetry import log
 
 ARRIVING = "arriving"  # This use covers inline bytes until their commit is stored.
 _ARRIVING_FOR = "arriving for "
@@ -102,6 +103,13 @@ class FileStore:
                 await objects.delete("probes", [name])
             except StorageFailed as error:
                 raise UsageError(f"cannot keep files in {self._location}: {error.cause}") from None
+
+    async def claim(self) -> None:
+        """Record that the files in named places are this store's, unless it is a copy."""
+        if await ownership.is_copy(self._database):
+            log.warning("%s; %s", ownership.PROBLEM, ownership.ADVICE)
+        else:
+            await ownership.take_over(self._database)
 
     def _objects(self, location: str) -> Objects:
         """A file stays where it was put, even if the setting has changed since."""
@@ -249,11 +257,15 @@ class FileStore:
         await blobs.unpin(self._objects(pin.location), pin)
         await self._database.write(("delete_pin", {"id": pin.id}))
 
-    async def sweep(self) -> None:
-        """Remove the files that nothing uses, and what cut-off writes have left."""
+    async def sweep(self) -> bool:
+        """Remove the files that nothing uses, and what cut-off writes have left.
+
+        Returns:
+            False if some have to stay, because the store is a copy.
+        """
         database, service = self._database, self.service
         if not await database.read("has_files", service=service):
-            return
+            return True
         await database.write(self._statement("expire_file_uses"))
         while unused := await database.read("list_unused_files", service=service):
             await asyncio.gather(
@@ -265,9 +277,12 @@ class FileStore:
                     for file_id, version, pin in unused
                 )
             )
-        while expired := await database.write(self._statement("take_expired_pins")):
+        is_copy = await ownership.is_copy(database)
+        take = self._statement("take_expired_pins", is_copy=is_copy)
+        while expired := await database.write(take):
             for row in expired:
                 await self._remove(Pin(*row))
+        return not (is_copy and await database.read("has_expired_pins", service=service))
 
     async def lacking(self) -> list[str]:
         """Return the files whose content has yet to be copied from another service."""

@@ -70,9 +70,16 @@ UPDATE moot_file_pins SET expires_at = 0 WHERE id = :id
 
 -- name: take_expired_pins
 UPDATE moot_file_pins SET expires_at = 0 WHERE expires_at < {now} AND id IN (
-    SELECT id FROM moot_file_pins WHERE service = :service AND expires_at < {now} LIMIT 200
+    SELECT id FROM moot_file_pins
+    WHERE service = :service AND expires_at < {now} AND (location = '' OR NOT :is_copy) LIMIT 200
 )
 RETURNING id, blob, location, file
+
+-- name: has_expired_pins
+SELECT 1 FROM moot_file_pins WHERE service = :service AND expires_at < {now} LIMIT 1
+
+-- name: has_named_pins
+SELECT 1 FROM moot_file_pins WHERE location <> '' LIMIT 1
 
 -- name: delete_pin
 DELETE FROM moot_file_pins WHERE id = :id

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict
+from contextlib import aclosing
 from typing import Annotated
 
 import typer
@@ -9,7 +10,9 @@ import typer
 from moot._utils.state_folder import prepare
 from moot.protocol.errors import UsageError
 from moot.store import revocations
+from moot.store.connect import connect
 from moot.store.copying.transfer import Source, copy_stores
+from moot.store.files import ownership
 from moot.store.identity import bind, unbind
 from moot.store.urls import NoStore, redact
 from moot_cli.options import DEFAULT_STATE, State
@@ -58,6 +61,31 @@ def copy(
         bind(state, name, copied.serial, to, copied_from=redact(url))
     say(f"{target} holds all {sum(copied.rows.values()):,} rows, and they have been verified.")
     say("Give its URL as `store` in moot.toml's [settings], or as MOOT_STORE.")
+
+
+@app.command()
+def take_over(store: Current = None, state: State = DEFAULT_STATE) -> None:
+    """Let a copied or moved store remove its files from a named folder or bucket.
+
+    Run it only once the original is out of use for good. The mesh may be running.
+    """
+    urls = {store} if store else set(find_stores(state, None).values())
+    if not urls:
+        raise UsageError(f"there is no store in {state}; check --state, or give --store")
+    with for_its_owner(state):
+        for url in sorted(urls):
+            done = "has taken its files over" if asyncio.run(_take_over(url)) else "needs no change"
+            say(f"{redact(url)} {done}")
+
+
+async def _take_over(url: str) -> bool:
+    # Opening it to write would create a store that is missing, and migrate an older one.
+    async with aclosing(await connect(url, read_only=True)) as database:
+        if not await ownership.is_copy(database):
+            return False
+    async with aclosing(await connect(url)) as database:
+        await ownership.take_over(database)
+    return True
 
 
 @app.command()
