@@ -1,6 +1,7 @@
 """A skill's key, concurrency and rate decide when its tasks start."""
 
 import asyncio
+import threading
 import time
 from collections import defaultdict
 from datetime import timedelta
@@ -128,15 +129,56 @@ async def test_a_task_keeps_its_key_until_it_has_no_work_left(store_url):
         assert desk.started[4:] == [("a", 5)]
 
 
-async def test_a_task_cancelled_on_another_replica_stops_before_the_next_starts(store_url):
-    desk = Desk()
-    async with serving(desk.agent(key=by_customer), store=store_url, lease=2) as one:
-        first, second = await submit(one, "a", 0, "block"), await submit(one, "a", 1)
-        await eventually(lambda: desk.started)
-        async with serving(desk.agent(key=by_customer), store=store_url) as two:
-            await two.client.cancel(first)
+@pytest.mark.parametrize(
+    ("ending", "is_plain", "has_undo"),
+    [
+        ("cancel", True, False),
+        ("cancel", False, True),
+        ("deadline", False, False),
+        ("timeout", True, False),
+    ],
+)
+async def test_a_step_that_is_cut_off_ends_before_its_undo_and_the_next_task(
+    store_url, ending, is_plain, has_undo
+):
+    seen, may_end, agent = [], threading.Event(), Agent("desk")
+
+    def pay_in_thread():
+        seen.append("began")
+        may_end.wait(30)
+        seen.append("ended")
+
+    async def pay():
+        seen.append("began")
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await eventually(may_end.is_set)  # As a rollback would take its time.
+            seen.append("ended")
+
+    @agent.skill(key=by_customer)
+    async def work(ctx: Context, who: str, n: int, act: str):
+        if n:
+            seen.append("next")
+            return
+        if has_undo:
+            await ctx.undo("pay", seen.append, "undone")
+        async with asyncio.timeout(0.1 if ending == "timeout" else None):
+            await ctx.step("pay", pay_in_thread if is_plain else pay)
+
+    options = {"store": store_url, "lease": 2, "deadline": 0.5 if ending == "deadline" else 60}
+    async with serving(agent, **options) as one:
+        first, second = await submit(one, "a", 0), await submit(one, "a", 1)
+        await eventually(lambda: seen)
+        async with serving(agent, **options) as two:
+            if ending == "cancel":
+                await two.client.cancel(first)
+            await settled(two.client, first)
+            await eventually(lambda: first not in one.worker.runs)
+            await asyncio.sleep(0.1)  # Long enough for a wrong start.
+            may_end.set()
             await settled(two.client, second)
-    assert desk.most == {"a": 1} and len(desk.started) == 2
+    assert seen == ["began", "ended", *["undone"] * has_undo, "next"]
 
 
 async def test_a_rate_spaces_starts_and_waiting_uses_no_deadline(store_url):

@@ -133,7 +133,7 @@ async def test_tasks_change_hands_only_when_their_lease_runs_out(tasks, database
     )
     await owner.renew(600)
     task_id = await create(tasks, owner.worker)
-    assert (await other.requeue_orphans(), await owner.owned()) == (0, {task_id: (1, False)})
+    assert (await other.requeue_orphans(), await owner.owned()) == (0, {task_id: (1, False, False)})
     await owner.renew(0.05)
     await eventually(other.requeue_orphans)
     assert await stranger.claim("me", 10) == [] and await Tasks(replica, "two").get(task_id) is None

@@ -92,6 +92,7 @@ class Journal:
         self.row = row
         self.state = row.state
         self.closed = False  # nothing more may be added
+        self.is_released = False
         self._tasks, self._feed, self._worker, self._limits = tasks, feed, worker, limits
         self._on_end: Callable[[], None] | None = on_end
         self._seq = row.seq
@@ -159,6 +160,7 @@ class Journal:
 
     def release(self) -> None:
         """Let go of a task that has ended, and close."""
+        self.is_released = True
         if self._status is not None:
             self._status.worker = None
         else:

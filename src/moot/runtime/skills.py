@@ -160,10 +160,14 @@ async def run_any(function: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     return await result if inspect.isawaitable(result) else result
 
 
+def has_threads(task_id: str) -> bool:
+    """Return whether a task has plain functions that were cut off, and still run here."""
+    return task_id in _cut_off.copy().values()
+
+
 async def until_threads_end(task_id: str, timeout: float) -> None:
-    """Wait for a task's plain functions that were cut off, and still run in this process."""
     end = time.monotonic() + timeout
-    while task_id in _cut_off.copy().values() and time.monotonic() < end:
+    while has_threads(task_id) and time.monotonic() < end:
         await asyncio.sleep(0.01)
 
 

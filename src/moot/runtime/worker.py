@@ -13,7 +13,6 @@ from typing import Any
 
 from moot._utils.periodic import PeriodicTask
 from moot.protocol.errors import Busy, TimedOut, Unavailable
-from moot.protocol.lifecycle import ENDED
 from moot.protocol.types import Event, new_id
 from moot.runtime.execution.run import Run
 from moot.runtime.outbox.dispatcher import Dispatcher
@@ -47,6 +46,8 @@ class Worker:
         self._checked_lapses = 0
         self._arriving: list[str] = []  # being stored as ours, and not yet in `runs`
         self._cut_off: list[str] = []  # tasks that may have been cancelled with undos unstored
+        self._stopping: list[Run] = []  # runs that are over, but whose code may not be
+        self._kept: set[str] = set()  # the ended tasks that stay ours until those have stopped
         self._calling = 0  # runs that wait for another agent, and so hold no place
         self._replies: set[asyncio.Timeout] = set()
         self._counted = self._suspect_started = 0.0
@@ -167,11 +168,11 @@ class Worker:
             self._held_here.add(run.row.id)
         if run.reporter.parked:
             self._waker.wake()
-        elif run.may_have_undos:
-            self._cut_off.append(run.row.id)
+        elif not run.journal.is_released:  # The store may still have it down to this worker.
+            self._stopping.append(run)
+            if run.may_have_undos:
+                self._cut_off.append(run.row.id)
             self._ticker.wake()
-        elif takes_turns and run.journal.state not in ENDED:
-            self._ticker.wake()  # If it was cancelled, it keeps its key until it is handed over.
 
     def enqueued(self) -> None:
         """A task may have been queued that this worker has not counted."""
@@ -211,7 +212,7 @@ class Worker:
         await self._claim()
         is_delivering = await self.dispatcher.is_delivering()
         async with self._taking:
-            return not (is_delivering or self.runs or self._arriving or self._cut_off)
+            return not (is_delivering or self.runs or self._arriving or self._cut_off or self._kept)
 
     async def confirm_lease(self) -> None:
         """Wait, if the lease may have run out, until it is renewed and the runs are checked."""
@@ -248,7 +249,11 @@ class Worker:
                     run.journal.abandon()
                 elif found is not None and found.is_woken:
                     run.wake()
-            known = {*self.runs, *self._arriving, *self._cut_off}
+            # An ended task's undos, and the next task with its key, wait for its code to stop.
+            self._stopping = [run for run in self._stopping if run.is_stopping]
+            stopping = {run.row.id for run in self._stopping} & owned.keys()
+            self._kept = {key for key in stopping if owned[key].has_ended}
+            known = {*self.runs, *self._arriving, *self._cut_off, *self._kept}
             strays = [(key, found.fence) for key, found in owned.items() if key not in known]
             await asyncio.gather(*(self._leases.hand_over(*stray) for stray in strays))
         if strays:

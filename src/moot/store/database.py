@@ -30,8 +30,9 @@ CHANGED: Rows = ((),)
 _GROUP = 256
 _SPACING, _MOST_SPACING = 0.001, 0.004
 _PROBE = 0.5
+_ENDED = "('COMPLETED', 'FAILED', 'CANCELED', 'REJECTED')"
 _MACROS = {
-    "ended": "('COMPLETED', 'FAILED', 'CANCELED', 'REJECTED')",
+    "ended": _ENDED,
     "suspended": str(2**62),  # the `due_at` of a delivery whose task is parked
     "task": "id, owner, context_id, state, seq, fence, crashes, origin, "
     "version, parked, strikes, undo",
@@ -44,7 +45,7 @@ _MACROS = {
         )
     )""",
     # The `worker` of a task that is taken from its own: the queue, unless it has no work left.
-    "requeued": "CASE WHEN state <> 'CANCELED' OR undo = 1 THEN '' END",
+    "requeued": f"CASE WHEN state NOT IN {_ENDED} OR undo = 1 THEN '' END",
     "totals": ", ".join(f"CAST(sum({each}) AS BIGINT)" for each in ("tasks", "tokens", "cost")),
     "add_usage": """ON CONFLICT (agent, user_name, day, model{shard}) DO UPDATE SET
         tasks = moot_usage.tasks + excluded.tasks,

@@ -12,6 +12,7 @@ SUSPECT = 2  # A task that has been in this many crashes in a row is run apart f
 class Owned(NamedTuple):
     fence: int
     is_woken: bool
+    has_ended: bool
 
 
 class Queued(NamedTuple):
@@ -37,7 +38,7 @@ class Leases:
     async def owned(self) -> dict[str, Owned]:
         """Return the tasks that the store has down to this worker."""
         rows = await self._database.read("get_owned", **self._names)
-        return {task_id: Owned(fence, wake_at == 0) for task_id, fence, wake_at in rows}
+        return {key: Owned(fence, wake == 0, bool(ended)) for key, fence, wake, ended in rows}
 
     async def queued(self) -> list[Queued]:
         return [Queued(*row) for row in await self._database.read("count_queued", **self._names)]

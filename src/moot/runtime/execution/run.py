@@ -39,7 +39,7 @@ from moot.runtime.replay.engine import Replay
 from moot.runtime.replay.records import Claim, Conflict, Records
 from moot.runtime.replay.scheduler import Question, Wait
 from moot.runtime.replay.scopes import Scope, current_scope
-from moot.runtime.skills import Handler
+from moot.runtime.skills import Handler, has_threads
 from moot.runtime.state import Runtime, TaskSpec, Undo
 from moot.store.database import retry_unavailable
 from moot.store.files.objects import ContentMissing
@@ -48,6 +48,7 @@ from moot.store.tasks import UNDO_DONE, UNDO_OWED, TaskRow, Tasks
 from moot.telemetry import current_task
 
 _UNDO_RETRY = 600_000_000  # microseconds until an undo that keeps failing is tried again
+_STOPPING = 30.0  # seconds for which an ended task's code may hold up its undos and its key
 _ANSWER_GAP = 1_000_000  # microseconds for which a task stands aside, so that an answer gets in
 
 
@@ -80,6 +81,8 @@ class Run:
         self._deadline = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._tasks: list[asyncio.Task[None]] = []
+        self._cancelled: list[asyncio.Task[Any]] = []  # They may still be cleaning up.
+        self._ended_at = 0.0
         self._begun = False
         self._makes_way = False  # It is leaving only so that its question can be answered.
         self._lets_steps_end = False  # It is failing, and yet a step that was cut off runs again.
@@ -355,7 +358,11 @@ class Run:
 
     def _abort(self, error: Exhausted) -> None:
         self._fail(error, at_once=True)
-        self._tasks[0].cancel()
+        self._cancel(self._tasks[0])
+
+    def _cancel(self, task: asyncio.Task[None]) -> None:
+        if task not in self._cancelled and task.cancel():  # Twice would cut its clean-up short.
+            self._cancelled.append(task)
 
     def _finish_output(self) -> None:
         effects = self.replay.effects
@@ -381,7 +388,7 @@ class Run:
         if self._undos.registered or self.row.undo:
             self.journal.also(Tasks.set_undo(self.row.id, UNDO_DONE))
         self.reporter.complete(output.closing, self.usage)
-        self.journal.release()
+        self._release()
 
     def _fail(self, error: BaseException, *, at_once: bool = False) -> None:
         if self.journal.closed or (self._begun and self._ending is not None):
@@ -406,6 +413,14 @@ class Run:
         else:
             self._ending = ending
             self.reporter.settle(ending)
+            self._release(is_cut_off=at_once)
+
+    def _release(self, *, is_cut_off: bool = False) -> None:
+        """Let go of the ended task. If its code still runs, the worker frees its key later."""
+        takes_turns = self._handler is not None and self._handler.turns is not None
+        if takes_turns and (is_cut_off or self.replay.tree.active or has_threads(self.row.id)):
+            self.journal.close()
+        else:
             self.journal.release()
 
     def _store_ending(self, ending: Ending) -> None:
@@ -450,15 +465,24 @@ class Run:
         )
         return is_cut_off and self.spec.skill in self.runtime.skills_with_undos
 
+    @property
+    def is_stopping(self) -> bool:
+        """Whether the run is over, but its code is not: a `finally` block, say, or a thread."""
+        is_running = any(not task.done() for task in self._cancelled) or has_threads(self.row.id)
+        return is_running and time.monotonic() < self._ended_at + _STOPPING
+
     def _stop_handler(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
         if self._begun:
+            in_operations = (scope.task for scope in self.replay.tree.active)
+            self._cancelled += [task for task in in_operations if task and task not in self._tasks]
             self.replay.stop()
         for task in self._tasks:
-            task.cancel()
+            self._cancel(task)
 
     def _ended(self) -> None:
+        self._ended_at = time.monotonic()
         self._stop_handler()
         self.feed.runs -= 1
         self.runtime.feeds.release(self.row.id)

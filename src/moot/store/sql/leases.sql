@@ -10,7 +10,8 @@ DELETE FROM moot_workers WHERE id = :worker
 DELETE FROM moot_workers WHERE expires_at < {now} - 3600000
 
 -- name: get_owned
-SELECT id, fence, wake_at FROM moot_tasks WHERE agent = :agent AND worker = :worker
+SELECT id, fence, wake_at, state IN {ended} FROM moot_tasks
+WHERE agent = :agent AND worker = :worker
 
 -- name: count_queued
 SELECT owner, crashes, count(*) FROM moot_tasks AS task

@@ -24,10 +24,12 @@ RETURNING fence
 
 -- name: cancel_task
 -- Any replica may end a task; raising the fence silences its owner. One with undos is queued.
--- One that has a key stays with its worker, and so keeps the key, until its run has stopped.
+-- One with undos or a key first stays with its worker, until its code has stopped.
 UPDATE moot_tasks
 SET seq = seq + 1, state = 'CANCELED', updated_at = :updated_at, fence = fence + 1,
-    worker = CASE WHEN undo = 1 THEN '' WHEN turn_key IS NOT NULL THEN nullif(worker, '') END,
+    worker = CASE
+        WHEN undo = 1 THEN coalesce(worker, '') WHEN turn_key IS NOT NULL THEN nullif(worker, '')
+    END,
     parked = NULL, wake_at = NULL
 WHERE id = :id AND state NOT IN {ended}
 RETURNING seq
@@ -46,7 +48,8 @@ UPDATE moot_tasks SET crashes = 1 WHERE agent = :agent AND worker = '' AND crash
 
 -- name: request_undo
 -- For a task that was cancelled just before it could store that it had undos.
-UPDATE moot_tasks SET undo = 1, worker = '' WHERE id = :id AND state = 'CANCELED' AND undo = 0
+UPDATE moot_tasks SET undo = 1, worker = coalesce(worker, '')
+WHERE id = :id AND state = 'CANCELED' AND undo = 0
 
 -- name: add_events
 INSERT INTO moot_events (task_id, seq, body) VALUES (:id, :seq, :body) ON CONFLICT DO NOTHING
