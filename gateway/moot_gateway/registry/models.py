@@ -109,6 +109,20 @@ class RegisteredAgent:
         stored = (each for each in self.instances.values() if each.presence.store)
         return [each for each in stored if store in (None, each.presence.store)]
 
+    def standbys(self) -> set[str]:
+        """Return the URLs of the instances with older code, as long as a newer one answers."""
+        if len(instances := list(self.instances.values())) < 2:
+            return set()
+        skills, now = self.skill_tags.keys(), time.monotonic()
+        older = [
+            each
+            for each in instances
+            if each.card.version != self.card.version
+            or skills - {skill.id for skill in each.card.skills} - each.presence.unlisted.keys()
+        ]
+        answers = any(each.ejected_until <= now for each in instances if each not in older)
+        return {each.presence.url for each in older if answers}
+
     @property
     def unlisted(self) -> dict[str, list[str]]:
         return (newest(self.instances).presence if self.instances else self.served).unlisted

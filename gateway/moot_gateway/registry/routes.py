@@ -165,15 +165,11 @@ def _is(caller: Caller, name: str) -> bool:
 
 def listing(hit: Hit, base: str, security: Security | None = None) -> Listing:
     agent, match = hit
-    own = [
-        instance_id.presence
-        for instance_id in agent.instances.values()
-        if instance_id.presence.store
-    ]
+    own, standbys = [each.presence for each in agent.at_store(None)], agent.standbys()
     reached = (
         Instance(relay_url(base, agent.name, each.store), each.store, outbound=True)
         if each.is_linked
-        else Instance(each.url, each.store)
+        else Instance(each.url, each.store, standby=each.url in standbys)
         for each in own
     )
     instances = list(dict.fromkeys(reached))

@@ -175,11 +175,11 @@ class Peers:
         """
         if listing.instances:
             at_store = (each for each in listing.instances if each.store == store)
-            urls = [self._url(listing.name, each) for each in at_store]
-            if not urls:
+            ways = [(self._url(listing.name, each), each.standby) for each in at_store]
+            if not ways:
                 return None
-            random.shuffle(urls)
-            url, audience = min(urls, key=tried.__getitem__), listing.name
+            random.shuffle(ways)
+            (url, _), audience = min(ways, key=lambda way: (tried[way[0]], way[1])), listing.name
             tried[url] += 1
         else:
             url, audience = f"{self._registry.url}/agents/{listing.name}", GATEWAY

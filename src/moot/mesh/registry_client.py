@@ -27,6 +27,7 @@ class Instance(Struct, frozen=True, omit_defaults=True):
     url: str
     store: str
     outbound: bool = False  # It has no port, and `url` is the gateway's relay to it.
+    standby: bool = False  # Another has newer code, so this one is used only if that fails.
 
 
 def relay_url(gateway: str, name: str, store: str) -> str:

@@ -78,6 +78,8 @@ def _add_task_gauges(runtime: Runtime) -> None:
     gauge("moot_stored_tasks", "Tasks in the store.", by_state, "state")
     gauge("moot_unfinished_tasks", "Tasks that have work left.", by_version, "version", "phase")
     gauge("moot_held_tasks", "Tasks that need a deploy or an operator to go on.", held)
+    undelivered = runtime.outbox.count_undelivered
+    gauge("moot_undelivered_messages", "Messages to other agents that were given up.", undelivered)
 
 
 def task_id_of(request: Request, longest: int) -> str:

@@ -63,6 +63,9 @@ _MACROS = {
                       AND other.version = task.version AND other.expires_at > {now}
                 )
             )
+        ) OR :status = 'undelivered' AND EXISTS (
+            SELECT 1 FROM moot_outbox
+            WHERE task_id = task.id AND kind = 'message' AND due_at IS NULL
         ))
         AND (:is_sent = 0 OR (SELECT is_sent FROM moot_requests WHERE task_id = task.id) = 1)
         AND (:word_count = 0 OR :word_count = (

@@ -85,7 +85,7 @@ class ForwardedTasks:
             return page, 0
         whole = replace(query, cursor="")
         others = query.id, query.context, query.user, query.words, query.since, query.until
-        if any(others) or query.needs_parked or skipped_stores:
+        if any(others) or query.needs_store or skipped_stores:
             return page, len(await self._select(agent, whole, skipped_stores, MOST_COUNTED))
         rows = await self._database.read("count_forwarded", agent=agent, owner=query.owner)
         return page, sum(count for state, count in rows if TaskState[state] in query.states)
@@ -106,7 +106,7 @@ class ForwardedTasks:
             "limit": self.BATCH if words or query.user or skipped_stores else limit,
         }
         found: list[Forwarded] = []
-        while len(found) < limit and not query.needs_parked:
+        while len(found) < limit and not query.needs_store:
             batch = await self._read(name, before=before, before_id=before_id, **values)
             found += [
                 known

@@ -29,6 +29,7 @@ StatusFilter = Literal[
     "suspended",
     "unfinished",
     "stranded",  # It is held, or no running replica has its version.
+    "undelivered",  # A message that it sent or published was given up.
 ]
 Text = Annotated[str, Meta(max_length=2000, pattern="^[^\0]*$")]  # PostgreSQL refuses a NUL.
 Moment = Annotated[datetime, Meta(tz=True)]
@@ -69,8 +70,9 @@ class TaskQuery(Struct, omit_defaults=True, forbid_unknown_fields=True, kw_only=
         return [state for state in _STATES if state.label == self.status] or _STATES
 
     @property
-    def needs_parked(self) -> bool:
-        return self.status in _PARKED
+    def needs_store(self) -> bool:
+        """Whether the status is one that a task's A2A state does not show."""
+        return self.status in (*_PARKED, "undelivered")
 
     def start(self) -> Position:
         """Return the position that the page begins below."""
@@ -121,7 +123,7 @@ class Listing:
     async def total(self, query: TaskQuery) -> int:
         """Count the tasks that pass. With a filter that has no count, it stops at MOST_COUNTED."""
         query = replace(query, cursor="")
-        others = query.id, query.user, query.words, query.until, query.needs_parked
+        others = query.id, query.user, query.words, query.until, query.needs_store
         if any(others) or (not query.owner and (query.since or query.context)):
             return len(await self.select(query, MOST_COUNTED))
         name = "count_tasks" if query.owner else "count_states"
@@ -170,7 +172,7 @@ class Listing:
             "user": query.user,
             "owner": query.owner,
             "states": " ".join(state.name for state in states),
-            "status": query.status if query.needs_parked else "",
+            "status": query.status if query.needs_store else "",
             "is_sent": int(is_sent),
             "ids": dumps(words).decode(),
             "word_count": len(words),
@@ -190,7 +192,9 @@ class Listing:
         """Choose the narrowest index, and the ranges of it to walk."""
         if query.id or query.context:
             return "select_by_id", [{}]
-        if query.needs_parked:
+        if query.status == "undelivered":
+            return "select_undelivered", [{}]
+        if query.status in _PARKED:
             return "select_by_parked", [{"parked": each} for each in _PARKED[query.status]]
         if words:
             count = partial(self._database.read, "count_word", agent=self._agent)

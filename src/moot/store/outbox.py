@@ -123,6 +123,19 @@ class Outbox:
         rows = await self._database.read("get_pending_messages", task_id=task_id)
         return [PendingMessage(body, error, bool(given_up)) for body, error, given_up in rows]
 
+    async def undelivered(self, task_ids: list[str]) -> dict[str, PendingMessage]:
+        """Return one message that was given up for each of these tasks that has any."""
+        rows = await self._database.read("list_undelivered", ids=dumps(task_ids).decode())
+        return {task_id: PendingMessage(body, error, True) for task_id, body, error in rows}
+
+    async def count_undelivered(self) -> int:
+        ((count,),) = await self._database.read("count_undelivered", agent=self._agent)
+        return int(count)
+
+    async def revive(self, task_id: str) -> bool:
+        """Try again the messages of a task that were given up. False if it has none."""
+        return bool(await self._database.write(("revive_messages", {"task_id": task_id})))
+
     async def backlog(self) -> int:
         """How many deliveries are under way or waiting for a retry."""
         ((count,),) = await self._database.read("count_deliveries", agent=self._agent)

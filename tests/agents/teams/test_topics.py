@@ -1,7 +1,11 @@
+import httpx
+import pytest
+
 from moot import Agent, Context, TaskState
 from moot.protocol.errors import Unavailable
 from moot.runtime.operations.child import Child
 from moot.testing import serve
+from moot.trust.tokens import issue
 from tests.agents.teams.mesh import member, mesh_of
 from tests.support.waiting import eventually
 
@@ -92,3 +96,70 @@ async def test_publishing_is_charged_to_the_budget():
     async with serve(member("shop", publish), a, b, max_calls=1) as client:
         reply = await client.send("one tea")
     assert (reply.state, reply.text) == (TaskState.FAILED, "The calls limit (1) was reached")
+
+
+def accounts(*skills, version="1"):
+    """Its `book` subscribes. `.heard` has the texts that it got."""
+    agent = Agent("accounts", version=version)
+    agent.heard = []
+    for skill in skills:
+        topics = ["orders"] if skill == "book" else []
+        agent.skill(id=skill, topics=topics)(lambda ctx: agent.heard.append(ctx.text))
+    return agent
+
+
+@pytest.mark.parametrize(("old_skill", "version"), [("other", "1"), ("book", "2")])
+async def test_during_a_deploy_messages_and_calls_go_to_the_new_code(tmp_path, old_skill, version):
+    async def publish_and_call(ctx):
+        for n in range(5):
+            await ctx.publish(f"published {n}", topic="orders")
+            await ctx.call(f"called {n}", agent="accounts", skill="book")
+
+    old, new = accounts(old_skill), accounts("book", version=version)
+    async with mesh_of(tmp_path, old, member("shop", publish_and_call)) as mesh:
+        await mesh.start(new)
+        assert (await mesh.send("shop", "go")).state is TaskState.COMPLETED
+        await eventually(lambda: len(old.heard + new.heard) == 10)
+    assert not old.heard
+
+
+async def test_a_message_waits_for_a_skill_that_a_deploy_has_yet_to_bring(tmp_path):
+    toml, new = 'topics.orders = [{agent = "accounts", skill = "book"}]', accounts("book")
+    async with mesh_of(tmp_path, accounts("other"), member("shop", publish), toml=toml) as mesh:
+        task_id = (await mesh.send("shop", "tea")).task_id
+
+        async def was_refused():
+            return "unknown skill" in (await operate(mesh, "GET", f"/traces/{task_id}")).text
+
+        await eventually(was_refused)
+        await mesh.start(new)
+        await eventually(lambda: new.heard)
+    assert new.heard == ["tea"]
+
+
+async def operate(mesh, method, path, **options):
+    token = issue(mesh.state, "tester", operator=True, lifetime=3600)
+    async with httpx.AsyncClient(headers={"authorization": f"Bearer {token}"}, timeout=60) as http:
+        return (await http.request(method, mesh.url + path, **options)).raise_for_status()
+
+
+async def test_an_operator_finds_a_message_that_was_given_up_and_sends_it_again(
+    tmp_path, store_url
+):
+    up, down = member("up", topics=["orders"]), member("down")
+    options = {"toml": 'topics.orders = ["down"]', "store": store_url, "delivery_attempts": 1}
+    async with mesh_of(tmp_path, up, member("shop", publish), later=["down"], **options) as mesh:
+        query = {"status": "undelivered"}
+
+        async def undelivered():
+            return (await operate(mesh, "GET", "/admin/tasks", params=query)).json()["tasks"]
+
+        task_id = (await mesh.send("shop", "tea")).task_id
+        (listed,) = await eventually(undelivered)
+        assert listed["id"] == task_id
+        assert listed["problem"] == "A message to down was given up: down is not running"
+        await mesh.start(down)
+        await operate(mesh, "POST", "/admin/tasks/resume", json=query)
+        await eventually(lambda: down.heard)
+        assert not await undelivered()
+    assert [[each.text for each in agent.heard] for agent in (up, down)] == [["tea"], ["tea"]]

@@ -147,6 +147,6 @@ class Dispatcher:
         else:
             what = f"a {delivery.kind}"
             if delivery.kind == MESSAGE:
-                what += f" to {message.receiver(delivery)}"
+                what += f" to {message.receiver(delivery.body)}"
             log.warning("gave up %s after %d attempt(s): %s", what, delivery.attempts, reason)
             await self._outbox.update(delivery, None)

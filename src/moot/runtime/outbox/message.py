@@ -4,6 +4,7 @@ import msgspec
 
 from moot.mesh.peers import Peers
 from moot.protocol.codec import dumps
+from moot.protocol.errors import InvalidParams, Unavailable
 from moot.runtime import keys
 from moot.runtime.operations.call import target_for
 from moot.runtime.operations.child import Child, NotRunning
@@ -12,6 +13,8 @@ from moot.runtime.state import Runtime
 from moot.store.database import Statement
 from moot.store.outbox import Delivery
 from moot.store.tasks import Tasks
+
+_UNKNOWN_SKILL = "message.metadata.skill: unknown skill"
 
 
 async def deliver(runtime: Runtime, peers: Peers, delivery: Delivery) -> list[Statement]:
@@ -23,10 +26,16 @@ async def deliver(runtime: Runtime, peers: Peers, delivery: Delivery) -> list[St
     child = Child(peers, target_for(listing, request, posted.message_id, posted.user), 0)
     with runtime.telemetry.sending(request.agent, posted.trace):
         parts = runtime.files.linked(request.parts, posted.user)
-        await child.post(child.request(parts, request.metadata, posted.budget))
+        try:
+            await child.post(child.request(parts, request.metadata, posted.budget))
+        except InvalidParams as error:
+            # The gateway named this skill, so a deploy is likely to bring it, or bring it back.
+            if request.metadata.keys() & {"topic", "tag"} and _UNKNOWN_SKILL in str(error):
+                raise Unavailable(str(error)) from error
+            raise
     key = keys.mark(posted.key, keys.Mark.SENT, posted.message_id)
     return [Tasks.record(delivery.task_id, key, dumps(child.target))]
 
 
-def receiver(delivery: Delivery) -> str:
-    return msgspec.json.decode(delivery.body, type=OutboxMessage).request.agent
+def receiver(body: bytes) -> str:
+    return msgspec.json.decode(body, type=OutboxMessage).request.agent

@@ -8,6 +8,7 @@ from moot.protocol.types import Task, TaskState
 from moot.runtime import repair
 from moot.runtime.intake import lookup
 from moot.runtime.intake.cancel import cancel_row
+from moot.runtime.outbox.message import receiver
 from moot.runtime.replay.records import Decision
 from moot.runtime.worker import Worker
 from moot.server.tasks.models import Outcome, Pause, SummaryPage, TaskSummary, VersionRow, Versions
@@ -63,7 +64,9 @@ class StoredTasks:
 
     async def resume(self, task: TaskSummary, decision: Decision | None) -> Outcome:
         row = await self._row(task)
-        if not await repair.resume(self._worker, row, decision):
+        if is_revived := await self._runtime.outbox.revive(row.id):
+            self._worker.dispatcher.wake()
+        if not (await repair.resume(self._worker, row, decision) or is_revived):
             return Outcome(task, "It is not held, and does not wait under another version")
         if row.parked == "held":
             await repair.wait_for_trial(self._runtime, row)
@@ -88,6 +91,9 @@ class StoredTasks:
         async for log in self._runtime.tasks.logs(explained, artifacts=False, content=False):
             task = fold(log)
             await self._explain(summaries[task.id], task)
+        for task_id, lost in (await self._runtime.outbox.undelivered(list(summaries))).items():
+            problem = f"A message to {receiver(lost.body)} was given up: {lost.error}"
+            summaries[task_id].problem = summaries[task_id].problem or problem
         return list(summaries.values())
 
     def _summary(self, row: ListedRow, order: int) -> TaskSummary:

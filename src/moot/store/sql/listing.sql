@@ -24,6 +24,13 @@ WHERE agent = :agent AND parked = :parked AND parked IS NOT NULL
   AND (updated_at, id) < (:before, :before_id) AND updated_at >= :since AND {selected}
 ORDER BY updated_at DESC, id DESC LIMIT :limit
 
+-- name: select_undelivered
+SELECT updated_at, id FROM moot_tasks AS task
+WHERE id IN (
+    SELECT task_id FROM moot_outbox WHERE agent = :agent AND kind = 'message' AND due_at IS NULL
+) AND (updated_at + 0, id) < (:before, :before_id) AND updated_at + 0 >= :since AND {selected}
+ORDER BY updated_at + 0 DESC, id DESC LIMIT :limit
+
 -- name: select_by_id
 -- `|| ''` and `+ 0` keep the planner away from the indexes that hold all of an agent's tasks.
 SELECT updated_at, id FROM moot_tasks AS task

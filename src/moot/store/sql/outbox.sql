@@ -76,3 +76,15 @@ WHERE agent = :agent AND due_at < {suspended} AND (attempts > 0 OR worker IS NOT
 
 -- name: get_pending_messages
 SELECT body, error, due_at IS NULL FROM moot_outbox WHERE task_id = :task_id AND kind = 'message'
+
+-- name: count_undelivered
+SELECT count(*) FROM moot_outbox WHERE agent = :agent AND kind = 'message' AND due_at IS NULL
+
+-- name: list_undelivered
+SELECT task_id, body, error FROM moot_outbox
+WHERE task_id IN ({ids}) AND kind = 'message' AND due_at IS NULL ORDER BY task_id, id
+
+-- name: revive_messages
+UPDATE moot_outbox SET due_at = {now}, attempts = 0
+WHERE task_id = :task_id AND kind = 'message' AND due_at IS NULL
+RETURNING id

@@ -59,7 +59,9 @@ export const RESUME = {
   done: "resumed",
   effect: "A resumed task moves to the version that new tasks get, and is tried again.",
   selects: (state) =>
-    state === "held" ? state : (!state || ["unfinished", "stranded"].includes(state)) && "stranded",
+    ["held", "undelivered"].includes(state)
+      ? state
+      : (!state || ["unfinished", "stranded"].includes(state)) && "stranded",
   choices: [
     ["", "Leave the task held"],
     ["use-record", "Use the step's recorded result"],

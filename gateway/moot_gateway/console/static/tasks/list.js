@@ -29,6 +29,7 @@ const STATE_CHOICES = [
   ["held", "Held"],
   ["suspended", "Sleeping or waiting"],
   ["stranded", "Stranded"],
+  ["undelivered", "With undelivered messages"],
   ...STATES.map((state) => [state, stateName(state)]),
 ];
 const CALLER_CHOICES = [
