@@ -86,9 +86,8 @@ async def _discuss(
             continue
         turn = f"{team.ctx.task_id}/{len(answers)}"
         agent = "" if member.speaker == member.agent else member.agent
-        post = await transcript.append(
-            Post(turn, member.speaker, said, by_agent=True, seated=True, agent=agent)
-        )
+        post = Post(turn, member.speaker, said, by_agent=True, seated=True)
+        post = await transcript.append(post, agent)
         await team.ctx.write(("\n\n" if answers else "") + quoted(member.name, said))
         answers.append(post)
         if _mentioned(others, said) or not (queue or addressed):

@@ -6,6 +6,7 @@ gaps but those that an erasure leaves. The note `head` says where to start looki
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -51,12 +52,14 @@ class Transcript:
         """Return the last post, without its speaker and its text."""
         return msgspec.convert(await self._ctx.step("last", self._last), Post)
 
-    async def append(self, post: Post) -> Post:
-        """Add a post exactly once, and give it with its number."""
+    async def append(self, post: Post, agent: str = "") -> Post:
+        """Add a post exactly once, and give it with its number and its `agent`."""
         # Where the transcript ended is recorded before anything is written. So a rerun of the
         # step below passes over the post that a crash left unrecorded, and knows it by its id.
         end = await self.last()
-        return msgspec.convert(await self._ctx.step("append", self._append, post, end), Post)
+        # The step's arguments make its key, which in format 1 has no agent.
+        append = partial(self._append, agent)
+        return msgspec.convert(await self._ctx.step("append", append, post, end), Post)
 
     async def between(self, first: int, last: int) -> list[Post]:
         """Return posts to show to this task's user. They never change, so they need no record."""
@@ -71,13 +74,14 @@ class Transcript:
         # This is recorded in a task that may be another user's, which an erasure leaves alone.
         return msgspec.to_builtins(replace(last, speaker="", text=""))
 
-    async def _append(self, post: Post, last: Post) -> Any:
+    async def _append(self, agent: str, post: Post, last: Post) -> Any:
         while last.id != post.id:
             if following := await self._get(last.number + 1):
                 last = following
                 continue
             numbered = replace(
                 post,
+                agent=agent,
                 number=last.number + 1,
                 streak=last.streak + 1 if post.by_agent else 0,
                 last_seated=post.speaker if post.seated else last.last_seated,

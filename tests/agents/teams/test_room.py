@@ -2,6 +2,7 @@ import asyncio
 import json
 import time
 from itertools import pairwise
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ from moot.runtime.operations.notes import Notes
 from moot.testing import serve
 from moot_agents.teams import room_access
 from tests.agents.teams.mesh import member, mesh_of, raising, team
+from tests.store.test_format1 import insert, restore
 from tests.support.model_server import ModelServer
 from tests.support.waiting import eventually
 
@@ -219,3 +221,20 @@ async def test_a_waiting_room_renews_the_visit_before_it_lapses(monkeypatch):
         await client.skip(4 * 86400)
     assert stays[-1][0] - stays[0][0] >= 3 * 86400
     assert all(later < at + ttl for (at, ttl), (later, _) in pairwise(stays))
+
+
+async def test_a_post_that_the_first_release_left_waiting_goes_on(tmp_path):
+    """The first member has spoken, and the second has asked a question."""
+    sample = json.loads(Path(__file__).with_name("waiting_room.json").read_text())
+    await restore(store := f"sqlite:///{tmp_path}/store.db")
+    for table, rows in sample["rows"].items():
+        await insert(store, table, rows)
+
+    async def answer(ctx):
+        return (await ctx.ask("Which?")).text
+
+    roles = [{"agent": "critic", "name": name} for name in ("first", "second")]
+    room = team("room", roles, gate="turns", max_turns=2)
+    async with serve(room, member("critic", answer), store=store) as client:
+        assert (await client.send("All.", task_id=sample["task"])).state is TaskState.COMPLETED
+        assert (await transcript(client))[1:] == ["first: Too long.", "second: All."]
