@@ -63,6 +63,7 @@ class Context:
         self.message, self.caller, self.skill = message, caller, skill
         self.is_public = bool(message.metadata.get(PUBLIC))
         self._load_history, self._task = load_history, run
+        self._visible: dict[str, bool] = {}  # for each agent that `find` has given
 
     @property
     def text(self) -> str:
@@ -416,17 +417,23 @@ class Context:
             return await call.find(run, text, name, skill, tag, limit)
 
         query = [text, name, skill, tag, limit]
-        return await recorded(run, "find", "", query, perform, list[Listing])
+        found = await recorded(run, "find", "", query, perform, list[Listing])
+        for each in found:
+            self._visible.setdefault(each.name, not each.is_hidden)
+        return found
 
     def may_see(self, agent: str) -> bool:
         """Return whether the policy lets this task's user know of an agent.
 
         A handler may be allowed to call an agent that its user may not see. It should then keep
-        the name out of its statuses and its result.
+        the name out of its statuses and its result. For an agent that `find` has given, the answer
+        is part of that record, so it is the same on every rerun.
 
         Args:
             agent: The agent's name.
         """
+        if agent in self._visible:
+            return self._visible[agent]
         return self._run.runtime.authorizer.may_see(self.caller, agent)
 
     async def tools(self) -> list[Tool]:

@@ -46,6 +46,7 @@ class Listing(Struct, omit_defaults=True):
     skill: str = ""
     score: float = 0.0
     confident: bool = False
+    is_hidden: bool = False  # `ctx.find` sets it if the task's user may not know of the agent.
 
 
 class Query(Struct, omit_defaults=True, forbid_unknown_fields=True):

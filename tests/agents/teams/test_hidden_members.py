@@ -6,6 +6,8 @@ from moot import Failed, TaskState
 from moot.mesh.registry_client import RegistryClient
 from moot.protocol.codec import dumps
 from moot.protocol.errors import Unavailable
+from moot.testing import serve
+from moot.trust.guard import Guard
 from moot_agents.mesh_tools import hand_over_tool, mesh_tools
 from tests.agents.teams.mesh import member, mesh_of, raising, team
 
@@ -108,3 +110,16 @@ async def test_a_look_up_is_narrowed_while_the_gateway_cannot_be_reached(mesh, m
     monkeypatch.setattr(RegistryClient, "find", down)
     assert (await mesh.send("finder", "find", "clerk")).text == "vault"
     assert "vault" not in (await mesh.send("finder", "find", "guest")).text
+
+
+@pytest.mark.parametrize(("at_first", "name"), [(True, "payroll"), (False, "member-1")])
+async def test_a_change_of_policy_holds_no_task(monkeypatch, at_first, name):
+    async def answer(ctx):
+        await ctx.ask("Pay?")
+        return ctx.message.metadata["team"]["member"]
+
+    async with serve(team("pipeline", ["payroll"]), member("payroll", answer)) as client:
+        monkeypatch.setattr(Guard, "may_see", lambda *_: at_first)
+        asked = await client.send("go")
+        monkeypatch.setattr(Guard, "may_see", lambda *_: not at_first)
+        assert (await client.send("yes", task_id=asked.task_id)).text == name

@@ -16,6 +16,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from moot._utils import backoff
 from moot._utils.clock import micros, micros_now
@@ -65,8 +66,9 @@ class Intent(msgspec.Struct):
 async def find(
     run: RunState, text: str, name: str, skill: str, tag: str, limit: int
 ) -> list[Listing]:
-    peers, user = peers_of(run), run.spec.caller.user
-    return await look_up(run, lambda: peers.find_for(user, text, name, skill, tag, limit))
+    peers, caller, may_see = peers_of(run), run.spec.caller, run.runtime.authorizer.may_see
+    found = await look_up(run, lambda: peers.find_for(caller.user, text, name, skill, tag, limit))
+    return [replace(each, is_hidden=not may_see(caller, each.name)) for each in found]
 
 
 async def call(run: RunState, key: str, request: CallRequest, timeout: float | None) -> Reply:
