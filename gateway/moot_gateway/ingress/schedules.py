@@ -1,8 +1,9 @@
 """Sends an agent a message by the clock or when it has been idle, as `[schedules.NAME]` says.
 
-Each schedule has one stored `Progress`. A gateway claims a tick in it by compare-and-set before it
-sends, and settles it afterwards. If it dies between the two, another takes the claim over and
-sends the same messageId, which gets the same task. All times are the database's, in seconds.
+Each schedule has one stored `Progress`, which gateways share even while a deploy changes its times.
+A gateway claims a tick in it by compare-and-set before it sends, and settles it afterwards. If it
+dies between the two, another takes the claim over and sends the same messageId, which gets the
+same task. All times are the database's, in seconds.
 """
 
 import asyncio
@@ -45,6 +46,22 @@ _SHORTHANDS = {
 }
 
 
+Times = tuple[str, str, float | None]  # a schedule's `cron`, `timezone` and `idle`
+
+
+class Progress(Struct, omit_defaults=True):
+    """How far a schedule has got. All gateways share it through the store."""
+
+    began: float  # No quiet stretch starts before this.
+    done: float  # Every tick up to this one has been sent or given up.
+    sending: float = 0  # The tick that a gateway has claimed,
+    claimed: float = 0  # and when.
+    times: Times = ("", "UTC", None)  # those of the gateway that started last
+
+    def settled(self) -> "Progress":
+        return Progress(self.began, self.sending, times=self.times)
+
+
 class Schedule(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A [schedules.NAME] table."""
 
@@ -55,6 +72,17 @@ class Schedule(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     timezone: str = "UTC"
     idle: Annotated[float, Meta(gt=0, le=1e9)] | None = None
     catch_up: Annotated[float, Meta(ge=2)] = 3600
+
+    @property
+    def times(self) -> Times:
+        return self.cron, self.timezone, self.idle
+
+    def take_over(self, progress: Progress, now: float) -> Progress:
+        """New times owe nothing for the past, except from a tick that the old ones still owed."""
+        cron, timezone, _ = progress.times
+        old = replace(self, cron=cron, timezone=timezone)
+        owed = old.latest_tick(progress.done, now) if cron and self.cron else None
+        return Progress(now, owed - 1 if owed else now, times=self.times)
 
     def latest_tick(self, after: float, now: float) -> float | None:
         """Return the last moment that the cron expression names after `after`, up to `now`."""
@@ -87,15 +115,6 @@ class Schedule(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 f"cron: {str(error).lower() or 'that day never comes'} in {self.cron!r}; "
                 "the fields are minute, hour, day, month and weekday"
             ) from None
-
-
-class Progress(Struct, omit_defaults=True):
-    """How far a schedule has got. All gateways share it through the store."""
-
-    began: float  # No quiet stretch starts before this.
-    done: float  # Every tick up to this one has been sent or given up.
-    sending: float = 0  # The tick that a gateway has claimed,
-    claimed: float = 0  # and when.
 
 
 def read_schedules(document: Mapping[str, Any]) -> dict[str, Schedule]:
@@ -135,8 +154,7 @@ class ScheduleRunner:
         self._registry, self._forwarded, self._pending = registry, forwarded, pending
         self._name, self._rule = name, rule
         self._stored = Documents(database, "schedules", Progress)
-        # A schedule with new times starts afresh, rather than owing ticks that never were.
-        self._key = f"{name}/{digest([rule.cron, rule.timezone, rule.idle])}"
+        self._has_taken_over = False
         self._last_warning = ""
         self._quiet_until = 0.0
 
@@ -147,17 +165,23 @@ class ScheduleRunner:
     async def poll(self) -> None:
         """Claim and send a tick, if one is due."""
         now = await clock(self._database) / 1000
-        stored = await self._stored.get(self._key)
+        stored = await self._stored.get(self._name)
         if stored is None:
-            await self._stored.put(self._key, Progress(now, now), version=0)
+            await self._stored.put(self._name, await self._first_progress(now), version=0)
             return
         progress = stored.value
         if progress.sending and now < progress.claimed + self._settings.lease:
             return
+        # Only once, since a gateway with the old times may run on beside this one for a while.
+        self._has_taken_over |= progress.times == self._rule.times
+        if not (self._has_taken_over or progress.sending):
+            taken = self._rule.take_over(progress, now)
+            await self._stored.put(self._name, taken, version=stored.version)
+            return
         if self._rule.idle and not progress.sending and self._is_awaited():
             if now > progress.began + self._rule.idle / 4:  # So that other gateways know too.
                 await self._stored.put(
-                    self._key, replace(progress, began=now), version=stored.version
+                    self._name, replace(progress, began=now), version=stored.version
                 )
             return
         tick = progress.sending or await self._due(progress, now)
@@ -167,9 +191,18 @@ class ScheduleRunner:
             self._warn(f"{self._rule.agent} is not running")
             return
         claim = replace(progress, sending=tick, claimed=now)
-        if version := await self._stored.put(self._key, claim, version=stored.version):
+        if version := await self._stored.put(self._name, claim, version=stored.version):
             outcome = await self._fire(claim, again=bool(progress.sending))
-            await self._stored.put(self._key, outcome, version=version)
+            await self._stored.put(self._name, outcome, version=version)
+
+    async def _first_progress(self, now: float) -> Progress:
+        """A store of format 1 has the progress under the schedule's name and times together."""
+        times = self._rule.times
+        if earlier := await self._stored.get(f"{self._name}/{digest(times)}"):
+            return Progress(
+                earlier.value.began, max(earlier.value.done, earlier.value.sending), times=times
+            )
+        return Progress(now, now, times=times)
 
     def _is_awaited(self) -> bool:
         """A blocking send's task is not on record until the reply comes."""
@@ -214,13 +247,13 @@ class ScheduleRunner:
         self._last_warning = ""
         opened = f"task {event.task.id}" if event.task else "no task"
         log.info("schedule %s sent %s its message: %s", self._name, self._rule.agent, opened)
-        return Progress(claim.began, tick)
+        return claim.settled()
 
     async def _send(self, tick: float) -> t.Event:
         rule = self._rule
         metadata = {"schedule": self._name, "tick": _shown(tick)}
         metadata |= {"skill": rule.skill} if rule.skill else {}
-        message_id = digest([self._key, tick, rule.agent])
+        message_id = digest([self._name, tick, rule.agent])
         message = t.Message(message_id, t.Role.USER, t.to_parts(rule.message), metadata=metadata)
         request = t.SendRequest(message, t.SendConfiguration(return_immediately=True))
         call = CallContext("schedule", {}, agent=rule.agent, caller=SCHEDULER)
@@ -235,7 +268,7 @@ class ScheduleRunner:
     def _give_up(self, claim: Progress, reason: str) -> Progress:
         tick = _shown(claim.sending)
         log.warning("schedule %s skipped its tick of %s: %s", self._name, tick, reason)
-        return Progress(claim.began, claim.sending)
+        return claim.settled()
 
 
 def _shown(tick: float) -> str:

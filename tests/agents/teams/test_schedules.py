@@ -6,7 +6,9 @@ from datetime import UTC, datetime
 
 import httpx
 import pytest
+from msgspec.structs import replace
 
+from moot.protocol.codec import digest
 from moot.store.connect import connect
 from moot.store.documents import Documents
 from moot.trust.tokens import issue
@@ -65,6 +67,24 @@ async def test_two_gateways_send_each_tick_once_and_the_tasks_can_be_found(tmp_p
     assert len(ticks(a)) == len(set(ticks(a)))
 
 
+async def test_gateways_with_a_schedules_old_and_new_times_send_each_tick_once(tmp_path):
+    a, changed = member("a"), tomllib.loads(table(cron="* * * * * 0-6"))
+    a._dedupe = False
+    twin = running_gateway(settings_for(tmp_path), changed)
+    async with mesh_of(tmp_path, a, toml=table(cron="* * * * * *")), twin:
+        earlier = len(a.heard)
+        await eventually(lambda: len(a.heard) >= earlier + 3)
+    assert len(ticks(a)) == len(set(ticks(a)))
+
+
+@pytest.mark.parametrize(("owed", "expected"), [("@yearly", 1), ("0 0 1 7 *", 0)])
+def test_new_times_owe_only_the_ticks_since_one_that_the_old_times_owed(owed, expected):
+    done, now = (datetime(*day, tzinfo=UTC).timestamp() for day in [(2030, 7, 1), (2031, 1, 2)])
+    rule = Schedule(agent="a", message="m", cron="@monthly")
+    progress = rule.take_over(Progress(done, done, times=(owed, "UTC", None)), now)
+    assert bool(rule.latest_tick(progress.done, now)) == expected
+
+
 async def test_a_tick_cut_off_after_sending_is_sent_again_and_runs_once(tmp_path, monkeypatch):
     send, sent = ScheduleRunner._send, []
 
@@ -87,16 +107,17 @@ async def test_of_ticks_missed_while_down_the_latest_is_sent_if_it_is_recent(tmp
         stored = Documents(database, "schedules", Progress)
 
         async def both():
-            keys = [each.key async for each in stored.scan()]
-            return len(keys) == 2 and keys
+            return len([each async for each in stored.scan()]) == 2
 
         async with mesh_of(tmp_path, toml=toml):
-            keys = await eventually(both)
-        for key in keys:
-            await stored.put(key, Progress(1e9, 1e9))  # It was last up in 2001.
+            await eventually(both)
+        # Both were last up in 2001, and `s` under the earlier release.
+        await stored.put("strict", replace((await stored.get("strict")).value, done=1e9))
+        await stored.put(f"s/{digest(['@yearly', 'UTC', None])}", Progress(1e9, 1e9))
+        await stored.delete("s")
 
         async def settled():
-            return all([each.value.done > 1e9 async for each in stored.scan()])
+            return (await stored.get("strict")).value.done > 1e9
 
         a = member("a")
         async with mesh_of(tmp_path, a, toml=toml):
