@@ -13,6 +13,8 @@ import pytest
 from moot import Agent, Context, Failed
 from moot import TaskState as S
 from moot.protocol.errors import InvalidParams, UsageError
+from moot.server.tasks.stored import StoredTasks
+from moot.store.listing import TaskQuery
 from tests.support.runtime import crash, serving
 from tests.support.subject import settled, task_when
 from tests.support.waiting import eventually
@@ -113,6 +115,8 @@ async def test_a_task_keeps_its_key_until_it_has_no_work_left(store_url):
         waiting = await task_when(client, ids[4], lambda task: True)
         assert waiting.status.state is S.SUBMITTED
         assert waiting.metadata == {"waiting": {"kind": "turn"}}
+        (listed,) = (await StoredTasks(served.worker).page(TaskQuery(id=ids[4]))).tasks
+        assert listed.advice == f"It is behind task {ids[0]}."
         await client.cancel(ids[4])
         await client.send("yes", task_id=ids[0])
         await have_started(2)

@@ -65,6 +65,11 @@ class Turns:
         ((count,),) = await self._database.read("count_unfinished_of_key", **values)
         return int(count)
 
+    async def holder(self, task_id: str) -> str:
+        """Return the id of a task that is under way with this one's key, if there is one."""
+        rows = await self._database.read("get_key_holder", **self._names, id=task_id)
+        return str(rows[0][0]) if rows else ""
+
     async def claim(self, last: Document[int], task_ids: list[str], skipped: int) -> list[TaskRow]:
         """Take these tasks, unless any task of the skill has started since `last` was read."""
         values = {

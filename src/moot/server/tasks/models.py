@@ -31,7 +31,7 @@ class TaskSummary(Struct, rename="camel", kw_only=True):
     pause: Pause = ""
     waits_for: str = ""  # its question, or why it is suspended or held
     waiting: dict[str, Any] = {}  # its `metadata.waiting`
-    advice: str = ""  # what an operator can do about its hold
+    advice: str = ""  # what an operator can do about its hold, or which task has its key
     problem: str = ""  # why it failed or was rejected, or why a message of its was given up
     store: str = ""
     stale: bool = False  # Its agent did not answer, so the state is the one last seen.

@@ -118,6 +118,9 @@ class StoredTasks:
         elif summary.state not in ENDED:
             summary.waiting = pause_of(task.metadata).get("waiting", {})
             summary.waits_for = said or summary.waiting.get("kind", "")
+        is_waiting_turn = summary.waiting.get("kind") == "turn"
+        if is_waiting_turn and (holder := await self._worker.admission.turns.holder(task.id)):
+            summary.advice = f"It is behind task {holder}."
         row = await self._runtime.tasks.get(task.id) if summary.pause == "held" else None
         if row and (hold := await repair.hold_of(self._runtime, row)):
             summary.waits_for, summary.advice = hold.text, hold.advice

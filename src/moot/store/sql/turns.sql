@@ -73,3 +73,11 @@ UPDATE moot_workers SET turn_skills = :skills WHERE id = :worker
 -- name: list_turn_skills
 SELECT turn_skills FROM moot_workers
 WHERE agent = :agent AND expires_at > {now} AND turn_skills IS NOT NULL
+
+-- name: get_key_holder
+-- The task that has had the key of a waiting one for longest.
+SELECT holder.id FROM moot_tasks AS waiting CROSS JOIN moot_tasks AS holder
+WHERE waiting.id = :id AND holder.agent = :agent
+  AND holder.turn_skill = waiting.turn_skill AND holder.turn_key = waiting.turn_key
+  AND (holder.worker IS NOT NULL OR holder.parked <> 'turn')
+ORDER BY holder.turn + 0 LIMIT 1

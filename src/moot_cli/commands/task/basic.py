@@ -156,6 +156,7 @@ def _as_task(task: TaskSummary) -> Task:
 
 
 def _summary_row(task: TaskSummary) -> tuple[object, ...]:
+    behind = task.advice if task.waiting.get("kind") == "turn" else ""
     return (
         task.id,
         task.agent,
@@ -163,7 +164,7 @@ def _summary_row(task: TaskSummary) -> tuple[object, ...]:
         task.status + (" (when last seen)" if task.stale else ""),
         f"{task.updated.astimezone():%Y-%m-%d %H:%M:%S}",
         one_line(task.title, 40),
-        one_line(task.waits_for or task.problem, 200),
+        one_line(behind or task.waits_for or task.problem, 200),
     )
 
 
