@@ -15,6 +15,7 @@ from moot import TaskState as S
 from moot.protocol.errors import InvalidParams, UsageError
 from moot.server.tasks.stored import StoredTasks
 from moot.store.listing import TaskQuery
+from tests.agents.teams.mesh import mesh_of
 from tests.support.runtime import crash, serving
 from tests.support.subject import settled, task_when
 from tests.support.waiting import eventually
@@ -211,6 +212,23 @@ async def test_a_deploy_that_removes_the_key_or_the_skill_strands_nothing(store_
             assert (await old.runtime.tasks.get(waiting)).parked == "turn"
         task = await settled(new.client, waiting)
         assert task.status.state is (S.COMPLETED if keeps_skill else S.FAILED)
+
+
+async def test_cancelling_all_tasks_starts_none_that_wait(tmp_path):
+    desk = Desk()
+    async with mesh_of(tmp_path, desk.agent(key=by_customer)) as mesh:
+        client = mesh.client("desk")
+        sends = ({"who": "a", "n": n, "act": "ask"} for n in range(6))
+        ids = [(await client.send(each, wait=False)).task_id for each in sends]
+        await settled(client, ids[0])
+        await client.send("yes", task_id=ids[0])
+        await settled(client, ids[1])  # It has changed last, and so is first in the list.
+        query, cancelled = {"status": "unfinished", "limit": 1}, []
+        while query.get("cursor") != "":
+            page = (await mesh.operate("POST", "/admin/tasks/cancel", json=query)).json()
+            cancelled += [each["task"]["id"] for each in page["outcomes"]]
+            query["cursor"] = page["next"]
+    assert cancelled == ids[:0:-1] and len(desk.started) == 2
 
 
 async def refusal(url):

@@ -5,6 +5,8 @@ import tomllib
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
+import httpx
+
 from moot import Agent, Client, Context
 from moot.client.credentials import bearer
 from moot.client.transports.pool import open_http
@@ -79,6 +81,12 @@ class Mesh:
     async def send(self, agent, content, caller="caller-a", **options):
         async with self.client(agent, caller) as client:
             return await client.send(content, **options)
+
+    async def operate(self, method, path, **options):
+        token = issue(self.state, "tester", operator=True, lifetime=3600)
+        headers = {"authorization": f"Bearer {token}"}
+        async with httpx.AsyncClient(headers=headers, timeout=60) as http:
+            return (await http.request(method, self.url + path, **options)).raise_for_status()
 
     async def start(self, *agents, **settings):
         """Gives a stack that stops them."""

@@ -1,11 +1,9 @@
-import httpx
 import pytest
 
 from moot import Agent, Context, TaskState
 from moot.protocol.errors import Unavailable
 from moot.runtime.operations.child import Child
 from moot.testing import serve
-from moot.trust.tokens import issue
 from tests.agents.teams.mesh import member, mesh_of
 from tests.support.waiting import eventually
 
@@ -129,18 +127,12 @@ async def test_a_message_waits_for_a_skill_that_a_deploy_has_yet_to_bring(tmp_pa
         task_id = (await mesh.send("shop", "tea")).task_id
 
         async def was_refused():
-            return "unknown skill" in (await operate(mesh, "GET", f"/traces/{task_id}")).text
+            return "unknown skill" in (await mesh.operate("GET", f"/traces/{task_id}")).text
 
         await eventually(was_refused)
         await mesh.start(new)
         await eventually(lambda: new.heard)
     assert new.heard == ["tea"]
-
-
-async def operate(mesh, method, path, **options):
-    token = issue(mesh.state, "tester", operator=True, lifetime=3600)
-    async with httpx.AsyncClient(headers={"authorization": f"Bearer {token}"}, timeout=60) as http:
-        return (await http.request(method, mesh.url + path, **options)).raise_for_status()
 
 
 async def test_an_operator_finds_a_message_that_was_given_up_and_sends_it_again(
@@ -152,14 +144,14 @@ async def test_an_operator_finds_a_message_that_was_given_up_and_sends_it_again(
         query = {"status": "undelivered"}
 
         async def undelivered():
-            return (await operate(mesh, "GET", "/admin/tasks", params=query)).json()["tasks"]
+            return (await mesh.operate("GET", "/admin/tasks", params=query)).json()["tasks"]
 
         task_id = (await mesh.send("shop", "tea")).task_id
         (listed,) = await eventually(undelivered)
         assert listed["id"] == task_id
         assert listed["problem"] == "A message to down was given up: down is not running"
         await mesh.start(down)
-        await operate(mesh, "POST", "/admin/tasks/resume", json=query)
+        await mesh.operate("POST", "/admin/tasks/resume", json=query)
         await eventually(lambda: down.heard)
         assert not await undelivered()
     assert [[each.text for each in agent.heard] for agent in (up, down)] == [["tea"], ["tea"]]

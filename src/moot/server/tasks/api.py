@@ -6,6 +6,7 @@ An act takes the filters of the list, and is done to one page of it. The reply h
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -34,6 +35,7 @@ from moot.store.listing import TaskQuery
 from moot.trust.callers import Proof
 
 _LARGEST_QUERY = 64 * 1024
+_WAITING = "waiting."  # begins the cursor of a cancel that is still at the tasks that wait
 
 
 class TaskSource(Protocol):
@@ -90,7 +92,17 @@ class OperatorApi:
             raise invalid("status", "give a filter; to cancel everything, give `unfinished`")
         if not (query.id or query.status):
             query.status = "unfinished"
-        return await self.act(request, "cancel task", query, self._source.cancel)
+        cancel = partial(self.act, request, "cancel task", action=self._source.cancel)
+        is_past_waiting = query.cursor and not query.cursor.startswith(_WAITING)
+        if query.id or query.status != "unfinished" or is_past_waiting:
+            return await cancel(query)
+        # Those that wait go first, or they would start as the others free their keys and places.
+        cursor = query.cursor.removeprefix(_WAITING)
+        waiting = await cancel(replace(query, status="submitted", cursor=cursor))
+        if waiting.next:
+            return replace(waiting, next=_WAITING + waiting.next)
+        begun = await cancel(replace(query, cursor=""))
+        return replace(begun, outcomes=waiting.outcomes + begun.outcomes)
 
     async def _resume(self, request: Request) -> OutcomePage:
         await operator_of(self._pipeline, request, named=True)

@@ -3,9 +3,11 @@ SELECT id FROM moot_tasks
 WHERE agent = :agent AND user_name = :user AND id > :after ORDER BY id LIMIT :limit
 
 -- name: list_unfinished_user_tasks
+-- Those that wait come first, so that cancelling the others starts none of them.
 SELECT {task} FROM moot_tasks
 WHERE agent = :agent AND user_name = :user
   AND state IN ('SUBMITTED', 'WORKING', 'INPUT_REQUIRED', 'AUTH_REQUIRED')
+ORDER BY state <> 'SUBMITTED'
 
 -- name: count_user_tasks
 -- All of them, the unfinished ones, and those that run undos or are about to deliver something.

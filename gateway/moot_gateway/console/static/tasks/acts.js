@@ -4,7 +4,7 @@ import { GATEWAY, get, newId, path, post, queryString } from "../lib/api.js";
 import { confirmation } from "../lib/confirmation.js";
 import { fill, h } from "../lib/dom.js";
 import { count, number } from "../lib/format.js";
-import { ENDED, WAITING } from "../lib/lifecycle.js";
+import { ENDED, stateLabel, WAITING } from "../lib/lifecycle.js";
 import { session } from "../lib/session.js";
 import { notice } from "../lib/widgets.js";
 import { quote } from "../try/curl.js";
@@ -154,9 +154,9 @@ async function collect(filters, signal) {
 }
 
 async function performAll(act, tasks, options, progress, signal) {
-  const [queue, failures] = [[...tasks], []];
+  const failures = [];
   let done = 0;
-  async function work() {
+  async function work(queue) {
     while (queue.length && !signal.aborted) {
       const task = queue.shift();
       await act.perform(task, options).then(
@@ -167,7 +167,11 @@ async function performAll(act, tasks, options, progress, signal) {
       fill(progress, `${tried} of ${number(tasks.length)} so far. Closing this stops the rest.`);
     }
   }
-  await Promise.all(Array.from({ length: AT_ONCE }, work));
+  // Those that wait go first, or they would start as the others free their keys and places.
+  const waits = ({ state }) => stateLabel(state) === "submitted";
+  for (const queue of [tasks.filter(waits), tasks.filter((task) => !waits(task))]) {
+    await Promise.all(Array.from({ length: AT_ONCE }, () => work(queue)));
+  }
   const told = (n) => `${count(n, "task")} ${n === 1 ? "was" : "were"}`;
   return [
     h("p", `${told(done)} ${act.done}.`),
