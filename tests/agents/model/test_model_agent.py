@@ -1,11 +1,13 @@
 """The `model` kind, with a stand-in endpoint, a real MCP server and other agents."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from moot import Agent, Context, MootError, Part
+from moot.kit import OutcomeUnknown
 from moot.protocol.extensions import BUDGET
 from moot.testing import serve
 from moot_agents import from_entry
@@ -96,6 +98,26 @@ async def test_a_tool_that_may_have_acted_is_not_left_to_any_model_above_it(offi
         async with serve(driven(server), clerk, tool_timeout=0.2) as client:
             assert "tool_timeout (0.2 s); its outcome is unknown" in reason(await client.send("Go"))
     assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize("tool", ["call_agent", "hand_over"])
+async def test_an_unknown_outcome_of_a_completed_call_is_passed_on(tool):
+    payer = Agent("payer", "Pays.")
+
+    def transfer():
+        raise OutcomeUnknown("The bank did not answer")
+
+    @payer.skill
+    async def pay(ctx: Context):
+        with suppress(OutcomeUnknown):
+            await ctx.step("transfer", transfer)
+        return "Perhaps paid"
+
+    async with ModelServer() as server:
+        server.script = [Calls((tool, {"agent": "payer", "message": "Pay"})), "Done"]
+        async with serve(driven(server), payer) as client:
+            reply = await client.send("Go")
+    assert (reply.state.label, reply.outcome_unknown) == ("completed", True)
 
 
 async def test_mistakes_go_back_to_the_model(chat):
