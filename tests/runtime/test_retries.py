@@ -19,6 +19,7 @@ from moot.runtime.operations import call
 from moot.runtime.retries.opening import RetryRequest, retry
 from tests.agents.model import office
 from tests.support.runtime import serving, skip
+from tests.support.subject import settled
 from tests.support.waiting import eventually
 
 
@@ -522,6 +523,26 @@ async def test_tools_and_messages_after_the_error_happen_once_unless_renewed(off
     assert (office.seen[label], renewed.metadata[BUDGET]["calls"]) == (["paid", "paid"], 1)
 
 
+async def test_a_spared_result_counts_once_towards_the_size_of_a_task():
+    work = Work("ship")
+
+    async def sell(ctx: Context):
+        try:
+            await work.step(ctx, "ship")
+        finally:
+            await ctx.tool("pay")
+        await ctx.ask("Go on?")
+        return "done"
+
+    tools = {"pay": lambda: "x" * 60_000}
+    async with serving(agent_of(sell), tools=tools, max_task_size=100_000, replay=False) as served:
+        old = await first(served)
+        work.broken.clear()
+        new = (await ask(served, old.id)).task.id
+        await settled(served.client, new)
+        assert (await served.client.send("yes", task_id=new)).text == "done"
+
+
 @pytest.mark.parametrize("is_cancelled", [False, True])
 async def test_a_tool_that_may_have_acted_runs_again_only_if_it_is_named(office_url, is_cancelled):
     label, shop = new_id(), Agent("shop", "Sells.", mcp={"office": {"url": office_url}})
@@ -536,8 +557,9 @@ async def test_a_tool_that_may_have_acted_runs_again_only_if_it_is_named(office_
             await eventually(lambda: office.seen[label])
             await served.client.cancel(task_id)
         await ended(served, task_id)
-        with pytest.raises(UnsupportedOperation, match=r"may have acted.*--from 'nap'"):
+        with pytest.raises(UnsupportedOperation, match=r"may have acted.*--from 'nap'") as refusal:
             await ask(served, task_id)
+        assert refusal.value.field == "from"
         assert not (await ask(served, task_id, "nap", dry_run=True)).operations[0].reused
 
 

@@ -121,7 +121,7 @@ class Questions:
         answer, task = as_answer(message, caller.user, None), await tasks.get(row.task_id)
         answer.task_id, answer.context_id = row.task_id, task.context_id if task else ""
         stored = dumps(answer)
-        if await tasks.size(row.task_id) + len(stored) > limit:
+        if await self._runtime.size_of(row.task_id) + len(stored) > limit:
             raise TooLarge(
                 f"With this answer, the task would be over max_task_size ({limit} bytes)"
             )

@@ -16,7 +16,7 @@ from moot.runtime.budget import Account, Budget
 from moot.runtime.definition import AgentDefinition
 from moot.runtime.feeds import Feeds
 from moot.runtime.journal import Journal
-from moot.runtime.lineage import Lineage
+from moot.runtime.lineage import DONE, Lineage
 from moot.runtime.metrics import TaskMetrics
 from moot.runtime.replay.engine import Replay
 from moot.runtime.usage.meter import Meter
@@ -134,6 +134,14 @@ class Runtime:
 
     def meter(self, journal: Journal, spec: TaskSpec) -> Meter:
         return Meter(self.tasks.usage, self.quotas, journal, spec.caller.user, self.now)
+
+    async def size_of(self, task_id: str) -> int:
+        """Return the bytes that count towards max_task_size.
+
+        A result that a retry was given counts once it has been used, by its operation's record.
+        """
+        spared = await self.tasks.get_record(task_id, DONE)
+        return await self.tasks.size(task_id) - len(spared or b"")
 
     def now(self) -> int:
         """Return the time that records and waits go by, in microseconds."""

@@ -162,7 +162,7 @@ class Run:
         except ContentMissing:  # The task fails, and its parent must hear of that all the same.
             self._recall(await retry_unavailable(lambda: tasks.log(row.id, content=False)))
             raise
-        self.journal.size = size or await retry_unavailable(lambda: tasks.size(row.id))
+        self.journal.size = size or await retry_unavailable(lambda: self.runtime.size_of(row.id))
         was_running = row.state is TaskState.WORKING and not past.pause
         self.recovered = events is None and (was_running or row.crashes > 0)
         is_new = row.state is TaskState.SUBMITTED or (events and not past.answers)

@@ -122,7 +122,7 @@ class Answers:
             raise invalid("message.parts", f"the answer does not fit its schema: {problem}")
         check_media(self._runtime, message, self._agent.handlers.get(spec.skill))
         limit = self._settings.max_task_size
-        if await self._tasks.size(task.id) + len(dumps(message)) > limit:
+        if await self._runtime.size_of(task.id) + len(dumps(message)) > limit:
             raise TooLarge(
                 f"With this answer, the task would be over max_task_size ({limit} bytes)"
             )

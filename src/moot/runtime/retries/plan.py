@@ -53,6 +53,7 @@ class Plan:
     Raises:
         InvalidParams: The task has no operation of that name.
         UnsupportedOperation: The retry could repeat an effect, or rely on one that was undone.
+            Its `field` names the option that would allow it.
     """
 
     def __init__(
@@ -147,7 +148,8 @@ class Plan:
             if is_due and self._has_no_key(key) and self._is_in_doubt(key):
                 raise UnsupportedOperation(
                     f"{self._names[key]!r} may have acted, and a retry would repeat it. To allow "
-                    f"that, and a repeat of the work after it, give --from {self._names[key]!r}"
+                    f"that, and a repeat of the work after it, give --from {self._names[key]!r}",
+                    field="from",
                 )
 
     def _refuse_repeats(self, renewed: set[str]) -> None:
@@ -159,7 +161,8 @@ class Plan:
             raise UnsupportedOperation(
                 f"{self._names[cause]!r} {self._to_renew[cause]}, so a retry would repeat finished "
                 f"work that was not undone: {self._listed(repeated)}. "
-                f"To allow that, give --from {self._names[cause]!r}"
+                f"To allow that, give --from {self._names[cause]!r}",
+                field="from",
             )
 
     def _copies(self) -> tuple[dict[str, bytes], int]:
@@ -271,7 +274,8 @@ class Plan:
             raise UnsupportedOperation(
                 f"It is not known what these undos took back: {', '.join(unknown[:_MOST_NAMED])}. "
                 f"Give --undone UNDO=STEP for each, or UNDO= if it took nothing back. "
-                f"The steps are: {self._listed(steps)}"
+                f"The steps are: {self._listed(steps)}",
+                field="undone",
             )
         return dict.fromkeys(found, "was undone")
 

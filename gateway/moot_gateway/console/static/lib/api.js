@@ -7,10 +7,13 @@ export const GATEWAY = new URL("../../../", import.meta.url);
 const TIMEOUT = 30_000;
 
 export class ApiError extends Error {
-  /** `status` is 0 when no answer came. */
-  constructor(message, status) {
+  /** `status` is 0 when no answer came. `details` are the answer's google.rpc details. */
+  constructor(message, status, details) {
     super(message);
+    const { reason, fieldViolations } = Object.assign({}, ...[details].flat());
     this.status = status;
+    this.reason = reason;
+    this.field = fieldViolations?.[0].field;
   }
 
   get passing() {
@@ -93,7 +96,7 @@ async function request(address, options) {
   if (response.ok) return response;
   const said = await response.json().catch(() => null);
   const message = said?.error?.message ?? `The gateway answered with status ${response.status}`;
-  const error = new ApiError(message, response.status);
+  const error = new ApiError(message, response.status, said?.error?.details);
   if (response.status === 401) dispatchEvent(new CustomEvent("refused"));
   throw error;
 }

@@ -24,15 +24,16 @@ async function operate(verb, { id, agent }, options) {
 
 const retryRequest = ({ id, agent }, body) =>
   post(path`admin/tasks/${id}/retry` + queryString({ agent }), body).catch((error) => {
-    error.message += remedy(error.message, id, body.from);
+    error.message += remedy(error, id, body.from);
     throw error;
   });
 
 /** An agent words its refusal of a retry for the command, whose options are not all here. */
-function remedy(refusal, id, step) {
-  if (refusal.includes("give --from"))
+function remedy({ reason, field }, id, step) {
+  if (reason !== "UNSUPPORTED_OPERATION") return "";
+  if (field === "from")
     return ". Here, choose that step in the task's call tree, and then “Retry from here”.";
-  if (!refusal.includes("Give --undone")) return "";
+  if (field !== "undone") return "";
   const options = `--gateway ${quote(GATEWAY.href)}${step ? ` --from ${quote(step)}` : ""}`;
   return (
     ". The console cannot give that. Run this, with an operator's --token unless you are in the " +
