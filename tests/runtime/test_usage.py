@@ -8,6 +8,7 @@ import pytest
 from moot import Agent, Context
 from moot._utils.money import billionths, money_text
 from moot.protocol.errors import UsageError
+from moot.protocol.extensions import BUDGET
 from moot_agents import ModelAgent
 from tests.support.model_server import ModelServer, Says
 from tests.support.runtime import crash, serving, skip
@@ -146,6 +147,22 @@ async def test_a_reply_that_is_cancelled_is_charged_for_what_had_arrived(make):
         [(tokens, cost)] = (await eventually(lambda: charged(served.runtime))).values()
     assert 490 < tokens < 800  # 2,000 characters and the prompt
     assert Decimal(cost) == Decimal(tokens) / 10**6
+
+
+async def test_a_task_that_is_cancelled_while_it_is_suspended_says_what_it_used():
+    agent = Agent("spender", "Spends.")
+
+    @agent.skill()
+    async def work(ctx: Context) -> None:
+        """Work."""
+        await ctx.spend(tokens=7)
+        await ctx.sleep(3600)
+
+    async with serving(agent) as served:
+        task_id = (await served.client.send("go", wait=False)).task_id
+        await task_when(served.client, task_id, lambda task: "waiting" in task.metadata)
+        await eventually(lambda: not served.worker.runs)
+        assert (await served.client.cancel(task_id)).metadata[BUDGET]["tokens"] == 7
 
 
 async def test_a_charge_in_a_finally_block_counts_at_a_cancel_and_not_at_a_wait():

@@ -63,7 +63,9 @@ class Reporter:
             records.open_question = ""
             self.journal.record(key, records.reopened(key), counted=False)
 
-    def suspend(self, replay: Replay, waits: list[Wait], wake_at: int | None) -> None:
+    def suspend(
+        self, replay: Replay, waits: list[Wait], wake_at: int | None, usage: dict[str, Any]
+    ) -> None:
         if any(wait.question for wait in waits):
             self.park("asking", wake_at)
             return
@@ -76,7 +78,7 @@ class Reporter:
         shown = {"kind": wait.kind, "until": until, **wait.details}
         pause = {"waiting": {name: value for name, value in shown.items() if value}}
         if pause != self.journal.pause:
-            self.journal.move(Move.PROGRESS, [Part(text=wait.text)], pause)
+            self.journal.move(Move.PROGRESS, [Part(text=wait.text)], pause | usage)
         self.park("suspended", wake_at)
 
     def hold(self, hold: Hold, wake_at: int | None = None) -> None:

@@ -313,7 +313,7 @@ class Run:
             return
         for scope in self.replay.tree.active:
             self.replay.effects.account_for(scope)
-        self.reporter.suspend(self.replay, waits, wake_at)
+        self.reporter.suspend(self.replay, waits, wake_at, self.usage)
 
     def hold(self, conflict: Conflict) -> None:
         self.reporter.hold(Hold.for_conflict(conflict, self.row.id))
