@@ -72,6 +72,7 @@ class ForwardedRecords(Holding):
         for position, task in sorted((ascii([each.agent, each.id]), each) for each in tasks):
             if position > after:
                 shown = {"id": task.id, "agent": task.agent, "title": task.route.title}
+                shown |= {"problem": task.route.problem} if task.route.problem else {}
                 yield position, {"kind": "external task", "value": shown}
 
     async def cancel(self, user: str) -> None:

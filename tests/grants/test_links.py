@@ -76,6 +76,8 @@ async def test_only_its_user_can_decline_a_link(mesh, agent, text):
     assert (await mesh.post(f"{route}/decline", {}, "alice")).json()["state"] == "refused"
     ended = await next_state(mesh, agent, asked, "alice")
     assert ended.state is TaskState.FAILED and "was refused" in ended.text
+    (listed,) = (await mesh.get("/admin/tasks", id=asked.task_id)).json()["tasks"]
+    assert listed["problem"] == ended.text
 
 
 @pytest.mark.parametrize(("agent", "text"), ROUTES)

@@ -49,7 +49,10 @@ def retry_route(
             # Its owner reaches it through the gateway, as they did the old one.
             if known:
                 state, now = task.status.state, micros_now()
-                await forwarded.put(known._replace(id=task.id, state=state, updated_at=now))
+                route = replace(known.route, problem="")
+                await forwarded.put(
+                    known._replace(id=task.id, state=state, updated_at=now, route=route)
+                )
         return retried
 
     return retries.route(pipeline, retry)

@@ -25,8 +25,9 @@ from moot.protocol.errors import (
     TaskNotFound,
     TooLarge,
 )
-from moot.protocol.lifecycle import SETTLED, pause_of, settles
+from moot.protocol.lifecycle import FAILURES, SETTLED, pause_of, settles
 from moot.server.service import CALLER_VERSION, CallContext
+from moot.server.tasks.models import reason_of
 from moot.store.forwarded import Forwarded, Route
 from moot.telemetry import current_span, trace_headers
 from moot_gateway.proxy.affinity import location_of
@@ -249,6 +250,8 @@ class Forwarder:
         route = Route(location, span.trace_id if span else "", title)
         owner, state = call.caller.owner, task.status.state
         record = Forwarded(task.id, self._agent.name, owner, task.context_id, state, 0, route)
+        if state in FAILURES:  # Its route is about to be replaced, and must keep its first trace.
+            record = await self._forwarded.owned(owner, self._agent.name, task.id) or record
         if not await self._forwarded.put(_seen(record, task.status)):
             raise InvalidAgentResponse(f"{self._agent.name} answered with another caller's task")
         return record
@@ -290,7 +293,10 @@ def _title(message: t.Message) -> str:
 
 def _seen(known: Forwarded, status: t.TaskStatus) -> Forwarded:
     stamp = micros(status.timestamp or datetime.now(UTC))
-    return known._replace(state=status.state, updated_at=max(stamp, 0))
+    route = known.route
+    if status.state in FAILURES:
+        route = replace(route, problem=reason_of(status))
+    return known._replace(state=status.state, updated_at=max(stamp, 0), route=route)
 
 
 async def _started(stream: t.Stream) -> t.Stream:

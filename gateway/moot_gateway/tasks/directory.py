@@ -125,6 +125,7 @@ def _summary(known: Forwarded, is_down: bool) -> TaskSummary:
         state=known.state,
         updated=moment_of(known.updated_at),
         order=known.updated_at,
+        problem=known.route.problem,
         store=known.route.store.partition("@")[0],
         stale=is_down and known.state not in ENDED,
     )

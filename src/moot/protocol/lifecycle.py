@@ -11,6 +11,7 @@ from moot.protocol.types import ArtifactUpdate, Event, Message, StatusUpdate, Ta
 from moot.protocol.types import TaskState as S
 
 ENDED = frozenset({S.COMPLETED, S.FAILED, S.CANCELED, S.REJECTED})
+FAILURES = frozenset({S.FAILED, S.REJECTED})
 WAITING = frozenset({S.INPUT_REQUIRED, S.AUTH_REQUIRED})
 # Nothing more happens to a settled task unless its caller acts.
 SETTLED = ENDED | WAITING

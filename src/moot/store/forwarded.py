@@ -23,6 +23,7 @@ class Route(msgspec.Struct, omit_defaults=True):
     store: str = ""
     trace_id: str = ""
     title: str = ""  # how its first message begins, so that a list need ask no agent
+    problem: str = ""  # why it failed or was rejected
 
 
 class Forwarded(NamedTuple):

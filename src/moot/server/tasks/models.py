@@ -7,11 +7,12 @@ from urllib.parse import urlencode
 from msgspec import Struct, to_builtins
 
 from moot._utils.urls import path_segment
-from moot.protocol.types import Task, TaskState
+from moot.protocol.types import Task, TaskState, TaskStatus
 from moot.runtime.replay.records import Decision
 from moot.store.listing import Moment, Position, TaskQuery, Text
 
 PATH = "/admin/tasks"
+_LONGEST_REASON = 500
 Pause = Literal["", "held", "suspended"]
 
 
@@ -94,6 +95,11 @@ class Versions(Struct):
 class TallyQuery(Struct, forbid_unknown_fields=True):
     since: Moment
     owner: Text = ""
+
+
+def reason_of(status: TaskStatus) -> str:
+    """Return as much of a status message as a list shows."""
+    return status.message.text[:_LONGEST_REASON] if status.message else ""
 
 
 def task_path(task_id: str, verb: str) -> str:

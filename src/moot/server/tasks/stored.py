@@ -3,7 +3,7 @@
 from moot._utils.clock import moment_of
 from moot._utils.periodic import PeriodicTask
 from moot.protocol.errors import TaskNotFound
-from moot.protocol.lifecycle import ENDED, fold, pause_of
+from moot.protocol.lifecycle import ENDED, FAILURES, fold, pause_of
 from moot.protocol.types import Task, TaskState
 from moot.runtime import repair
 from moot.runtime.intake import lookup
@@ -11,16 +11,22 @@ from moot.runtime.intake.cancel import cancel_row
 from moot.runtime.outbox.message import receiver
 from moot.runtime.replay.records import Decision
 from moot.runtime.worker import Worker
-from moot.server.tasks.models import Outcome, Pause, SummaryPage, TaskSummary, VersionRow, Versions
+from moot.server.tasks.models import (
+    Outcome,
+    Pause,
+    SummaryPage,
+    TaskSummary,
+    VersionRow,
+    Versions,
+    reason_of,
+)
 from moot.store.listing import ListedRow, Listing, Position, TaskQuery
 from moot.store.paging import page_token
 from moot.store.tasks import TaskRow
 from moot.trust.callers import Proof, owner_as_caller
 
 _INDEX_PERIOD = 1.0
-_LONGEST_REASON = 500
 _PAUSES: dict[str | None, Pause] = {"held": "held", "suspended": "suspended"}
-_UNHAPPY = (TaskState.FAILED, TaskState.REJECTED)
 
 
 class StoredTasks:
@@ -87,7 +93,7 @@ class StoredTasks:
     async def _summaries(self, positions: list[Position]) -> list[TaskSummary]:
         rows = await self.listing.rows([task_id for _, task_id in positions])
         summaries = {id: self._summary(rows[id], order) for order, id in positions if id in rows}
-        explained = [id for id in rows if rows[id].parked or summaries[id].state in _UNHAPPY]
+        explained = [id for id in rows if rows[id].parked or summaries[id].state in FAILURES]
         async for log in self._runtime.tasks.logs(explained, artifacts=False, content=False):
             task = fold(log)
             await self._explain(summaries[task.id], task)
@@ -112,8 +118,8 @@ class StoredTasks:
         )
 
     async def _explain(self, summary: TaskSummary, task: Task) -> None:
-        said = task.status.message.text[:_LONGEST_REASON] if task.status.message else ""
-        if summary.state in _UNHAPPY:
+        said = reason_of(task.status)
+        if summary.state in FAILURES:
             summary.problem = said
         elif summary.state not in ENDED:
             summary.waiting = pause_of(task.metadata).get("waiting", {})

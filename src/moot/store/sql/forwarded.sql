@@ -1,10 +1,13 @@
 -- name: put_forwarded
 -- A task keeps its first owner, and an ended one its state. Gives no row if another caller owns it.
+-- Its route changes only to take the reason for a failure.
 INSERT INTO moot_forwarded AS known (id, agent, owner, context_id, state, updated_at, route)
 VALUES (:id, :agent, :owner, :context_id, :state, :updated_at, :route)
 ON CONFLICT (id, agent) DO UPDATE
 SET state = CASE WHEN known.state IN {ended} THEN known.state ELSE excluded.state END,
-    updated_at = CASE WHEN known.state IN {ended} THEN known.updated_at ELSE excluded.updated_at END
+    updated_at = CASE WHEN known.state IN {ended} THEN known.updated_at ELSE excluded.updated_at END,
+    route = CASE WHEN known.state NOT IN {ended} AND excluded.state IN ('FAILED', 'REJECTED')
+        THEN excluded.route ELSE known.route END
 WHERE known.owner = excluded.owner
 
 -- name: get_forwarded
