@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import socket
 import subprocess
 from types import SimpleNamespace
 
@@ -21,6 +22,8 @@ from moot.server.agent_app import running_agent
 from moot.testing import serve
 from moot.trust.tokens import issue
 from moot_agents import from_entry
+from moot_gateway import erasures as members
+from moot_gateway.tasks import stores
 from tests.cli import command
 from tests.gateway.mesh import Mesh, running_mesh
 from tests.support.runtime import serving
@@ -131,6 +134,18 @@ async def test_the_wait_for_a_silent_agent_counts_towards_the_time_to_answer(tmp
     monkeypatch.setattr(erasures.Erasures, "_ask", ask)
     async with running_mesh(tmp_path, auth=True) as mesh:
         assert all(each["owed"] for each in (await erase(mesh))["holders"])
+
+
+async def test_a_frozen_agent_does_not_hold_up_the_others(tmp_path, monkeypatch):
+    monkeypatch.setitem(members._TIMEOUTS, "survey", 0.3)
+    monkeypatch.setattr(stores, "READ_TIMEOUT", 1)
+    with socket.create_server(("127.0.0.1", 0)) as frozen:
+        async with running_mesh(tmp_path, archive(), auth=True) as mesh:
+            await mesh.send(SECRET, "archive", ALICE)
+            await mesh.pretend(desk([]), f"http://127.0.0.1:{frozen.getsockname()[1]}")
+            holders = (await erase(mesh))["holders"]
+    owed = {each["place"]["service"]: each["owed"] for each in holders if each["owed"]}
+    assert owed == {"desk": "it does not answer"}
 
 
 async def test_an_agent_that_is_down_erases_when_it_returns_and_a_revocation_stays(tmp_path):

@@ -14,6 +14,7 @@ from moot.protocol.errors import (
     NotFound,
     Retryable,
     TaskNotFound,
+    TimedOut,
     Unavailable,
     Unreachable,
 )
@@ -28,6 +29,7 @@ GATEWAY_CALLER = Caller("moot", GATEWAY, scopes=(SCOPE, OPERATOR))
 READ_TIMEOUT, _ACT_TIMEOUT = 3, 15  # seconds that the gateway waits for any one store
 RECORDS_TIMEOUT = 2  # seconds, where every replica is asked at once
 _HEDGE = 0.5  # After this many seconds, another replica of a store is asked too.
+_LONGEST_BLIND_WAIT = 30  # seconds; before a longer wait, a replica must show that it is alive
 _AT_ONCE = 64
 
 
@@ -156,11 +158,21 @@ class AgentStores:
     ) -> T | None:
         """Post to one replica after another. Return the first answer, or None if there is none."""
         for instance in agent.at_store(store):
+            if timeout > _LONGEST_BLIND_WAIT and await self._is_frozen(agent, instance):
+                continue
             with suppress(A2AError):
                 return await self._client(agent, instance, timeout).request(
                     "POST", path, kind, body
                 )
         return None
+
+    async def _is_frozen(self, agent: RegisteredAgent, instance: AgentInstance) -> bool:
+        """A frozen process accepts connections, and so looks like one that is at long work."""
+        try:
+            await self._client(agent, instance, READ_TIMEOUT).request("GET", "/healthz", object)
+        except A2AError as error:  # Any answer will do, and this one is not JSON.
+            return isinstance(error, TimedOut)
+        return False
 
     def _client(
         self,
