@@ -40,7 +40,7 @@ def explain(error: Exception) -> Exit:
             code, text = Exit.USAGE, f"{error.format_message().rstrip('.')} (see `{path} --help`)"
         case errors.UsageError():
             # A service manager gives up at a mistake, so what may pass must not look like one.
-            code = Exit.IO if isinstance(error.__cause__, errors.Retryable) else Exit.USAGE
+            code = Exit.IO if error.is_transient else Exit.USAGE
         case errors.BadCard():
             code = Exit.BAD_CARD
         case errors.TimedOut():

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from moot import Agent
-from moot.protocol.errors import MootError, Unavailable, UsageError
+from moot.protocol.errors import MootError, UsageError
 from moot.settings import unknown_name
 from moot_cli.config import MeshConfig
 
@@ -54,7 +54,7 @@ def from_python(target: str, folder: Path) -> Agent:
     try:
         module = _run_file(path) if path else importlib.import_module(source)
     except (Exception, SystemExit) as error:
-        raise UsageError(_why(error, source)) from (Unavailable() if _may_pass(error) else None)
+        raise UsageError(_why(error, source), is_transient=_may_pass(error)) from None
     return _pick(module, source, variable)
 
 

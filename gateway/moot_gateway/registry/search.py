@@ -222,9 +222,10 @@ class Search:
             try:
                 reason: BaseException = await self._rank_by_meaning()
             except UsageError as error:
-                if not isinstance(reason := error.__cause__ or error, Unavailable):
+                if not error.is_transient:
                     log.info("search ranks by words: %s", error)
                     return
+                reason = error
             if time.monotonic() - began > 2 * _LONGEST_PAUSE:
                 pause = _FIRST_PAUSE
             if pause == _FIRST_PAUSE:

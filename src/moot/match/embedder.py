@@ -99,7 +99,7 @@ def load(model: str, cache: Path | None) -> Embedder:
 
     Raises:
         UsageError: The model is turned off, or cannot be had. If trying again later may help, as
-            when an endpoint is down, the error's `__cause__` is an `Unavailable`.
+            when an endpoint is down, the error `is_transient`.
     """
     if model.lower() in ("", OFF):
         raise UsageError("search by meaning is turned off")

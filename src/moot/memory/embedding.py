@@ -78,7 +78,7 @@ class Embedding:
             self._embedder = load(self._name, None)
         except UsageError as reason:
             log.info("memory works by words: %s", reason)
-            if self._embedder or isinstance(reason.__cause__, Unavailable):
+            if self._embedder or reason.is_transient:
                 retry_after = _RETRY_AFTER
         except Exception as error:
             log_failure("the search model could not be loaded", error)

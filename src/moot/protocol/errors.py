@@ -26,7 +26,16 @@ class MootError(Exception):
 
 
 class UsageError(MootError):
-    """An argument, a flag, a setting or a file has a mistake. The text says what to do."""
+    """An argument, a flag, a setting or a file has a mistake. The text says what to do.
+
+    Args:
+        message: One line that says what is wrong.
+        is_transient: The cause may be an outage instead, so that trying again later may help.
+    """
+
+    def __init__(self, message: str = "", *, is_transient: bool = False) -> None:
+        super().__init__(message)
+        self.is_transient = is_transient
 
 
 class BadCard(MootError):

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from starlette.requests import Request
 
-from moot.protocol.errors import Unavailable, UsageError
+from moot.protocol.errors import UsageError
 from moot.settings import Settings
 
 _AUTHORITY = re.compile(r"([A-Za-z0-9._-]{1,253}|\[[0-9A-Fa-f:.]{2,45}\])(:\d{1,5})?")
@@ -68,8 +68,9 @@ def listen(host: str, port: int, *, shared: bool = False) -> socket.socket:
             ) from None
         reason = str(error.strerror).partition(" (")[0]
         raise UsageError(
-            f"cannot listen on {authority(host, port)}: {reason}; check --host"
-        ) from Unavailable()  # The interface or its name may not be up yet.
+            f"cannot listen on {authority(host, port)}: {reason}; check --host",
+            is_transient=True,  # The interface or its name may not be up yet.
+        ) from None
 
 
 class Addresses:

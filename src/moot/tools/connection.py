@@ -20,7 +20,7 @@ from pydantic import ValidationError
 
 from moot._utils import backoff
 from moot.client.blanking import blank
-from moot.protocol.errors import MootError, Unavailable, UsageError
+from moot.protocol.errors import MootError, UsageError
 from moot.protocol.types import Part
 from moot.settings import Settings
 from moot.tools import convert
@@ -112,8 +112,10 @@ class Connection:
         if self.tools is None and not (self._failures or self._refusal):
             await self._attempted.wait()
         if self.tools is None and (self._server.command or self._mistaken):
-            outage = None if self._mistaken else Unavailable()  # What it needs may be down.
-            raise UsageError(f"MCP server {self.name!r} did not start: {self._problem}") from outage
+            raise UsageError(
+                f"MCP server {self.name!r} did not start: {self._problem}",
+                is_transient=not self._mistaken,  # What it needs may be down.
+            )
 
     async def aclose(self) -> None:
         await self._pending.aclose()

@@ -135,4 +135,4 @@ def connect(model: str) -> Endpoint:
     except (httpx.InvalidURL, ValueError) as error:
         raise UsageError("the URL of the embeddings endpoint is malformed") from error
     except Unavailable as error:
-        raise UsageError(str(error)) from error
+        raise UsageError(str(error), is_transient=True) from error

@@ -10,7 +10,7 @@ import huggingface_hub as hub
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
 from moot.match.models.encoders import ARCHITECTURES
-from moot.protocol.errors import Unavailable, UsageError
+from moot.protocol.errors import UsageError
 
 CONFIG = "config.json"
 MODULES = "modules.json"
@@ -98,8 +98,7 @@ def _download(model: str, name: str) -> Path | None:
         if isinstance(error, EntryNotFoundError) and status == 404:
             return None
         problem = f"cannot download the search model {model}: {brief(error)}"
-        lasting = status in (401, 403, 404)
-        raise UsageError(problem) from (error if lasting else Unavailable(problem))
+        raise UsageError(problem, is_transient=status not in (401, 403, 404)) from error
 
 
 def brief(error: Exception) -> str:

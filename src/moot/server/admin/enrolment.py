@@ -153,5 +153,7 @@ async def _retry(
             if isinstance(error, Untrusted):
                 advice = how_to_trust(error)
             if is_lasting or loop.time() > give_up:
-                raise UsageError(f"{failure}: {error}{advice}") from (None if is_lasting else error)
+                raise UsageError(
+                    f"{failure}: {error}{advice}", is_transient=not is_lasting
+                ) from None
         await asyncio.sleep(next(waits))

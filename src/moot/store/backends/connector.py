@@ -118,7 +118,8 @@ class Connector:
     def refusal(self, error: Exception) -> UsageError:
         """Return the error that says why the store cannot be opened."""
         cause = str(error) or "it did not answer in time"
-        return UsageError(f"cannot open the store {self.where}: {cause}; check --store")
+        problem = f"cannot open the store {self.where}: {cause}; check --store"
+        return UsageError(problem, is_transient=isinstance(error, OUTAGES))
 
 
 def _hosts_in(options: dict[str, str]) -> list[str]:

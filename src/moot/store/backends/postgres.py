@@ -8,7 +8,7 @@ from typing import Any
 
 import asyncpg
 
-from moot.protocol.errors import Unavailable, UsageError
+from moot.protocol.errors import UsageError
 from moot.store.backends.connector import BEGIN, FAILURES, OUTAGES, TIMEOUT, Connector
 from moot.store.database import CHANGED, Database, Rows, Write, migrations_after, read_statements
 from moot.store.urls import NoStore
@@ -63,8 +63,7 @@ class Postgres(Database):
                 reset=_keep_session,
             )
         except FAILURES as error:
-            outage = Unavailable() if isinstance(error, OUTAGES) else None
-            raise self._connector.refusal(error) from outage
+            raise self._connector.refusal(error) from None
 
     async def _check_format(self, connection: Any) -> None:
         if not (version := await read_format(connection)):

@@ -98,9 +98,8 @@ class Sqlite(Database):
         except (OSError, sqlite3.Error) as error:
             self._thread.stop()
             name = getattr(error, "sqlite_errorname", "")
-            outage = Unavailable() if name.startswith(_OUTAGES) else None
             problem = f"cannot open the store {self.path}: {error}; check --store"
-            raise UsageError(problem) from outage
+            raise UsageError(problem, is_transient=name.startswith(_OUTAGES)) from None
 
     def _open(self) -> None:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
