@@ -8,6 +8,7 @@ import pytest
 
 from moot import Agent, Context
 from moot import TaskState as S
+from moot.protocol.lifecycle import ENDED
 from moot.runtime.execution.dry_run import dry_run
 from tests.support.runtime import resume, serving
 from tests.support.subject import output, settled, task_when
@@ -107,3 +108,14 @@ async def test_a_begun_task_stays_with_its_own_version_while_that_runs(store_url
             )
             assert output(task) == "before;yes under 1.0.0"
         await other.__aexit__(None, None, None)
+
+
+async def test_a_replica_leaves_the_task_of_a_new_skill_to_one_that_has_it(store_url):
+    ran, old = Counter(), Agent("shop", version="1.0.0")
+    options = {"store": store_url, "lease": 1, "replay": False}
+    old.skill(id="other")(lambda ctx: "other")
+    async with serving(old, **options) as before, serving(shop(ran), **options) as after:
+        task_id = (await after.client.send("go")).task_id
+        await before.client.send("yes", task_id=task_id, wait=False)
+        task = await task_when(after.client, task_id, lambda task: task.status.state in ENDED)
+    assert task.status.state is S.COMPLETED and ran == {("charge", 10): 1}

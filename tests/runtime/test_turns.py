@@ -209,6 +209,10 @@ async def test_a_deploy_that_removes_the_key_or_the_skill_strands_nothing(store_
             await settled(old.client, await submit(old, "a", 0, "ask"))
             waiting = await submit(old, "a", 1)
             await eventually(lambda: new.worker.queue.awaiting_turn)
+            # As after an outage of the store, when the other has yet to renew its lease.
+            new.worker._lease._lenient_until = time.monotonic() + 0.5
+            await old.runtime.database.write(("end_lease", {"worker": old.worker.id}))
+            await new.worker.admission._recount()
             assert (await old.runtime.tasks.get(waiting)).parked == "turn"
         task = await settled(new.client, waiting)
         assert task.status.state is (S.COMPLETED if keeps_skill else S.FAILED)

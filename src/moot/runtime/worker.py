@@ -220,6 +220,12 @@ class Worker:
             self._ticker.wake()
             await asyncio.sleep(0.05)
 
+    async def may_be_elsewhere(self, skill: str, *, with_turns: bool = False) -> bool:
+        """Return whether another replica may have a skill that this one lacks, as in a deploy."""
+        could_judge, declared = self._lease.may_judge_others, await self.admission.turns.declared()
+        is_declared = any(each.get(skill) if with_turns else skill in each for each in declared)
+        return is_declared or not (could_judge and self._lease.may_judge_others)
+
     def _appended_elsewhere(self, task_ids: list[str]) -> None:
         self.runtime.feeds.notice(task_ids)
         if any(task_id in self.runs for task_id in task_ids):

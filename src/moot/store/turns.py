@@ -4,7 +4,6 @@ Each such skill has one document. A replica reads its version, chooses tasks, an
 if the version is unchanged, so replicas never start tasks on the same count.
 """
 
-from collections.abc import Collection
 from typing import NamedTuple
 
 from moot.protocol.codec import dumps, loads
@@ -83,14 +82,15 @@ class Turns:
         rows = await self._database.write(("claim_turns", values), ("swap_document", values))
         return sorted(map(TaskRow.read, rows), key=lambda row: task_ids.index(row.id))
 
-    async def declare(self, skills: Collection[str]) -> None:
-        """Tell other replicas whose turns this worker keeps."""
-        values = {**self._names, "skills": dumps(list(skills)).decode()}
+    async def declare(self, skills: dict[str, bool]) -> None:
+        """Tell other replicas which skills this worker has, and whether each takes turns."""
+        values = {**self._names, "skills": dumps(skills).decode()}
         await self._database.write(("declare_turn_skills", values))
 
-    async def declared(self) -> set[str]:
+    async def declared(self) -> list[dict[str, bool]]:
+        """Return what each live worker has declared."""
         rows = await self._database.read("list_turn_skills", **self._names)
-        return {skill for (skills,) in rows for skill in loads(skills.encode())}
+        return [loads(skills.encode()) for (skills,) in rows]
 
     async def end(self, skill: str) -> None:
         """Move a skill's waiting tasks to the ordinary queue."""

@@ -60,6 +60,8 @@ class RunOwner(Protocol):
 
     async def confirm_lease(self) -> None: ...
 
+    async def may_be_elsewhere(self, skill: str) -> bool: ...
+
     def count_calling(self, change: int) -> None: ...
 
     def release(self, run: "Run") -> None: ...
@@ -121,6 +123,8 @@ class Run:
     async def _attempt(self, events: list[Event] | None, size: int | None) -> Any:
         journal = self.journal
         past, stored = await self._load(events, size)
+        if self._handler is None and await self._leave_to_another():
+            return None
         if (handler := self._admit(past, stored)) is None:
             return None
         self.meter.count_crashes(stored, recovered=self.recovered)
@@ -174,6 +178,17 @@ class Run:
         past = TaskLog(events)
         self.journal.pause, self.reporter.was_paused = past.pause, past.was_paused
         return past
+
+    async def _leave_to_another(self) -> bool:
+        """Put the task back for a moment, if a replica with other code may have its skill."""
+        if not await retry_unavailable(lambda: self._owner.may_be_elsewhere(self.spec.skill)):
+            return False
+        journal = self.journal
+        if journal.state is TaskState.WORKING and not (self.recovered or journal.pause):
+            journal.move(Move.PROGRESS, None, {"waiting": {"kind": "replica"}})
+        wake_at = self.now() + int(self.runtime.settings.lease / 4 * 1e6)
+        self.reporter.park("asking" if journal.state in WAITING else "suspended", wake_at)
+        return True
 
     def _admit(self, past: TaskLog, stored: dict[str, bytes]) -> Handler | None:
         """Return the handler if this run may call it. If not, the task is held or has failed."""

@@ -38,6 +38,8 @@ class Starter(Protocol):
 
     def enqueued(self) -> None: ...
 
+    async def may_be_elsewhere(self, skill: str, *, with_turns: bool = False) -> bool: ...
+
 
 class Admission:
     def __init__(self, worker: Starter, wake: Callable[[], None]) -> None:
@@ -50,8 +52,9 @@ class Admission:
         self._alarms: dict[str, asyncio.TimerHandle] = {}
 
     async def start(self) -> None:
-        if self.rules:
-            await self.turns.declare(self.rules)
+        await self.turns.declare(
+            {each: each in self.rules for each in self._runtime.agent.handlers}
+        )
 
     async def would_wait(self, skill: str, key: str) -> bool:
         """Return whether a new task would have to wait its turn."""
@@ -124,6 +127,7 @@ class Admission:
         self._worker.queue.awaiting_turn = by_owner
         # During a deploy, a skill's turns are kept for as long as any replica's code has them.
         if unknown := {skill for skill, _, _ in waiting} - self.rules.keys():
-            for skill in unknown - await self.turns.declared():
-                await self.turns.end(skill)
-                self._worker.enqueued()
+            for skill in unknown:
+                if not await self._worker.may_be_elsewhere(skill, with_turns=True):
+                    await self.turns.end(skill)
+                    self._worker.enqueued()

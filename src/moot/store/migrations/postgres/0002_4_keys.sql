@@ -14,5 +14,5 @@ WHERE parked = 'turn';
 CREATE INDEX moot_tasks_with_key ON moot_tasks (agent, turn_skill, turn_key)
 WHERE turn_skill IS NOT NULL AND (worker IS NOT NULL OR parked <> 'turn');
 
--- The ids of the skills whose tasks take turns in this worker's code, as a JSON array.
+-- This worker's skills, each with whether its tasks take turns, as a JSON object.
 ALTER TABLE moot_workers ADD COLUMN turn_skills TEXT;
