@@ -2,11 +2,12 @@
 
 import asyncio
 import enum
+import sys
 import time
 from collections import Counter, defaultdict, namedtuple
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import UTC, date, datetime, timedelta, timezone
+from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
 from decimal import Decimal
 from pathlib import Path
 from urllib.error import URLError
@@ -260,6 +261,43 @@ async def values(ctx: Context):
 
 async def test_values_come_back_with_their_types(client):
     assert (await answered(client, "values")).text == ascii(VALUES)
+
+
+class Response(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.client = asyncio.Lock()
+
+
+class RowId(UUID):
+    pass
+
+
+class LocalZone(tzinfo):
+    def utcoffset(self, moment):
+        return moment and timedelta(hours=2 if moment.month == 7 else 1)
+
+
+@agent.skill
+async def from_libraries(ctx: Context):
+    def fetch():
+        made = datetime(2026, 7, 1, tzinfo=LocalZone())
+        rows = defaultdict(lambda: 0, a=memoryview(b"x"), id=RowId(int=1))
+        return Response(amount=Decimal("1.50"), made=made, rows=rows, python=sys.version_info)
+
+    found = ascii(await ctx.step("fetch", fetch))
+    await ctx.ask(found)
+    return found
+
+
+async def test_a_librarys_own_containers_and_zones_come_back_plain(client):
+    plain = {
+        "amount": Decimal("1.50"),
+        "made": datetime(2026, 7, 1, tzinfo=timezone(timedelta(hours=2))),
+        "rows": {"a": b"x", "id": UUID(int=1)},
+        "python": tuple(sys.version_info),
+    }
+    assert (await answered(client, "from_libraries")).text == ascii(plain)
 
 
 @agent.skill

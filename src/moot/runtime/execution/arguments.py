@@ -21,7 +21,7 @@ async def call_handler(run: RunState, handler: Handler, context: Any, message: M
 
 async def _as_at_first(run: RunState, arguments: dict[str, Any]) -> dict[str, Any]:
     """Return those of the first run's arguments that still fit the code, or store these."""
-    codec, found = ValueCodec(), {}
+    codec, found = ValueCodec(exact=True), {}
     stored = run.replay.noted(_KEY, dict[str, Any])
     for name, value in arguments.items():
         if stored is None:

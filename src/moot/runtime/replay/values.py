@@ -77,10 +77,14 @@ class Unrecordable(TypeError):
 
 
 class ValueCodec:
-    """Encodes and decodes values. It decodes with the very classes that it met while encoding."""
+    """Encodes and decodes values. It decodes with the very classes that it met while encoding.
 
-    def __init__(self) -> None:
-        self.has_tags = False
+    Libraries return their own kinds of dict and list, which may hold a client or a secret beside
+    their items. Unless the codec is `exact`, it stores those items as a plain container.
+    """
+
+    def __init__(self, *, exact: bool = False) -> None:
+        self.has_tags, self._exact = False, exact
         self._classes: dict[str, type] = {}
 
     def name(self, kind: type) -> str:
@@ -108,6 +112,8 @@ class ValueCodec:
         self.has_tags = True
         if tagged := self._builtin(value):
             return {"$": tagged[0], "v": tagged[1]}
+        if not self._exact and (plain := _plain(value)) is not None:
+            return self.encode(plain)
         tag, content = self._instance(value)
         return {"$": tag, "class": self.name(kind), "v": content}
 
@@ -132,7 +138,7 @@ class ValueCodec:
         if kind is SimpleNamespace:
             return tag, self.encode(vars(value))
         if kind is datetime or kind is time:
-            return tag, [value.replace(tzinfo=None).isoformat(), _zone(value.tzinfo), value.fold]
+            return tag, [value.replace(tzinfo=None).isoformat(), _zone(value), value.fold]
         if kind is timedelta:
             return tag, [value.days, value.seconds, value.microseconds]
         if tag in _PATHS and isinstance(value, PurePath):
@@ -253,6 +259,19 @@ def _restore(tag: str, kind: Any, content: Any) -> Any:
     return value
 
 
+def _plain(value: Any) -> Any:
+    """Return a library's kind of a standard value as the standard one, or None for any other."""
+    is_named = isinstance(value, tuple) and hasattr(value, "_asdict")
+    if is_named or isinstance(value, Enum) or _field_names(type(value)) is not None:
+        return None
+    if isinstance(value, memoryview):
+        return bytes(value)
+    if isinstance(value, UUID):
+        return UUID(int=value.int)
+    kinds = (dict, list, *_SEQUENCES.values())
+    return next((kind(value) for kind in kinds if isinstance(value, kind)), None)
+
+
 def _field_names(kind: type) -> list[str] | None:
     if dataclasses.is_dataclass(kind):
         return [field.name for field in dataclasses.fields(kind)]
@@ -275,13 +294,13 @@ def _defaults(kind: type, recorded: dict[str, Any]) -> dict[str, Any]:
     return gained
 
 
-def _zone(zone: tzinfo | None) -> str | float | list[Any] | None:
-    """Return a zone's name or, for a fixed one, its offset in seconds and any name that it has."""
-    if zone is None:
+def _zone(moment: datetime | time) -> str | float | list[Any] | None:
+    """Return the name of a moment's zone, or else its offset in seconds and any label for that."""
+    if (zone := moment.tzinfo) is None:
         return None
     if name := getattr(zone, "key", None) or getattr(zone, "zone", None):
         return str(name)
-    if (offset := zone.utcoffset(None)) is None:
+    if (offset := moment.utcoffset()) is None:
         raise Unrecordable(zone)
     if isinstance(zone, timezone) and (name := zone.tzname(None)) != timezone(offset).tzname(None):
         return [offset.total_seconds(), name]
