@@ -6,6 +6,7 @@ written to the store, and no step's function is called.
 
 import asyncio
 import contextvars
+import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -24,8 +25,8 @@ from moot.runtime.output import Output
 from moot.runtime.replay import awaits
 from moot.runtime.replay.engine import Replay
 from moot.runtime.replay.records import Claim, Conflict, Records
-from moot.runtime.replay.scheduler import Question, Wait
 from moot.runtime.replay.scopes import Scope
+from moot.runtime.replay.tickets import Question, Wait
 from moot.runtime.state import Runtime, Undo, read_spec
 from moot.store.tasks import TaskRow
 
@@ -113,7 +114,7 @@ class _DryRun:
             if not records.pending:  # What is left is the handler's own code, so hurry it along.
                 end = min(end, time.monotonic() + _LONGEST_TAIL)
                 timers = [each for task in self.replay.tree.free for each in awaits.timers(task)]
-                first = min(timers, key=lambda each: each.when, default=None)
+                first = min(timers, key=lambda each: each.when() or math.inf, default=None)
                 if first is not None and first.kind == "sleep":
                     first.fire()
             await asyncio.wait([handler], timeout=0.005)

@@ -16,8 +16,8 @@ from moot.runtime.execution.holds import Hold
 from moot.runtime.journal import Journal
 from moot.runtime.operations.ask import question_id
 from moot.runtime.replay.engine import Replay
-from moot.runtime.replay.scheduler import Question, Wait
 from moot.runtime.replay.scopes import Scope
+from moot.runtime.replay.tickets import Question, Wait
 from moot.runtime.state import Runtime, TaskSpec
 from moot.store.outbox import WAKE
 from moot.store.parking import Parked

@@ -37,8 +37,8 @@ from moot.runtime.keys import Mark
 from moot.runtime.output import Output, frozen_parts
 from moot.runtime.replay.engine import Replay
 from moot.runtime.replay.records import Claim, Conflict, Records
-from moot.runtime.replay.scheduler import Question, Wait
 from moot.runtime.replay.scopes import Scope, current_scope
+from moot.runtime.replay.tickets import Question, Wait
 from moot.runtime.skills import Handler, has_threads
 from moot.runtime.state import Runtime, TaskSpec, Undo
 from moot.store.database import retry_unavailable

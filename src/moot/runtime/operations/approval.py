@@ -20,7 +20,7 @@ from moot.runtime.operations import outside
 from moot.runtime.operations.ask import Answer, as_answer
 from moot.runtime.operations.recorded import recorded
 from moot.runtime.operations.sleep import end_after
-from moot.runtime.replay.scheduler import Wait
+from moot.runtime.replay.tickets import Wait
 from moot.runtime.state import RunState
 from moot.store.outbox import ANNOUNCEMENT
 from moot.store.waits import Terms, WaitRow

@@ -18,7 +18,7 @@ from moot.runtime.failures import Failed
 from moot.runtime.operations.recorded import recorded
 from moot.runtime.operations.sleep import end_after, end_of
 from moot.runtime.pydantic_types import adapter_for, json_schema
-from moot.runtime.replay.scheduler import Question, Wait
+from moot.runtime.replay.tickets import Question, Wait
 from moot.runtime.state import RunState
 from moot.store.outbox import WAKE
 

@@ -38,7 +38,7 @@ from moot.runtime.lineage import RETRY_OF, CalledTask
 from moot.runtime.operations.ask import relay, withdraw_question
 from moot.runtime.operations.child import Child, Target
 from moot.runtime.replay.records import Effect
-from moot.runtime.replay.scheduler import Wait
+from moot.runtime.replay.tickets import Wait
 from moot.runtime.state import RunState
 from moot.store.database import retry_unavailable
 from moot.store.outbox import CANCEL, WITHDRAWAL

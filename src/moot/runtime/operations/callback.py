@@ -8,7 +8,7 @@ from moot.runtime.failures import Failed
 from moot.runtime.operations import outside
 from moot.runtime.operations.recorded import recorded
 from moot.runtime.operations.sleep import Duration, end_after, seconds_of
-from moot.runtime.replay.scheduler import Wait
+from moot.runtime.replay.tickets import Wait
 from moot.runtime.state import RunState
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from moot.protocol.codec import digest
 from moot.runtime import keys
-from moot.runtime.replay.scheduler import Wait
+from moot.runtime.replay.tickets import Wait
 from moot.runtime.state import RunState
 from moot.store.database import retry_unavailable
 from moot.store.waits import Terms, WaitRow

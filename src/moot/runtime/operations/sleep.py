@@ -9,7 +9,7 @@ from moot._utils.clock import micros, moment_of
 from moot.runtime import keys
 from moot.runtime.failures import Failed
 from moot.runtime.operations.recorded import recorded
-from moot.runtime.replay.scheduler import Wait
+from moot.runtime.replay.tickets import Wait
 from moot.runtime.state import RunState
 
 Duration = float | timedelta

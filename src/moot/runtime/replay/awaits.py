@@ -1,19 +1,22 @@
 """Finds out what a suspended asyncio task is waiting for.
 
-This is the only place that looks inside asyncio. Whatever it does not recognise counts as work in
-progress, which can delay a rerun or a suspension, but cannot change a result.
+This is the only place that looks inside asyncio and anyio. Whatever it does not recognise counts as
+work in progress, which can delay a rerun or a suspension.
 """
 
 import asyncio
 import gc
+import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from enum import Enum, auto
 from types import AsyncGeneratorType, FrameType, GeneratorType, MethodType
 from typing import Any, Literal, NamedTuple
 
 _JOINS = ("asyncio.locks", "asyncio.queues", "asyncio.taskgroups", "asyncio.tasks")
+_ANYIO = "anyio._backends._asyncio"
+_GROUPS, _EXITS = ("asyncio.taskgroups", _ANYIO), ("__aexit__", "_aexit")
 # For each function of asyncio.tasks that sets a timer: its kind, its handle and its future.
 _TIMERS: dict[str, tuple[Literal["sleep", "wait", "timeout"], str, str]] = {
     "sleep": ("sleep", "h", "future"),
@@ -34,8 +37,8 @@ class Timer(NamedTuple):
 
     kind: Literal["sleep", "wait", "timeout"]
     handle: object
-    when: float  # by the event loop's clock
-    is_set: Callable[[], bool]
+    # By the event loop's clock. It is infinite until a time is set, and None once it is over.
+    when: Callable[[], float | None]
     fire: Callable[[], None]
 
 
@@ -54,18 +57,27 @@ def awaiting(task: asyncio.Task[Any]) -> Awaiting:
         return Awaiting.NOTHING
     waiter = waiter_of(task)
     if isinstance(waiter, asyncio.Task) or hasattr(waiter, "_children"):  # The latter is a gather.
-        return Awaiting.BRANCHES
+        return _awaiting_any(getattr(waiter, "_children", ()))
     for _, frame in list(_coroutines(task))[-1:]:
         module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
         if module == "asyncio.tasks" and name == "sleep":
             return Awaiting.SLEEP
-        if module in _JOINS:
+        if frame.f_code is asyncio.wait_for.__code__:
+            return _awaiting_any([frame.f_locals["fut"]])
+        if module in _JOINS or (module == _ANYIO and name in ("__aexit__", "acquire")):
             return Awaiting.BRANCHES
-    callbacks = getattr(waiter, "_callbacks", None) or ()
-    is_shield = any(
-        getattr(each, "__qualname__", "").startswith("shield.") for each, _ in callbacks
-    )
-    return Awaiting.BRANCHES if is_shield else Awaiting.UNKNOWN
+    return Awaiting.BRANCHES if _is_made_by(waiter, "shield") else Awaiting.UNKNOWN
+
+
+def _awaiting_any(futures: Iterable[Any]) -> Awaiting:
+    """A thread has no task that would show it to be at work."""
+    has_thread = any(_is_made_by(each, "_chain_future") for each in futures)
+    return Awaiting.UNKNOWN if has_thread else Awaiting.BRANCHES
+
+
+def _is_made_by(future: Any, function: str) -> bool:
+    callbacks = getattr(future, "_callbacks", None) or ()
+    return any(getattr(each, "__qualname__", "").startswith(function) for each, _ in callbacks)
 
 
 def cancelled_with(future: Any) -> Iterator[asyncio.Task[Any]]:
@@ -75,7 +87,7 @@ def cancelled_with(future: Any) -> Iterator[asyncio.Task[Any]]:
         yield future
         inner.append(waiter_of(future))
         for _, frame in list(_coroutines(future))[-1:]:
-            if frame.f_globals.get("__name__") == "asyncio.taskgroups":
+            if frame.f_globals.get("__name__") in _GROUPS and frame.f_code.co_name.endswith(_EXITS):
                 inner += frame.f_locals["self"]._tasks
             elif frame.f_code is asyncio.wait_for.__code__:
                 inner.append(frame.f_locals["fut"])
@@ -102,13 +114,18 @@ def timers(task: asyncio.Task[Any]) -> Iterator[Timer]:
         # can see.
         for each in gc.get_referents(coroutine):
             yield from _held_timers(each)
+    state = getattr(sys.modules.get(_ANYIO), "_task_states", {}).get(task)
+    scope = state and state.cancel_scope
+    while scope is not None and scope._host_task is task:
+        yield _cancel_scope(scope)
+        scope = scope._parent_scope
 
 
 def _held_timers(held: Any) -> Iterator[Timer]:
     is_entered = type(held) is MethodType
     held = held.__self__ if is_entered else held
     kind, inner = type(held), []
-    if kind is asyncio.Timeout and _is_set(held):
+    if issubclass(kind, asyncio.Timeout):
         yield _timeout(held)
     elif kind is GeneratorType and held.gi_code is asyncio.as_completed.__code__:
         names = held.gi_frame.f_locals if held.gi_frame else {}
@@ -129,7 +146,8 @@ def _is_manager(held: Any) -> bool:
 
 def _completion(handle: Any, unfinished: Any, fire: Any) -> Iterator[Timer]:
     if unfinished and hasattr(handle, "when"):
-        yield Timer("wait", handle, handle.when(), lambda: bool(unfinished), fire)
+        when = handle.when()
+        yield Timer("wait", handle, lambda: when if unfinished else None, fire)
 
 
 def _own_timer(frame: FrameType) -> Timer | None:
@@ -140,18 +158,26 @@ def _own_timer(frame: FrameType) -> Timer | None:
     if not hasattr(handle, "when") or future is None or future.done():
         return None
     assert handle is not None
+    when = handle.when()
     return Timer(
-        kind, future, handle.when(), lambda: not future.done(), lambda: future.set_result(result)
+        kind, future, lambda: None if future.done() else when, lambda: future.set_result(result)
     )
 
 
 def _timeout(limit: asyncio.Timeout) -> Timer:
-    when = limit.when() or 0
-    return Timer("timeout", limit, when, lambda: _is_set(limit), lambda: limit.reschedule(0))
+    def when() -> float | None:
+        if limit._state.name != "ENTERED":  # type: ignore[attr-defined]
+            return None
+        return math.inf if limit.when() is None else limit.when() or None
+
+    return Timer("timeout", limit, when, lambda: limit.reschedule(0))
 
 
-def _is_set(limit: asyncio.Timeout) -> bool:
-    return getattr(limit, "_timeout_handler", None) is not None and bool(limit.when())
+def _cancel_scope(scope: Any) -> Timer:
+    def when() -> float | None:
+        return scope.deadline if scope._active and not scope.cancel_called else None
+
+    return Timer("timeout", scope, when, lambda: setattr(scope, "deadline", 0))
 
 
 def _coroutines(task: asyncio.Task[Any]) -> Iterator[tuple[Any, FrameType]]:

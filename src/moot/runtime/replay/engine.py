@@ -24,9 +24,10 @@ from moot.runtime.output import Output, as_json
 from moot.runtime.replay.effects import Effects
 from moot.runtime.replay.recorded_errors import record_error
 from moot.runtime.replay.records import Claim, Conflict, Record, Records
-from moot.runtime.replay.scheduler import Scheduler, SchedulerHost, Wait
+from moot.runtime.replay.scheduler import Scheduler, SchedulerHost
 from moot.runtime.replay.scopes import Scope, ScopeTree, current_scope
 from moot.runtime.replay.signatures import Signature, captures_of
+from moot.runtime.replay.tickets import Wait
 from moot.runtime.replay.values import Unrecordable, ValueCodec
 
 T = TypeVar("T")
@@ -72,7 +73,7 @@ class Replay:
     @cached_property
     def scheduler(self) -> Scheduler:
         """It is made on first use, since many handlers have no operation."""
-        scheduler = Scheduler(self._host, self.records, self.tree, self._began)
+        scheduler = Scheduler(self._host, self._journal, self.records, self.tree, self._began)
         if self._stopped:
             scheduler.stop()
         return scheduler
@@ -199,7 +200,6 @@ class Replay:
             if self._stopped:
                 await halt()
             record.unfinished = False
-            record.reached = self.scheduler.history if record.waited else 0
             self._store_ending(scope)
             self._host.progressed()
             await self._journal.sync()
@@ -242,7 +242,7 @@ class Replay:
             self.effects.unmute()
         self.records.latest = record.ended = max(self._host.now(), self.records.latest + 1)
         record.effects, record.turn = scope.effects, self.effects.output.turn
-        record.rerun_at = self._rerun_at
+        record.rerun_at, record.reached = self._rerun_at, self.scheduler.timeline.reached()
         if (asked := self.records.open_question) and f"{asked}/".startswith(f"{scope.key}/"):
             self.records.open_question = ""
             self._journal.resume()

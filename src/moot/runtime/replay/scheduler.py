@@ -11,19 +11,17 @@ import asyncio
 import contextvars
 import heapq
 import time
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
-from itertools import count
+from itertools import chain, count
 from typing import Any, Protocol
 
-from moot.protocol.types import Part
-from moot.runtime.replay.awaits import Awaiting, awaiting, is_runnable
+from moot.runtime.journal import Journal
+from moot.runtime.replay.awaits import Awaiting, is_runnable
 from moot.runtime.replay.records import Claim, Conflict, Record, Records
-from moot.runtime.replay.scopes import Scope, ScopeTree, Task
+from moot.runtime.replay.scopes import Scope, ScopeTree
 from moot.runtime.replay.signatures import Signature
-from moot.runtime.replay.timers import SLACK, Timers, Tracked
+from moot.runtime.replay.tickets import Question, Ticket, Wait
+from moot.runtime.replay.timeline import POLL, Timeline
 
-_POLL = 0.01
 _NEVER = 3600.0
 _QUIET_ROUNDS, _MOST_ROUNDS = 3, 100  # of the event loop
 _SHORT_WAIT = 0.5  # A wait that is over this soon is not worth a rerun.
@@ -31,27 +29,6 @@ _SHORT_WAIT = 0.5  # A wait that is over this soon is not worth a rerun.
 _RETRACE_DELAY, _MOST_RETRACE_DELAY = 1.0, 10.0  # the records after its own
 _QUESTION_DELAY = 1.0
 _SUSPEND_DELAY = 30.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Question:
-    """What the task's caller is asked."""
-
-    parts: list[Part]
-    auth: bool = False
-    details: dict[str, Any] = field(default_factory=dict)  # of the question extension
-    may_lapse: bool = False  # It can end with no answer, so a wake has it look again.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Wait:
-    """What an operation waits for."""
-
-    kind: str  # It is shown in `metadata.waiting`.
-    text: str  # It is the task's status message while it is suspended.
-    until: int | None = None  # in microseconds
-    question: Question | None = None
-    details: dict[str, Any] = field(default_factory=dict)  # They are added to `metadata.waiting`.
 
 
 class SchedulerHost(Protocol):
@@ -67,45 +44,21 @@ class SchedulerHost(Protocol):
     def leave(self) -> None: ...
 
 
-@dataclass(eq=False)
-class _Ticket:
-    """A branch that waits for the scheduler."""
-
-    scope: Scope
-    task: Task | None
-    future: asyncio.Future[Any]
-    key: str = ""
-    record: Record | None = None
-    is_replayed: bool = False  # An earlier run made its record.
-    signature: Signature | None = None  # It is unset once the operation has its key.
-    wait: Wait | None = None
-    is_overdue: bool = False
-    since: float = field(default_factory=time.monotonic)
-
-    @property
-    def age(self) -> float:
-        return time.monotonic() - self.since
-
-    def release(self, result: Any = None) -> float:
-        self.future.set_result(result)
-        return 0
-
-
 class Scheduler:
-    def __init__(self, host: SchedulerHost, records: Records, tree: ScopeTree, began: int) -> None:
+    def __init__(
+        self, host: SchedulerHost, journal: Journal, records: Records, tree: ScopeTree, began: int
+    ) -> None:
         self._host, self._records, self._tree = host, records, tree
-        self._timers = Timers()
-        self._arrived: list[_Ticket] = []  # Their branches' timers have not been looked at.
-        self._entering: list[_Ticket] = []
-        self._ended: list[tuple[tuple[int, int], int, _Ticket]] = []  # a heap
-        self._starting: list[_Ticket] = []
-        self._waiting: list[_Ticket] = []
+        self.timeline = Timeline(host.now, journal, records, tree, began)
+        self._arrived: list[Ticket] = []  # Their branches' timers have not been looked at.
+        self._entering: list[Ticket] = []
+        self._ended: list[tuple[tuple[int, int], int, Ticket]] = []  # a heap
+        self._starting: list[Ticket] = []
+        self._waiting: list[Ticket] = []
         self._numbers = count()
-        self._history = began  # how far the rerun has got, as a time in the task's past
-        self._history_moved = time.monotonic()
         self._expected: tuple[Record | None, float] = None, 0  # a record, and since when
         self._worked = time.monotonic()
-        self._asking: _Ticket | None = None
+        self._asking: Ticket | None = None
         self._wants_to_ask = False
         self._changed = asyncio.Event()
         self._driver: asyncio.Task[None] | None = None
@@ -136,7 +89,7 @@ class Scheduler:
         """
         if is_replayed or not self._tree.is_sequential:  # Only a parked branch shows its timers.
             await self._park(None, key=key, record=record, is_replayed=is_replayed)
-        self._reach(record.ended)
+        self.timeline.reach(record.ended)
 
     async def wait(self, wait: Wait) -> bool:
         """Return False when the wait's time has come, or True if `wake` is called before."""
@@ -157,10 +110,6 @@ class Scheduler:
         self._changed.set()
 
     @property
-    def history(self) -> int:
-        return self._history
-
-    @property
     def is_moving(self) -> bool:
         """Whether a branch is about to run, or only waits for its turn to."""
         tickets = (*self._entering, *self._starting, *(each for *_, each in self._ended))
@@ -179,9 +128,9 @@ class Scheduler:
         """Operations under way may finish, and so may need to start others inside them."""
         return scope.parent is None and (self.leaving or self._wants_to_ask or bool(self.conflict))
 
-    async def _park(self, queue: list[_Ticket] | None, **fields: Any) -> Any:
+    async def _park(self, queue: list[Ticket] | None, **fields: Any) -> Any:
         future = asyncio.get_running_loop().create_future()
-        ticket = _Ticket(self._tree.current, asyncio.current_task(), future, **fields)
+        ticket = Ticket(self._tree.current, asyncio.current_task(), future, **fields)
         if queue is not None:
             queue.append(ticket)
         elif ticket.record is not None:
@@ -219,20 +168,21 @@ class Scheduler:
     def _advance(self) -> float:
         """Let one thing happen. Return how long to wait before looking again."""
         self._tidy()
-        self._watch_timers()
+        arrived, self._arrived = self._arrived, []
+        self.timeline.watch(arrived, chain((each for *_, each in self._ended), self._waiting))
         if self._entering:
             return self._release_all(self._entering)
         head = next(iter(self._records.pending.values()), None)
         first = self._ended[0] if self._ended else None
         if first is not None and (head is None or first[0] <= head.order):
             return self._complete(first[2])
-        if self._time_out(self._tree.free):
-            return 0
+        if (delay := self.timeline.before_upcoming(self._tree.free)) is not None:
+            return delay
         if head is not None and (first or self._starting or self._waiting):
-            if self._skip_to(lambda each: each.due_for(head), head.began + SLACK, ()):
-                return 0
-            if not (self._is_idle() or self._has_expected(head, self._delay_for(head))):
-                return _POLL
+            if (delay := self.timeline.before_start(head)) is not None:
+                return delay
+            if not (self._tree.is_idle() or self._has_expected(head, self._delay_for(head))):
+                return POLL
         return self._go_on_without(head)
 
     def _go_on_without(self, head: Record | None) -> float:
@@ -242,8 +192,10 @@ class Scheduler:
             for signature, claim in claims.items():
                 unsettled[signature].release(claim)
             return 0
-        if unsettled and self._time_out({*self._tree.free, *(t.task for t in unsettled.values())}):
-            return 0
+        if unsettled:
+            cancellable = self._tree.free.union(t.task for t in unsettled.values() if t.task)
+            if (delay := self.timeline.before_upcoming(cancellable)) is not None:
+                return delay
         conflicts = {each: self._records.conflict(key) for key, each in unsettled.items()}
         startable = [
             each
@@ -266,86 +218,57 @@ class Scheduler:
             return _NEVER
         return self._attend_to_waits()
 
-    def _complete(self, ticket: _Ticket) -> float:
+    def _complete(self, ticket: Ticket) -> float:
         record = ticket.record
         assert record is not None
-        free = self._tree.free
-        if ticket.is_replayed and self._skip_to(lambda t: t.due_for(record), record.ended, free):
-            return 0
+        if (delay := self.timeline.before_ending(ticket, record)) is not None:
+            return delay
         if ticket.is_replayed and record.abandoned:
-            is_stuck = self._is_idle(Awaiting.SLEEP) or self._has_expected(record, _RETRACE_DELAY)
-            if is_stuck and self._timers.abandon(record, {*self._tree.lineage(ticket.task)}):
+            is_idle = self._tree.is_idle(Awaiting.SLEEP)
+            is_stuck = is_idle or self._has_expected(record, _RETRACE_DELAY)
+            if is_stuck and self.timeline.abandon(ticket, record):
                 return 0
             # A timer that was not recognised gets as long as the earlier run had lasted.
             if not self._has_expected(record, record.abandoned + _RETRACE_DELAY):
-                return _POLL
-        self._timers.passed_record()
+                return POLL
+        self.timeline.passed_record()
         return ticket.release()
 
     def _attend_to_waits(self) -> float:
         tree, now = self._tree, self._host.now()
-        is_idle = self._is_idle()
-        wake_at, wake = self._first_due()
-        if wake_at is not None and wake_at <= now:
-            return wake(is_idle)
+        is_idle, limit = tree.is_idle(), self.timeline.first_limit(self._waiting)
+        timed = [(each.wait.until, each) for each in self._waiting if each.wait and each.wait.until]
+        wake_at, first = min(timed, key=lambda each: each[0], default=(None, None))
+        if limit is not None and (wake_at is None or limit.deadline < wake_at):
+            if (wake_at := limit.deadline) <= now:
+                return self.timeline.end_overdue(limit)
+        elif first is not None and wake_at is not None and wake_at <= now:
+            return self._end_wait(first, is_idle)
         due_in = _NEVER if wake_at is None else (wake_at - now) / 1e6
         if self._ask(is_idle):
             return 0
         if tree.is_working or not (self._waiting or self._starting):
             is_about_to_ask = self._asking is None and not self._wants_to_ask and self._question()
-            return min(due_in, _POLL if is_about_to_ask else _NEVER)
+            return min(due_in, POLL if is_about_to_ask else _NEVER)
         if self.leaving and (self._starting or not is_idle):
             self._host.leave()
         elif not is_idle and time.monotonic() - self._worked < _SUSPEND_DELAY:
-            return min(due_in, 2 * _POLL)
+            return min(due_in, 2 * POLL)
         elif due_in < _SHORT_WAIT and not self.leaving:
             return due_in
         else:
+            self.timeline.suspending()
             self._host.suspend([each.wait for each in self._waiting if each.wait], wake_at)
         return _NEVER
 
-    def _first_due(self) -> tuple[int | None, Callable[[bool], float]]:
-        """Return the time of the wait or time-out that ends first, and a function that ends it."""
-        timed = [(each.wait.until, each) for each in self._waiting if each.wait and each.wait.until]
-        until, ticket = min(timed, key=lambda each: each[0], default=(None, None))
-        around = self._around(self._waiting)
-        # A branch may have set a new time-out around a wait that began earlier. No record says
-        # when, so every run counts it from the last thing that happened.
-        since = self._history + int((time.monotonic() - self._history_moved) * 1e6)
-        for task in around & self._tree.free:
-            self._timers.watch(task, since, durable=True)
-        tracked = self._timers.first_durable(around)
+    def _end_wait(self, ticket: Ticket, is_idle: bool) -> float:
+        # Another branch may be about to learn of something that happened even earlier.
+        if ticket.is_overdue and not is_idle and ticket.age < _RETRACE_DELAY:
+            return POLL
+        self.timeline.ended_wait()
+        return ticket.release(False)
 
-        def end_wait(is_idle: bool) -> float:
-            assert ticket is not None
-            # Another branch may be about to learn of something that happened even earlier.
-            if ticket.is_overdue and not is_idle and ticket.age < _RETRACE_DELAY:
-                return _POLL
-            return ticket.release(False)
-
-        def fire_timer(is_idle: bool) -> float:
-            assert tracked is not None
-            tracked.timer.fire()
-            self._reach(tracked.deadline)
-            return 0
-
-        if tracked is not None and (until is None or tracked.deadline < until):
-            return tracked.deadline, fire_timer
-        return until, end_wait
-
-    def _around(self, waits: list[_Ticket]) -> set[Task]:
-        """Return the branches whose time-outs run on during these waits.
-
-        Those are the ones that started them, and any that wait for a branch of another's.
-        """
-        tree = self._tree
-        around = tree.lineages([each.task for each in waits])
-        if waits and (others := tree.free - around):
-            others -= tree.lineages(tree.parents.keys() - tree.free)
-            around |= {each for each in others if awaiting(each) is Awaiting.BRANCHES}
-        return around
-
-    def _question(self) -> _Ticket | None:
+    def _question(self) -> Ticket | None:
         """Questions are put one at a time. One that is already open stays so."""
         asking = [each for each in self._waiting if each.wait and each.wait.question]
         is_open = (each for each in asking if each.scope.key == self._records.open_question)
@@ -369,7 +292,7 @@ class Scheduler:
             self._attend_to_waits()
         return True
 
-    def _release_all(self, tickets: list[_Ticket]) -> float:
+    def _release_all(self, tickets: list[Ticket]) -> float:
         for ticket in tickets:
             ticket.release(self._records.new(ticket.signature) if ticket.signature else None)
         return 0
@@ -380,58 +303,9 @@ class Scheduler:
         while self._ended and self._ended[0][2].future.done():
             heapq.heappop(self._ended)
 
-    def _watch_timers(self) -> None:
-        is_retracing = bool(self._records.pending)
-        now = self._history if is_retracing else self._host.now()
-        arrived, self._arrived = self._arrived, []
-        for ticket in arrived:
-            record = ticket.record if ticket.is_replayed else None
-            if ticket.future.done() or not (record or ticket.wait):
-                continue
-            began = max(self._history, record.began) if record and record.began else now
-            durable = record.waited if record else True
-            for task in self._tree.lineage(ticket.task):
-                self._timers.watch(task, began, durable=durable)
-        upcoming = self._records.upcoming()
-        if is_retracing or (upcoming is not None and self._timers.had_timed_out(upcoming)):
-            for task in self._tree.free:
-                self._timers.watch(task, self._history)
-        if is_retracing and self._timers.has_passing_limit():
-            # As in `_first_due`, a time-out may have been set around a wait that began earlier.
-            waited = [each for *_, each in self._ended if each.record and each.record.waited]
-            waits = [each for each in (*waited, *self._waiting) if not each.future.done()]
-            for task in self._around(waits) & self._tree.free:
-                self._timers.watch(task, self._history, durable=True)
-
-    def _time_out(self, cancellable: Collection[Any]) -> bool:
-        """Go on to a time-out that ended between two operations, and so left no record."""
-        record = self._records.upcoming()
-        return (
-            record is not None
-            and self._timers.had_timed_out(record)
-            and self._is_idle(Awaiting.SLEEP)
-            and self._skip_to(lambda t: t.due_before(record), record.began + SLACK, cancellable)
-        )
-
-    def _skip_to(
-        self, due: Callable[[Tracked], int], moment: int, cancellable: Collection[Task]
-    ) -> bool:
-        fired = self._timers.skip_to(due, moment, cancellable)
-        self._reach(fired or 0)
-        return fired is not None
-
-    def _reach(self, moment: int) -> None:
-        if moment > self._history:
-            self._history, self._history_moved = moment, time.monotonic()
-
-    def _is_idle(self, *also: Awaiting) -> bool:
-        """Return whether nothing can happen until the scheduler lets a branch go on."""
-        idle = (Awaiting.BRANCHES, *also)
-        return not self._tree.is_working and all(awaiting(each) in idle for each in self._tree.free)
-
     def _delay_for(self, record: Record) -> float:
         """Give a branch twice the time that it once took to get to a record."""
-        took = max(record.began - max(self._history, record.rerun_at), 0) / 1e6
+        took = max(record.began - max(self.timeline.position, record.rerun_at), 0) / 1e6
         return min(_RETRACE_DELAY + 2 * took, _MOST_RETRACE_DELAY)
 
     def _has_expected(self, record: Record, seconds: float) -> bool:
@@ -440,6 +314,6 @@ class Scheduler:
         return time.monotonic() - self._expected[1] > seconds
 
 
-def _leads_to(ticket: _Ticket, record: Record) -> bool:
+def _leads_to(ticket: Ticket, record: Record) -> bool:
     reached = ticket.signature or ticket.record
     return reached is not None and f"{record.branch}.".startswith(f"{reached.branch}.")

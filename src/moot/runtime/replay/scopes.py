@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
-from moot.runtime.replay.awaits import given_to_as_completed
+from moot.runtime.replay.awaits import Awaiting, awaiting, given_to_as_completed
 from moot.runtime.replay.records import Effect, Record
 
 Task: TypeAlias = asyncio.Task[Any]
@@ -27,6 +27,7 @@ class Scope:
 
     is_stored = False  # The store knows that it has begun.
     is_new = False  # No earlier run did any of its work.
+    is_plain = True  # It has reached no operation inside it.
     spent = 0  # tokens charged directly in it
     idle = 0  # how many things inside it wait for their turn, or for the outside world
     _started: Counter[str] | None = None
@@ -92,7 +93,7 @@ class ScopeTree:
         self.active: set[Scope] = set()
         self.parents: dict[Task, Task | None] = {task: None}
         self.free: set[Task] = {task}
-        """The branches that are in the author's own code, and not inside an operation."""
+        """The branches that are in the author's own code, and not inside a plain operation."""
         current_scope.set(self.root)
 
     @property
@@ -108,6 +109,11 @@ class ScopeTree:
     def is_working(self) -> bool:
         """Whether an operation is under way that is not merely waiting."""
         return any(not scope.idle for scope in self.active)
+
+    def is_idle(self, *also: Awaiting) -> bool:
+        """Return whether nothing can happen until the scheduler lets a branch go on."""
+        idle = (Awaiting.BRANCHES, *also)
+        return not self.is_working and all(awaiting(each) in idle for each in self.free)
 
     def lineage(self, task: Task | None) -> Iterator[Task]:
         """Yield a branch and those that started it."""
@@ -125,6 +131,9 @@ class ScopeTree:
 
     def occupy(self, task: Task | None) -> None:
         """Note that a branch is inside Moot."""
+        if (scope := self.current).is_plain and scope.has_code:
+            scope.is_plain = False
+            self.vacate(scope.task)  # From now on, the step's code is like the handler's.
         if task is not None:
             self.free.discard(task)
 
@@ -157,7 +166,7 @@ class ScopeTree:
     def cancel(self) -> None:
         """Stop what the handler started and left running. This also breaks the reference cycles."""
         if not self.is_sequential or self.active:
-            for task in {*(scope.task for scope in self.active), *self.parents} - self.free:
+            for task in {*(scope.task for scope in self.active), *self.parents.keys() - self.free}:
                 if task is not None and task is not self.root.task:
                     task.cancel()
         self.close(self.root)

@@ -5,6 +5,7 @@ it fell due in the task's own history, and is fired early when the rerun gets to
 """
 
 import asyncio
+import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
@@ -20,13 +21,25 @@ _MOST_SKIPS = 100  # in a row, since a loop that polls always has another sleep
 class Tracked:
     timer: awaits.Timer
     task: Task
-    duration: int
-    deadline: int
+    when: float = math.inf  # the timer's own, when it was last looked at
+    duration: int = 0
+    deadline: int = 0
     is_durable: bool = False  # It encloses a wait, so it runs on while the task is suspended.
+
+    def follow(self, now: int) -> bool:
+        """Take up the timer's time if it is new or has been moved. Return False once it is over."""
+        if (when := self.timer.when()) is not None and when != self.when:
+            self.duration = int(min(when - asyncio.get_running_loop().time(), 1e11) * 1e6)
+            self.when, self.deadline = when, now + self.duration
+        return when is not None
+
+    @property
+    def is_set(self) -> bool:
+        return self.when < math.inf and self.timer.when() is not None
 
     def due_for(self, record: Record) -> int:
         """Return when it fell due in the run that made a record. A rerun sets a timer anew."""
-        # After downtime, a wait is recorded as ending later than a time-out that it beat.
+        # After downtime, an operation is recorded as ending later than a time-out that it beat.
         was_beaten = 0 < record.reached < self.deadline - SLACK
         if self.is_durable and not was_beaten:
             return self.deadline
@@ -51,18 +64,21 @@ class Timers:
         self._seen[task, durable] = waiter
         for timer in awaits.timers(task):
             if (tracked := self._tracked.get(timer.handle)) is None:
-                duration = int(min(timer.when - asyncio.get_running_loop().time(), 1e11) * 1e6)
-                tracked = Tracked(timer, task, duration, now + duration)
-                self._tracked[timer.handle] = tracked
+                tracked = self._tracked[timer.handle] = Tracked(timer, task)
+                tracked.follow(now)
             tracked.is_durable |= durable and timer.kind != "sleep"
+
+    def follow(self, now: int) -> None:
+        """Forget the timers that are over, and count those that were rescheduled from `now`."""
+        self._tracked = {key: each for key, each in self._tracked.items() if each.follow(now)}
 
     def passed_record(self) -> None:
         self._skips = 0
 
-    def skip_to(
+    def first_due(
         self, due: Callable[[Tracked], int], moment: int, cancellable: Collection[Task]
-    ) -> int | None:
-        """Fire the first timer that was due by `moment`, and return when it was.
+    ) -> Tracked | None:
+        """Return the first timer that was due by `moment`.
 
         A time-out is left alone if it would reach a task that is not `cancellable`. That one is in
         an operation, whose record says whether it was cancelled.
@@ -71,10 +87,23 @@ class Timers:
         for each in sorted(passed, key=due) if self._skips < _MOST_SKIPS else ():
             reached = awaits.cancelled_with(each.task) if each.timer.kind == "timeout" else ()
             if all(task in cancellable for task in reached):
-                self._skips += 1
-                each.timer.fire()
-                return due(each)
+                return each
         return None
+
+    def first_inside(self, limit: Tracked, now: int) -> Tracked | None:
+        """Return the first `asyncio.sleep` inside a time-out that would have ended before it."""
+        inside = {*awaits.cancelled_with(limit.task)}
+        for task in inside:
+            self.watch(task, now)
+        sleeps = [
+            each for each in self._set() if each.timer.kind == "sleep" and each.task in inside
+        ]
+        first = min(sleeps, key=lambda each: each.deadline, default=limit)
+        return first if first.deadline < limit.deadline and self._skips < _MOST_SKIPS else None
+
+    def fire(self, tracked: Tracked) -> None:
+        self._skips += not tracked.is_durable or tracked.duration < SLACK
+        tracked.timer.fire()
 
     def has_passing_limit(self) -> bool:
         """Return whether a time-out is set that is not known to be durable."""
@@ -85,8 +114,8 @@ class Timers:
         limits = (each for each in self._set() if each.timer.kind != "sleep")
         return any(each.due_before(record) <= record.began + SLACK for each in limits)
 
-    def abandon(self, record: Record, around: Collection[Task]) -> bool:
-        """Fire the timer that most likely ended an abandoned operation, if there is one.
+    def abandon(self, record: Record, around: Collection[Task]) -> Tracked | None:
+        """Fire the timer that most likely ended an abandoned operation, and return it.
 
         `around` is its branch, and those that started that.
         """
@@ -96,7 +125,7 @@ class Timers:
 
         possible = [each for each in self._set() if each.deadline <= record.ended + SLACK]
         if not possible or self._skips >= 2 * _MOST_SKIPS:
-            return False
+            return None
         self._skips += 1
         # A busy process fires timers late, and yet in their order.
         limits = (each for each in possible if each.timer.kind != "sleep" and each.task in around)
@@ -104,12 +133,11 @@ class Timers:
         if first is None or first.due_for(record) > record.ended:
             first = min(possible, key=distance)
         first.timer.fire()
-        return True
+        return first
 
     def first_durable(self, tasks: Collection[Task]) -> Tracked | None:
         durable = (each for each in self._set() if each.is_durable and each.task in tasks)
         return min(durable, key=lambda each: each.deadline, default=None)
 
     def _set(self) -> Iterable[Tracked]:
-        self._tracked = {key: each for key, each in self._tracked.items() if each.timer.is_set()}
-        return self._tracked.values()
+        return [each for each in self._tracked.values() if each.is_set]
