@@ -9,7 +9,7 @@ import gc
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from contextlib import AsyncExitStack
 from enum import Enum, auto
 from types import AsyncGeneratorType, FrameType, GeneratorType, MethodType
 from typing import Any, Literal, NamedTuple
@@ -112,8 +112,7 @@ def timers(task: asyncio.Task[Any]) -> Iterator[Timer]:
             yield timer
         # `async with` and `for` keep their objects on the frame's stack, which only the collector
         # can see.
-        for each in gc.get_referents(coroutine):
-            yield from _held_timers(each)
+        yield from _held_timers(task, gc.get_referents(coroutine), set())
     state = getattr(sys.modules.get(_ANYIO), "_task_states", {}).get(task)
     scope = state and state.cancel_scope
     while scope is not None and scope._host_task is task:
@@ -121,27 +120,24 @@ def timers(task: asyncio.Task[Any]) -> Iterator[Timer]:
         scope = scope._parent_scope
 
 
-def _held_timers(held: Any) -> Iterator[Timer]:
-    is_entered = type(held) is MethodType
-    held = held.__self__ if is_entered else held
-    kind, inner = type(held), []
-    if issubclass(kind, asyncio.Timeout):
-        yield _timeout(held)
-    elif kind is GeneratorType and held.gi_code is asyncio.as_completed.__code__:
-        names = held.gi_frame.f_locals if held.gi_frame else {}
-        yield from _completion(*map(names.get, ("timeout_handle", "todo", "_on_timeout")))
-    elif kind.__name__ == "_AsCompletedIterator":  # It is that generator, from Python 3.13 on.
-        yield from _completion(held._timeout_handle, held._todo, held._handle_timeout)
-    elif is_entered and kind is AsyncExitStack:
-        inner = [callback for _, callback in held._exit_callbacks]
-    elif is_entered and kind.__name__ == "_AsyncGeneratorContextManager":
-        inner = [each for each in gc.get_referents(held.gen) if _is_manager(each)]
-    for each in inner:
-        yield from _held_timers(each)
-
-
-def _is_manager(held: Any) -> bool:
-    return type(held) is MethodType and isinstance(held.__self__, AbstractAsyncContextManager)
+def _held_timers(task: asyncio.Task[Any], objects: list[Any], seen: set[int]) -> Iterator[Timer]:
+    for each in objects:
+        held: Any = each.__self__ if type(each) is MethodType else each
+        if id(held) in seen:
+            continue
+        seen.add(id(held))
+        kind = type(held)
+        if issubclass(kind, asyncio.Timeout) and held._task is task:
+            yield _timeout(held)
+        elif kind is GeneratorType and held.gi_code is asyncio.as_completed.__code__:
+            names = held.gi_frame.f_locals if held.gi_frame else {}
+            yield from _completion(*map(names.get, ("timeout_handle", "todo", "_on_timeout")))
+        elif kind.__name__ == "_AsCompletedIterator":  # It is that generator, from Python 3.13 on.
+            yield from _completion(held._timeout_handle, held._todo, held._handle_timeout)
+        elif kind is AsyncExitStack:
+            yield from _held_timers(task, [callback for _, callback in held._exit_callbacks], seen)
+        elif kind.__name__ == "_AsyncGeneratorContextManager":
+            yield from _held_timers(task, gc.get_referents(held.gen), seen)
 
 
 def _completion(handle: Any, unfinished: Any, fire: Any) -> Iterator[Timer]:
