@@ -242,10 +242,10 @@ async def test_enrolment(mesh, tmp_path):
     assert has(await doctor(away, mesh.url()), "problem enrolment stranger", "moot invite stranger")
 
 
-async def test_an_agent_that_the_gateway_cannot_reach_is_still_running(mesh, nowhere):
+async def test_an_agent_that_the_gateway_cannot_reach_is_still_running(mesh, nowhere, caplog):
     await mesh.gateway()
     await mesh.lone(agent("desk"), join=mesh.url(), public_url=nowhere)
-    await eventually(lambda: mesh.rows("agents"))
+    await eventually(lambda: "desk is running, but cannot be reached" in caplog.text)
     (mesh.state / "run/desk.json").unlink()  # It is as if on another host.
     message = {"messageId": "1", "role": "ROLE_USER", "parts": [{"text": "hello"}]}
     headers = {"a2a-version": "1.0", **bearer(mesh.token("reader"))}
