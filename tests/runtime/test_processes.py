@@ -126,6 +126,72 @@ async def test_a_step_that_ends_after_another_branch_has_failed_is_undone(crash)
     assert sorted(held) == sorted(released) == ["a", "b"]
 
 
+async def test_a_failure_after_a_crash_lets_every_parallel_step_end_and_be_undone():
+    held, released = set(), []
+
+    async def reserve(item, seconds):
+        await asyncio.sleep(seconds)
+        held.add(item)
+
+    async def handler(ctx):
+        async def hold(item, seconds):
+            await ctx.step("reserve", reserve, item, seconds)
+            await ctx.undo("reserve", released.append, item)
+
+        async def check():
+            raise Rejected("no")
+
+        await ctx.step("begin", str)
+        await asyncio.gather(hold("a", 0), hold("b", 0.1), check())
+
+    async with serve(agent_of(handler)) as client:
+        client.crash("begin")
+        await client.send("go")
+    assert sorted(held) == sorted(released) == ["a", "b"]
+
+
+async def test_an_undo_counts_on_a_rerun_though_its_branch_is_cancelled_at_that_line():
+    runs, released = [], []
+
+    async def handler(ctx):
+        runs.append(None)  # What the undo captures differs between runs.
+
+        async def hold():
+            await ctx.undo("hold", lambda: released.append(len(runs)))
+
+        async def check():
+            raise ValueError
+
+        with suppress(ExceptionGroup):
+            async with asyncio.TaskGroup() as group:
+                group.create_task(check())
+                group.create_task(hold())
+        await ctx.sleep(DAY)
+        raise Rejected("no")
+
+    async with serve(agent_of(handler), replay=False) as client:
+        await client.send("go", wait=False)
+        await client.skip(2 * DAY)
+    assert len(released) == 1
+
+
+async def test_a_deadline_that_comes_during_a_rerun_runs_all_the_undos_in_order():
+    runs, released = [], []
+
+    async def handler(ctx):
+        runs.append(None)
+        await ctx.undo("first", released.append, 1)
+        await asyncio.sleep(1.1 if runs[1:] else 0)
+        await ctx.undo("second", released.append, 2)
+        await ctx.sleep(DAY)
+
+    async with serve(agent_of(handler), deadline=1, replay=False) as client:
+        task_id = (await client.send("go", wait=False)).task_id
+        await client.skip(DAY)
+        assert "deadline" in (await client.result(task_id)).text
+    assert released == [2, 1]
+
+
 async def test_an_undo_waits_for_a_plain_function_that_was_cut_off():
     did = []
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import httpx
 import pytest
+from msgspec.structs import replace
 
 import moot
 from moot import Agent, Context, Failed
@@ -584,3 +585,164 @@ async def test_a_retry_has_an_unknown_outcome_for_as_long_as_it_reuses_one():
         new = await again(served, old)
         renewed = await again(served, new, "pay")
     assert [OUTCOME_UNKNOWN in each.metadata for each in (old, new, renewed)] == [True, True, False]
+
+
+async def test_a_step_inside_an_undo_gets_a_new_key_in_a_retry():
+    work = Work("ship")
+
+    async def run(ctx: Context):
+        await work.step(ctx, "charge")
+        await ctx.undo("charge", work.step, ctx, "refund")
+        await work.step(ctx, "ship")
+
+    async with serving(agent_of(run)) as served:
+        await again(served, await first(served))
+    assert len(set(work.keys["charge"])) == len(set(work.keys["refund"])) == 2
+
+
+async def test_a_failure_inside_a_step_runs_again_though_a_clean_up_followed_it():
+    work = Work("pay")
+
+    async def run(ctx: Context):
+        async def order():
+            try:
+                return await work.step(ctx, "pay")
+            finally:
+                await work.step(ctx, "log")
+
+        return await ctx.step("order", order)
+
+    async with serving(agent_of(run)) as served:
+        old = await first(served)
+        work.broken.clear()
+        assert text(await again(served, old)) == "pay-2"
+    assert len(set(work.keys["pay"])) == len(set(work.keys["log"])) == 1
+
+
+async def test_the_failure_of_a_task_that_was_cancelled_during_its_undos_runs_again():
+    work = Work("ship")
+
+    async def run(ctx: Context):
+        async def hold():
+            await work.step(ctx, "hold")
+            await ctx.undo("hold", ctx.sleep, 3600)
+
+        await asyncio.gather(hold(), work.step(ctx, "ship"))
+
+    async with serving(agent_of(run), replay=False) as served:
+        task_id = await start(served)
+        await served.client.skip(60)
+        old = await served.client.cancel(task_id)
+        await served.client.skip(3600)
+        work.broken.clear()
+        assert (await again(served, old)).status.state is TaskState.COMPLETED
+
+
+async def test_a_step_that_caught_a_limit_keeps_its_key():
+    keys = []
+
+    async def run(ctx: Context):
+        async def pay():
+            keys.append(ctx.idempotency_key)
+            with suppress(moot.Exhausted):
+                await ctx.spend(tokens=100 if len(keys) == 1 else 1)
+
+        await ctx.step("pay", pay)
+
+    async with serving(agent_of(run), max_tokens=10, replay=False) as served:
+        assert (await again(served, await first(served))).status.state is TaskState.COMPLETED
+    assert keys[0] == keys[1]
+
+
+@pytest.mark.parametrize("is_bug", [False, True], ids=["step", "handler"])
+async def test_a_call_that_a_task_group_cut_off_goes_on_from_its_task(is_bug):
+    work, paid = Work("check"), asyncio.Event()
+
+    async def bank(ctx: Context):
+        await work.step(ctx, "pay")
+        paid.set()
+        if work.broken:
+            await ctx.sleep(3600)
+
+    async def run(ctx: Context):
+        async def check():
+            await ctx.step("wait", paid.wait)
+            if is_bug and work.broken:
+                raise ValueError
+            await work.step(ctx, "check")
+
+        async with asyncio.TaskGroup() as group:
+            group.create_task(ctx.call("go", agent="bank"))
+            group.create_task(check())
+
+    async with serving(agent_of(run), agent_of(bank, "bank"), replay=False) as served:
+        old = await first(served)
+        work.broken.clear()
+        plan = await ask(served, old.id, dry_run=True)
+        assert [each.reason for each in plan.operations if each.kind == "call"] == ["was cut off"]
+        assert (await again(served, old)).status.state is TaskState.COMPLETED
+    assert work.runs["pay"] == 1
+
+
+async def test_the_loser_of_a_race_runs_again_if_the_winner_does():
+    work = Work("ship")
+
+    async def run(ctx: Context):
+        racers = map(asyncio.ensure_future, (work.step(ctx, "hold"), ctx.sleep(3600)))
+        _, (loser,) = await asyncio.wait(racers, return_when=asyncio.FIRST_COMPLETED)
+        loser.cancel()
+        await asyncio.wait([loser])
+        await ctx.undo("hold", str)
+        await work.step(ctx, "ship")
+
+    async with serving(agent_of(run)) as served:
+        plan = await ask(served, (await first(served)).id, dry_run=True)
+    assert not any(each.reused for each in plan.operations)
+
+
+async def test_a_step_that_was_cut_off_just_as_it_finished_is_reused():
+    work = Work("check")
+
+    async def run(ctx: Context):
+        async def order():
+            async with asyncio.TaskGroup() as group:
+                group.create_task(work.step(ctx, "check"))
+                group.create_task(work.step(ctx, "pay"))
+
+        await ctx.step("order", order)
+
+    async with serving(agent_of(run)) as served:
+        old = await first(served)
+        work.broken.clear()
+        assert (await again(served, old)).status.state is TaskState.COMPLETED
+    assert work.runs == {"check": 2, "pay": 1}
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+async def test_a_call_that_is_no_longer_given_up_does_not_repeat_its_work(is_external):
+    work, paid = Work("ship"), asyncio.Event()
+
+    async def bank(ctx: Context):
+        await work.step(ctx, "pay")
+        paid.set()
+        if work.broken:
+            await asyncio.Event().wait()
+
+    async def run(ctx: Context):
+        call = asyncio.ensure_future(ctx.call("go", agent="bank"))
+        await ctx.step("wait", paid.wait)
+        if work.broken:
+            call.cancel()
+        await asyncio.wait([call])
+        await work.step(ctx, "ship")
+        call.result()
+
+    async with serving(agent_of(run), agent_of(bank, "bank"), replay=False) as served:
+        if is_external:
+            instances = served.client._mesh.registry.listings["bank"].instances
+            instances[0] = replace(instances[0], store="")
+        old = await first(served)
+        work.broken.clear()
+        new = await again(served, old)
+    assert new.status.state is (TaskState.FAILED if is_external else TaskState.COMPLETED)
+    assert work.runs["pay"] == 1

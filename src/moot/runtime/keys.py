@@ -18,7 +18,7 @@ class Mark(StrEnum):
     SUSPENDED = "suspended"  # It holds the time at which a task with branches last came to rest.
     HELD = "held"  # It says why the task is held.
     ENDING = "ending"  # The task has failed, and ends so once its undos have run.
-    CAUSES = "causes"  # It lists the operations whose errors made the task fail.
+    CAUSES = "causes"  # It lists the operations whose errors made the task or a step fail.
     UNKNOWN = "unknown"  # Some of the task's work has an unknown outcome.
     DONE = "done"  # In a retry, it holds the results of operations that must not happen again.
     REQUEST = "request"  # It holds what a request said beside its message.

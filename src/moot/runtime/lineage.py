@@ -36,11 +36,12 @@ class Lineage(msgspec.Struct, omit_defaults=True, kw_only=True):
         """Return the id of the task that an operation's idempotency key is made from.
 
         That is the first task unless the operation was renewed, since an operation that was cut
-        off may have left no record.
+        off may have left no record. A task is retried only once its undos have succeeded, so what
+        an undo does is always new.
         """
         sources, key = [], keys.in_first_attempt(key)
         while key:
-            if key in self.renewed:
+            if key in self.renewed or keys.kind_of(key) == "compensate":
                 return task_id
             sources += [self.renewed_in[key]] if key in self.renewed_in else []
             key = keys.parent_of(key)

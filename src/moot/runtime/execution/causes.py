@@ -18,6 +18,12 @@ def note_causes(journal: Journal, error: BaseException) -> None:
         journal.record(KEY, found, counted=False)
 
 
+def note_causes_inside(journal: Journal, key: str, error: BaseException) -> None:
+    """Do the same for a step, whose caller gets only a copy of the error."""
+    if found := [each for each in _causes(error, set()) if keys.parent_of(each) == key]:
+        journal.record(keys.mark(key, keys.Mark.CAUSES), found, counted=False)
+
+
 def _causes(error: BaseException | None, seen: set[int]) -> list[str]:
     """The traceback has the answer, so an operation that succeeds pays nothing for this."""
     if error is None or id(error) in seen:

@@ -88,6 +88,7 @@ class Run:
         self._begun = False
         self._makes_way = False  # It is leaving only so that its question can be answered.
         self._lets_steps_end = False  # It is failing, and yet a step that was cut off runs again.
+        self._stops_at_last_undo = False
         self._undos = compensation.Undos()
         self._ending: Ending | None = None
         self.feed = self.runtime.feeds.hold(row.id)
@@ -140,6 +141,8 @@ class Run:
         if self._ending is not None and self._ending.had_branches and handler.resume:
             is_undoing = any(key.startswith(compensation.PREFIX) for key in stored)
             self._lets_steps_end = not is_undoing and journal.state not in ENDED
+        is_only_undoing = self._ending is not None and not self._lets_steps_end
+        self._stops_at_last_undo = is_only_undoing and self.recovered
         stored = stored and compensation.of_handler(stored)
         written = () if events else past.artifacts_of_turn()
         output = Output(journal, len(past.answers), written, resend=self.recovered)
@@ -247,8 +250,7 @@ class Run:
 
     def register_undo(self, undo: Undo) -> None:
         self._undos.register(self, undo)
-        is_last = self._ending is not None and not (self._undos.awaited or self._lets_steps_end)
-        if is_last and self.recovered:
+        if self._stops_at_last_undo and not self._undos.awaited:
             self._compensate()  # What comes next may be what crashed the process.
             raise asyncio.CancelledError
 
@@ -373,7 +375,8 @@ class Run:
 
     def _abort(self, error: Exhausted) -> None:
         self._fail(error, at_once=True)
-        self._cancel(self._tasks[0])
+        if not (self._undos.awaited and self.replay.records.pending):  # A rerun must get to those.
+            self._cancel(self._tasks[0])
 
     def _cancel(self, task: asyncio.Task[None]) -> None:
         if task not in self._cancelled and task.cancel():  # Twice would cut its clean-up short.

@@ -11,6 +11,7 @@ from moot._utils import backoff
 from moot.protocol.codec import digest
 from moot.protocol.errors import UsageError
 from moot.runtime import keys
+from moot.runtime.execution.causes import note_causes_inside
 from moot.runtime.failures import Exhausted, Failed, Rejected, is_outcome_unknown
 from moot.runtime.operations.recorded import recorded
 from moot.runtime.operations.sleep import seconds_of, sleep_for
@@ -120,6 +121,9 @@ async def step(
         try:
             with span(f"step {name}"):
                 return await _call(run, name, function, args, kwargs)
+        except Exception as error:
+            note_causes_inside(run.journal, key, error)
+            raise
         finally:
             keyed_by.reset(token)
 
@@ -136,13 +140,11 @@ async def undo(
     if not callable(function):
         raise _not_a_function("undo", name)
 
-    async def nothing(key: str) -> None:
-        pass
+    def register(key: str) -> None:
+        run.register_undo(Undo(key, partial(_call, run, name, function, args, kwargs)))
 
     await run.count_step()
-    claim = await run.replay.claim("undo", name, [args, kwargs], function)
-    run.register_undo(Undo(claim.key, partial(_call, run, name, function, args, kwargs)))
-    await run.replay.run(claim, nothing)
+    await run.replay.register_undo(name, [args, kwargs], function, register)
 
 
 def _not_a_function(method: str, name: str) -> Failed:

@@ -85,18 +85,47 @@ class Replay:
 
     async def claim(self, kind: str, name: str, arguments: Any, function: Any = None) -> Claim:
         """Find the key and the record of an operation that the handler has reached."""
+        signature = self._signature(kind, name, arguments, function)
+        try:
+            return await self.scheduler.claim(signature)
+        except asyncio.CancelledError:
+            self._claim_late(signature)
+            raise
+
+    async def register_undo(
+        self, name: str, arguments: Any, function: Any, on_key: Callable[[str], None]
+    ) -> None:
+        """Record an undo. Once it is reached it counts, even if its branch is then cancelled."""
+
+        def keep(claim: Claim) -> None:
+            if claim.record is None:  # It may run from now on, and a retry must know of that.
+                self._journal.record(claim.key, self._open(claim).record, counted=False)
+            on_key(claim.key)
+
+        signature = self._signature("undo", name, arguments, function)
+        try:
+            claim = await self.scheduler.claim(signature)
+        except asyncio.CancelledError:
+            if not (self._stopped or self._journal.closed):
+                keep(self._claim_late(signature) or self.records.new(signature))
+            raise
+        keep(claim)
+        await self.run(claim, _nothing)
+
+    def _signature(self, kind: str, name: str, arguments: Any, function: Any) -> Signature:
         scope, task = self.tree.current, asyncio.current_task()
         signature = Signature.of(scope.key, kind, name, arguments)
         if scope.branches or task is not scope.task:
             signature.branch = scope.branches.get(task, "") if task else ""
             signature.captures = captures_of(function)
-        try:
-            return await self.scheduler.claim(signature)
-        except asyncio.CancelledError:  # It lost a race before its record was settled.
-            for key, record, _ in self.records.closest([signature]).values():
-                if record is not None and not record.is_open:
-                    self._retrace(key, record)
-            raise
+        return signature
+
+    def _claim_late(self, signature: Signature) -> Claim | None:
+        """Pass the record of an operation that lost a race before its record was settled."""
+        claim = self.records.closest([signature]).get(signature)
+        if claim is not None and claim.record is not None and not claim.record.is_open:
+            self._retrace(claim.key, claim.record)
+        return claim
 
     async def run(self, claim: Claim, perform: Perform, result: type[T] | None = None) -> T:
         """Return an operation's result or raise its error, performing it first if need be.
@@ -279,6 +308,10 @@ class Replay:
         if "scheduler" in vars(self):
             self.scheduler.stop()
         self.tree.cancel()
+
+
+async def _nothing(key: str) -> None:
+    pass
 
 
 def _encode(key: str, record: Record, value: Any, result: Any, codec: ValueCodec) -> None:

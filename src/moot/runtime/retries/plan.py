@@ -78,16 +78,21 @@ class Plan:
             self._inside[keys.parent_of(key)].append(key)
         self._names = self._name_all()
         self._chosen = self._choose(step)
-        failed = self._records.noted(causes.KEY, list[str]) if has_failed else []
-        failed = self._last_failures("") if failed is None else failed
+        # A task that was cancelled during its undos has causes too.
+        last = self._last_failures(self._inside[""])
+        if (failed := self._records.noted(causes.KEY, list[str])) is None:
+            failed = last if has_failed else []
+        self._cut_off = {key for key in last if self._all[key].abandoned and has_failed}
         self._to_renew: dict[str, str] = {}
         self._decide(failed)
         expected = set(self.renewed)
         self._to_renew = self._undone(undone)
         while True:
             self._decide(failed)
-            if not (dead := self._dead_callbacks() - self._to_renew.keys()):
+            dead = self._dead_callbacks() - self._to_renew.keys()
+            if not (cut_off := self._lost_to_new_work() - self._cut_off) and not dead:
                 break
+            self._cut_off |= cut_off
             self._to_renew.update(dict.fromkeys(dead, "has a URL that ended with the old task"))
         if not self._chosen:
             self._refuse_unknown_outcomes()
@@ -181,7 +186,9 @@ class Plan:
             if mark in (Mark.REQUEST, Mark.INPUTS):
                 copies[stored] = body
             # The tasks that were opened stay in the old task's trace, whose children they are.
-            if mark in ("", Mark.CALL, Mark.SENT) or key not in self._kept:
+            if mark in ("", Mark.SENT) or key not in self._kept:
+                continue
+            if mark == Mark.CALL and not (self._kept[key].abandoned and self._has_no_key(key)):
                 continue
             if not self._kept[key].is_open or keys.kind_of(key) == "sleep":
                 copies[stored] = body
@@ -234,9 +241,8 @@ class Plan:
         names = [self._names[key] for key in operations[:_MOST_NAMED]]
         return ", ".join(names) + (", …" if operations[_MOST_NAMED:] else "")
 
-    def _last_failures(self, parent: str) -> list[str]:
-        """Return the failures that no later operation in their line of work went past."""
-        inside = self._inside[parent]
+    def _last_failures(self, inside: Sequence[str]) -> list[str]:
+        """Return the failures that no later one of these, in their line of work, went past."""
         latest = {self._all[key].branch: self._began(key) for key in inside}
         return [
             key
@@ -248,6 +254,18 @@ class Plan:
                 if _in_line(branch, record.branch)
             )
         ]
+
+    def _lost_to_new_work(self) -> set[str]:
+        """Return the operations that were given up, perhaps because of one that runs again."""
+        found = set[str]()
+        for inside in self._inside.values():
+            again = (key for key in inside if not self._is_reused(key))
+            ends = (self._all[key].ended for key in again if keys.kind_of(key) != "undo")
+            if since := min(filter(None, ends), default=0):
+                last = self._last_failures([*filter(self._is_reused, inside)])
+                given_up = (key for key in last if self._all[key].abandoned)
+                found.update(key for key in given_up if self._all[key].ended > since)
+        return found
 
     def _undone(self, said: Mapping[str, Sequence[str]]) -> dict[str, str]:
         """Return the undos that were tried, and the operations that they took back."""
@@ -320,6 +338,7 @@ class Plan:
                 for branch, ended in changed.items()
             )
             holds_choice = self._chosen.startswith(f"{key}/")
+            is_due = record.is_open or key in failed or key in self._cut_off
             if key == self._chosen or (holds_choice and keys.kind_of(key) not in _CONTAINERS):
                 self._drop(key, "was named", renew=True)
             elif key in self._to_renew:
@@ -330,10 +349,12 @@ class Plan:
                 self._keep_children([key, *self._walk(key)])
             elif follows:
                 self._drop(key, "came after one that runs again", renew=_has_result(record))
-            elif key in failed or record.is_open or holds_choice or _ran_out(record):
+            elif (is_due and not _has_result(record)) or holds_choice or _ran_out(record):
                 self._resume(key)
             else:
                 self._reuse(key)
+                if is_due:  # It was cut off only after it had finished.
+                    self._kept[key].abandoned = 0
                 continue
             if record.ended and keys.kind_of(key) != "undo":  # Nothing depends on an undo.
                 changed[record.branch] = min(changed.get(record.branch, 2**63), record.ended)
@@ -348,6 +369,8 @@ class Plan:
         self._note(key)
         for each in (key, *self._walk(key)):
             self._kept[each] = replace(self._all[each], shown_aside={})
+            if self._all[each].abandoned:  # It runs after all if it does not lose its race again.
+                self._keep_children([each])
 
     def _drop(self, key: str, reason: str, *, renew: bool) -> None:
         self._note(key, reason)
@@ -366,8 +389,9 @@ class Plan:
 
     def _resume(self, key: str) -> None:
         record, kind = self._all[key], keys.kind_of(key)
-        reason = "failed" if record.failure else "was cut off"
-        self._note(key, "holds the one that was named" if _has_result(record) else reason)
+        is_renewed = _has_result(record) and self._chosen.startswith(f"{key}/")
+        reason = "was cut off" if record.unfinished else "failed"
+        self._note(key, "holds the one that was named" if is_renewed else reason)
         # It stays on record as begun, so that a parallel branch finds the same key again.
         self._kept[key] = Record(
             unfinished=True,
@@ -375,7 +399,7 @@ class Plan:
             branch=record.branch,
             captures=record.captures,
         )
-        if _has_result(record):
+        if is_renewed:
             self.renewed.append(key)
         self._keep_children([key])
         if kind not in _CONTAINERS:
@@ -383,7 +407,9 @@ class Plan:
         attempts = [each for each in self._inside[key] if keys.kind_of(each) == "attempt"]
         # One that has used its attempts up gets them all again.
         if not (record.failure and attempts):
-            self._judge(key, self._last_failures(key) if record.failure else ())
+            noted = self._records.noted(keys.mark(key, Mark.CAUSES), list[str]) or []
+            failed = [*noted, *self._last_failures(self._inside[key])]
+            self._judge(key, failed if record.failure else ())
         elif self._chosen.startswith(f"{key}/"):
             self.renewed.append(self._chosen)
 
