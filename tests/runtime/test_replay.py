@@ -2,6 +2,7 @@
 
 import asyncio
 import subprocess
+import time
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -207,6 +208,94 @@ async def chatty(ctx: Context):
 async def test_output_from_before_an_answer_is_not_sent_again(client):
     _, task = await converse(client, "chatty", "1", "2")
     assert [artifact.text for artifact in task.artifacts] == ["<varies1>a", "x", "1b", "2", "end"]
+
+
+async def after_a_read(ctx, *chunks):
+    """A rerun gets an answer at once, and so comes to these chunks only after it."""
+    await asyncio.to_thread(time.sleep, 0.02)
+    for chunk in chunks:
+        await ctx.write(chunk)
+
+
+@agent.skill
+async def beside_a_question(ctx: Context):
+    async def ask():
+        await ctx.ask("?")
+
+    async def finish():
+        await ctx.write(".")
+        await ctx.write("!")
+
+    async def handler():
+        await ctx.write(".")
+        await ctx.now()
+        asking = asyncio.create_task(ask())
+        await after_a_read(ctx, ".", "a")
+        await asking
+        await finish()
+
+    async def branch():
+        await asyncio.gather(after_a_read(ctx, ".", ".", "a"), ask())
+        await finish()
+
+    async def once_asked():
+        await ctx.sleep(0.05)
+        await after_a_read(ctx, ".", ".", "a")
+
+    async def varying():
+        for chunk in ("..a", "b.a")[ran["asked"]]:
+            await ctx.write(chunk)
+        ran["asked"] = 1
+        await asyncio.gather(ask())
+        await finish()
+
+    async def same_text():
+        await ask()
+        await finish()
+
+    match ctx.text:
+        case "handler":
+            await handler()
+        case "step":
+            await ctx.step("outer", handler)
+        case "branch of a step":
+            await ctx.step("outer", branch)
+        case "once asked":
+            await asyncio.gather(once_asked(), ask())
+            await finish()
+        case "varying":
+            await ctx.step("outer", varying)
+        case "same text":
+            await asyncio.gather(after_a_read(ctx, ".", ".", "a"), same_text())
+
+
+@pytest.mark.parametrize(
+    "where", ["handler", "step", "branch of a step", "once asked", "varying", "same text"]
+)
+async def test_output_beside_a_question_is_shown_once(client, where):
+    ran.clear()
+    asked = await client.send(where, skill="beside_a_question")
+    await client.result(asked.task_id)
+    assert (await client.send("yes", task_id=asked.task_id)).text == "..a\n.!"
+
+
+@agent.skill
+async def overtaken(ctx: Context):
+    async def branch():
+        if count("run") == "run1":
+            await asyncio.Event().wait()
+        await ctx.write("late")
+
+    async def ask():
+        await ctx.write(count("varies"))
+        await ctx.ask("?")
+
+    await asyncio.gather(branch(), ask())
+
+
+async def test_output_that_only_the_rerun_reaches_is_shown(client):
+    reply, _ = await converse(client, "overtaken", "yes")
+    assert reply.text == "varies1\nlate"
 
 
 @agent.skill

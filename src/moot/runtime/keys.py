@@ -16,6 +16,7 @@ class Mark(StrEnum):
     RERUN = "rerun"  # An attempt began after a crash or a handover.
     SPENT = "spent"  # It holds the tokens that no operation's record accounts for.
     SUSPENDED = "suspended"  # It holds the time at which a task with branches last came to rest.
+    SHOWN = "shown"  # It counts the output of a turn that has asked a question.
     HELD = "held"  # It says why the task is held.
     ENDING = "ending"  # The task has failed, and ends so once its undos have run.
     CAUSES = "causes"  # It lists the operations whose errors made the task or a step fail.

@@ -48,7 +48,8 @@ class Reporter:
         records, effects, journal = replay.records, replay.effects, self.journal
         self._close_question(replay)
         asked = msgspec.structs.replace(scope.record, unfinished=False, turn=effects.output.turn)
-        asked.shown_aside, records.open_question = effects.shown_aside, scope.key
+        records.open_question = scope.key
+        effects.repeats.store()
         journal.record(scope.key, asked, counted=False)
         details = {"id": question_id(self.row.id, scope.key), **question.details}
         move = Move.ASK_AUTH if question.auth else Move.ASK

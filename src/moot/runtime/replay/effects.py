@@ -1,13 +1,11 @@
 """Applies what a handler writes and spends, and keeps it with the operation that did it.
 
 A *turn* is the stretch between two answers. Output is muted while a rerun retraces earlier turns,
-which is until it meets a record of this turn. A rerun makes this turn's output again, from the
-records where it can, and output.py works out what of it is news.
+which is until it meets a record of this turn, unless repeats.py knows better. A rerun makes this
+turn's output again, from the records where it can, and output.py works out what of it is news.
 """
 
-import asyncio
-
-from moot.protocol.codec import digest
+from moot.protocol.lifecycle import WAITING
 from moot.runtime import keys
 from moot.runtime.budget import Account, Usage
 from moot.runtime.failures import Exhausted
@@ -15,6 +13,7 @@ from moot.runtime.journal import Journal
 from moot.runtime.keys import Mark
 from moot.runtime.output import Output
 from moot.runtime.replay.records import Effect, Record, Records
+from moot.runtime.replay.repeats import Repeats
 from moot.runtime.replay.scopes import Scope, ScopeTree
 
 _EARLIER = -1
@@ -36,13 +35,7 @@ class Effects:
         self.is_muted = self._turn > 0
         self._withheld: list[Effect] = []  # since the last record of an earlier turn
         self.exhausted: Exhausted | None = None  # It fails the task even if it was caught.
-        # A side branch of a `gather` has no order against the question, so its output is matched
-        # by content instead.
-        self.shown_aside: dict[str, int] = {}
-        self._to_skip: dict[str, int] = {}
-        for _, question in records.of_kind("ask") if self.is_muted else ():
-            for content, times in () if question.unfinished else question.shown_aside.items():
-                self._to_skip[content] = self._to_skip.get(content, 0) + times
+        self.repeats = Repeats(journal, records, self._turn)
         # Tokens that steps spent, and that no record holds. Those of a step that is cut off stay.
         self._unrecorded = records.noted(_SPENT, int) or 0
         account.tokens += self._unrecorded
@@ -52,11 +45,13 @@ class Effects:
         scope = self._tree.current
         # An operation that is new cannot have been shown before.
         repeated = self.is_muted and not any(each.is_new for each in scope.chain())
-        is_aside = scope.parent is None and asyncio.current_task() is not scope.task
-        if is_aside and effect.kind in _SHOWN:
-            repeated = self._repeats_aside(digest(effect))
-        elif repeated and effect.kind in _SHOWN:
-            self._withheld.append(effect)
+        if effect.kind in _SHOWN:
+            if (was_shown := self.repeats.meet(scope, effect)) is not None:
+                repeated = was_shown
+            elif repeated:
+                self._withheld.append(effect)
+            if self._journal.state in WAITING:
+                self.repeats.store(if_changed=True)
         effect.turn = _EARLIER if repeated else self._turn
         self._apply(effect)
 
@@ -88,20 +83,13 @@ class Effects:
     def passed(self, record: Record) -> None:
         self.is_muted &= record.turn != self._turn
         self._withheld.clear()
+        self.repeats.passed(record)
 
     def unmute(self) -> None:
         """Show what was withheld. The rerun never met its latest question, so that is all new."""
         withheld, self._withheld, self.is_muted = self._withheld, [], False
         for effect in withheld:
             self._show(effect)
-
-    def _repeats_aside(self, content: str) -> bool:
-        if self._to_skip.get(content):
-            self._to_skip[content] -= 1
-            return True
-        if not self.is_muted:
-            self.shown_aside[content] = self.shown_aside.get(content, 0) + 1
-        return self.is_muted
 
     def _apply(self, effect: Effect) -> None:
         if effect.usage is not None:

@@ -276,6 +276,8 @@ class Replay:
             self.records.open_question = ""
             self._journal.resume()
         self.effects.account_for(scope)
+        self.effects.repeats.passed(record)
+        self.effects.repeats.forget(scope.key)
         self._journal.record(scope.key, record, counted=is_first)
 
     async def wait(

@@ -69,7 +69,7 @@ class Record(msgspec.Struct, omit_defaults=True):
     arguments: dict[str, str] = {}  # These three are its Signature's.
     branch: str = ""
     captures: list[str] | None = None
-    shown_aside: dict[str, int] = {}  # for a question: what side branches had written by then
+    shown_aside: dict[str, int] = {}  # for a question of format 1: its task's SHOWN counts
 
     @property
     def is_open(self) -> bool:
@@ -173,6 +173,13 @@ class Records:
         """Return what an earlier run stored under the key of a mark."""
         body = self._stored.get(key)
         return None if body is None else msgspec.json.decode(body, type=kind)
+
+    def marks(self, mark: Mark, kind: type[T]) -> Iterator[T]:
+        """Yield the values of the task's own marks of one kind, whatever their details."""
+        prefix = keys.mark("", mark, "")
+        for key, body in self._stored.items():
+            if key.startswith(prefix):
+                yield msgspec.json.decode(body, type=kind)
 
     def items(self) -> Iterator[tuple[str, Record]]:
         return iter(self._all.items())
