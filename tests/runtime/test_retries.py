@@ -74,6 +74,11 @@ async def again(served, task, step="", **undone):
     return await ended(served, (await ask(served, task.id, step, **undone)).task.id)
 
 
+def as_another_vendors(served, name):
+    instances = served.client._mesh.registry.listings[name].instances
+    instances[0] = replace(instances[0], store="")
+
+
 def text(task):
     return "".join(artifact.text for artifact in task.artifacts)
 
@@ -739,10 +744,75 @@ async def test_a_call_that_is_no_longer_given_up_does_not_repeat_its_work(is_ext
 
     async with serving(agent_of(run), agent_of(bank, "bank"), replay=False) as served:
         if is_external:
-            instances = served.client._mesh.registry.listings["bank"].instances
-            instances[0] = replace(instances[0], store="")
+            as_another_vendors(served, "bank")
         old = await first(served)
         work.broken.clear()
         new = await again(served, old)
     assert new.status.state is (TaskState.FAILED if is_external else TaskState.COMPLETED)
     assert work.runs["pay"] == 1
+
+
+async def test_steps_that_failed_side_by_side_all_run_again_in_one_retry():
+    work = Work("a", "b", "c", "optional")
+
+    async def run(ctx: Context):
+        with suppress(ValueError):
+            await work.step(ctx, "optional")
+        steps = [asyncio.ensure_future(work.step(ctx, name)) for name in "abc"]
+        await asyncio.wait(steps)
+        try:
+            return " ".join(await asyncio.gather(*steps))
+        finally:
+            await work.step(ctx, "log")
+
+    async with serving(agent_of(run)) as served:
+        old = await first(served)
+        work.broken.clear()
+        assert text(await again(served, old)) == "a-2 b-2 c-2"
+    assert work.runs["optional"] == 1
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+async def test_a_retry_of_a_retry_does_not_repeat_the_calls_that_the_first_reused(is_external):
+    work = Work("check", "ship")
+
+    async def bank(ctx: Context):
+        await work.step(ctx, "pay")
+
+    async def run(ctx: Context):
+        (checked,) = await asyncio.gather(work.step(ctx, "check"), return_exceptions=True)
+        await ctx.call("go", agent="bank")
+        await work.step(ctx, "ship")
+        if isinstance(checked, Exception):
+            raise checked
+
+    async with serving(agent_of(run), agent_of(bank, "bank")) as served:
+        if is_external:
+            as_another_vendors(served, "bank")
+        old = await first(served)
+        work.broken.clear()
+        assert (await again(served, await again(served, old))).status.state is TaskState.COMPLETED
+    assert work.runs["pay"] == 1
+
+
+async def test_a_retry_does_not_guess_which_call_to_an_agent_an_undo_took_back():
+    work = Work("confirm")
+
+    async def bank(ctx: Context):
+        await work.step(ctx, ctx.text)
+        if ctx.text == "pay":
+            await work.step(ctx, "confirm")
+
+    async def run(ctx: Context):
+        await ctx.call("quote", agent="bank")
+        await ctx.undo("bank", str)
+        await ctx.call("pay", agent="bank")
+
+    async with serving(agent_of(run), agent_of(bank, "bank")) as served:
+        old = await first(served)
+        work.broken.clear()
+        with pytest.raises(UnsupportedOperation, match="not known what these undos took back"):
+            await ask(served, old.id)
+        await again(served, old, bank=["bank#2"])
+    assert work.runs["quote"] == 1
+    assert len(set(work.keys["pay"])) == 2

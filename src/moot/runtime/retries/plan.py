@@ -82,7 +82,7 @@ class Plan:
         last = self._last_failures(self._inside[""])
         if (failed := self._records.noted(causes.KEY, list[str])) is None:
             failed = last if has_failed else []
-        self._cut_off = {key for key in last if self._all[key].abandoned and has_failed}
+        self._lost = {key for key in last if self._all[key].abandoned and has_failed}
         self._to_renew: dict[str, str] = {}
         self._decide(failed)
         expected = set(self.renewed)
@@ -90,9 +90,9 @@ class Plan:
         while True:
             self._decide(failed)
             dead = self._dead_callbacks() - self._to_renew.keys()
-            if not (cut_off := self._lost_to_new_work() - self._cut_off) and not dead:
+            if not (lost := self._lost_beside() - self._lost) and not dead:
                 break
-            self._cut_off |= cut_off
+            self._lost |= lost
             self._to_renew.update(dict.fromkeys(dead, "has a URL that ended with the old task"))
         if not self._chosen:
             self._refuse_unknown_outcomes()
@@ -120,6 +120,7 @@ class Plan:
         self._children: dict[str, CalledTask] = {}
         self._kept: dict[str, Record] = {}
         self._spared: list[str] = []
+        self._followers: set[str] = set()
         # After a mere failure, a finished step keeps its key, so that its effect happens once.
         self._starts_anew = any(keys.kind_of(key) != "undo" for key in self._to_renew)
         self._starts_anew |= bool(self._chosen)
@@ -188,7 +189,7 @@ class Plan:
             # The tasks that were opened stay in the old task's trace, whose children they are.
             if mark in ("", Mark.SENT) or key not in self._kept:
                 continue
-            if mark == Mark.CALL and not (self._kept[key].abandoned and self._has_no_key(key)):
+            if mark == Mark.CALL and not self._has_no_key(key):
                 continue
             if not self._kept[key].is_open or keys.kind_of(key) == "sleep":
                 copies[stored] = body
@@ -255,16 +256,22 @@ class Plan:
             )
         ]
 
-    def _lost_to_new_work(self) -> set[str]:
-        """Return the operations that were given up, perhaps because of one that runs again."""
+    def _lost_beside(self) -> set[str]:
+        """Return what failed beside a failure, or was given up after work that runs again.
+
+        Only operations that run again anyway went past these.
+        """
         found = set[str]()
         for inside in self._inside.values():
-            again = (key for key in inside if not self._is_reused(key))
-            ends = (self._all[key].ended for key in again if keys.kind_of(key) != "undo")
-            if since := min(filter(None, ends), default=0):
-                last = self._last_failures([*filter(self._is_reused, inside)])
-                given_up = (key for key in last if self._all[key].abandoned)
-                found.update(key for key in given_up if self._all[key].ended > since)
+            leading = [key for key in inside if key not in self._followers]
+            due = [key for key in leading if not self._is_reused(key)]
+            again = [self._all[key] for key in due if keys.kind_of(key) != "undo"]
+            since = min((each.ended for each in again if each.ended), default=float("inf"))
+            has_failure = any(each.failure for each in again)
+            for key in filter(self._is_reused, self._last_failures(leading) if again else ()):
+                record = self._all[key]
+                if record.ended > since if record.abandoned else has_failure:
+                    found.add(key)
         return found
 
     def _undone(self, said: Mapping[str, Sequence[str]]) -> dict[str, str]:
@@ -301,10 +308,13 @@ class Plan:
         """Return the steps that had one of these undos each, or none if that cannot be told.
 
         Undos that come before their steps leave none out. Those that come after them leave out the
-        steps that did not finish.
+        steps that did not finish. Calls are named for their agent, so they need not be alike.
         """
+        if len(undos) >= len(steps):
+            return steps
+        are_alike = all(keys.kind_of(key) not in ("call", "send") for key in steps)
         finished = [key for key in steps if _has_result(self._all[key])]
-        return steps if len(undos) >= len(steps) else finished * (len(undos) == len(finished))
+        return finished if are_alike and len(undos) == len(finished) else []
 
     def _is_reused(self, key: str) -> bool:
         return key in self._kept and not self._kept[key].is_open
@@ -337,8 +347,10 @@ class Plan:
                 began >= ended and _in_line(branch, record.branch)
                 for branch, ended in changed.items()
             )
+            if follows:
+                self._followers.add(key)
             holds_choice = self._chosen.startswith(f"{key}/")
-            is_due = record.is_open or key in failed or key in self._cut_off
+            is_due = record.is_open or key in failed or key in self._lost
             if key == self._chosen or (holds_choice and keys.kind_of(key) not in _CONTAINERS):
                 self._drop(key, "was named", renew=True)
             elif key in self._to_renew:
@@ -369,8 +381,8 @@ class Plan:
         self._note(key)
         for each in (key, *self._walk(key)):
             self._kept[each] = replace(self._all[each], shown_aside={})
-            if self._all[each].abandoned:  # It runs after all if it does not lose its race again.
-                self._keep_children([each])
+        # A call may yet run again: if it is no longer given up, or in a retry of this retry.
+        self._keep_children([key, *self._walk(key)])
 
     def _drop(self, key: str, reason: str, *, renew: bool) -> None:
         self._note(key, reason)
