@@ -228,7 +228,6 @@ async def beside_a_question(ctx: Context):
 
     async def handler():
         await ctx.write(".")
-        await ctx.now()
         asking = asyncio.create_task(ask())
         await after_a_read(ctx, ".", "a")
         await asking

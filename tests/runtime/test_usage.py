@@ -11,7 +11,7 @@ from moot.protocol.errors import UsageError
 from moot.protocol.extensions import BUDGET
 from moot_agents import ModelAgent
 from tests.support.model_server import ModelServer, Says
-from tests.support.runtime import crash, serving, skip
+from tests.support.runtime import crash, resume, serving, skip
 from tests.support.subject import output, task_when
 from tests.support.waiting import eventually
 
@@ -71,6 +71,39 @@ async def test_waits_and_dry_runs_add_nothing_and_a_crash_only_what_it_cut_off()
             "waiting": (20, "0.00"),
         }
         assert sum(row.tasks for row in await runtime.tasks.usage.rows()) == 1
+
+
+@pytest.mark.parametrize("left", ["for an answer", "held"])
+async def test_a_waiting_steps_tokens_count_once_however_its_run_ends(left):
+    agent, runs = Agent("spender", "Spends."), []
+
+    @agent.skill()
+    async def work(ctx: Context) -> None:
+        """Work."""
+
+        async def waiting():
+            await ctx.spend(tokens=10, model="m")
+            await ctx.ask("Go on?")
+            await ctx.sleep(3600)
+
+        async def beside():
+            await ctx.step("varies", int, left == "held" and len(runs) == 2)
+            while left == "for an answer" and len(runs) == 1:
+                await ctx.step("busy", asyncio.sleep, 0.01)
+
+        runs.append(1)
+        await asyncio.gather(ctx.step("waiting", waiting), beside())
+
+    async with serving(agent, replay=False) as served:
+        client = served.client
+        task_id = (await client.send("go")).task_id
+        await client.send("yes", task_id=task_id, wait=False)
+        if left == "held":
+            assert "held" in (await client.result(task_id)).metadata
+            await resume(served.worker, task_id)
+        await client.skip(3600)
+        assert (await client.result(task_id)).metadata[BUDGET]["tokens"] == 10
+        assert await charged(served.runtime) == {"m": (10, "0.00")}
 
 
 async def test_a_bad_amount_is_refused_and_charges_nothing():

@@ -328,18 +328,25 @@ class Run:
         if self._ending is not None and not self.compensating:
             self._compensate()
             return
-        for scope in self.replay.tree.active:
-            self.replay.effects.account_for(scope)
+        self._account_for_waits()
         self.reporter.suspend(self.replay, waits, wake_at, self.usage)
 
     def hold(self, conflict: Conflict) -> None:
+        self._account_for_waits()
         self.reporter.hold(Hold.for_conflict(conflict, self.row.id))
 
     def leave(self) -> None:
         """Stop, keeping what was written, so that another run can take the task."""
+        self._account_for_waits()
         if self.journal.state in WAITING:
             self.reporter.park("asking", self.now() + _ANSWER_GAP)
         self.journal.close()
+
+    def _account_for_waits(self) -> None:
+        """A step that only waits is not cut off. The next run counts its tokens as it reruns it."""
+        for scope in self.replay.tree.active if self._begun else ():
+            if scope.idle:
+                self.replay.effects.account_for(scope)
 
     # What the worker asks for.
 
