@@ -203,6 +203,7 @@ PROGRAMS = [
     Node("shield", 6, work(2), work(19)),
     Node("wait", 22, Node("gather", 0, work(21), work(14))),
     Node("shield", 26, Node("timeout", 10, work(39)), work(35)),
+    Node("poll", 11, Node("in_step", 0, work(9), work(28))),
     *(generate(random.Random(seed)) for seed in range(12)),
 ]
 

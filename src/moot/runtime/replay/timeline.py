@@ -45,8 +45,8 @@ class Timeline:
         self._started = self._moved = self._woke = time.monotonic()
 
     def reach(self, moment: int) -> None:
-        if moment > self.position:
-            self.position, self._moved = moment, time.monotonic()
+        """Note when the latest thing happened. An overdue time-out takes the position back."""
+        self.position, self._moved = max(moment, self._began), time.monotonic()
 
     def passed_record(self) -> None:
         self._timers.passed_record()
