@@ -5,13 +5,13 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 
 import psutil
 import pytest
 
 from tests.cli.command import background, is_gone, moot, refusal, until, up, url_of
 
+FORKS = hasattr(os, "pidfd_open")
 STUCK = '''
 import subprocess, sys, time
 from moot import Agent
@@ -64,7 +64,7 @@ def test_nothing_outlives_a_killed_supervisor_even_if_it_is_stuck(tmp_path):
         with background(tmp_path, "send", "-a", "stuck", "go"):
             mesh.wait_for("blocking")
         mesh.process.kill()
-        assert len(children) == 4  # The fork server is one.
+        assert len(children) == 3 + FORKS  # The fork server is one.
         until(lambda: all(map(is_gone, children)))
     assert "moot up" in refusal(moot(tmp_path, "status"), 3)
 
@@ -140,7 +140,7 @@ async def show(ctx):
 '''
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks its agents")
+@pytest.mark.skipif(not FORKS, reason="this Python cannot watch forked agents")
 def test_forked_agents_share_no_variables_and_outlast_the_fork_server(tmp_path):
     (tmp_path / "shows.py").write_text(SHOWS)
     (tmp_path / "lib").mkdir()
