@@ -192,6 +192,56 @@ async def test_a_deadline_that_comes_during_a_rerun_runs_all_the_undos_in_order(
     assert released == [2, 1]
 
 
+async def test_an_undo_that_a_finally_registered_at_the_deadline_runs_after_a_crash():
+    released = []
+
+    async def handler(ctx):
+        await ctx.undo("first", released.append, 1)
+        try:
+            await ctx.step("hold", asyncio.Event().wait)
+        finally:
+            await ctx.undo("second", released.append, 2)
+
+    async with serve(agent_of(handler), deadline=0.5, replay=False) as client:
+        client.crash("second")
+        await client.send("go")
+    assert released == [2, 1]
+
+
+async def test_what_ended_while_a_cancelled_step_cleaned_up_is_not_lost_on_a_rerun():
+    cleaning, registered, released = asyncio.Event(), asyncio.Event(), []
+
+    async def slow_to_stop():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            cleaning.set()
+            await registered.wait()
+
+    async def handler(ctx):
+        async def hold():
+            await ctx.step("hold", cleaning.wait)
+            await ctx.undo("hold", released.append, "table")
+            registered.set()
+
+        async def check():
+            async with asyncio.TaskGroup() as group:
+                group.create_task(ctx.step("slow", slow_to_stop))
+                group.create_task(ctx.step("check", int, "no"))
+
+        with suppress(ExceptionGroup):
+            async with asyncio.TaskGroup() as group:
+                group.create_task(hold())
+                group.create_task(check())
+        await ctx.sleep(DAY)
+        raise Rejected("no")
+
+    async with serve(agent_of(handler)) as client:
+        await client.send("go", wait=False)
+        await client.skip(DAY)
+    assert released == ["table"]
+
+
 async def test_an_undo_waits_for_a_plain_function_that_was_cut_off():
     did = []
 

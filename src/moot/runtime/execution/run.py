@@ -326,7 +326,7 @@ class Run:
 
     def suspend(self, waits: list[Wait], wake_at: int | None) -> None:
         if self._ending is not None and not self.compensating:
-            self._compensate()
+            self._end_replay()
             return
         self._account_for_waits()
         self.reporter.suspend(self.replay, waits, wake_at, self.usage)
@@ -459,7 +459,16 @@ class Run:
 
     async def _collect_undos(self) -> None:
         await compensation.until_registered(self.replay, self._tasks[0])
-        self._compensate()
+        self._end_replay()
+
+    def _end_replay(self) -> None:
+        """An undo that is still missing may be one that a `finally` registered at a deadline."""
+        handler = self._tasks[0]
+        if self._undos.awaited and not (handler.done() or handler in self._cancelled):
+            self._cancel(handler)
+            self._spawn(self._collect_undos())
+        else:
+            self._compensate()
 
     def _compensate(self) -> None:
         if not (self.compensating or self.journal.closed):

@@ -12,9 +12,11 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, NoReturn, Protocol, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from moot.runtime import keys
 from moot.runtime.budget import Account
@@ -89,7 +91,7 @@ class Replay:
         try:
             return await self.scheduler.claim(signature)
         except asyncio.CancelledError:
-            self._claim_late(signature)
+            await self._pass_late(self.records.closest([signature]).get(signature))
             raise
 
     async def register_undo(
@@ -107,7 +109,9 @@ class Replay:
             claim = await self.scheduler.claim(signature)
         except asyncio.CancelledError:
             if not (self._stopped or self._journal.closed):
-                keep(self._claim_late(signature) or self.records.new(signature))
+                late = self.records.closest([signature]).get(signature)
+                keep(late or self.records.new(signature))
+                await self._pass_late(late)
             raise
         keep(claim)
         await self.run(claim, _nothing)
@@ -120,12 +124,10 @@ class Replay:
             signature.captures = captures_of(function)
         return signature
 
-    def _claim_late(self, signature: Signature) -> Claim | None:
+    async def _pass_late(self, claim: Claim | None) -> None:
         """Pass the record of an operation that lost a race before its record was settled."""
-        claim = self.records.closest([signature]).get(signature)
         if claim is not None and claim.record is not None and not claim.record.is_open:
-            self._retrace(claim.key, claim.record)
-        return claim
+            await self._pass_cancelled(claim.key, claim.record)
 
     async def run(self, claim: Claim, perform: Perform, result: type[T] | None = None) -> T:
         """Return an operation's result or raise its error, performing it first if need be.
@@ -137,12 +139,23 @@ class Replay:
             try:
                 await self.scheduler.complete(key, record, is_replayed=True)
             except asyncio.CancelledError:
-                self._retrace(key, record)
+                await self._pass_cancelled(key, record)
                 raise
             if not record.unfinished:
                 return await self._replayed(key, record, result)
             self.records.pending.pop(key, None)  # No cancel came, so it runs after all.
         return await self._performed(claim, perform, result)
+
+    async def _pass_cancelled(self, key: str, record: Record) -> None:
+        """Its clean-up once took time, and what other branches finished meanwhile goes first."""
+        pending = self.records.pending
+        earlier = takewhile(lambda each: each.order < record.order, pending.values())
+        is_ahead = record.abandoned and any(not each.abandoned for each in earlier)
+        try:
+            if is_ahead and not (self._stopped or self._journal.closed):
+                await self.scheduler.complete(key, replace(record, abandoned=0), is_replayed=False)
+        finally:
+            self._retrace(key, record)
 
     def _retrace(self, key: str, record: Record) -> None:
         if not self._stopped:
