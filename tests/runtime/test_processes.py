@@ -242,6 +242,30 @@ async def test_what_ended_while_a_cancelled_step_cleaned_up_is_not_lost_on_a_rer
     assert released == ["table"]
 
 
+async def test_a_branch_that_outlives_the_handler_on_a_rerun_gets_to_all_its_undos():
+    runs, released, held = [], [], asyncio.Event()
+
+    async def handler(ctx):
+        runs.append(None)  # What the undos capture differs between runs.
+
+        async def hold():
+            await asyncio.sleep(0.1)
+            for item in range(40):
+                await ctx.undo("hold", lambda item: runs and released.append(item), item)
+            held.set()
+
+        async def check():
+            await held.wait()
+            raise Rejected("no")
+
+        await asyncio.gather(hold(), check())
+
+    async with serve(agent_of(handler), replay=False) as client:
+        client.crash("hold")
+        await client.send("go")
+    assert released == [*reversed(range(40))]
+
+
 async def test_an_undo_waits_for_a_plain_function_that_was_cut_off():
     did = []
 

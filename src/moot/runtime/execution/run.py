@@ -117,6 +117,8 @@ class Run:
             except BaseException as error:  # Even SystemExit ends only this task.
                 self._fail(error)
             finally:
+                if self._begun:  # Branches that outlive the handler must not wait for it.
+                    self.replay.tree.occupy(self._tasks[0])
                 span.note(state=self.journal.state.label)
                 if self._ending is not None:
                     span.outcome = "rejected" if self._ending.rejected else "failed"
@@ -458,7 +460,7 @@ class Run:
         return {BUDGET: {"calls": self.account.calls, "tokens": self.account.tokens}}
 
     async def _collect_undos(self) -> None:
-        await compensation.until_registered(self.replay, self._tasks[0])
+        await compensation.until_registered(self.replay)
         self._end_replay()
 
     def _end_replay(self) -> None:
