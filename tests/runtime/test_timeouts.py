@@ -245,3 +245,16 @@ async def test_after_downtime_every_run_agrees_on_what_came_first():
     for _, world in started:
         assert len(set(world.effects)) == len(world.effects)
         assert {node: seen for node, seen in world.results.items() if len(seen) > 1} == {}
+
+
+async def test_a_run_that_is_slow_to_start_its_branches_agrees_too():
+    async def stalls(world):
+        if world.effects:
+            time.sleep(0.4)
+        return await work(2)(world)
+
+    async with serving(agent) as served:
+        task_id, _ = await start(served.client, Node("wait", 12, stalls, work(13)))
+        await served.client.result(task_id)
+        skip(served, hours=45)
+        assert (await served.client.result(task_id)).text == "['work(2.0)', False]"

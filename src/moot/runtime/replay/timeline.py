@@ -41,7 +41,7 @@ class Timeline:
         self._timers = Timers()
         self._began = self.position = began
         self._suspended = records.noted(_SUSPENDED, int) or 0
-        self._fired = self._suspended  # the time up to which overdue time-outs have ended
+        self._fired = max(began, self._suspended)  # the time up to which timers have fired
         self._started = self._moved = self._woke = time.monotonic()
 
     def reach(self, moment: int) -> None:
@@ -62,9 +62,11 @@ class Timeline:
     def reached(self) -> int:
         """Return a time before that of each overdue time-out, or 0 if there is none."""
         first = self._timers.first_durable(self._tree.parents)
-        if first is None or first.deadline > self._clock():
+        if first is None or (late := self._clock() - first.deadline) < 0:
             return 0
-        return max(first.deadline - 2 * SLACK, self._suspended)
+        # A run that stalls finds a timer's time a little off, so leave what room there is.
+        room = max(min(late, (first.deadline - self._fired) // 2), 2 * SLACK)
+        return max(first.deadline - room, self._suspended)
 
     def watch(self, arrived: Iterable[Ticket], held_back: Iterable[Ticket]) -> None:
         """Note the timers that the handler has set or moved since the last look."""
@@ -104,7 +106,6 @@ class Timeline:
         may_wait = not is_tied and time.monotonic() - self._woke < _STEP_DELAY
         if is_storing or (may_wait and self._tree.is_working):
             return POLL
-        self._fired = max(self._fired, limit.deadline)
         return self._fire(limit, limit.deadline)
 
     def before_start(self, record: Record) -> float | None:
@@ -131,7 +132,7 @@ class Timeline:
     def abandon(self, ticket: Ticket, record: Record) -> bool:
         """End the timer that most likely cancelled an operation, if there is one."""
         if fired := self._timers.abandon(record, {*self._tree.lineage(ticket.task)}):
-            self.reach(fired.deadline)
+            self._note_firing(fired, fired.deadline)
         return fired is not None
 
     def _skip_to(
@@ -146,8 +147,12 @@ class Timeline:
         if tracked.is_durable and (sleep := self._timers.first_inside(tracked, self._present())):
             tracked, moment = sleep, sleep.deadline
         self._timers.fire(tracked)
-        self.reach(moment)
+        self._note_firing(tracked, moment)
         return 0
+
+    def _note_firing(self, tracked: Tracked, moment: int) -> None:
+        self._fired = max(self._fired, tracked.deadline)
+        self.reach(moment)
 
     def _is_redoing_work(self) -> bool:
         """Work outside operations is done again in real time, and may once have beaten a limit."""
