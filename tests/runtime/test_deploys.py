@@ -50,6 +50,22 @@ async def test_a_task_is_held_until_fitting_code_runs(store_url, change):
     assert ran == {("charge", 10): 1}
 
 
+async def test_a_check_finds_a_changed_question_beside_a_branch_that_never_rests(tmp_path):
+    store_url, restless = f"sqlite:///{tmp_path}/store.db", Agent("shop")
+
+    @restless.skill
+    async def buy(ctx: Context):
+        await asyncio.gather(ctx.ask("Approve it?"), wait_for_a_socket())
+
+    async def wait_for_a_socket():
+        await asyncio.Future()
+
+    task_id = await waiting_task(shop(Counter(), steps=()), store_url)
+    async with serving(restless, store=store_url) as changed:
+        verdict = await dry_run(changed.runtime, await changed.runtime.tasks.get(task_id))
+    assert verdict.outcome == "held"
+
+
 @pytest.mark.parametrize(("amount", "state"), [(10, S.COMPLETED), (20, S.WORKING)])
 async def test_a_numpy_argument_counts_by_its_value(tmp_path, amount, state):
     ran, store_url = Counter(), f"sqlite:///{tmp_path}/store.db"

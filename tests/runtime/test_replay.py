@@ -298,6 +298,41 @@ async def test_output_that_only_the_rerun_reaches_is_shown(client):
 
 
 @agent.skill
+async def slow_to_ask(ctx: Context):
+    async def quick():
+        return [(await ctx.ask(prompt)).text for prompt in ("a?", "b?")]
+
+    async def slow():
+        await after_a_read(ctx)
+        return (await ctx.ask("c?", timeout=3600)).text
+
+    return await asyncio.gather(quick(), slow())
+
+
+async def test_a_record_that_a_busy_branch_has_yet_to_reach_holds_no_task(client):
+    reply, _ = await converse(client, "slow_to_ask", "1", "2", "2")
+    assert reply.data == [["1", "2"], "2"]
+
+
+@agent.skill
+async def loses(ctx: Context):
+    async def loser():
+        await after_a_read(ctx, "shown")
+        await ctx.sleep(7200)
+
+    losing = asyncio.create_task(loser())
+    await ctx.sleep(3600)
+    losing.cancel()
+    await ctx.sleep(3600)
+
+
+async def test_the_loser_of_a_race_gets_as_far_on_a_rerun(client):
+    task_id = (await client.send("go", skill="loses", wait=False)).task_id
+    await client.skip(7200)
+    assert (await client.result(task_id)).text == "shown"
+
+
+@agent.skill
 async def swallows(ctx: Context):
     try:
         return (await ctx.ask("?")).text

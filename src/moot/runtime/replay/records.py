@@ -114,6 +114,7 @@ class Records:
         """The ended operations that the rerun has yet to pass, in their order of completion."""
         self._to_use: list[str] = []  # the records that an operator gave out despite a difference
         self._open: list[str] = []  # the operations that only began, the earliest last
+        self._abandoned: list[str] = []  # the operations that were given up, the earliest last
         self.open_question = ""  # the key of the question that was put and is not answered
         self.latest = max((answer.at for answer in answers), default=0)
         if stored:
@@ -145,6 +146,8 @@ class Records:
             if self._is_reachable(key):
                 (self._open if record.is_open else ended).append(key)
         self._open.sort(key=lambda key: -self._all[key].began)
+        self._abandoned = [key for key in ended if self._all[key].abandoned]
+        self._abandoned.sort(key=lambda key: -self._all[key].began)
         ended.sort(key=lambda key: self._all[key].order)
         self.pending.update((key, self._all[key]) for key in ended)
 
@@ -198,6 +201,13 @@ class Records:
         while self._open and self._open[-1] not in self._unused[keys.base_of(self._open[-1])]:
             self._open.pop()
         return self._all[self._open[-1]] if self._open else None
+
+    def has_unreached_loser(self, winner: Record) -> bool:
+        """Return whether an abandoned operation that began before `winner` ended is unclaimed."""
+        losers = self._abandoned
+        while losers and losers[-1] not in self._unused[keys.base_of(losers[-1])]:
+            losers.pop()
+        return bool(losers) and self._all[losers[-1]].began < winner.ended
 
     def has_work(self, key: str) -> bool:
         """Return whether an operation that is still open has stored anything."""

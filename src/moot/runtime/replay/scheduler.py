@@ -116,6 +116,12 @@ class Scheduler:
         is_due = any(not each.future.done() for each in tickets)
         return is_due or any(is_runnable(each) for each in self._tree.parents if not each.done())
 
+    @property
+    def first_conflict(self) -> Conflict | None:
+        """The conflict that will hold the task, unless another branch gets to that record."""
+        signatures = (each.signature for each in self._starting if not each.future.done())
+        return next(filter(None, map(self._records.conflict, filter(None, signatures))), None)
+
     def stop(self) -> None:
         self._stopped = True
         if self._driver is not None:
@@ -213,6 +219,10 @@ class Scheduler:
         if startable:
             return self._release_all(startable)
         if conflict := next(filter(None, conflicts.values()), self.conflict):
+            # A busy branch may be on its way to an open record. It has had its time for the others.
+            is_early = any(found and each.age < _SUSPEND_DELAY for each, found in conflicts.items())
+            if is_early and conflict.key not in self._records.pending and not self._tree.is_idle():
+                return POLL
             if not self._tree.is_working:
                 self._host.hold(conflict)
             return _NEVER

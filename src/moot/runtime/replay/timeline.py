@@ -122,6 +122,8 @@ class Timeline:
     def before_ending(self, ticket: Ticket, record: Record) -> float | None:
         """End a timer that an earlier run saw fire before this operation ended."""
         if ticket.is_replayed:
+            if self._records.has_unreached_loser(record) and self._is_redoing_work():
+                return POLL  # Its branch would be cancelled before it got as far as it once did.
             return self._skip_to(lambda each: each.due_for(record), record.ended, self._tree.free)
         if record.waited and self.position < self._suspended:
             limit = self.first_limit([ticket])
