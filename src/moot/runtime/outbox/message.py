@@ -14,7 +14,7 @@ from moot.store.database import Statement
 from moot.store.outbox import Delivery
 from moot.store.tasks import Tasks
 
-_UNKNOWN_SKILL = "message.metadata.skill: unknown skill"
+_SKILL = "message.metadata.skill"
 
 
 async def deliver(runtime: Runtime, peers: Peers, delivery: Delivery) -> list[Statement]:
@@ -30,7 +30,7 @@ async def deliver(runtime: Runtime, peers: Peers, delivery: Delivery) -> list[St
             await child.post(child.request(parts, request.metadata, posted.budget))
         except InvalidParams as error:
             # The gateway named this skill, so a deploy is likely to bring it, or bring it back.
-            if request.metadata.keys() & {"topic", "tag"} and _UNKNOWN_SKILL in str(error):
+            if request.metadata.keys() & {"topic", "tag"} and error.field == _SKILL:
                 raise Unavailable(str(error)) from error
             raise
     key = keys.mark(posted.key, keys.Mark.SENT, posted.message_id)
