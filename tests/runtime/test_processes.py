@@ -266,6 +266,25 @@ async def test_a_branch_that_outlives_the_handler_on_a_rerun_gets_to_all_its_und
     assert released == [*reversed(range(40))]
 
 
+async def test_an_undo_runs_if_a_cancel_comes_while_it_is_being_recorded():
+    released = []
+
+    async def handler(ctx):
+        await asyncio.sleep(0.1)
+        await ctx.undo("hold", released.append, "table")
+
+    async with serving(agent_of(handler)) as served:
+
+        async def cancel_first(task_id, key, work):
+            served.runtime.intercept = None
+            await served.worker.runs[task_id].journal.sync()
+            await served.client.cancel(task_id)
+
+        served.runtime.intercept = cancel_first
+        await served.client.result((await served.client.send("go")).task_id)
+    assert released == ["table"]
+
+
 async def test_an_undo_waits_for_a_plain_function_that_was_cut_off():
     did = []
 

@@ -92,13 +92,13 @@ async def _undo(run: RunState, undo: Undo) -> Hold | None:
     raise AssertionError("the attempts never end")
 
 
-async def until_registered(replay: Replay) -> None:
+async def until_registered(replay: Replay, undos: Undos) -> None:
     """Wait until the handler has passed its records, and its steps under way have ended."""
     end = time.monotonic() + _REGISTERING
 
     def is_due() -> bool:
         is_running = not all(branch.done() for branch in replay.tree.parents)
-        is_replaying = bool(replay.records.pending) and is_running
+        is_replaying = bool(replay.records.pending or undos.awaited) and is_running
         is_in_step = any(each.has_code and not each.idle for each in replay.tree.active)
         return not (is_replaying or is_in_step or replay.scheduler.is_moving)
 

@@ -460,7 +460,7 @@ class Run:
         return {BUDGET: {"calls": self.account.calls, "tokens": self.account.tokens}}
 
     async def _collect_undos(self) -> None:
-        await compensation.until_registered(self.replay)
+        await compensation.until_registered(self.replay, self._undos)
         self._end_replay()
 
     def _end_replay(self) -> None:
