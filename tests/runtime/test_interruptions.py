@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 
@@ -9,7 +10,7 @@ from moot import Agent, Context, Failed
 from moot import TaskState as S
 from moot.protocol.extensions import BUDGET
 from moot.runtime.worker import Worker
-from moot.testing import serve
+from moot.testing import fake_agent, serve
 from tests.support.subject import output, settled
 from tests.support.waiting import eventually
 
@@ -225,3 +226,28 @@ async def calls_too_early(ctx: Context):
 async def test_a_result_in_place_of_a_function_is_named_as_the_mistake(client, method):
     reply = await client.send(method, skill="calls_too_early")
     assert reply.text == f"ctx.{method}('size') needs a function, and not its result"
+
+
+@pytest.mark.parametrize("ending", [S.COMPLETED, S.FAILED])
+@pytest.mark.parametrize("work", ["call", "tool"])
+async def test_work_that_outlasts_its_task_has_an_unknown_outcome(work, ending):
+    hasty, began = Agent("hasty"), asyncio.Event()
+
+    async def pay() -> str:
+        began.set()
+        await asyncio.Event().wait()
+
+    async def fail():
+        await began.wait()
+        raise Failed("no stock")
+
+    @hasty.skill
+    async def order(ctx: Context):
+        paying = ctx.call("go", agent="bank") if work == "call" else ctx.tool("pay", {})
+        with suppress(*[Failed] * (ending is S.COMPLETED)):
+            await asyncio.gather(paying, ctx.step("reserve", fail))
+
+    bank = fake_agent("bank", lambda ctx: pay())
+    async with serve(hasty, bank, tools={"pay": pay}, replay=False) as client:
+        reply = await client.send("go")
+    assert reply.state is ending and reply.outcome_unknown

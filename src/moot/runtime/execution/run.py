@@ -412,6 +412,8 @@ class Run:
         if output.closing:
             self.journal.count(len(dumps(output.closing)))
         output.end_stream()
+        if any(each.is_unrepeatable and not each.record.ended for each in self.replay.tree.active):
+            self.note_unknown_outcome()  # The handler has left it behind, and it is cut off now.
         if self._undos.registered or self.row.undo:
             self.journal.also(Tasks.set_undo(self.row.id, UNDO_DONE))
         self.reporter.complete(output.closing, self.usage)

@@ -100,6 +100,7 @@ async def _call(run: RunState, key: str, request: CallRequest, timeout: float | 
             peers.traffic.add(intent.target.agent, calls=1)
             await _store(run, key, intent)
         child = Child(peers, intent.target, run.runtime.settings.reconnect_timeout, new)
+        run.replay.tree.current.is_unrepeatable = _is_work(request)
         with span(f"call {intent.target.agent}", agent=intent.target.agent) as calling:
             answer = await _Exchange(run, key, intent, child, timeout).finish(request, new)
             if isinstance(answer, t.Task) and answer.status.state is not t.TaskState.COMPLETED:

@@ -133,6 +133,7 @@ class _ToolCall:
         run, tool = self._run, self._tool
         if not self._repeatable:
             await self._record(mark, True)
+        (scope := run.replay.tree.current).is_unrepeatable = not self._repeatable
         with span(f"tool {tool.name}", tool=tool.name) as current:
             meta = {
                 **current.headers,
@@ -162,6 +163,8 @@ class _ToolCall:
                 raise
             except CutOff as error:
                 raise OutcomeUnknown(f"{error}; its outcome is unknown") from None
+            finally:
+                scope.is_unrepeatable = False
 
     async def _answer(self, question: Elicitation) -> Answer:
         from moot.tools.elicitation import elicit  # It brings jsonschema, which is slow to import.

@@ -28,6 +28,7 @@ class Scope:
     is_stored = False  # The store knows that it has begun.
     is_new = False  # No earlier run did any of its work.
     is_plain = True  # It has reached no operation inside it.
+    is_unrepeatable = False  # It has handed out work that may be done, and has no result yet.
     spent = 0  # tokens charged directly in it
     idle = 0  # how many things inside it wait for their turn, or for the outside world
     _started: Counter[str] | None = None
