@@ -197,20 +197,36 @@ async def test_only_its_name_or_the_operator_says_what_an_undo_took_back(
         await work.step(ctx, "ship")
 
     async with serving(agent_of(run), replay=False) as served:
-        old, said = await first(served), {}
-        if undo == "cancel":
-            with pytest.raises(UnsupportedOperation, match=r"took back: cancel\. .* book#2, ship"):
-                await ask(served, old.id, "ship")
-            with pytest.raises(InvalidParams, match="no step 'boko'"):
-                await ask(served, old.id, cancel=["boko"])
-            for names, reused in ([], 3), (["book#2"], 2):
-                plan = await ask(served, old.id, dry_run=True, cancel=names)
-                assert sum(each.reused for each in plan.operations) == reused
-            said = {"cancel": ["book"]}
+        old = await first(served)
+        with pytest.raises(UnsupportedOperation, match=rf"took back: {undo}\. .* book#2, ship"):
+            await ask(served, old.id, "ship")
+        with pytest.raises(InvalidParams, match="no step 'boko'"):
+            await ask(served, old.id, **{undo: ["boko"]})
+        for names, reused in ([], 3), (["book#2"], 2):
+            plan = await ask(served, old.id, dry_run=True, **{undo: names})
+            assert sum(each.reused for each in plan.operations) == reused
         work.broken.clear()
-        assert (await again(served, old, **said)).status.state is TaskState.COMPLETED
+        assert (await again(served, old, **{undo: ["book"]})).status.state is TaskState.COMPLETED
     assert work.runs == {"pay": 1, "book": 4, "ship": 2}
     assert (len(set(work.keys["book"])), len(set(work.keys["ship"]))) == (4, 1)
+
+
+async def test_an_undo_is_not_matched_by_counting_the_steps_of_its_name():
+    flight, hotel = Work(), Work("book")
+
+    async def run(ctx: Context):
+        await flight.step(ctx, "book", "flight")
+        await ctx.undo("book", len, "hotel")
+        await hotel.step(ctx, "book", "hotel")
+
+    async with serving(agent_of(run), replay=False) as served:
+        old = await first(served)
+        for said in {}, {"book": ["book"]}:
+            with pytest.raises(UnsupportedOperation, match=r"took back: book\. "):
+                await ask(served, old.id, **said)
+        hotel.broken.clear()
+        assert (await again(served, old, book=["book#2"])).status.state is TaskState.COMPLETED
+    assert (flight.runs["book"], len(set(hotel.keys["book"]))) == (1, 2)
 
 
 @pytest.mark.parametrize(("undo", "distinct"), [("book", 2), ("pay", 1)])

@@ -7,7 +7,8 @@ Whatever may have depended on either kind runs again too, and all the rest are r
 operation with no idempotency key is *spared* instead: if the retry comes to it, it has its result.
 
 Only an undo's name, or the operator, says what it took back. Its place and its arguments do not,
-since it may be registered before its step, and be given an earlier step's result.
+since it may be registered before its step, and be given an earlier step's result. Nor does a name
+that several steps share, since some of them may have no undo.
 """
 
 from collections import defaultdict
@@ -292,29 +293,19 @@ class Plan:
                 one = [key for key in steps if name in (self._names[key], f"{self._names[key]}#1")]
                 if label in said and not (named or one):
                     raise self._no_step("undone", name, steps)
-                taken_back = self._one_each(own, named) if named else one
-                found += taken_back
-                unknown += [] if taken_back else [label]
+                if 0 < len(named or one) <= (len(own) if label in said else 1):
+                    found += named or one
+                elif label not in unknown:
+                    unknown.append(label)
         if unknown:
             raise UnsupportedOperation(
                 f"It is not known what these undos took back: {', '.join(unknown[:_MOST_NAMED])}. "
                 f"Give --undone UNDO=STEP for each, or UNDO= if it took nothing back. "
+                f"Of steps that share a name, STEP means all and STEP#1 the first. "
                 f"The steps are: {self._listed(steps)}",
                 field="undone",
             )
         return dict.fromkeys(found, "was undone")
-
-    def _one_each(self, undos: list[str], steps: list[str]) -> list[str]:
-        """Return the steps that had one of these undos each, or none if that cannot be told.
-
-        Undos that come before their steps leave none out. Those that come after them leave out the
-        steps that did not finish. Calls are named for their agent, so they need not be alike.
-        """
-        if len(undos) >= len(steps):
-            return steps
-        are_alike = all(keys.kind_of(key) not in ("call", "send") for key in steps)
-        finished = [key for key in steps if _has_result(self._all[key])]
-        return finished if are_alike and len(undos) == len(finished) else []
 
     def _is_reused(self, key: str) -> bool:
         return key in self._kept and not self._kept[key].is_open
