@@ -266,6 +266,38 @@ async def test_a_branch_that_outlives_the_handler_on_a_rerun_gets_to_all_its_und
     assert released == [*reversed(range(40))]
 
 
+@pytest.mark.parametrize("seats", [1, 3])
+async def test_a_branch_that_overspends_on_a_rerun_lets_the_others_get_to_their_undos(seats):
+    released, booked = [], asyncio.Event()
+
+    async def handler(ctx):
+        async def release(seat):
+            await ctx.sleep(0.6 if seat == seats - 1 else 0)  # The task is suspended, and reruns.
+            released.append(seat)
+
+        async def book():
+            for seat in range(seats):
+                await ctx.undo("book", release, seat)
+            booked.set()
+            await ctx.sleep(3600)
+
+        async def book_all():
+            await asyncio.gather(book())
+
+        async def spend():
+            await booked.wait()  # A rerun passes this at once, as it does the charge's commit.
+            await ctx.spend(tokens=10**9)
+
+        async with asyncio.TaskGroup() as group:
+            group.create_task(spend())
+            group.create_task(book_all())
+
+    async with serving(agent_of(handler), replay=False) as served:
+        await served.client.send("go", wait=False)
+        await eventually(lambda: len(released) == seats)
+    assert released == [*reversed(range(seats))]
+
+
 async def test_an_undo_runs_if_a_cancel_comes_while_it_is_being_recorded():
     released = []
 

@@ -15,6 +15,7 @@ _LONGEST_LABEL = 60
 class Mark(StrEnum):
     RERUN = "rerun"  # An attempt began after a crash or a handover.
     SPENT = "spent"  # It holds the tokens that no operation's record accounts for.
+    OVERSPENT = "overspent"  # It holds how far the task had got when a branch passed its budget.
     SUSPENDED = "suspended"  # It holds the time at which a task with branches last came to rest.
     SHOWN = "shown"  # It counts the output of a turn that has asked a question.
     HELD = "held"  # It says why the task is held.

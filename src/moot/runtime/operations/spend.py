@@ -4,6 +4,7 @@ import asyncio
 
 from moot._utils.money import billionths
 from moot.runtime.failures import Exhausted
+from moot.runtime.keys import Mark
 from moot.runtime.replay.records import Effect
 from moot.runtime.state import RunState
 from moot.store.database import retry_unavailable
@@ -34,6 +35,7 @@ async def spend(run: RunState, tokens: int, cost: object, model: str) -> None:
         run.account.check_tokens()
     except Exhausted as error:
         effects.emit(Effect("exhausted", name=error.reason))
+        await run.replay.keep_place(Mark.OVERSPENT)
         raise
 
 

@@ -70,6 +70,7 @@ class Replay:
         self._rerun_at = host.now() if journal.row.fence > 1 else 0
         self._last_abandoned = 0
         self._wakes = 0
+        self._places: set[str] = set()
         self._stopped = False
 
     @cached_property
@@ -273,6 +274,23 @@ class Replay:
         """Store a mark of the current operation with the next commit."""
         self.store_beginnings(self.tree.current)
         self._journal.record(key, value)
+
+    async def keep_place(self, kind: keys.Mark) -> None:
+        """Have a rerun get here no sooner than the first run did, the first time in each branch.
+
+        This is for an error that has no record, and that may cancel the other branches.
+        """
+        root, task = self.tree.root, asyncio.current_task()
+        if task is None or self.tree.is_sequential or self.tree.current is not root:
+            return
+        if (key := keys.mark("", kind, root.branches.get(task, ""))) in self._places:
+            return
+        self._places.add(key)
+        if place := self.records.noted(key, Record):
+            await self.scheduler.complete(key, place, is_replayed=False)
+        else:
+            place = Record(turn=self.effects.output.turn, ended=self.records.latest)
+            self._journal.record(key, place, counted=False)
 
     def _store_ending(self, scope: Scope) -> None:
         record = scope.record
