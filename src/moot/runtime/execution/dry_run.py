@@ -118,7 +118,8 @@ class _DryRun:
                 if first is not None and first.kind == "sleep":
                     first.fire()
             await asyncio.wait([handler], timeout=0.005)
-        self._conflict = self._conflict or self.replay.scheduler.first_conflict
+        if not handler.done():  # A branch that outlives it may not have been given its record yet.
+            self._conflict = self._conflict or self.replay.scheduler.first_conflict
 
     def _judge(self, unused: list[str]) -> tuple[Literal["fits", "held", "diverges"], str]:
         if conflict := self._conflict:
