@@ -397,3 +397,27 @@ async def test_an_answer_with_an_impossible_amount_or_date_is_refused():
             with pytest.raises(InvalidParams, match=name):
                 await client.send({**good, name: value}, task_id=task_id)
         assert (await client.send(good, task_id=task_id)).data == good
+
+
+async def test_a_short_sleep_does_not_win_on_a_rerun_against_a_step_whose_captures_changed():
+    winners = []
+
+    async def handler(ctx):
+        runs = len(winners)
+
+        async def quote():
+            return runs
+
+        step = asyncio.create_task(ctx.step("quote", quote))
+        nap = asyncio.create_task(asyncio.sleep(0.2))
+        await asyncio.wait([step, nap], return_when=asyncio.FIRST_COMPLETED)
+        winners.append("step" if step.done() else "sleep")
+        nap.cancel()
+        await step
+        await ctx.sleep(3600)
+
+    async with serve(agent_of(handler), replay=False) as client:
+        task_id = (await client.send("go", wait=False)).task_id
+        await client.skip(3600)
+        await client.result(task_id)
+    assert winners == [winners[0]] * 2

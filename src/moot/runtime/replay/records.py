@@ -263,6 +263,10 @@ class Records:
         """Return whether a record that is still unused may turn out to be this operation's."""
         return bool(self._unused.get(signature.base) or self.conflict(signature))
 
+    def is_only_candidate(self, record: Record, signature: Signature) -> bool:
+        unused = self._unused.get(signature.base)
+        return unused is not None and len(unused) == 1 and next(iter(unused.values())) is record
+
     def conflict(self, signature: Signature) -> Conflict | None:
         family = self._families.get(keys.family_of(signature.base))
         if not family or keys.kind_of(signature.base) in _HARMLESS:

@@ -15,7 +15,7 @@ from itertools import chain, count
 from typing import Any, Protocol
 
 from moot.runtime.journal import Journal
-from moot.runtime.replay.awaits import Awaiting, is_runnable
+from moot.runtime.replay.awaits import Awaiting, awaiting, is_runnable
 from moot.runtime.replay.records import Claim, Conflict, Record, Records
 from moot.runtime.replay.scopes import Scope, ScopeTree
 from moot.runtime.replay.signatures import Signature
@@ -185,18 +185,36 @@ class Scheduler:
         if (delay := self.timeline.before_upcoming(self._tree.free)) is not None:
             return delay
         if head is not None and (first or self._starting or self._waiting):
-            if (delay := self.timeline.before_start(head)) is not None:
+            rivals = self._claimants(head)
+            if (delay := self.timeline.before_start(head, is_reached=bool(rivals))) is not None:
                 return delay
+            if self._share_out(rivals):  # To wait would let a later sleep win a race against it.
+                return 0
             if not (self._tree.is_idle() or self._has_expected(head, self._delay_for(head))):
                 return POLL
         return self._go_on_without(head)
 
+    def _claimants(self, head: Record) -> dict[Signature, Ticket]:
+        """Return the operations that could only have this record, if its own branch is one."""
+        found = {
+            each.signature: each
+            for each in self._starting
+            if each.signature and self._records.is_only_candidate(head, each.signature)
+        }
+        is_reached = any(each.branch == head.branch for each in found)
+        at_rest = (awaiting(t) in (Awaiting.BRANCHES, Awaiting.SLEEP) for t in self._tree.free)
+        return found if is_reached and all(at_rest) else {}
+
+    def _share_out(self, unsettled: dict[Signature, Ticket]) -> bool:
+        claims = self._records.closest(list(unsettled)) if unsettled else {}
+        for signature, claim in claims.items():
+            unsettled[signature].release(claim)
+        return bool(claims)
+
     def _go_on_without(self, head: Record | None) -> float:
         """No branch is on its way to the next record, so code was added, changed or removed."""
         unsettled = {each.signature: each for each in self._starting if each.signature}
-        if claims := self._records.closest(list(unsettled)):
-            for signature, claim in claims.items():
-                unsettled[signature].release(claim)
+        if self._share_out(unsettled):
             return 0
         if unsettled:
             cancellable = self._tree.free.union(t.task for t in unsettled.values() if t.task)

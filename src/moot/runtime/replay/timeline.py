@@ -108,9 +108,10 @@ class Timeline:
             return POLL
         return self._fire(limit, limit.deadline)
 
-    def before_start(self, record: Record) -> float | None:
+    def before_start(self, record: Record, *, is_reached: bool) -> float | None:
         """End a sleep that a branch was in before it came to this record."""
-        return self._skip_to(lambda each: each.due_for(record), record.began + SLACK, ())
+        moment = record.began if is_reached else record.began + SLACK
+        return self._skip_to(lambda each: each.due_for(record), moment, ())
 
     def before_upcoming(self, cancellable: Collection[Task]) -> float | None:
         """End a time-out that came between two operations."""
