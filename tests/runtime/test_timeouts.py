@@ -16,6 +16,7 @@ import anyio
 import pytest
 
 from moot import Agent, Context, TaskState
+from moot.testing import serve
 from tests.support.runtime import serving, skip
 from tests.support.waiting import eventually
 
@@ -258,3 +259,21 @@ async def test_a_run_that_is_slow_to_start_its_branches_agrees_too():
         await served.client.result(task_id)
         skip(served, hours=45)
         assert (await served.client.result(task_id)).text == "['work(2.0)', False]"
+
+
+@pytest.mark.parametrize("start", ["at once", "from the queue"])
+async def test_a_time_out_counts_from_when_its_task_began(start):
+    patient = Agent("patient")
+
+    @patient.skill(key=(lambda ctx: "one") if start == "from the queue" else None)
+    async def waits(ctx: Context):
+        nap = asyncio.create_task(ctx.sleep(HOUR))
+        await asyncio.sleep(0.02)
+        done, _ = await asyncio.wait([nap], timeout=2 * HOUR)
+        return "in time" if done else "late"
+
+    async with serve(patient) as client:
+        for _ in range(2):
+            tasks = [await client.send("go", wait=False) for _ in range(2)]
+            await client.skip(24 * HOUR)
+            assert [(await client.result(each.task_id)).text for each in tasks] == ["in time"] * 2

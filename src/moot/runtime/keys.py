@@ -13,6 +13,7 @@ _LONGEST_LABEL = 60
 
 
 class Mark(StrEnum):
+    BEGAN = "began"  # In a test that has skipped time, it holds when the first run began.
     RERUN = "rerun"  # An attempt began after a crash or a handover.
     SPENT = "spent"  # It holds the tokens that no operation's record accounts for.
     OVERSPENT = "overspent"  # It holds how far the task had got when a branch passed its budget.

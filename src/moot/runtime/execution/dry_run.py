@@ -101,7 +101,7 @@ class _DryRun:
 
     async def _handle(self, context: Any, past: TaskLog, records: Records) -> None:
         output = Output(self.journal, len(past.answers))
-        self.replay = Replay(self, self.journal, self.account, records, output, past.started)
+        self.replay = Replay(self, self.journal, self.account, records, output, past.began(records))
         try:
             handler = self.runtime.agent.handlers[self.spec.skill]
             await call_handler(self, handler, context, past.message)

@@ -30,7 +30,7 @@ from moot.runtime.execution.ending import KEY as ENDING_KEY
 from moot.runtime.execution.ending import Ending, overdue, refusal
 from moot.runtime.execution.holds import Hold
 from moot.runtime.execution.reporting import UNKNOWN_KEY, Reporter
-from moot.runtime.execution.task_log import TaskLog
+from moot.runtime.execution.task_log import BEGAN_KEY, TaskLog
 from moot.runtime.failures import Exhausted, is_outcome_unknown
 from moot.runtime.journal import Journal, halt
 from moot.runtime.keys import Mark
@@ -148,7 +148,13 @@ class Run:
         stored = stored and compensation.of_handler(stored)
         written = () if events else past.artifacts_of_turn()
         output = Output(journal, len(past.answers), written, resend=self.recovered)
-        self._begin(Records(stored, past.answers), output, past.started)
+        records = Records(stored, past.answers)
+        began = past.began(records)
+        if not began or (events and not past.answers):  # This is its first run.
+            began = self.now()
+            if self.runtime.time_skipped:  # The log's times leave that out.
+                journal.record(BEGAN_KEY, began, counted=False)
+        self._begin(records, output, began)
         if stored:
             self._undos.awaited = {key for key, _ in self.replay.records.of_kind("undo")}
         if self._ending is None:

@@ -7,7 +7,10 @@ import msgspec
 from moot._utils.clock import micros
 from moot.protocol.lifecycle import WAITING, fold, pause_of
 from moot.protocol.types import Artifact, Event, Message
-from moot.runtime.replay.records import ReceivedAnswer
+from moot.runtime import keys
+from moot.runtime.replay.records import ReceivedAnswer, Records
+
+BEGAN_KEY = keys.mark("", keys.Mark.BEGAN)
 
 
 def _copy(message: Message) -> Message:
@@ -45,6 +48,10 @@ class TaskLog:
         task = self._events[0].task
         assert task is not None
         return _copy(task.history[0])
+
+    def began(self, records: Records) -> int:
+        """Return when the task's first run began, or 0 if it has only been queued."""
+        return records.noted(BEGAN_KEY, int) or self.started
 
     def seconds_used(self, now: int) -> float:
         """Return how much of its deadline is gone. The clock stands still while the task waits."""
