@@ -24,7 +24,6 @@ from moot.runtime import keys
 from moot.runtime.budget import Account
 from moot.runtime.execution import compensation
 from moot.runtime.execution.arguments import call_handler
-from moot.runtime.execution.causes import note_causes
 from moot.runtime.execution.conversation import task_history
 from moot.runtime.execution.ending import KEY as ENDING_KEY
 from moot.runtime.execution.ending import Ending, overdue, refusal
@@ -34,6 +33,7 @@ from moot.runtime.execution.task_log import BEGAN_KEY, TaskLog
 from moot.runtime.failures import Exhausted, is_outcome_unknown
 from moot.runtime.journal import Journal, halt
 from moot.runtime.keys import Mark
+from moot.runtime.operations.causes import note_causes
 from moot.runtime.output import Output, frozen_parts
 from moot.runtime.replay.engine import Replay
 from moot.runtime.replay.records import Claim, Conflict, Records

@@ -11,8 +11,8 @@ from moot._utils import backoff
 from moot.protocol.codec import digest
 from moot.protocol.errors import UsageError
 from moot.runtime import keys
-from moot.runtime.execution.causes import note_causes_inside
 from moot.runtime.failures import Exhausted, Failed, Rejected, is_outcome_unknown
+from moot.runtime.operations.causes import note_causes_inside
 from moot.runtime.operations.recorded import recorded
 from moot.runtime.operations.sleep import seconds_of, sleep_for
 from moot.runtime.skills import run_any

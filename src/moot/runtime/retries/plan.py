@@ -23,11 +23,12 @@ from moot.protocol.callbacks import callback_id
 from moot.protocol.codec import digest, dumps, invalid
 from moot.protocol.errors import UnsupportedOperation
 from moot.runtime import keys
-from moot.runtime.execution import causes, compensation
+from moot.runtime.execution import compensation
 from moot.runtime.execution.reporting import UNKNOWN_KEY
 from moot.runtime.failures import is_outcome_unknown
 from moot.runtime.keys import Mark
 from moot.runtime.lineage import DONE, CalledTask
+from moot.runtime.operations import causes
 from moot.runtime.operations.call import Intent
 from moot.runtime.replay.records import ReceivedAnswer, Record, Records
 from moot.runtime.replay.signatures import Signature
