@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from moot._utils.clock import micros
 from moot.protocol.codec import dumps, invalid
-from moot.protocol.lifecycle import ENDED, WAITING
+from moot.protocol.lifecycle import ENDED, FAILURES, WAITING
 from moot.protocol.types import TaskState
 from moot.store.database import Database
 from moot.store.paging import LATEST, read_token
@@ -146,7 +146,7 @@ class Listing:
         name, totals = "tally_state_of_owner" if owner else "tally_state", dict[str, OwnerTally]()
         values = {"agent": self._agent, "owner": owner, "since": since, "limit": MOST_TALLIED}
         for state in _STATES:
-            has_failed = state in (TaskState.FAILED, TaskState.REJECTED)
+            has_failed = state in FAILURES
             for key, count in await self._database.read(name, state=state.name, **values):
                 _, tasks, failed = totals.get(key, (key, 0, 0))
                 totals[key] = OwnerTally(key, tasks + count, failed + count * has_failed)

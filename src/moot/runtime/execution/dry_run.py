@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, NamedTuple
 
+from moot.protocol.lifecycle import FAILURES
 from moot.protocol.types import TaskState
 from moot.runtime import keys
 from moot.runtime.budget import Account
@@ -127,7 +128,7 @@ class _DryRun:
         is_completed = self.row.state is TaskState.COMPLETED
         found = [f"run the new {keys.describe(key)}" for key in self._new[:1]]
         found += [f"leave the record of the {keys.describe(key)} unused" for key in unused[:1]]
-        has_failed = self.row.state in (TaskState.FAILED, TaskState.REJECTED)
+        has_failed = self.row.state in FAILURES
         # After a new operation, the error may be due to the None that stood in for its result.
         if self._error and not (self._new or has_failed) and (unused or is_completed):
             return "diverges", f"it would raise {type(self._error).__name__}: {self._error}"[:300]

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from moot.protocol import types as t
 from moot.protocol.errors import Busy, Forbidden, TaskNotFound, UnsupportedOperation
-from moot.protocol.lifecycle import ENDED, fold
+from moot.protocol.lifecycle import ENDED, FAILURES, fold
 from moot.runtime import keys
 from moot.runtime.budget import grant
 from moot.runtime.execution.task_log import TaskLog
@@ -146,7 +146,7 @@ async def _prepare(
     if not (log := await runtime.tasks.log(row.id)):
         raise TaskNotFound
     past, earlier = TaskLog(log), read_spec(row.origin).retry or Lineage(of="", first=row.id)
-    has_failed = row.state in (t.TaskState.FAILED, t.TaskState.REJECTED)
+    has_failed = row.state in FAILURES
     plan = Plan(stored, past.answers, asked.step, asked.undone, has_failed=has_failed)
     lineage = Lineage(
         of=row.id,
